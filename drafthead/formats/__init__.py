@@ -1,0 +1,1 @@
+"""Head checkpoints in and out."""

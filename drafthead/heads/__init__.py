@@ -1,0 +1,1 @@
+"""Draft heads, one file per family."""

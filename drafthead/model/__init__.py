@@ -1,0 +1,1 @@
+"""The frozen target: its backends, its chat template, the KV cache and the draft tree."""

@@ -1,0 +1,70 @@
+"""Where to run and in which number type."""
+
+from typing import Literal
+
+import torch
+
+from drafthead.runtime.errors import InputError, require
+
+DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    choices = "Use auto, cpu, mps, cuda or cuda:N."
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"Unknown device {name!r}. {choices}") from None
+    present = {
+        "cpu": True,
+        "mps": torch.backends.mps.is_available(),
+        "cuda": (device.index or 0) < torch.cuda.device_count(),
+    }
+    require(device.type in present, f"Unsupported device {name!r}. {choices}")
+    require(present[device.type], f"PyTorch finds no device {name!r} on this machine. Use auto or cpu.")
+    return device
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Without the instructions, bfloat16 still runs, but its products are up to 100 times slower."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return (
+        torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.cpu._is_avx512_bf16_supported()
+    )
+
+
+def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
+    """`auto` keeps the checkpoint's 16-bit type where the device is fast in it, and never halves float32."""
+    if name != "auto":
+        require(name in _DTYPES, f"Unknown dtype {name!r}. Use auto, {', '.join(_DTYPES)}.")
+        return _DTYPES[name]
+    if stored == torch.bfloat16 and has_fast_bfloat16(device):
+        return torch.bfloat16
+    if stored in (torch.bfloat16, torch.float16) and device.type != "cpu":
+        return torch.float16
+    return torch.float32
+
+
+def head_dtype(target_dtype: torch.dtype) -> torch.dtype:
+    """Heads never compute in float16: a target's residual stream can come close to its largest value."""
+    return torch.bfloat16 if target_dtype == torch.bfloat16 else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

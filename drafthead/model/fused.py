@@ -1,0 +1,132 @@
+"""The fast backend for Llama-shaped models: few operators, joined matrices, a cache that is never copied."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drafthead.model.cache import CacheLayout, KVCache
+from drafthead.model.limits import attention_kinds, rope_parameters
+from drafthead.model.linear import FrozenLinear
+from drafthead.model.packed import Packed
+from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
+from drafthead.model.source import TargetSource
+from drafthead.model.target import Features, Target
+from drafthead.model.tree import Block
+
+# (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
+Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def why_not_fused(source: TargetSource) -> str | None:
+    """The first thing in the configuration that this backend does not compute, if there is one."""
+    config = source.config
+    if config.model_type not in _FAMILIES:
+        return f"its architecture is {config.model_type}"
+    rope = rope_parameters(config)
+    unsupported = {
+        "it is quantized": source.is_quantized,
+        f"its activation is {config.hidden_act}": config.hidden_act != "silu",
+        f"its rope type is {rope['rope_type']}": rope["rope_type"] not in STATIC_ROPE_TYPES,
+        "it rotates part of each head": rope.get("partial_rotary_factor", 1.0) != 1.0,
+        "its attention is not causal": not getattr(config, "is_causal", True),
+        "it has an unknown kind of layer": set(attention_kinds(config)) - {"full_attention", "sliding_attention"},
+    }
+    return next((reason for reason, applies in unsupported.items() if applies), None)
+
+
+class _Layer:
+    def __init__(self, layer: Any, index: int, config: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.index, self.eps = index, config.rms_norm_eps
+        self.heads, self.groups = config.num_attention_heads, config.num_key_value_heads
+        sliding = config.model_type != "llama" and attention_kinds(config)[index] == "sliding_attention"
+        self.window: int | None = config.sliding_window if sliding else None
+        self.attention_norm: Tensor = layer.input_layernorm.weight
+        self.mlp_norm: Tensor = layer.post_attention_layernorm.weight
+        self.qkv = FrozenLinear.joining(attention.q_proj, attention.k_proj, attention.v_proj).forward
+        self.out = FrozenLinear(attention.o_proj.weight, attention.o_proj.bias).forward
+        self.gate_up = FrozenLinear.joining(mlp.gate_proj, mlp.up_proj).forward
+        self.down = FrozenLinear(mlp.down_proj.weight, mlp.down_proj.bias).forward
+        self.qk_gain: Tensor | None = None  # [A + G, d]: Qwen3 norms every query and key head
+        if hasattr(attention, "q_norm"):
+            q_gain, k_gain = attention.q_norm.weight, attention.k_norm.weight
+            self.qk_gain = torch.cat([q_gain.expand(self.heads, -1), k_gain.expand(self.groups, -1)])
+
+    def __call__(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        heads, groups = self.heads, self.groups
+        qkv = self.qkv(torch.rms_norm(x, x.shape[-1:], self.attention_norm, self.eps))
+        qk, v = qkv.view(*x.shape[:2], heads + 2 * groups, -1).split_with_sizes((heads + groups, groups), 2)
+        if self.qk_gain is not None:
+            qk = torch.rms_norm(qk, qk.shape[-1:], None, self.eps) * self.qk_gain
+        q, k = rotation.apply(qk).split_with_sizes((heads, groups), 2)
+        x = self.out(attend(self.index, q, k, v, self.window)).add_(x)
+        gate, up = self.gate_up(torch.rms_norm(x, x.shape[-1:], self.mlp_norm, self.eps)).chunk(2, -1)
+        return self.down(F.silu(gate).mul_(up)).add_(x)
+
+
+class FusedTarget(Target):
+    """Takes `model` apart as it is built, so that its weights are never held twice."""
+
+    backend = "fused"
+
+    def __init__(self, source: TargetSource, model: Any) -> None:
+        super().__init__(source, model)
+        config, body = source.config, model.model
+        head_size = body.layers[0].self_attn.head_dim
+        self._layout = CacheLayout(
+            self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device
+        )
+        self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
+        self._layers = [_Layer(body.layers.pop(0), index, config) for index in range(self.last_layer)]
+        self._norm: Tensor = body.norm.weight
+        self._lm_head = FrozenLinear(self.output.weight).forward
+
+    def new_cache(self) -> KVCache:
+        return KVCache(self._layout)
+
+    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+        view = cache.reserve(block)
+        return self.run(block.tokens, view.positions, view.attend, layers)
+
+    @torch.no_grad()
+    def features(self, packed: Packed, layers: Collection[int]) -> Features:
+        attend = partial(_attend_within_samples, packed)
+        found = self.run(packed.tokens[None], packed.positions[None], attend, layers)
+        return {layer: states[0] for layer, states in found.items()}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._lm_head(hidden)
+
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
+        """The pass itself. No shape in it depends on a value, so it can be captured as one graph."""
+        x = self.embed(tokens)
+        rotation = self._rotary.at(positions, self.dtype)
+        found = {}
+        for layer in self._layers:
+            if layer.index in layers:
+                found[layer.index] = x
+            x = layer(x, rotation, attend)
+        if self.last_layer in layers:
+            found[self.last_layer] = torch.rms_norm(x, x.shape[-1:], self._norm, self._layers[0].eps)
+        return found
+
+
+def _attend_within_samples(
+    packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
+) -> Tensor:
+    out = torch.zeros_like(q)
+    for start, end in packed.spans:
+        mask = None
+        if window and end - start > window:
+            mask = torch.ones(end - start, end - start, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+        queries, keys, values = (x[:, start:end].transpose(1, 2) for x in (q, k, v))
+        out[:, start:end] = F.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
+        ).transpose(1, 2)
+    return out.flatten(2)

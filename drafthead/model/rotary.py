@@ -1,0 +1,42 @@
+"""Rotary positions, shared by the fused target and the heads."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+# The other types (dynamic, longrope) choose their frequencies by the longest position in a pass.
+STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [..., 1, d]
+    sin: Tensor  # the same, with its first half negated
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Rotate [..., heads, d] by halves, as transformers does."""
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+
+
+class Rotary:
+    """Not a module, so that casting a model to 16 bits cannot round the frequencies."""
+
+    def __init__(self, parameters: Mapping[str, Any], head_size: int, max_positions: int) -> None:
+        config = LlamaConfig(
+            hidden_size=head_size,
+            num_attention_heads=1,
+            max_position_embeddings=max_positions,
+            rope_parameters=dict(parameters),
+        )
+        reference = LlamaRotaryEmbedding(config)
+        frequencies: Tensor = reference.inv_freq
+        self._frequencies = torch.cat([-frequencies, frequencies])  # the sign reaches the sine only
+        self._gain = float(reference.attention_scaling)
+
+    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        self._frequencies = self._frequencies.to(positions.device)
+        angles = positions[..., None, None] * self._frequencies
+        return Rotation((angles.cos() * self._gain).to(dtype), (angles.sin() * self._gain).to(dtype))

@@ -1,0 +1,137 @@
+"""A target before its weights are loaded: enough to refuse bad input quickly."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+
+from drafthead.model import hub
+from drafthead.model.chat import Chat
+from drafthead.model.limits import check_verifiable, usable_context
+from drafthead.runtime.errors import InputError, RunError, first_line, require
+from drafthead.runtime.hashing import digest
+from drafthead.runtime.memory import is_out_of_memory
+
+
+@dataclass(frozen=True)
+class TargetIdentity:
+    """What a head records of its target. It holds no local path, since heads get shared."""
+
+    name: str
+    revision: str | None
+    model_type: str
+    hidden_size: int
+    layers: int
+    vocab_size: int
+    tokenizer: str  # a hash of which text each id stands for
+    weights: str  # a hash of a sample of every stored tensor
+
+
+class TargetSource:
+    def __init__(self, name: str, role: str = "target") -> None:
+        self.name, self.role = name, role
+        self.folder, self.revision = hub.locate(name, role)
+        require(
+            (self.folder / "config.json").is_file(),
+            f"The {role} {name} has no config.json. Name a model in the transformers format.",
+        )
+        with self.reading("configuration"):
+            whole = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        require(
+            type(whole) in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(whole, "is_encoder_decoder", False),
+            f"The {role} {name} is a {whole.model_type} model, not a causal language model.",
+        )
+        self.config = whole.get_text_config(decoder=True)
+        self.is_quantized = getattr(whole, "quantization_config", None) is not None
+        self.stored_dtype: torch.dtype | None = whole.dtype or self.config.dtype
+        check_verifiable(self.config, name)
+        self.context = usable_context(self.config)
+        with self.reading("generation settings"):
+            if (self.folder / "generation_config.json").is_file():
+                self.generation = GenerationConfig.from_pretrained(self.folder)
+            else:
+                self.generation = GenerationConfig.from_model_config(whole)
+        ends = self.generation.eos_token_id
+        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self.reading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        # With no tokenizer files, transformers builds one that holds the special tokens alone.
+        require(
+            len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1,
+            f"The {self.role} {self.name} has no tokenizer files. Save its tokenizer into the same folder.",
+        )
+        return tokenizer
+
+    def chat(self, template_args: Mapping[str, Any] | None = None) -> Chat:
+        return Chat(self.tokenizer, self.end_tokens, template_args or {})
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        if self.revision:
+            hub.download_weights(self.name, self.role, self.revision)
+        files = sorted(file for pattern in hub.WEIGHT_FILES for file in self.folder.glob(pattern))
+        require(
+            files,
+            f"The {self.role} {self.name} has no model.safetensors. Pickled weights can run code, so they are "
+            "not read: load the model yourself and write it out with save_pretrained.",
+        )
+        return files
+
+    @cached_property
+    def identity(self) -> TargetIdentity:
+        return TargetIdentity(
+            name=self.name if self.revision else self.folder.resolve().name,
+            revision=self.revision,
+            model_type=self.config.model_type,
+            hidden_size=self.config.hidden_size,
+            layers=self.config.num_hidden_layers,
+            vocab_size=self.config.vocab_size,
+            tokenizer=self.tokenizer_hash,
+            weights=self._hash_weights(),
+        )
+
+    @cached_property
+    def tokenizer_hash(self) -> str:
+        return digest(self.tokenizer.get_vocab())
+
+    def _hash_weights(self) -> str:
+        """Reads each tensor's first row only: any fine-tuning moves it, and it is quick at any size."""
+        samples = {}
+        for path in self.weight_files:
+            with self.reading("weights"), safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    stored = file.get_slice(name)
+                    sample = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
+                    raw = sample.reshape(-1).view(torch.uint8).numpy()
+                    samples[name] = hashlib.sha256(raw).hexdigest()
+        return digest(samples)
+
+    @contextmanager
+    def reading(self, part: str) -> Iterator[None]:
+        """transformers has no error type of its own for a model that it cannot read."""
+        try:
+            yield
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"The {self.role} {self.name} needs code from its own repository, which drafthead never "
+                    "runs. Use a model that transformers itself supports."
+                ) from error
+            raise InputError(
+                f"Cannot read the {part} of the {self.role} {self.name}: {first_line(error)}."
+            ) from error

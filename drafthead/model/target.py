@@ -1,0 +1,71 @@
+"""The frozen model, as the engine and the trainer see it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drafthead.model.cache import KVCache
+from drafthead.model.packed import Packed
+from drafthead.model.source import TargetSource
+from drafthead.model.tree import Block
+
+# Hidden states by layer, numbered as transformers numbers `hidden_states`: entry i is the input of layer i,
+# and the last, at `Target.last_layer`, has passed the final norm and is what the output layer reads.
+Features = dict[int, Tensor]
+Embed = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """From the last hidden state to logits, in ordinary tensors that can be cut to a draft vocabulary."""
+
+    weight: Tensor  # [V, H]
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, model: Any, config: Any) -> "OutputLayer":
+        layer = model.get_output_embeddings()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+    def restricted_to(self, tokens: Tensor) -> "OutputLayer":
+        return replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.weight, self.bias)
+        if self.scale != 1.0:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+class Target(ABC):
+    backend: ClassVar[str]
+
+    def __init__(self, source: TargetSource, model: Any) -> None:
+        self.source = source
+        self.embed: Embed = model.get_input_embeddings()
+        self.output = OutputLayer.of(model, source.config)
+        self.device, self.dtype = self.output.weight.device, self.output.weight.dtype
+        self.last_layer: int = source.config.num_hidden_layers
+        self.vocab_size = len(self.output.weight)
+
+    @abstractmethod
+    def new_cache(self) -> KVCache: ...
+
+    @abstractmethod
+    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+        """Run prompt chunks or trees on top of `cache`. Returns [B, N, H] for each of `layers`."""
+
+    @abstractmethod
+    def features(self, packed: Packed, layers: Collection[int]) -> Features:
+        """Run training samples, with no cache and no logits. Returns [T, H] for each of `layers`."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.output(hidden)

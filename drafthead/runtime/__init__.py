@@ -1,0 +1,1 @@
+"""Errors, files, progress and seeds: what every other package leans on."""

@@ -1,0 +1,35 @@
+"""The two errors that users see without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """The user's input was refused. The message names the cause and the fix."""
+
+
+class RunError(Exception):
+    """Valid work could not go on: memory or disk ran out, or training diverged."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_at_least(minimum: float, prefix: str, settings: object, *names: str) -> None:
+    """Refuse the first named field of `settings` that is below `minimum`; None means unset."""
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value >= minimum, f"{prefix}{name} must be {minimum} or more, not {value}.")
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    matches = get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return matches[0] if matches else None
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message cut to the part that fits inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ")[:300] if lines else type(error).__name__

@@ -1,0 +1,43 @@
+"""Running out of memory ends in advice, not in a traceback or a silent kill."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from drafthead.runtime.errors import RunError, first_line
+
+# PyTorch reports a failed allocation as a RuntimeError, worded differently on each device.
+_ALLOCATOR_PHRASES = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _ALLOCATOR_PHRASES)
+
+
+@contextmanager
+def memory_advice(doing: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Ran out of memory while {doing} ({first_line(error)}). {advice}") from error
+
+
+def available_memory() -> int:
+    """Bytes of main memory left to this process, within its container's limit if it has one."""
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError, KeyError):  # no cgroup, or its limit reads "max"
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+    return available
+
+
+def check_memory(needed: int, what: str) -> None:
+    """Linux grants more memory than it has and later kills the process without a word, so ask first."""
+    available = available_memory()
+    if needed > available:
+        raise MemoryError(f"{needed / 1e9:.1f} GB needed for {what}, {available / 1e9:.1f} GB free")

@@ -1,0 +1,1 @@
+"""Drafters: everything that can propose a tree."""

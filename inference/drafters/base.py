@@ -1,0 +1,63 @@
+"""What the engine asks of a drafter."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from drafthead.inference.policy import Budget
+from drafthead.inference.sampling import Sampling
+from drafthead.model.target import Features
+from drafthead.model.tree import DraftTree
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Tokens that just entered the target's cache, from prompt chunks or from accepted paths.
+
+    Each run has one token more than it has features: the one that follows, which the target has not read
+    yet. So `runs[b][i + 1]` follows `features[layer][b, i]`, and a run starts with its slot's last one's end.
+    """
+
+    slots: Sequence[int]
+    runs: Sequence[Sequence[int]]
+    features: Features  # [B, N, H], padded on the right
+
+
+@dataclass(frozen=True)
+class Stem:
+    """Where one tree is to grow."""
+
+    slot: int
+    root: int
+    position: int  # the root's
+    sampling: Sampling
+    budget: Budget
+
+
+class Drafter(Protocol):
+    @property
+    def layers(self) -> Collection[int]:
+        """The target's hidden states that `observe` reads. A drafter never calls the target itself."""
+
+    def observe(self, commit: Commit) -> None:
+        """Called for every committed token, whether or not anything is drafted."""
+
+    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+        """One tree per stem, within its budget."""
+
+    def release(self, slot: int) -> None: ...
+
+
+class NoDrafter:
+    """Plain decoding."""
+
+    layers: Collection[int] = ()
+
+    def observe(self, commit: Commit) -> None:
+        pass
+
+    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+        return DraftTree.of_roots([stem.root for stem in stems])
+
+    def release(self, slot: int) -> None:
+        pass

@@ -1,0 +1,174 @@
+"""The one decoding loop: draft a tree, verify it in one target pass, commit the accepted path."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
+from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
+from drafthead.inference.request import Generation, Request
+from drafthead.inference.sampling import perturb
+from drafthead.inference.verify import Walk, verify
+from drafthead.model.device import synchronize
+from drafthead.model.target import Target
+from drafthead.model.tree import Block
+from drafthead.runtime.errors import require
+
+PREFILL_TOKENS = 1024  # in one pass, padding included
+_EXPECTED_REPLY = 256  # the cache starts with room for no more than this, and grows if a reply does
+
+
+class Engine:
+    """Decodes up to `batch_size` requests at once. No choice in it depends on timing."""
+
+    def __init__(
+        self, target: Target, drafter: Drafter | None = None, policy: Policy | None = None, batch_size: int = 1
+    ) -> None:
+        require(batch_size >= 1, f"The batch size must be 1 or more, not {batch_size}.")
+        self.target, self.batch_size = target, batch_size
+        self.drafter = drafter or NoDrafter()
+        self.policy = policy or FixedPolicy(fixed_budget())
+        self.cache = target.new_cache()
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []
+        self.decode_seconds = 0.0  # in rounds; prefill is left out
+        self._layers = {*self.drafter.layers, target.last_layer}
+        self._vocabulary = torch.arange(target.vocab_size, device=target.device)
+        self._slots = count()
+
+    def add(self, request: Request) -> Generation:
+        source = self.target.source
+        request.check(source.context)
+        require(
+            min(request.prompt) >= 0 and max(request.prompt) < self.target.vocab_size,
+            f"The prompt has a token outside the target's {self.target.vocab_size:,}. Check its tokenizer.",
+        )
+        limit = min(request.max_new_tokens, source.context - len(request.prompt))
+        end_tokens = source.end_tokens if request.end_tokens is None else request.end_tokens
+        generation = Generation(request, limit, end_tokens, slot=next(self._slots))
+        self.waiting.append(generation)
+        return generation
+
+    def abort(self, generation: Generation) -> None:
+        generation.finish_reason = generation.finish_reason or "abort"
+        if generation in self.waiting:
+            self.waiting.remove(generation)
+        elif generation in self.running:
+            self._retire(generation)
+
+    @torch.inference_mode()
+    def step(self) -> list[Generation]:
+        """Prefill what there is room for, or else run one round. Returns those that gained tokens."""
+        if self.waiting and len(self.running) < self.batch_size:
+            advanced = self._admit()
+        else:
+            advanced = list(self.running)
+            if advanced:
+                self._round(advanced)
+        for generation in advanced:
+            if generation.finish_reason:
+                self._retire(generation)
+        return advanced
+
+    def steps(self, generations: Iterable[Generation]) -> Iterator[list[Generation]]:
+        """Step until `generations` are done. If the caller fails or leaves, their slots come back."""
+        unfinished = set(generations)
+        try:
+            while unfinished := {generation for generation in unfinished if not generation.finish_reason}:
+                yield self.step()
+        finally:
+            for generation in unfinished:
+                self.abort(generation)
+
+    def run(self, requests: Iterable[Request]) -> list[Generation]:
+        generations = [self.add(request) for request in requests]
+        for _ in self.steps(generations):
+            pass
+        return generations
+
+    def _admit(self) -> list[Generation]:
+        room = min(self.batch_size - len(self.running), len(self.waiting))
+        admitted = [self.waiting.popleft() for _ in range(room)]
+        admitted.sort(key=lambda generation: -generation.position)  # like lengths share a pass
+        self.running += admitted
+        longest = max(new.position + min(new.limit, _EXPECTED_REPLY) for new in admitted)
+        self.cache.make_room(len(self.running), longest)
+        start = 0
+        while start < len(admitted):
+            size = max(PREFILL_TOKENS // admitted[start].position, 1)
+            self._prefill(admitted[start : start + size])
+            start += size
+        synchronize(self.target.device)
+        return admitted
+
+    def _prefill(self, group: Sequence[Generation]) -> None:
+        """Either the prompts all fit one pass, or there is one prompt and it may take several."""
+        target, slots = self.target, [generation.slot for generation in group]
+        longest = group[0].position
+        for start in range(0, longest, PREFILL_TOKENS):
+            end = start + PREFILL_TOKENS
+            chunks = [generation.request.prompt[start:end] for generation in group]
+            features = target.extend(Block.of_runs(slots, chunks, target.device), self.cache, self._layers)
+            self.cache.commit(slots, [range(len(chunk)) for chunk in chunks])
+            if end < longest:
+                following = [group[0].request.prompt[end]]
+            else:
+                last = features[target.last_layer][list(range(len(group))), [len(chunk) - 1 for chunk in chunks]]
+                following = self._choose(target.logits(last), group, [[] for _ in group])
+                for generation, token in zip(group, following, strict=True):
+                    generation.take([token])
+            runs = [[*chunk, token] for chunk, token in zip(chunks, following, strict=True)]
+            self.drafter.observe(Commit(slots, runs, features))
+
+    def _round(self, batch: Sequence[Generation]) -> None:
+        started = time.perf_counter()
+        target, slots = self.target, [generation.slot for generation in batch]
+        stems = [
+            # A round also yields a token of the target's own, so drafts stop one short of the limit.
+            Stem(g.slot, g.tokens[-1], g.position - 1, g.request.sampling, b.no_deeper_than(g.limit - len(g.tokens) - 1))
+            for g, b in zip(batch, self.policy.budgets(slots), strict=True)
+        ]
+        tree = self.drafter.propose(stems)
+        features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
+        logits = target.logits(features[target.last_layer])
+
+        def choose(walks: Sequence[Walk]) -> list[int]:
+            reached = logits[[walk.row for walk in walks], [walk.path[-1] for walk in walks]]
+            return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks])
+
+        paths, runs = [], []
+        for generation, stem, walk in zip(batch, stems, verify(tree, choose), strict=True):
+            taken = generation.take(walk.tokens)
+            generation.accepted.append(taken - 1)
+            generation.refusals += walk.refused and taken == len(walk.tokens)
+            paths.append(walk.path[:taken])
+            runs.append([stem.root, *walk.tokens[:taken]])
+        self.cache.commit(slots, paths)
+        self.drafter.observe(Commit(slots, runs, {i: _along(features[i], paths) for i in self.drafter.layers}))
+        synchronize(target.device)
+        self.decode_seconds += time.perf_counter() - started
+
+    def _choose(self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]]) -> list[int]:
+        """The target's token from each row of [R, V] logits, which follow this round's `accepted` tokens."""
+        samplings = [generation.request.sampling for generation in batch]
+        positions = [generation.position + len(path) for generation, path in zip(batch, accepted, strict=True)]
+        scores = perturb(logits[:, None], samplings, positions, self._vocabulary)[:, 0]
+        return scores.max(-1).indices.tolist()  # `max` is three times as fast as `argmax` on a CPU
+
+    def _retire(self, generation: Generation) -> None:
+        # The last one takes its place, so the caches move one sequence instead of all that follow.
+        self.running[self.running.index(generation)] = self.running[-1]
+        self.running.pop()
+        self.cache.release(generation.slot)
+        self.drafter.release(generation.slot)
+
+
+def _along(states: Tensor, paths: Sequence[Sequence[int]]) -> Tensor:
+    """[B, N, H] states of a tree's nodes, cut down to each path and padded with the root's."""
+    width = max(map(len, paths))
+    nodes = torch.tensor([[*path, *[0] * (width - len(path))] for path in paths], device=states.device)
+    return states.take_along_dim(nodes[..., None], 1)

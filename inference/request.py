@@ -1,0 +1,55 @@
+"""A request to the engine, and its state while it is decoded."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from drafthead.inference.sampling import Sampling
+from drafthead.runtime.errors import require
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    end_tokens: frozenset[int] | None = None  # None: the target's own
+
+    def check(self, context: int) -> None:
+        require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
+        require(self.prompt, "The prompt is empty. Give some text to reply to.")
+        require(
+            len(self.prompt) < context,
+            f"The prompt has {len(self.prompt):,} tokens, and the target's context of {context:,} must hold "
+            "the reply too. Shorten the prompt.",
+        )
+
+
+@dataclass(eq=False)
+class Generation:
+    request: Request
+    limit: int  # new tokens allowed, by the request and by the context
+    end_tokens: frozenset[int]
+    slot: int = -1
+    tokens: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
+    refusals: int = 0
+    finish_reason: FinishReason | None = None
+
+    @property
+    def position(self) -> int:
+        """Of the next token to be chosen."""
+        return len(self.request.prompt) + len(self.tokens)
+
+    def take(self, tokens: list[int]) -> int:
+        """Append `tokens` up to the first end token or the limit, and return how many that was."""
+        for count, token in enumerate(tokens, start=1):
+            self.tokens.append(token)
+            if token in self.end_tokens:
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.limit:
+                self.finish_reason = "length"
+            if self.finish_reason:
+                return count
+        return len(tokens)

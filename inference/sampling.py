@@ -1,0 +1,106 @@
+"""Seeded sampling that no drafter can influence.
+
+The token at a position is the argmax of the processed logits plus Gumbel noise keyed by (seed, position,
+token). That is an exact draw from the distribution, and it can be repeated by anyone who holds the seed:
+by the verifier in any round, and by a drafter that wants to guess it.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from drafthead.runtime.errors import require
+
+_NUCLEUS_GUESS = 64
+_NOISE_ELEMENTS = 1 << 17  # per slice of work, so that the hash's temporaries stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = field(default=0, compare=False)  # left out of equality: rows that differ in it share work
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, f"temperature must be 0 or more, not {self.temperature}.")
+        require(self.top_k >= 0, f"top-k must be 0 (off) or more, not {self.top_k}.")
+        require(0 < self.top_p <= 1, f"top-p must be above 0 and at most 1, not {self.top_p}.")
+
+
+def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Set to -inf what top-k and then top-p rule out of [..., V] logits. Ties at the edge all stay."""
+    if 0 < sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[..., -1:], -math.inf)
+    if sampling.top_p < 1:
+        logits = logits.masked_fill(logits < _nucleus_floor(logits, sampling), -math.inf)
+    return logits
+
+
+def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The lowest logit in the nucleus. Nuclei are mostly small, so this sorts only as much as it must."""
+    probabilities = softmax(logits, sampling.temperature)
+    size = _NUCLEUS_GUESS
+    while True:
+        top, tokens = logits.topk(min(size, logits.shape[-1]))
+        short = probabilities.gather(-1, tokens).cumsum(-1) < sampling.top_p
+        if size >= logits.shape[-1] or not short[..., -1].any():
+            return top.gather(-1, short[..., :-1].sum(-1, keepdim=True))
+        size *= 8
+
+
+def softmax(logits: Tensor, temperature: float) -> Tensor:
+    floor = torch.finfo(logits.dtype).tiny  # a temperature may be too small for float32
+    return ((logits - logits.amax(-1, keepdim=True)) / max(temperature, floor)).softmax(-1)
+
+
+def perturb(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int], tokens: Tensor) -> Tensor:
+    """Float32 scores whose argmax is the sample. `logits` is [B, N, D], over the target ids in `tokens`.
+
+    Row b's N distributions are all for position `positions[b]`, so they share its noise.
+    """
+    scores = logits.to(torch.float32, copy=True)
+    for sampling, rows in _alike(samplings):
+        if sampling.temperature > 0:
+            step = max(_NOISE_ELEMENTS // scores[0].numel(), 1) if scores.is_cpu else len(rows)
+            for start in range(0, len(rows), step):
+                some = rows[start : start + step]
+                noise = gumbel([(samplings[row].seed, positions[row]) for row in some], tokens)
+                # Scaling the noise up picks the same token as scaling the logits down, and cannot overflow.
+                scores[some] = truncate(scores[some], sampling).add_(noise[:, None], alpha=sampling.temperature)
+    return scores
+
+
+def _alike(samplings: Sequence[Sampling]) -> Iterable[tuple[Sampling, list[int]]]:
+    groups: dict[Sampling, list[int]] = {}
+    for row, sampling in enumerate(samplings):
+        groups.setdefault(sampling, []).append(row)
+    return groups.items()
+
+
+def gumbel(keys: Sequence[tuple[int, int]], tokens: Tensor) -> Tensor:
+    """[R, D] standard Gumbel noise for each (seed, position) and token id.
+
+    It is an integer hash, because a torch.Generator differs by device and drops half of a seed on a CPU.
+    """
+    words = torch.tensor([_key_words(*key) for key in keys], dtype=torch.int32, device=tokens.device)
+    bits = _scramble(_scramble(tokens.int() + words[:, :1]).bitwise_xor_(words[:, 1:]))
+    # Rare tokens win through values near 0, which is where a float is finest.
+    uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _key_words(seed: int, position: int) -> tuple[int, int]:
+    key = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
+    return int.from_bytes(key[:4], "little", signed=True), int.from_bytes(key[4:], "little", signed=True)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, in place. Products wrap, and the masks make signed shifts logical."""
+    x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(0x85EBCA6B - 2**32)
+    x.bitwise_xor_((x >> 13).bitwise_and_(0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
+    return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))

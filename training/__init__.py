@@ -1,0 +1,1 @@
+"""The trainer, its loss, its optimizer and its checkpoints."""
