@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from itertools import count
 
 import torch
@@ -74,7 +74,7 @@ class Engine:
                 self._retire(generation)
         return advanced
 
-    def steps(self, generations: Iterable[Generation]) -> Iterator[list[Generation]]:
+    def steps(self, generations: Iterable[Generation]) -> Generator[list[Generation], None, None]:
         """Step until `generations` are done. If the caller fails or leaves, their slots come back."""
         unfinished = set(generations)
         try:

@@ -7,7 +7,7 @@ from typing import Protocol
 from drafthead.model.limits import MAX_NODES
 from drafthead.runtime.errors import require
 
-DEFAULT_NODES, DEFAULT_DEPTH = 16, 6
+DEFAULT_NODES, DEFAULT_DEPTH = 16, 16
 
 
 @dataclass(frozen=True)

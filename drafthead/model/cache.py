@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.model.attention import additive_mask, grouped_attention
 from drafthead.model.tree import Block
 from drafthead.runtime.memory import check_memory
 
@@ -108,55 +108,45 @@ class CacheView:
     """What one pass sees of the cache. Everything in it is a tensor, so a pass never waits for the host."""
 
     def __init__(self, store: Tensor, lengths: Tensor, block: Block) -> None:
-        _, _, batch, heads, width, head_size = store.shape
+        batch, width = store.shape[2], store.shape[4]
         new, uncommitted = block.visible.shape[1:]
         self.positions = lengths[:, None] + block.depths  # [B, N]
         self._planes = store.flatten(0, 1).unbind()  # each layer's keys, then its values: [B, G, S, d]
-        self._columns = torch.arange(width, device=store.device).expand(batch, -1)  # [B, S]
+        self._columns = torch.arange(width, device=store.device).expand(batch, new, -1)  # [B, N, S]
+        self._lengths, self._tail_visible = lengths[:, None, None], block.visible
         tail = lengths[:, None] + torch.arange(uncommitted, device=store.device)  # [B, P + N]
-        self._index = tail[:, None, -new:, None].expand(-1, heads, -1, head_size)
-        committed = (self._columns < lengths[:, None])[:, None].expand(-1, new, -1)
-        self._visible = committed.scatter(2, tail[:, None].expand(-1, new, -1), block.visible)  # [B, N, S]
-        self._tail, self._tail_visible, self._lengths = tail, block.visible, lengths
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._tail = tail[:, None].expand(-1, new, -1)
+        self._new_rows = (torch.arange(batch, device=store.device)[:, None], tail[:, -new:])
+        self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None = None, chunk: int | None = None) -> Tensor:
-        """[B, 1, N, S], to be added to attention scores. Floats, since eager attention would add booleans."""
-        visible = self._visible
+        """[B, 1, N, S], to be added to attention scores."""
+        visible = (self._columns < self._lengths).scatter(2, self._tail, self._tail_visible)
         if window or chunk:
             # Windows count positions, not rows. A node's uncommitted ancestors stand at consecutive positions.
-            positions = self._lengths[:, None, None] + self._tail_visible.cumsum(2) - 1
-            keys = self._columns[:, None].expand_as(visible)
-            keys = keys.scatter(2, self._tail[:, None].expand_as(positions), positions)
+            keys = self._columns.scatter(2, self._tail, self._lengths + self._tail_visible.cumsum(2) - 1)
             queries = self.positions[..., None]
             if window:
                 visible = visible & (queries - keys < window)
             if chunk:
                 visible = visible & (queries // chunk == keys // chunk)
-            visible = visible | (self._columns[:, None] == self._index[:, 0, :, :1])  # padding needs one key
-        dtype = self._planes[0].dtype
-        return torch.where(visible, 0.0, torch.finfo(dtype).min).to(dtype)[:, None]
+        return additive_mask(visible, self._planes[0].dtype)[:, None]
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store [B, G, N, d] keys and values, and return all of the layer's, [B, G, S, d]."""
+        """Store [B, N, G, d] keys and values, and return all of the layer's, as [B, G, S, d]."""
         return self._write(self._planes[2 * layer], keys), self._write(self._planes[2 * layer + 1], values)
 
     def _write(self, plane: Tensor, rows: Tensor) -> Tensor:
-        index = self._index
-        if rows.shape != index.shape:  # the layout fits a model's widest layer
-            heads, head_size = rows.shape[1], rows.shape[3]
-            plane, index = plane[:, :heads, :, :head_size], index[:, :heads, :, :head_size]
-        return plane.scatter_(2, index, rows)
+        heads, head_size = rows.shape[2:]
+        if plane.shape[1::2] != (heads, head_size):  # the layout fits a model's widest layer
+            plane = plane[:, :heads, :, :head_size]
+        plane.transpose(1, 2).index_put_(self._new_rows, rows)  # `scatter_` would copy a 16-bit plane whole
+        return plane
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """Cache `k` and `v`, [B, N, G, d], and attend from `q`, [B, N, A, d]. Returns [B, N, A * d]."""
-        keys, values = self.write(layer, k.transpose(1, 2), v.transpose(1, 2))
-        batch, new, heads, head_size = q.shape
-        groups = keys.shape[1]
-        key = (window, heads // groups)
-        if key not in self._masks:
-            self._masks[key] = self.mask(window).repeat(1, 1, heads // groups, 1)
-        # The query heads of a group become more rows of one head, so that the cache is read once, not copied.
-        folded = q.transpose(1, 2).reshape(batch, groups, -1, head_size)
-        out = F.scaled_dot_product_attention(folded, keys, values, self._masks[key])
-        return out.unflatten(2, (-1, new)).permute(0, 3, 1, 2, 4).reshape(batch, new, heads * head_size)
+        keys, values = self.write(layer, k, v)
+        repeats = q.shape[2] // k.shape[2]
+        if window not in self._masks:
+            self._masks[window] = self.mask(window).repeat(1, 1, repeats, 1)
+        return grouped_attention(q, keys, values, self._masks[window])

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SHAPE_STEP = 64  # row counts are rounded up to this, since kernels are compiled per shape
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -32,11 +34,27 @@ class Packed:
             spans=tuple(pairwise([0, *ends])),
         )
 
-    def supervised_ahead(self, distance: int) -> Tensor:
-        """[T] bool: the token `distance` places on is a reply token of this row's own sample."""
-        reaches_back = self.supervised & (self.positions >= distance)
-        return F.pad(reaches_back, (0, distance))[distance:]
+    def rows_predicting(self, distances: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The rows, [R], with a reply token of their own sample at one of `distances`; and at which, [K, R].
+
+        The last row repeats, uncounted, to round R up.
+        """
+        counted = torch.stack(
+            [F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances]
+        )
+        rows = counted.any(0).nonzero()[:, 0]
+        padding = -len(rows) % SHAPE_STEP if len(rows) else SHAPE_STEP
+        filler = rows[-1:] if len(rows) else rows.new_zeros(1)
+        return torch.cat([rows, filler.expand(padding)]), F.pad(counted[:, rows], (0, padding))
 
     def ahead(self, rows: Tensor, distance: int) -> Tensor:
         """Indices `distance` places on. Those past the end are clamped; they never count in a loss."""
         return (rows + distance).clamp(max=len(self.tokens) - 1)
+
+    def context_of(self, rows: Tensor) -> tuple[slice, Tensor]:
+        """A span that holds each row's sample up to that row, and which part of it that is: [R, span] bool."""
+        starts = rows - self.positions[rows]
+        first = int(starts.min()) // SHAPE_STEP * SHAPE_STEP
+        end = min((int(rows.max()) // SHAPE_STEP + 1) * SHAPE_STEP, len(self.tokens))
+        columns = torch.arange(first, end, device=rows.device)
+        return slice(first, end), (columns >= starts[:, None]) & (columns <= rows[:, None])

@@ -26,7 +26,7 @@ class _ViewLayer(DynamicLayer):  # type: ignore[misc]
         self._view, self._index = view, index
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self._view.write(self._index, keys, values)
+        return self._view.write(self._index, keys.transpose(1, 2), values.transpose(1, 2))
 
 
 class StockTarget(Target):

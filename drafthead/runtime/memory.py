@@ -1,5 +1,7 @@
 """Running out of memory ends in advice, not in a traceback or a silent kill."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ from drafthead.runtime.errors import RunError, first_line
 # PyTorch reports a failed allocation as a RuntimeError, worded differently on each device.
 _ALLOCATOR_PHRASES = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
 _CGROUP = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,3 +44,14 @@ def check_memory(needed: int, what: str) -> None:
     available = available_memory()
     if needed > available:
         raise MemoryError(f"{needed / 1e9:.1f} GB needed for {what}, {available / 1e9:.1f} GB free")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's temporaries back to the kernel, only to fault them in again.
+
+    It changes the whole process, so commands call it and the library does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)

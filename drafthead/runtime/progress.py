@@ -64,6 +64,11 @@ class Progress:
             self._bar.start()
         return self
 
+    def skip(self, amount: int) -> None:
+        """Count work that an earlier run finished; it stays out of the rate."""
+        self.done += amount
+        self._done_before += amount
+
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         if self._bar:

@@ -1,0 +1,125 @@
+"""The reply store: token ids for good, and the target's features for as long as there is room for them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from drafthead.data.conversation import Conversation
+from drafthead.data.prompts import HELD_OUT, write_conversations
+from drafthead.data.reader import read_conversations
+from drafthead.model.target import Features
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import check_format, read_json, write_json, write_tensors
+
+STORE_FORMAT = 1
+
+
+@dataclass
+class Sample:
+    tokens: list[int]
+    supervised: list[bool]
+    cut_off: bool  # its last reply met a length limit, so no end token follows it
+    features: Features | None = None  # [len(tokens), H] by layer
+
+
+class SampleRef(NamedTuple):
+    shard: str
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+class ReplyStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.feature_folder = folder / "features"
+        self._manifest = folder / "store.json"
+        self._held_out_prompts = folder / f"{HELD_OUT}.jsonl"
+
+    def write_shard(self, name: str, samples: Sequence[Sample]) -> None:
+        """The tokens go last, so a shard that has them is whole."""
+        captured = [sample.features for sample in samples if sample.features]
+        if captured:
+            features = {str(layer): torch.cat([each[layer] for each in captured]) for layer in captured[0]}
+            write_tensors(self._features(name), features, {"format": str(STORE_FORMAT)})
+        else:
+            self._features(name).unlink(missing_ok=True)
+        tensors = {
+            "tokens": torch.tensor([t for sample in samples for t in sample.tokens], dtype=torch.int32),
+            "supervised": torch.tensor([s for sample in samples for s in sample.supervised], dtype=torch.bool),
+            "offsets": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
+            "cut_off": torch.tensor([sample.cut_off for sample in samples], dtype=torch.bool),
+        }
+        write_tensors(self._tokens(name), tensors, {"format": str(STORE_FORMAT)})
+
+    def has_shard(self, name: str) -> bool:
+        try:
+            with safe_open(self._tokens(name), "pt"):
+                return True
+        except (OSError, SafetensorError):
+            return False
+
+    def reply_tokens(self, name: str) -> Tensor:
+        with safe_open(self._tokens(name), "pt") as file:
+            tokens: Tensor = file.get_tensor("tokens")[file.get_tensor("supervised")]
+        return tokens
+
+    def feature_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.feature_folder.glob("*.safetensors"))
+
+    def finish(self, shards: Sequence[str], held_out: Sequence[Conversation], about: dict[str, Any]) -> None:
+        if held_out:
+            write_conversations(self._held_out_prompts, held_out)
+        write_json(self._manifest, {"format": STORE_FORMAT, **about, "shards": list(shards)})
+
+    @property
+    def is_finished(self) -> bool:
+        return self._manifest.is_file()
+
+    def manifest(self) -> dict[str, Any]:
+        manifest = read_json(self._manifest, "reply store's index")
+        check_format(manifest.get("format"), STORE_FORMAT, self._manifest)
+        return manifest
+
+    def held_out_prompts(self) -> list[Conversation]:
+        return read_conversations(self._held_out_prompts) if self._held_out_prompts.exists() else []
+
+    def samples(self, shards: Sequence[str]) -> list[SampleRef]:
+        refs = []
+        for name in shards:
+            require(
+                self.has_shard(name),
+                f"{self._tokens(name)} is missing or damaged. Run the replies stage of its run again.",
+            )
+            with safe_open(self._tokens(name), "pt") as file:
+                refs += [SampleRef(name, *span) for span in pairwise(file.get_tensor("offsets").tolist())]
+        return refs
+
+    def read(self, ref: SampleRef) -> tuple[Tensor, Tensor]:
+        """A sample's tokens, and which of them are supervised."""
+        with safe_open(self._tokens(ref.shard), "pt") as file:
+            span = slice(ref.start, ref.end)
+            return file.get_slice("tokens")[span], file.get_slice("supervised")[span]
+
+    def read_features(self, ref: SampleRef, layers: Collection[int]) -> Features | None:
+        """None if they were not kept, or were kept for other layers: the target then computes them again."""
+        try:
+            with safe_open(self._features(ref.shard), "pt") as file:
+                return {layer: file.get_slice(str(layer))[ref.start : ref.end] for layer in layers}
+        except (OSError, SafetensorError):
+            return None
+
+    def _tokens(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def _features(self, name: str) -> Path:
+        return self.feature_folder / f"{name}.safetensors"

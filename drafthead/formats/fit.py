@@ -1,0 +1,32 @@
+"""Does a head belong to this target?"""
+
+from drafthead.model.source import TargetIdentity, TargetSource
+from drafthead.runtime.errors import require
+from drafthead.runtime.progress import warn
+
+
+def check_fits(head: str, trained_on: TargetIdentity, source: TargetSource) -> None:
+    """Refuse a head that cannot read this target's hidden states or name its tokens."""
+    config = source.config
+    fix = f"Use the target that it was trained on, {trained_on.name}, or train a new head for {source.name}."
+    for what, expected, found in (
+        ("hidden size", trained_on.hidden_size, config.hidden_size),
+        ("layer count", trained_on.layers, config.num_hidden_layers),
+        ("vocabulary size", trained_on.vocab_size, config.vocab_size),
+    ):
+        require(
+            expected == found,
+            f"The head {head} needs a target with a {what} of {expected}, but {source.name} has {found}. {fix}",
+        )
+    require(
+        trained_on.tokenizer == source.tokenizer_hash,
+        f"The head {head} was trained with another tokenizer than that of {source.name}. {fix}",
+    )
+
+
+def warn_of_other_weights(head: str, trained_on: TargetIdentity, source: TargetSource) -> None:
+    if trained_on.weights != source.identity.weights:
+        warn(
+            f"The head {head} was trained on {trained_on.name}, and {source.name} has other weights. The output "
+            "stays exact, but fewer drafts may be accepted: measure with `drafthead eval`."
+        )

@@ -1,0 +1,101 @@
+"""What every head family has: settings, a draft vocabulary, a layout on disk and predictions to train."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.heads.layers import Fusion
+from drafthead.heads.shape import HeadShape
+from drafthead.model.linear import freeze_linears
+from drafthead.model.packed import Packed
+from drafthead.model.target import Embed, Features, OutputLayer
+from drafthead.runtime.errors import require, require_at_least
+
+_INITIAL_STD = 0.02
+_MAX_STEPS = 64
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    """The `head` section of a recipe. Each family extends it."""
+
+    type: str
+    init: str | None = None
+    draft_vocab_size: int = 8192
+    steps: int = 3  # draft positions trained
+    step_decay: float = 0.8  # the loss of each position, relative to the one before
+
+    def __post_init__(self) -> None:
+        require_at_least(2, "head.", self, "draft_vocab_size")
+        require(1 <= self.steps <= _MAX_STEPS, f"head.steps must be from 1 to {_MAX_STEPS}, not {self.steps}.")
+        require(0 < self.step_decay <= 1, f"head.step_decay must be above 0 and at most 1, not {self.step_decay}.")
+
+    def layers(self, last_layer: int) -> tuple[int, ...]:
+        """The target's hidden states that the head reads."""
+        return (last_layer,)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """K draft positions from each of R starting points. The label for the token at t is the target's at t - 1."""
+
+    hidden: Tensor  # [K, R, H]: what the output layer reads
+    predicted: Tensor  # [K, R]: where in the packed row the predicted token stands
+    counted: Tensor  # [K, R] bool: that token is a reply token of the same sample
+
+
+class Head(nn.Module, ABC):
+    Settings: ClassVar[type[HeadSettings]]
+    vocabulary: Tensor  # [D] target token ids, ascending
+
+    def __init__(self, settings: HeadSettings, shape: HeadShape) -> None:
+        super().__init__()
+        self.settings, self.shape = settings, shape
+        self.layers = settings.layers(shape.target_layers)
+        # By draft position: the factor on the logits that makes them chances of being the target's choice.
+        self.sharpness: Sequence[float] = (1.0,)
+        self.lm_head = nn.Linear(shape.hidden_size, shape.draft_vocab_size, bias=False).requires_grad_(False)
+        self.register_buffer("vocabulary", torch.arange(shape.draft_vocab_size), persistent=False)
+
+    @abstractmethod
+    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+        """Predict the reply tokens of a training batch, by the same code that drafts."""
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """The family's own keys of config.json."""
+
+    @classmethod
+    @abstractmethod
+    def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that `config` fixes, because the weights depend on them."""
+
+    @torch.no_grad()
+    def initialise(self, vocabulary: Tensor, output: OutputLayer, features: Features) -> None:
+        """Start afresh, with the target's own output rows. `features` is [R, H], from reply tokens."""
+        self.fit_scales(features)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.weight.normal_(std=_INITIAL_STD)
+        self.vocabulary = vocabulary
+        self.lm_head.weight.copy_(output.weight[vocabulary].float() * output.scale)
+
+    def fit_scales(self, features: Features) -> None:
+        for module in self.modules():
+            if isinstance(module, Fusion):
+                module.fit_scale(features)
+
+    def fold_scales(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Fusion):
+                module.rescale(torch.ones_like(module.scale))
+
+    def freeze(self, dtype: torch.dtype, device: torch.device) -> Self:
+        """Make ready for drafting. After this the head can be neither trained nor saved."""
+        self.fold_scales()
+        freeze_linears(self.to(device, dtype).eval().requires_grad_(False))
+        return self

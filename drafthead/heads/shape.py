@@ -1,0 +1,84 @@
+"""A head's sizes: taken from its target, and stored under the keys of a Llama configuration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from drafthead.model.limits import rope_parameters
+from drafthead.model.rotary import STATIC_ROPE_TYPES
+
+_DEFAULT_THETA = 10000.0
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    draft_vocab_size: int
+    norm_eps: float
+    rope: Mapping[str, Any]
+    max_positions: int
+    target_layers: int
+
+    @classmethod
+    def like_target(cls, config: Any, draft_vocab_size: int) -> Self:
+        """One layer of the target's shape. It is a Llama layer, whatever the target is."""
+
+        def stated(name: str, default: Any) -> Any:
+            value = getattr(config, name, None)
+            return value if isinstance(value, int | float) and value else default
+
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        rope = {"rope_type": "default", "rope_theta": _DEFAULT_THETA} | rope_parameters(config)
+        rope.pop("partial_rotary_factor", None)
+        if rope["rope_type"] not in STATIC_ROPE_TYPES:
+            rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+        return cls(
+            hidden_size=hidden,
+            intermediate_size=stated("intermediate_size", 4 * hidden),
+            heads=heads,
+            kv_heads=stated("num_key_value_heads", heads),
+            head_size=stated("head_dim", hidden // heads) // 2 * 2,  # rotary positions pair up channels
+            vocab_size=config.vocab_size,
+            draft_vocab_size=min(draft_vocab_size, config.vocab_size),
+            norm_eps=stated("rms_norm_eps", 1e-5),
+            rope=rope,
+            max_positions=stated("max_position_embeddings", 2048),
+            target_layers=config.num_hidden_layers,
+        )
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], target_layers: int) -> Self:
+        return cls(
+            **{field: config[key] for field, key in _CONFIG_KEYS.items()}, target_layers=target_layers
+        )
+
+    def to_config(self) -> dict[str, Any]:
+        scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
+        return {
+            **{key: getattr(self, field) for field, key in _CONFIG_KEYS.items()},
+            # Also in the older spelling: a reader that misses its own falls back to a base of 10000.
+            "rope_theta": self.rope["rope_theta"],
+            "rope_scaling": None if self.rope["rope_type"] == "default" else scaling,
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "tie_word_embeddings": False,
+        }
+
+
+_CONFIG_KEYS = {
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "vocab_size": "vocab_size",
+    "draft_vocab_size": "draft_vocab_size",
+    "norm_eps": "rms_norm_eps",
+    "rope": "rope_parameters",
+    "max_positions": "max_position_embeddings",
+}

@@ -1,0 +1,28 @@
+"""Settings for heads that read several of the target's layers."""
+
+from dataclasses import dataclass
+
+from drafthead.heads.base import HeadSettings
+from drafthead.runtime.errors import require
+
+
+@dataclass(frozen=True)
+class TapSettings(HeadSettings):
+    taps: tuple[int, ...] | None = None  # numbered as `hidden_states`: tap i is the input of layer i
+
+    def layers(self, last_layer: int) -> tuple[int, ...]:
+        taps = default_taps(last_layer) if self.taps is None else self.taps
+        require(
+            taps and list(taps) == sorted(taps) and taps[0] >= 0 and taps[-1] <= last_layer,
+            f"head.taps must be ascending layers from 0 to {last_layer} for this target, not {list(taps)}.",
+        )
+        return taps
+
+
+def default_taps(last_layer: int) -> tuple[int, int, int]:
+    """Low, middle and high. The usual three are distinct and in order only from seven layers up."""
+    if last_layer >= 7:
+        return 2, last_layer // 2, last_layer - 3
+    if last_layer >= 4:
+        return 1, last_layer // 2, last_layer - 1
+    return min(last_layer - 1, 1), max(last_layer - 1, 1), last_layer

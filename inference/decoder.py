@@ -1,0 +1,159 @@
+"""Text in, text out: a target, its template and a drafter around one engine."""
+
+import os
+import secrets
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from drafthead.inference.drafters.choice import DrafterChoice
+from drafthead.inference.engine import Engine
+from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.request import Request
+from drafthead.inference.sampling import Sampling
+from drafthead.inference.streaming import TextStream
+from drafthead.model.chat import Chat, Message
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
+from drafthead.model.target import Target
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import is_valid_text
+
+DEFAULT_MAX_NEW_TOKENS = 256
+
+Name = str | os.PathLike[str]
+Prompt = str | Sequence[Message]
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]  # with the end token, if one came
+    finish_reason: str  # "stop" or "length"
+    rounds: int  # target passes after the prompt's
+    seconds: float  # spent in those rounds
+    seed: int
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return (len(self.token_ids) - 1) / self.rounds if self.rounds else None
+
+
+class ReplyOptions(TypedDict, total=False):
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int | None
+
+
+class DecoderPlan:
+    """A decoder's settings, checked. All that can be refused without the target's weights has been."""
+
+    def __init__(
+        self,
+        source: TargetSource,
+        drafters: Sequence[str] = (),
+        nodes: int | None = None,
+        depth: int | None = None,
+        chain: int | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.source, self.budget = source, fixed_budget(nodes, depth, chain)
+        self.drafter = DrafterChoice(drafters, source)
+        self.chat = source.chat(self.drafter.template_args if template_args is None else template_args)
+
+    def request(
+        self, prompt: Prompt, max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS, seed: int | None = None, **sampling: Any
+    ) -> Request:
+        seed = secrets.randbits(32) if seed is None else seed
+        request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, Sampling(seed=seed, **sampling))
+        request.check(self.source.context)
+        return request
+
+    def engine(self, target: Target, batch_size: int = 1) -> Engine:
+        return Engine(target, self.drafter.build(target), FixedPolicy(self.budget), batch_size)
+
+
+def _prompt_tokens(prompt: Prompt, chat: Chat) -> list[int]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    require(
+        all(isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str) for m in messages),
+        'A prompt is a string, or a list of messages such as {"role": "user", "content": "..."}.',
+    )
+    require(any(message["content"] for message in messages), "The prompt is empty. Give some text to reply to.")
+    require(all(is_valid_text(message["content"]) for message in messages), "The prompt is not valid UTF-8.")
+    return chat.prompt(messages)
+
+
+class Decoder:
+    """Made by `drafthead.load`. Use it from one thread at a time."""
+
+    def __init__(self, plan: DecoderPlan, target: Target) -> None:
+        self._plan, self._engine = plan, plan.engine(target)
+
+    def generate(self, prompt: Prompt, **options: Unpack[ReplyOptions]) -> Reply:
+        """The whole reply to a user's text, or to a list of messages."""
+        stream = self.stream(prompt, **options)
+        for _ in stream:
+            pass
+        assert stream.reply
+        return stream.reply
+
+    def stream(self, prompt: Prompt, **options: Unpack[ReplyOptions]) -> "Stream":
+        """The same reply, in pieces of text as they are verified."""
+        return Stream(self._engine, self._plan.chat, self._plan.request(prompt, **options))
+
+
+class Stream(Iterator[str]):
+    """Pieces of text. Once they are all read, `reply` holds the whole."""
+
+    def __init__(self, engine: Engine, chat: Chat, request: Request) -> None:
+        self._outcome: list[Reply] = []
+        # The generator must not refer to `self`: a stream that is dropped half read frees its slot at once.
+        self._pieces = _decode(engine, chat, request, self._outcome)
+
+    @property
+    def reply(self) -> Reply | None:
+        return self._outcome[0] if self._outcome else None
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+
+def _decode(engine: Engine, chat: Chat, request: Request, outcome: list[Reply]) -> Generator[str, None, None]:
+    generation, stream, started = engine.add(request), TextStream(chat), engine.decode_seconds
+    read, text = 0, ""
+    with closing(engine.steps([generation])) as steps:
+        while not generation.finish_reason or read < len(generation.tokens):
+            next(steps, None)
+            piece = "".join(map(stream.add, generation.tokens[read:]))
+            piece += stream.flush() if generation.finish_reason else ""
+            read, text = len(generation.tokens), text + piece
+            if piece:
+                yield piece
+    rounds, seconds = len(generation.accepted), engine.decode_seconds - started
+    outcome.append(Reply(text, generation.tokens, generation.finish_reason, rounds, seconds, request.sampling.seed))
+
+
+def load(
+    target: Name,
+    drafter: Name | Sequence[Name] = "none",
+    *,
+    nodes: int | None = None,
+    depth: int | None = None,
+    chain: int | None = None,
+    dtype: str = "auto",
+    device: str = "auto",
+    backend: str = "auto",
+    template_args: Mapping[str, Any] | None = None,
+) -> Decoder:
+    """Load a target and a drafter, each from a folder or a Hub id. The options are those of `generate`."""
+    source = TargetSource(os.fspath(target))
+    names = [os.fspath(name) for name in ([drafter] if isinstance(drafter, str | os.PathLike) else drafter)]
+    plan = DecoderPlan(source, names, nodes, depth, chain, template_args)
+    return Decoder(plan, load_target(source, dtype, device, backend))

@@ -1,0 +1,90 @@
+"""EAGLE-2's dynamic tree (Li et al., arXiv 2406.16858), for any drafter that gives logits level by level."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drafthead.inference.drafters.base import Stem
+from drafthead.inference.sampling import perturb
+from drafthead.model.tree import Block, DraftTree
+
+# A level costs a pass of the drafter. It is not run for nodes that are, together, less likely than this.
+_WORTH_A_LEVEL = 0.1
+_LEAST_LOG_CHANCE = -1e4
+
+
+@dataclass(frozen=True)
+class Frontier:
+    """The W nodes of one level that get children."""
+
+    depth: int
+    tokens: Tensor  # [B, W]
+    origins: Tensor  # [B, W]: each one's parent, among the frontier before
+
+    def block(self, slots: Sequence[int], visible_before: Tensor) -> Block:
+        """For a cache that has the root committed. `visible_before` is that of the frontier before."""
+        batch, width = self.tokens.shape
+        itself = torch.eye(width, dtype=torch.bool, device=self.tokens.device).expand(batch, -1, -1)
+        ancestors = visible_before.take_along_dim(self.origins[..., None], 1)
+        depths = torch.full_like(self.tokens, self.depth - 1)
+        return Block(slots, self.tokens, depths, torch.cat([ancestors, itself], dim=2))
+
+
+@dataclass(frozen=True)
+class TreeGrower:
+    vocabulary: Tensor  # [D]: the target's id for each logit
+    sharpness: Sequence[float]  # by depth; the last serves all deeper levels
+    width: Callable[[int], int]  # nodes expanded per level, for a node budget
+
+    def grow(self, stems: Sequence[Stem], logits: Tensor, expand: Callable[[Frontier], Tensor]) -> DraftTree:
+        """`logits`, [B, 1, D], follow the roots. `expand` gives those that follow a frontier, [B, W or 1, D].
+
+        A row's tree does not depend on the other rows.
+        """
+        device, budgets = logits.device, [stem.budget for stem in stems]
+        # Per row: the node budget, the nodes expanded per level, and the children recorded for each.
+        limits = [(b.nodes, 1, 1) if b.chain else (b.nodes, self.width(b.nodes), b.nodes) for b in budgets]
+        _, most_expanded, most_children = map(max, zip(*limits, strict=True))
+        nodes, expanded, children = torch.tensor(limits, device=device).T[..., None]
+        worth = torch.tensor([[0.0 if budget.chain else _WORTH_A_LEVEL] for budget in budgets], device=device)
+        ranks = torch.arange(max(most_expanded, most_children, 1), device=device)
+
+        tokens = torch.tensor([[stem.root] for stem in stems], device=device)
+        parents, depths, scores = torch.zeros_like(tokens), torch.zeros_like(tokens), torch.zeros_like(worth)
+        frontier, frontier_scores = parents, scores
+        deepest = max(budget.depth for budget in budgets)
+        for depth in range(1, deepest + 1):
+            chances, picks = self._log_chances(logits, stems, depth).topk(min(most_children, logits.shape[-1]))
+            fan, level_start = chances.shape[-1], tokens.shape[1]
+            chances = chances.masked_fill(ranks[:fan] >= children[..., None], -math.inf)
+            level_scores = (frontier_scores[..., None] + chances).flatten(1)
+            level_tokens = self.vocabulary[picks].expand(-1, frontier.shape[1], -1).flatten(1)
+            tokens = torch.cat([tokens, level_tokens], 1)
+            scores = torch.cat([scores, level_scores], 1)
+            parents = torch.cat([parents, frontier.repeat_interleave(fan, 1)], 1)
+            depths = torch.cat([depths, torch.full_like(level_tokens, depth)], 1)
+            if depth == deepest:
+                break
+
+            frontier_scores, best = level_scores.topk(min(most_expanded, level_scores.shape[1]))
+            # Children score below their parent, so a node at the end of the budget has none worth keeping.
+            in_budget = (scores[:, None] > frontier_scores[..., None]).sum(-1) < nodes
+            live = in_budget & (ranks[: best.shape[1]] < expanded)
+            live &= (frontier_scores.exp() * live).sum(1, keepdim=True) >= worth
+            if not live.any():
+                break
+            frontier, frontier_scores = level_start + best, frontier_scores.masked_fill(~live, -math.inf)
+            logits = expand(Frontier(depth, level_tokens.gather(1, best), best // fan))
+        tree = DraftTree(tokens, parents, depths, scores)
+        return tree.prune([budget.nodes for budget in budgets], [budget.depth for budget in budgets])
+
+    def _log_chances(self, logits: Tensor, stems: Sequence[Stem], depth: int) -> Tensor:
+        """Of being the target's token. When sampling, the drafter adds the very noise that the target will."""
+        samplings, positions = [stem.sampling for stem in stems], [stem.position + depth for stem in stems]
+        scores = perturb(logits, samplings, positions, self.vocabulary)
+        sharpness = self.sharpness[min(depth, len(self.sharpness)) - 1]
+        # A broken head may cost speed, but a NaN score would break the tree itself.
+        return scores.mul_(sharpness).log_softmax(-1).nan_to_num_(_LEAST_LOG_CHANCE, neginf=_LEAST_LOG_CHANCE)

@@ -1,0 +1,35 @@
+"""The `train` section of a recipe."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from drafthead.runtime.errors import require, require_at_least
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    epochs: int = 2
+    max_steps: int | None = None
+    batch_tokens: int = 1024
+    optimizer: Literal["muon", "adamw"] = "muon"
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.1
+    warmup_steps: int = 20
+    decay_share: float = 0.6
+    checkpoint_every: int = 100
+    validate_every: int = 200
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "train.", self, "epochs", "batch_tokens", "checkpoint_every", "validate_every")
+        require_at_least(0, "train.", self, "max_steps", "weight_decay", "warmup_steps")
+        require(
+            0 < self.learning_rate < math.inf, f"train.learning_rate must be above 0, not {self.learning_rate}."
+        )
+        require(0 <= self.decay_share <= 1, f"train.decay_share must be from 0 to 1, not {self.decay_share}.")
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """Warm up, hold, then fall linearly over the last `decay_share` of the run. Steps count from 0."""
+        warming = (step + 1) / max(self.warmup_steps, 1)
+        decaying = (steps - step) / max(self.decay_share * steps, 1)
+        return self.learning_rate * min(warming, 1.0, decaying)
