@@ -1,7 +1,8 @@
 """The `data` section of a recipe."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from drafthead.runtime.errors import require, require_at_least
 
@@ -18,6 +19,7 @@ class DataSettings:
     shard_size: int = 128
     batch_size: int = 128
     feature_cache_gb: float = 8.0
+    template_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_at_least(1, "data.", self, "token_budget", "held_out", "shard_size", "batch_size")

@@ -13,9 +13,11 @@ from torch import Tensor
 from drafthead.data.conversation import Conversation
 from drafthead.data.prompts import HELD_OUT, write_conversations
 from drafthead.data.reader import read_conversations
+from drafthead.model.source import TargetIdentity, TargetSource
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, read_json, write_json, write_tensors
+from drafthead.runtime.progress import warn
 
 STORE_FORMAT = 1
 
@@ -42,6 +44,7 @@ class ReplyStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.feature_folder = folder / "features"
+        self.features_apply = True  # false for a target other than the one that computed them
         self._manifest = folder / "store.json"
         self._held_out_prompts = folder / f"{HELD_OUT}.jsonl"
 
@@ -85,6 +88,9 @@ class ReplyStore:
     def is_finished(self) -> bool:
         return self._manifest.is_file()
 
+    def is_whole(self) -> bool:
+        return all(map(self.has_shard, [HELD_OUT, *self.manifest()["shards"]]))
+
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest, "reply store's index")
         check_format(manifest.get("format"), STORE_FORMAT, self._manifest)
@@ -112,6 +118,8 @@ class ReplyStore:
 
     def read_features(self, ref: SampleRef, layers: Collection[int]) -> Features | None:
         """None if they were not kept, or were kept for other layers: the target then computes them again."""
+        if not self.features_apply:
+            return None
         try:
             with safe_open(self._features(ref.shard), "pt") as file:
                 return {layer: file.get_slice(str(layer))[ref.start : ref.end] for layer in layers}
@@ -123,3 +131,20 @@ class ReplyStore:
 
     def _features(self, name: str) -> Path:
         return self.feature_folder / f"{name}.safetensors"
+
+
+def borrow_store(folder: Path, source: TargetSource) -> ReplyStore:
+    """Another run's store, named by its own folder or by the run's."""
+    stores = [store for store in map(ReplyStore, (folder, folder / "replies")) if store.is_finished]
+    require(stores, f"data.replies must be generate, keep or a run with finished replies, and {folder} is none.")
+    store = stores[0]
+    written_by = TargetIdentity(**store.manifest()["target"])
+    require(
+        written_by.tokenizer == source.tokenizer_hash,
+        f"The replies in {folder} are in the tokens of {written_by.name}, which {source.name} does not share. "
+        "Use data.replies=generate.",
+    )
+    if written_by.weights != source.identity.weights:
+        warn(f"The replies in {folder} are those of {written_by.name}. A head learns best from its own target's.")
+        store.features_apply = False
+    return store

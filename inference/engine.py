@@ -129,7 +129,9 @@ class Engine:
         target, slots = self.target, [generation.slot for generation in batch]
         stems = [
             # A round also yields a token of the target's own, so drafts stop one short of the limit.
-            Stem(g.slot, g.tokens[-1], g.position - 1, g.request.sampling, b.no_deeper_than(g.limit - len(g.tokens) - 1))
+            Stem(
+                g.slot, g.tokens[-1], g.position - 1, g.request.sampling, b.no_deeper_than(g.limit - len(g.tokens) - 1)
+            )
             for g, b in zip(batch, self.policy.budgets(slots), strict=True)
         ]
         tree = self.drafter.propose(stems)

@@ -23,9 +23,7 @@ class TrainSettings:
     def __post_init__(self) -> None:
         require_at_least(1, "train.", self, "epochs", "batch_tokens", "checkpoint_every", "validate_every")
         require_at_least(0, "train.", self, "max_steps", "weight_decay", "warmup_steps")
-        require(
-            0 < self.learning_rate < math.inf, f"train.learning_rate must be above 0, not {self.learning_rate}."
-        )
+        require(0 < self.learning_rate < math.inf, f"train.learning_rate must be above 0, not {self.learning_rate}.")
         require(0 <= self.decay_share <= 1, f"train.decay_share must be from 0 to 1, not {self.decay_share}.")
 
     def rate_at(self, step: int, steps: int) -> float:

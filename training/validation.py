@@ -35,7 +35,7 @@ def validate(head: Head, target: Target, batches: Iterable[tuple[Packed, Feature
         choices = draft_id[torch.cat([target.logits(last[some]).max(-1).indices for some in chunks(len(last))])]
         predictions = head(packed, features, target.embed)
         for step, counted in enumerate(predictions.counted):
-            hidden, wanted = predictions.hidden[step, counted], choices[predictions.predicted[step, counted] - 1]
+            hidden, wanted = (predictions.hidden[step, counted], choices[predictions.predicted[step, counted] - 1])
             for some in chunks(len(hidden)):
                 logits = (hidden[some].to(matrix.dtype) @ matrix.T).float()
                 hits[step] += (logits.max(-1).indices == wanted[some]).sum()

@@ -19,6 +19,7 @@ from drafthead.model import hub
 from drafthead.model.source import TargetIdentity, TargetSource
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import check_format, read_json, write_json, write_tensors
+from drafthead.runtime.hashing import digest, file_digest
 
 HEAD_FORMAT = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -83,15 +84,18 @@ class StoredHead:
 
     def settings_within(self, recipe: HeadSettings) -> HeadSettings:
         """`recipe`, except for what the stored weights fix."""
+        kind = self.config["drafthead"]["type"]
+        require(recipe.type == kind, f"head.init names a head of type {kind}, but head.type is {recipe.type}.")
         stored = self._family.stored_settings(self.config)
         return replace(recipe, draft_vocab_size=self.shape.draft_vocab_size, **stored)
 
-    def check_fits(self, source: TargetSource) -> None:
-        check_fits(self.name, self.target, source)
+    def fingerprint(self) -> str:
+        """Of a head that has been loaded."""
+        return digest(self.config, file_digest(self.folder / WEIGHTS))
 
     def load(self, source: TargetSource, settings: HeadSettings | None = None) -> Head:
         """In float32 on the CPU. Every tensor must be there, and no other."""
-        self.check_fits(source)
+        check_fits(self.name, self.target, source)
         if self._revision:
             hub.download_weights(self.name, "head", self._revision)
         path = self.folder / WEIGHTS

@@ -53,9 +53,7 @@ class HeadShape:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], target_layers: int) -> Self:
-        return cls(
-            **{field: config[key] for field, key in _CONFIG_KEYS.items()}, target_layers=target_layers
-        )
+        return cls(**{field: config[key] for field, key in _CONFIG_KEYS.items()}, target_layers=target_layers)
 
     def to_config(self) -> dict[str, Any]:
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}

@@ -79,9 +79,7 @@ class FusedTarget(Target):
         super().__init__(source, model)
         config, body = source.config, model.model
         head_size = body.layers[0].self_attn.head_dim
-        self._layout = CacheLayout(
-            self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device
-        )
+        self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
         self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
         self._layers = [_Layer(body.layers.pop(0), index, config) for index in range(self.last_layer)]
         self._norm: Tensor = body.norm.weight
@@ -117,9 +115,7 @@ class FusedTarget(Target):
         return found
 
 
-def _attend_within_samples(
-    packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
-) -> Tensor:
+def _attend_within_samples(packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     out = torch.zeros_like(q)
     for start, end in packed.spans:
         mask = None

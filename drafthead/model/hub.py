@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-from huggingface_hub.utils.tqdm import tqdm
+from tqdm import tqdm
 
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.progress import Progress
@@ -28,33 +28,32 @@ def locate(name: str, role: str) -> tuple[Path, str | None]:
         validate_repo_id(name)
     except errors.HFValidationError:
         raise InputError(f"The {role} {name} is not a folder, and not a Hub id (owner/name) either.") from None
-    folder = _download(name, role, None, SMALL_FILES, Progress("", 0, ""))
+    folder = _download(name, role, None, SMALL_FILES)
     return folder, folder.name
 
 
 def download_weights(name: str, role: str, revision: str) -> None:
     with Progress(f"Downloading {name}", 0, "MB") as progress:
-        _download(name, role, revision, WEIGHT_FILES, progress)
+
+        class Relay(tqdm):  # type: ignore[type-arg]
+            """Hands the Hub client's byte counts to our progress display."""
+
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                if self.unit == "B" and self.total:
+                    progress.total = max(progress.total, int(self.total) // _BYTES_PER_MB)
+                    progress.advance(max(int(self.n) // _BYTES_PER_MB - progress.done, 0))
+
+        _download(name, role, revision, WEIGHT_FILES, tqdm_class=Relay)
 
 
-def _download(name: str, role: str, revision: str | None, files: Sequence[str], progress: Progress) -> Path:
-    class Relay(tqdm):
-        """Hands the Hub client's byte counts to our progress display."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if progress.title and self.unit == "B" and self.total:
-                progress.total = max(progress.total, int(self.total) // _BYTES_PER_MB)
-                progress.advance(max(int(self.n) // _BYTES_PER_MB - progress.done, 0))
-
+def _download(name: str, role: str, revision: str | None, files: Sequence[str], **options: Any) -> Path:
     try:
         return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=Relay
-            )
+            snapshot_download(name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*", **options)
         )
     except errors.GatedRepoError:
         raise InputError(

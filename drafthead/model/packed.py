@@ -39,9 +39,7 @@ class Packed:
 
         The last row repeats, uncounted, to round R up.
         """
-        counted = torch.stack(
-            [F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances]
-        )
+        counted = torch.stack([F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances])
         rows = counted.any(0).nonzero()[:, 0]
         padding = -len(rows) % SHAPE_STEP if len(rows) else SHAPE_STEP
         filler = rows[-1:] if len(rows) else rows.new_zeros(1)

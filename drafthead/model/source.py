@@ -16,6 +16,7 @@ from drafthead.model import hub
 from drafthead.model.chat import Chat
 from drafthead.model.limits import check_verifiable, usable_context
 from drafthead.runtime.errors import InputError, RunError, first_line, require
+from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
 
@@ -105,6 +106,16 @@ class TargetSource:
     def tokenizer_hash(self) -> str:
         return digest(self.tokenizer.get_vocab())
 
+    def behaviour(self) -> dict[str, str]:
+        """Hashes of all that decides what the target writes."""
+        settings = read_json(self.folder / "config.json", "configuration")
+        return {
+            "the target's weights": self.identity.weights,
+            "the target's configuration": digest(settings, sorted(self.end_tokens)),
+            "the target's tokenizer": self.tokenizer_hash,
+            "the target's chat template": digest(self.tokenizer.chat_template),
+        }
+
     def _hash_weights(self) -> str:
         """Reads each tensor's first row only: any fine-tuning moves it, and it is quick at any size."""
         samples = {}
@@ -132,6 +143,4 @@ class TargetSource:
                     f"The {self.role} {self.name} needs code from its own repository, which drafthead never "
                     "runs. Use a model that transformers itself supports."
                 ) from error
-            raise InputError(
-                f"Cannot read the {part} of the {self.role} {self.name}: {first_line(error)}."
-            ) from error
+            raise InputError(f"Cannot read the {part} of the {self.role} {self.name}: {first_line(error)}.") from error

@@ -78,9 +78,7 @@ class DraftTree:
 
     def to_nodes(self) -> list[list[Node]]:
         columns = (self.tokens.tolist(), self.parents.tolist(), self.scores.tolist())
-        return [
-            [node for node in map(Node, *row) if node.score > -math.inf] for row in zip(*columns, strict=True)
-        ]
+        return [[node for node in map(Node, *row) if node.score > -math.inf] for row in zip(*columns, strict=True)]
 
     def ancestor_mask(self) -> Tensor:
         """[B, N, N] bool: what each node may attend to, which is itself and its ancestors."""

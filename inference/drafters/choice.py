@@ -23,6 +23,7 @@ class DrafterChoice:
         require(len(names) <= 1, f"Name one drafter, not {len(names)}.")
         self.name = names[0] if names else "none"
         self.template_args: dict[str, Any] = {}
+        self.description = {"type": self.name}  # for reports, so without local paths
         self._head = None
         if self.name not in _BUILT_IN:
             guess = nearest(self.name.lower(), _BUILT_IN)
@@ -33,6 +34,7 @@ class DrafterChoice:
             )
             stored = StoredHead(self.name)
             self._head, self.template_args = stored.load(source), stored.template_args
+            self.description = {"type": stored.settings.type, "weights": stored.fingerprint()}
 
     def build(self, target: Target) -> Drafter:
         if self._head is None:

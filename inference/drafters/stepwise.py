@@ -42,7 +42,7 @@ class StepwiseDrafter:
             nonlocal state, visible
             block = frontier.block(slots, visible)
             # A node's token goes with its parent's output.
-            state, visible = self._step(state.take_along_dim(frontier.origins[..., None], 1), block), block.visible
+            state, visible = (self._step(state.take_along_dim(frontier.origins[..., None], 1), block), block.visible)
             return self._logits(state)
 
         return self._grower.grow(stems, self._logits(state), expand)

@@ -1,0 +1,55 @@
+"""`drafthead generate`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from drafthead.cli import options, process
+from drafthead.runtime.memory import memory_advice
+from drafthead.runtime.progress import say
+
+
+def generate(
+    target: options.Target,
+    prompt: Annotated[str, Option(help="The user's turn.", show_default=False)],
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
+    drafters: options.Drafters = None,
+    nodes: options.Nodes = None,
+    depth: options.Depth = None,
+    chain: options.Chain = None,
+    max_new_tokens: options.MaxNewTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    seed: options.Seed = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    template_args: options.TemplateArgs = None,
+) -> None:
+    """Stream one reply to one user turn."""
+    process.start(sys.stderr)
+    from drafthead.inference.decoder import DecoderPlan, Stream
+    from drafthead.model.loading import load_target
+    from drafthead.model.source import TargetSource
+
+    arguments = options.parse_template_args(template_args)
+    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments)
+    request = plan.request(prompt, max_new_tokens, seed, temperature=temperature, top_p=top_p, top_k=top_k)
+    loaded = load_target(plan.source, dtype, device, backend)
+    with memory_advice("decoding", "Shorten the prompt, or lower --nodes or --max-new-tokens."):
+        stream = Stream(plan.engine(loaded), plan.chat, request)
+        for piece in stream:
+            if not as_json:
+                print(piece, end="", flush=True)
+    reply = stream.reply
+    assert reply
+    print(json.dumps(asdict(reply)) if as_json else "", flush=True)
+    if reply.rounds and not as_json:
+        speed = (len(reply.token_ids) - 1) / reply.seconds
+        ending = ", cut off by the length limit" if reply.finish_reason == "length" else ""
+        sampled = f", seed {reply.seed}" if temperature else ""
+        say(f"[{len(reply.token_ids)} tokens, {reply.acceptance_length:.2f} per pass, {speed:.1f}/s{sampled}{ending}]")

@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from drafthead.runtime.errors import InputError, first_line
+
+_DRAFTING, _SAMPLING, _RUNNING = "Drafting", "Sampling", "Running"
+
+Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
+Drafters = Annotated[
+    list[str] | None,
+    Option("--drafter", help="none (the default), ngram, or a head's folder or Hub id.", rich_help_panel=_DRAFTING),
+]
+Nodes = Annotated[int | None, Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=_DRAFTING)]
+Depth = Annotated[int | None, Option(help="The deepest a tree may go; 16 by default.", rich_help_panel=_DRAFTING)]
+Chain = Annotated[
+    int | None, Option(help="Draft a chain of this many tokens, as serving engines do.", rich_help_panel=_DRAFTING)
+]
+MaxNewTokens = Annotated[int, Option(help="The longest reply.", rich_help_panel=_SAMPLING)]
+Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)]
+TopP = Annotated[float, Option(help="Sample from the likeliest tokens with this mass.", rich_help_panel=_SAMPLING)]
+TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.", rich_help_panel=_SAMPLING)]
+Seed = Annotated[int | None, Option(help="One seed gives one output with any drafter.", rich_help_panel=_SAMPLING)]
+Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.", rich_help_panel=_RUNNING)]
+Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.", rich_help_panel=_RUNNING)]
+Backend = Annotated[str, Option(help="auto, fused or transformers.", rich_help_panel=_RUNNING)]
+TemplateArgs = Annotated[
+    str | None, Option(metavar="JSON", help="For the chat template; by default the head's.", rich_help_panel=_RUNNING)
+]
+
+
+def parse_template_args(text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    advice = """Give a JSON object, such as '{"enable_thinking": false}'."""
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--template-args is not valid JSON ({first_line(error)}). {advice}") from error
+    if not isinstance(arguments, dict):
+        raise InputError(f"--template-args is not an object. {advice}")
+    return arguments

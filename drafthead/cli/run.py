@@ -1,0 +1,40 @@
+"""`drafthead run`."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from drafthead.cli import process
+from drafthead.runtime.progress import say
+
+
+def run(
+    recipe: Annotated[str, Argument(help="A YAML file, or a bundled name such as eagle3.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as target=... or train.epochs=3.")
+    ] = None,
+) -> None:
+    """Train a head and measure it. The same command again goes on where it stopped."""
+    process.start(sys.stdout)  # under `accelerate launch`, standard error is a pipe
+    from drafthead.eval.report import show_report
+    from drafthead.pipeline.recipe import load_recipe
+    from drafthead.pipeline.run import Run
+
+    job = Run(load_recipe(recipe, overrides or ()))
+    if report := job.execute():
+        show_report(report)
+        say(f"\nReport: {job.eval_folder / 'report.md'}")
+    if job.has_head:
+        both = shlex.join(["--target", job.recipe.target, "--drafter", str(job.head_folder)])
+        say(f"Head: {job.head_folder}\n\nTry next:")
+        say(f'  {_command()} generate {both} --prompt "Why is the sky blue?"')
+        say(f"  {_command()} eval {both} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}")
+
+
+def _command() -> str:
+    """As the user must type it: `scripts/run` does not put its environment on their PATH."""
+    in_checkout = Path(sys.prefix).resolve() == Path(".venv").resolve() and Path("scripts/run").exists()
+    return "scripts/run drafthead" if in_checkout else "drafthead"

@@ -1,0 +1,78 @@
+"""What each stage's results were made with, so that changed settings never reuse or overwrite them."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, make_folder, read_json, write_json
+
+LEDGER_FORMAT = 1
+
+# In order: each stage's results are made from those of the ones before.
+_FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
+_LOCK_SECONDS = 5  # an interrupted run may still be saving its checkpoint
+
+
+@contextmanager
+def claim(output: Path) -> Iterator[None]:
+    """The system releases the lock with the process, so a dead run never blocks the next."""
+    make_folder(output, "output")
+    try:
+        lock = FileLock(output / ".lock").acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise InputError(f"Another run is using {output}. Let it end, or choose another output.") from None
+    with lock:
+        yield
+
+
+class Ledger:
+    def __init__(self, output: Path) -> None:
+        self._output, self._path = output, output / "run.json"
+        self._stages: dict[str, Any] = {}
+        if self._path.exists():
+            content = read_json(self._path, "run's record")
+            check_format(content.get("format"), LEDGER_FORMAT, self._path)
+            self._stages = content["stages"]
+
+    def record(self, wanted: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any]) -> None:
+        """Write down what each stage depends on, unless it already has results that were made otherwise."""
+        stages = json.loads(json.dumps(wanted))
+        for stage, depends in stages.items():
+            if self._folders_with_results(stage):
+                self._check(stage, depends)
+        self._stages |= stages
+        write_json(self._path, {"format": LEDGER_FORMAT, "target": target, "stages": self._stages})
+
+    def _check(self, stage: str, depends: Mapping[str, Any]) -> None:
+        folder = self._folders_with_results(stage)[-1]
+        require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
+        before = self._stages[stage]
+        # A key that one side lacks came with a later version, at a default that changes nothing.
+        changed = [key for key in depends if key in before and before[key] != depends[key]]
+        if not changed:
+            return
+        later = list(_FOLDERS)[list(_FOLDERS).index(stage) :]
+        stale = " ".join(shlex.quote(str(path)) for each in later for path in self._folders_with_results(each))
+        has_replies = stage == "train" and self._folders_with_results("replies")
+        reuse = f" (data.replies={shlex.quote(str(self._output))} reuses the replies)" if has_replies else ""
+        differences = "; ".join(
+            f"{key} was {json.dumps(before[key])}, now {json.dumps(depends[key])}" for key in changed
+        )
+        raise InputError(
+            f"{folder} was made with other settings: {differences}. "
+            f"Set output to a new folder{reuse}, or delete {stale} to make it again."
+        )
+
+    def _folders_with_results(self, stage: str) -> list[Path]:
+        folders = [self._output / name for name in _FOLDERS[stage]]
+        return [
+            folder
+            for folder in folders
+            if any(path.is_file() and path.suffix != PARTIAL_SUFFIX for path in folder.glob("*"))
+        ]

@@ -1,0 +1,135 @@
+"""The recipe: all settings of a run, validated key by key."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from drafthead.data.settings import DataSettings
+from drafthead.eval.settings import EvalSettings
+from drafthead.heads.base import HeadSettings
+from drafthead.heads.families import family
+from drafthead.model.device import DtypeName
+from drafthead.model.loading import BackendName
+from drafthead.pipeline.recipe_file import Entry, RecipeFile
+from drafthead.runtime.errors import InputError, nearest, require
+from drafthead.training.settings import TrainSettings
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE_FORMAT = 1
+
+Stage = Literal["fetch", "prompts", "replies", "train", "eval"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    target: str
+    head: HeadSettings
+    format: int = RECIPE_FORMAT
+    output: str | None = None
+    seed: int = 0
+    dtype: DtypeName = "auto"
+    device: str = "auto"
+    backend: BackendName = "auto"
+    stages: tuple[Stage, ...] = get_args(Stage)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+
+    def __post_init__(self) -> None:
+        require(self.stages, f"stages is empty. Name some of: {', '.join(get_args(Stage))}.")
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`name` is a path or a bundled recipe's name; `overrides` are `key=value` words."""
+    file = RecipeFile(name)
+    entries = file.entries(overrides)
+    version = entries["format"].value(as_text=True) if "format" in entries else str(RECIPE_FORMAT)
+    require(
+        version == str(RECIPE_FORMAT),
+        f"The recipe has format {version}, and this drafthead reads format {RECIPE_FORMAT}. Upgrade drafthead.",
+    )
+    entries.setdefault("head.type", Entry.from_command_line("eagle3"))
+    head_settings = family(_convert("head.type", entries["head.type"], str)).Settings
+    known = dict(_keys(Recipe, "", head_settings))
+    values: dict[str, Any] = {}
+    for key, entry in entries.items():
+        if key not in known:
+            raise InputError(f"Unknown key {key}{entry.where}. {_suggestion(key, list(known))}")
+        values[key] = _convert(key, entry, known[key])
+    recipe: Recipe = _build(Recipe, "", values, head_settings)
+    return replace(recipe, output=recipe.output or _default_output(file.path.stem, recipe.target))
+
+
+def _sections(kind: type, head_settings: type) -> dict[str, Any]:
+    return {name: head_settings if hint is HeadSettings else hint for name, hint in get_type_hints(kind).items()}
+
+
+def _keys(kind: type, prefix: str, head_settings: type) -> Iterator[tuple[str, Any]]:
+    for name, hint in _sections(kind, head_settings).items():
+        if isinstance(hint, type) and is_dataclass(hint):
+            yield from _keys(hint, f"{prefix}{name}.", head_settings)
+        else:
+            yield prefix + name, hint
+
+
+def _build(kind: type, prefix: str, values: dict[str, Any], head_settings: type) -> Any:
+    arguments = {}
+    hints = _sections(kind, head_settings)
+    for each in fields(kind):
+        key = prefix + each.name
+        if is_dataclass(hints[each.name]):
+            arguments[each.name] = _build(hints[each.name], f"{key}.", values, head_settings)
+        elif key in values:
+            arguments[each.name] = values[key]
+        else:
+            has_default = each.default is not MISSING or each.default_factory is not MISSING
+            require(has_default, f"The recipe has no {key}. Add it, or pass {key}=... after the recipe's name.")
+    return kind(**arguments)
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    if inside := [each for each in known if each.startswith(f"{key}.")]:
+        return f"It is a section: set one of its keys, such as {inside[0]}."
+    elsewhere = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
+    guess = " or ".join(elsewhere) or nearest(key, known)
+    return f"Did you mean {guess}?" if guess else f"The keys are: {', '.join(known)}."
+
+
+def _convert(key: str, entry: Entry, hint: Any) -> Any:
+    """Scalars arrive as the text that was typed, so `007` stays a name and `3e-3` becomes a number."""
+    options = (hint, *get_args(hint))
+    if get_origin(hint) is dict:
+        value = entry.value(as_text=False) or {}
+        return json.loads(json.dumps(value, default=str)) if isinstance(value, dict) else _refuse(key, entry)
+    value = entry.value(as_text=True)
+    if any(get_origin(option) is tuple for option in options) and not isinstance(value, list):
+        value = _listed(value) if value is not None or type(None) not in options else None
+    elif get_origin(hint) is Literal and isinstance(value, str):
+        value = value.lower()
+    elif int in options and isinstance(value, str) and re.fullmatch(r"\d{1,9}(\.\d+)?[eE]\+?\d", value):
+        value = float(value)
+    try:
+        return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+    except ValidationError as error:
+        return _refuse(key, entry, error.errors()[0]["msg"].partition(", unable")[0].replace("Input", "it", 1))
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return [] if value is None else value
+    return [value] if Path(value).exists() else [item.strip() for item in value.split(",")]
+
+
+def _refuse(key: str, entry: Entry, reason: str = "it should be a mapping") -> Any:
+    raise InputError(f"Bad value {entry.value(as_text=True)!r} for {key}{entry.where}: {reason}.")
+
+
+def _default_output(recipe: str, target: str) -> str:
+    """Another target gets another folder."""
+    model = re.sub(r"[^\w.-]+", "-", Path(target).resolve().name)
+    return f"runs/{recipe}" if target == DEFAULT_TARGET else f"runs/{recipe}-{model}"

@@ -1,0 +1,131 @@
+"""A recipe's text and the command line's overrides, as one flat map of dotted keys."""
+
+import ast
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from drafthead.runtime.errors import InputError, first_line, nearest, require
+from drafthead.runtime.files import is_valid_text, open_text
+from drafthead.runtime.progress import warn
+
+MAX_RECIPE_CHARACTERS = 200_000
+_SECTIONS = ("head", "data", "train", "eval")
+_FREE_FORM = "data.template_args"  # its keys are the chat template's, not ours
+_NULL_TAG = "tag:yaml.org,2002:null"
+
+
+@dataclass(frozen=True)
+class Entry:
+    node: yaml.Node
+    where: str = ""
+
+    @classmethod
+    def from_command_line(cls, text: str) -> "Entry":
+        if text.startswith(("[", "{")):
+            return cls(_compose(text, f"The value {text}"))
+        tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+        return cls(yaml.ScalarNode(tag, text))
+
+    def value(self, as_text: bool) -> Any:
+        """With scalars as they were typed, or in the types that YAML gives them."""
+        if self.node.tag == _NULL_TAG:
+            return None
+        constructor = yaml.constructor.BaseConstructor() if as_text else yaml.constructor.SafeConstructor()
+        try:
+            return constructor.construct_object(self.node, deep=True)
+        except (yaml.YAMLError, ValueError) as error:
+            raise InputError(f"Cannot read a value{self.where}: {first_line(error)}.") from error
+
+
+class RecipeFile:
+    def __init__(self, name: str) -> None:
+        self.path = _find(name)
+        with open_text(self.path, "recipe") as file:
+            self._text = file.read(MAX_RECIPE_CHARACTERS + 1)
+        require(
+            len(self._text) <= MAX_RECIPE_CHARACTERS,
+            f"{self.path} is longer than {MAX_RECIPE_CHARACTERS:,} characters. Is it a recipe?",
+        )
+        require(is_valid_text(self._text), f"The recipe {self.path} is not UTF-8 text. Save it as UTF-8.")
+
+    def entries(self, overrides: Sequence[str]) -> dict[str, Entry]:
+        root = _compose(self._text, f"The recipe {self.path}")
+        require(isinstance(root, yaml.MappingNode), f"The recipe {self.path} must hold `key: value` lines.")
+        entries: dict[str, Entry] = {}
+        for key, entry in self._flatten(root, ""):
+            require(key not in entries, f"The key {key} is set twice{entry.where}. Remove one.")
+            entries[key] = entry
+        if entries.pop("launch", None) and not _launches(self._text):
+            warn(
+                f"`accelerate launch {self.path}` would not run this recipe: keep its `launch` line first and "
+                "its `drafthead.launch` line last, with no three quotes in a row between them."
+            )
+        for override in overrides:
+            key, equals, text = override.partition("=")
+            require(equals and key, f"Settings after the recipe have the form key=value, not {override!r}.")
+            entry = Entry.from_command_line(text)
+            if key.startswith(f"{_FREE_FORM}."):
+                name = Entry.from_command_line(key.removeprefix(f"{_FREE_FORM}."))
+                earlier = entries[_FREE_FORM].node.value if _FREE_FORM in entries else []
+                pairs = [*(earlier if isinstance(earlier, list) else []), (name.node, entry.node)]
+                key, entry = _FREE_FORM, Entry(yaml.MappingNode("tag:yaml.org,2002:map", pairs))
+            entries[_normalise(key)] = entry
+        return entries
+
+    def _flatten(self, mapping: yaml.Node, prefix: str) -> Iterator[tuple[str, Entry]]:
+        for name, node in mapping.value:
+            key = prefix + _normalise(name.value if isinstance(name, yaml.ScalarNode) else "?")
+            if isinstance(node, yaml.MappingNode) and key != _FREE_FORM and node.value:
+                yield from self._flatten(node, f"{key}.")
+            elif key not in _SECTIONS or (node.value and node.tag != _NULL_TAG):  # an empty section is fine
+                yield key, Entry(node, f" ({self.path}, line {name.start_mark.line + 1})")
+
+
+def _normalise(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _compose(text: str, what: str) -> Any:
+    try:
+        # An alias can make a short text stand for an enormous value, and recipes have no use for one.
+        aliased = any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader))
+        require(not aliased, f"{what} uses a YAML alias (*name). Write the value out.")
+        return yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{what} is not valid YAML{line}: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{what} is not valid YAML: {first_line(error)}.") from error
+
+
+def _find(name: str) -> Path:
+    path, folder = Path(name).expanduser(), Path(str(files("drafthead.recipes")))
+    bundled = {recipe.stem: recipe for recipe in sorted(folder.glob("*.yaml"))}
+    if path.is_file():
+        return path
+    if name.removesuffix(".yaml") in bundled:
+        return bundled[name.removesuffix(".yaml")]
+    guess = nearest(path.stem, bundled)
+    raise InputError(
+        f"The recipe {name} is neither a file nor a bundled recipe. "
+        + (f"Did you mean {guess}?" if guess else f"The bundled ones are: {', '.join(bundled)}.")
+    )
+
+
+def _launches(text: str) -> bool:
+    """As Python, a recipe must be one string, an import and a call. It is parsed here, never run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(text).body
+    except (SyntaxError, ValueError):
+        return False
+    shape = [type(statement) for statement in statements]
+    return shape == [ast.AnnAssign, ast.Import, ast.Expr] and isinstance(
+        getattr(statements[0], "annotation", None), ast.Constant
+    )

@@ -1,0 +1,95 @@
+"""One evaluation, from workloads to the report on disk."""
+
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drafthead.eval.journal import Journal
+from drafthead.eval.measure import Bench
+from drafthead.eval.report import REPORT_FORMAT, Report, write_report
+from drafthead.eval.settings import EvalSettings
+from drafthead.eval.tally import Tally
+from drafthead.eval.workloads import Workloads
+from drafthead.inference.decoder import DecoderPlan
+from drafthead.model.device import dtype_name
+from drafthead.model.target import Target
+from drafthead.runtime.hashing import digest
+from drafthead.runtime.progress import Progress, say
+
+
+def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, seed: int) -> dict[str, Any]:
+    """All that the figures depend on, apart from where the target runs."""
+    options = {key: value for key, value in asdict(settings).items() if key != "data"}
+    return {
+        "target": asdict(plan.source.identity),
+        "drafter": plan.drafter.description,
+        **options,
+        **asdict(plan.budget),
+        "seed": seed,
+        "template_args": plan.chat.template_args,
+        "data": {name: digest([row.id for row in rows]) for name, rows in workloads.items()},
+    }
+
+
+def evaluate(
+    plan: DecoderPlan,
+    target: Target,
+    workloads: Workloads,
+    settings: EvalSettings,
+    seed: int,
+    folder: Path,
+    prompts_from: str = "files",
+) -> Report:
+    size = settings.batch_size
+    setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
+    journal, bench = Journal(folder, digest(setup)), Bench(plan, target, settings, seed)
+    if journal.tallies:
+        say("Going on with an interrupted evaluation.")
+    tallies: dict[str, list[Tally]] = {name: [] for name in workloads}
+    with Progress("Evaluating", sum(map(len, workloads.values())), "prompts") as progress:
+        for name, rows in workloads.items():
+            for start in range(0, len(rows), size):
+                key, batch = f"{name}/{start}", rows[start : start + size]
+                if key in journal.tallies:
+                    progress.skip(len(batch))
+                else:
+                    journal.add(key, bench.measure(batch))
+                    progress.advance(len(batch))
+                tallies[name].append(journal.tallies[key])
+
+    pooled = {name: Tally.pooled(each) for name, each in tallies.items()}
+    overall = Tally.pooled(pooled.values())
+    depth = plan.budget.depth if plan.budget.chain else max(overall.accepted, default=0)
+    report = {
+        "format": REPORT_FORMAT,
+        "prompts_from": prompts_from,
+        **setup,
+        "overall": overall.figures(depth, settings.timing),
+        "workloads": {name: tally.figures(depth, settings.timing) for name, tally in pooled.items()},
+    }
+    write_report(report, folder)
+    journal.discard()
+    return report
+
+
+def environment(target: Target) -> dict[str, Any]:
+    on_gpu = target.device.type == "cuda"
+    return {
+        "backend": target.backend,
+        "dtype": dtype_name(target.dtype),
+        "device": target.device.type,
+        "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
+        "threads": torch.get_num_threads(),
+        "versions": {package: version(package) for package in ("drafthead", "torch", "transformers")},
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,0 +1,31 @@
+"""The `eval` section of a recipe, and the options of `drafthead eval`."""
+
+from dataclasses import dataclass
+
+from drafthead.inference.policy import fixed_budget
+from drafthead.inference.sampling import Sampling
+from drafthead.runtime.errors import require_at_least
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    data: tuple[str, ...] = ()
+    limit: int | None = None
+    turns: int | None = None
+    batch_size: int = 1
+    timing: bool = True
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    nodes: int | None = None
+    depth: int | None = None
+    chain: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "The evaluation's ", self, "limit", "turns", "batch_size", "max_new_tokens")
+        fixed_budget(self.nodes, self.depth, self.chain)
+        self.sampling(seed=0)
+
+    def sampling(self, seed: int) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p, seed=seed)
