@@ -66,7 +66,7 @@ def _features_fit(
     prompt_length = sum(len(Dialogue(row, writer.chat).prompt()) for row in shard) / len(shard)
     usual_reply = settings.max_new_tokens * 0.75
     tokens = settings.token_budget * (1 + prompt_length / usual_reply)
-    size = tokens * layers * target.source.config.hidden_size * target.dtype.itemsize
+    size: float = tokens * layers * target.source.config.hidden_size * target.dtype.itemsize
     free = shutil.disk_usage(store.folder).free + store.feature_bytes()
     fits = size <= min(settings.feature_cache_gb * _GB, free / 2)
     if fits:

@@ -4,8 +4,11 @@ import random
 from string import Template
 
 # Twenty prompts in a row follow this pattern: 45% chat, 25% code, 20% maths and 10% other.
-_CYCLE = ("chat", "code", "math", "other", "chat") * 2 + ("chat", "code", "math", "chat", "code")
-_CYCLE += ("chat", "math", "chat", "code", "chat")
+_CYCLE = (
+    *("chat", "code", "math", "other", "chat") * 2,
+    *("chat", "code", "math", "chat", "code"),
+    *("chat", "math", "chat", "code", "chat"),
+)
 
 _OPENINGS = {
     "chat": (

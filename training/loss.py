@@ -32,7 +32,7 @@ def distillation_loss(
         return teacher(last_hidden[tokens - 1]).softmax(-1, dtype=torch.float32).index_select(0, spread)
 
     hidden = predictions.hidden.flatten(0, 1).index_select(0, counted.flatten().nonzero()[order, 0])
-    loss: Tensor = _SoftCrossEntropy.apply(hidden, output_weight, weights[order], labels)
+    loss: Tensor = _SoftCrossEntropy.apply(hidden, output_weight, weights[order], labels)  # type: ignore[no-untyped-call]
     return loss
 
 

@@ -40,7 +40,7 @@ class Muon(Optimizer):
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix / matrix.norm().clamp(min=1e-7)
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
     x = (x.T if tall else x).to(torch.bfloat16 if has_fast_bfloat16(x.device) else torch.float32)
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_NEWTON_SCHULZ_STEPS):

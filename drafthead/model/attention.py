@@ -19,4 +19,4 @@ def grouped_attention(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> 
     batch, new, heads, head_size = q.shape
     folded = q.transpose(1, 2).reshape(batch, keys.shape[1], -1, head_size)
     out = F.scaled_dot_product_attention(folded, keys, values, mask)
-    return out.unflatten(2, (-1, new)).permute(0, 3, 1, 2, 4).reshape(batch, new, heads * head_size)
+    return torch.unflatten(out, 2, (-1, new)).permute(0, 3, 1, 2, 4).reshape(batch, new, heads * head_size)

@@ -1,0 +1,103 @@
+import json
+import os
+from dataclasses import dataclass
+from functools import cache
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+from accelerate.state import AcceleratorState
+from hypothesis import settings
+from tiny import save_model
+
+from drafthead.cli.main import main
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
+from drafthead.runtime.progress import show_on
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
+TINY_BUDGET += ["head.draft_vocab_size=200", "eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state():
+    yield
+    show_on(None)
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return cache(lambda name="llama": save_model(tmp_path_factory.mktemp("model") / name, name))
+
+
+@pytest.fixture(scope="session")
+def target_of(model_folder):
+    @cache
+    def load(name="llama", backend="auto"):
+        return load_target(TargetSource(str(model_folder(name))), "float32", "cpu", backend)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def target(target_of):
+    return target_of()
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def refused(self, *words):
+        """Status 2 and one line that holds all of `words`."""
+        assert self.status == 2, self
+        (message,) = [line for line in self.err.splitlines() if line.startswith("Error: ")]
+        assert "Traceback" not in self.err
+        assert all(word in message for word in words), message
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main([str(argument) for argument in arguments])
+        return Outcome(ending.value.code or 0, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def run(cli, model_folder, tmp_path):
+    """A whole run on a tiny model, into tmp_path/run unless told otherwise."""
+
+    def call(*overrides, recipe="eagle3"):
+        return cli("run", recipe, f"target={model_folder()}", f"output={tmp_path / 'run'}", *TINY_BUDGET, *overrides)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, model_folder):
+    output = tmp_path_factory.mktemp("finished")
+    with pytest.raises(SystemExit) as ending:
+        main(["run", "eagle3", f"target={model_folder()}", f"output={output}", *TINY_BUDGET])
+    show_on(None)
+    assert not ending.value.code
+    return output
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="rows"):
+        path = tmp_path / f"{name}.jsonl"
+        path.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
+        return path
+
+    return write

@@ -1,0 +1,48 @@
+"""Drafters and heads whose behaviour a test controls."""
+
+import random
+
+import torch
+
+from drafthead.heads.families import family
+from drafthead.heads.shape import HeadShape
+from drafthead.inference.drafters.base import NoDrafter
+from drafthead.inference.drafters.paths import PathTree
+from drafthead.model.tree import DraftTree
+
+
+class Oracle(NoDrafter):
+    """Knows the whole text, and drafts each token of it rightly with chance `accuracy`, among wrong ones."""
+
+    def __init__(self, text, accuracy=1.0, wrong=(3, 4, 5)):
+        self.text, self.accuracy, self.wrong, self.chance = text, accuracy, wrong, random.Random(0)
+
+    def propose(self, stems):
+        return DraftTree.from_nodes([self._tree(stem) for stem in stems])
+
+    def _tree(self, stem):
+        tree, node = PathTree(stem.root), 0
+        for token in self.text[stem.position + 1 :][: stem.budget.depth]:
+            chance = tree.chances[node]
+            if not stem.budget.chain:  # a likelier wrong sibling, so that the right path is never the first rows
+                tree.chances[tree.child(node, self.chance.choice(self.wrong))] = chance * 0.9
+            node = tree.child(node, token if self.chance.random() < self.accuracy else self.chance.choice(self.wrong))
+            tree.chances[node] = chance * 0.8
+        return tree.best(stem.budget)
+
+
+def random_head(target, kind="eagle3", draft_vocab_size=200, **settings):
+    """With a scattered draft vocabulary, and weights large enough for every input to matter."""
+    head_class = family(kind)
+    shape = HeadShape.like_target(target.source.config, draft_vocab_size)
+    head = head_class(head_class.Settings(type=kind, draft_vocab_size=draft_vocab_size, **settings), shape)
+    torch.manual_seed(1)
+    vocabulary = torch.randperm(shape.vocab_size)[: shape.draft_vocab_size].sort().values
+    spread = torch.rand(shape.hidden_size) * 4 + 0.5
+    features = {layer: torch.randn(50, shape.hidden_size) * spread for layer in range(target.last_layer + 1)}
+    head.initialise(vocabulary, target.output, features)
+    with torch.no_grad():
+        for parameter in head.parameters():
+            if parameter.requires_grad:
+                parameter += 0.15 * torch.randn_like(parameter)
+    return head.eval()

@@ -1,0 +1,125 @@
+from dataclasses import replace
+
+import pytest
+from doubles import Oracle, random_head
+from tiny import ARCHITECTURES, END, random_tokens, reference_reply, save_model, stock_model
+
+from drafthead.inference import engine as engine_module
+from drafthead.inference.drafters.ngram import NgramDrafter
+from drafthead.inference.drafters.stepwise import StepwiseDrafter
+from drafthead.inference.engine import Engine
+from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.request import Request
+from drafthead.inference.sampling import Sampling
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
+from drafthead.runtime.errors import InputError
+
+PROMPT = random_tokens(7) * 3
+DRAFTERS = {
+    "none": lambda target, text: None,
+    "perfect": lambda target, text: Oracle(text),
+    "partly right": lambda target, text: Oracle(text, accuracy=0.7),
+    "ngram": lambda target, text: NgramDrafter(),
+    "eagle3": lambda target, text: StepwiseDrafter(random_head(target), target),
+}
+
+
+def engine_for(target, drafter, batch_size=1, **budget):
+    return Engine(target, drafter, FixedPolicy(fixed_budget(**budget)), batch_size)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_drafter_gives_the_tokens_of_generate_and_of_plain_sampling(name, target_of, model_folder):
+    target, sampled = target_of(name), Request(PROMPT, 24, Sampling(0.9, 50, 0.95, seed=3))
+    expected = [
+        (Request(PROMPT, 24), reference_reply(stock_model(model_folder(name)), PROMPT, 24)),
+        (sampled, Engine(target).run([sampled])[0].tokens),
+    ]
+    for request, tokens in expected:
+        for kind, make in DRAFTERS.items():
+            for budget in ({"nodes": 10}, {"chain": 3}):
+                (reply,) = engine_for(target, make(target, PROMPT + tokens), **budget).run([request])
+                assert reply.tokens == tokens, (kind, budget)
+
+
+@pytest.mark.parametrize("kind", ["none", "ngram", "eagle3"])
+def test_a_request_decodes_the_same_alone_and_among_others(kind, target):
+    samplings = [Sampling(), Sampling(0.7, seed=1), Sampling(0.7, seed=2), Sampling(1.2, top_k=5, seed=1)]
+    requests = [Request(random_tokens(3 + 9 * i % 40, i) * 2, 1 + 7 * i % 30, samplings[i % 4]) for i in range(11)]
+    alone = engine_for(target, DRAFTERS[kind](target, None)).run(requests)
+    engine = engine_for(target, DRAFTERS[kind](target, None), batch_size=4)
+    together = engine.run(requests)
+    assert [(g.tokens, g.accepted) for g in together] == [(g.tokens, g.accepted) for g in alone]
+    assert not engine.cache.lengths and not engine.running
+
+
+def test_a_perfect_chain_of_k_scores_k_plus_one_and_a_useless_one_scores_one(target):
+    (plain,) = Engine(target).run([Request(PROMPT, 13)])
+    assert plain.accepted == [0] * 12 and plain.refusals == 0
+    (perfect,) = engine_for(target, Oracle(PROMPT + plain.tokens), chain=3).run([Request(PROMPT, 13)])
+    assert perfect.accepted == [3, 3, 3] and perfect.refusals == 0
+    (useless,) = engine_for(target, Oracle(PROMPT + plain.tokens, 0.0), chain=3).run([Request(PROMPT, 13)])
+    assert useless.accepted == [0] * 12 and useless.refusals == 11  # the last round has no room for a draft
+
+
+def test_any_end_token_or_limit_stops_inside_an_accepted_run(target):
+    request = Request(PROMPT, 12, Sampling(1.0, seed=5))
+    text = Engine(target).run([request])[0].tokens
+    for at, token in enumerate(text):
+        engine = engine_for(target, Oracle(PROMPT + text), chain=5)
+        stopped, cut, both = engine.run(
+            [
+                replace(request, end_tokens=frozenset({END, token})),
+                replace(request, max_new_tokens=at + 1),
+                replace(request, max_new_tokens=text.index(token) + 1, end_tokens=frozenset({token})),
+            ]
+        )
+        assert (stopped.tokens, stopped.finish_reason) == (text[: text.index(token) + 1], "stop")
+        assert (both.tokens, both.finish_reason) == (stopped.tokens, "stop")
+        assert (cut.tokens, cut.finish_reason) == (text[: at + 1], "length")
+        assert sum(stopped.accepted) + len(stopped.accepted) == len(stopped.tokens) - 1
+
+
+def test_a_refused_draft_of_the_end_token_stops_nothing(target):
+    (plain,) = Engine(target).run([Request(PROMPT, 10)])
+    (reply,) = engine_for(target, Oracle(PROMPT + plain.tokens, 0.5, wrong=(END,))).run([Request(PROMPT, 10)])
+    assert (reply.tokens, reply.finish_reason) == (plain.tokens, "length")
+
+
+def test_all_end_tokens_of_the_generation_config_count(tmp_path):
+    model = stock_model(save_model(tmp_path, "qwen3"))
+    model.generation_config.eos_token_id = [END, reference_reply(model, PROMPT, 6)[-1]]
+    model.save_pretrained(tmp_path)
+    (reply,) = Engine(load_target(TargetSource(str(tmp_path)), device="cpu")).run([Request(PROMPT, 20)])
+    assert (reply.tokens, reply.finish_reason) == (reference_reply(model, PROMPT, 20), "stop")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_prompt_near_the_end_of_the_context_shrinks_the_tree(name, target_of, model_folder, monkeypatch):
+    monkeypatch.setattr(engine_module, "PREFILL_TOKENS", 50)  # and it is prefilled in chunks
+    target, prompt = target_of(name), random_tokens(253)
+    engine = engine_for(target, DRAFTERS["eagle3"](target, None))
+    (reply,) = engine.run([Request(prompt, 100)])
+    assert (reply.tokens, reply.finish_reason) == (reference_reply(stock_model(model_folder(name)), prompt, 3), "length")
+    with pytest.raises(InputError, match="256 tokens"):
+        engine.add(Request(random_tokens(256), 1))
+
+
+def test_an_aborted_request_gives_back_its_slot_and_disturbs_no_other(target):
+    engine = engine_for(target, NgramDrafter(), batch_size=2)
+    first, second, third = (engine.add(Request(random_tokens(9, seed), 15)) for seed in range(3))
+    engine.step(), engine.step()
+    engine.abort(first), engine.abort(third)
+    while engine.step():
+        pass
+    assert (first.finish_reason, third.finish_reason, third.tokens) == ("abort", "abort", [])
+    assert second.tokens == Engine(target).run([second.request])[0].tokens
+    assert not engine.cache.lengths
+
+
+def test_a_head_full_of_nan_costs_speed_only(target):
+    head = random_head(target)
+    head.fc.weight.data.fill_(float("nan"))
+    (reply,) = engine_for(target, StepwiseDrafter(head, target)).run([Request(PROMPT, 10)])
+    assert reply.tokens == Engine(target).run([Request(PROMPT, 10)])[0].tokens

@@ -1,0 +1,73 @@
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.policy import Budget
+from drafthead.inference.verify import verify
+from drafthead.model.tree import DraftTree, Node
+
+
+@st.composite
+def trees(draw, max_nodes=14):
+    """Tokens are distinct, and scores often tie, also between a parent and its child."""
+    nodes = [Node(100)]
+    for index in range(1, draw(st.integers(1, max_nodes))):
+        parent = draw(st.integers(0, index - 1))
+        nodes.append(Node(100 + index, parent, nodes[parent].score - draw(st.sampled_from([0.0, 0.5, 1.0, 3.0]))))
+    return nodes
+
+
+def ancestors(nodes, index):
+    return [*ancestors(nodes, nodes[index].parent), index] if index else [0]
+
+
+def paths(nodes):
+    return {tuple(nodes[i].token for i in ancestors(nodes, index)): nodes[index].score for index in range(len(nodes))}
+
+
+@given(st.lists(trees(), min_size=1, max_size=3))
+def test_a_node_sees_exactly_its_ancestors(batch):
+    tree = DraftTree.from_nodes(batch)
+    mask = tree.ancestor_mask()
+    for row, nodes in enumerate(batch):
+        for index in range(len(nodes)):
+            assert mask[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
+            assert tree.depths[row, index] == len(ancestors(nodes, index)) - 1
+    assert tree.to_nodes() == batch
+
+
+@given(st.lists(st.tuples(trees(), st.integers(0, 15), st.integers(0, 5)), min_size=1, max_size=3))
+def test_pruning_keeps_the_best_nodes_and_their_paths(rows):
+    batch, sizes, depths = zip(*rows, strict=True)
+    pruned = DraftTree.from_nodes(batch).prune(sizes, depths).to_nodes()
+    for (nodes, size, depth), kept in zip(rows, pruned, strict=True):
+        allowed = {path: score for path, score in paths(nodes).items() if len(path) - 1 <= depth}
+        assert paths(kept).items() <= allowed.items()
+        assert sorted(paths(kept).values()) == sorted(allowed.values())[-(size + 1) :]
+        assert all(node.parent < index for index, node in enumerate(kept) if index)
+
+
+@given(trees(), st.integers(0, 8), st.integers(0, 5), st.booleans())
+def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
+    tree = PathTree(nodes[0].token)
+    for node in nodes[1:]:
+        tree.chances[tree.child(node.parent, node.token)] = math.exp(node.score)
+    kept = paths(tree.best(Budget(size, depth, chain)))
+    allowed = [path for path in paths(nodes) if len(path) - 1 <= depth]
+    assert kept.keys() <= set(allowed)
+    if chain:
+        assert sorted(map(len, kept)) == list(range(1, len(kept) + 1)) and len(kept) <= size + 1
+    else:
+        assert len(kept) == min(size + 1, len(allowed))
+
+
+def test_verification_walks_as_far_as_the_target_agrees():
+    nodes = [Node(9), Node(1, 0), Node(2, 0), Node(3, 1), Node(3, 2), Node(4, 2)]
+    texts = [[2, 3, 7], [2, 8], [5], [0]]  # to a leaf; refused below; refused at once; a padding token
+    tree = DraftTree.from_nodes([nodes, nodes, nodes, [Node(9)]])
+    walks = verify(tree, lambda walks: [texts[walk.row][len(walk.tokens)] for walk in walks])
+    assert [walk.tokens for walk in walks] == texts
+    assert [walk.path for walk in walks] == [[0, 2, 4], [0, 2], [0], [0]]
+    assert [walk.refused for walk in walks] == [False, True, True, False]
