@@ -3,15 +3,11 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import Sample
-from drafthead.inference.drafters.base import Commit, NoDrafter
 from drafthead.inference.engine import Engine
+from drafthead.inference.replay import FeatureRecorder
 from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
 from drafthead.model.chat import Chat
@@ -21,26 +17,6 @@ from drafthead.runtime.hashing import derive_seed
 
 Asked = Sequence[tuple[Dialogue, list[int]]]  # each dialogue with the prompt of its current turn
 Answer = Callable[[Asked], Iterator[tuple[list[int], Features | None]]]
-
-
-class FeatureRecorder(NoDrafter):
-    """Keeps what the target computed while it wrote, so that training need not run it again."""
-
-    def __init__(self, layers: Collection[int]) -> None:
-        self.layers = tuple(layers)
-        self._rows: dict[int, list[Tensor]] = {}
-
-    def observe(self, commit: Commit) -> None:
-        if self.layers:
-            states = torch.stack([commit.features[layer] for layer in self.layers], dim=2).cpu()
-            for slot, run, rows in zip(commit.slots, commit.runs, states, strict=True):
-                self._rows.setdefault(slot, []).append(rows[: len(run) - 1])
-
-    def take(self, slot: int) -> Features | None:
-        if not self.layers:
-            return None
-        rows = F.pad(torch.cat(self._rows.pop(slot)), (0, 0, 0, 0, 0, 1))  # the last token was never read
-        return dict(zip(self.layers, rows.unbind(1), strict=True))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.stepwise import StepwiseDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.replay import Replay, record
 from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
 from drafthead.model.loading import load_target
@@ -52,6 +53,16 @@ def test_a_request_decodes_the_same_alone_and_among_others(kind, target):
     together = engine.run(requests)
     assert [(g.tokens, g.accepted) for g in together] == [(g.tokens, g.accepted) for g in alone]
     assert not engine.cache.lengths and not engine.running
+
+
+@pytest.mark.parametrize("kind", ["ngram", "eagle3"])
+def test_replay_gives_the_live_decoders_rounds(kind, target):
+    requests = [Request(random_tokens(9, i) * 2, 40, Sampling(i % 2 * 0.8, seed=i)) for i in range(6)]
+    live = engine_for(target, DRAFTERS[kind](target, None), nodes=30).run(requests)
+    replay = Replay(target, DRAFTERS[kind](target, None), FixedPolicy(fixed_budget(30)), batch_size=4)
+    replayed = replay.replay(record(target, requests, range(4), batch_size=3))
+    assert [(g.tokens, g.accepted) for g in replayed] == [(g.tokens, g.accepted) for g in live]
+    assert sum(sum(g.accepted) for g in live) > 0
 
 
 def test_a_perfect_chain_of_k_scores_k_plus_one_and_a_useless_one_scores_one(target):
@@ -101,7 +112,10 @@ def test_a_prompt_near_the_end_of_the_context_shrinks_the_tree(name, target_of, 
     target, prompt = target_of(name), random_tokens(253)
     engine = engine_for(target, DRAFTERS["eagle3"](target, None))
     (reply,) = engine.run([Request(prompt, 100)])
-    assert (reply.tokens, reply.finish_reason) == (reference_reply(stock_model(model_folder(name)), prompt, 3), "length")
+    assert (reply.tokens, reply.finish_reason) == (
+        reference_reply(stock_model(model_folder(name)), prompt, 3),
+        "length",
+    )
     with pytest.raises(InputError, match="256 tokens"):
         engine.add(Request(random_tokens(256), 1))
 

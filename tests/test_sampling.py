@@ -51,6 +51,7 @@ def test_noise_depends_on_seed_position_and_token_alone():
 
 def test_noise_is_the_documented_hash():
     """Seeds that users stored must go on giving the same text, so this is the hash in plain integers."""
+
     def scramble(x):
         x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
         x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32

@@ -1,0 +1,50 @@
+"""The promise, on the default target: in float32 the output is unchanged."""
+
+import pytest
+from tiny import reference_reply, stock_model
+
+from drafthead.cli.main import main
+from drafthead.inference.decoder import Decoder, DecoderPlan
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
+from drafthead.pipeline.recipe import DEFAULT_TARGET
+
+pytestmark = pytest.mark.real_model
+
+PROMPTS = ["Repeat this sentence three times: the tide is high.", "What is 7 plus 5? Answer with one word."]
+TOKENS = 32
+
+
+@pytest.fixture(scope="module")
+def decoders(tmp_path_factory):
+    output = tmp_path_factory.mktemp("real")
+    data = output / "prompts.jsonl"
+    data.write_text("".join(f'{{"turns": ["{prompt}"]}}\n' for prompt in [*PROMPTS, "Hello!"]))
+    with pytest.raises(SystemExit) as ending:  # a head fitted to these very prompts, so that drafts are accepted
+        settings = [f"data.sources={data}", f"data.max_new_tokens={TOKENS}", "data.temperatures=[0]", "dtype=float32"]
+        training = ["train.epochs=25", "train.warmup_steps=2", "train.batch_tokens=64", "head.draft_vocab_size=512"]
+        main(["run", "eagle3", f"output={output}", "stages=[replies,train]", *settings, *training])
+    assert not ending.value.code
+    target = load_target(TargetSource(DEFAULT_TARGET), "float32")
+    assert target.backend == "fused"
+    names = {"none": "none", "ngram": "ngram", "eagle3": str(output / "head")}
+    return {kind: Decoder(DecoderPlan(target.source, [name]), target) for kind, name in names.items()}
+
+
+def test_greedy_tokens_equal_those_of_transformers_with_each_drafter(decoders):
+    model, tokenizer = stock_model(DEFAULT_TARGET), TargetSource(DEFAULT_TARGET).tokenizer
+    saved_passes = dict.fromkeys(decoders, 0)
+    for prompt in PROMPTS:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        expected = reference_reply(model, ids["input_ids"], TOKENS)
+        for kind, decoder in decoders.items():
+            reply = decoder.generate(prompt, max_new_tokens=TOKENS)
+            assert reply.token_ids == expected, kind
+            saved_passes[kind] += len(expected) - 1 - reply.rounds
+    assert saved_passes["none"] == 0 and saved_passes["ngram"] > 0 and saved_passes["eagle3"] > 0
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.7}, {"temperature": 1.5, "top_k": 40, "top_p": 0.9}])
+def test_seeded_tokens_equal_plain_decoding_with_each_drafter(sampling, decoders):
+    replies = [decoder.generate(PROMPTS[0], max_new_tokens=TOKENS, seed=7, **sampling) for decoder in decoders.values()]
+    assert len({tuple(reply.token_ids) for reply in replies}) == 1

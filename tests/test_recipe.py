@@ -1,0 +1,95 @@
+from dataclasses import replace
+from importlib.resources import files
+
+import pytest
+
+from drafthead.pipeline.recipe import DEFAULT_TARGET, load_recipe
+from drafthead.runtime.errors import InputError
+
+BUNDLED = sorted(path.name for path in files("drafthead.recipes").iterdir() if path.name.endswith(".yaml"))
+TEXT = (files("drafthead.recipes") / "eagle3.yaml").read_text()
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(content, encoding="utf-8"):
+        (tmp_path / "eagle3.yaml").write_bytes(content.encode(encoding))
+        return str(tmp_path / "eagle3.yaml")
+
+    return write
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", BUNDLED)
+def test_a_bundled_recipe_loads_and_would_launch(name):
+    assert load_recipe(name).output == f"runs/{name.removesuffix('.yaml')}"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_recipe_reads_the_same_however_it_was_saved(written):
+    expected = load_recipe("eagle3")
+    assert load_recipe(written(TEXT.replace("\n", "\r\n"), "utf-8-sig")) == expected
+    assert load_recipe(written(TEXT.replace("train:", "Train:").replace("muon", "Muon"), "utf-16")) == expected
+    plain = f"target: {DEFAULT_TARGET}\ndata:\neval.nodes: 16\ntrain: {{}}\n"
+    assert load_recipe(written(plain)) == expected
+
+
+@pytest.mark.parametrize("text", [TEXT + "output: x\n", "---\n" + TEXT, TEXT.replace("seed: 0", "output: a'''b")])
+def test_an_edit_that_breaks_launching_gets_a_warning(text, written):
+    with pytest.warns(UserWarning, match="accelerate launch"):
+        assert load_recipe(written(text)).target == DEFAULT_TARGET
+
+
+def test_overrides_take_the_type_of_their_key():
+    words = ["output=007", "train.learning_rate=1e-4", "data.token_budget=3e5", "eval.timing=false", "eval.nodes=null"]
+    words += ["data.sources=[a.jsonl, 2024-01-05]", "eval.data=a b.jsonl,c.jsonl", "head.taps=1,2,3", "stages=train"]
+    recipe = load_recipe("eagle3", [*words, "data.template_args.enable_Thinking=false", "data.template_args.n=2"])
+    assert (recipe.output, recipe.train.learning_rate, recipe.data.token_budget) == ("007", 1e-4, 300_000)
+    assert (recipe.data.sources, recipe.head.taps, recipe.stages) == (("a.jsonl", "2024-01-05"), (1, 2, 3), ("train",))
+    assert recipe.eval == replace(recipe.eval, data=("a b.jsonl", "c.jsonl"), timing=False, nodes=None)
+    assert recipe.data.template_args == {"enable_Thinking": False, "n": 2}
+
+
+def test_another_target_gets_another_default_folder():
+    assert load_recipe("eagle3", ["target=Qwen/Qwen3-0.6B"]).output == "runs/eagle3-Qwen3-0.6B"
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.epoch=3", "Unknown key train.epoch. Did you mean train.epochs"),
+        ("epochs=3", "Did you mean train.epochs"),
+        ("train=3", "section"),
+        ("train.epochs=two", "'two' for train.epochs.*integer"),
+        ("train.epochs=0", "train.epochs must be 1 or more"),
+        ("train.learning_rate=nan", "train.learning_rate"),
+        ("train.optimizer=sgd", "'muon' or 'adamw'"),
+        ("head.type=eagel3", "Did you mean eagle3"),
+        ("stages=[trian]", "stages"),
+        ("data.sources=[a", "not valid YAML"),
+        ("data.replies=keep", "data.sources"),
+        ("target=", "target"),
+        ("format=2", "Upgrade"),
+        ("verbose", "key=value"),
+    ],
+)
+def test_a_bad_override_is_refused_by_name(override, words):
+    with pytest.raises(InputError, match=words):
+        load_recipe("eagle3", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("target: a\ndata:\n  token_budgt: 5\n", "line 3.*data.token_budget"),
+        ("target: a\ntrain:\n  epochs: 1\ntrain:\n  epochs: 2\n", "train.epochs is set twice"),
+        ("target: a\ntrain:\n\tepochs: 1\n", "not valid YAML, line 3"),
+        ("target: &a [x]\noutput: *a\n", "alias"),
+        ("target: a\ndata:\n  template_args: !!python/object/apply:os.getcwd []\n", "Cannot read a value"),
+        ("seed: 1\n", "no target"),
+        ("", "key: value"),
+    ],
+)
+def test_a_bad_recipe_is_refused_with_its_line(text, words, written):
+    with pytest.raises(InputError, match=words):
+        load_recipe(written(text))

@@ -1,0 +1,177 @@
+import json
+import shutil
+import subprocess
+import sys
+from importlib.resources import files
+
+import pytest
+import torch
+from conftest import TINY_BUDGET
+from filelock import FileLock
+from test_training import weights
+from tiny import make_tokenizer, save_model
+
+from drafthead.data.replies import ReplyWriter
+from drafthead.inference.engine import Engine
+from drafthead.pipeline import ledger
+from drafthead.runtime import memory
+from drafthead.training.trainer import Trainer
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in ("run.json", ".lock"))
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+@pytest.fixture
+def finished(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+def test_accelerate_launches_the_recipe_file_itself_with_all_threads(model_folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
+    command += [str(files("drafthead.recipes") / "eagle3.yaml"), f"target={model_folder()}", *TINY_BUDGET]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+    output = tmp_path / "runs" / "eagle3-llama"
+    assert {path.name for path in (output / "head").iterdir()} == {"config.json", "model.safetensors", "README.md"}
+    report = json.loads((output / "eval" / "report.json").read_text())
+    assert report["environment"]["threads"] == torch.get_num_threads()
+    assert set(report["workloads"]) == {"chat", "code", "math", "other"}
+    assert all(words in done.stdout for words in ("held-out self-prompts", "Acceptance length", "drafthead generate"))
+    assert "\x1b" not in done.stdout and "\r" not in done.stdout
+
+
+def test_the_same_command_again_redoes_nothing(run, finished):
+    before, outcome = snapshot(finished), run()
+    assert outcome.status == 0 and "overall" in outcome.out and snapshot(finished) == before
+
+
+def test_interrupted_replies_go_on_from_the_last_whole_shard(run, finished_run, tmp_path, monkeypatch):
+    original, calls = ReplyWriter.generate, []
+
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(ReplyWriter, "generate", interrupted)
+    assert run().status == 1
+    before = snapshot(tmp_path / "run")
+    assert run().status == 0
+    assert before.items() <= snapshot(tmp_path / "run").items()
+    assert weights(tmp_path / "run") == weights(finished_run)
+
+
+def test_stages_run_one_by_one_give_the_same_head(run, finished_run, tmp_path):
+    run("stages=[train]").refused("no finished replies")
+    for stage in ("fetch", "prompts", "replies"):
+        assert run(f"stages=[{stage}]").status == 0
+    run("stages=[eval]").refused("no head")
+    assert run("stages=[train,eval]").status == 0
+    assert weights(tmp_path / "run") == weights(finished_run)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seed=1",
+        "dtype=bfloat16",
+        "data.max_length=200",
+        "data.token_budget=700",
+        "head.draft_vocab_size=99",
+        "train.epochs=3",
+    ],
+)
+def test_a_changed_setting_neither_reuses_nor_overwrites(change, run, finished):
+    before = snapshot(finished)
+    run(change).refused(change.partition("=")[0], "new folder")
+    assert snapshot(finished) == before and run().status == 0
+
+
+def test_a_target_or_file_changed_in_place_is_noticed(run, jsonl, tmp_path):
+    folder, rows = save_model(tmp_path / "model"), [{"turns": [f"question {n}"]} for n in range(5)]
+    settings = [f"target={folder}", f"data.sources={jsonl(rows)}", "stages=[replies]"]
+    assert run(*settings).status == 0
+    jsonl(rows[::-1])
+    assert run(*settings).status == 0
+    jsonl(rows[1:])
+    run(*settings).refused("data.sources")
+    jsonl(rows)
+    make_tokenizer("{{ messages[0].content }}").save_pretrained(folder)
+    run(*settings).refused("chat template")
+    save_model(folder, seed=1)
+    run(*settings).refused("weights")
+
+
+def test_other_evaluation_settings_keep_the_earlier_report(run, finished, jsonl):
+    earlier = (finished / "eval" / "report.json").read_text()
+    outcome = run(f"eval.data={jsonl([{'turns': ['Hello']}], 'mine')}")
+    assert "held-out" not in outcome.out and (finished / "eval" / "report.1.json").read_text() == earlier
+    assert list(json.loads((finished / "eval" / "report.json").read_text())["workloads"]) == ["mine"]
+
+
+def test_another_runs_replies_serve_with_or_without_their_features(run, finished_run, tmp_path):
+    assert run(f"data.replies={finished_run}").status == 0
+    assert weights(tmp_path / "run") == weights(finished_run) and not (tmp_path / "run" / "replies").exists()
+    assert run("data.feature_cache_gb=0", f"output={tmp_path / 'online'}").status == 0
+    assert not (tmp_path / "online" / "replies" / "features").exists()
+
+
+def test_the_datas_own_replies_can_be_kept(run, jsonl, tmp_path):
+    turn = [{"role": "user", "content": "sum?"}, {"role": "assistant", "content": "the sum of the numbers"}]
+    rows = [{"messages": [{"role": "system", "content": str(number)}, *turn]} for number in range(12)]
+    outcome = run(f"data.sources={jsonl([*rows, {'turns': ['no reply']}])}", "data.replies=keep")
+    assert outcome.status == 0 and "line 13: it has no reply" in outcome.out and "held-out rows" in outcome.out
+    assert "as given in the data" in (tmp_path / "run" / "head" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("name", "changes"), [("gpt2", {}), ("gemma3", {}), ("llama", {"num_hidden_layers": 2})])
+def test_another_target_needs_only_its_name(name, changes, run, tmp_path):
+    assert run(f"target={save_model(tmp_path / name, name, **changes)}", "train.max_steps=3").status == 0
+    assert json.loads((tmp_path / "run" / "eval" / "report.json").read_text())["overall"]["differing_replies"] == 0
+
+
+def test_bad_input_is_refused_before_any_work(run, jsonl, tmp_path):
+    long = jsonl([{"turns": ["Hello"]}, {"turns": ["x" * 300]}], "long")
+    (tmp_path / "file").touch()
+    run("data.sources=[missing.jsonl]").refused("missing.jsonl", "does not exist")
+    run("eval.data=[missing.jsonl]").refused("missing.jsonl", "does not exist")
+    run(f"data.sources={jsonl([''])}").refused("is empty")
+    run(f"data.sources={jsonl([{'turns': ['x' * 300]}])}").refused("no usable row", "data.max_length")
+    run(f"eval.data={long}").refused("long.jsonl, line 2", "context")
+    run("data.max_length=20").refused("data.max_length")
+    run("data.replies=generat").refused("data.replies")
+    run("head.taps=[1,2,9]").refused("head.taps")
+    run("device=tpu").refused("device")
+    run(f"output={tmp_path / 'file'}").refused("output")
+    run(recipe="eagle4").refused("Did you mean eagle")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_in_use_or_with_a_strangers_head_is_refused(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(ledger, "_LOCK_SECONDS", 0)
+    (tmp_path / "run" / "head").mkdir(parents=True)
+    with FileLock(tmp_path / "run" / ".lock"):
+        run().refused("Another run")
+    (tmp_path / "run" / "head" / "notes.txt").touch()
+    run().refused("did not write")
+
+
+@pytest.mark.parametrize(
+    ("where", "key"), [((Engine, "_round"), "data.batch_size"), ((Trainer, "_step"), "train.batch_tokens")]
+)
+def test_running_out_of_memory_names_the_key_and_lowering_it_goes_on(where, key, run, monkeypatch):
+    monkeypatch.setattr(*where, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    outcome = run()
+    assert outcome.status == 1 and "out of memory" in outcome.err and key in outcome.err
+    monkeypatch.undo()
+    assert run(f"{key}={4 if key == 'data.batch_size' else 64}").status == 0
+
+
+def test_a_step_that_cannot_fit_is_refused_before_the_system_kills_it(run, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 10**8)
+    outcome = run("train.batch_tokens=1000000")
+    assert outcome.status == 1 and "train.batch_tokens" in outcome.err

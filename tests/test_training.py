@@ -1,0 +1,152 @@
+import json
+import os
+import signal
+
+import pytest
+import torch
+from doubles import random_head
+from safetensors.torch import load_file
+from test_heads import sample
+from tiny import stock_model
+from torch.testing import assert_close
+
+import drafthead
+from drafthead.model.packed import Packed
+from drafthead.training import loss as loss_module
+from drafthead.training.loss import distillation_loss
+from drafthead.training.optimizer import Muon
+from drafthead.training.settings import TrainSettings
+from drafthead.training.trainer import Trainer
+from drafthead.training.validation import validate
+
+
+def weights(run_folder):
+    return (run_folder / "head" / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of, model_folder, monkeypatch):
+    monkeypatch.setattr(loss_module, "ROWS_PER_CHUNK", 17)
+    target, model = target_of(name), stock_model(model_folder(name))
+    head, samples = random_head(target).requires_grad_(True), [sample(40, 9), sample(21, 6, seed=1)]
+
+    def gradients(length, loss_of):
+        packed = Packed.of(samples, length, target.device)
+        features = target.features(packed, [*head.layers, target.last_layer])
+        loss = loss_of(head(packed, features, target.embed), features[target.last_layer])
+        return loss, torch.autograd.grad(loss, list(head.parameters()))
+
+    def plain(predictions, _):
+        labels = torch.cat([model(tokens[None]).logits[0] for tokens, _ in samples])[:, head.vocabulary].softmax(-1)
+        steps = zip(predictions.hidden, predictions.predicted, predictions.counted, strict=True)
+        return sum(
+            0.8**step * torch.nn.functional.cross_entropy(head.lm_head(hidden[counted]), labels[at[counted] - 1])
+            for step, (hidden, at, counted) in enumerate(steps)
+        )
+
+    def chunked(predictions, last):
+        teacher = target.output.restricted_to(head.vocabulary)
+        return distillation_loss(predictions, head.lm_head.weight, teacher, last, 0.8)
+
+    assert_close(gradients(192, chunked), gradients(61, plain), atol=1e-4, rtol=1e-3)  # padding changes nothing
+
+
+def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, model_folder):
+    head, (tokens, supervised) = random_head(target, draft_vocab_size=2, steps=1), sample(200, 4)
+    choices = stock_model(model_folder())(tokens[None]).logits[0, 3:-1].argmax(-1)
+    head.vocabulary = torch.tensor([int(choices.mode().values), 319])
+    head.lm_head.weight.zero_()  # it always guesses its first token
+    packed = Packed.of([(tokens, supervised)], 256, target.device)
+    (accuracy,) = validate(head, target, [(packed, target.features(packed, range(5)))]).accuracy
+    assert accuracy == pytest.approx(float((choices == choices.mode().values).float().mean()), abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(48, 16), (16, 48)])
+def test_muon_moves_as_pytorchs_does(shape):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    reference = torch.optim.Muon([theirs], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    optimizer = Muon([ours], 0.01, weight_decay=0.1)
+    for _ in range(10):
+        ours.grad, theirs.grad = (gradient := torch.randn(shape)), gradient.clone()
+        optimizer.step(), reference.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
+
+
+def test_the_rate_warms_up_holds_and_falls():
+    settings = TrainSettings(learning_rate=1.0, warmup_steps=2, decay_share=0.5)
+    assert [settings.rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(run, jsonl, tmp_path, model_folder):
+    """Any mismatch of shift, position or state between training and drafting leaves this near 1."""
+    data = [f"data.sources={jsonl([{'turns': ['What is the answer?']}])}", "data.temperatures=[0]"]
+    training = ["data.max_new_tokens=41", "train.epochs=150", "train.learning_rate=0.01", "head.steps=4"]
+    assert run(*data, *training, "head.draft_vocab_size=320", "stages=[replies,train]").status == 0
+    decoder = drafthead.load(model_folder(), tmp_path / "run" / "head", chain=4, device="cpu")
+    assert decoder.generate("What is the answer?", max_new_tokens=41).acceptance_length >= 4
+
+
+@pytest.mark.parametrize("settings", [["dtype=bfloat16"], ["train.optimizer=adamw"]])
+def test_every_trained_tensor_moves_and_stays_float32(settings, run, tmp_path):
+    assert run(*settings, "train.max_steps=2", "train.checkpoint_every=1", "stages=[replies,train]").status == 0
+    before, after = map(load_file, sorted((tmp_path / "run" / "train").iterdir()))
+    frozen = {"head/lm_head.weight", "head/vocabulary", "head/fc.scale"}
+    assert {name for name in after if torch.equal(before[name], after[name])} == frozen
+    assert {tensor.dtype for name, tensor in after.items() if name not in frozen} == {torch.float32}
+
+
+def interrupt_at(monkeypatch, step):
+    original = Trainer._step
+
+    def interrupted(self, batch, number, rate):
+        if number == step:
+            os.kill(os.getpid(), signal.SIGINT)
+        return original(self, batch, number, rate)
+
+    monkeypatch.setattr(Trainer, "_step", interrupted)
+
+
+@pytest.mark.parametrize("damage", [False, True])
+def test_ctrl_c_loses_no_step_and_the_resumed_head_is_the_same(damage, run, finished_run, tmp_path, monkeypatch):
+    interrupt_at(monkeypatch, 23)
+    stopped = run("train.checkpoint_every=10")
+    assert stopped.status == 1 and "Interrupted" in stopped.err and not (tmp_path / "run" / "head").exists()
+    monkeypatch.undo()
+    if damage:
+        newest = tmp_path / "run" / "train" / "step-00000023.safetensors"
+        newest.write_bytes(newest.read_bytes()[:5000])
+    resumed = run()
+    assert f"after step {20 if damage else 23} " in resumed.out and ("damaged" in resumed.out) == damage
+    assert weights(tmp_path / "run") == weights(finished_run)
+
+
+def test_a_diverging_run_stops_with_its_cause_and_keeps_the_last_good_checkpoint(run, tmp_path):
+    outcome = run("train.learning_rate=1e7", "train.checkpoint_every=1")
+    assert outcome.status == 1 and "diverged" in outcome.err and "train.learning_rate" in outcome.err
+    last = sorted((tmp_path / "run" / "train").iterdir())[-1]
+    assert str(last) in outcome.err and all(tensor.isfinite().all() for tensor in load_file(last).values())
+    assert not (tmp_path / "run" / "head").exists()
+
+
+def test_features_that_overflow_are_named_as_the_cause(run, monkeypatch):
+    original = Trainer._load
+
+    def overflowing(self, batch):
+        packed, features = original(self, batch)
+        return packed, {layer: states * torch.inf for layer, states in features.items()}
+
+    monkeypatch.setattr(Trainer, "_load", overflowing)
+    outcome = run()
+    assert outcome.status == 1 and "hidden states" in outcome.err and "dtype=float32" in outcome.err
+
+
+def test_a_warm_start_on_other_data_keeps_the_vocabulary_and_the_function(run, finished_run, tmp_path):
+    assert run(f"head.init={finished_run}", "seed=5", "head.draft_vocab_size=99", "train.max_steps=0").status == 0
+    assert weights(tmp_path / "run") == weights(finished_run)
+
+
+def test_the_head_records_its_held_out_accuracy(finished_run):
+    training = json.loads((finished_run / "head" / "config.json").read_text())["drafthead"]["training"]
+    assert len(training["held_out_accuracy"]) == 3 and training["reply_tokens"] >= 600
