@@ -139,7 +139,8 @@ class Engine:
         logits = target.logits(features[target.last_layer])
 
         def choose(walks: Sequence[Walk]) -> list[int]:
-            reached = logits[[walk.row for walk in walks], [walk.path[-1] for walk in walks]]
+            nodes = [walk.row * logits.shape[1] + walk.path[-1] for walk in walks]
+            reached = logits.flatten(0, 1).index_select(0, torch.tensor(nodes, device=logits.device))
             return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks])
 
         paths, runs = [], []

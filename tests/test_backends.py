@@ -7,6 +7,7 @@ from tiny import ARCHITECTURES, FUSED, STOCK, WINDOW, random_tokens, save_model,
 from torch.testing import assert_close
 
 from drafthead.model import device
+from drafthead.model.attention import additive_mask, grouped_attention
 from drafthead.model.cache import CacheView
 from drafthead.model.linear import FrozenLinear
 from drafthead.model.loading import load_target
@@ -55,6 +56,17 @@ def test_packed_samples_do_not_see_each_other_and_teach_the_true_logits(name, ba
         assert_close(features[1][start:end], plain.hidden_states[1][0], **CLOSE)
         taught = target.output.restricted_to(some)(features[target.last_layer][start:end])
         assert_close(taught, plain.logits[0][:, some], **CLOSE)
+
+
+@pytest.mark.parametrize("batch", [2, 40])
+def test_grouped_attention_in_bfloat16_is_close_to_attention_in_float64(batch):
+    torch.manual_seed(0)
+    q, keys, values = (torch.randn(batch, *shape, 16).bfloat16() for shape in ((1, 6), (2, 30), (2, 30)))
+    visible = torch.rand(batch, 1, 1, 30) < 0.7
+    exact = (x.double() for x in (q.transpose(1, 2), keys, values))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, visible, enable_gqa=True)
+    found = grouped_attention(q, keys, values, additive_mask(visible, q.dtype).repeat(1, 1, 3, 1))
+    assert_close(found.double(), expected.transpose(1, 2).flatten(2), atol=0.03, rtol=0)
 
 
 def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):

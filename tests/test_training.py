@@ -7,7 +7,7 @@ import torch
 from doubles import random_head
 from safetensors.torch import load_file
 from test_heads import sample
-from tiny import stock_model
+from tiny import save_decisive_model, stock_model
 from torch.testing import assert_close
 
 import drafthead
@@ -79,12 +79,13 @@ def test_the_rate_warms_up_holds_and_falls():
     assert [settings.rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
-def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(run, jsonl, tmp_path, model_folder):
+def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(run, jsonl, tmp_path):
     """Any mismatch of shift, position or state between training and drafting leaves this near 1."""
-    data = [f"data.sources={jsonl([{'turns': ['What is the answer?']}])}", "data.temperatures=[0]"]
+    folder = save_decisive_model(tmp_path / "model")
+    data = [f"target={folder}", f"data.sources={jsonl([{'turns': ['What is the answer?']}])}", "data.temperatures=[0]"]
     training = ["data.max_new_tokens=41", "train.epochs=150", "train.learning_rate=0.01", "head.steps=4"]
     assert run(*data, *training, "head.draft_vocab_size=320", "stages=[replies,train]").status == 0
-    decoder = drafthead.load(model_folder(), tmp_path / "run" / "head", chain=4, device="cpu")
+    decoder = drafthead.load(folder, tmp_path / "run" / "head", chain=4, device="cpu")
     assert decoder.generate("What is the answer?", max_new_tokens=41).acceptance_length >= 4
 
 

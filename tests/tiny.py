@@ -87,6 +87,14 @@ def save_model(folder, name="llama", seed=0, **changes):
     return folder
 
 
+def save_decisive_model(folder):
+    """A random model is unsure of every token. This one's choices are clear enough to be learnt."""
+    model = stock_model(save_model(folder, "qwen3"))
+    model.lm_head.weight *= 10
+    model.save_pretrained(folder)
+    return folder
+
+
 def stock_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval().requires_grad_(False)
 

@@ -28,32 +28,36 @@ def locate(name: str, role: str) -> tuple[Path, str | None]:
         validate_repo_id(name)
     except errors.HFValidationError:
         raise InputError(f"The {role} {name} is not a folder, and not a Hub id (owner/name) either.") from None
-    folder = _download(name, role, None, SMALL_FILES)
+    folder = _download(name, role, None, SMALL_FILES, _Silent)
     return folder, folder.name
+
+
+class _Silent(tqdm):  # type: ignore[type-arg]
+    """In place of the Hub client's own bars, which it draws even for files that it already has."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 
 
 def download_weights(name: str, role: str, revision: str) -> None:
     with Progress(f"Downloading {name}", 0, "MB") as progress:
 
-        class Relay(tqdm):  # type: ignore[type-arg]
-            """Hands the Hub client's byte counts to our progress display."""
-
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
-
+        class Relay(_Silent):
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0
                 if self.unit == "B" and self.total:
                     progress.total = max(progress.total, int(self.total) // _BYTES_PER_MB)
                     progress.advance(max(int(self.n) // _BYTES_PER_MB - progress.done, 0))
 
-        _download(name, role, revision, WEIGHT_FILES, tqdm_class=Relay)
+        _download(name, role, revision, WEIGHT_FILES, Relay)
 
 
-def _download(name: str, role: str, revision: str | None, files: Sequence[str], **options: Any) -> Path:
+def _download(name: str, role: str, revision: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*", **options)
+            snapshot_download(
+                name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=bars
+            )
         )
     except errors.GatedRepoError:
         raise InputError(
