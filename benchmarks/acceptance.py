@@ -28,7 +28,7 @@ from drafthead.inference.sampling import Sampling
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
-from drafthead.pipeline.recipe import DEFAULT_TARGET
+from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.files import write_tensors
 from drafthead.runtime.hashing import derive_seed, digest
 from drafthead.runtime.progress import say
@@ -55,7 +55,7 @@ def recordings_of(target: Target, requests: list[Request], layers: list[int], ca
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--target", default=DEFAULT_TARGET)
+    parser.add_argument("--target", default=load_recipe("eagle3").target)
     parser.add_argument("--drafter", nargs="+", required=True, help="one row each")
     parser.add_argument("--data", nargs="+", type=Path, required=True)
     parser.add_argument("--nodes", type=int)

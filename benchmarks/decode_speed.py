@@ -28,7 +28,7 @@ from drafthead.model.device import synchronize
 from drafthead.model.loading import load_stock_model, load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
-from drafthead.pipeline.recipe import DEFAULT_TARGET
+from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.progress import Progress
 
 Arm = Callable[[Request], tuple[int, float]]  # tokens after the first, and the seconds that they took
@@ -54,7 +54,7 @@ def transformers_arm(target: Target) -> Arm:
 
     def decode(request: Request) -> tuple[int, float]:
         ids, clock = torch.tensor([request.prompt], device=target.device), Clock(target.device)
-        settings = {"max_new_tokens": request.max_new_tokens, "do_sample": False, "repetition_penalty": 1.0}
+        settings = {"max_new_tokens": request.max_new_tokens, "do_sample": False}
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings)
         return len(clock.times) - 2, clock.times[-1] - clock.times[1]
 
@@ -89,7 +89,7 @@ def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Prog
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--target", default=DEFAULT_TARGET)
+    parser.add_argument("--target", default=load_recipe("eagle3").target)
     parser.add_argument("--drafter", nargs="+", required=True, help="one arm each")
     parser.add_argument("--data", nargs="+", type=Path, required=True)
     parser.add_argument("--nodes", nargs="+", type=int, default=[16], help="one arm each, per drafter")

@@ -9,7 +9,7 @@ from drafthead.data.replies import ReplyWriter
 from drafthead.data.store import ReplyStore
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
-from drafthead.runtime.progress import Progress, say
+from drafthead.runtime.progress import Progress, say, warn
 
 _GB = 10**9
 
@@ -54,6 +54,11 @@ def fill_store(
             )
             if progress.done >= settings.token_budget:
                 break
+    if writer.cut_short:
+        warn(
+            f"{len(writer.cut_short):,} conversations lost their later turns, the first at {writer.cut_short[0]}. A turn "
+            "is lost if it does not fit data.max_length, has no reply to keep, or is refused by the chat template."
+        )
     if progress.done < settings.token_budget:
         say(f"The prompts ran out at {progress.done:,} of {settings.token_budget:,} reply tokens.")
     return names, progress.done

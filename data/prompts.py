@@ -18,9 +18,9 @@ from drafthead.inference.sampling import Sampling
 from drafthead.model.chat import Chat
 from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError
-from drafthead.runtime.files import write_text
+from drafthead.runtime.files import user_path, write_text
 from drafthead.runtime.hashing import derive_seed, digest
-from drafthead.runtime.progress import Progress
+from drafthead.runtime.progress import Progress, say
 
 HELD_OUT = "held-out"
 _HELD_OUT_SHARE = 10  # at most one prompt in this many
@@ -54,14 +54,21 @@ class FilePrompts:
             if length + 2 > max_length:
                 raise BadRow(f"its prompt leaves no room for a reply in {max_length:,} tokens (data.max_length)")
 
-        rows = [row for name in settings.sources for row in read_conversations(Path(name).expanduser(), None, check)]
-        rows.sort(key=lambda row: (derive_seed(seed, row.id), [turn.reply or "" for turn in row.turns]))
-        unique = list({row.id: row for row in rows}.values())
-        held_out = min(settings.held_out_prompts, max(len(unique) // _HELD_OUT_SHARE, 1), len(unique) - 1)
-        self._held_out, self._training = unique[:held_out], unique[held_out:]
-        self._shard_size = settings.prompts_per_shard
+        rows = [row for name in settings.sources for row in read_conversations(user_path(name), None, check)]
         kept = settings.replies == "keep"
-        self.fingerprint = digest([row.as_row()["messages"] if kept else row.id for row in unique])
+        groups: dict[str, dict[str, Conversation]] = {}  # rows with the same prompts stay on one side of the split
+        for row in rows:
+            groups.setdefault(row.id, {})[digest([turn.reply for turn in row.turns if kept])] = row
+        order = sorted(groups, key=lambda prompts: derive_seed(seed, prompts))
+        held_out = min(settings.held_out_prompts, max(len(order) // _HELD_OUT_SHARE, 1), len(order) - 1)
+        self._held_out = [groups[prompts][min(groups[prompts])] for prompts in order[:held_out]]
+        self._training = [groups[prompts][key] for prompts in order[held_out:] for key in sorted(groups[prompts])]
+        self._shard_size = settings.prompts_per_shard
+        self.fingerprint = digest([(prompts, sorted(groups[prompts])) for prompts in order])
+        repeats = len(rows) - sum(map(len, groups.values()))
+        say(
+            f"Read {len(rows):,} rows: {len(self._training):,} to train on, {held_out:,} held out, {repeats:,} repeats."
+        )
 
     def prepare(self) -> None:
         pass

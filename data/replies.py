@@ -1,7 +1,7 @@
 """One shard of conversations to training samples, with the target's own replies or the data's."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.settings import DataSettings
@@ -19,12 +19,13 @@ Asked = Sequence[tuple[Dialogue, list[int]]]  # each dialogue with the prompt of
 Answer = Callable[[Asked], Iterator[tuple[list[int], Features | None]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReplyWriter:
     settings: DataSettings
     chat: Chat
     max_length: int
     seed: int
+    cut_short: list[str] = field(default_factory=list)  # where the conversations that lost turns came from
 
     def generate(
         self, shard: Sequence[Conversation], target: Target, layers: Collection[int], advance: Callable[[int], None]
@@ -68,6 +69,7 @@ class ReplyWriter:
                     self._add_sample(samples[dialogue], prompt, reply, features)
                     dialogue.answer(reply)
                     dialogues.append(dialogue)
+        self.cut_short += [each.conversation.origin for each in samples if not each.finished]
         return [sample for each in samples.values() for sample in each]
 
     def _next_prompt(self, dialogue: Dialogue) -> list[int] | None:

@@ -27,8 +27,8 @@ class DataSettings:
         require_at_least(8, "data.", self, "max_length")
         require_at_least(0, "data.", self, "feature_cache_gb")
         require(
-            self.temperatures and all(0 <= temperature < math.inf for temperature in self.temperatures),
-            f"data.temperatures must list numbers of 0 or more, not {list(self.temperatures)}.",
+            self.temperatures and all(0 <= temperature <= 100 for temperature in self.temperatures),
+            f"data.temperatures must list numbers from 0 to 100, not {list(self.temperatures)}.",
         )
         require(
             self.sources or self.replies != "keep",

@@ -25,7 +25,7 @@ class Bench:
 
     def measure(self, conversations: Sequence[Conversation]) -> Tally:
         """A later turn follows the drafter's run's own replies, and both engines get the same prompts."""
-        tally = Tally(prompts=len(conversations))
+        tally = Tally(prompts=len(conversations), skipped_turns=sum(len(each.turns) for each in conversations))
         dialogues = [Dialogue(conversation, self._plan.chat) for conversation in conversations]
         while asked := [(each, request) for each in dialogues if (request := self._next_request(each))]:
             dialogues, requests = [each for each, _ in asked], [request for _, request in asked]
@@ -34,6 +34,7 @@ class Bench:
             tally.seconds += seconds
             for dialogue, reply in zip(dialogues, replies, strict=True):
                 tally.replies += 1
+                tally.skipped_turns -= 1
                 tally.accepted += reply.accepted
                 tally.refusals += reply.refusals
                 dialogue.answer(reply.tokens)

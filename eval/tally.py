@@ -9,6 +9,7 @@ from typing import Any
 class Tally:
     prompts: int = 0
     replies: int = 0
+    skipped_turns: int = 0
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
     refusals: int = 0
     seconds: float = 0.0
@@ -32,6 +33,7 @@ class Tally:
         return {
             "prompts": self.prompts,
             "replies": self.replies,
+            "skipped_turns": self.skipped_turns,
             "tokens": tokens,
             "rounds": rounds,
             "acceptance_length": _ratio(tokens, rounds),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.reader import read_conversations
@@ -10,6 +9,7 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.inference.request import Request
 from drafthead.model.chat import Chat
 from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.files import user_path
 
 Workloads = dict[str, list[Conversation]]
 
@@ -20,7 +20,7 @@ def read_workloads(settings: EvalSettings) -> Workloads:
     """One workload per file, named by the file's stem."""
     workloads: Workloads = {}
     for name in settings.data:
-        path = Path(name).expanduser()
+        path = user_path(name)
         require(
             path.stem not in workloads,
             f"Two data files are named {path.stem}, and a workload takes its file's name. Rename one.",
@@ -45,6 +45,9 @@ def check_prompts(workloads: Workloads, chat: Chat, context: int) -> None:
     for conversations in workloads.values():
         for conversation in conversations:
             try:
-                Request(Dialogue(conversation, chat).prompt(), 1).check(context)
+                dialogue = Dialogue(conversation, chat)
+                while not dialogue.finished:
+                    Request(dialogue.prompt(), 1).check(context)
+                    dialogue.answer([])  # the shortest that its history can be
             except InputError as error:
                 raise InputError(f"{conversation.origin}: {error}") from error

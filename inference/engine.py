@@ -11,12 +11,12 @@ from torch import Tensor
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
 from drafthead.inference.request import Generation, Request
-from drafthead.inference.sampling import perturb
+from drafthead.inference.sampling import penalise, perturb
 from drafthead.inference.verify import Walk, verify
 from drafthead.model.device import synchronize
 from drafthead.model.target import Target
 from drafthead.model.tree import Block
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
 _EXPECTED_REPLY = 256  # the cache starts with room for no more than this, and grows if a reply does
@@ -159,8 +159,15 @@ class Engine:
         """The target's token from each row of [R, V] logits, which follow this round's `accepted` tokens."""
         samplings = [generation.request.sampling for generation in batch]
         positions = [generation.position + len(path) for generation, path in zip(batch, accepted, strict=True)]
-        scores = perturb(logits[:, None], samplings, positions, self._vocabulary)[:, 0]
-        return scores.max(-1).indices.tolist()  # `max` is three times as fast as `argmax` on a CPU
+        logits = logits.float()
+        for row, (generation, path) in enumerate(zip(batch, accepted, strict=True)):
+            if (penalty := samplings[row].repetition_penalty or self.target.source.repetition_penalty) != 1:
+                penalise(logits[row], [*generation.request.prompt, *generation.tokens, *path], penalty)
+        best = perturb(logits[:, None], samplings, positions, self._vocabulary)[:, 0].max(-1)  # faster than argmax
+        tokens: list[int] = best.indices.where(best.values.isfinite(), -1).tolist()
+        if -1 in tokens:
+            raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
+        return tokens
 
     def _retire(self, generation: Generation) -> None:
         # The last one takes its place, so the caches move one sequence instead of all that follow.

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from drafthead.runtime.errors import require
 
+_LARGEST = 1_000_000
 _NUCLEUS_GUESS = 64
 _NOISE_ELEMENTS = 1 << 17  # per slice of work, so that the hash's temporaries stay in a CPU's cache
 
@@ -24,20 +25,37 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float | None = None  # None: the target's own, which `generate` applies even when greedy
     seed: int = field(default=0, compare=False)  # left out of equality: rows that differ in it share work
 
     def __post_init__(self) -> None:
-        require(0 <= self.temperature < math.inf, f"temperature must be 0 or more, not {self.temperature}.")
+        temperature, penalty = self.temperature, self.repetition_penalty
+        require(0 <= temperature <= _LARGEST, f"temperature must be from 0 to {_LARGEST:,}, not {temperature}.")
         require(self.top_k >= 0, f"top-k must be 0 (off) or more, not {self.top_k}.")
         require(0 < self.top_p <= 1, f"top-p must be above 0 and at most 1, not {self.top_p}.")
+        require(0 <= self.min_p <= 1, f"min-p must be from 0 to 1, not {self.min_p}.")
+        require(
+            penalty is None or 1 / _LARGEST <= penalty <= _LARGEST,
+            f"repetition-penalty must be above 0, and 1 turns it off; {penalty} is out of range.",
+        )
+
+
+def penalise(logits: Tensor, history: Sequence[int], penalty: float) -> None:
+    """Make the tokens of `history` less likely in [V] logits, in place and as transformers does."""
+    seen = torch.tensor(list(set(history)), device=logits.device)
+    logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
 
 
 def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Set to -inf what top-k and then top-p rule out of [..., V] logits. Ties at the edge all stay."""
+    """Set to -inf what top-k, top-p and min-p, in turn, rule out of [..., V] logits. Ties at the edge all stay."""
     if 0 < sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[..., -1:], -math.inf)
     if sampling.top_p < 1:
         logits = logits.masked_fill(logits < _nucleus_floor(logits, sampling), -math.inf)
+    if sampling.min_p > 0:
+        floor = logits.amax(-1, keepdim=True) + sampling.temperature * math.log(sampling.min_p)
+        logits = logits.masked_fill(logits < floor, -math.inf)
     return logits
 
 
@@ -63,14 +81,14 @@ def perturb(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[i
 
     Row b's N distributions are all for position `positions[b]`, so they share its noise.
     """
-    scores = logits.to(torch.float32, copy=True)
+    scores = logits.to(torch.float32, copy=any(sampling.temperature for sampling in samplings))
     for sampling, rows in _alike(samplings):
         if sampling.temperature > 0:
             step = max(_NOISE_ELEMENTS // scores[0].numel(), 1) if scores.is_cpu else len(rows)
             for start in range(0, len(rows), step):
                 some = rows[start : start + step]
                 noise = gumbel([(samplings[row].seed, positions[row]) for row in some], tokens)
-                # Scaling the noise up picks the same token as scaling the logits down, and cannot overflow.
+                # Scaling the noise up picks the same token as scaling the logits down, even as it nears 0.
                 scores[some] = truncate(scores[some], sampling).add_(noise[:, None], alpha=sampling.temperature)
     return scores
 

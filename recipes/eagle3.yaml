@@ -25,5 +25,4 @@ train:
 
 eval:
   data: []  # JSONL files to measure on; with none, held-out prompts
-  nodes: 16
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -18,6 +18,7 @@ from drafthead.runtime.progress import show_on
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
 TINY_BUDGET += ["head.draft_vocab_size=200", "eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
 

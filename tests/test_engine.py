@@ -14,7 +14,7 @@ from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
-from drafthead.runtime.errors import InputError
+from drafthead.runtime.errors import InputError, RunError
 
 PROMPT = random_tokens(7) * 3
 DRAFTERS = {
@@ -137,3 +137,26 @@ def test_a_head_full_of_nan_costs_speed_only(target):
     head.fc.weight.data.fill_(float("nan"))
     (reply,) = engine_for(target, StepwiseDrafter(head, target)).run([Request(PROMPT, 10)])
     assert reply.tokens == Engine(target).run([Request(PROMPT, 10)])[0].tokens
+
+
+def test_the_targets_own_repetition_penalty_applies_along_each_path(tmp_path):
+    model = stock_model(save_model(tmp_path))
+    unpenalised = reference_reply(model, PROMPT, 30)
+    model.generation_config.repetition_penalty = 1.3
+    model.save_pretrained(tmp_path)
+    target, expected = load_target(TargetSource(str(tmp_path)), device="cpu"), reference_reply(model, PROMPT, 30)
+    (reply,) = engine_for(target, Oracle(PROMPT + expected), nodes=12).run([Request(PROMPT, 30)])
+    assert reply.tokens == expected != unpenalised and max(reply.accepted) > 3
+    assert Engine(target).run([Request(PROMPT, 30, Sampling(repetition_penalty=1))])[0].tokens == unpenalised
+
+
+def test_generation_settings_that_are_not_applied_are_named(tmp_path):
+    (save_model(tmp_path) / "generation_config.json").write_text('{"no_repeat_ngram_size": 3, "num_beams": 1}')
+    with pytest.warns(UserWarning, match="sets no_repeat_ngram_size for"):
+        TargetSource(str(tmp_path))
+
+
+def test_logits_that_overflow_stop_decoding(target, monkeypatch):
+    monkeypatch.setattr(target, "logits", lambda hidden: target.output(hidden) * float("nan"))
+    with pytest.raises(RunError, match="not finite"):
+        Engine(target).run([Request(PROMPT, 3)])

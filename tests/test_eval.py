@@ -15,6 +15,7 @@ def test_figures_worked_out_by_hand():
     assert Tally.pooled([first, second]).figures(depth=4, compared=True) == {
         "prompts": 2,
         "replies": 2,
+        "skipped_turns": 0,
         "tokens": 10,
         "rounds": 4,
         "acceptance_length": 2.5,

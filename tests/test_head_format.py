@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
+import drafthead
 from drafthead.formats.head import StoredHead, save_head
 from drafthead.model.packed import Packed
 from drafthead.model.source import TargetSource
@@ -135,7 +136,7 @@ def test_a_target_of_another_shape_is_refused_by_name(change, words, saved, tmp_
 def test_another_tokenizer_is_refused_and_other_weights_get_a_warning(saved, tmp_path):
     other = save_model(tmp_path / "other", seed=9)
     with pytest.warns(UserWarning, match="other weights"):
-        StoredHead(str(saved)).load(TargetSource(str(other)))
+        drafthead.load(other, saved)
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(other)
@@ -145,8 +146,8 @@ def test_another_tokenizer_is_refused_and_other_weights_get_a_warning(saved, tmp
 
 @pytest.mark.filterwarnings("error")
 def test_the_same_target_in_another_folder_is_the_same_target(saved, model_folder, tmp_path):
-    head = StoredHead(str(saved)).load(TargetSource(str(shutil.copytree(model_folder(), tmp_path / "moved"))))
-    assert head.layers == (1, 2, 3)
+    decoder = drafthead.load(shutil.copytree(model_folder(), tmp_path / "moved"), saved)
+    assert decoder.generate("Hello", max_new_tokens=3).token_ids
 
 
 @pytest.mark.parametrize(

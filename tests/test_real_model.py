@@ -1,13 +1,13 @@
 """The promise, on the default target: in float32 the output is unchanged."""
 
 import pytest
+from conftest import DEFAULT_TARGET
 from tiny import reference_reply, stock_model
 
 from drafthead.cli.main import main
 from drafthead.inference.decoder import Decoder, DecoderPlan
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
-from drafthead.pipeline.recipe import DEFAULT_TARGET
 
 pytestmark = pytest.mark.real_model
 

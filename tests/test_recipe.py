@@ -2,8 +2,9 @@ from dataclasses import replace
 from importlib.resources import files
 
 import pytest
+from conftest import DEFAULT_TARGET
 
-from drafthead.pipeline.recipe import DEFAULT_TARGET, load_recipe
+from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.errors import InputError
 
 BUNDLED = sorted(path.name for path in files("drafthead.recipes").iterdir() if path.name.endswith(".yaml"))
@@ -30,7 +31,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(written):
     expected = load_recipe("eagle3")
     assert load_recipe(written(TEXT.replace("\n", "\r\n"), "utf-8-sig")) == expected
     assert load_recipe(written(TEXT.replace("train:", "Train:").replace("muon", "Muon"), "utf-16")) == expected
-    plain = f"target: {DEFAULT_TARGET}\ndata:\neval.nodes: 16\ntrain: {{}}\n"
+    plain = f"target: {DEFAULT_TARGET}\ndata:\neval.timing: true\ntrain: {{}}\n"
     assert load_recipe(written(plain)) == expected
 
 
@@ -50,8 +51,11 @@ def test_overrides_take_the_type_of_their_key():
     assert recipe.data.template_args == {"enable_Thinking": False, "n": 2}
 
 
-def test_another_target_gets_another_default_folder():
-    assert load_recipe("eagle3", ["target=Qwen/Qwen3-0.6B"]).output == "runs/eagle3-Qwen3-0.6B"
+def test_another_target_gets_another_default_folder(tmp_path):
+    assert load_recipe("eagle3", ["target=Qwen/Qwen3-0.6B"]).output == "runs/eagle3-Qwen-Qwen3-0.6B"
+    for run in "ab":
+        (tmp_path / run / "final").mkdir(parents=True)
+    assert len({load_recipe("eagle3", [f"target={tmp_path / run / 'final'}"]).output for run in "ab"}) == 2
 
 
 @pytest.mark.parametrize(

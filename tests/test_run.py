@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from importlib.resources import files
@@ -34,7 +36,7 @@ def test_accelerate_launches_the_recipe_file_itself_with_all_threads(model_folde
     command += [str(files("drafthead.recipes") / "eagle3.yaml"), f"target={model_folder()}", *TINY_BUDGET]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
-    output = tmp_path / "runs" / "eagle3-llama"
+    (output,) = (tmp_path / "runs").glob("eagle3-llama-*")
     assert {path.name for path in (output / "head").iterdir()} == {"config.json", "model.safetensors", "README.md"}
     report = json.loads((output / "eval" / "report.json").read_text())
     assert report["environment"]["threads"] == torch.get_num_threads()
@@ -175,3 +177,49 @@ def test_a_step_that_cannot_fit_is_refused_before_the_system_kills_it(run, monke
     monkeypatch.setattr(memory, "available_memory", lambda: 10**8)
     outcome = run("train.batch_tokens=1000000")
     assert outcome.status == 1 and "train.batch_tokens" in outcome.err
+
+
+def launch(folder, model, *words, processes=("--num_processes", "1"), **variables):
+    command = [sys.executable, "-m", "accelerate.commands.launch", *processes]
+    command += [str(files("drafthead.recipes") / "eagle3.yaml"), f"target={model}", "output=run", *TINY_BUDGET, *words]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=os.environ | variables, start_new_session=True, **streams)
+
+
+def test_ctrl_c_under_accelerate_writes_a_checkpoint(model_folder, tmp_path):
+    settings = ["train.epochs=300", "train.checkpoint_every=100000", "train.validate_every=5"]
+    with launch(tmp_path, model_folder(), *settings) as job:
+        assert any("held-out accuracy" in line for line in job.stdout)
+        os.killpg(job.pid, signal.SIGINT)  # as a terminal does
+        assert "Finished work is kept" in job.stdout.read()
+    assert len(list((tmp_path / "run" / "train").glob("step-*.safetensors"))) == 1
+
+
+def test_a_launcher_that_starts_two_processes_still_gets_its_head(model_folder, tmp_path):
+    processes = ("--multi_gpu", "--num_processes", "2", "--main_process_port", "0")
+    with launch(tmp_path, model_folder(), "train.max_steps=2", processes=processes, ACCELERATE_USE_CPU="1") as job:
+        printed = job.stdout.read()
+    assert job.returncode == 0 and "drafthead uses one" in printed, printed
+    assert (tmp_path / "run" / "eval" / "report.json").exists()
+
+
+def test_a_damaged_head_is_saved_again_from_the_last_checkpoint(run, finished, finished_run):
+    (finished / "head" / "model.safetensors").write_bytes(b"")
+    assert run().status == 0 and weights(finished) == weights(finished_run)
+
+
+def test_a_report_from_another_backend_is_not_reused(run, finished):
+    assert run("backend=transformers").status == 0
+    assert json.loads((finished / "eval" / "report.json").read_text())["environment"]["backend"] == "transformers"
+
+
+def test_no_advice_is_to_delete_what_the_user_asked_to_use(run, finished):
+    run(f"head.init={finished / 'head'}").refused("head.init", "another output")
+    run("stages=eval", "dtype=bfloat16").refused("drafthead eval")
+
+
+def test_no_turn_or_reply_is_lost_without_a_word(run, jsonl):
+    turns = [[{"role": "user", "content": f"q{n % 3}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(9)]
+    rows = [{"messages": [*turn, {"role": "user", "content": "x" * 300}]} for turn in [*turns, turns[0]]]
+    outcome = run(f"data.sources={jsonl(rows)}", "data.replies=keep", "stages=replies")
+    assert "10 rows: 6 to train on, 1 held out, 1 repeats" in outcome.out and "7 conversations lost" in outcome.out

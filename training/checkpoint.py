@@ -19,7 +19,7 @@ class Checkpoints:
     """The rate, the data order and all randomness follow from the step number, so they need no saving."""
 
     def __init__(self, folder: Path, head: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._folder, self._head, self._optimizers = folder, head, optimizers
+        self.folder, self._head, self._optimizers = folder, head, optimizers
 
     def save(self, step: int) -> None:
         tensors = {f"head/{name}": tensor for name, tensor in self._head.state_dict().items()}
@@ -27,7 +27,7 @@ class Checkpoints:
         for number, optimizer in enumerate(self._optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer{number}/{index}/{key}": value for key, value in state.items()}
-        write_tensors(self._folder / f"step-{step:08d}.safetensors", tensors, {"format": str(CHECKPOINT_FORMAT)})
+        write_tensors(self.folder / f"step-{step:08d}.safetensors", tensors, {"format": str(CHECKPOINT_FORMAT)})
         for old in [path for path in self.files() if _step_of(path) <= step][:-_KEPT]:
             old.unlink()
 
@@ -44,7 +44,7 @@ class Checkpoints:
         return 0
 
     def files(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*.safetensors"))
+        return sorted(self.folder.glob("step-*.safetensors"))
 
     def _load(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in (self._head.state_dict() | dict(self._head.named_buffers())).items():

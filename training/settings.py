@@ -1,6 +1,5 @@
 """The `train` section of a recipe."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,7 +22,10 @@ class TrainSettings:
     def __post_init__(self) -> None:
         require_at_least(1, "train.", self, "epochs", "batch_tokens", "checkpoint_every", "validate_every")
         require_at_least(0, "train.", self, "max_steps", "weight_decay", "warmup_steps")
-        require(0 < self.learning_rate < math.inf, f"train.learning_rate must be above 0, not {self.learning_rate}.")
+        require(
+            0 < self.learning_rate < 1e30,
+            f"train.learning_rate must be above 0 and fit float32, not {self.learning_rate}.",
+        )
         require(0 <= self.decay_share <= 1, f"train.decay_share must be from 0 to 1, not {self.decay_share}.")
 
     def rate_at(self, step: int, steps: int) -> float:

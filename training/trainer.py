@@ -153,7 +153,8 @@ class Trainer:
     def _diverged(self, what: str, step: int) -> RunError:
         return RunError(
             f"Training diverged at step {step:,}: {what} is not finite, though the target's features are. "
-            f"Lower train.learning_rate (now {self.settings.learning_rate:g}). {self._what_is_kept()}"
+            f"{self._what_is_kept()} To start again from the same replies, lower train.learning_rate "
+            f"(now {self.settings.learning_rate:g}) and move {self._checkpoints.folder} away."
         )
 
     def _what_is_kept(self) -> str:

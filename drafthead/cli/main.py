@@ -35,8 +35,9 @@ def _drafthead(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(_repeat_list_options(sys.argv[1:] if arguments is None else arguments), prog_name="drafthead")
+        app(_repeat_list_options(arguments), prog_name="drafthead")
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
@@ -46,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit as ending:
         if ending.code != _INTERRUPTED:
             raise
-        print("\nInterrupted. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        kept = "" if arguments[0] == "generate" else " Finished work is kept, and the same command goes on from there."
+        print(f"\nInterrupted.{kept}", file=sys.stderr)
         sys.exit(1)
 
 

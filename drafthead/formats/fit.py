@@ -25,6 +25,7 @@ def check_fits(head: str, trained_on: TargetIdentity, source: TargetSource) -> N
 
 
 def warn_of_other_weights(head: str, trained_on: TargetIdentity, source: TargetSource) -> None:
+    """Apart from `check_fits`, because this downloads the target's weights."""
     if trained_on.weights != source.identity.weights:
         warn(
             f"The head {head} was trained on {trained_on.name}, and {source.name} has other weights. The output "

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from drafthead.formats.fit import check_fits, warn_of_other_weights
+from drafthead.formats.fit import check_fits
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
@@ -120,7 +120,6 @@ class StoredHead:
         )
         head.load_state_dict(tensors)
         head.sharpness = self._sharpness
-        warn_of_other_weights(self.name, self.target, source)
         return head
 
     def _check_tensors(self, path: Path, settings: HeadSettings) -> None:

@@ -45,7 +45,7 @@ class _Layer:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.eps = index, config.rms_norm_eps
         self.heads, self.groups = config.num_attention_heads, config.num_key_value_heads
-        sliding = config.model_type != "llama" and attention_kinds(config)[index] == "sliding_attention"
+        sliding = attention_kinds(config)[index] == "sliding_attention"
         self.window: int | None = config.sliding_window if sliding else None
         self.attention_norm: Tensor = layer.input_layernorm.weight
         self.mlp_norm: Tensor = layer.post_attention_layernorm.weight

@@ -10,6 +10,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from drafthead.runtime.errors import InputError, first_line, require
+from drafthead.runtime.files import user_path
 from drafthead.runtime.progress import Progress
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
@@ -20,7 +21,7 @@ _BYTES_PER_MB = 10**6
 def locate(name: str, role: str) -> tuple[Path, str | None]:
     """The folder that holds all of a model but its weights, and the commit if it came from the Hub."""
     require(name.strip(), f"The {role} is empty. Name a folder or a Hub id.")
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if folder.exists():
         require(folder.is_dir(), f"The {role} {name} is a file. Name the folder that holds config.json.")
         return folder, None

@@ -22,7 +22,7 @@ BackendName = Literal["auto", "fused", "transformers"]
 def load_target(source: TargetSource, dtype: str = "auto", device: str = "auto", backend: str = "auto") -> Target:
     where = pick_device(device)
     number_type = pick_dtype(dtype, where, source.stored_dtype)
-    backend_class = _pick_backend(source, backend)
+    backend_class = pick_backend(source, backend)
     with memory_advice(f"loading {source.name}", "Use a 16-bit dtype, a larger device or a smaller model."):
         model = load_stock_model(source, number_type, where)
         probe = Probe(model, source.tokenizer)
@@ -31,7 +31,7 @@ def load_target(source: TargetSource, dtype: str = "auto", device: str = "auto",
     return target
 
 
-def _pick_backend(source: TargetSource, backend: str) -> type[Target]:
+def pick_backend(source: TargetSource, backend: str) -> type[Target]:
     known = ("auto", "fused", "transformers")
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
     obstacle = why_not_fused(source)

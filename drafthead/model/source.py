@@ -19,6 +19,22 @@ from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
+from drafthead.runtime.progress import warn
+
+# Settings of generation_config.json that would change even greedy output, with the value that turns each off.
+_UNAPPLIED = {
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "stop_strings": [],
+}
 
 
 @dataclass(frozen=True)
@@ -56,10 +72,13 @@ class TargetSource:
         self.context = usable_context(self.config)
         with self.reading("generation settings"):
             if (self.folder / "generation_config.json").is_file():
-                self.generation = GenerationConfig.from_pretrained(self.folder)
+                generation = GenerationConfig.from_pretrained(self.folder)
             else:
-                self.generation = GenerationConfig.from_model_config(whole)
-        ends = self.generation.eos_token_id
+                generation = GenerationConfig.from_model_config(whole)
+        self.repetition_penalty: float = generation.repetition_penalty or 1.0
+        if ignored := [key for key, off in _UNAPPLIED.items() if getattr(generation, key, None) not in (None, off)]:
+            warn(f"{name} sets {', '.join(ignored)} for generation. drafthead decodes as if it did not.")
+        ends = generation.eos_token_id
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
 
     @cached_property
@@ -111,7 +130,7 @@ class TargetSource:
         settings = read_json(self.folder / "config.json", "configuration")
         return {
             "the target's weights": self.identity.weights,
-            "the target's configuration": digest(settings, sorted(self.end_tokens)),
+            "the target's configuration": digest(settings, sorted(self.end_tokens), self.repetition_penalty),
             "the target's tokenizer": self.tokenizer_hash,
             "the target's chat template": digest(self.tokenizer.chat_template),
         }

@@ -40,16 +40,16 @@ class Ledger:
             check_format(content.get("format"), LEDGER_FORMAT, self._path)
             self._stages = content["stages"]
 
-    def record(self, wanted: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any]) -> None:
+    def record(self, wanted: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any], may_redo: bool) -> None:
         """Write down what each stage depends on, unless it already has results that were made otherwise."""
         stages = json.loads(json.dumps(wanted))
         for stage, depends in stages.items():
             if self._folders_with_results(stage):
-                self._check(stage, depends)
+                self._check(stage, depends, may_redo)
         self._stages |= stages
         write_json(self._path, {"format": LEDGER_FORMAT, "target": target, "stages": self._stages})
 
-    def _check(self, stage: str, depends: Mapping[str, Any]) -> None:
+    def _check(self, stage: str, depends: Mapping[str, Any], may_redo: bool) -> None:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
         before = self._stages[stage]
@@ -64,10 +64,10 @@ class Ledger:
         differences = "; ".join(
             f"{key} was {json.dumps(before[key])}, now {json.dumps(depends[key])}" for key in changed
         )
-        raise InputError(
-            f"{folder} was made with other settings: {differences}. "
-            f"Set output to a new folder{reuse}, or delete {stale} to make it again."
-        )
+        fix = f"Set output to a new folder{reuse}, or delete {stale} to make it again."
+        if not may_redo:
+            fix = "Pass the settings that it was made with, or measure the head with `drafthead eval`."
+        raise InputError(f"{folder} was made with other settings: {differences}. {fix}")
 
     def _folders_with_results(self, stage: str) -> list[Path]:
         folders = [self._output / name for name in _FOLDERS[stage]]

@@ -1,10 +1,10 @@
 """The recipe: all settings of a run, validated key by key."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -17,9 +17,10 @@ from drafthead.model.device import DtypeName
 from drafthead.model.loading import BackendName
 from drafthead.pipeline.recipe_file import Entry, RecipeFile
 from drafthead.runtime.errors import InputError, nearest, require
+from drafthead.runtime.files import user_path
+from drafthead.runtime.hashing import digest
 from drafthead.training.settings import TrainSettings
 
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE_FORMAT = 1
 
 Stage = Literal["fetch", "prompts", "replies", "train", "eval"]
@@ -62,7 +63,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             raise InputError(f"Unknown key {key}{entry.where}. {_suggestion(key, list(known))}")
         values[key] = _convert(key, entry, known[key])
     recipe: Recipe = _build(Recipe, "", values, head_settings)
-    return replace(recipe, output=recipe.output or _default_output(file.path.stem, recipe.target))
+    return replace(recipe, output=recipe.output or _default_output(file.path.stem, recipe))
 
 
 def _sections(kind: type, head_settings: type) -> dict[str, Any]:
@@ -122,14 +123,17 @@ def _convert(key: str, entry: Entry, hint: Any) -> Any:
 def _listed(value: Any) -> Any:
     if not isinstance(value, str):
         return [] if value is None else value
-    return [value] if Path(value).exists() else [item.strip() for item in value.split(",")]
+    return [value] if os.path.exists(value) else [item.strip() for item in value.split(",")]  # noqa: PTH110 (never raises)
 
 
 def _refuse(key: str, entry: Entry, reason: str = "it should be a mapping") -> Any:
     raise InputError(f"Bad value {entry.value(as_text=True)!r} for {key}{entry.where}: {reason}.")
 
 
-def _default_output(recipe: str, target: str) -> str:
-    """Another target gets another folder."""
-    model = re.sub(r"[^\w.-]+", "-", Path(target).resolve().name)
-    return f"runs/{recipe}" if target == DEFAULT_TARGET else f"runs/{recipe}-{model}"
+def _default_output(name: str, recipe: Recipe) -> str:
+    """Another target than that of the family's bundled recipe gets another folder."""
+    if recipe.target == RecipeFile.bundled(recipe.head.type).entries(())["target"].value(as_text=True):
+        return f"runs/{name}"
+    folder = user_path(recipe.target).resolve()
+    model = f"{folder.name}-{digest(str(folder))[:6]}" if folder.is_dir() else recipe.target
+    return f"runs/{name}-" + re.sub(r"[^\w.-]+", "-", model)

@@ -11,10 +11,11 @@ from typing import Any
 import yaml
 
 from drafthead.runtime.errors import InputError, first_line, nearest, require
-from drafthead.runtime.files import is_valid_text, open_text
+from drafthead.runtime.files import is_valid_text, open_text, user_path
 from drafthead.runtime.progress import warn
 
 MAX_RECIPE_CHARACTERS = 200_000
+_BUNDLED = Path(str(files("drafthead.recipes")))
 _SECTIONS = ("head", "data", "train", "eval")
 _FREE_FORM = "data.template_args"  # its keys are the chat template's, not ours
 _NULL_TAG = "tag:yaml.org,2002:null"
@@ -53,6 +54,10 @@ class RecipeFile:
             f"{self.path} is longer than {MAX_RECIPE_CHARACTERS:,} characters. Is it a recipe?",
         )
         require(is_valid_text(self._text), f"The recipe {self.path} is not UTF-8 text. Save it as UTF-8.")
+
+    @classmethod
+    def bundled(cls, name: str) -> "RecipeFile":
+        return cls(str(_BUNDLED / f"{name}.yaml"))
 
     def entries(self, overrides: Sequence[str]) -> dict[str, Entry]:
         root = _compose(self._text, f"The recipe {self.path}")
@@ -105,8 +110,8 @@ def _compose(text: str, what: str) -> Any:
 
 
 def _find(name: str) -> Path:
-    path, folder = Path(name).expanduser(), Path(str(files("drafthead.recipes")))
-    bundled = {recipe.stem: recipe for recipe in sorted(folder.glob("*.yaml"))}
+    path = user_path(name)
+    bundled = {recipe.stem: recipe for recipe in sorted(_BUNDLED.glob("*.yaml"))}
     if path.is_file():
         return path
     if name.removesuffix(".yaml") in bundled:

@@ -4,7 +4,6 @@ import os
 import shutil
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from drafthead.data.filling import fill_store
@@ -14,19 +13,19 @@ from drafthead.data.store import ReplyStore, borrow_store
 from drafthead.eval.evaluation import describe, evaluate
 from drafthead.eval.report import Report, read_report
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
-from drafthead.formats.head import CONFIG, StoredHead, save_head
+from drafthead.formats.head import CONFIG, WEIGHTS, StoredHead, save_head
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
-from drafthead.model.loading import load_target
+from drafthead.model.loading import load_target, pick_backend
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.pipeline.card import model_card
 from drafthead.pipeline.ledger import Ledger, claim
 from drafthead.pipeline.recipe import Recipe
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import atomic, make_folder, write_text
+from drafthead.runtime.files import atomic, is_whole_tensor_file, make_folder, user_path, write_text
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
@@ -38,22 +37,23 @@ _SHORTEST_EXCHANGE = 32  # tokens that a self-written prompt and its reply need,
 class Run:
     def __init__(self, recipe: Recipe) -> None:
         """Refuses here all that can be refused before any long work."""
-        require(
-            os.environ.get("WORLD_SIZE", "1") == "1",
-            "A run uses one process. Start it with `accelerate launch --num_processes 1`.",
-        )
-        self.recipe, self.output = recipe, Path(recipe.output or "").expanduser()
+        self.recipe, self.output = recipe, user_path(recipe.output or "")
         self.head_folder, self.eval_folder = self.output / "head", self.output / "eval"
         self._workloads = read_workloads(recipe.eval)
         on_cpu = recipe.device == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
         self._device = pick_device("cpu" if on_cpu else recipe.device)
         self.source = source = TargetSource(recipe.target)
         self._dtype = dtype_name(pick_dtype(recipe.dtype, self._device, source.stored_dtype))
+        self._backend = pick_backend(source, recipe.backend).backend
         self._chat = source.chat(recipe.data.template_args)
         self._max_length = min(recipe.data.max_length, source.context)
         check_prompts(self._workloads, self._chat, source.context)
 
         self._init = StoredHead(recipe.head.init) if recipe.head.init else None
+        require(
+            not self._init or self._init.folder.resolve() != self.head_folder.resolve(),
+            f"head.init is {self.head_folder}, where this run would put its own head. Choose another output.",
+        )
         self._head_settings = self._init.settings_within(recipe.head) if self._init else recipe.head
         self._initial_head = self._init.load(source, self._head_settings) if self._init else None
         last_layer = source.config.num_hidden_layers
@@ -61,8 +61,15 @@ class Run:
 
         self._files = None
         if recipe.data.borrows_replies:
-            self._store = borrow_store(Path(recipe.data.replies).expanduser(), source)
-            self._chat = source.chat(self._store.manifest()["template_args"])
+            self._store = borrow_store(user_path(recipe.data.replies), source)
+            written_with = self._store.manifest()["template_args"]
+            require(
+                recipe.data.template_args in ({}, written_with),
+                f"The replies in {self._store.folder} were written with the template arguments {written_with}. "
+                "Remove data.template_args, or use data.replies=generate.",
+            )
+            self._chat = source.chat(written_with)
+            say(f"Using all replies in {self._store.folder}, as they are: the other data keys have no effect.")
         else:
             self._store = ReplyStore(self.output / "replies")
             if recipe.data.sources:
@@ -81,15 +88,19 @@ class Run:
             self._check_inputs_of_stages()
             say(f"Target {self.source.name}, {self._dtype} on {self._device}. Results go to {self.output}.")
             # Naming the weights fetches them, so every stage begins with `fetch`.
-            Ledger(self.output).record(self._dependencies(), asdict(self.source.identity))
+            Ledger(self.output).record(self._dependencies(), asdict(self.source.identity), set(stages) != {"eval"})
             if "prompts" in stages and not self._store.is_finished:
                 with memory_advice("writing prompts", "Lower data.batch_size."):
                     self._prompts.prepare()
             if "replies" in stages and not self.recipe.data.borrows_replies:
-                with memory_advice("writing replies", "Lower data.batch_size, or else data.max_length."):
+                with memory_advice("writing replies", "Lower data.batch_size."):
                     self._write_replies()
             if "train" in stages:
-                with memory_advice("training", "Lower train.batch_tokens, and data.max_length with it."):
+                advice = (
+                    f"Lower train.batch_tokens and delete {self.output / 'train'}; the replies are kept. A batch "
+                    "holds at least one sample, so if that is not enough, lower data.max_length in a new output."
+                )
+                with memory_advice("training", advice):
                     self._train()
             if "eval" in stages:
                 with memory_advice("evaluating", "Lower eval.batch_size or eval.nodes."):
@@ -98,7 +109,7 @@ class Run:
 
     @cached_property
     def _target(self) -> Target:
-        return load_target(self.source, self._dtype, str(self._device), self.recipe.backend)
+        return load_target(self.source, self._dtype, str(self._device), self._backend)
 
     @property
     def _prompts(self) -> PromptSource:
@@ -111,7 +122,7 @@ class Run:
 
     @property
     def has_head(self) -> bool:
-        return (self.head_folder / CONFIG).exists()
+        return (self.head_folder / CONFIG).exists() and is_whole_tensor_file(self.head_folder / WEIGHTS)
 
     def _check_inputs_of_stages(self) -> None:
         stages = self.recipe.stages
@@ -172,7 +183,7 @@ class Run:
         head = self._initial_head or family(settings.type)(settings, shape)
         trained = Trainer(head, self._target, self._store, recipe.train, recipe.seed, self.output / "train").train()
         card = model_card(head, self.source.identity, trained, self._store.manifest()["replies"] == "keep")
-        shutil.rmtree(self.head_folder, ignore_errors=True)  # what is left of a head that lost its config.json
+        shutil.rmtree(self.head_folder, ignore_errors=True)  # what is left of a damaged head
         with atomic(self.head_folder) as scratch:
             save_head(head, scratch, self.source, self._chat.template_args, asdict(trained))
             write_text(scratch / "README.md", card)
@@ -188,7 +199,9 @@ class Run:
             workloads = held_out_workloads(held_out or self._self_prompts.held_out(), settings)
         plan = DecoderPlan(self.source, [str(self.head_folder)], settings.nodes, settings.depth, settings.chain)
         earlier = read_report(self.eval_folder)
-        if earlier and earlier.get("settings") == describe(plan, workloads, settings, seed):
+        where = {"backend": self._backend, "device": self._device.type}
+        same_place = earlier and where.items() <= earlier.get("environment", {}).items()
+        if earlier and same_place and earlier.get("settings") == describe(plan, workloads, settings, seed):
             say(f"Evaluation is done: the report is in {self.eval_folder}.")
             return earlier
         make_folder(self.eval_folder, "output")

@@ -77,6 +77,20 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[st
         scratch.chmod(mode)
 
 
+def is_whole_tensor_file(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt"):
+            return True
+    except (OSError, SafetensorError):
+        return False
+
+
+def user_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
 def open_text(path: Path, what: str) -> IO[str]:
     """Open a user's file as editors save it: UTF-8 with or without a BOM, UTF-16, any line ending.
 

@@ -4,17 +4,21 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event, for the caller to save and stop. A second ends it."""
-    requested = threading.Event()
+    """Ctrl-C or SIGTERM only sets the event, for the caller to save and stop. A second Ctrl-C ends it at once.
 
-    def handle(*_: object) -> None:
-        if requested.is_set():
-            raise KeyboardInterrupt
+    SIGTERM never counts as the second: `accelerate launch` follows every Ctrl-C with one.
+    """
+    requested, presses = threading.Event(), count()
+
+    def handle(number: int, _frame: object) -> None:
         requested.set()
+        if number == signal.SIGINT and next(presses):
+            raise KeyboardInterrupt
 
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()

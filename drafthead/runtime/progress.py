@@ -72,7 +72,7 @@ class Progress:
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         if self._bar:
-            self._bar.update(self._task, completed=self.done, description=self._status())
+            self._bar.update(self._task, total=self.total, completed=self.done, description=self._status())
         elif time.monotonic() - self._printed >= PLAIN_LINE_SECONDS:
             self._printed = time.monotonic()
             say(f"{self.title}: {self._status()}")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.head import StoredHead
 from drafthead.heads.stepwise import StepwiseHead
 from drafthead.inference.drafters.base import Drafter, NoDrafter
@@ -32,12 +33,13 @@ class DrafterChoice:
                 f"Unknown drafter {self.name!r}. {f'Did you mean {guess}? ' if guess else ''}"
                 f"Use {', '.join(_BUILT_IN)}, or the folder or Hub id of a head.",
             )
-            stored = StoredHead(self.name)
+            self._stored = stored = StoredHead(self.name)
             self._head, self.template_args = stored.load(source), stored.template_args
             self.description = {"type": stored.settings.type, "weights": stored.fingerprint()}
 
     def build(self, target: Target) -> Drafter:
         if self._head is None:
             return _BUILT_IN[self.name]()
+        warn_of_other_weights(self.name, self._stored.target, target.source)
         assert isinstance(self._head, StepwiseHead)
         return StepwiseDrafter(self._head, target)

@@ -87,4 +87,4 @@ class TreeGrower:
         scores = perturb(logits, samplings, positions, self.vocabulary)
         sharpness = self.sharpness[min(depth, len(self.sharpness)) - 1]
         # A broken head may cost speed, but a NaN score would break the tree itself.
-        return scores.mul_(sharpness).log_softmax(-1).nan_to_num_(_LEAST_LOG_CHANCE, neginf=_LEAST_LOG_CHANCE)
+        return (scores * sharpness).log_softmax(-1).nan_to_num_(_LEAST_LOG_CHANCE, neginf=_LEAST_LOG_CHANCE)
