@@ -23,7 +23,7 @@ from drafthead.heads.taps import default_taps
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.replay import Recording, Replay, record
-from drafthead.inference.request import Request
+from drafthead.inference.request import Generation, Request
 from drafthead.inference.sampling import Sampling
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
@@ -37,7 +37,7 @@ BATCH_SIZE = 40
 
 
 def recordings_of(target: Target, requests: list[Request], layers: list[int], cache: Path | None) -> list[Recording]:
-    key = digest(target.source.behaviour(), layers, [repr(request) for request in requests])
+    key = digest(target.source.behaviour(), layers, [(r.prompt, r.max_new_tokens, repr(r.sampling)) for r in requests])
     path = cache / f"{key}.safetensors" if cache else None
     if path and path.exists():
         kept = load_file(path)
@@ -53,16 +53,27 @@ def recordings_of(target: Target, requests: list[Request], layers: list[int], ca
     return recordings
 
 
+def decode(
+    name: str, plan: DecoderPlan, target: Target, requests: list[Request], recordings: list[Recording]
+) -> list[Generation]:
+    if "lookahead" in name.split("+"):  # it reads the target's choices off the path, so it cannot be replayed
+        return plan.engine(target, BATCH_SIZE, measuring=True).run(each.request for each in recordings)
+    drafter, policy = plan.drafter.build(target, measuring=True), FixedPolicy(plan.budget)
+    if plan.drafter.remembers_replies:  # one by one and in the file's order, as `drafthead eval` goes
+        return Replay(target, drafter, policy).replay(sorted(recordings, key=lambda each: requests.index(each.request)))
+    return Replay(target, drafter, policy, BATCH_SIZE).replay(recordings)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default=load_recipe("eagle3").target)
-    parser.add_argument("--drafter", nargs="+", required=True, help="one row each")
+    parser.add_argument("--drafter", nargs="+", required=True, help="one row each; a+b merges")
     parser.add_argument("--data", nargs="+", type=Path, required=True)
     parser.add_argument("--nodes", type=int)
     parser.add_argument("--depth", type=int)
     parser.add_argument("--chain", type=int)
     parser.add_argument("--temperature", type=float, default=0.0)
-    parser.add_argument("--limit", type=int)
+    parser.add_argument("--every", type=int, default=1, help="take every N-th prompt")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--cache", type=Path, help="a folder that keeps the recordings for the next call")
     options = parser.parse_args()
@@ -71,24 +82,22 @@ def main() -> None:
     target = load_target(TargetSource(options.target), "float32")
     chat = target.source.chat()
     plans = {
-        name: DecoderPlan(target.source, [name], options.nodes, options.depth, options.chain)
+        name: DecoderPlan(target.source, name.split("+"), options.nodes, options.depth, options.chain)
         for name in options.drafter
     }
-    drafters = {name: plan.drafter.build(target) for name, plan in plans.items()}
-    read = {layer for drafter in drafters.values() for layer in drafter.layers}
+    read = {layer for plan in plans.values() for layer in plan.drafter.build(target).layers}
     layers = sorted({*read, *default_taps(target.last_layer), target.last_layer})  # so that most heads share a cache
 
-    lengths: dict[str, list[float]] = {name: [] for name in drafters}
+    lengths: dict[str, list[float]] = {name: [] for name in plans}
     for path in options.data:
         say(f"Measuring on {path.stem} ...")
         requests = []
-        for row in read_conversations(path, options.limit):
+        for row in read_conversations(path)[:: options.every]:
             sampling = Sampling(options.temperature, seed=derive_seed(0, "eval", row.turns[0].messages, 0))
             requests.append(Request(Dialogue(row, chat).prompt(), options.max_new_tokens, sampling))
-        requests.sort(key=lambda request: len(request.prompt))  # like lengths share a batch
-        recordings = recordings_of(target, requests, layers, options.cache)
-        for name, drafter in drafters.items():
-            replies = Replay(target, drafter, FixedPolicy(plans[name].budget), BATCH_SIZE).replay(recordings)
+        recordings = recordings_of(target, sorted(requests, key=lambda r: len(r.prompt)), layers, options.cache)
+        for name, plan in plans.items():
+            replies = decode(name, plan, target, requests, recordings)
             rounds = [accepted for reply in replies for accepted in reply.accepted]
             lengths[name].append(1 + statistics.mean(rounds))
 

@@ -63,7 +63,7 @@ def transformers_arm(target: Target) -> Arm:
 
 def engine_arm(target: Target, drafters: list[str], nodes: int) -> Arm:
     plan = DecoderPlan(target.source, drafters, nodes)
-    engine = plan.engine(target)
+    engine = plan.engine(target, measuring=True)
 
     def decode(request: Request) -> tuple[int, float]:
         before = engine.decode_seconds
@@ -90,7 +90,7 @@ def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Prog
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default=load_recipe("eagle3").target)
-    parser.add_argument("--drafter", nargs="+", required=True, help="one arm each")
+    parser.add_argument("--drafter", nargs="+", required=True, help="one arm each; a+b merges")
     parser.add_argument("--data", nargs="+", type=Path, required=True)
     parser.add_argument("--nodes", nargs="+", type=int, default=[16], help="one arm each, per drafter")
     parser.add_argument("--dtype", default="auto")
@@ -104,7 +104,7 @@ def main() -> None:
     target = load_target(TargetSource(options.target), options.dtype, options.device)
     arms = {"transformers": transformers_arm(target), "plain": engine_arm(target, [], 0)}
     for drafter in options.drafter:
-        arms |= {f"{drafter}, {nodes} nodes": engine_arm(target, [drafter], nodes) for nodes in options.nodes}
+        arms |= {f"{drafter}, {nodes} nodes": engine_arm(target, drafter.split("+"), nodes) for nodes in options.nodes}
     arms["control"] = engine_arm(target, [], 0)
 
     chat, needed, workloads = target.source.chat(), options.runs * options.prompts, []

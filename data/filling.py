@@ -56,8 +56,8 @@ def fill_store(
                 break
     if writer.cut_short:
         warn(
-            f"{len(writer.cut_short):,} conversations lost their later turns, the first at {writer.cut_short[0]}. A turn "
-            "is lost if it does not fit data.max_length, has no reply to keep, or is refused by the chat template."
+            f"{len(writer.cut_short):,} conversations lost their later turns, the first at {writer.cut_short[0]}. "
+            "A turn is lost if it does not fit data.max_length, has no reply to keep, or the chat template refuses it."
         )
     if progress.done < settings.token_budget:
         say(f"The prompts ran out at {progress.done:,} of {settings.token_budget:,} reply tokens.")

@@ -28,6 +28,7 @@ def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, se
         "target": asdict(plan.source.identity),
         "drafter": plan.drafter.description,
         **options,
+        "stop": list(settings.stop),
         **asdict(plan.budget),
         "seed": seed,
         "template_args": plan.chat.template_args,
@@ -52,9 +53,12 @@ def evaluate(
     tallies: dict[str, list[Tally]] = {name: [] for name in workloads}
     with Progress("Evaluating", sum(map(len, workloads.values())), "prompts") as progress:
         for name, rows in workloads.items():
-            for start in range(0, len(rows), size):
-                key, batch = f"{name}/{start}", rows[start : start + size]
-                if key in journal.tallies:
+            batches = {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
+            # A drafter that learns from earlier replies can only start an unfinished workload again.
+            resumable = not plan.drafter.remembers_replies or batches.keys() <= journal.tallies.keys()
+            bench.start_workload()
+            for key, batch in batches.items():
+                if resumable and key in journal.tallies:
                     progress.skip(len(batch))
                 else:
                     journal.add(key, bench.measure(batch))
@@ -68,8 +72,8 @@ def evaluate(
         "format": REPORT_FORMAT,
         "prompts_from": prompts_from,
         **setup,
-        "overall": overall.figures(depth, settings.timing),
-        "workloads": {name: tally.figures(depth, settings.timing) for name, tally in pooled.items()},
+        "overall": overall.figures(depth, settings.replies_should_match),
+        "workloads": {name: tally.figures(depth, settings.replies_should_match) for name, tally in pooled.items()},
     }
     write_report(report, folder)
     journal.discard()

@@ -20,8 +20,12 @@ class Bench:
     def __init__(self, plan: DecoderPlan, target: Target, settings: EvalSettings, seed: int) -> None:
         self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
         self._plain = Engine(target, batch_size=settings.batch_size) if settings.timing else None
-        self._engine = plan.engine(target, settings.batch_size)
         self._warm = False
+        self.start_workload()
+
+    def start_workload(self) -> None:
+        """With a fresh drafter, so that no workload's figures depend on another's."""
+        self._engine = self._plan.engine(self._target, self._settings.batch_size, measuring=True)
 
     def measure(self, conversations: Sequence[Conversation]) -> Tally:
         """A later turn follows the drafter's run's own replies, and both engines get the same prompts."""
@@ -55,15 +59,15 @@ class Bench:
             return None
         # From the first turn alone, so that `turns` does not change a reply.
         seed = derive_seed(self._seed, "eval", conversation.turns[0].messages, dialogue.turn)
-        return Request(prompt, self._settings.max_new_tokens, self._settings.sampling(seed))
+        return Request(prompt, self._settings.max_new_tokens, self._settings.sampling(seed), stop=self._settings.stop)
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
-        """Kernels are built on first use. The prompts are reversed, so that no drafter learns the answers."""
+        """Kernels are built on first use. The drafter that sees these replies is then thrown away."""
         if not self._warm:
             self._warm = True
-            short = [replace(r, prompt=r.prompt[::-1], max_new_tokens=_WARM_UP_TOKENS) for r in requests]
             for engine in filter(None, (self._engine, self._plain)):
-                engine.run(short)
+                engine.run(replace(request, max_new_tokens=_WARM_UP_TOKENS) for request in requests)
+            self.start_workload()
 
 
 def _timed(engine: Engine, requests: Sequence[Request]) -> tuple[list[Generation], float]:

@@ -95,6 +95,7 @@ def _notes(report: Report) -> list[str]:
     settings, where, overall = report["settings"], report["environment"], report["overall"]
     shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
     choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+    choice += " with the rejection rule" if settings["sampled"] else ""
     notes = [
         f"Drafter {settings['drafter']['type']}, {shape}, {choice}, up to {settings['max_new_tokens']} new tokens, "
         f"batch {settings['batch_size']}; {where['backend']} backend, {where['dtype']}, on {where['hardware']}.",

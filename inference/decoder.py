@@ -11,6 +11,7 @@ from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
 from drafthead.inference.request import Request
+from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import Sampling
 from drafthead.inference.streaming import TextStream
 from drafthead.model.chat import Chat, Message
@@ -19,6 +20,7 @@ from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import is_valid_text
+from drafthead.runtime.progress import warn
 
 DEFAULT_MAX_NEW_TOKENS = 256
 
@@ -45,6 +47,9 @@ class ReplyOptions(TypedDict, total=False):
     temperature: float
     top_p: float
     top_k: int
+    min_p: float
+    repetition_penalty: float | None
+    stop: str | Sequence[str]
     seed: int | None
 
 
@@ -59,21 +64,37 @@ class DecoderPlan:
         depth: int | None = None,
         chain: int | None = None,
         template_args: Mapping[str, Any] | None = None,
+        rule: str = "keyed",
+        draft_device: str | None = None,
     ) -> None:
-        self.source, self.budget = source, fixed_budget(nodes, depth, chain)
-        self.drafter = DrafterChoice(drafters, source)
+        self.source, self.budget = source, fixed_budget(nodes, depth, chain, rule)
+        self.drafter = DrafterChoice(drafters, source, draft_device)
         self.chat = source.chat(self.drafter.template_args if template_args is None else template_args)
+        if source.chains_only and not self.budget.chain:
+            self.budget = self.budget.as_chain()
+            if set(drafters) - {"none"}:
+                warn(
+                    f"{source.name} has recurrent layers, which cannot verify a tree, so it decodes with chains of "
+                    f"{self.budget.depth}. Set chain to choose their length."
+                )
 
     def request(
-        self, prompt: Prompt, max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS, seed: int | None = None, **sampling: Any
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        **options: Any,
     ) -> Request:
-        seed = secrets.randbits(32) if seed is None else seed
-        request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, Sampling(seed=seed, **sampling))
+        sampling = Sampling(seed=secrets.randbits(32) if seed is None else seed, **options)
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, sampling, stop=stops)
         request.check(self.source.context)
         return request
 
-    def engine(self, target: Target, batch_size: int = 1) -> Engine:
-        return Engine(target, self.drafter.build(target), FixedPolicy(self.budget), batch_size)
+    def engine(self, target: Target, batch_size: int = 1, measuring: bool = False) -> Engine:
+        rule = rejection if self.budget.sampled else keyed
+        return Engine(target, self.drafter.build(target, measuring), FixedPolicy(self.budget), batch_size, rule)
 
 
 def _prompt_tokens(prompt: Prompt, chat: Chat) -> list[int]:
@@ -126,7 +147,7 @@ class Stream(Iterator[str]):
 
 
 def _decode(engine: Engine, chat: Chat, request: Request, outcome: list[Reply]) -> Generator[str, None, None]:
-    generation, stream, started = engine.add(request), TextStream(chat), engine.decode_seconds
+    generation, stream, started = engine.add(request), TextStream(chat, request.stop), engine.decode_seconds
     read, text = 0, ""
     with closing(engine.steps([generation])) as steps:
         while not generation.finish_reason or read < len(generation.tokens):
@@ -147,13 +168,15 @@ def load(
     nodes: int | None = None,
     depth: int | None = None,
     chain: int | None = None,
+    rule: str = "keyed",
     dtype: str = "auto",
     device: str = "auto",
+    draft_device: str | None = None,
     backend: str = "auto",
     template_args: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """Load a target and a drafter, each from a folder or a Hub id. The options are those of `generate`."""
+    """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`."""
     source = TargetSource(os.fspath(target))
     names = [os.fspath(name) for name in ([drafter] if isinstance(drafter, str | os.PathLike) else drafter)]
-    plan = DecoderPlan(source, names, nodes, depth, chain, template_args)
+    plan = DecoderPlan(source, names, nodes, depth, chain, template_args, rule, draft_device)
     return Decoder(plan, load_target(source, dtype, device, backend))

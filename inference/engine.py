@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
-from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
+from drafthead.inference.policy import Budget, FixedPolicy, Policy, fixed_budget
 from drafthead.inference.request import Generation, Request
-from drafthead.inference.sampling import penalise, perturb
+from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
+from drafthead.inference.sampling import penalise
+from drafthead.inference.streaming import TextStream
 from drafthead.inference.verify import Walk, verify
 from drafthead.model.device import synchronize
 from drafthead.model.target import Target
-from drafthead.model.tree import Block
+from drafthead.model.tree import Block, Draft, DraftTree
 from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
@@ -26,10 +28,15 @@ class Engine:
     """Decodes up to `batch_size` requests at once. No choice in it depends on timing."""
 
     def __init__(
-        self, target: Target, drafter: Drafter | None = None, policy: Policy | None = None, batch_size: int = 1
+        self,
+        target: Target,
+        drafter: Drafter | None = None,
+        policy: Policy | None = None,
+        batch_size: int = 1,
+        rule: Rule = keyed,
     ) -> None:
         require(batch_size >= 1, f"The batch size must be 1 or more, not {batch_size}.")
-        self.target, self.batch_size = target, batch_size
+        self.target, self.batch_size, self.rule = target, batch_size, rule
         self.drafter = drafter or NoDrafter()
         self.policy = policy or FixedPolicy(fixed_budget())
         self.cache = target.new_cache()
@@ -37,7 +44,6 @@ class Engine:
         self.running: list[Generation] = []
         self.decode_seconds = 0.0  # in rounds; prefill is left out
         self._layers = {*self.drafter.layers, target.last_layer}
-        self._vocabulary = torch.arange(target.vocab_size, device=target.device)
         self._slots = count()
 
     def add(self, request: Request) -> Generation:
@@ -50,6 +56,8 @@ class Engine:
         limit = min(request.max_new_tokens, source.context - len(request.prompt))
         end_tokens = source.end_tokens if request.end_tokens is None else request.end_tokens
         generation = Generation(request, limit, end_tokens, slot=next(self._slots))
+        if request.stop:
+            generation.text = TextStream(source.chat(), request.stop)
         self.waiting.append(generation)
         return generation
 
@@ -118,7 +126,7 @@ class Engine:
                 following = [group[0].request.prompt[end]]
             else:
                 last = features[target.last_layer][list(range(len(group))), [len(chunk) - 1 for chunk in chunks]]
-                following = self._choose(target.logits(last), group, [[] for _ in group])
+                following = self._choose(target.logits(last), group, [[] for _ in group], [None] * len(group))
                 for generation, token in zip(group, following, strict=True):
                     generation.take([token])
             runs = [[*chunk, token] for chunk, token in zip(chunks, following, strict=True)]
@@ -127,13 +135,7 @@ class Engine:
     def _round(self, batch: Sequence[Generation]) -> None:
         started = time.perf_counter()
         target, slots = self.target, [generation.slot for generation in batch]
-        stems = [
-            # A round also yields a token of the target's own, so drafts stop one short of the limit.
-            Stem(
-                g.slot, g.tokens[-1], g.position - 1, g.request.sampling, b.no_deeper_than(g.limit - len(g.tokens) - 1)
-            )
-            for g, b in zip(batch, self.policy.budgets(slots), strict=True)
-        ]
+        stems = list(map(self._stem, batch, self.policy.budgets(slots)))
         tree = self.drafter.propose(stems)
         features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
         logits = target.logits(features[target.last_layer])
@@ -141,7 +143,8 @@ class Engine:
         def choose(walks: Sequence[Walk]) -> list[int]:
             nodes = [walk.row * logits.shape[1] + walk.path[-1] for walk in walks]
             reached = logits.flatten(0, 1).index_select(0, torch.tensor(nodes, device=logits.device))
-            return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks])
+            drafts = [tree.sampled_child(walk.row, walk.path[-1]) for walk in walks]
+            return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks], drafts)
 
         paths, runs = [], []
         for generation, stem, walk in zip(batch, stems, verify(tree, choose), strict=True):
@@ -151,11 +154,23 @@ class Engine:
             paths.append(walk.path[:taken])
             runs.append([stem.root, *walk.tokens[:taken]])
         self.cache.commit(slots, paths)
-        self.drafter.observe(Commit(slots, runs, {i: _along(features[i], paths) for i in self.drafter.layers}))
+        read = {layer: _along(features[layer], paths) for layer in self.drafter.layers}
+        self.drafter.observe(Commit(slots, runs, read, _after_guesses(tree, logits)))
         synchronize(target.device)
         self.decode_seconds += time.perf_counter() - started
 
-    def _choose(self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]]) -> list[int]:
+    def _stem(self, generation: Generation, budget: Budget) -> Stem:
+        source, position = self.target.source, generation.position - 1
+        if source.chains_only:
+            budget = budget.as_chain()
+        # A round also yields a token of the target's own, so drafts stop one short of the limit.
+        budget = budget.no_deeper_than(generation.limit - len(generation.tokens) - 1)
+        guess_depth = 0 if source.chains_only else source.context - 1 - position
+        return Stem(generation.slot, generation.tokens[-1], position, generation.request.sampling, budget, guess_depth)
+
+    def _choose(
+        self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]], drafts: Sequence[Draft | None]
+    ) -> list[int]:
         """The target's token from each row of [R, V] logits, which follow this round's `accepted` tokens."""
         samplings = [generation.request.sampling for generation in batch]
         positions = [generation.position + len(path) for generation, path in zip(batch, accepted, strict=True)]
@@ -163,9 +178,8 @@ class Engine:
         for row, (generation, path) in enumerate(zip(batch, accepted, strict=True)):
             if (penalty := samplings[row].repetition_penalty or self.target.source.repetition_penalty) != 1:
                 penalise(logits[row], [*generation.request.prompt, *generation.tokens, *path], penalty)
-        best = perturb(logits[:, None], samplings, positions, self._vocabulary)[:, 0].max(-1)  # faster than argmax
-        tokens: list[int] = best.indices.where(best.values.isfinite(), -1).tolist()
-        if -1 in tokens:
+        tokens = self.rule(Decision(logits, samplings, positions, drafts))
+        if NOT_FINITE in tokens:
             raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
         return tokens
 
@@ -182,3 +196,9 @@ def _along(states: Tensor, paths: Sequence[Sequence[int]]) -> Tensor:
     width = max(map(len, paths))
     nodes = torch.tensor([[*path, *[0] * (width - len(path))] for path in paths], device=states.device)
     return states.take_along_dim(nodes[..., None], 1)
+
+
+def _after_guesses(tree: DraftTree, logits: Tensor) -> list[list[int]]:
+    if tree.guesses is None:
+        return []
+    return [row[marked].max(-1).indices.tolist() for row, marked in zip(logits, tree.guesses, strict=True)]

@@ -1,7 +1,8 @@
 """Record the target's replies once, then count any drafter's rounds on them with no target pass.
 
 This is exact because the output never depends on the drafter, and because only the accepted path's features
-ever reach a drafter: they are the recorded ones.
+ever reach a drafter: they are the recorded ones. It cannot serve Lookahead, which reads the target's choices
+off the path, nor the rejection rule, whose output does depend on the drafter.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -18,7 +19,7 @@ from drafthead.inference.request import Generation, Request
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
-from drafthead.model.tree import Block
+from drafthead.model.tree import Block, Draft
 
 
 class FeatureRecorder(NoDrafter):
@@ -95,7 +96,9 @@ class Replay(Engine):
             pass
         return generations
 
-    def _choose(self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]]) -> list[int]:
+    def _choose(
+        self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]], drafts: Sequence[Draft | None]
+    ) -> list[int]:
         replies = [self._recorded.recordings[generation.slot].tokens for generation in batch]
         return [
             reply[min(len(generation.tokens) + len(path), len(reply) - 1)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.streaming import TextStream
 from drafthead.runtime.errors import require
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -15,9 +16,11 @@ class Request:
     max_new_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] | None = None  # None: the target's own
+    stop: tuple[str, ...] = ()
 
     def check(self, context: int) -> None:
         require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
+        require(all(self.stop), "A stop string is empty. Give some text to stop at.")
         require(self.prompt, "The prompt is empty. Give some text to reply to.")
         require(
             len(self.prompt) < context,
@@ -32,6 +35,7 @@ class Generation:
     limit: int  # new tokens allowed, by the request and by the context
     end_tokens: frozenset[int]
     slot: int = -1
+    text: TextStream | None = None  # only to watch for stop strings
     tokens: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
     refusals: int = 0
@@ -43,10 +47,12 @@ class Generation:
         return len(self.request.prompt) + len(self.tokens)
 
     def take(self, tokens: list[int]) -> int:
-        """Append `tokens` up to the first end token or the limit, and return how many that was."""
+        """Append `tokens` up to the first end token, stop string or the limit, and return how many that was."""
         for count, token in enumerate(tokens, start=1):
             self.tokens.append(token)
-            if token in self.end_tokens:
+            if self.text:
+                self.text.add(token)
+            if token in self.end_tokens or (self.text and self.text.stopped):
                 self.finish_reason = "stop"
             elif len(self.tokens) == self.limit:
                 self.finish_reason = "length"

@@ -61,7 +61,7 @@ def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
 
 def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
     """The lowest logit in the nucleus. Nuclei are mostly small, so this sorts only as much as it must."""
-    probabilities = softmax(logits, sampling.temperature)
+    probabilities = _softmax(logits, sampling.temperature)
     size = _NUCLEUS_GUESS
     while True:
         top, tokens = logits.topk(min(size, logits.shape[-1]))
@@ -71,7 +71,12 @@ def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
         size *= 8
 
 
-def softmax(logits: Tensor, temperature: float) -> Tensor:
+def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    """What `perturb` draws from."""
+    return _softmax(truncate(logits.float(), sampling), sampling.temperature)
+
+
+def _softmax(logits: Tensor, temperature: float) -> Tensor:
     floor = torch.finfo(logits.dtype).tiny  # a temperature may be too small for float32
     return ((logits - logits.amax(-1, keepdim=True)) / max(temperature, floor)).softmax(-1)
 

@@ -21,7 +21,8 @@ Choose = Callable[[Sequence[Walk]], Sequence[int]]
 
 def verify(tree: DraftTree, choose: Choose) -> list[Walk]:
     children = [
-        {(node.parent, node.token): index for index, node in enumerate(nodes) if index} for nodes in tree.to_nodes()
+        {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.candidate}
+        for nodes in tree.to_nodes()
     ]
     walking = walks = [Walk(row) for row in range(len(children))]
     while walking:

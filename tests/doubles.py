@@ -10,6 +10,21 @@ from drafthead.inference.drafters.base import NoDrafter
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.model.tree import DraftTree
 
+# name: (family, settings)
+HEADS = {
+    "eagle3": ("eagle3", {}),
+    "eagle3.1": ("eagle3", {"fc_norm": True, "norm_output": True}),
+    "eagle": ("eagle", {}),
+    "mtp": ("mtp", {}),
+    "medusa": ("medusa", {}),
+    "dflash": ("dflash", {}),
+    "dflash with markov": ("dflash", {"markov_rank": 8}),
+}
+
+
+def overrides_for(name):
+    return [f"head.{key}={value}" for key, value in HEADS[name][1].items()]
+
 
 class Oracle(NoDrafter):
     """Knows the whole text, and drafts each token of it rightly with chance `accuracy`, among wrong ones."""
@@ -25,14 +40,15 @@ class Oracle(NoDrafter):
         for token in self.text[stem.position + 1 :][: stem.budget.depth]:
             chance = tree.chances[node]
             if not stem.budget.chain:  # a likelier wrong sibling, so that the right path is never the first rows
-                tree.chances[tree.child(node, self.chance.choice(self.wrong))] = chance * 0.9
-            node = tree.child(node, token if self.chance.random() < self.accuracy else self.chance.choice(self.wrong))
-            tree.chances[node] = chance * 0.8
+                tree.offer(node, self.chance.choice(self.wrong), chance * 0.9)
+            right = self.chance.random() < self.accuracy
+            node = tree.offer(node, token if right else self.chance.choice(self.wrong), chance * 0.8)
         return tree.best(stem.budget)
 
 
-def random_head(target, kind="eagle3", draft_vocab_size=200, **settings):
+def random_head(target, name="eagle3", draft_vocab_size=200, **settings):
     """With a scattered draft vocabulary, and weights large enough for every input to matter."""
+    kind, settings = HEADS[name][0], HEADS[name][1] | settings
     head_class = family(kind)
     shape = HeadShape.like_target(target.source.config, draft_vocab_size)
     head = head_class(head_class.Settings(type=kind, draft_vocab_size=draft_vocab_size, **settings), shape)

@@ -2,13 +2,21 @@ import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from test_tree import paths
 
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.growing import TreeGrower
+from drafthead.inference.drafters.lookahead import LookaheadDrafter
+from drafthead.inference.drafters.merged import merge
 from drafthead.inference.drafters.ngram import NgramDrafter
+from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling, perturb
+from drafthead.inference.verify import verify
+from drafthead.model.tree import Node
 
 
 def ngram_paths(text, budget):
@@ -33,7 +41,7 @@ TABLE = torch.randn(6, 6, generator=torch.Generator().manual_seed(4)) * 3  # log
 
 
 def grow(stems):
-    grower = TreeGrower(torch.arange(6), [1.0], width=lambda nodes: nodes)
+    grower = TreeGrower(torch.arange(6), [1.0], width=lambda nodes: nodes, worth_a_level=0.0)
     roots = torch.tensor([[stem.root] for stem in stems])
     return grower.grow(stems, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).to_nodes()
 
@@ -70,3 +78,87 @@ def test_a_drafter_with_the_targets_logits_guesses_the_targets_samples():
         text.append(int(perturb(TABLE[text[-1]][None, None], [sampling], [position], torch.arange(6)).argmax()))
     assert [node.token for node in nodes] == text
     assert all(node.score > -math.inf for node in nodes)
+
+
+def suffix_paths(drafter, slot, text, budget):
+    drafter.observe(Commit([slot], [text], {}))
+    return paths(drafter.propose([Stem(slot, text[-1], len(text) - 1, Sampling(), budget)]).to_nodes()[0])
+
+
+def remember(drafter, slot, prompt, reply):
+    suffix_paths(drafter, slot, [*prompt, reply[0]], Budget(1, 1))
+    drafter.observe(Commit([slot], [reply], {}))
+    drafter.release(slot)
+
+
+def test_suffix_ranks_by_frequency_across_earlier_replies():
+    drafter = SuffixDrafter()
+    for slot, ending in enumerate([[7, 8], [7, 8], [7, 9], [5, 6]]):
+        remember(drafter, slot, [50 + slot], [1, 2, 3, *ending])
+    found = suffix_paths(drafter, 9, [60, 1, 2, 3], Budget(8, 2))
+    assert found[3, 7] > found[3, 7, 8] > found[3, 7, 9] and found[3, 7] > found[3, 5]
+
+
+def test_suffix_never_replays_the_answer_that_it_is_measured_on():
+    for measuring, nodes in [(False, 4), (True, 1)]:
+        drafter = SuffixDrafter(measuring)
+        remember(drafter, 0, [50, 51, 52], [1, 2, 3, 4])
+        assert len(suffix_paths(drafter, 1, [50, 51, 52, 1], Budget(8, 8))) == nodes
+
+
+def test_the_suffix_index_is_bounded_and_forgets_the_oldest():
+    drafter = SuffixDrafter(capacity=100)
+    for slot in range(200):
+        remember(drafter, slot, [9], [1000 * slot + offset for offset in range(10, 29)])
+        assert len(drafter.earlier) <= 3 * 100
+    assert len(suffix_paths(drafter, 500, [10, 11], Budget(3, 3))) == 1
+    assert (199_011, 199_012) in suffix_paths(drafter, 501, [199_010, 199_011], Budget(3, 3))
+
+
+def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
+    """The target counts upward, so only Jacobi iteration can guess ahead: no token ever comes twice."""
+    drafter, text, rounds = LookaheadDrafter(), [1, 2, 3], 0
+    drafter.observe(Commit([0], [text], {}))
+    while len(text) < 200:
+        tree = drafter.propose([Stem(0, text[-1], len(text) - 1, Sampling(), Budget(8, 8), guess_depth=99)])
+        (nodes,) = tree.to_nodes()
+        (walk,) = verify(tree, lambda walks, nodes=nodes: [nodes[walks[0].path[-1]].token + 1])
+        guesses = [index for index, node in enumerate(nodes) if not node.candidate]
+        assert sorted(tree.depths[0, guesses].tolist()) == sorted(r + c for r in range(3) for c in range(5))[1:]
+        assert not set(guesses) & set(walk.path)
+        guessed = [text[-1] + int(tree.depths[0, index]) + 1 for index in guesses]
+        drafter.observe(Commit([0], [[text[-1], *walk.tokens]], {}, [guessed]))
+        text, rounds = text + walk.tokens, rounds + 1
+    assert text == list(range(1, len(text) + 1)) and rounds < 150
+
+
+@st.composite
+def overlapping_trees(draw):
+    tree = PathTree(100)
+    for _ in range(draw(st.integers(0, 12))):
+        parent = draw(st.integers(0, len(tree.chances) - 1))
+        tree.offer(parent, draw(st.integers(0, 2)), tree.chances[parent] * draw(st.sampled_from([0.1, 0.3, 1.0])))
+    return tree.best(Budget(99, 99))
+
+
+@given(st.lists(overlapping_trees(), min_size=2, max_size=3), st.integers(0, 30), st.integers(0, 6))
+def test_merging_keeps_each_proposed_path_once_within_the_budget(trees, size, depth):
+    merged = merge(trees, Budget(size, depth))
+    proposed = {path for nodes in trees for path in paths(nodes) if len(path) - 1 <= depth}
+    assert paths(merged).keys() <= proposed and len(paths(merged)) == len(merged) == min(size + 1, len(proposed))
+    for index, node in enumerate(merged):
+        children = [child for child in merged[1:] if child.parent == index]
+        assert sum(math.exp(child.score) for child in children) <= math.exp(node.score) + 1e-9
+
+
+def test_agreement_raises_a_chance_and_carries_it_on_and_guesses_ride_along():
+    head = [Node(9), Node(1, 0, math.log(0.5))]
+    lookup = [Node(9), Node(1, 0, math.log(0.2)), Node(7, 0, candidate=False), Node(2, 1, math.log(0.1))]
+    merged = merge([head, [*lookup, Node(8, 2, candidate=False)]], Budget(2, 2))
+    assert [(node.token, node.parent, node.candidate) for node in merged[1:]] == [
+        (1, 0, True),
+        (2, 1, True),
+        (7, 0, False),
+        (8, 3, False),
+    ]
+    assert [math.exp(node.score) for node in merged[1:3]] == pytest.approx([0.6, 0.3])

@@ -1,12 +1,17 @@
 from dataclasses import replace
 
 import pytest
-from doubles import Oracle, random_head
-from tiny import ARCHITECTURES, END, random_tokens, reference_reply, save_model, stock_model
+from doubles import HEADS, Oracle, random_head
+from tiny import ARCHITECTURES, END, RECURRENT, random_tokens, reference_reply, save_model, stock_model
 
 from drafthead.inference import engine as engine_module
+from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.lookahead import LookaheadDrafter
+from drafthead.inference.drafters.merged import MergedDrafter
+from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.stepwise import StepwiseDrafter
+from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
 from drafthead.inference.replay import Replay, record
@@ -18,11 +23,12 @@ from drafthead.runtime.errors import InputError, RunError
 
 PROMPT = random_tokens(7) * 3
 DRAFTERS = {
-    "none": lambda target, text: None,
-    "perfect": lambda target, text: Oracle(text),
-    "partly right": lambda target, text: Oracle(text, accuracy=0.7),
-    "ngram": lambda target, text: NgramDrafter(),
-    "eagle3": lambda target, text: StepwiseDrafter(random_head(target), target),
+    "none": lambda target: None,
+    "ngram": lambda target: NgramDrafter(),
+    "suffix": lambda target: SuffixDrafter(measuring=True),
+    "lookahead": lambda target: LookaheadDrafter(),
+    **{name: lambda target, name=name: head_drafter(random_head(target, name), target) for name in HEADS},
+    "merged": lambda target: MergedDrafter([DRAFTERS[kind](target) for kind in ("eagle3", "lookahead", "ngram")]),
 }
 
 
@@ -30,36 +36,46 @@ def engine_for(target, drafter, batch_size=1, **budget):
     return Engine(target, drafter, FixedPolicy(fixed_budget(**budget)), batch_size)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_drafter_gives_the_tokens_of_generate_and_of_plain_sampling(name, target_of, model_folder):
-    target, sampled = target_of(name), Request(PROMPT, 24, Sampling(0.9, 50, 0.95, seed=3))
+@pytest.mark.parametrize("name", ARCHITECTURES | RECURRENT)
+def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model_folder):
+    """Greedy tokens are those of `generate`, sampled ones those of plain decoding, far past the sliding window."""
+    target, sampled = target_of(name), Request(PROMPT, 20, Sampling(0.9, 50, 0.95, seed=3))
     expected = [
-        (Request(PROMPT, 24), reference_reply(stock_model(model_folder(name)), PROMPT, 24)),
+        (Request(PROMPT, 20), reference_reply(stock_model(model_folder(name)), PROMPT, 20)),
         (sampled, Engine(target).run([sampled])[0].tokens),
     ]
     for request, tokens in expected:
-        for kind, make in DRAFTERS.items():
+        drafters = {kind: make(target) for kind, make in DRAFTERS.items()}
+        drafters["draft model"] = ModelDrafter(target_of("llama"), target)
+        drafters |= {"perfect": Oracle(PROMPT + tokens), "partly right": Oracle(PROMPT + tokens, accuracy=0.7)}
+        drafters["merged with one that is right"] = MergedDrafter([LookaheadDrafter(), Oracle(PROMPT + tokens, 0.9)])
+        for kind, drafter in drafters.items():
             for budget in ({"nodes": 10}, {"chain": 3}):
-                (reply,) = engine_for(target, make(target, PROMPT + tokens), **budget).run([request])
+                (reply,) = engine_for(target, drafter, **budget).run([request])
                 assert reply.tokens == tokens, (kind, budget)
+                assert kind != "perfect" or sum(reply.accepted) > len(tokens) / 2
 
 
-@pytest.mark.parametrize("kind", ["none", "ngram", "eagle3"])
-def test_a_request_decodes_the_same_alone_and_among_others(kind, target):
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [*(("llama", kind) for kind in DRAFTERS if kind != "suffix"), ("gemma2", "eagle3"), ("qwen3_5", "ngram")],
+)
+def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of):
+    target = target_of(name)
     samplings = [Sampling(), Sampling(0.7, seed=1), Sampling(0.7, seed=2), Sampling(1.2, top_k=5, seed=1)]
     requests = [Request(random_tokens(3 + 9 * i % 40, i) * 2, 1 + 7 * i % 30, samplings[i % 4]) for i in range(11)]
-    alone = engine_for(target, DRAFTERS[kind](target, None)).run(requests)
-    engine = engine_for(target, DRAFTERS[kind](target, None), batch_size=4)
+    alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
+    engine = engine_for(target, DRAFTERS[kind](target), batch_size=4)
     together = engine.run(requests)
     assert [(g.tokens, g.accepted) for g in together] == [(g.tokens, g.accepted) for g in alone]
     assert not engine.cache.lengths and not engine.running
 
 
-@pytest.mark.parametrize("kind", ["ngram", "eagle3"])
+@pytest.mark.parametrize("kind", ["ngram", "eagle3", "dflash", "medusa"])
 def test_replay_gives_the_live_decoders_rounds(kind, target):
     requests = [Request(random_tokens(9, i) * 2, 40, Sampling(i % 2 * 0.8, seed=i)) for i in range(6)]
-    live = engine_for(target, DRAFTERS[kind](target, None), nodes=30).run(requests)
-    replay = Replay(target, DRAFTERS[kind](target, None), FixedPolicy(fixed_budget(30)), batch_size=4)
+    live = engine_for(target, DRAFTERS[kind](target), nodes=30).run(requests)
+    replay = Replay(target, DRAFTERS[kind](target), FixedPolicy(fixed_budget(30)), batch_size=4)
     replayed = replay.replay(record(target, requests, range(4), batch_size=3))
     assert [(g.tokens, g.accepted) for g in replayed] == [(g.tokens, g.accepted) for g in live]
     assert sum(sum(g.accepted) for g in live) > 0
@@ -110,7 +126,7 @@ def test_all_end_tokens_of_the_generation_config_count(tmp_path):
 def test_a_prompt_near_the_end_of_the_context_shrinks_the_tree(name, target_of, model_folder, monkeypatch):
     monkeypatch.setattr(engine_module, "PREFILL_TOKENS", 50)  # and it is prefilled in chunks
     target, prompt = target_of(name), random_tokens(253)
-    engine = engine_for(target, DRAFTERS["eagle3"](target, None))
+    engine = engine_for(target, MergedDrafter([DRAFTERS["merged"](target), ModelDrafter(target, target)]))
     (reply,) = engine.run([Request(prompt, 100)])
     assert (reply.tokens, reply.finish_reason) == (
         reference_reply(stock_model(model_folder(name)), prompt, 3),

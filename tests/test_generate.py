@@ -60,7 +60,14 @@ def test_generate_streams_the_text_that_json_reports(generate, model_folder, fin
         (["--chain", 3, "--nodes", 8], "chain"),
         (["--nodes", 10**6], "nodes"),
         (["--temperature", "nan"], "temperature"),
+        (["--temperature", "1e39"], "temperature"),
         (["--top-p", 0], "top-p"),
+        (["--min-p", 2], "min-p"),
+        (["--repetition-penalty", 0], "repetition-penalty"),
+        (["--stop", ""], "stop string"),
+        (["--rule", "typical"], "rejection"),
+        (["--rule", "rejection", "--nodes", 8], "chain"),
+        (["--drafter", "ngram", "--draft-device", "cpu"], "draft model"),
         (["--max-new-tokens", 0], "max-new-tokens"),
         (["--dtype", "fp8"], "dtype"),
         (["--device", "cuda:99"], "cuda:99"),
@@ -130,3 +137,35 @@ def test_code_in_a_models_folder_is_never_run(cli, tmp_path):
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     cli("generate", "--target", tmp_path, "--prompt", "Hello").refused("never runs")
     assert not (tmp_path / "ran").exists()
+
+
+@given(st.text("abé日 ", max_size=30), st.lists(st.text("abé日", min_size=1, max_size=3), min_size=1, max_size=2))
+def test_a_stream_ends_before_the_first_stop_string_to_be_completed(text, stops):
+    stream, shown, tokens = TextStream(CHAT, stops), "", []
+    for token in CHAT.tokenizer.encode(text):
+        if not stream.stopped:
+            shown, tokens = shown + stream.add(token), [*tokens, token]
+    read = CHAT.text(tokens)
+    assert stream.stopped == any(stop in text for stop in stops)
+    assert shown + stream.flush() == read[: min((read.index(stop) for stop in stops if stop in read), default=None)]
+
+
+def test_a_stop_string_inside_an_accepted_run_ends_the_reply_as_in_plain_decoding(model_folder):
+    plain, options = drafthead.load(model_folder()), {"temperature": 1.0, "seed": 2, "max_new_tokens": 40}
+    with pytest.warns(UserWarning, match="costs"):
+        drafted = drafthead.load(model_folder(), model_folder(), chain=6)  # the target drafts for itself
+    text = plain.generate("Hello", **options).text
+    stops = [text[at : at + 2] for at in range(len(text) - 1) if text[at : at + 2].isascii()]
+    for stop in stops:
+        expected, reply = (decoder.generate("Hello", stop=stop, **options) for decoder in (plain, drafted))
+        assert (reply.text, reply.finish_reason) == (text.partition(stop)[0], "stop")
+        assert reply.token_ids == expected.token_ids
+    assert len(stops) > 3 and reply.acceptance_length > 3
+
+
+def test_repeated_drafters_merge_and_the_rejection_rule_is_greedy_at_temperature_zero(generate, finished_run):
+    head = ["--drafter", finished_run / "head"]
+    variants = [[], [*head, "--drafter", "suffix", "--drafter", "lookahead"], [*head, "--rule", "rejection"]]
+    replies = [json.loads(generate(*options, "--max-new-tokens", 30, "--json").out) for options in variants]
+    assert replies[0]["token_ids"] == replies[1]["token_ids"] == replies[2]["token_ids"]
+    assert replies[1]["rounds"] < replies[0]["rounds"]

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from doubles import random_head
+from doubles import HEADS, random_head
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB, make_tokenizer, random_tokens, save_model, stock_model
 from torch.testing import assert_close
@@ -12,7 +12,8 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 import drafthead
-from drafthead.formats.head import StoredHead, save_head
+from drafthead.formats.head import save_head
+from drafthead.formats.stored import open_stored
 from drafthead.model.packed import Packed
 from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError
@@ -67,13 +68,13 @@ def test_the_layout_is_the_portable_one(target_of, tmp_path):
     assert {key: config[key] for key in expected} == expected
     assert config["drafthead"]["format"] == 1 and config["drafthead"]["target"]["name"] == "qwen3"
     assert str(tmp_path.parent) not in json.dumps(config)
-    assert StoredHead(str(tmp_path)).template_args == {"enable_thinking": False}
+    assert open_stored(str(tmp_path)).template_args == {"enable_thinking": False}
 
 
 def test_a_whole_vocabulary_has_no_maps(target, tmp_path):
     save_head(random_head(target, draft_vocab_size=8192), tmp_path, target.source, {}, {})
     assert not {"d2t", "t2d"} & load_file(tmp_path / "model.safetensors").keys()
-    assert StoredHead(str(tmp_path)).load(target.source).vocabulary.tolist() == list(range(VOCAB))
+    assert open_stored(str(tmp_path)).load(target.source).vocabulary.tolist() == list(range(VOCAB))
 
 
 def engine_logits(folder, model, tokens, root, steps):
@@ -110,13 +111,13 @@ def test_the_files_compute_what_was_trained(name, target_of, model_folder, tmp_p
     for parameter in head.parameters():
         parameter.copy_(parameter.bfloat16())  # so that saving rounds nothing, the tap scales included
     packed = Packed.of([(torch.tensor(tokens), torch.arange(50) > root)], 64, target.device)
-    features = target.features(packed, head.layers)
+    features = target.features(packed, head.taps)
     trained = head(packed, features, target.embed)
     save_head(head, tmp_path, target.source, {}, {})
     for step, logits in enumerate(engine_logits(tmp_path, stock_model(model_folder(name)), tokens, root, 3)):
         row = trained.predicted[step].tolist().index(root + 1 + step)
         assert_close(head.lm_head(trained.hidden[step, row]), logits, atol=2e-4, rtol=1e-4)
-    loaded = StoredHead(str(tmp_path)).load(target.source)
+    loaded = open_stored(str(tmp_path)).load(target.source)
     assert_close(loaded(packed, features, target.embed).hidden, trained.hidden)
 
 
@@ -130,7 +131,7 @@ def test_the_files_compute_what_was_trained(name, target_of, model_folder, tmp_p
 )
 def test_a_target_of_another_shape_is_refused_by_name(change, words, saved, tmp_path):
     with pytest.raises(InputError, match=f"{words}.*trained on, llama"):
-        StoredHead(str(saved)).load(TargetSource(str(save_model(tmp_path / "other", **change))))
+        open_stored(str(saved)).load(TargetSource(str(save_model(tmp_path / "other", **change))))
 
 
 def test_another_tokenizer_is_refused_and_other_weights_get_a_warning(saved, tmp_path):
@@ -141,7 +142,7 @@ def test_another_tokenizer_is_refused_and_other_weights_get_a_warning(saved, tmp
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(other)
     with pytest.raises(InputError, match="another tokenizer"):
-        StoredHead(str(saved)).load(TargetSource(str(other)))
+        open_stored(str(saved)).load(TargetSource(str(other)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -169,11 +170,36 @@ def test_a_damaged_head_is_refused(damage, words, saved, target):
     save_file(tensors, saved / "model.safetensors")
     (saved / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=words):
-        StoredHead(str(saved)).load(target.source)
+        open_stored(str(saved)).load(target.source)
 
 
 def test_a_truncated_head_is_refused(saved, target):
     weights = saved / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged"):
-        StoredHead(str(saved)).load(target.source)
+        open_stored(str(saved)).load(target.source)
+
+
+@pytest.mark.parametrize("kind", HEADS)
+@torch.no_grad()
+def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
+    head = random_head(target, kind, steps=2)
+    head.sharpness = [1.2, 1.4]
+    for parameter in head.parameters():
+        parameter.copy_(parameter.bfloat16())
+    packed = Packed.of([(torch.tensor(random_tokens(30)), torch.arange(30) > 4)], 64, target.device)
+    features = target.features(packed, head.taps)
+    trained = head(packed, features, target.embed).hidden
+    save_head(head, tmp_path, target.source, {}, {})
+    loaded = open_stored(str(tmp_path)).load(target.source).eval()
+    assert_close(loaded(packed, features, target.embed).hidden[:2], trained, atol=1e-4, rtol=1e-4)
+    assert_close(loaded.output_matrix(torch.float32), head.output_matrix(torch.float32))
+    assert loaded.sharpness == [1.2, 1.4] and torch.equal(loaded.vocabulary, head.vocabulary)
+
+
+def test_a_head_in_another_layout_is_not_taken_for_a_draft_model(saved):
+    config = json.loads((saved / "config.json").read_text())
+    del config["drafthead"]
+    (saved / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="did not write"):
+        open_stored(str(saved))

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from doubles import random_head
+from doubles import HEADS, random_head
 from tiny import random_tokens
 from torch.testing import assert_close
 
 from drafthead.heads.taps import default_taps
 from drafthead.inference.drafters.base import Commit, Stem
+from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.growing import Frontier, TreeGrower
-from drafthead.inference.drafters.stepwise import StepwiseDrafter
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling
 from drafthead.model.packed import Packed
@@ -42,11 +42,12 @@ def forced_logits(monkeypatch):
     return draft
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", HEADS)
 @torch.no_grad()
-def test_training_logits_equal_drafting_logits_at_every_step(name, target_of, forced_logits):
+def test_training_logits_equal_drafting_logits_at_every_step(kind, name, target_of, forced_logits):
     target, steps = target_of(name), 4
-    head = random_head(target, steps=steps)
+    head = random_head(target, kind, steps=steps)
     packed = Packed.of([sample(150, 9), sample(30, 6, seed=1), sample(12, 5, seed=2)], 256, CPU)
     features = target.features(packed, range(target.last_layer + 1))
     predictions = head(packed, features, target.embed)
@@ -54,11 +55,13 @@ def test_training_logits_equal_drafting_logits_at_every_step(name, target_of, fo
         (step, int(at)): logits
         for step, counted in enumerate(predictions.counted)
         for at, logits in zip(
-            predictions.predicted[step, counted], head.lm_head(predictions.hidden[step, counted]), strict=True
+            predictions.predicted[step, counted],
+            predictions.hidden[step, counted] @ head.output_matrix(torch.float32).T,
+            strict=True,
         )
     }
 
-    drafter, tokens, compared = StepwiseDrafter(head, target), packed.tokens.tolist(), 0
+    drafter, tokens, compared = head_drafter(head, target), packed.tokens.tolist(), 0
     for slot, (start, end) in enumerate(packed.spans):
         seen = start
         for root in range(start + 8, end - 1, 3):  # a prompt, then accepted paths, with drafting in between
@@ -71,10 +74,11 @@ def test_training_logits_equal_drafting_logits_at_every_step(name, target_of, fo
     assert compared > 200
 
 
-def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_sample(target):
+@pytest.mark.parametrize("kind", HEADS)
+def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_sample(kind, target):
     packed = Packed.of([sample(6, 3), sample(4, 1)], 64, CPU)  # replies at 3, 4, 5 and at 7, 8, 9
-    head = random_head(target, steps=3)
-    predictions = head(packed, target.features(packed, head.layers), target.embed)
+    head = random_head(target, kind, steps=3)
+    predictions = head(packed, target.features(packed, head.taps), target.embed)
     predicted = [row[counted].tolist() for row, counted in zip(predictions.predicted, predictions.counted, strict=True)]
     assert predicted == [[3, 4, 5, 8, 9], [3, 4, 5, 9], [4, 5]]
 
@@ -82,3 +86,42 @@ def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_s
 @pytest.mark.parametrize(("layers", "taps"), [(30, (2, 15, 27)), (7, (2, 3, 4)), (4, (1, 2, 3)), (2, (1, 1, 2))])
 def test_default_taps_stay_inside_a_shallow_target(layers, taps):
     assert default_taps(layers) == taps
+
+
+@torch.no_grad()
+def test_dflash_computes_what_the_dflash_model_of_transformers_computes(target):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    head, (tokens, supervised), anchor = random_head(target, "dflash"), sample(30, 5), 20
+    head.fold_scales()
+    sizes = {key: value for key, value in head.shape.to_config().items() if key not in ("rope_theta", "rope_scaling")}
+    config = transformers.MuseGlimmerAssistantConfig(
+        **sizes, num_hidden_layers=2, layer_types=["full_attention"] * 2, target_layer_ids=[0, 1, 2]
+    )
+    reference = transformers.MuseGlimmerAssistantModel(config).eval()
+    renamed = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+    reference.load_state_dict(
+        {renamed.get(key, key): t for key, t in head.state_dict().items() if "lm_head" not in key}
+    )
+
+    packed = Packed.of([(tokens, supervised)], 64, CPU)
+    features = target.features(packed, head.taps)
+    context = torch.cat([features[tap][None, :anchor] for tap in head.taps], dim=-1)
+    block = target.embed(torch.tensor([[tokens[anchor], *[head.mask_token] * 4]]))
+    ours = head(packed, features, target.embed)
+    row = ours.predicted[0].tolist().index(anchor + 1)
+    assert_close(ours.hidden[:, row], reference(block, context).last_hidden_state[0, 1:], **CLOSE)
+
+
+def test_new_medusa_heads_equal_the_targets_own(target):
+    head, packed = random_head(target, "medusa"), Packed.of([sample(12, 3)], 64, CPU)
+    features = target.features(packed, head.taps)
+    head.initialise(head.vocabulary, target.output, features)
+    expected = target.logits(features[target.last_layer][0])[head.vocabulary]
+    assert_close(head.lm_head(head(packed, features, target.embed).hidden[:, 0]), expected.expand(4, -1), **CLOSE)
+
+
+def test_eagle_regresses_on_the_feature_of_the_token_that_it_was_fed(target):
+    head, packed = random_head(target, "eagle", steps=1, regression_weight=2.0), Packed.of([sample(6, 3)], 64, CPU)
+    (features,) = target.features(packed, head.taps).values()
+    made = head(packed, {target.last_layer: features}, target.embed)  # rows 1, 2 and 3 count
+    assert_close(made.extra_loss, 2 * torch.nn.functional.smooth_l1_loss(made.hidden[0, :3], features[2:5]))

@@ -27,8 +27,9 @@ def decoders(tmp_path_factory):
     assert not ending.value.code
     target = load_target(TargetSource(DEFAULT_TARGET), "float32")
     assert target.backend == "fused"
-    names = {"none": "none", "ngram": "ngram", "eagle3": str(output / "head")}
-    return {kind: Decoder(DecoderPlan(target.source, [name]), target) for kind, name in names.items()}
+    names = {kind: [kind] for kind in ("none", "ngram", "suffix", "lookahead")}
+    names |= {"eagle3": [str(output / "head")], "merged": [str(output / "head"), "suffix"]}
+    return {kind: Decoder(DecoderPlan(target.source, name), target) for kind, name in names.items()}
 
 
 def test_greedy_tokens_equal_those_of_transformers_with_each_drafter(decoders):
@@ -41,7 +42,7 @@ def test_greedy_tokens_equal_those_of_transformers_with_each_drafter(decoders):
             reply = decoder.generate(prompt, max_new_tokens=TOKENS)
             assert reply.token_ids == expected, kind
             saved_passes[kind] += len(expected) - 1 - reply.rounds
-    assert saved_passes["none"] == 0 and saved_passes["ngram"] > 0 and saved_passes["eagle3"] > 0
+    assert saved_passes.pop("none") == 0 and all(saved_passes.values()), saved_passes
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0.7}, {"temperature": 1.5, "top_k": 40, "top_p": 0.9}])

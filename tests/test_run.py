@@ -5,19 +5,22 @@ import signal
 import subprocess
 import sys
 from importlib.resources import files
+from itertools import cycle
 
 import pytest
 import torch
 from conftest import TINY_BUDGET
 from filelock import FileLock
 from test_training import weights
-from tiny import make_tokenizer, save_model
+from tiny import ARCHITECTURES, RECURRENT, make_tokenizer, save_model
 
 from drafthead.data.replies import ReplyWriter
 from drafthead.inference.engine import Engine
 from drafthead.pipeline import ledger
 from drafthead.runtime import memory
 from drafthead.training.trainer import Trainer
+
+FAMILIES = ["eagle3", "medusa", "dflash", "eagle", "mtp"]
 
 
 def snapshot(folder):
@@ -130,9 +133,18 @@ def test_the_datas_own_replies_can_be_kept(run, jsonl, tmp_path):
     assert "as given in the data" in (tmp_path / "run" / "head" / "README.md").read_text()
 
 
-@pytest.mark.parametrize(("name", "changes"), [("gpt2", {}), ("gemma3", {}), ("llama", {"num_hidden_layers": 2})])
-def test_another_target_needs_only_its_name(name, changes, run, tmp_path):
-    assert run(f"target={save_model(tmp_path / name, name, **changes)}", "train.max_steps=3").status == 0
+@pytest.mark.parametrize(
+    ("name", "family", "changes"),
+    [
+        *((name, family, {}) for name, family in zip(ARCHITECTURES | RECURRENT, cycle(FAMILIES))),
+        ("llama", "eagle3", {"num_hidden_layers": 2}),
+        ("qwen3_5", "eagle3", {}),
+    ],
+)
+def test_any_target_trains_a_head_and_decodes_with_it(name, family, changes, run, tmp_path):
+    folder = save_model(tmp_path / name, name, **changes)
+    outcome = run(f"target={folder}", "data.token_budget=100", "train.max_steps=3", "eval.limit=1", recipe=family)
+    assert outcome.status == 0 and ("decodes with chains" in outcome.out) == (name in RECURRENT)
     assert json.loads((tmp_path / "run" / "eval" / "report.json").read_text())["overall"]["differing_replies"] == 0
 
 

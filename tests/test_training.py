@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from doubles import random_head
+from doubles import HEADS, overrides_for, random_head
 from safetensors.torch import load_file
 from test_heads import sample
 from tiny import save_decisive_model, stock_model
@@ -32,7 +32,7 @@ def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of,
 
     def gradients(length, loss_of):
         packed = Packed.of(samples, length, target.device)
-        features = target.features(packed, [*head.layers, target.last_layer])
+        features = target.features(packed, [*head.taps, target.last_layer])
         loss = loss_of(head(packed, features, target.embed), features[target.last_layer])
         return loss, torch.autograd.grad(loss, list(head.parameters()))
 
@@ -79,21 +79,26 @@ def test_the_rate_warms_up_holds_and_falls():
     assert [settings.rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
-def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(run, jsonl, tmp_path):
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(kind, run, jsonl, tmp_path):
     """Any mismatch of shift, position or state between training and drafting leaves this near 1."""
     folder = save_decisive_model(tmp_path / "model")
     data = [f"target={folder}", f"data.sources={jsonl([{'turns': ['What is the answer?']}])}", "data.temperatures=[0]"]
     training = ["data.max_new_tokens=41", "train.epochs=150", "train.learning_rate=0.01", "head.steps=4"]
-    assert run(*data, *training, "head.draft_vocab_size=320", "stages=[replies,train]").status == 0
+    head = [*overrides_for(kind), "head.draft_vocab_size=320"]
+    assert run(*data, *training, *head, "stages=[replies,train]", recipe=HEADS[kind][0]).status == 0
     decoder = drafthead.load(folder, tmp_path / "run" / "head", chain=4, device="cpu")
     assert decoder.generate("What is the answer?", max_new_tokens=41).acceptance_length >= 4
 
 
-@pytest.mark.parametrize("settings", [["dtype=bfloat16"], ["train.optimizer=adamw"]])
-def test_every_trained_tensor_moves_and_stays_float32(settings, run, tmp_path):
-    assert run(*settings, "train.max_steps=2", "train.checkpoint_every=1", "stages=[replies,train]").status == 0
+@pytest.mark.parametrize(
+    ("kind", "setting"), [*((kind, "dtype=bfloat16") for kind in HEADS), ("eagle3", "train.optimizer=adamw")]
+)
+def test_every_trained_tensor_moves_and_stays_float32(kind, setting, run, tmp_path):
+    steps = ["train.max_steps=2", "train.checkpoint_every=1"]
+    assert run(setting, *steps, *overrides_for(kind), recipe=HEADS[kind][0]).status == 0
     before, after = map(load_file, sorted((tmp_path / "run" / "train").iterdir()))
-    frozen = {"head/lm_head.weight", "head/vocabulary", "head/fc.scale"}
+    frozen = {"head/vocabulary", "head/fc.scale"} & after.keys()
     assert {name for name in after if torch.equal(before[name], after[name])} == frozen
     assert {tensor.dtype for name, tensor in after.items() if name not in frozen} == {torch.float32}
 
@@ -121,6 +126,17 @@ def test_ctrl_c_loses_no_step_and_the_resumed_head_is_the_same(damage, run, fini
     resumed = run()
     assert f"after step {20 if damage else 23} " in resumed.out and ("damaged" in resumed.out) == damage
     assert weights(tmp_path / "run") == weights(finished_run)
+
+
+@pytest.mark.parametrize("family", ["eagle", "dflash"])
+def test_families_that_draw_random_numbers_resume_exactly_too(family, run, finished_run, tmp_path, monkeypatch):
+    settings = [f"data.replies={finished_run}", "train.max_steps=6", "train.batch_tokens=512", "stages=train"]
+    assert run(*settings, f"output={tmp_path / 'undisturbed'}", recipe=family).status == 0
+    interrupt_at(monkeypatch, 3)
+    assert run(*settings, recipe=family).status == 1
+    monkeypatch.undo()
+    assert run(*settings, recipe=family).status == 0
+    assert weights(tmp_path / "run") == weights(tmp_path / "undisturbed")
 
 
 def test_a_diverging_run_stops_with_its_cause_and_keeps_the_last_good_checkpoint(run, tmp_path):

@@ -53,7 +53,7 @@ def test_pruning_keeps_the_best_nodes_and_their_paths(rows):
 def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
     tree = PathTree(nodes[0].token)
     for node in nodes[1:]:
-        tree.chances[tree.child(node.parent, node.token)] = math.exp(node.score)
+        tree.offer(node.parent, node.token, math.exp(node.score))
     kept = paths(tree.best(Budget(size, depth, chain)))
     allowed = [path for path in paths(nodes) if len(path) - 1 <= depth]
     assert kept.keys() <= set(allowed)

@@ -50,7 +50,14 @@ STOCK = {
     "phi": ("phi", {"partial_rotary_factor": 0.5}),
     "phi3": ("phi3", {"sliding_window": WINDOW}),
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "gpt_oss": ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **_ALTERNATING}),
     "gpt2": ("gpt2", {}),
+}
+_GATED_DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_GATED_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
+RECURRENT = {
+    "qwen3_5": ("qwen3_5_text", {**_GATED_DELTA, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "conv", "full_attention", "conv"]}),
 }
 ARCHITECTURES = FUSED | STOCK
 
@@ -70,7 +77,7 @@ def make_tokenizer(template=CHAT_TEMPLATE):
 
 
 def save_model(folder, name="llama", seed=0, **changes):
-    model_type, options = ARCHITECTURES.get(name, (name, {}))
+    model_type, options = (ARCHITECTURES | RECURRENT)[name]
     tokens = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": END}
     # At the default range of 0.02, a wrong mask hardly moves the logits.
     settings = {**_SIZES, **tokens, "initializer_range": 0.2, **options, **changes}

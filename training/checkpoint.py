@@ -22,8 +22,7 @@ class Checkpoints:
         self.folder, self._head, self._optimizers = folder, head, optimizers
 
     def save(self, step: int) -> None:
-        tensors = {f"head/{name}": tensor for name, tensor in self._head.state_dict().items()}
-        tensors |= {f"head/{name}": buffer for name, buffer in self._head.named_buffers()}
+        tensors = self._head_tensors()
         for number, optimizer in enumerate(self._optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer{number}/{index}/{key}": value for key, value in state.items()}
@@ -46,9 +45,14 @@ class Checkpoints:
     def files(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.safetensors"))
 
+    def _head_tensors(self) -> dict[str, Tensor]:
+        """Frozen weights are left out: the head starts with the same ones again."""
+        trained = [(name, weight) for name, weight in self._head.named_parameters() if weight.requires_grad]
+        return {f"head/{name}": tensor.detach() for name, tensor in [*trained, *self._head.named_buffers()]}
+
     def _load(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in (self._head.state_dict() | dict(self._head.named_buffers())).items():
-            tensor.copy_(tensors[f"head/{name}"])
+        for name, tensor in self._head_tensors().items():
+            tensor.copy_(tensors[name])
         for number, optimizer in enumerate(self._optimizers):
             state: dict[int, dict[str, Tensor]] = {}
             for name, tensor in tensors.items():

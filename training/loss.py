@@ -17,13 +17,9 @@ Labels = Callable[[slice], Tensor]  # [rows, D] probabilities for a chunk of row
 def distillation_loss(
     predictions: Predictions, output_weight: Tensor, teacher: OutputLayer, last_hidden: Tensor, step_decay: float
 ) -> Tensor:
-    """The sum over draft positions k of `step_decay` ** k times the mean loss of the rows that count there.
-
-    `teacher` is cut to the draft vocabulary, and `last_hidden`, [T, H], is what it reads.
-    """
+    """`teacher` is cut to the draft vocabulary, and `last_hidden`, [T, H], is what it reads."""
     counted = predictions.counted
-    decay = step_decay ** torch.arange(len(counted), device=counted.device)
-    weights = (decay / counted.sum(1).clamp(min=1))[:, None].expand_as(counted)[counted]
+    weights = predictions.weights(step_decay)[counted]
     # In order of the predicted token, so that the draft positions that share a label share a chunk.
     predicted, order = predictions.predicted[counted].sort(stable=True)
 

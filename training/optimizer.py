@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
+from drafthead.heads.base import Head
 from drafthead.model.device import has_fast_bfloat16
 from drafthead.training.settings import TrainSettings
 
@@ -49,9 +50,10 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
-def make_optimizers(head: nn.Module, settings: TrainSettings) -> list[Optimizer]:
+def make_optimizers(head: Head, settings: TrainSettings) -> list[Optimizer]:
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
     linear = {module.weight for module in head.modules() if isinstance(module, nn.Linear)}
+    linear -= {layer.weight for layer in head.output_layers()}  # like embeddings, they have a row per token
     matrices = [parameter for parameter in trained if parameter in linear]
     others = [parameter for parameter in trained if parameter not in linear]
     rate, decay = settings.learning_rate, settings.weight_decay

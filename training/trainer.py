@@ -49,7 +49,7 @@ class Trainer:
         self._manifest = store.manifest()
         self._samples, self._held_out = store.samples(self._manifest["shards"]), store.samples([HELD_OUT])
         self._length = batch_length([*self._samples, *self._held_out], settings.batch_tokens)
-        self._layers = {*head.layers, target.last_layer}
+        self._layers = {*head.taps, target.last_layer}
         self._dtype = head_dtype(target.dtype)
         if target.device.type == "cpu":
             check_memory(self._least_memory(), "a training step")
@@ -103,6 +103,7 @@ class Trainer:
             layer: torch.cat([features[layer][packed.supervised.roll(-1)] for packed, features in loaded])
             for layer in self._layers
         }
+        typical[0] = self.target.embed(torch.cat([packed.tokens[packed.supervised] for packed, _ in loaded]))
         if head.settings.init:  # it keeps its draft vocabulary, or its output rows would change meaning
             head.fit_scales(typical)
             return
@@ -115,8 +116,9 @@ class Trainer:
         head, (packed, features) = self.head, self._load(batch)
         torch.manual_seed(derive_seed(self.seed, "step", step))
         predictions = self._model.train()(packed, features, self.target.embed)
-        matrix, last_hidden = head.lm_head.weight.to(self._dtype), features[self.target.last_layer]
+        matrix, last_hidden = head.output_matrix(self._dtype), features[self.target.last_layer]
         loss = distillation_loss(predictions, matrix, self._teacher, last_hidden, head.settings.step_decay)
+        loss = loss + predictions.extra_loss
         self._accelerator.backward(loss)
         # Muon's update has a fixed size whatever the gradient's, so only AdamW is clipped.
         limit = _ADAMW_CLIP if self.settings.optimizer == "adamw" else math.inf

@@ -29,7 +29,7 @@ def validate(head: Head, target: Target, batches: Iterable[tuple[Packed, Feature
     likelihood = torch.zeros(steps, len(_SHARPNESS_TRIED), device=device)
     draft_id = torch.full((target.vocab_size,), -1, device=device)
     draft_id[head.vocabulary] = torch.arange(len(head.vocabulary), device=device)
-    matrix = head.lm_head.weight.to(head_dtype(target.dtype))
+    matrix = head.output_matrix(head_dtype(target.dtype))
     for packed, features in batches:
         last = features[target.last_layer]
         choices = draft_id[torch.cat([target.logits(last[some]).max(-1).indices for some in chunks(len(last))])]

@@ -24,10 +24,15 @@ def evaluate(
     nodes: options.Nodes = None,
     depth: options.Depth = None,
     chain: options.Chain = None,
+    rule: options.Rule = "keyed",
+    draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 128,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     top_k: options.TopK = 0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = None,
+    stop: options.Stop = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
@@ -54,9 +59,13 @@ def evaluate(
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=tuple(stop or ()),
+        rule=rule,
     )
     workloads, arguments = read_workloads(settings), options.parse_template_args(template_args)
-    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments)
+    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments, rule, draft_device)
     check_prompts(workloads, plan.chat, plan.source.context)
     make_folder(out, "--out")
     loaded = load_target(plan.source, dtype, device, backend)

@@ -20,10 +20,15 @@ def generate(
     nodes: options.Nodes = None,
     depth: options.Depth = None,
     chain: options.Chain = None,
+    rule: options.Rule = "keyed",
+    draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 256,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     top_k: options.TopK = 0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = None,
+    stop: options.Stop = None,
     seed: options.Seed = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
@@ -37,8 +42,18 @@ def generate(
     from drafthead.model.source import TargetSource
 
     arguments = options.parse_template_args(template_args)
-    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments)
-    request = plan.request(prompt, max_new_tokens, seed, temperature=temperature, top_p=top_p, top_k=top_k)
+    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments, rule, draft_device)
+    request = plan.request(
+        prompt,
+        max_new_tokens,
+        seed,
+        stop or (),
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+    )
     loaded = load_target(plan.source, dtype, device, backend)
     with memory_advice("decoding", "Shorten the prompt, or lower --nodes or --max-new-tokens."):
         stream = Stream(plan.engine(loaded), plan.chat, request)

@@ -12,17 +12,33 @@ _DRAFTING, _SAMPLING, _RUNNING = "Drafting", "Sampling", "Running"
 Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
 Drafters = Annotated[
     list[str] | None,
-    Option("--drafter", help="none (the default), ngram, or a head's folder or Hub id.", rich_help_panel=_DRAFTING),
+    Option(
+        "--drafter",
+        help="none (the default), ngram, suffix, lookahead, or the folder or Hub id of a head or a draft model. "
+        "Repeat it to merge drafters.",
+        rich_help_panel=_DRAFTING,
+    ),
 ]
 Nodes = Annotated[int | None, Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=_DRAFTING)]
 Depth = Annotated[int | None, Option(help="The deepest a tree may go; 16 by default.", rich_help_panel=_DRAFTING)]
 Chain = Annotated[
     int | None, Option(help="Draft a chain of this many tokens, as serving engines do.", rich_help_panel=_DRAFTING)
 ]
+Rule = Annotated[str, Option(help="keyed, or rejection: min(1, p/q) on sampled chains.", rich_help_panel=_DRAFTING)]
+DraftDevice = Annotated[
+    str | None, Option(help="For a draft model; by default the target's.", rich_help_panel=_DRAFTING)
+]
 MaxNewTokens = Annotated[int, Option(help="The longest reply.", rich_help_panel=_SAMPLING)]
 Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)]
 TopP = Annotated[float, Option(help="Sample from the likeliest tokens with this mass.", rich_help_panel=_SAMPLING)]
 TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.", rich_help_panel=_SAMPLING)]
+MinP = Annotated[float, Option(help="Drop tokens this much less likely than the best.", rich_help_panel=_SAMPLING)]
+RepetitionPenalty = Annotated[
+    float | None, Option(help="1 is off; by default the target's own.", rich_help_panel=_SAMPLING)
+]
+Stop = Annotated[
+    list[str] | None, Option(help="End the reply before this text. Repeatable.", rich_help_panel=_SAMPLING)
+]
 Seed = Annotated[int | None, Option(help="One seed gives one output with any drafter.", rich_help_panel=_SAMPLING)]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.", rich_help_panel=_RUNNING)]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.", rich_help_panel=_RUNNING)]

@@ -1,13 +1,14 @@
-"""A head on disk: config.json and model.safetensors, in the layout that serving engines read."""
+"""A head on disk: config.json and model.safetensors, under its family's own tensor names."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -18,11 +19,25 @@ from drafthead.heads.shape import HeadShape
 from drafthead.model import hub
 from drafthead.model.source import TargetIdentity, TargetSource
 from drafthead.runtime.errors import InputError, first_line, require
-from drafthead.runtime.files import check_format, read_json, write_json, write_tensors
+from drafthead.runtime.files import is_whole_tensor_file, write_json, write_tensors
 from drafthead.runtime.hashing import digest, file_digest
 
 HEAD_FORMAT = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def about_head(
+    head: Head, source: TargetSource, template_args: Mapping[str, Any], training: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The `drafthead` entry of config.json."""
+    return {
+        "format": HEAD_FORMAT,
+        "type": head.settings.type,
+        "target": asdict(source.identity),
+        "template_args": dict(template_args),
+        "sharpness": list(head.sharpness),
+        "training": dict(training),
+    }
 
 
 def save_head(
@@ -37,14 +52,7 @@ def save_head(
         "dtype": "bfloat16",
         "torch_dtype": "bfloat16",
         **{key: getattr(source.config, key, None) for key in ("bos_token_id", "eos_token_id")},
-        "drafthead": {
-            "format": HEAD_FORMAT,
-            "type": head.settings.type,
-            "target": asdict(source.identity),
-            "template_args": dict(template_args),
-            "sharpness": list(head.sharpness),
-            "training": dict(training),
-        },
+        "drafthead": about_head(head, source, template_args, training),
     }
     write_json(folder / CONFIG, config)
 
@@ -61,52 +69,43 @@ def _vocabulary_maps(vocabulary: Tensor, shape: HeadShape) -> dict[str, Tensor]:
 class StoredHead:
     """A head in a folder or on the Hub. Its weights are read only by `load`."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.folder, self._revision = hub.locate(name, "head")
-        if not (self.folder / CONFIG).exists() and (self.folder / "head" / CONFIG).exists():
-            self.folder /= "head"  # a run's folder
-        self.config = read_json(self.folder / CONFIG, "head's configuration")
-        about: Any = self.config.get("drafthead")
-        require(
-            isinstance(about, dict),
-            f"{name} is not a head that drafthead wrote: its config.json has no `drafthead` entry.",
-        )
-        check_format(about.get("format"), HEAD_FORMAT, self.folder / CONFIG)
+    def __init__(self, name: str, folder: Path, revision: str | None, config: dict[str, Any]) -> None:
+        self.name, self.folder, self._revision, self.config = name, folder, revision, config
         with self._reading_config():
+            about = config["drafthead"]
+            self.kind: str = about["type"]
             self.target = TargetIdentity(**about["target"])
             self.template_args = dict(about["template_args"])
-            self.training = dict(about["training"])
             self._sharpness = [float(factor) for factor in about["sharpness"]] or [1.0]
-            self._family = family(about["type"])
+            self._family = family(self.kind)
             self.shape = HeadShape.from_config(self.config, self.target.layers)
-            self.settings = self.settings_within(self._family.Settings(type=about["type"]))
+            self.settings = self.settings_within(self._family.Settings(type=self.kind))
 
     def settings_within(self, recipe: HeadSettings) -> HeadSettings:
         """`recipe`, except for what the stored weights fix."""
-        kind = self.config["drafthead"]["type"]
-        require(recipe.type == kind, f"head.init names a head of type {kind}, but head.type is {recipe.type}.")
         stored = self._family.stored_settings(self.config)
         return replace(recipe, draft_vocab_size=self.shape.draft_vocab_size, **stored)
 
-    def fingerprint(self) -> str:
-        """Of a head that has been loaded."""
-        return digest(self.config, file_digest(self.folder / WEIGHTS))
-
-    def load(self, source: TargetSource, settings: HeadSettings | None = None) -> Head:
-        """In float32 on the CPU. Every tensor must be there, and no other."""
+    def check_fits(self, source: TargetSource) -> None:
         check_fits(self.name, self.target, source)
+
+    @cached_property
+    def _weights(self) -> Path:
         if self._revision:
             hub.download_weights(self.name, "head", self._revision)
         path = self.folder / WEIGHTS
+        require(is_whole_tensor_file(path), f"The weights {path} are missing or damaged. Copy or train the head again.")
+        return path
+
+    def fingerprint(self) -> str:
+        return digest(self.config, file_digest(self._weights))
+
+    def load(self, source: TargetSource, settings: HeadSettings | None = None) -> Head:
+        """In float32 on the CPU. Every tensor must be there, and no other."""
+        self.check_fits(source)
         settings = settings or self.settings
-        try:
-            self._check_tensors(path, settings)
-            tensors = load_file(path)
-        except (OSError, SafetensorError) as error:
-            raise InputError(
-                f"The weights {path} are missing or damaged ({first_line(error)}). Copy or train the head again."
-            ) from error
+        self._check_tensors(self._weights, settings)
+        tensors = load_file(self._weights)
         head = self._family(settings, self.shape)
         head.vocabulary = head.vocabulary + tensors.pop("d2t", 0)
         tensors.pop("t2d", None)

@@ -46,6 +46,12 @@ class Predictions:
     hidden: Tensor  # [K, R, H]: what the output layer reads
     predicted: Tensor  # [K, R]: where in the packed row the predicted token stands
     counted: Tensor  # [K, R] bool: that token is a reply token of the same sample
+    extra_loss: Tensor | float = 0.0  # a family's own term, beside distillation
+
+    def weights(self, step_decay: float) -> Tensor:
+        """[K, R], for a loss that sums `step_decay` ** k times the mean over the rows that count at position k."""
+        decay = step_decay ** torch.arange(len(self.counted), device=self.counted.device)
+        return self.counted * (decay / self.counted.sum(1).clamp(min=1))[:, None]
 
 
 class Head(nn.Module, ABC):
@@ -55,7 +61,7 @@ class Head(nn.Module, ABC):
     def __init__(self, settings: HeadSettings, shape: HeadShape) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
-        self.layers = settings.layers(shape.target_layers)
+        self.taps = settings.layers(shape.target_layers)
         # By draft position: the factor on the logits that makes them chances of being the target's choice.
         self.sharpness: Sequence[float] = (1.0,)
         self.lm_head = nn.Linear(shape.hidden_size, shape.draft_vocab_size, bias=False).requires_grad_(False)
@@ -65,29 +71,35 @@ class Head(nn.Module, ABC):
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
         """Predict the reply tokens of a training batch, by the same code that drafts."""
 
-    @abstractmethod
     def config(self) -> dict[str, Any]:
         """The family's own keys of config.json."""
+        return {}
 
     @classmethod
-    @abstractmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that `config` fixes, because the weights depend on them."""
+        return {}
+
+    def output_layers(self) -> list[nn.Linear]:
+        """Side by side, their weights turn a prediction's `hidden` into logits."""
+        return [self.lm_head]
+
+    def output_matrix(self, dtype: torch.dtype) -> Tensor:
+        weights = [layer.weight.to(dtype) for layer in self.output_layers()]
+        return torch.cat(weights, dim=1) if len(weights) > 1 else weights[0]
 
     @torch.no_grad()
-    def initialise(self, vocabulary: Tensor, output: OutputLayer, features: Features) -> None:
-        """Start afresh, with the target's own output rows. `features` is [R, H], from reply tokens."""
-        self.fit_scales(features)
+    def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
+        """Start afresh, with the target's own output rows. `typical` is as for `fit_scales`."""
+        self.fit_scales(typical)
         for module in self.modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear | nn.Embedding):
                 module.weight.normal_(std=_INITIAL_STD)
         self.vocabulary = vocabulary
         self.lm_head.weight.copy_(output.weight[vocabulary].float() * output.scale)
 
-    def fit_scales(self, features: Features) -> None:
-        for module in self.modules():
-            if isinstance(module, Fusion):
-                module.fit_scale(features)
+    def fit_scales(self, typical: Features) -> None:
+        """Fit each `Fusion` to [R, H] features of reply tokens: the taps, the embeddings (0) and the last."""
 
     def fold_scales(self) -> None:
         for module in self.modules():

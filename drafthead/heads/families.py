@@ -1,10 +1,22 @@
 """Head families by the name that `head.type` gives them."""
 
 from drafthead.heads.base import Head
+from drafthead.heads.dflash import DFlash
+from drafthead.heads.draft_model import DraftModel
+from drafthead.heads.eagle import Eagle
 from drafthead.heads.eagle3 import Eagle3
+from drafthead.heads.medusa import Medusa
+from drafthead.heads.mtp import Mtp
 from drafthead.runtime.errors import nearest, require
 
-FAMILIES: dict[str, type[Head]] = {"eagle3": Eagle3}
+FAMILIES: dict[str, type[Head]] = {
+    "eagle3": Eagle3,
+    "eagle": Eagle,
+    "medusa": Medusa,
+    "mtp": Mtp,
+    "dflash": DFlash,
+    "draft_model": DraftModel,
+}
 
 
 def family(name: str) -> type[Head]:

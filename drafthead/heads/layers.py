@@ -1,5 +1,6 @@
 """The parts that heads are built from, under the names that serving engines expect."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -16,6 +17,8 @@ class Context(Protocol):
 
     @property
     def positions(self) -> Tensor: ...
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> object: ...
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
 
@@ -46,24 +49,50 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: HeadShape, input_width: int) -> None:
+    def __init__(self, shape: HeadShape, input_width: int, layer: int = 0, head_norms: bool = False) -> None:
         super().__init__()
-        self.head_size = shape.head_size
+        self.layer, self.head_size = layer, shape.head_size
         self.q_proj = nn.Linear(input_width, shape.heads * shape.head_size, bias=False)
         self.k_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
         self.v_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
         self.o_proj = nn.Linear(shape.heads * shape.head_size, shape.hidden_size, bias=False)
+        self.q_norm = RMSNorm(shape.head_size, shape.norm_eps) if head_norms else None
+        self.k_norm = RMSNorm(shape.head_size, shape.norm_eps) if head_norms else None
         self.rotary = Rotary(shape.rope, shape.head_size, shape.max_positions)
 
-    def forward(self, x: Tensor, context: Context, rows: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         """All of [B, N, width] gives keys and values; only `rows`, if given, go further."""
-        q, k, v = (
-            projected.unflatten(-1, (-1, self.head_size))
-            for projected in (self.q_proj(select(x, rows)), self.k_proj(x), self.v_proj(x))
-        )
-        rotation = self.rotary.at(context.positions, k.dtype)
-        at_queries = Rotation(select(rotation.cos, rows), select(rotation.sin, rows))
-        out: Tensor = self.o_proj(context.attend(0, at_queries.apply(q), rotation.apply(k), v))
+        q = self._heads(self.q_proj(select(x, rows)), self.q_norm)
+        rotation = self.rotary.at(context.positions, q.dtype)
+        q = Rotation(select(rotation.cos, rows), select(rotation.sin, rows)).apply(q)
+        out: Tensor = self.o_proj(context.attend(self.layer, q, *self._keys_and_values(x, rotation)))
+        return out
+
+    def leave_keys(self, x: Tensor, context: Context, dtype: torch.dtype) -> None:
+        """For rows that are only ever attended to."""
+        context.write(self.layer, *self._keys_and_values(x, self.rotary.at(context.positions, dtype)))
+
+    def _keys_and_values(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        return rotation.apply(self._heads(self.k_proj(x), self.k_norm)), self._heads(self.v_proj(x), None)
+
+    def _heads(self, projected: Tensor, norm: RMSNorm | None) -> Tensor:
+        heads = torch.unflatten(projected, -1, (-1, self.head_size))
+        return heads if norm is None else norm(heads).to(heads.dtype)
+
+
+class DecoderLayer(nn.Module):
+    """A Llama layer. Qwen3's has head norms, and EAGLE's has no input norm."""
+
+    def __init__(self, shape: HeadShape, layer: int = 0, head_norms: bool = False, input_norm: bool = True) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps) if input_norm else nn.Identity()
+        self.self_attn = Attention(shape, shape.hidden_size, layer, head_norms)
+        self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
+        self.mlp = MLP(shape)
+
+    def forward(self, x: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
+        x = select(x, rows) + self.self_attn(self.input_layernorm(x), context, rows)
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return out
 
 
@@ -76,9 +105,8 @@ class Fusion(nn.Linear):
 
     scale: Tensor
 
-    def __init__(self, layers: tuple[int, ...], width: int) -> None:
-        super().__init__(len(layers) * width, width, bias=False)
-        self.layers = layers
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__(inputs * width, width, bias=False)
         self.register_buffer("scale", torch.ones(self.in_features), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,10 +118,10 @@ class Fusion(nn.Linear):
         self.weight *= self.scale / scale
         self.scale = scale
 
-    def fit_scale(self, features: Features) -> None:
-        rms = join(features, self.layers).float().square().mean(0).sqrt()
+    def fit_scale(self, typical: Tensor) -> None:
+        rms = typical.detach().float().square().mean(0).sqrt()
         self.rescale(rms.clamp(min=float(rms.median()) / 64 + 1e-12).log2().round().neg().exp2())
 
 
-def join(features: Features, layers: tuple[int, ...]) -> Tensor:
+def join(features: Features, layers: Sequence[int]) -> Tensor:
     return torch.cat([features[layer] for layer in layers], dim=-1)

@@ -36,15 +36,14 @@ class StepwiseHead(Head):
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
         distances = range(2, 2 + self.settings.steps)
         rows, counted = packed.rows_predicting(distances)
-        unroll = _Unroll(packed, rows)
-        state = self.first_state({layer: features[layer][None] for layer in self.layers})
+        unroll, predicted = _Unroll(packed, rows), packed.ahead(rows, distances)
+        state = self.first_state({layer: features[layer][None] for layer in self.taps})
         state = self.step(state, embed(packed.tokens.roll(-1))[None], unroll, rows)
         states = [state]
         for step in range(1, self.settings.steps):
             unroll.positions = packed.positions[None, rows] + step
-            state = self.step(state, embed(packed.tokens[packed.ahead(rows, 1 + step)])[None], unroll)
+            state = self.step(state, embed(packed.tokens[predicted[step - 1]])[None], unroll)
             states.append(state)
-        predicted = torch.stack([packed.ahead(rows, distance) for distance in distances])
         return Predictions(self.readout(torch.cat(states)), predicted, counted)
 
 
@@ -70,9 +69,12 @@ class _Unroll:
             queries = slice(start, start + _QUERIES_PER_CHUNK)
             self._chunks.append(_Chunk(queries, *packed.context_of(rows[queries])))
 
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._keys.append(keys.transpose(1, 2))
+        self._values.append(values.transpose(1, 2))
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self._keys.append(k.transpose(1, 2))
-        self._values.append(v.transpose(1, 2))
+        self.write(layer, k, v)
         outputs = []
         for chunk in self._chunks:
             keys, values = (

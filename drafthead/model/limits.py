@@ -21,7 +21,6 @@ def check_verifiable(config: Any, name: str) -> None:
         "local attention follows a token's place in the pass, not its position": (
             config.model_type == "gpt_neo" and "local" in config.attention_layers
         ),
-        "recurrent layers cannot take back a refused draft": is_recurrent(config),
     }
     for reason, applies in reasons.items():
         require(not applies, f"Drafts cannot be verified on {name}: its {reason}. Use another target.")

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, why_not_fused
 from drafthead.model.probe import Probe
+from drafthead.model.recurrent import RecurrentTarget
 from drafthead.model.source import TargetSource
 from drafthead.model.stock import StockTarget
 from drafthead.model.target import Target
@@ -39,6 +40,8 @@ def pick_backend(source: TargetSource, backend: str) -> type[Target]:
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {source.name}: {obstacle}. Use the backend auto.",
     )
+    if source.chains_only:
+        return RecurrentTarget
     return StockTarget if obstacle or backend == "transformers" else FusedTarget
 
 

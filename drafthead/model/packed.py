@@ -34,20 +34,23 @@ class Packed:
             spans=tuple(pairwise([0, *ends])),
         )
 
-    def rows_predicting(self, distances: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def rows_predicting(self, distances: Sequence[int], share: float = 1.0) -> tuple[Tensor, Tensor]:
         """The rows, [R], with a reply token of their own sample at one of `distances`; and at which, [K, R].
 
-        The last row repeats, uncounted, to round R up.
+        Only a random `share` of them is taken. The last row repeats, uncounted, to round R up.
         """
         counted = torch.stack([F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances])
         rows = counted.any(0).nonzero()[:, 0]
+        if share < 1:
+            wanted = max(round(len(rows) * share / SHAPE_STEP), 1) * SHAPE_STEP
+            rows = rows[torch.randperm(len(rows))[:wanted].sort().values]
         padding = -len(rows) % SHAPE_STEP if len(rows) else SHAPE_STEP
         filler = rows[-1:] if len(rows) else rows.new_zeros(1)
         return torch.cat([rows, filler.expand(padding)]), F.pad(counted[:, rows], (0, padding))
 
-    def ahead(self, rows: Tensor, distance: int) -> Tensor:
-        """Indices `distance` places on. Those past the end are clamped; they never count in a loss."""
-        return (rows + distance).clamp(max=len(self.tokens) - 1)
+    def ahead(self, rows: Tensor, distances: Sequence[int]) -> Tensor:
+        """[K, R] indices at `distances` from `rows`. Those past the end are clamped; they never count in a loss."""
+        return (rows + torch.tensor(distances, device=rows.device)[:, None]).clamp(max=len(self.tokens) - 1)
 
     def context_of(self, rows: Tensor) -> tuple[slice, Tensor]:
         """A span that holds each row's sample up to that row, and which part of it that is: [R, span] bool."""

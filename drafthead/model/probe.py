@@ -1,5 +1,6 @@
 """A check at load that the target really verifies trees, so that no model is ever silently wrong."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,8 +55,17 @@ class Probe:
 
     def _tree_logits(self, target: Target) -> Tensor:
         cache, last = target.new_cache(), target.last_layer
+
+        def run(nodes: Iterable[Node]) -> Tensor:
+            block = DraftTree.from_nodes([list(nodes)]).block([0], target.device)
+            return target.logits(target.extend(block, cache, [last])[last][0]).float()
+
         target.extend(Block.of_runs([0], [self._prefix], target.device), cache, ())
         cache.commit([0], [range(_PREFIX)])
-        tree = DraftTree.from_nodes([list(map(Node, self._nodes, _PARENTS))])
-        hidden = target.extend(tree.block([0], target.device), cache, [last])[last][0]
-        return target.logits(hidden)[torch.tensor(_PATHS)].float()
+        if not target.source.chains_only:
+            return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
+        # The first path, then back to the root and down the second.
+        first, second = ([self._nodes[node] for node in path] for path in _PATHS)
+        down_first = run(map(Node, first, (0, 0, 1, 2)))
+        cache.commit([0], [[0]])
+        return torch.stack([down_first, torch.cat([down_first[:1], run(map(Node, second[1:], (0, 0, 1)))])])

@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 
 from drafthead.model import hub
 from drafthead.model.chat import Chat
-from drafthead.model.limits import check_verifiable, usable_context
+from drafthead.model.limits import check_verifiable, is_recurrent, usable_context
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
@@ -70,6 +70,7 @@ class TargetSource:
         self.stored_dtype: torch.dtype | None = whole.dtype or self.config.dtype
         check_verifiable(self.config, name)
         self.context = usable_context(self.config)
+        self.chains_only = is_recurrent(self.config)
         with self.reading("generation settings"):
             if (self.folder / "generation_config.json").is_file():
                 generation = GenerationConfig.from_pretrained(self.folder)

@@ -22,6 +22,7 @@ class Block:
     tokens: Tensor  # [B, N]
     depths: Tensor  # [B, N]: position, less the slot's committed length
     visible: Tensor  # [B, N, P + N] bool, over P uncommitted rows written earlier and the N new ones
+    tentative: bool = False  # drafts, of which only some will be committed
 
     @classmethod
     def of_runs(cls, slots: Sequence[int], runs: Sequence[Sequence[int]], device: torch.device) -> Self:
@@ -44,6 +45,11 @@ class Node(NamedTuple):
     candidate: bool = True
 
 
+class Draft(NamedTuple):
+    token: int
+    q: Tensor  # the distribution that it was drawn from
+
+
 @dataclass(frozen=True)
 class DraftTree:
     """A tree per sequence, padded to [B, N]. Node 0 is the root: emitted, but not yet fed to the target.
@@ -55,11 +61,14 @@ class DraftTree:
     parents: Tensor
     depths: Tensor
     scores: Tensor  # log chance of being accepted; never above the parent's, and -inf for padding
+    guesses: Tensor | None = None  # marks nodes that are run for the target's choice after them, but never accepted
+    q: Tensor | None = None  # [B, N - 1, V], for sampled chains: what each draft was drawn from
 
     @classmethod
     def from_nodes(cls, trees: Sequence[Sequence[Node]]) -> Self:
         width = max(map(len, trees))
         rows = [[*nodes, *[Node(0, score=-math.inf)] * (width - len(nodes))] for nodes in trees]
+        guesses = [[not node.candidate for node in row] for row in rows]
         depths = [[0] * width for _ in trees]
         for nodes, depth in zip(trees, depths, strict=True):
             for index, node in enumerate(nodes[1:], start=1):
@@ -69,6 +78,7 @@ class DraftTree:
             parents=torch.tensor([[node.parent for node in row] for row in rows]),
             depths=torch.tensor(depths),
             scores=torch.tensor([[node.score for node in row] for row in rows]),
+            guesses=torch.tensor(guesses) if any(map(any, guesses)) else None,
         )
 
     @classmethod
@@ -77,8 +87,14 @@ class DraftTree:
         return cls.from_nodes([[Node(root)] for root in roots])
 
     def to_nodes(self) -> list[list[Node]]:
-        columns = (self.tokens.tolist(), self.parents.tolist(), self.scores.tolist())
+        columns = [self.tokens.tolist(), self.parents.tolist(), self.scores.tolist()]
+        columns += [] if self.guesses is None else [(~self.guesses).tolist()]
         return [[node for node in map(Node, *row) if node.score > -math.inf] for row in zip(*columns, strict=True)]
+
+    def sampled_child(self, row: int, node: int) -> Draft | None:
+        if self.q is None or node + 1 >= self.scores.shape[1] or self.scores[row, node + 1].isneginf():
+            return None
+        return Draft(int(self.tokens[row, node + 1]), self.q[row, node])
 
     def ancestor_mask(self) -> Tensor:
         """[B, N, N] bool: what each node may attend to, which is itself and its ancestors."""
@@ -91,10 +107,13 @@ class DraftTree:
         return visible
 
     def block(self, slots: Sequence[int], device: torch.device) -> Block:
-        return Block(slots, self.tokens.to(device), self.depths.to(device), self.ancestor_mask().to(device))
+        return Block(
+            slots, self.tokens.to(device), self.depths.to(device), self.ancestor_mask().to(device), tentative=True
+        )
 
     def prune(self, nodes: Sequence[int], depths: Sequence[int]) -> "DraftTree":
         """Keep each row's best `nodes[b]` nodes, besides the root, among those no deeper than `depths[b]`."""
+        assert self.guesses is None and self.q is None
         device = self.scores.device
         node_limit, depth_limit = torch.tensor([nodes, depths], device=device)[..., None]
         scores = self.scores.masked_fill(self.depths > depth_limit, -math.inf)

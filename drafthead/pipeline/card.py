@@ -34,7 +34,7 @@ def model_card(head: Head, target: TargetIdentity, trained: Trained, kept_replie
         "",
         f"# {kind} draft head for {name}",
         "",
-        "It guesses the target's next tokens, and the target checks them in one pass. It is of no use alone.",
+        "It guesses the target's next tokens, and the target checks them in one pass.",
         "",
         f'    {command} --drafter THIS_HEAD --prompt "Why is the sky blue?"',
         "",

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from drafthead.data.filling import fill_store
 from drafthead.data.prompts import FilePrompts, PromptSource, SelfPrompts
 from drafthead.data.replies import ReplyWriter
@@ -13,11 +15,14 @@ from drafthead.data.store import ReplyStore, borrow_store
 from drafthead.eval.evaluation import describe, evaluate
 from drafthead.eval.report import Report, read_report
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
-from drafthead.formats.head import CONFIG, WEIGHTS, StoredHead, save_head
+from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.head import CONFIG, WEIGHTS, about_head, save_head
+from drafthead.formats.stored import open_stored
+from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.model.device import dtype_name, pick_device, pick_dtype
+from drafthead.model.device import dtype_name, head_dtype, pick_device, pick_dtype
 from drafthead.model.loading import load_target, pick_backend
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
@@ -26,7 +31,7 @@ from drafthead.pipeline.ledger import Ledger, claim
 from drafthead.pipeline.recipe import Recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import atomic, is_whole_tensor_file, make_folder, user_path, write_text
-from drafthead.runtime.hashing import digest
+from drafthead.runtime.hashing import derive_seed, digest
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 from drafthead.training.trainer import Trainer
@@ -49,13 +54,8 @@ class Run:
         self._max_length = min(recipe.data.max_length, source.context)
         check_prompts(self._workloads, self._chat, source.context)
 
-        self._init = StoredHead(recipe.head.init) if recipe.head.init else None
-        require(
-            not self._init or self._init.folder.resolve() != self.head_folder.resolve(),
-            f"head.init is {self.head_folder}, where this run would put its own head. Choose another output.",
-        )
-        self._head_settings = self._init.settings_within(recipe.head) if self._init else recipe.head
-        self._initial_head = self._init.load(source, self._head_settings) if self._init else None
+        self._init = open_stored(recipe.head.init) if recipe.head.init else None
+        self._head_settings = self._settings_for_init() if self._init else recipe.head
         last_layer = source.config.num_hidden_layers
         self._layers = sorted({*self._head_settings.layers(last_layer), last_layer})
 
@@ -81,6 +81,17 @@ class Run:
                     f"A sample may hold {self._max_length} tokens, by data.max_length and the target's context, "
                     f"but a prompt and its reply need {needed} or more. Raise data.max_length.",
                 )
+
+    def _settings_for_init(self) -> HeadSettings:
+        init, wanted = self._init, self.recipe.head
+        assert init
+        require(init.kind == wanted.type, f"head.init is of type {init.kind}, but head.type is {wanted.type}.")
+        require(
+            init.folder.resolve() != self.head_folder.resolve(),
+            f"head.init is {self.head_folder}, where this run would put its own head. Choose another output.",
+        )
+        init.check_fits(self.source)
+        return init.settings_within(wanted)
 
     def execute(self) -> Report | None:
         stages = self.recipe.stages
@@ -178,15 +189,26 @@ class Run:
         if self.has_head:
             say(f"Training is done: the head is in {self.head_folder}.")
             return
-        recipe, settings = self.recipe, self._head_settings
-        shape = HeadShape.like_target(self.source.config, settings.draft_vocab_size)
-        head = self._initial_head or family(settings.type)(settings, shape)
+        recipe, head = self.recipe, self._initial_head()
         trained = Trainer(head, self._target, self._store, recipe.train, recipe.seed, self.output / "train").train()
         card = model_card(head, self.source.identity, trained, self._store.manifest()["replies"] == "keep")
         shutil.rmtree(self.head_folder, ignore_errors=True)  # what is left of a damaged head
         with atomic(self.head_folder) as scratch:
-            save_head(head, scratch, self.source, self._chat.template_args, asdict(trained))
+            record = (self.source, self._chat.template_args, asdict(trained))
+            if isinstance(self._init, StoredDraftModel):
+                self._init.save(head, scratch, about_head(head, *record))
+            else:
+                save_head(head, scratch, *record)
             write_text(scratch / "README.md", card)
+
+    def _initial_head(self) -> Head:
+        settings = self._head_settings
+        torch.manual_seed(derive_seed(self.recipe.seed, "weights"))
+        if isinstance(self._init, StoredDraftModel):
+            return self._init.load_for_training(self.source, settings, head_dtype(self._target.dtype))
+        if self._init:
+            return self._init.load(self.source, settings)
+        return family(settings.type)(settings, HeadShape.like_target(self.source.config, settings.draft_vocab_size))
 
     def _evaluate(self) -> Report:
         """Of the saved head, which is what users will load."""
@@ -197,7 +219,9 @@ class Run:
             self_written = self._store.manifest()["self_prompts"] or not held_out
             prompts_from = "held-out self-prompts" if self_written else "held-out rows of data.sources"
             workloads = held_out_workloads(held_out or self._self_prompts.held_out(), settings)
-        plan = DecoderPlan(self.source, [str(self.head_folder)], settings.nodes, settings.depth, settings.chain)
+        plan = DecoderPlan(
+            self.source, [str(self.head_folder)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
+        )
         earlier = read_report(self.eval_folder)
         where = {"backend": self._backend, "device": self._device.type}
         same_place = earlier and where.items() <= earlier.get("environment", {}).items()

@@ -21,6 +21,7 @@ class Commit:
     slots: Sequence[int]
     runs: Sequence[Sequence[int]]
     features: Features  # [B, N, H], padded on the right
+    guessed: Sequence[Sequence[int]] = ()  # the target's likeliest token after each guess of the tree, in order
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Stem:
     position: int  # the root's
     sampling: Sampling
     budget: Budget
+    guess_depth: int = 0  # how deep nodes that are no candidates may go
 
 
 class Drafter(Protocol):

@@ -1,45 +1,106 @@
 """From the names that users give to a drafter."""
 
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
+from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.head import StoredHead
+from drafthead.formats.stored import open_stored
+from drafthead.heads.base import Head
+from drafthead.heads.block import BlockHead
 from drafthead.heads.stepwise import StepwiseHead
 from drafthead.inference.drafters.base import Drafter, NoDrafter
+from drafthead.inference.drafters.block import BlockDrafter
+from drafthead.inference.drafters.lookahead import LookaheadDrafter
+from drafthead.inference.drafters.merged import MergedDrafter
+from drafthead.inference.drafters.model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.stepwise import StepwiseDrafter
+from drafthead.inference.drafters.suffix import SuffixDrafter
+from drafthead.model.device import dtype_name, pick_device
+from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.runtime.errors import nearest, require
+from drafthead.runtime.progress import warn
 
-_BUILT_IN: dict[str, Callable[[], Drafter]] = {"none": NoDrafter, "ngram": NgramDrafter}
+MakeDrafter = Callable[[bool], Drafter]  # a fresh one, told whether it is being measured
+
+_BUILT_IN: dict[str, MakeDrafter] = {
+    "none": lambda _: NoDrafter(),
+    "ngram": lambda _: NgramDrafter(),
+    "suffix": SuffixDrafter,
+    "lookahead": lambda _: LookaheadDrafter(),
+}
+_COSTLY_DRAFT_STEP = 0.1  # of a target pass
+
+
+def head_drafter(head: Head, target: Target) -> Drafter:
+    if isinstance(head, BlockHead):
+        return BlockDrafter(head, target)
+    assert isinstance(head, StepwiseHead)
+    return StepwiseDrafter(head, target)
 
 
 class DrafterChoice:
-    """Checked against the target before the target's weights are loaded."""
+    """Checked against the target before the target's weights are loaded. Several names are merged."""
 
-    def __init__(self, names: Sequence[str], source: TargetSource) -> None:
-        require(len(names) <= 1, f"Name one drafter, not {len(names)}.")
-        self.name = names[0] if names else "none"
-        self.template_args: dict[str, Any] = {}
-        self.description = {"type": self.name}  # for reports, so without local paths
-        self._head = None
-        if self.name not in _BUILT_IN:
-            guess = nearest(self.name.lower(), _BUILT_IN)
-            require(
-                "/" in self.name or Path(self.name).exists(),
-                f"Unknown drafter {self.name!r}. {f'Did you mean {guess}? ' if guess else ''}"
-                f"Use {', '.join(_BUILT_IN)}, or the folder or Hub id of a head.",
+    def __init__(self, names: Sequence[str], source: TargetSource, draft_device: str | None = None) -> None:
+        self._names = [name for name in dict.fromkeys(names) if name != "none"] or ["none"]
+        self._stored = {name: _open(name) for name in self._names if name not in _BUILT_IN}
+        self._heads: dict[str, Head] = {}
+        for name, stored in self._stored.items():
+            stored.check_fits(source)
+            if isinstance(stored, StoredHead):
+                self._heads[name] = stored.load(source)
+        require(
+            draft_device is None or len(self._heads) < len(self._stored),
+            "draft-device is for a separate draft model. A head reads the target's features, so it runs beside them.",
+        )
+        self._draft_device = None if draft_device is None else pick_device(draft_device)
+        self._makers: list[MakeDrafter] = []
+        self.template_args: dict[str, Any] = next((s.template_args for s in self._stored.values()), {})
+        self.remembers_replies = "suffix" in self._names
+
+    @cached_property
+    def description(self) -> dict[str, str]:
+        """For reports, so without local paths."""
+        kinds = "+".join(self._stored[name].kind if name in self._stored else name for name in self._names)
+        weights = "+".join(stored.fingerprint() for stored in self._stored.values())
+        return {"type": kinds, "weights": weights} if weights else {"type": kinds}
+
+    def build(self, target: Target, measuring: bool = False) -> Drafter:
+        """A drafter that has seen nothing yet. Weights are loaded by the first call, for that target only."""
+        self._makers = self._makers or [self._maker(name, target) for name in self._names]
+        drafters = [make(measuring) for make in self._makers]
+        return drafters[0] if len(drafters) == 1 else MergedDrafter(drafters)
+
+    def _maker(self, name: str, target: Target) -> MakeDrafter:
+        if name in _BUILT_IN:
+            return _BUILT_IN[name]
+        stored = self._stored[name]
+        if isinstance(stored, StoredHead):
+            warn_of_other_weights(name, stored.target, target.source)
+            return lambda _: head_drafter(self._heads[name], target)
+        device = self._draft_device or target.device
+        dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
+        model = load_target(stored.source, dtype, str(device))
+        if (cost := seconds_per_pass(model) / seconds_per_pass(target)) > _COSTLY_DRAFT_STEP:
+            warn(
+                f"A step of the draft model {name} costs {cost:.0%} of a target pass. Above "
+                f"{_COSTLY_DRAFT_STEP:.0%} it may well slow decoding down: measure it, or train a head."
             )
-            self._stored = stored = StoredHead(self.name)
-            self._head, self.template_args = stored.load(source), stored.template_args
-            self.description = {"type": stored.settings.type, "weights": stored.fingerprint()}
+        return lambda _: ModelDrafter(model, target, stored.sharpness)
 
-    def build(self, target: Target) -> Drafter:
-        if self._head is None:
-            return _BUILT_IN[self.name]()
-        warn_of_other_weights(self.name, self._stored.target, target.source)
-        assert isinstance(self._head, StepwiseHead)
-        return StepwiseDrafter(self._head, target)
+
+def _open(name: str) -> StoredHead | StoredDraftModel:
+    guess = nearest(name.lower(), _BUILT_IN)
+    require(
+        not guess or "/" in name or os.path.exists(name),  # noqa: PTH110 (never raises)
+        f"Unknown drafter {name!r}. Did you mean {guess}? "
+        f"Use {', '.join(_BUILT_IN)}, or the folder or Hub id of a head or a draft model.",
+    )
+    return open_stored(name)

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.base import Stem
-from drafthead.inference.sampling import perturb
+from drafthead.inference.sampling import distribution, perturb
 from drafthead.model.tree import Block, DraftTree
 
-# A level costs a pass of the drafter. It is not run for nodes that are, together, less likely than this.
-_WORTH_A_LEVEL = 0.1
 _LEAST_LOG_CHANCE = -1e4
 
 
@@ -38,6 +36,7 @@ class TreeGrower:
     vocabulary: Tensor  # [D]: the target's id for each logit
     sharpness: Sequence[float]  # by depth; the last serves all deeper levels
     width: Callable[[int], int]  # nodes expanded per level, for a node budget
+    worth_a_level: float = 0.1  # a level costs a pass: it is not run for nodes that are, together, less likely
 
     def grow(self, stems: Sequence[Stem], logits: Tensor, expand: Callable[[Frontier], Tensor]) -> DraftTree:
         """`logits`, [B, 1, D], follow the roots. `expand` gives those that follow a frontier, [B, W or 1, D].
@@ -49,14 +48,18 @@ class TreeGrower:
         limits = [(b.nodes, 1, 1) if b.chain else (b.nodes, self.width(b.nodes), b.nodes) for b in budgets]
         _, most_expanded, most_children = map(max, zip(*limits, strict=True))
         nodes, expanded, children = torch.tensor(limits, device=device).T[..., None]
-        worth = torch.tensor([[0.0 if budget.chain else _WORTH_A_LEVEL] for budget in budgets], device=device)
+        worth = torch.tensor([[0.0 if budget.chain else self.worth_a_level] for budget in budgets], device=device)
         ranks = torch.arange(max(most_expanded, most_children, 1), device=device)
 
         tokens = torch.tensor([[stem.root] for stem in stems], device=device)
         parents, depths, scores = torch.zeros_like(tokens), torch.zeros_like(tokens), torch.zeros_like(worth)
         frontier, frontier_scores = parents, scores
         deepest = max(budget.depth for budget in budgets)
+        sampled, drawn_from = all(budget.sampled for budget in budgets), []
         for depth in range(1, deepest + 1):
+            if sampled:  # the noise below then makes each choice a draw from exactly this
+                logits = logits.float().nan_to_num(0.0, 0.0, 0.0)
+                drawn_from.append(self._distributions(logits[:, 0], stems))
             chances, picks = self._log_chances(logits, stems, depth).topk(min(most_children, logits.shape[-1]))
             fan, level_start = chances.shape[-1], tokens.shape[1]
             chances = chances.masked_fill(ranks[:fan] >= children[..., None], -math.inf)
@@ -79,7 +82,13 @@ class TreeGrower:
             frontier, frontier_scores = level_start + best, frontier_scores.masked_fill(~live, -math.inf)
             logits = expand(Frontier(depth, level_tokens.gather(1, best), best // fan))
         tree = DraftTree(tokens, parents, depths, scores)
-        return tree.prune([budget.nodes for budget in budgets], [budget.depth for budget in budgets])
+        tree = tree.prune([budget.nodes for budget in budgets], [budget.depth for budget in budgets])
+        return replace(tree, q=torch.stack(drawn_from, dim=1)) if drawn_from else tree
+
+    def _distributions(self, logits: Tensor, stems: Sequence[Stem]) -> Tensor:
+        """Over the target's ids, up to the last that the drafter knows."""
+        q = torch.stack([distribution(row, stem.sampling) for row, stem in zip(logits, stems, strict=True)])
+        return q.new_zeros(len(q), int(self.vocabulary[-1]) + 1).index_copy_(1, self.vocabulary, q)
 
     def _log_chances(self, logits: Tensor, stems: Sequence[Stem], depth: int) -> Tensor:
         """Of being the target's token. When sampling, the drafter adds the very noise that the target will."""

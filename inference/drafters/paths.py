@@ -5,6 +5,8 @@ import math
 from drafthead.inference.policy import Budget
 from drafthead.model.tree import Node
 
+LEAST_CHANCE = 0.02  # a less likely node would cost a CPU more than it brings
+
 
 class PathTree:
     """Proposals that share a beginning share its nodes."""
@@ -14,13 +16,14 @@ class PathTree:
         self._nodes: dict[tuple[int, int], int] = {}
         self.chances = [1.0]
 
-    def child(self, parent: int, token: int) -> int:
-        """The node for `token` below `parent`. A new one has a chance of 0, for the caller to raise."""
-        if (parent, token) not in self._nodes:
-            self._nodes[parent, token] = len(self._edges)
+    def offer(self, parent: int, token: int, chance: float) -> int:
+        """The node for `token` below `parent`. It keeps the best chance that was offered for it."""
+        node = self._nodes.setdefault((parent, token), len(self._edges))
+        if node == len(self._edges):
             self._edges.append((parent, token))
-            self.chances.append(0.0)
-        return self._nodes[parent, token]
+            self.chances.append(chance)
+        self.chances[node] = max(self.chances[node], chance)
+        return node
 
     def best(self, budget: Budget) -> list[Node]:
         """The likeliest nodes within `budget`. No node's chance may be above its parent's."""

@@ -1,0 +1,60 @@
+"""A draft model on disk: an ordinary transformers folder, with a note of its training if it had one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drafthead.heads.base import Head, HeadSettings
+from drafthead.heads.draft_model import DraftModel, DraftModelSettings
+from drafthead.model.loading import load_stock_model
+from drafthead.model.source import TargetSource
+from drafthead.runtime.errors import require
+from drafthead.runtime.hashing import digest
+
+
+class StoredDraftModel:
+    kind = "draft_model"
+
+    def __init__(self, name: str, about: Mapping[str, Any]) -> None:
+        self.name, self.source = name, TargetSource(name, "draft model")
+        self.folder = self.source.folder
+        self.template_args: dict[str, Any] = dict(about.get("template_args", {}))
+        self.sharpness: list[float] = list(about.get("sharpness", [1.0]))
+        require(
+            not self.source.chains_only,
+            f"The draft model {name} has recurrent layers, which cannot grow a tree. Use one with attention only.",
+        )
+
+    def check_fits(self, target: TargetSource) -> None:
+        """Only the tokenizers are compared: either model may pad its matrices with rows that stand for no text."""
+        ours, theirs = self.source.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+        differing = sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1])
+        text = differing[0][0] if differing else ""
+        require(
+            not differing,
+            f"The draft model {self.name} has another vocabulary than {target.name}: {text!r} is token "
+            f"{ours.get(text, 'none')} in one and {theirs.get(text, 'none')} in the other. "
+            "Use a smaller model of the target's own family.",
+        )
+
+    def settings_within(self, recipe: HeadSettings) -> HeadSettings:
+        return replace(recipe, draft_vocab_size=self.source.config.vocab_size)
+
+    def load_for_training(self, target: TargetSource, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:
+        assert isinstance(settings, DraftModelSettings)
+        model = load_stock_model(self.source, dtype, torch.device("cpu"))
+        return DraftModel(settings, model, target.config.vocab_size)
+
+    def fingerprint(self) -> str:
+        return digest(self.source.behaviour(), self.sharpness)
+
+    def save(self, head: Head, folder: Path, about: Mapping[str, Any]) -> None:
+        """`head` is this model, distilled."""
+        assert isinstance(head, DraftModel)
+        model = head.merged(self.source.stored_dtype or torch.float32)
+        model.config.drafthead = dict(about)
+        model.save_pretrained(folder)
+        self.source.tokenizer.save_pretrained(folder)

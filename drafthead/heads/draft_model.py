@@ -1,0 +1,62 @@
+"""A smaller model with the target's vocabulary, distilled toward the target through a LoRA."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from drafthead.heads.base import Head, HeadSettings, Predictions
+from drafthead.heads.shape import HeadShape
+from drafthead.model.packed import SHAPE_STEP, Packed
+from drafthead.model.target import Embed, Features, OutputLayer
+from drafthead.runtime.errors import require, require_at_least
+
+
+@dataclass(frozen=True)
+class DraftModelSettings(HeadSettings):
+    steps: int = 1
+    lora_rank: int = 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, "head.", self, "lora_rank")
+        require(self.init, "A draft model starts from a small model. Name it in head.init.")
+        require(self.steps == 1, "A draft model reads tokens only, so it has no steps to unroll. Remove head.steps.")
+
+    def layers(self, last_layer: int) -> tuple[int, ...]:
+        return ()
+
+
+class DraftModel(Head):
+    """For training only. Once merged, it is an ordinary model and drafts through a target's backend."""
+
+    Settings = DraftModelSettings
+
+    def __init__(self, settings: DraftModelSettings, model: Any, target_vocab_size: int) -> None:
+        from peft import LoraConfig, get_peft_model  # slow to import, and of no use for decoding
+
+        config = model.config.get_text_config(decoder=True)
+        shared = min(config.vocab_size, target_vocab_size)  # the rest are padding rows
+        super().__init__(settings, replace(HeadShape.like_target(config, shared), vocab_size=target_vocab_size))
+        output = OutputLayer.of(model, config)
+        self.lm_head.weight.data = output.weight[:shared] * output.scale
+        lora = LoraConfig(r=settings.lora_rank, lora_alpha=2 * settings.lora_rank, target_modules="all-linear")
+        self.adapted = get_peft_model(model, lora)
+
+    def train(self, mode: bool = True) -> "DraftModel":
+        return super().train(False)  # the base model's dropout would make it another model
+
+    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+        decoder, states = self.adapted.get_base_model().get_decoder(), []
+        tokens = packed.tokens.clamp(max=len(self.vocabulary) - 1)
+        for start, end in packed.spans:  # one at a time, which keeps them apart in every architecture
+            padding = min(-(end - start) % SHAPE_STEP, max(self.shape.max_positions - (end - start), 0))
+            found = decoder(input_ids=F.pad(tokens[None, start:end], (0, padding)), use_cache=False)
+            states.append(found.last_hidden_state[0, : end - start])
+        rows, counted = packed.rows_predicting([1])
+        return Predictions(torch.cat(states)[None, rows], packed.ahead(rows, [1]), counted)
+
+    def merged(self, dtype: torch.dtype) -> Any:
+        """Added up in float32, and rounded once."""
+        return self.adapted.float().merge_and_unload().to(dtype)

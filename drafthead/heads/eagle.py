@@ -1,0 +1,57 @@
+"""EAGLE (Li et al., arXiv 2401.15077): one layer that predicts the target's next last hidden state."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from drafthead.heads.base import HeadSettings, Predictions
+from drafthead.heads.layers import Context, DecoderLayer, Fusion, join
+from drafthead.heads.shape import HeadShape
+from drafthead.heads.stepwise import StepwiseHead
+from drafthead.model.packed import Packed
+from drafthead.model.target import Embed, Features
+from drafthead.runtime.errors import require_at_least
+
+
+@dataclass(frozen=True)
+class EagleSettings(HeadSettings):
+    steps: int = 2  # the paper trains one
+    regression_weight: float = 3.0  # relative to distillation; the paper's is 10
+    noise: float = 0.1  # the bound of the uniform noise on the features in training
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(0, "head.", self, "regression_weight", "noise")
+
+
+class Eagle(StepwiseHead):
+    Settings = EagleSettings
+    settings: EagleSettings
+
+    def __init__(self, settings: EagleSettings, shape: HeadShape) -> None:
+        super().__init__(settings, shape)
+        self.fc = Fusion(2, shape.hidden_size)  # with no bias, since vLLM has none
+        self.layers = nn.ModuleList([DecoderLayer(shape, input_norm=False)])
+
+    def first_state(self, features: Features) -> Tensor:
+        state = join(features, self.taps)
+        return state + torch.empty_like(state).uniform_(-1, 1) * self.settings.noise if self.training else state
+
+    def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
+        out: Tensor = self.layers[0](self.fc(torch.cat([embedded, state], dim=-1)), context, rows)
+        return out
+
+    def readout(self, state: Tensor) -> Tensor:
+        return state  # it stands for a state that has already passed the target's final norm
+
+    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+        made = super().forward(packed, features, embed)
+        wanted = join(features, self.taps)[made.predicted - 1].float()
+        errors = F.smooth_l1_loss(made.hidden.float(), wanted, reduction="none").mean(-1)
+        regression = (errors * made.weights(self.settings.step_decay)).sum()
+        return replace(made, extra_loss=self.settings.regression_weight * regression)
+
+    def fit_scales(self, typical: Features) -> None:
+        self.fc.fit_scale(join(typical, (0, *self.taps)))

@@ -1,0 +1,41 @@
+"""DeepSeek-V3's multi-token prediction module (arXiv 2412.19437), one for all steps as in FastMTP (2509.18362)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.heads.base import HeadSettings
+from drafthead.heads.layers import Context, DecoderLayer, RMSNorm, join
+from drafthead.heads.shape import HeadShape
+from drafthead.heads.stepwise import StepwiseHead
+from drafthead.model.target import Features
+
+
+@dataclass(frozen=True)
+class MtpSettings(HeadSettings):
+    step_decay: float = 0.6
+
+
+class Mtp(StepwiseHead):
+    Settings = MtpSettings
+
+    def __init__(self, settings: MtpSettings, shape: HeadShape) -> None:
+        super().__init__(settings, shape)
+        self.enorm = RMSNorm(shape.hidden_size, shape.norm_eps)
+        self.hnorm = RMSNorm(shape.hidden_size, shape.norm_eps)
+        self.eh_proj = nn.Linear(2 * shape.hidden_size, shape.hidden_size, bias=False)
+        self.block = DecoderLayer(shape)
+        self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
+
+    def first_state(self, features: Features) -> Tensor:
+        return join(features, self.taps)
+
+    def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
+        both = torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1)
+        # Fed back after the norm, so that every step reads what the first does: a state fit for the output layer.
+        out: Tensor = self.norm(self.block(self.eh_proj(both), context, rows))
+        return out
+
+    def readout(self, state: Tensor) -> Tensor:
+        return state

@@ -1,0 +1,82 @@
+"""Where else has the end of a text occurred? Shared by the drafters that copy."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+INDEXED_LENGTHS = (4, 2, 1)
+_LONGEST_MATCH = 32
+
+
+class Match(NamedTuple):
+    text: list[int]
+    end: int  # where the text goes on after the match
+    length: int
+
+
+def continuation_odds(matched: int, temperature: float) -> float:
+    """The odds that a match of this many tokens goes on for one more. Fitted on held-out self-prompts."""
+    return matched / (3.0 + 4.0 * temperature)
+
+
+class MatchIndex:
+    """Keeps only the `recent` latest places of each n-gram, so that a look-up's work does not grow with the text."""
+
+    def __init__(self, recent: int) -> None:
+        self._recent = recent
+        self._places: dict[tuple[int, ...], deque[tuple[list[int], int]]] = {}
+
+    def add(self, text: list[int], start: int) -> None:
+        """Index what comes before each token from `start` on. The text may grow later."""
+        for end in range(start, len(text)):
+            for ending in _endings(text, end):
+                if ending not in self._places:
+                    self._places[ending] = deque(maxlen=self._recent)
+                self._places[ending].append((text, end))
+
+    def remove_oldest(self, text: list[int]) -> None:
+        for end in range(len(text)):
+            for ending in _endings(text, end):
+                places = self._places.get(ending)
+                while places and places[0][0] is text:
+                    places.popleft()
+                if not places:
+                    self._places.pop(ending, None)
+
+    def find(self, context: Sequence[int]) -> list[Match]:
+        """The longest n-gram's places first, and the latest first among them."""
+        places = {
+            (id(text), end): text
+            for ending in _endings(context, len(context))
+            for text, end in reversed(self._places.get(ending, ()))
+        }
+        return [Match(text, end, _match_length(text, end, context)) for (_, end), text in places.items()]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._places.values()))
+
+
+class GrowingText:
+    """One request's prompt and reply so far."""
+
+    def __init__(self, first: int, recent: int) -> None:
+        self.tokens, self.index = [first], MatchIndex(recent)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self.index.add(self.tokens, len(self.tokens) - len(tokens))
+
+    def copied(self, match: Match, step: int) -> int | None:
+        """The token `step` places into a match's continuation; None past the end of another text."""
+        if match.text is self.tokens:  # a copy that reaches the present goes on with what it has just copied
+            return match.text[match.end + step % (len(match.text) - match.end)]
+        return match.text[match.end + step] if match.end + step < len(match.text) else None
+
+
+def _endings(text: Sequence[int], end: int) -> Iterator[tuple[int, ...]]:
+    return (tuple(text[end - length : end]) for length in INDEXED_LENGTHS if length <= end)
+
+
+def _match_length(text: Sequence[int], end: int, context: Sequence[int]) -> int:
+    most = min(end, len(context), _LONGEST_MATCH)
+    return next((back for back in range(most) if text[end - 1 - back] != context[-1 - back]), most)

@@ -1,0 +1,60 @@
+"""The two rules for the target's token after a node. Verification then only asks whether a child carries it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drafthead.inference.sampling import Sampling, distribution, gumbel, perturb
+from drafthead.model.tree import Draft
+from drafthead.runtime.hashing import derive_seed
+
+NOT_FINITE = -1  # in place of a token, for logits that have overflowed
+
+
+@dataclass(frozen=True)
+class Decision:
+    """R nodes at which the target is to choose."""
+
+    logits: Tensor  # [R, V] float32, after penalties
+    samplings: Sequence[Sampling]
+    positions: Sequence[int]
+    drafts: Sequence[Draft | None]  # each node's child, where it was sampled
+
+
+Rule = Callable[[Decision], list[int]]
+
+
+def keyed(decision: Decision) -> list[int]:
+    """The argmax under noise keyed by seed and position, which is the same token whatever was drafted."""
+    vocabulary = torch.arange(decision.logits.shape[1], device=decision.logits.device)
+    scores = perturb(decision.logits[:, None], decision.samplings, decision.positions, vocabulary)
+    best = scores[:, 0].max(-1)  # three times as fast as `argmax` on a CPU
+    return best.indices.where(best.values.isfinite(), NOT_FINITE).tolist()
+
+
+def rejection(decision: Decision) -> list[int]:
+    """Keep a sampled draft with chance min(1, p / q), or else draw from what is left of p (Leviathan et al., 2023).
+
+    Where no draft was sampled, a plain draw is this very rule: a fixed draft passes with chance p.
+    """
+    # Apart from the drafter's noise, or the draws would not be independent of the drafts.
+    samplings = [replace(each, seed=derive_seed(each.seed, "rejection")) for each in decision.samplings]
+    tokens = keyed(replace(decision, samplings=samplings))
+    for row, draft in enumerate(decision.drafts):
+        if draft and samplings[row].temperature and tokens[row] != NOT_FINITE:
+            p = distribution(decision.logits[row], samplings[row])
+            tokens[row] = _keep_or_replace(p, *draft, samplings[row].seed, decision.positions[row])
+    return tokens
+
+
+def _keep_or_replace(p: Tensor, token: int, q: Tensor, seed: int, position: int) -> int:
+    q = F.pad(q.to(p.device), (0, len(p) - len(q)))
+    residual = (p - q).clamp(min=0)
+    uniform = derive_seed(seed, position) / 2**63
+    if uniform * float(q[token]) < float(p[token]) or not residual.any():
+        return token
+    noise = gumbel([(seed, position)], torch.arange(len(p), device=p.device))[0]
+    return int((residual.log() + noise).argmax())
