@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
-from itertools import count
+from itertools import count, takewhile
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from drafthead.model.tree import Block, Draft, DraftTree
 from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
+_LEAST_SHARED = 8  # a shorter common opening would not repay a pass of its own
 _EXPECTED_REPLY = 256  # the cache starts with room for no more than this, and grows if a reply does
 
 
@@ -105,19 +106,34 @@ class Engine:
         self.running += admitted
         longest = max(new.position + min(new.limit, _EXPECTED_REPLY) for new in admitted)
         self.cache.make_room(len(self.running), longest)
-        start = 0
-        while start < len(admitted):
-            size = max(PREFILL_TOKENS // admitted[start].position, 1)
-            self._prefill(admitted[start : start + size])
-            start += size
+        shared, first = self._prefill_shared_opening(admitted), 0
+        while first < len(admitted):
+            size = max(PREFILL_TOKENS // (admitted[first].position - shared), 1)
+            self._prefill(admitted[first : first + size], shared)
+            first += size
         synchronize(self.target.device)
         return admitted
 
-    def _prefill(self, group: Sequence[Generation]) -> None:
+    def _prefill_shared_opening(self, admitted: Sequence[Generation]) -> int:
+        """Run once what all the prompts begin with, such as a system prompt, and return its length."""
+        target, slots = self.target, [generation.slot for generation in admitted]
+        prompts = [generation.request.prompt for generation in admitted]
+        common = list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
+        run = prompts[0][: min(len(common), PREFILL_TOKENS + 1)]  # as in any commit, its last token is not read yet
+        if len(slots) == 1 or len(run) <= _LEAST_SHARED or target.source.chains_only:
+            return 0
+        features = target.extend(Block.of_runs(slots[:1], [run[:-1]], target.device), self.cache, self.drafter.layers)
+        self.cache.commit(slots[:1], [range(len(run) - 1)])
+        self.cache.fork(slots)
+        for slot in slots:
+            self.drafter.observe(Commit([slot], [run], features))
+        return len(run) - 1
+
+    def _prefill(self, group: Sequence[Generation], shared: int) -> None:
         """Either the prompts all fit one pass, or there is one prompt and it may take several."""
         target, slots = self.target, [generation.slot for generation in group]
         longest = group[0].position
-        for start in range(0, longest, PREFILL_TOKENS):
+        for start in range(shared, longest, PREFILL_TOKENS):
             end = start + PREFILL_TOKENS
             chunks = [generation.request.prompt[start:end] for generation in group]
             features = target.extend(Block.of_runs(slots, chunks, target.device), self.cache, self._layers)

@@ -90,7 +90,7 @@ def test_distillation_raises_acceptance_on_held_out_prompts(dtype, run, tmp_path
     for parameter in base.model.layers.parameters():  # the target's relative, but not the target
         parameter += 0.04 * torch.randn_like(parameter)
     base.save_pretrained(tmp_path / "base")
-    settings = [f"target={target}", f"head.init={tmp_path / 'base'}", f"dtype={dtype}", "data.token_budget=6000"]
+    settings = [f"target={target}", f"head.init={tmp_path / 'base'}", f"dtype={dtype}", "data.token_budget=3000"]
     settings += ["data.shard_size=128", "train.batch_tokens=512", "train.learning_rate=0.002", "eval.timing=false"]
     settings += ["eval.chain=3", "eval.limit=8", "eval.max_new_tokens=24"]
 

@@ -71,6 +71,20 @@ def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of
     assert not engine.cache.lengths and not engine.running
 
 
+@pytest.mark.parametrize(("name", "kind"), [("llama", "eagle3"), ("mistral", "dflash"), ("gemma2", "ngram")])
+def test_prompts_that_begin_alike_share_that_pass_and_decode_the_same(name, kind, target_of, monkeypatch):
+    target, passes = target_of(name), []
+    requests = [Request(PROMPT + random_tokens(i % 4 * 3, i), 5 + 3 * i, Sampling(0.5, seed=i)) for i in range(7)]
+    alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
+    extend = target.extend
+    monkeypatch.setattr(
+        target, "extend", lambda block, *rest: passes.append(block.tokens.shape) or extend(block, *rest)
+    )
+    together = engine_for(target, DRAFTERS[kind](target), batch_size=5).run(requests)
+    assert [(g.tokens, g.accepted) for g in together] == [(g.tokens, g.accepted) for g in alone]
+    assert passes[:2] == [(1, len(PROMPT) - 1), (5, 10)]
+
+
 @pytest.mark.parametrize("kind", ["ngram", "eagle3", "dflash", "medusa"])
 def test_replay_gives_the_live_decoders_rounds(kind, target):
     requests = [Request(random_tokens(9, i) * 2, 40, Sampling(i % 2 * 0.8, seed=i)) for i in range(6)]

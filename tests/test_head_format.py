@@ -183,7 +183,7 @@ def test_a_truncated_head_is_refused(saved, target):
 @pytest.mark.parametrize("kind", HEADS)
 @torch.no_grad()
 def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
-    head = random_head(target, kind, steps=2)
+    head = random_head(target, kind, **({"steps": 2} if kind in ("medusa", "dflash") else {}))
     head.sharpness = [1.2, 1.4]
     for parameter in head.parameters():
         parameter.copy_(parameter.bfloat16())
@@ -192,7 +192,7 @@ def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
     trained = head(packed, features, target.embed).hidden
     save_head(head, tmp_path, target.source, {}, {})
     loaded = open_stored(str(tmp_path)).load(target.source).eval()
-    assert_close(loaded(packed, features, target.embed).hidden[:2], trained, atol=1e-4, rtol=1e-4)
+    assert_close(loaded(packed, features, target.embed).hidden, trained, atol=1e-4, rtol=1e-4)
     assert_close(loaded.output_matrix(torch.float32), head.output_matrix(torch.float32))
     assert loaded.sharpness == [1.2, 1.4] and torch.equal(loaded.vocabulary, head.vocabulary)
 

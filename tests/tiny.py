@@ -94,9 +94,9 @@ def save_model(folder, name="llama", seed=0, **changes):
     return folder
 
 
-def save_decisive_model(folder):
+def save_decisive_model(folder, **changes):
     """A random model is unsure of every token. This one's choices are clear enough to be learnt."""
-    model = stock_model(save_model(folder, "qwen3"))
+    model = stock_model(save_model(folder, "qwen3", **changes))
     model.lm_head.weight *= 10
     model.save_pretrained(folder)
     return folder

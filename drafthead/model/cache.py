@@ -67,6 +67,15 @@ class KVCache:
             rows, sources, destinations = torch.tensor(moves, device=self.layout.device).T
             self._store[:, :, rows, :, destinations] = self._store[:, :, rows, :, sources]
 
+    def fork(self, slots: Sequence[int]) -> None:
+        """Start the other slots with a copy of what the first has committed."""
+        length = self.lengths[slots[0]]
+        self.lengths |= dict.fromkeys(slots, length)
+        self.make_room(len(self.lengths), length)
+        first = self._bring_together(slots)
+        rows = self._store[:, :, first : first + len(slots), :, :length]
+        rows[:, :, 1:] = rows[:, :, :1].clone()
+
     def release(self, slot: int) -> None:
         self.lengths.pop(slot, None)
         self._slot_in_row = [None if held == slot else held for held in self._slot_in_row]

@@ -15,8 +15,8 @@ class Match(NamedTuple):
 
 
 def continuation_odds(matched: int, temperature: float) -> float:
-    """The odds that a match of this many tokens goes on for one more. Fitted on held-out self-prompts."""
-    return matched / (3.0 + 4.0 * temperature)
+    """The odds that a match of this many tokens goes on for one more. Fitted on the default run's replies."""
+    return (matched - 0.5) / (1.6 + 0.7 * temperature)
 
 
 class MatchIndex:

@@ -11,8 +11,8 @@ from drafthead.model.tree import Node
 from drafthead.runtime.hashing import digest
 
 MAX_REMEMBERED_TOKENS = 100_000
-# A match in someone else's reply says less than one in the request's own text.
-_WEIGHT_OF_EARLIER_REPLIES = 0.5
+# A match in another reply goes on with about a third of the odds of one in the request's own text.
+_WEIGHT_OF_EARLIER_REPLIES = 1 / 3
 
 
 class SuffixDrafter(NgramDrafter):
