@@ -64,7 +64,7 @@ def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
 def _decode(line: str) -> Any:
     try:
         # A number where text belongs stays the text that was typed.
-        return json.loads(line, parse_int=str, parse_float=str, strict=False)
+        return json.loads(line.removesuffix(","), parse_int=str, parse_float=str, strict=False)
     except ValueError:
         raise BadRow("it is not valid JSON") from None
     except RecursionError:

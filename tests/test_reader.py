@@ -39,6 +39,7 @@ TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n", "\n \n\ufeff").encode(),
         TEXT.rstrip().encode(),
+        TEXT.replace("\n", ",\n").encode(),
         TEXT.replace('"turns"', '"Turns"').replace('"user"', '"USER"').encode(),
     ],
 )

@@ -1,5 +1,6 @@
 """Set-up that changes the whole process, which commands may do and the library may not."""
 
+import io
 import os
 import sys
 from contextlib import suppress
@@ -13,6 +14,8 @@ from drafthead.runtime.progress import show_on, warn
 
 def start(messages: IO[str]) -> None:
     """Call before PyTorch is imported."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack what a model writes
     show_on(messages)
     _work_alone()
     _undo_single_thread()
