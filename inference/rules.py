@@ -1,7 +1,7 @@
 """The two rules for the target's token after a node. Verification then only asks whether a child carries it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -38,15 +38,14 @@ def keyed(decision: Decision) -> list[int]:
 def rejection(decision: Decision) -> list[int]:
     """Keep a sampled draft with chance min(1, p / q), or else draw from what is left of p (Leviathan et al., 2023).
 
-    Where no draft was sampled, a plain draw is this very rule: a fixed draft passes with chance p.
+    Where no draft was sampled, the keyed draw is this very rule: a fixed draft passes with chance p.
     """
-    # Apart from the drafter's noise, or the draws would not be independent of the drafts.
-    samplings = [replace(each, seed=derive_seed(each.seed, "rejection")) for each in decision.samplings]
-    tokens = keyed(replace(decision, samplings=samplings))
-    for row, draft in enumerate(decision.drafts):
-        if draft and samplings[row].temperature and tokens[row] != NOT_FINITE:
-            p = distribution(decision.logits[row], samplings[row])
-            tokens[row] = _keep_or_replace(p, *draft, samplings[row].seed, decision.positions[row])
+    tokens = keyed(decision)
+    for row, (draft, sampling) in enumerate(zip(decision.drafts, decision.samplings, strict=True)):
+        if draft and sampling.temperature and tokens[row] != NOT_FINITE:
+            seed = derive_seed(sampling.seed, "rejection")  # apart from the noise that drew the draft
+            p = distribution(decision.logits[row], sampling)
+            tokens[row] = _keep_or_replace(p, *draft, seed, decision.positions[row])
     return tokens
 
 

@@ -2,6 +2,7 @@ import json
 import os
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
@@ -21,6 +22,16 @@ settings.load_profile("seeded")
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
 TINY_BUDGET += ["head.draft_vocab_size=200", "eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target-configs", type=Path, help="a folder of real config.json files to test, shrunk")
+
+
+def pytest_generate_tests(metafunc):
+    if "real_config" in metafunc.fixturenames:
+        folder = metafunc.config.getoption("--target-configs")
+        metafunc.parametrize("real_config", sorted(folder.glob("*.json")) if folder else [], ids=lambda path: path.stem)
 
 
 @pytest.fixture(autouse=True)

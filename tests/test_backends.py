@@ -116,6 +116,11 @@ def test_a_model_that_ignores_the_tree_mask_is_refused_at_load(dtype, model_fold
         load_target(TargetSource(str(model_folder("gemma2"))), dtype, "cpu")
 
 
+@pytest.mark.parametrize(("name", "context"), [("llama", 20), ("granite", 20), ("mistral", 256), ("gemma2", 256)])
+def test_a_window_that_the_architecture_lacks_ends_the_context(name, context, tmp_path):
+    assert TargetSource(str(save_model(tmp_path, name, sliding_window=20))).context == context
+
+
 def test_alibi_is_refused_from_the_configuration(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mpt"}))
     with pytest.raises(InputError, match="ALiBi"):

@@ -2,14 +2,19 @@ import json
 
 import pytest
 import torch
+from doubles import random_head
 from test_heads import sample
 from tiny import make_tokenizer, random_tokens, reference_reply, save_decisive_model, save_model, stock_model
 
 import drafthead
+from drafthead.formats.head import save_head
 from drafthead.formats.stored import open_stored
 from drafthead.heads.draft_model import DraftModelSettings
+from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.drafters import choice
+from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
+from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
 from drafthead.inference.request import Request
@@ -65,7 +70,7 @@ def test_a_draft_step_above_a_tenth_of_a_pass_gets_a_warning(seconds, warned, cl
     assert ("11% of a target pass" in cli("generate", "--prompt", "Hi", *options).err) == warned
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "phi", "granite"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @torch.no_grad()
 def test_the_merged_model_gives_the_logits_that_were_trained(name, target, model_folder, tmp_path):
@@ -76,7 +81,7 @@ def test_the_merged_model_gives_the_logits_that_were_trained(name, target, model
             parameter.normal_(std=0.05)
     samples = [sample(9, 3), sample(20, 5, seed=1)]
     made = head(Packed.of(samples, 64, target.device), {}, target.embed)
-    trained = head.lm_head(made.hidden[made.counted])
+    trained = head.output(torch.float32)(made.hidden[made.counted])
     stored.save(head, tmp_path, {})
     for model, same in [(stock_model(tmp_path), True), (stock_model(model_folder(name)), False)]:
         logits = torch.cat([model(tokens[None]).logits[0, :-1][supervised[1:]] for tokens, supervised in samples])
@@ -104,3 +109,24 @@ def test_distillation_raises_acceptance_on_held_out_prompts(dtype, run, tmp_path
 
 def test_a_head_is_no_base_for_a_draft_model(run, finished_run):
     run(f"head.init={finished_run / 'head'}", recipe="draft_model").refused("eagle3", "draft_model")
+
+
+def test_merging_under_the_rejection_rule_keeps_what_a_drafter_guesses(target):
+    drafter, budget = MergedDrafter([ModelDrafter(target, target), NgramDrafter()]), fixed_budget(rule="rejection")
+    request = Request(PROMPT, 41, Sampling(1.0, seed=1), frozenset())
+    (reply,) = Engine(target, drafter, FixedPolicy(budget), rule=rejection).run([request])
+    assert sum(reply.accepted) > 2 * len(reply.accepted)
+
+
+def test_a_draft_model_trains_on_samples_longer_than_its_context(run, tmp_path):
+    short = save_model(tmp_path / "short", "gpt2", max_position_embeddings=16)
+    assert run(f"head.init={short}", "data.token_budget=50", "train.max_steps=1", recipe="draft_model").status == 0
+
+
+def test_the_order_of_drafters_never_changes_the_prompt(target, model_folder, tmp_path):
+    for mood in ("calm", "wild"):
+        save_head(random_head(target), tmp_path / mood, target.source, {"mood": mood}, {})
+    names = [str(model_folder()), str(tmp_path / "calm"), str(tmp_path / "wild")]
+    assert DecoderPlan(target.source, names[:2]).chat.template_args == {"mood": "calm"}
+    with pytest.raises(drafthead.InputError, match="different template arguments"):
+        DecoderPlan(target.source, names)

@@ -160,6 +160,7 @@ def test_the_same_target_in_another_folder_is_the_same_target(saved, model_folde
         (lambda tensors, config: config.update(intermediate_size=10**12), "does not match"),
         (lambda tensors, config: config.update(head_dim="wide"), "bad value"),
         (lambda tensors, config: config.pop("head_dim"), "lacks the key 'head_dim'"),
+        (lambda tensors, config: config["drafthead"].update(sharpness=[-1]), "sharpness"),
         (lambda tensors, config: config["drafthead"].update(format=2), "format version 2"),
     ],
 )
@@ -193,7 +194,7 @@ def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
     save_head(head, tmp_path, target.source, {}, {})
     loaded = open_stored(str(tmp_path)).load(target.source).eval()
     assert_close(loaded(packed, features, target.embed).hidden, trained, atol=1e-4, rtol=1e-4)
-    assert_close(loaded.output_matrix(torch.float32), head.output_matrix(torch.float32))
+    assert_close(loaded.output(torch.float32).weight, head.output(torch.float32).weight)
     assert loaded.sharpness == [1.2, 1.4] and torch.equal(loaded.vocabulary, head.vocabulary)
 
 

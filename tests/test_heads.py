@@ -56,7 +56,7 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, name, target_
         for step, counted in enumerate(predictions.counted)
         for at, logits in zip(
             predictions.predicted[step, counted],
-            predictions.hidden[step, counted] @ head.output_matrix(torch.float32).T,
+            head.output(torch.float32)(predictions.hidden[step, counted]),
             strict=True,
         )
     }

@@ -159,6 +159,7 @@ def test_bad_input_is_refused_before_any_work(run, jsonl, tmp_path):
     run("data.max_length=20").refused("data.max_length")
     run("data.replies=generat").refused("data.replies")
     run("head.taps=[1,2,9]").refused("head.taps")
+    run("head.mask_token_id=9999", recipe="dflash").refused("head.mask_token_id")
     run("device=tpu").refused("device")
     run(f"output={tmp_path / 'file'}").refused("output")
     run(recipe="eagle4").refused("Did you mean eagle")

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of,
     target, model = target_of(name), stock_model(model_folder(name))
     head, samples = random_head(target).requires_grad_(True), [sample(40, 9), sample(21, 6, seed=1)]
 
+    student = replace(head.output(torch.float32), softcap=target.output.softcap)
+
     def gradients(length, loss_of):
         packed = Packed.of(samples, length, target.device)
         features = target.features(packed, [*head.taps, target.last_layer])
@@ -40,13 +43,13 @@ def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of,
         labels = torch.cat([model(tokens[None]).logits[0] for tokens, _ in samples])[:, head.vocabulary].softmax(-1)
         steps = zip(predictions.hidden, predictions.predicted, predictions.counted, strict=True)
         return sum(
-            0.8**step * torch.nn.functional.cross_entropy(head.lm_head(hidden[counted]), labels[at[counted] - 1])
+            0.8**step * torch.nn.functional.cross_entropy(student(hidden[counted]), labels[at[counted] - 1])
             for step, (hidden, at, counted) in enumerate(steps)
         )
 
     def chunked(predictions, last):
         teacher = target.output.restricted_to(head.vocabulary)
-        return distillation_loss(predictions, head.lm_head.weight, teacher, last, 0.8)
+        return distillation_loss(predictions, student, teacher, last, 0.8)
 
     assert_close(gradients(192, chunked), gradients(61, plain), atol=1e-4, rtol=1e-3)  # padding changes nothing
 

@@ -116,8 +116,8 @@ class Trainer:
         head, (packed, features) = self.head, self._load(batch)
         torch.manual_seed(derive_seed(self.seed, "step", step))
         predictions = self._model.train()(packed, features, self.target.embed)
-        matrix, last_hidden = head.output_matrix(self._dtype), features[self.target.last_layer]
-        loss = distillation_loss(predictions, matrix, self._teacher, last_hidden, head.settings.step_decay)
+        student, last_hidden = head.output(self._dtype), features[self.target.last_layer]
+        loss = distillation_loss(predictions, student, self._teacher, last_hidden, head.settings.step_decay)
         loss = loss + predictions.extra_loss
         self._accelerator.backward(loss)
         # Muon's update has a fixed size whatever the gradient's, so only AdamW is clipped.

@@ -29,7 +29,7 @@ def validate(head: Head, target: Target, batches: Iterable[tuple[Packed, Feature
     likelihood = torch.zeros(steps, len(_SHARPNESS_TRIED), device=device)
     draft_id = torch.full((target.vocab_size,), -1, device=device)
     draft_id[head.vocabulary] = torch.arange(len(head.vocabulary), device=device)
-    matrix = head.output_matrix(head_dtype(target.dtype))
+    student = head.output(head_dtype(target.dtype))
     for packed, features in batches:
         last = features[target.last_layer]
         choices = draft_id[torch.cat([target.logits(last[some]).max(-1).indices for some in chunks(len(last))])]
@@ -37,7 +37,7 @@ def validate(head: Head, target: Target, batches: Iterable[tuple[Packed, Feature
         for step, counted in enumerate(predictions.counted):
             hidden, wanted = (predictions.hidden[step, counted], choices[predictions.predicted[step, counted] - 1])
             for some in chunks(len(hidden)):
-                logits = (hidden[some].to(matrix.dtype) @ matrix.T).float()
+                logits = student(hidden[some].to(student.weight.dtype)).float()
                 hits[step] += (logits.max(-1).indices == wanted[some]).sum()
                 likelihood[step] += _likelihood(logits, wanted[some])
             rows[step] += len(hidden)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from drafthead.formats.head import read_sharpness
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.model.loading import load_stock_model
@@ -22,7 +23,7 @@ class StoredDraftModel:
         self.name, self.source = name, TargetSource(name, "draft model")
         self.folder = self.source.folder
         self.template_args: dict[str, Any] = dict(about.get("template_args", {}))
-        self.sharpness: list[float] = list(about.get("sharpness", [1.0]))
+        self.sharpness = read_sharpness(about, name)
         require(
             not self.source.chains_only,
             f"The draft model {name} has recurrent layers, which cannot grow a tree. Use one with attention only.",

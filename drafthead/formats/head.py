@@ -40,6 +40,15 @@ def about_head(
     }
 
 
+def read_sharpness(about: Mapping[str, Any], name: str) -> list[float]:
+    factors = about.get("sharpness", [1.0])
+    require(
+        isinstance(factors, list) and factors and all(isinstance(f, int | float) and 0.01 <= f <= 100 for f in factors),
+        f"The sharpness of {name} must list numbers from 0.01 to 100, not {factors}. Copy the drafter again.",
+    )
+    return list(factors)
+
+
 def save_head(
     head: Head, folder: Path, source: TargetSource, template_args: Mapping[str, Any], training: Mapping[str, Any]
 ) -> None:
@@ -76,7 +85,7 @@ class StoredHead:
             self.kind: str = about["type"]
             self.target = TargetIdentity(**about["target"])
             self.template_args = dict(about["template_args"])
-            self._sharpness = [float(factor) for factor in about["sharpness"]] or [1.0]
+            self._sharpness = read_sharpness(about, name)
             self._family = family(self.kind)
             self.shape = HeadShape.from_config(self.config, self.target.layers)
             self.settings = self.settings_within(self._family.Settings(type=self.kind))

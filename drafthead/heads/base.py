@@ -84,9 +84,9 @@ class Head(nn.Module, ABC):
         """Side by side, their weights turn a prediction's `hidden` into logits."""
         return [self.lm_head]
 
-    def output_matrix(self, dtype: torch.dtype) -> Tensor:
+    def output(self, dtype: torch.dtype) -> OutputLayer:
         weights = [layer.weight.to(dtype) for layer in self.output_layers()]
-        return torch.cat(weights, dim=1) if len(weights) > 1 else weights[0]
+        return OutputLayer(torch.cat(weights, dim=1) if len(weights) > 1 else weights[0])
 
     @torch.no_grad()
     def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:

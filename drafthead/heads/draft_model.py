@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from drafthead.heads.base import Head, HeadSettings, Predictions
 from drafthead.heads.shape import HeadShape
@@ -32,6 +33,7 @@ class DraftModel(Head):
     """For training only. Once merged, it is an ordinary model and drafts through a target's backend."""
 
     Settings = DraftModelSettings
+    bias: Tensor | None
 
     def __init__(self, settings: DraftModelSettings, model: Any, target_vocab_size: int) -> None:
         from peft import LoraConfig, get_peft_model  # slow to import, and of no use for decoding
@@ -41,8 +43,13 @@ class DraftModel(Head):
         super().__init__(settings, replace(HeadShape.like_target(config, shared), vocab_size=target_vocab_size))
         output = OutputLayer.of(model, config)
         self.lm_head.weight.data = output.weight[:shared] * output.scale
+        self.register_buffer("bias", None if output.bias is None else output.bias[:shared] * output.scale)
+        self._softcap = output.softcap
         lora = LoraConfig(r=settings.lora_rank, lora_alpha=2 * settings.lora_rank, target_modules="all-linear")
         self.adapted = get_peft_model(model, lora)
+
+    def output(self, dtype: torch.dtype) -> OutputLayer:
+        return replace(super().output(dtype), bias=self.bias, softcap=self._softcap)
 
     def train(self, mode: bool = True) -> "DraftModel":
         return super().train(False)  # the base model's dropout would make it another model
@@ -51,8 +58,11 @@ class DraftModel(Head):
         decoder, states = self.adapted.get_base_model().get_decoder(), []
         tokens = packed.tokens.clamp(max=len(self.vocabulary) - 1)
         for start, end in packed.spans:  # one at a time, which keeps them apart in every architecture
-            padding = min(-(end - start) % SHAPE_STEP, max(self.shape.max_positions - (end - start), 0))
-            found = decoder(input_ids=F.pad(tokens[None, start:end], (0, padding)), use_cache=False)
+            ids = F.pad(tokens[None, start:end], (0, -(end - start) % SHAPE_STEP))
+            # As in drafting, the model stays at its last position once a sample outgrows its context.
+            positions = torch.arange(ids.shape[1], device=ids.device).clamp(max=self.shape.max_positions - 1)
+            everything = torch.ones_like(ids)  # with no mask, a repeated position would start a new sample
+            found = decoder(input_ids=ids, position_ids=positions[None], attention_mask=everything, use_cache=False)
             states.append(found.last_hidden_state[0, : end - start])
         rows, counted = packed.rows_predicting([1])
         return Predictions(torch.cat(states)[None, rows], packed.ahead(rows, [1]), counted)

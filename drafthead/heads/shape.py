@@ -32,10 +32,11 @@ class HeadShape:
             value = getattr(config, name, None)
             return value if isinstance(value, int | float) and value else default
 
-        hidden, heads = config.hidden_size, config.num_attention_heads
+        hidden = config.hidden_size
+        heads = stated("num_attention_heads", max(hidden // 64, 1))  # a state-space model has none
         rope = {"rope_type": "default", "rope_theta": _DEFAULT_THETA} | rope_parameters(config)
         rope.pop("partial_rotary_factor", None)
-        if rope["rope_type"] not in STATIC_ROPE_TYPES:
+        if rope["rope_type"] == "default" or rope["rope_type"] not in STATIC_ROPE_TYPES:
             rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         return cls(
             hidden_size=hidden,

@@ -1,5 +1,6 @@
 """What a configuration says about verifying trees: the faults that no short probe would show."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,8 @@ def usable_context(config: Any) -> int:
     rope = rope_parameters(config)
     if rope.get("rope_type", "default") not in STATIC_ROPE_TYPES:
         context = min(context, rope.get("original_max_position_embeddings") or context)
-    if config.model_type == "llama":  # it has no window, but `generate` trims its cache to one that is stated
+    if "sliding_window" not in inspect.signature(type(config).__init__).parameters:
+        # The architecture has no window, but `generate` trims its cache to one that is stated all the same.
         context = min(context, getattr(config, "sliding_window", None) or context)
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their cache row
         context = min(context, config.floor_scale - 2 * MAX_NODES)

@@ -25,9 +25,9 @@ class OutputLayer:
     """From the last hidden state to logits, in ordinary tensors that can be cut to a draft vocabulary."""
 
     weight: Tensor  # [V, H]
-    bias: Tensor | None
-    scale: float
-    softcap: float | None
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
 
     @classmethod
     def of(cls, model: Any, config: Any) -> "OutputLayer":

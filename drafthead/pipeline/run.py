@@ -56,6 +56,9 @@ class Run:
 
         self._init = open_stored(recipe.head.init) if recipe.head.init else None
         self._head_settings = self._settings_for_init() if self._init else recipe.head
+        if not self._init:
+            with torch.device("meta"):  # a head that cannot be built is refused now, not after the replies
+                self._initial_head()
         last_layer = source.config.num_hidden_layers
         self._layers = sorted({*self._head_settings.layers(last_layer), last_layer})
 

@@ -62,8 +62,17 @@ class DrafterChoice:
         )
         self._draft_device = None if draft_device is None else pick_device(draft_device)
         self._makers: list[MakeDrafter] = []
-        self.template_args: dict[str, Any] = next((s.template_args for s in self._stored.values()), {})
         self.remembers_replies = "suffix" in self._names
+
+    @property
+    def template_args(self) -> dict[str, Any]:
+        """Those that the drafters were trained with. They change the prompt, so no drafter may overrule another."""
+        stated = [stored.template_args for stored in self._stored.values() if stored.template_args]
+        require(
+            all(arguments == stated[0] for arguments in stated),
+            f"The drafters were trained with different template arguments: {stated}. Give template-args.",
+        )
+        return stated[0] if stated else {}
 
     @cached_property
     def description(self) -> dict[str, str]:

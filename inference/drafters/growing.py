@@ -46,7 +46,7 @@ class TreeGrower:
         device, budgets = logits.device, [stem.budget for stem in stems]
         # Per row: the node budget, the nodes expanded per level, and the children recorded for each.
         limits = [(b.nodes, 1, 1) if b.chain else (b.nodes, self.width(b.nodes), b.nodes) for b in budgets]
-        _, most_expanded, most_children = map(max, zip(*limits, strict=True))
+        most_nodes, most_expanded, most_children = map(max, zip(*limits, strict=True))
         nodes, expanded, children = torch.tensor(limits, device=device).T[..., None]
         worth = torch.tensor([[0.0 if budget.chain else self.worth_a_level] for budget in budgets], device=device)
         ranks = torch.arange(max(most_expanded, most_children, 1), device=device)
@@ -64,23 +64,27 @@ class TreeGrower:
             fan, level_start = chances.shape[-1], tokens.shape[1]
             chances = chances.masked_fill(ranks[:fan] >= children[..., None], -math.inf)
             level_scores = (frontier_scores[..., None] + chances).flatten(1)
-            level_tokens = self.vocabulary[picks].expand(-1, frontier.shape[1], -1).flatten(1)
+            level_scores, best = level_scores.topk(min(most_nodes, level_scores.shape[1]))  # the rest cannot get in
+            level_tokens = self.vocabulary[picks.expand(-1, frontier.shape[1], -1).flatten(1).gather(1, best)]
+            origins = best // fan
             tokens = torch.cat([tokens, level_tokens], 1)
             scores = torch.cat([scores, level_scores], 1)
-            parents = torch.cat([parents, frontier.repeat_interleave(fan, 1)], 1)
+            parents = torch.cat([parents, frontier.gather(1, origins)], 1)
             depths = torch.cat([depths, torch.full_like(level_tokens, depth)], 1)
             if depth == deepest:
                 break
 
-            frontier_scores, best = level_scores.topk(min(most_expanded, level_scores.shape[1]))
+            frontier_scores = level_scores[:, :most_expanded]
+            width = frontier_scores.shape[1]
             # Children score below their parent, so a node at the end of the budget has none worth keeping.
             in_budget = (scores[:, None] > frontier_scores[..., None]).sum(-1) < nodes
-            live = in_budget & (ranks[: best.shape[1]] < expanded)
+            live = in_budget & (ranks[:width] < expanded)
             live &= (frontier_scores.exp() * live).sum(1, keepdim=True) >= worth
             if not live.any():
                 break
-            frontier, frontier_scores = level_start + best, frontier_scores.masked_fill(~live, -math.inf)
-            logits = expand(Frontier(depth, level_tokens.gather(1, best), best // fan))
+            frontier = (level_start + ranks[:width]).expand(len(stems), -1)
+            frontier_scores = frontier_scores.masked_fill(~live, -math.inf)
+            logits = expand(Frontier(depth, level_tokens[:, :width], origins[:, :width]))
         tree = DraftTree(tokens, parents, depths, scores)
         tree = tree.prune([budget.nodes for budget in budgets], [budget.depth for budget in budgets])
         return replace(tree, q=torch.stack(drawn_from, dim=1)) if drawn_from else tree

@@ -1,6 +1,5 @@
 """Where else has the end of a text occurred? Shared by the drafters that copy."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,24 +23,21 @@ class MatchIndex:
 
     def __init__(self, recent: int) -> None:
         self._recent = recent
-        self._places: dict[tuple[int, ...], deque[tuple[list[int], int]]] = {}
+        self._places: dict[tuple[int, ...], list[tuple[list[int], int]]] = {}
 
     def add(self, text: list[int], start: int) -> None:
         """Index what comes before each token from `start` on. The text may grow later."""
         for end in range(start, len(text)):
+            place = (text, end)
             for ending in _endings(text, end):
-                if ending not in self._places:
-                    self._places[ending] = deque(maxlen=self._recent)
-                self._places[ending].append((text, end))
+                places = self._places.setdefault(ending, [])
+                places.append(place)
+                del places[: -self._recent]
 
-    def remove_oldest(self, text: list[int]) -> None:
-        for end in range(len(text)):
-            for ending in _endings(text, end):
-                places = self._places.get(ending)
-                while places and places[0][0] is text:
-                    places.popleft()
-                if not places:
-                    self._places.pop(ending, None)
+    def remove(self, text: list[int]) -> None:
+        for ending in {ending for end in range(len(text)) for ending in _endings(text, end)}:
+            if places := [place for place in self._places.pop(ending, ()) if place[0] is not text]:
+                self._places[ending] = places
 
     def find(self, context: Sequence[int]) -> list[Match]:
         """The longest n-gram's places first, and the latest first among them."""

@@ -43,7 +43,7 @@ class SuffixDrafter(NgramDrafter):
             self._remembered += len(reply)
         while self._remembered > self._capacity:
             oldest = self._replies.popleft()
-            self.earlier.remove_oldest(oldest)
+            self.earlier.remove(oldest)
             del self._prompt_of[id(oldest)]
             self._remembered -= len(oldest)
         super().release(slot)
@@ -78,7 +78,7 @@ def _count(tree: PathTree, text: GrowingText, matches: Sequence[Match], matched:
             }
             total = sum(weights.values()) + doubt
             for token, group in groups.items():
-                if (reached := chance * weights[token] / total) >= LEAST_CHANCE:
+                if (reached := chance * weights[token] / total) >= LEAST_CHANCE or stem.budget.chain:
                     following.append((tree.offer(node, token, reached), reached, group))
         if not (level := following):
             return
