@@ -113,5 +113,5 @@ def _notes(report: Report) -> list[str]:
 
 _WHY_THEY_DIFFER = {
     False: "In 16 bits, rounding depends on how many tokens share a pass and flips near-ties; float32 is exact.",
-    True: "In float32 that takes two logits within about 1e-5 of each other, so it should be very rare.",
+    True: "In float32 that takes two logits within about 1e-4 of each other, so it should be very rare.",
 }

@@ -42,7 +42,8 @@ def test_accelerate_launches_the_recipe_file_itself_with_all_threads(model_folde
     (output,) = (tmp_path / "runs").glob("eagle3-llama-*")
     assert {path.name for path in (output / "head").iterdir()} == {"config.json", "model.safetensors", "README.md"}
     report = json.loads((output / "eval" / "report.json").read_text())
-    assert report["environment"]["threads"] == torch.get_num_threads()
+    unlaunched = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.get_num_threads())"])
+    assert report["environment"]["threads"] == int(unlaunched)
     assert set(report["workloads"]) == {"chat", "code", "math", "other"}
     assert all(words in done.stdout for words in ("held-out self-prompts", "Acceptance length", "drafthead generate"))
     assert "\x1b" not in done.stdout and "\r" not in done.stdout

@@ -86,12 +86,12 @@ def test_the_rate_warms_up_holds_and_falls():
 def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(kind, run, jsonl, tmp_path):
     """Any mismatch of shift, position or state between training and drafting leaves this near 1."""
     folder = save_decisive_model(tmp_path / "model", hidden_size=128)  # a Medusa head has one matrix to learn with
-    data = [f"target={folder}", f"data.sources={jsonl([{'turns': ['What is the answer?']}])}", "data.temperatures=[0]"]
+    data = [f"target={folder}", f"data.sources={jsonl([{'turns': ['What is the sum?']}])}", "data.temperatures=[0]"]
     training = ["data.max_new_tokens=41", "train.epochs=150", "train.learning_rate=0.01", "head.steps=4"]
     head = [*overrides_for(kind), "head.draft_vocab_size=320"]
     assert run(*data, *training, *head, "stages=[replies,train]", recipe=HEADS[kind][0]).status == 0
     decoder = drafthead.load(folder, tmp_path / "run" / "head", chain=4, device="cpu")
-    assert decoder.generate("What is the answer?", max_new_tokens=41).acceptance_length >= 4
+    assert decoder.generate("What is the sum?", max_new_tokens=41).acceptance_length >= 4
 
 
 @pytest.mark.parametrize(

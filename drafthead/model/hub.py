@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import user_path

@@ -1,7 +1,6 @@
 """Suffix decoding (Oliaro et al., arXiv 2411.04975): what most often followed this text's end, here or earlier."""
 
 from collections import deque
-from collections.abc import Sequence
 
 from drafthead.inference.drafters.base import Stem
 from drafthead.inference.drafters.matching import INDEXED_LENGTHS, GrowingText, Match, MatchIndex, continuation_odds
@@ -62,7 +61,7 @@ class SuffixDrafter(NgramDrafter):
         return tree.best(stem.budget)
 
 
-def _count(tree: PathTree, text: GrowingText, matches: Sequence[Match], matched: int, stem: Stem) -> None:
+def _count(tree: PathTree, text: GrowingText, matches: list[Match], matched: int, stem: Stem) -> None:
     """Offer each continuation at its frequency among `matches`, discounted where they are few or short."""
     level = [(0, 1.0, matches)]
     for step in range(stem.budget.depth):
