@@ -7,9 +7,11 @@ The target's replies are recorded once and each drafter is replayed on them, whi
 """
 
 import argparse
+import functools
 import json
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -54,14 +56,19 @@ def recordings_of(target: Target, requests: list[Request], layers: list[int], ca
 
 
 def decode(
-    name: str, plan: DecoderPlan, target: Target, requests: list[Request], recordings: list[Recording]
+    name: str, plan: DecoderPlan, target: Target, requests: list[Request], recorded: Callable[[], list[Recording]]
 ) -> list[Generation]:
     if "lookahead" in name.split("+"):  # it reads the target's choices off the path, so it cannot be replayed
-        return plan.engine(target, BATCH_SIZE, measuring=True).run(each.request for each in recordings)
+        return plan.engine(target, BATCH_SIZE, measuring=True).run(by_length(requests))
     drafter, policy = plan.drafter.build(target, measuring=True), FixedPolicy(plan.budget)
     if plan.drafter.remembers_replies:  # one by one and in the file's order, as `drafthead eval` goes
-        return Replay(target, drafter, policy).replay(sorted(recordings, key=lambda each: requests.index(each.request)))
-    return Replay(target, drafter, policy, BATCH_SIZE).replay(recordings)
+        return Replay(target, drafter, policy).replay(sorted(recorded(), key=lambda each: requests.index(each.request)))
+    return Replay(target, drafter, policy, BATCH_SIZE).replay(recorded())
+
+
+def by_length(requests: list[Request]) -> list[Request]:
+    """So that like lengths share a batch."""
+    return sorted(requests, key=lambda request: len(request.prompt))
 
 
 def main() -> None:
@@ -95,9 +102,9 @@ def main() -> None:
         for row in read_conversations(path)[:: options.every]:
             sampling = Sampling(options.temperature, seed=derive_seed(0, "eval", row.turns[0].messages, 0))
             requests.append(Request(Dialogue(row, chat).prompt(), options.max_new_tokens, sampling))
-        recordings = recordings_of(target, sorted(requests, key=lambda r: len(r.prompt)), layers, options.cache)
+        recorded = functools.cache(functools.partial(recordings_of, target, by_length(requests), layers, options.cache))
         for name, plan in plans.items():
-            replies = decode(name, plan, target, requests, recordings)
+            replies = decode(name, plan, target, requests, recorded)
             rounds = [accepted for reply in replies for accepted in reply.accepted]
             lengths[name].append(1 + statistics.mean(rounds))
 
