@@ -40,6 +40,10 @@ def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def _pace(rate: float) -> str:
+    return f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
+
+
 class Progress:
     """One piece of long work, with its rate and the time left. `done` is what an earlier run finished."""
 
@@ -82,7 +86,7 @@ class Progress:
             self._bar.stop()
         if error is None and self.done > self._done_before:
             elapsed = clock(time.monotonic() - self._started)
-            say(f"{self.title}: {self.done:,} {self.unit} in {elapsed} ({self._rate():,.1f}/s)")
+            say(f"{self.title}: {self.done:,} {self.unit} in {elapsed} ({_pace(self._rate())})")
 
     def _rate(self) -> float:
         return (self.done - self._done_before) / max(time.monotonic() - self._started, 1e-9)
@@ -90,5 +94,5 @@ class Progress:
     def _status(self) -> str:
         parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
         if rate := self._rate():
-            parts += [f"{rate:,.1f}/s", f"{clock(max(self.total - self.done, 0) / rate)} left"]
+            parts += [_pace(rate), f"{clock(max(self.total - self.done, 0) / rate)} left"]
         return ", ".join([*parts, self.note] if self.note else parts)
