@@ -65,7 +65,8 @@ class Progress:
                 transient=True,
             )
             self._task = self._bar.add_task(self._status(), total=self.total, completed=self.done)
-            self._bar.start()
+            if self.total:  # otherwise there may turn out to be nothing to do
+                self._bar.start()
         return self
 
     def skip(self, amount: int) -> None:
@@ -76,6 +77,7 @@ class Progress:
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         if self._bar:
+            self._bar.start()
             self._bar.update(self._task, total=self.total, completed=self.done, description=self._status())
         elif time.monotonic() - self._printed >= PLAIN_LINE_SECONDS:
             self._printed = time.monotonic()
