@@ -1,6 +1,5 @@
 """The one decoding loop: draft a tree, verify it in one target pass, commit the accepted path."""
 
-import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from itertools import count, takewhile
@@ -14,6 +13,7 @@ from drafthead.inference.request import Generation, Request
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
 from drafthead.inference.sampling import penalise
 from drafthead.inference.streaming import TextStream
+from drafthead.inference.timing import RoundSeconds, Stopwatch
 from drafthead.inference.verify import Walk, verify
 from drafthead.model.device import synchronize
 from drafthead.model.target import Target
@@ -43,9 +43,13 @@ class Engine:
         self.cache = target.new_cache()
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
-        self.decode_seconds = 0.0  # in rounds; prefill is left out
+        self.round_seconds = RoundSeconds()  # of all rounds so far; prefill is left out
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.round_seconds.total
 
     def add(self, request: Request) -> Generation:
         source = self.target.source
@@ -149,12 +153,14 @@ class Engine:
             self.drafter.observe(Commit(slots, runs, features))
 
     def _round(self, batch: Sequence[Generation]) -> None:
-        started = time.perf_counter()
+        watch = Stopwatch(self.target.device)
         target, slots = self.target, [generation.slot for generation in batch]
         stems = list(map(self._stem, batch, self.policy.budgets(slots)))
         tree = self.drafter.propose(stems)
+        drafting = watch.lap()
         features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
         logits = target.logits(features[target.last_layer])
+        passing = watch.lap()
 
         def choose(walks: Sequence[Walk]) -> list[int]:
             nodes = [walk.row * logits.shape[1] + walk.path[-1] for walk in walks]
@@ -170,10 +176,10 @@ class Engine:
             paths.append(walk.path[:taken])
             runs.append([stem.root, *walk.tokens[:taken]])
         self.cache.commit(slots, paths)
+        verifying = watch.lap()
         read = {layer: _along(features[layer], paths) for layer in self.drafter.layers}
         self.drafter.observe(Commit(slots, runs, read, _after_guesses(tree, logits)))
-        synchronize(target.device)
-        self.decode_seconds += time.perf_counter() - started
+        self.round_seconds += RoundSeconds(drafting, passing, verifying, watch.lap())
 
     def _stem(self, generation: Generation, budget: Budget) -> Stem:
         source, position = self.target.source, generation.position - 1

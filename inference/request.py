@@ -1,5 +1,6 @@
 """A request to the engine, and its state while it is decoded."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -40,6 +41,8 @@ class Generation:
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
     refusals: int = 0
     finish_reason: FinishReason | None = None
+    added_at: float = field(default_factory=time.perf_counter)
+    first_token_seconds: float | None = None  # from when it was added, so with its wait for room
 
     @property
     def position(self) -> int:
@@ -48,6 +51,8 @@ class Generation:
 
     def take(self, tokens: list[int]) -> int:
         """Append `tokens` up to the first end token, stop string or the limit, and return how many that was."""
+        if not self.tokens:
+            self.first_token_seconds = time.perf_counter() - self.added_at
         for count, token in enumerate(tokens, start=1):
             self.tokens.append(token)
             if self.text:

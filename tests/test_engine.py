@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 from doubles import HEADS, Oracle, random_head
@@ -190,3 +190,11 @@ def test_logits_that_overflow_stop_decoding(target, monkeypatch):
     monkeypatch.setattr(target, "logits", lambda hidden: target.output(hidden) * float("nan"))
     with pytest.raises(RunError, match="not finite"):
         Engine(target).run([Request(PROMPT, 3)])
+
+
+def test_each_part_of_a_round_and_the_first_token_are_timed(target):
+    engine = engine_for(target, NgramDrafter())
+    first, second = engine.run([Request(PROMPT, 5)] * 2)
+    assert min(astuple(engine.round_seconds)) > 0
+    assert engine.decode_seconds == pytest.approx(sum(astuple(engine.round_seconds)))
+    assert 0 < first.first_token_seconds < second.first_token_seconds  # the second waited for the first
