@@ -1,0 +1,58 @@
+"""The result of `drafthead tune`, read as a policy: the best tree for each batch size."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from drafthead.inference.policy import Budget, fixed_budget
+from drafthead.runtime.errors import InputError, first_line, require
+from drafthead.runtime.files import check_format, read_json, user_path
+from drafthead.runtime.progress import warn
+
+TUNING_FORMAT = 1
+TUNING_FILE = "tuning.json"
+
+
+@dataclass(frozen=True)
+class TunedPolicy:
+    """Between two tuned batch sizes it takes the larger one's tree, which is the safer of the two."""
+
+    by_batch_size: Mapping[int, Budget]  # no nodes where speculation does not pay
+    tuned_for: Mapping[str, Any]
+
+    def budget(self, batch_size: int) -> Budget:
+        sizes = self.by_batch_size
+        return sizes[min((size for size in sizes if size >= batch_size), default=max(sizes))]
+
+    def budgets(self, slots: Sequence[int]) -> list[Budget]:
+        return [self.budget(len(slots))] * len(slots)
+
+    def warn_of_differences(self, **now: object) -> None:
+        """Give any of `target` (the hash of its weights), `drafter` (its description), `device` and `dtype`."""
+        if changed := [key for key, value in now.items() if self.tuned_for[key] != value]:
+            warn(f"The tuning was made with another {' and '.join(changed)}, so it may not be the best. Tune again.")
+
+
+def load_tuning(name: str, workload: str | None = None) -> TunedPolicy:
+    """`name` is the folder that `drafthead tune` wrote, or its tuning.json. With no workload, it is for all of them."""
+    path = user_path(name)
+    path = path / TUNING_FILE if path.is_dir() else path
+    tuning = read_json(path, "tuning")
+    advice = f"Name the {TUNING_FILE} that `drafthead tune` wrote."
+    require("tuned_for" in tuning, f"{path} is not a tuning. {advice}")
+    check_format(tuning.get("format"), TUNING_FORMAT, path)
+    try:
+        known = list(tuning["workloads"])
+        require(workload in (None, *known), f"{path} has no workload {workload!r}. It has: {', '.join(known)}.")
+        rows = (tuning["overall"] if workload is None else tuning["workloads"][workload])["batch_sizes"]
+        budgets = {int(row["batch_size"]): _budget(row["best"]) for row in rows}
+        tuned_for = {key: tuning["tuned_for"][key] for key in ("target", "drafter", "device", "dtype")}
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"The tuning {path} is damaged ({first_line(error)}). {advice}") from error
+    require(budgets, f"The tuning {path} holds no batch size. {advice}")
+    return TunedPolicy(budgets, tuned_for)
+
+
+def _budget(best: Mapping[str, Any]) -> Budget:
+    nodes, depth = int(best["nodes"]), int(best["depth"])
+    return fixed_budget(chain=depth) if best["chain"] else fixed_budget(nodes, depth)
