@@ -1,7 +1,10 @@
-"""Fill a reply store up to the token budget, going on from the last whole shard."""
+"""Fill a reply store up to the token budget, going on from its whole shards."""
 
 import shutil
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.prompts import HELD_OUT, PromptSource, shard_name
@@ -10,75 +13,101 @@ from drafthead.data.store import ReplyStore
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import Progress, say, warn
+from drafthead.runtime.workers import Workers
 
 _GB = 10**9
 
 
-def fill_store(
-    store: ReplyStore,
-    prompts: PromptSource,
-    writer: ReplyWriter,
-    load_target: Callable[[], Target],
-    layers: Collection[int],
-) -> tuple[list[str], int]:
-    """Returns the training shards and their reply tokens. Features of `layers` are kept if they fit."""
-    settings = writer.settings
-    planned: Collection[int] | None = None
+class _Written(NamedTuple):
+    tokens: int = 0
+    feature_bytes: int = 0
+    fresh: bool = False
 
-    def write(name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
-        nonlocal planned
-        if settings.replies == "keep" or not shard:
-            store.write_shard(name, writer.keep(shard, advance))
-            return
-        if planned is None:
-            planned = layers if _features_fit(store, shard, writer, load_target(), len(layers)) else ()
-        has_room = store.feature_bytes() < settings.feature_cache_gb * _GB
-        store.write_shard(name, writer.generate(shard, load_target(), planned if has_room else (), advance))
 
-    if not store.has_shard(HELD_OUT):
-        held_out = prompts.held_out()
+@dataclass
+class Filling:
+    """Workers take shards in turns. The store is the fewest first shards that meet the budget, however many work."""
+
+    store: ReplyStore
+    prompts: PromptSource
+    writer: ReplyWriter
+    workers: Workers
+    load_target: Callable[[], Target]
+    layers: Collection[int]  # whose features are kept, if they fit
+    feature_bytes_per_token: int
+
+    def fill(self) -> tuple[list[str], int]:
+        """Returns the training shards and their reply tokens."""
+        settings, workers = self.writer.settings, self.workers
+        held_out = self.prompts.held_out()
+        self._room = workers.by_leader(lambda: self._feature_room(held_out))
         with Progress("Writing held-out replies", len(held_out) * settings.max_new_tokens, "tokens") as progress:
-            write(HELD_OUT, held_out, progress.advance)
+            self._take_turn([(HELD_OUT, held_out)], progress)
 
-    names: list[str] = []
-    with Progress("Writing replies", settings.token_budget, "tokens") as progress:
-        for index, shard in enumerate(prompts.shards()):
-            names.append(shard_name(index))
-            if store.has_shard(names[-1]):
-                progress.skip(len(store.reply_tokens(names[-1])))
-            else:
-                write(names[-1], shard, progress.advance)
-            require(
-                progress.done,
-                f"No prompt leaves room for a reply within {writer.max_length:,} tokens. Raise data.max_length.",
+        counts: dict[str, int] = {}
+        shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
+        tokens = 0
+        with Progress("Writing replies", settings.token_budget, "tokens") as progress:
+            while tokens < settings.token_budget and (turn := list(islice(shards, workers.shards))):
+                for (name, _), written in zip(turn, self._take_turn(turn, progress), strict=False):
+                    if tokens < settings.token_budget:
+                        counts[name], tokens = written.tokens, tokens + written.tokens
+                    elif workers.leads:
+                        self.store.drop_shard(name)
+                longest = self.writer.max_length
+                require(tokens, f"No prompt leaves room for a reply within {longest:,} tokens. Raise data.max_length.")
+        if cut_short := [origin for origins in workers.gather(self.writer.cut_short) for origin in origins]:
+            warn(
+                f"{len(cut_short):,} conversations lost their later turns, the first at {cut_short[0]}. A turn is "
+                "lost if it does not fit data.max_length, has no reply to keep, or the chat template refuses it."
             )
-            if progress.done >= settings.token_budget:
-                break
-    if writer.cut_short:
-        warn(
-            f"{len(writer.cut_short):,} conversations lost their later turns, the first at {writer.cut_short[0]}. "
-            "A turn is lost if it does not fit data.max_length, has no reply to keep, or the chat template refuses it."
-        )
-    if progress.done < settings.token_budget:
-        say(f"The prompts ran out at {progress.done:,} of {settings.token_budget:,} reply tokens.")
-    return names, progress.done
+        if tokens < settings.token_budget:
+            say(f"The prompts ran out at {tokens:,} of {settings.token_budget:,} reply tokens.")
+        return list(counts), tokens
 
+    def _take_turn(self, turn: Sequence[tuple[str, Sequence[Conversation]]], progress: Progress) -> list[_Written]:
+        own, before = _Written(), progress.done
+        whole = self.workers.by_leader(lambda: {name for name, _ in turn if self.store.has_shard(name)})
+        for name, shard in self.workers.mine(turn):
+            if name not in whole:
+                self._write(name, shard, progress.advance)
+            if self.workers.writes:
+                own = _Written(len(self.store.reply_tokens(name)), self.store.feature_bytes(name), name not in whole)
+        everyone = self.workers.gather(own)
+        self._room -= sum(each.feature_bytes for each in everyone)
+        progress.advance(sum(each.tokens for each in everyone if each.fresh) - (progress.done - before))
+        progress.skip(sum(each.tokens for each in everyone if not each.fresh))
+        return everyone
 
-def _features_fit(
-    store: ReplyStore, shard: Sequence[Conversation], writer: ReplyWriter, target: Target, layers: int
-) -> bool:
-    settings = writer.settings
-    prompt_length = sum(len(Dialogue(row, writer.chat).prompt()) for row in shard) / len(shard)
-    usual_reply = settings.max_new_tokens * 0.75
-    tokens = settings.token_budget * (1 + prompt_length / usual_reply)
-    size: float = tokens * layers * target.source.config.hidden_size * target.dtype.itemsize
-    free = shutil.disk_usage(store.folder).free + store.feature_bytes()
-    fits = size <= min(settings.feature_cache_gb * _GB, free / 2)
-    if fits:
-        say(f"Keeping the target's features for training: about {size / _GB:.1f} GB in {store.feature_folder}.")
-    else:
+    def _write(self, name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
+        if self.writer.settings.replies == "keep" or not shard:
+            samples = self.writer.keep(shard, advance)
+        else:
+            samples = self.writer.generate(shard, self.load_target(), self.layers if self._room > 0 else (), advance)
+        if self.workers.writes:
+            self.store.write_shard(name, samples)
+
+    def _feature_room(self, typical: Sequence[Conversation]) -> float:
+        """Bytes that features may take. Kept and recomputed ones round differently, so a run keeps to its choice."""
+        settings, store = self.writer.settings, self.store
+        allowed = settings.feature_cache_gb * _GB
+        if settings.replies == "keep":
+            return 0
+        if store.has_shard(HELD_OUT) and typical:
+            return allowed if store.feature_bytes() else 0
+        prompt_length = sum(len(Dialogue(row, self.writer.chat).prompt()) for row in typical) / max(len(typical), 1)
+        size = stored_tokens(settings.token_budget, settings.max_new_tokens, prompt_length)
+        size *= self.feature_bytes_per_token
+        if size <= min(allowed, (shutil.disk_usage(store.folder).free + store.feature_bytes()) / 2):
+            say(f"Keeping the target's features for training: about {size / _GB:.1f} GB in {store.feature_folder}.")
+            return allowed
         say(
             f"The target's features would take about {size / _GB:.1f} GB, more than data.feature_cache_gb or "
             "half of the free disk. Training will compute them as it goes."
         )
-    return fits
+        return 0
+
+
+def stored_tokens(token_budget: int, max_new_tokens: int, prompt_length: float) -> float:
+    """Prompts included, if a reply takes three quarters of its limit."""
+    return token_budget * (1 + prompt_length / (0.75 * max_new_tokens))

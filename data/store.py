@@ -72,8 +72,12 @@ class ReplyStore:
             tokens: Tensor = file.get_tensor("tokens")[file.get_tensor("supervised")]
         return tokens
 
-    def feature_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.feature_folder.glob("*.safetensors"))
+    def feature_bytes(self, name: str = "*") -> int:
+        return sum(path.stat().st_size for path in self.feature_folder.glob(f"{name}.safetensors"))
+
+    def drop_shard(self, name: str) -> None:
+        for path in (self._tokens(name), self._features(name)):
+            path.unlink(missing_ok=True)
 
     def finish(self, shards: Sequence[str], held_out: Sequence[Conversation], about: dict[str, Any]) -> None:
         if held_out:

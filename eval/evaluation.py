@@ -19,6 +19,7 @@ from drafthead.model.device import dtype_name
 from drafthead.model.target import Target
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import Progress, say
+from drafthead.runtime.workers import ALONE, Workers
 
 
 def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, seed: int) -> dict[str, Any]:
@@ -44,28 +45,32 @@ def evaluate(
     seed: int,
     folder: Path,
     prompts_from: str = "files",
+    workers: Workers = ALONE,
 ) -> Report:
     size = settings.batch_size
     setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
-    journal, bench = Journal(folder, digest(setup)), Bench(plan, target, settings, seed)
+    journal, bench = Journal(folder, digest(setup), workers), Bench(plan, target, settings, seed)
     if journal.tallies:
         say("Going on with an interrupted evaluation.")
-    tallies: dict[str, list[Tally]] = {name: [] for name in workloads}
-    with Progress("Evaluating", sum(map(len, workloads.values())), "prompts") as progress:
-        for name, rows in workloads.items():
-            batches = {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
-            # A drafter that learns from earlier replies can only start an unfinished workload again.
-            resumable = not plan.drafter.remembers_replies or batches.keys() <= journal.tallies.keys()
-            bench.start_workload()
-            for key, batch in batches.items():
-                if resumable and key in journal.tallies:
-                    progress.skip(len(batch))
-                else:
-                    journal.add(key, bench.measure(batch))
-                    progress.advance(len(batch))
-                tallies[name].append(journal.tallies[key])
+    batches = {
+        name: {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
+        for name, rows in workloads.items()
+    }
+    # A drafter that learns from earlier replies needs a whole workload on one worker, from its start.
+    pieces = list(batches.values())
+    if not plan.drafter.remembers_replies:
+        pieces = [{key: batch} for piece in pieces for key, batch in piece.items()]
+    mine = workers.mine([piece for piece in pieces if not piece.keys() <= journal.tallies.keys()])
+    with Progress("Evaluating", sum(len(batch) for piece in mine for batch in piece.values()), "prompts") as progress:
+        for piece in mine:
+            if plan.drafter.remembers_replies:
+                bench.start_workload()
+            for key, batch in piece.items():
+                journal.add(key, bench.measure(batch))
+                progress.advance(len(batch))
 
-    pooled = {name: Tally.pooled(each) for name, each in tallies.items()}
+    tallies = journal.of_all_workers()
+    pooled = {name: Tally.pooled(tallies[key] for key in keys) for name, keys in batches.items()}
     overall = Tally.pooled(pooled.values())
     depth = plan.budget.depth if plan.budget.chain else max(overall.accepted, default=0)
     report = {
@@ -75,8 +80,8 @@ def evaluate(
         "overall": overall.figures(depth, settings.replies_should_match),
         "workloads": {name: tally.figures(depth, settings.replies_should_match) for name, tally in pooled.items()},
     }
-    write_report(report, folder)
-    journal.discard()
+    workers.by_leader(lambda: write_report(report, folder))
+    workers.by_leader(journal.discard)
     return report
 
 

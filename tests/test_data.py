@@ -12,9 +12,10 @@ from torch.testing import assert_close
 from drafthead.data.conversation import Conversation
 from drafthead.data.openings import draw_opening
 from drafthead.data.packing import load_batch, pack
-from drafthead.data.prompts import HELD_OUT, FilePrompts, SelfPrompts
+from drafthead.data.prompts import HELD_OUT, FilePrompts
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.rows import parse_row
+from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore, SampleRef
 from drafthead.data.vocabulary import commonest_tokens

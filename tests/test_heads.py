@@ -124,4 +124,4 @@ def test_eagle_regresses_on_the_feature_of_the_token_that_it_was_fed(target):
     head, packed = random_head(target, "eagle", steps=1, regression_weight=2.0), Packed.of([sample(6, 3)], 64, CPU)
     (features,) = target.features(packed, head.taps).values()
     made = head(packed, {target.last_layer: features}, target.embed)  # rows 1, 2 and 3 count
-    assert_close(made.extra_loss, 2 * torch.nn.functional.smooth_l1_loss(made.hidden[0, :3], features[2:5]))
+    assert_close(made.extra_loss, 2 * 3 * torch.nn.functional.smooth_l1_loss(made.hidden[0, :3], features[2:5]))

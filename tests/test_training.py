@@ -43,7 +43,8 @@ def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of,
         labels = torch.cat([model(tokens[None]).logits[0] for tokens, _ in samples])[:, head.vocabulary].softmax(-1)
         steps = zip(predictions.hidden, predictions.predicted, predictions.counted, strict=True)
         return sum(
-            0.8**step * torch.nn.functional.cross_entropy(student(hidden[counted]), labels[at[counted] - 1])
+            0.8**step
+            * torch.nn.functional.cross_entropy(student(hidden[counted]), labels[at[counted] - 1], reduction="sum")
             for step, (hidden, at, counted) in enumerate(steps)
         )
 

@@ -33,3 +33,15 @@ class TrainSettings:
         warming = (step + 1) / max(self.warmup_steps, 1)
         decaying = (steps - step) / max(self.decay_share * steps, 1)
         return self.learning_rate * min(warming, 1.0, decaying)
+
+
+@dataclass(frozen=True)
+class DistributedSettings:
+    zero_stage: int | None = None  # 0 is DDP; unset, the launcher's DeepSpeed configuration decides
+    target_parallel: int = 1
+    deepspeed_config: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "distributed.", self, "target_parallel")
+        stage = self.zero_stage
+        require(stage in (None, 0, 1, 2, 3), f"distributed.zero_stage must be 0 (DDP), 1, 2 or 3, not {stage}.")

@@ -118,7 +118,7 @@ class Trainer:
         predictions = self._model.train()(packed, features, self.target.embed)
         student, last_hidden = head.output(self._dtype), features[self.target.last_layer]
         loss = distillation_loss(predictions, student, self._teacher, last_hidden, head.settings.step_decay)
-        loss = loss + predictions.extra_loss
+        loss = (loss + predictions.extra_loss) / packed.supervised.sum().clamp(min=1)
         self._accelerator.backward(loss)
         # Muon's update has a fixed size whatever the gradient's, so only AdamW is clipped.
         limit = _ADAMW_CLIP if self.settings.optimizer == "adamw" else math.inf

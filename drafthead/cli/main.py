@@ -7,17 +7,24 @@ from typing import Annotated
 
 import typer
 
+from drafthead.cli.check import check
+from drafthead.cli.compare import compare
 from drafthead.cli.eval import evaluate
+from drafthead.cli.export import export
 from drafthead.cli.generate import generate
+from drafthead.cli.inspect import inspect
+from drafthead.cli.publish import publish
 from drafthead.cli.run import run
-from drafthead.runtime.errors import InputError, RunError, first_line
+from drafthead.cli.serve import serve
+from drafthead.cli.tune import tune
+from drafthead.runtime.errors import ending_of
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command("run")(run)
-app.command("generate")(generate)
-app.command("eval")(evaluate)
+for _command in (run, inspect, generate, evaluate, tune, compare, serve, export, check, publish):
+    app.command("eval" if _command is evaluate else None)(_command)
 
 _INTERRUPTED = 130  # what typer makes of Ctrl-C
+_RESUMING = ("run", "eval")
 _LIST_OPTIONS = ("--data",)
 
 
@@ -38,18 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         app(_repeat_list_options(arguments), prog_name="drafthead")
-    except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        print(f"Error: {first_line(error)}.", file=sys.stderr)
-        sys.exit(1)
-    except SystemExit as ending:
-        if ending.code != _INTERRUPTED:
+    except (Exception, SystemExit) as error:
+        interrupted = isinstance(error, SystemExit) and error.code == _INTERRUPTED
+        if not (ending := ending_of(KeyboardInterrupt() if interrupted else error)):
             raise
-        kept = "" if arguments[0] == "generate" else " Finished work is kept, and the same command goes on from there."
-        print(f"\nInterrupted.{kept}", file=sys.stderr)
-        sys.exit(1)
+        status, message = ending
+        if interrupted:
+            message = "\n" + (message if arguments[0] in _RESUMING else "Interrupted.")
+        print(message, file=sys.stderr)
+        sys.exit(status)
 
 
 def launch(recipe: str) -> None:

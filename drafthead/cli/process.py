@@ -10,30 +10,35 @@ import psutil
 
 from drafthead.runtime.memory import keep_freed_memory
 from drafthead.runtime.progress import show_on, warn
+from drafthead.runtime.supervision import end_with_launcher
 
 
-def start(messages: IO[str]) -> None:
-    """Call before PyTorch is imported."""
+def start(messages: IO[str], shares_work: bool = False) -> None:
+    """Call before PyTorch is imported. A command that `shares_work` runs in every process that a launcher starts."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack what a model writes
     show_on(messages)
-    _work_alone()
-    _undo_single_thread()
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
+        _undo_single_thread()
+    elif not shares_work:
+        _work_alone()
+    elif os.environ["RANK"] != "0":
+        show_on(open(os.devnull, "w"))  # noqa: PTH123, SIM115 (the first rank speaks for all)
+    if {"ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID"} & os.environ.keys():
+        end_with_launcher()
     keep_freed_memory()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # we draw our own
 
 
 def _work_alone() -> None:
-    """On a machine with several GPUs, `accelerate launch` starts a process for each. The first does the work."""
-    processes = os.environ.get("WORLD_SIZE", "1")
-    if processes != "1" and "RANK" in os.environ:
-        if os.environ["RANK"] != "0":
-            sys.exit(0)
-        warn(f"{processes} processes were started, but drafthead uses one. Pass --num_processes 1 to the launcher.")
-        for variable in ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"):
-            os.environ.pop(variable, None)
+    if os.environ["RANK"] != "0":
+        sys.exit(0)
+    warn(f"{os.environ['WORLD_SIZE']} processes were started, but this command uses one.")
+    for variable in ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"):
+        os.environ.pop(variable, None)
 
 
 def _undo_single_thread() -> None:

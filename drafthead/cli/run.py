@@ -18,18 +18,23 @@ def run(
     ] = None,
 ) -> None:
     """Train a head and measure it. The same command again goes on where it stopped."""
-    process.start(sys.stdout)  # under `accelerate launch`, standard error is a pipe
+    process.start(sys.stdout, shares_work=True)  # under `accelerate launch`, standard error is a pipe
     from drafthead.eval.report import show_report
+    from drafthead.model.device import pick_device
     from drafthead.pipeline.recipe import load_recipe
     from drafthead.pipeline.run import Run
+    from drafthead.runtime.ranks import joined
 
-    job = Run(load_recipe(recipe, overrides or ()))
-    if report := job.execute():
+    settings = load_recipe(recipe, overrides or ())
+    with joined(pick_device(settings.device), settings.distributed.target_parallel) as ranks:
+        job = Run(settings, ranks)
+        report = job.execute()
+    if report:
         show_report(report)
-        say(f"\nReport: {job.eval_folder / 'report.md'}")
-    if job.has_head:
-        both = shlex.join(["--target", job.recipe.target, "--drafter", str(job.head_folder)])
-        say(f"Head: {job.head_folder}\n\nTry next:")
+        say(f"\nReport: {job.evaluation.folder / 'report.md'}")
+    if job.head.is_saved:
+        both = shlex.join(["--target", settings.target, "--drafter", str(job.head.folder)])
+        say(f"Head: {job.head.folder}\n\nTry next:")
         say(f'  {_command()} generate {both} --prompt "Why is the sky blue?"')
         say(f"  {_command()} eval {both} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}")
 

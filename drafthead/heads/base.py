@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.layers import Fusion
+from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.linear import freeze_linears
 from drafthead.model.packed import Packed
@@ -37,21 +38,6 @@ class HeadSettings:
     def layers(self, last_layer: int) -> tuple[int, ...]:
         """The target's hidden states that the head reads."""
         return (last_layer,)
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """K draft positions from each of R starting points. The label for the token at t is the target's at t - 1."""
-
-    hidden: Tensor  # [K, R, H]: what the output layer reads
-    predicted: Tensor  # [K, R]: where in the packed row the predicted token stands
-    counted: Tensor  # [K, R] bool: that token is a reply token of the same sample
-    extra_loss: Tensor | float = 0.0  # a family's own term, beside distillation
-
-    def weights(self, step_decay: float) -> Tensor:
-        """[K, R], for a loss that sums `step_decay` ** k times the mean over the rows that count at position k."""
-        decay = step_decay ** torch.arange(len(self.counted), device=self.counted.device)
-        return self.counted * (decay / self.counted.sum(1).clamp(min=1))[:, None]
 
 
 class Head(nn.Module, ABC):

@@ -12,17 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.base import Predictions
 from drafthead.heads.block import BlockHead, OpenBlock
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, join
+from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings
-from drafthead.model.attention import additive_mask, grouped_attention
+from drafthead.heads.unroll import Blocks
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
-
-_ANCHORS_PER_CHUNK = 32
 
 
 @dataclass(frozen=True)
@@ -89,14 +87,15 @@ class DFlash(BlockHead):
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
         # Rows are the positions just before the anchors: the last whose features a block may see.
         distances = range(2, 2 + self.settings.steps)
-        rows, counted = packed.rows_predicting(distances, self.settings.anchor_share if self.training else 1.0)
-        blocks = _Blocks(packed, rows)
+        share = self.settings.anchor_share if self.training else 1.0
+        rows, counted = packed.rows_predicting(distances, share)
+        blocks = Blocks(packed, rows)
         self.absorb({tap: features[tap][None] for tap in self.taps}, blocks)
         anchors, predicted = packed.tokens.roll(-1)[rows], packed.ahead(rows, distances)
         hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
         if self.markov_head is not None:
             hidden = torch.cat([hidden, self.markov_head.markov_w1(packed.tokens[predicted - 1])], dim=-1)
-        return Predictions(hidden, predicted, counted)
+        return Predictions(hidden, predicted, counted, share=share)
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
         super().initialise(vocabulary, output, typical)
@@ -126,35 +125,3 @@ class DFlash(BlockHead):
             "taps": tuple(layer + 1 for layer in config["dflash_config"]["target_layer_ids"]),
             "mask_token_id": config["dflash_config"]["mask_token_id"],
         }
-
-
-class _Blocks:
-    """Many blocks over one packed row. Each sees its own slots, and its sample strictly before its anchor."""
-
-    def __init__(self, packed: Packed, rows: Tensor) -> None:
-        self.positions = packed.positions[None]
-        self._anchor_positions = packed.positions[rows, None] + 1
-        self._chunks = [packed.context_of(some) for some in rows.split(_ANCHORS_PER_CHUNK)]
-        self._context: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self._context[layer] = keys, values
-
-    def open(self, tokens: Tensor) -> Context:
-        self.positions = self._anchor_positions + torch.arange(tokens.shape[1], device=tokens.device)
-        return self
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The blocks of a chunk are laid end to end, so that they share one copy of the context."""
-        slots, outputs = q.shape[1], []
-        chunks = zip(self._chunks, *(x.split(_ANCHORS_PER_CHUNK) for x in (q, k, v)), strict=True)
-        for (span, context_visible), queries, *own in chunks:
-            keys, values = (
-                torch.cat([context[:, span], mine.flatten(0, 1)[None]], dim=1).transpose(1, 2)
-                for context, mine in zip(self._context[layer], own, strict=True)
-            )
-            same_block = torch.eye(len(queries), dtype=torch.bool, device=q.device).repeat_interleave(slots, 1)
-            visible = torch.cat([context_visible, same_block], dim=1).repeat_interleave(slots, 0)
-            mask = additive_mask(visible, q.dtype).repeat(1, 1, q.shape[2] // k.shape[2], 1)
-            outputs.append(grouped_attention(queries.flatten(0, 1)[None], keys, values, mask))
-        return torch.cat(outputs, dim=1).view(len(q), slots, -1)

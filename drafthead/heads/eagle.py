@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.base import HeadSettings, Predictions
+from drafthead.heads.base import HeadSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, join
+from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.stepwise import StepwiseHead
 from drafthead.model.packed import Packed
@@ -36,8 +37,7 @@ class Eagle(StepwiseHead):
         self.layers = nn.ModuleList([DecoderLayer(shape, input_norm=False)])
 
     def first_state(self, features: Features) -> Tensor:
-        state = join(features, self.taps)
-        return state + torch.empty_like(state).uniform_(-1, 1) * self.settings.noise if self.training else state
+        return join(features, self.taps)
 
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         out: Tensor = self.layers[0](self.fc(torch.cat([embedded, state], dim=-1)), context, rows)
@@ -47,8 +47,11 @@ class Eagle(StepwiseHead):
         return state  # it stands for a state that has already passed the target's final norm
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
-        made = super().forward(packed, features, embed)
-        wanted = join(features, self.taps)[made.predicted - 1].float()
+        state = clean = join(features, self.taps)
+        if self.training:
+            state = clean + (2 * packed.uniform(clean.shape[1]) - 1).to(clean.dtype) * self.settings.noise
+        made = super().forward(packed, {self.taps[0]: state}, embed)
+        wanted = clean[made.predicted - 1].float()
         errors = F.smooth_l1_loss(made.hidden.float(), wanted, reduction="none").mean(-1)
         regression = (errors * made.weights(self.settings.step_decay)).sum()
         return replace(made, extra_loss=self.settings.regression_weight * regression)

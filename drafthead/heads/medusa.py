@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.base import HeadSettings, Predictions
+from drafthead.heads.base import HeadSettings
 from drafthead.heads.block import BlockHead, OpenBlock
 from drafthead.heads.layers import join
+from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer

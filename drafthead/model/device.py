@@ -1,5 +1,6 @@
 """Where to run and in which number type."""
 
+import os
 from typing import Literal
 
 import torch
@@ -12,6 +13,8 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
+        if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+            return torch.device("cpu")
         if torch.cuda.is_available():
             return torch.device("cuda")
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")

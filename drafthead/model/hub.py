@@ -40,7 +40,7 @@ class _Silent(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 
 
-def download_weights(name: str, role: str, revision: str) -> None:
+def download_weights(name: str, role: str, revision: str, files: Sequence[str] = WEIGHT_FILES) -> None:
     with Progress(f"Downloading {name}", 0, "MB") as progress:
 
         class Relay(_Silent):
@@ -50,7 +50,7 @@ def download_weights(name: str, role: str, revision: str) -> None:
                     progress.total = max(progress.total, int(self.total) // _BYTES_PER_MB)
                     progress.advance(max(int(self.n) // _BYTES_PER_MB - progress.done, 0))
 
-        _download(name, role, revision, WEIGHT_FILES, Relay)
+        _download(name, role, revision, files, Relay)
 
 
 def _download(name: str, role: str, revision: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:

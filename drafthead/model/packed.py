@@ -18,9 +18,12 @@ class Packed:
     positions: Tensor  # [T]: restarts at 0 with each sample, and is 0 on padding
     supervised: Tensor  # [T] bool: reply tokens
     spans: tuple[tuple[int, int], ...]  # each sample's start and end; padding follows the last
+    seeds: tuple[int, ...]  # by sample
 
     @classmethod
-    def of(cls, samples: Sequence[tuple[Tensor, Tensor]], length: int, device: torch.device) -> Self:
+    def of(
+        cls, samples: Sequence[tuple[Tensor, Tensor]], length: int, device: torch.device, seeds: Sequence[int] = ()
+    ) -> Self:
         """Pack (tokens, supervised) pairs into exactly `length` tokens."""
         ends = list(accumulate(len(tokens) for tokens, _ in samples))
 
@@ -32,7 +35,15 @@ class Packed:
             positions=join([torch.arange(len(tokens)) for tokens, _ in samples]),
             supervised=join([supervised for _, supervised in samples]),
             spans=tuple(pairwise([0, *ends])),
+            seeds=tuple(seeds or range(len(samples))),
         )
+
+    def uniform(self, width: int) -> Tensor:
+        """[T, width] random numbers that follow from each sample's seed, whatever batch or rank it lands in."""
+        numbers = torch.zeros(len(self.tokens), width, device=self.tokens.device)
+        for (start, end), seed in zip(self.spans, self.seeds, strict=True):
+            numbers[start:end].uniform_(generator=torch.Generator(numbers.device).manual_seed(seed))
+        return numbers
 
     def rows_predicting(self, distances: Sequence[int], share: float = 1.0) -> tuple[Tensor, Tensor]:
         """The rows, [R], with a reply token of their own sample at one of `distances`; and at which, [K, R].
@@ -40,10 +51,8 @@ class Packed:
         Only a random `share` of them is taken. The last row repeats, uncounted, to round R up.
         """
         counted = torch.stack([F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances])
-        rows = counted.any(0).nonzero()[:, 0]
-        if share < 1:
-            wanted = max(round(len(rows) * share / SHAPE_STEP), 1) * SHAPE_STEP
-            rows = rows[torch.randperm(len(rows))[:wanted].sort().values]
+        taken = counted.any(0) if share == 1 else counted.any(0) & (self.uniform(1)[:, 0] < share)
+        rows = taken.nonzero()[:, 0]
         padding = -len(rows) % SHAPE_STEP if len(rows) else SHAPE_STEP
         filler = rows[-1:] if len(rows) else rows.new_zeros(1)
         return torch.cat([rows, filler.expand(padding)]), F.pad(counted[:, rows], (0, padding))
@@ -51,11 +60,3 @@ class Packed:
     def ahead(self, rows: Tensor, distances: Sequence[int]) -> Tensor:
         """[K, R] indices at `distances` from `rows`. Those past the end are clamped; they never count in a loss."""
         return (rows + torch.tensor(distances, device=rows.device)[:, None]).clamp(max=len(self.tokens) - 1)
-
-    def context_of(self, rows: Tensor) -> tuple[slice, Tensor]:
-        """A span that holds each row's sample up to that row, and which part of it that is: [R, span] bool."""
-        starts = rows - self.positions[rows]
-        first = int(starts.min()) // SHAPE_STEP * SHAPE_STEP
-        end = min((int(rows.max()) // SHAPE_STEP + 1) * SHAPE_STEP, len(self.tokens))
-        columns = torch.arange(first, end, device=rows.device)
-        return slice(first, end), (columns >= starts[:, None]) & (columns <= rows[:, None])

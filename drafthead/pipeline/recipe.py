@@ -15,15 +15,17 @@ from drafthead.heads.base import HeadSettings
 from drafthead.heads.families import family
 from drafthead.model.device import DtypeName
 from drafthead.model.loading import BackendName
+from drafthead.pipeline.publish_settings import PublishSettings
 from drafthead.pipeline.recipe_file import Entry, RecipeFile
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest
-from drafthead.training.settings import TrainSettings
+from drafthead.runtime.tracking import WandbSettings
+from drafthead.training.settings import DistributedSettings, TrainSettings
 
 RECIPE_FORMAT = 1
 
-Stage = Literal["fetch", "prompts", "replies", "train", "eval"]
+Stage = Literal["fetch", "prompts", "replies", "train", "eval", "publish"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class Recipe:
     stages: tuple[Stage, ...] = get_args(Stage)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+    distributed: DistributedSettings = field(default_factory=DistributedSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
+    publish: PublishSettings = field(default_factory=PublishSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
 
     def __post_init__(self) -> None:
         require(self.stages, f"stages is empty. Name some of: {', '.join(get_args(Stage))}.")

@@ -16,7 +16,7 @@ from drafthead.runtime.progress import warn
 
 MAX_RECIPE_CHARACTERS = 200_000
 _BUNDLED = Path(str(files("drafthead.recipes")))
-_SECTIONS = ("head", "data", "train", "eval")
+_SECTIONS = ("head", "data", "train", "distributed", "eval", "publish", "wandb")
 _FREE_FORM = "data.template_args"  # its keys are the chat template's, not ours
 _NULL_TAG = "tag:yaml.org,2002:null"
 

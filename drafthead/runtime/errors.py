@@ -33,3 +33,14 @@ def first_line(error: BaseException) -> str:
     """A library's message cut to the part that fits inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
+
+
+def ending_of(error: BaseException) -> tuple[int, str] | None:
+    """The exit status and the last line for an error that needs no traceback."""
+    if isinstance(error, InputError | RunError):
+        return 2 if isinstance(error, InputError) else 1, f"Error: {error}"
+    if isinstance(error, OSError):
+        return 1, f"Error: {first_line(error)}."
+    if isinstance(error, KeyboardInterrupt):
+        return 1, "Interrupted. Finished work is kept, and the same command goes on from there."
+    return None

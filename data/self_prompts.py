@@ -1,0 +1,113 @@
+"""Prompts that the target writes itself, for a run with no data set."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from drafthead.data.conversation import Conversation, Turn
+from drafthead.data.openings import draw_opening
+from drafthead.data.prompts import HELD_OUT, shard_name, write_conversations
+from drafthead.data.reader import read_conversations
+from drafthead.data.settings import DataSettings
+from drafthead.inference.engine import Engine
+from drafthead.inference.request import Request
+from drafthead.inference.sampling import Sampling
+from drafthead.model.chat import Chat
+from drafthead.model.target import Target
+from drafthead.runtime.hashing import derive_seed
+from drafthead.runtime.progress import Progress
+from drafthead.runtime.workers import ALONE, Workers
+
+_PROMPT_TOKENS = 80
+_UP_TO_LAST_STOP = re.compile(r".*(?:[.?!](?=\s)|\n)", re.DOTALL)
+
+
+class SelfPrompts:
+    """The target goes on from the first words of a user's turn. Shards are written once, as they are needed."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: DataSettings,
+        chat: Chat,
+        load_target: Callable[[], Target],
+        seed: int,
+        workers: Workers = ALONE,
+    ) -> None:
+        self._folder, self._settings, self._chat = folder, settings, chat
+        self._load_target, self._seed, self._workers = load_target, seed, workers
+
+    def prepare(self) -> None:
+        shards = -(-self._settings.fewest_prompts // self._settings.prompts_per_shard)
+        names = [HELD_OUT, *map(shard_name, range(shards))]
+        if missing := self._missing(names):
+            self._load_target()  # before the clock starts
+        total = sum(map(self._size, names))
+        with Progress("Writing prompts", total, "prompts", total - sum(map(self._size, missing))) as progress:
+            self._write_all(missing, progress.advance)
+            progress.advance(total - progress.done)  # the other workers'
+
+    def held_out(self) -> list[Conversation]:
+        self._write_all(self._missing([HELD_OUT]))
+        return self._read(HELD_OUT, set())
+
+    def shards(self) -> Iterator[list[Conversation]]:
+        """All workers must read on together, since they write the next shards together."""
+        seen, at_once = {conversation.id for conversation in self.held_out()}, self._workers.shards
+        for first in count(step=at_once):
+            names = [shard_name(index) for index in range(first, first + at_once)]
+            self._write_all(self._missing(names))
+            for name in names:
+                if not (shard := self._read(name, seen)):  # the target has nothing new to ask
+                    return
+                yield shard
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.jsonl"
+
+    def _size(self, name: str) -> int:
+        return self._settings.held_out_prompts if name == HELD_OUT else self._settings.prompts_per_shard
+
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        return self._workers.by_leader(lambda: [name for name in names if not self._path(name).exists()])
+
+    def _read(self, name: str, seen: set[str]) -> list[Conversation]:
+        fresh = {row.id: row for row in read_conversations(self._path(name)) if row.id not in seen}
+        seen.update(fresh)
+        return list(fresh.values())
+
+    def _write_all(self, names: Sequence[str], advance: Callable[[int], None] = lambda _: None) -> None:
+        for name in self._workers.mine(names):
+            conversations = self._ask(name, advance)
+            if self._workers.writes:
+                write_conversations(self._path(name), conversations)
+        self._workers.gather(None)
+
+    def _ask(self, name: str, advance: Callable[[int], None]) -> list[Conversation]:
+        size = self._size(name)
+        chat, engine = self._chat, Engine(self._load_target(), batch_size=self._settings.batch_size)
+        seeds = [derive_seed(self._seed, "prompt", name, row) for row in range(size)]
+        first = 0 if name == HELD_OUT else int(name) * size
+        openings = [draw_opening(first + row, seed) for row, seed in enumerate(seeds)]
+        room = min(self._settings.max_length, engine.target.source.context)
+        generations = []
+        for (_, opening), seed in zip(openings, seeds, strict=True):
+            start = chat.user_opening(opening)
+            length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
+            generations.append(engine.add(Request(start, length, Sampling(1.0, 50, seed=seed), chat.control_tokens)))
+        for advanced in engine.steps(generations):
+            advance(sum(generation.finish_reason is not None for generation in advanced))
+        conversations = []
+        for (workload, opening), generation in zip(openings, generations, strict=True):
+            text = _continuation(chat, generation.request.prompt, generation.tokens)
+            if generation.finish_reason == "length" and (whole := _UP_TO_LAST_STOP.match(text)):
+                text = whole.group()
+            message = {"role": "user", "content": (opening + text).strip()}
+            conversations.append(Conversation((Turn((message,)),), workload))
+        return conversations
+
+
+def _continuation(chat: Chat, start: Sequence[int], tokens: Sequence[int]) -> str:
+    """Decoded alone, the tokens would lose their leading space under SentencePiece."""
+    return chat.text([*start, *tokens])[len(chat.text(start)) :]

@@ -1,0 +1,5 @@
+"""`drafthead check`."""
+
+
+def check() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`drafthead compare`."""
+
+
+def compare() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`drafthead export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

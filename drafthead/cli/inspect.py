@@ -1,0 +1,5 @@
+"""`drafthead inspect`."""
+
+
+def inspect() -> None:
+    raise NotImplementedError

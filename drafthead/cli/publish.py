@@ -1,0 +1,5 @@
+"""`drafthead publish`."""
+
+
+def publish() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`drafthead serve`."""
+
+
+def serve() -> None:
+    raise NotImplementedError

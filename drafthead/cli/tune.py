@@ -1,0 +1,5 @@
+"""`drafthead tune`."""
+
+
+def tune() -> None:
+    raise NotImplementedError

@@ -1,0 +1,46 @@
+"""The stage `eval`. It measures the saved head, which is what users will load."""
+
+from pathlib import Path
+
+from drafthead.eval.evaluation import describe, evaluate
+from drafthead.eval.report import Report, read_report
+from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
+from drafthead.inference.decoder import DecoderPlan
+from drafthead.pipeline.data_stage import DataStage
+from drafthead.pipeline.setup import Setup
+from drafthead.runtime.files import make_folder
+from drafthead.runtime.progress import say
+from drafthead.runtime.tracking import Log
+
+
+class EvalStage:
+    def __init__(self, setup: Setup, data: DataStage) -> None:
+        """Reads the workloads, which also fetches them."""
+        self._setup, self._data, self.folder = setup, data, setup.output / "eval"
+        self._workloads = read_workloads(setup.recipe.eval)
+        check_prompts(self._workloads, data.chat, setup.source.context)
+
+    @property
+    def needs_replies(self) -> bool:
+        return not self._workloads
+
+    def evaluate(self, head: Path, log: Log) -> Report:
+        setup = self._setup
+        settings, seed = setup.recipe.eval, setup.recipe.seed
+        workloads, prompts_from = self._workloads, "files"
+        if not workloads:
+            held_out, prompts_from = self._data.held_out()
+            workloads = held_out_workloads(held_out, settings)
+        plan = DecoderPlan(
+            setup.source, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
+        )
+        earlier = setup.ranks.by_leader(lambda: read_report(self.folder))
+        where = {"backend": setup.backend, "device": setup.ranks.device.type}
+        same_place = earlier and where.items() <= earlier.get("environment", {}).items()
+        if earlier and same_place and earlier.get("settings") == describe(plan, workloads, settings, seed):
+            say(f"Evaluation is done: the report is in {self.folder}.")
+            return earlier
+        make_folder(self.folder, "output")
+        report = evaluate(plan, setup.target, workloads, settings, seed, self.folder, prompts_from, setup.ranks)
+        log({f"eval/{key}": value for key, value in report["overall"].items() if isinstance(value, int | float)})
+        return report

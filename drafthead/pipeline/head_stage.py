@@ -1,0 +1,73 @@
+"""The head of a run: what it starts as, and how it is saved."""
+
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.head import CONFIG, WEIGHTS, about_head, save_head
+from drafthead.formats.stored import open_stored
+from drafthead.heads.base import Head, HeadSettings
+from drafthead.heads.families import family
+from drafthead.heads.shape import HeadShape
+from drafthead.model.device import head_dtype
+from drafthead.pipeline.card import model_card
+from drafthead.pipeline.data_stage import DataStage
+from drafthead.pipeline.setup import Setup, section
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import atomic, is_whole_tensor_file, write_text
+from drafthead.training.trainer import Trained
+
+
+class HeadStage:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self.folder = setup, setup.output / "head"
+        wanted = setup.recipe.head
+        self._init = open_stored(wanted.init) if wanted.init else None
+        self.settings = self._settings_for_init() if self._init else wanted
+        if not self._init:
+            with torch.device("meta"):  # a head that cannot be built is refused now, not after the replies
+                self.initial()
+        last_layer = setup.source.config.num_hidden_layers
+        self.layers = sorted({*self.settings.layers(last_layer), last_layer})  # those that training reads
+
+    def _settings_for_init(self) -> HeadSettings:
+        init, wanted = self._init, self._setup.recipe.head
+        assert init
+        require(init.kind == wanted.type, f"head.init is of type {init.kind}, but head.type is {wanted.type}.")
+        require(
+            init.folder.resolve() != self.folder.resolve(),
+            f"head.init is {self.folder}, where this run would put its own head. Choose another output.",
+        )
+        init.check_fits(self._setup.source)
+        return init.settings_within(wanted)
+
+    def dependencies(self) -> dict[str, Any]:
+        """Naming the weights of `head.init` fetches them."""
+        return {**section("head", self.settings), "head.init": self._init.fingerprint() if self._init else None}
+
+    @property
+    def is_saved(self) -> bool:
+        return (self.folder / CONFIG).exists() and is_whole_tensor_file(self.folder / WEIGHTS)
+
+    def initial(self) -> Head:
+        settings, source = self.settings, self._setup.source
+        if isinstance(self._init, StoredDraftModel):
+            return self._init.load_for_training(source, settings, head_dtype(self._setup.dtype))
+        if self._init:
+            return self._init.load(source, settings)
+        return family(settings.type)(settings, HeadShape.like_target(source.config, settings.draft_vocab_size))
+
+    def save(self, head: Head, trained: Trained, data: DataStage) -> None:
+        source = self._setup.source
+        card = model_card(head, source.identity, trained, data.store.manifest()["replies"] == "keep")
+        shutil.rmtree(self.folder, ignore_errors=True)  # what is left of a damaged head
+        with atomic(self.folder) as scratch:
+            record = (source, data.chat.template_args, asdict(trained))
+            if isinstance(self._init, StoredDraftModel):
+                self._init.save(head, scratch, about_head(head, *record))
+            else:
+                save_head(head, scratch, *record)
+            write_text(scratch / "README.md", card)

@@ -1,0 +1,30 @@
+"""What all stages of a run share: the recipe, the processes, and the target, which is loaded when first needed."""
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from drafthead.model.device import dtype_name, pick_dtype
+from drafthead.model.loading import load_target, pick_backend
+from drafthead.model.source import TargetSource
+from drafthead.model.target import Target
+from drafthead.pipeline.recipe import Recipe
+from drafthead.runtime.files import user_path
+from drafthead.runtime.ranks import Ranks
+
+
+class Setup:
+    def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
+        self.recipe, self.ranks, self.output = recipe, ranks, user_path(recipe.output or "")
+        self.source = TargetSource(recipe.target)
+        self.dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype)
+        self.backend = pick_backend(self.source, recipe.backend).backend
+
+    @cached_property
+    def target(self) -> Target:
+        return load_target(self.source, dtype_name(self.dtype), str(self.ranks.device), self.backend)
+
+
+def section(name: str, settings: Any, leaving_out: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Settings under their recipe keys."""
+    return {f"{name}.{key}": value for key, value in asdict(settings).items() if key not in leaving_out}
