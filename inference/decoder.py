@@ -7,14 +7,19 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
+from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
 from drafthead.inference.drafters.choice import DrafterChoice
-from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.drafters.merged import members
+from drafthead.inference.drafters.suffix import SuffixDrafter
+from drafthead.inference.engine import Engine, Limits
+from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
 from drafthead.inference.request import Request
 from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import Sampling
 from drafthead.inference.streaming import TextStream
+from drafthead.inference.tuned import load_tuning
 from drafthead.model.chat import Chat, Message
+from drafthead.model.device import dtype_name
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
@@ -66,16 +71,31 @@ class DecoderPlan:
         template_args: Mapping[str, Any] | None = None,
         rule: str = "keyed",
         draft_device: str | None = None,
+        *,
+        adaptive: bool = False,
+        tuned: str | None = None,
+        workload: str | None = None,
     ) -> None:
+        """With `adaptive`, trees follow the load unless `nodes`, `chain`, the rule or a tuning fixes their size."""
         self.source, self.budget = source, fixed_budget(nodes, depth, chain, rule)
+        require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
+        require(
+            not tuned or (nodes, depth, chain, rule) == (None, None, None, "keyed"),
+            "A tuning sets the trees itself: give tuned without nodes, depth, chain or rule.",
+        )
+        self._tuned = load_tuning(tuned, workload) if tuned else None
+        drafts = bool(set(drafters) - {"none"})
+        self.adaptive = adaptive and drafts and nodes is None and not self.budget.chain and not tuned
+        if self.adaptive:
+            self.budget = fixed_budget(MOST_NODES, depth)
         self.drafter = DrafterChoice(drafters, source, draft_device)
         self.chat = source.chat(self.drafter.template_args if template_args is None else template_args)
         if source.chains_only and not self.budget.chain:
             self.budget = self.budget.as_chain()
-            if set(drafters) - {"none"}:
+            if drafts and not tuned:
                 warn(
                     f"{source.name} has recurrent layers, which cannot verify a tree, so it decodes with chains of "
-                    f"{self.budget.depth}. Set chain to choose their length."
+                    f"{'up to ' * self.adaptive}{self.budget.depth}. Set chain to choose their length."
                 )
 
     def request(
@@ -92,9 +112,30 @@ class DecoderPlan:
         request.check(self.source.context)
         return request
 
-    def engine(self, target: Target, batch_size: int = 1, measuring: bool = False) -> Engine:
-        rule = rejection if self.budget.sampled else keyed
-        return Engine(target, self.drafter.build(target, measuring), FixedPolicy(self.budget), batch_size, rule)
+    def engine(
+        self,
+        target: Target,
+        batch_size: int = 1,
+        measuring: bool = False,
+        limits: Limits | None = None,
+        share_replies: bool = True,
+    ) -> Engine:
+        drafter, rule = self.drafter.build(target, measuring), rejection if self.budget.sampled else keyed
+        for member in members(drafter):
+            if isinstance(member, SuffixDrafter) and not share_replies:
+                member.keep_requests_apart()
+        return Engine(target, drafter, self._policy(target), batch_size, rule, limits)
+
+    def _policy(self, target: Target) -> Policy:
+        if not self._tuned:
+            return AdaptivePolicy(self.budget) if self.adaptive else FixedPolicy(self.budget)
+        self._tuned.warn_of_differences(
+            target=self.source.identity.weights,
+            drafter=self.drafter.description,
+            device=target.device.type,
+            dtype=dtype_name(target.dtype),
+        )
+        return self._tuned
 
 
 def _prompt_tokens(prompt: Prompt, chat: Chat) -> list[int]:
@@ -147,16 +188,16 @@ class Stream(Iterator[str]):
 
 
 def _decode(engine: Engine, chat: Chat, request: Request, outcome: list[Reply]) -> Generator[str, None, None]:
-    generation, stream, started = engine.add(request), TextStream(chat, request.stop), engine.decode_seconds
-    read, text = 0, ""
+    generation, started, text = engine.add(request, TextStream(chat, request.stop)), engine.decode_seconds, ""
     with closing(engine.steps([generation])) as steps:
-        while not generation.finish_reason or read < len(generation.tokens):
-            next(steps, None)
-            piece = "".join(map(stream.add, generation.tokens[read:]))
-            piece += stream.flush() if generation.finish_reason else ""
-            read, text = len(generation.tokens), text + piece
-            if piece:
+        finished = False
+        while not finished:
+            next(steps, None)  # another stream of this engine may have taken the last steps
+            finished = bool(generation.finish_reason)
+            if piece := generation.read_text():
+                text += piece
                 yield piece
+    assert generation.finish_reason
     rounds, seconds = len(generation.accepted), engine.decode_seconds - started
     outcome.append(Reply(text, generation.tokens, generation.finish_reason, rounds, seconds, request.sampling.seed))
 
@@ -169,6 +210,8 @@ def load(
     depth: int | None = None,
     chain: int | None = None,
     rule: str = "keyed",
+    tuned: Name | None = None,
+    workload: str | None = None,
     dtype: str = "auto",
     device: str = "auto",
     draft_device: str | None = None,
@@ -178,5 +221,18 @@ def load(
     """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`."""
     source = TargetSource(os.fspath(target))
     names = [os.fspath(name) for name in ([drafter] if isinstance(drafter, str | os.PathLike) else drafter)]
-    plan = DecoderPlan(source, names, nodes, depth, chain, template_args, rule, draft_device)
+    tuning = None if tuned is None else os.fspath(tuned)
+    plan = DecoderPlan(
+        source,
+        names,
+        nodes,
+        depth,
+        chain,
+        template_args,
+        rule,
+        draft_device,
+        adaptive=True,
+        tuned=tuning,
+        workload=workload,
+    )
     return Decoder(plan, load_target(source, dtype, device, backend))

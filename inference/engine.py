@@ -1,17 +1,22 @@
 """The one decoding loop: draft a tree, verify it in one target pass, commit the accepted path."""
 
-from collections import deque
+import math
 from collections.abc import Generator, Iterable, Sequence
-from itertools import count, takewhile
+from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
 
+from drafthead.inference.backlog import Backlog, caches_of
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
-from drafthead.inference.policy import Budget, FixedPolicy, Policy, fixed_budget
+from drafthead.inference.drafters.lookahead import GUESSES
+from drafthead.inference.policy import Allowance, FixedPolicy, Outcome, Policy, fixed_budget
+from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.request import Generation, Request
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
 from drafthead.inference.sampling import penalise
+from drafthead.inference.scheduler import Scheduler
 from drafthead.inference.streaming import TextStream
 from drafthead.inference.timing import RoundSeconds, Stopwatch
 from drafthead.inference.verify import Walk, verify
@@ -21,12 +26,18 @@ from drafthead.model.tree import Block, Draft, DraftTree
 from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
-_LEAST_SHARED = 8  # a shorter common opening would not repay a pass of its own
-_EXPECTED_REPLY = 256  # the cache starts with room for no more than this, and grows if a reply does
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None is no limit."""
+
+    cache_bytes: int | None = None  # for the target's cache and the drafter's together
+    prefill_chunk: int | None = None  # prompt tokens between two rounds
 
 
 class Engine:
-    """Decodes up to `batch_size` requests at once. No choice in it depends on timing."""
+    """Decodes up to `batch_size` requests at once. No choice in it depends on timing, unless the policy's does."""
 
     def __init__(
         self,
@@ -35,57 +46,94 @@ class Engine:
         policy: Policy | None = None,
         batch_size: int = 1,
         rule: Rule = keyed,
+        limits: Limits | None = None,
     ) -> None:
         require(batch_size >= 1, f"The batch size must be 1 or more, not {batch_size}.")
-        self.target, self.batch_size, self.rule = target, batch_size, rule
+        self.target, self.rule, self.limits = target, rule, limits or Limits()
         self.drafter = drafter or NoDrafter()
         self.policy = policy or FixedPolicy(fixed_budget())
-        self.cache = target.new_cache()
-        self.waiting: deque[Generation] = deque()
-        self.running: list[Generation] = []
+        self.cache, self.backlog = target.new_cache(), Backlog(self.drafter)
         self.round_seconds = RoundSeconds()  # of all rounds so far; prefill is left out
+        self.longest = target.source.context  # prompt and reply together
+        self._tree_room = self.policy.ceiling.nodes + GUESSES
+        self.scheduler = Scheduler(batch_size, self._set_cache_aside(batch_size), self._width_for, self._release)
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
+        self._in_pass: Sequence[Generation] = ()
+        self._round_is_due = False  # chunks of prompts and rounds take turns
 
     @property
     def decode_seconds(self) -> float:
         return self.round_seconds.total
 
-    def add(self, request: Request) -> Generation:
-        source = self.target.source
-        request.check(source.context)
+    @property
+    def running(self) -> list[Generation]:
+        return self.scheduler.running
+
+    def check(self, request: Request) -> None:
+        """Refuse what could never be decoded. Any thread may ask."""
+        context = self.target.source.context
+        request.check(context)
         require(
             min(request.prompt) >= 0 and max(request.prompt) < self.target.vocab_size,
             f"The prompt has a token outside the target's {self.target.vocab_size:,}. Check its tokenizer.",
         )
+        require(
+            (length := min(len(request.prompt) + request.max_new_tokens, context)) <= self.longest,
+            f"The prompt and its reply need {length:,} tokens, but the cache holds {self.longest:,}. Ask for fewer.",
+        )
+
+    def add(self, request: Request, text: TextStream | None = None) -> Generation:
+        """With `text`, which must watch for the request's stop strings, the generation's text can be read."""
+        source = self.target.source
+        self.check(request)
         limit = min(request.max_new_tokens, source.context - len(request.prompt))
         end_tokens = source.end_tokens if request.end_tokens is None else request.end_tokens
-        generation = Generation(request, limit, end_tokens, slot=next(self._slots))
-        if request.stop:
-            generation.text = TextStream(source.chat(), request.stop)
-        self.waiting.append(generation)
+        if request.stop and not text:
+            text = TextStream(source.chat(), request.stop)
+        generation = Generation(request, limit, end_tokens, next(self._slots), text)
+        self.scheduler.waiting.append(generation)
         return generation
 
     def abort(self, generation: Generation) -> None:
         generation.finish_reason = generation.finish_reason or "abort"
-        if generation in self.waiting:
-            self.waiting.remove(generation)
-        elif generation in self.running:
-            self._retire(generation)
+        self.scheduler.remove(generation)
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
-        """Prefill what there is room for, or else run one round. Returns those that gained tokens."""
-        if self.waiting and len(self.running) < self.batch_size:
-            advanced = self._admit()
+        """Prefill what there is room for, or run one round. Returns those that gained tokens."""
+        scheduler = self.scheduler
+        scheduler.make_way()
+        width = scheduler.admit()
+        self._in_pass = scheduler.admitted
+        if width:
+            self.cache.make_room(len(scheduler.admitted), width)
+        if scheduler.prefilling and not (self._round_is_due and scheduler.running):
+            advanced = self._prefill()
+            self._round_is_due = self.limits.prefill_chunk is not None
         else:
-            advanced = list(self.running)
+            advanced = [generation for generation in scheduler.running if generation.suspect][:1] or [
+                *scheduler.running
+            ]
             if advanced:
                 self._round(advanced)
+            self._round_is_due = False
         for generation in advanced:
             if generation.finish_reason:
-                self._retire(generation)
+                scheduler.remove(generation)
         return advanced
+
+    def recover(self) -> None:
+        """Go on after `step` has raised. A request that fails alone ends; several are tried again, one by one."""
+        if len(self._in_pass) == 1:
+            self._in_pass[0].finish_reason = "error"
+        for generation in self.scheduler.admitted:
+            if generation.finish_reason:
+                self.scheduler.remove(generation)
+        suspects = [generation for generation in self._in_pass if not generation.finish_reason]
+        for generation in suspects:
+            generation.suspect = True
+        self.scheduler.evict(suspects)  # the pass may have stopped halfway through their caches
 
     def steps(self, generations: Iterable[Generation]) -> Generator[list[Generation], None, None]:
         """Step until `generations` are done. If the caller fails or leaves, their slots come back."""
@@ -103,60 +151,68 @@ class Engine:
             pass
         return generations
 
-    def _admit(self) -> list[Generation]:
-        room = min(self.batch_size - len(self.running), len(self.waiting))
-        admitted = [self.waiting.popleft() for _ in range(room)]
-        admitted.sort(key=lambda generation: -generation.position)  # like lengths share a pass
-        self.running += admitted
-        longest = max(new.position + min(new.limit, _EXPECTED_REPLY) for new in admitted)
-        self.cache.make_room(len(self.running), longest)
-        shared, first = self._prefill_shared_opening(admitted), 0
-        while first < len(admitted):
-            size = max(PREFILL_TOKENS // (admitted[first].position - shared), 1)
-            self._prefill(admitted[first : first + size], shared)
-            first += size
+    def _prefill(self) -> list[Generation]:
+        scheduler, may_share = self.scheduler, not self.target.source.chains_only
+        advanced: list[Generation] = []
+        left = self.limits.prefill_chunk or math.inf
+        most = int(min(left, PREFILL_TOKENS))
+        while scheduler.prefilling:
+            chunks = next_chunks(scheduler.prefilling, self.cache.lengths, most, may_share)
+            if (left := left - chunks.size) < 0:
+                break
+            advanced += self._read(chunks)
         synchronize(self.target.device)
-        return admitted
+        return advanced
 
-    def _prefill_shared_opening(self, admitted: Sequence[Generation]) -> int:
-        """Run once what all the prompts begin with, such as a system prompt, and return its length."""
-        target, slots = self.target, [generation.slot for generation in admitted]
-        prompts = [generation.request.prompt for generation in admitted]
-        common = list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
-        run = prompts[0][: min(len(common), PREFILL_TOKENS + 1)]  # as in any commit, its last token is not read yet
-        if len(slots) == 1 or len(run) <= _LEAST_SHARED or target.source.chains_only:
-            return 0
-        features = target.extend(Block.of_runs(slots[:1], [run[:-1]], target.device), self.cache, self.drafter.layers)
-        self.cache.commit(slots[:1], [range(len(run) - 1)])
-        self.cache.fork(slots)
+    def _read(self, chunks: Chunks) -> list[Generation]:
+        """Run prompt chunks. Returns those whose prompt ended there, and which now have their first token."""
+        target, (group, start, end, shared) = self.target, chunks
+        self._in_pass, slots = group, [generation.slot for generation in group]
+        run_for = group[:1] if shared else group
+        read = [generation.span(start, min(end, prefill_end(generation))) for generation in run_for]
+        features = target.extend(Block.of_runs(slots[: len(read)], read, target.device), self.cache, self._layers)
+        self.cache.commit(slots[: len(read)], [range(len(run)) for run in read])
+        if shared:
+            self.cache.fork(slots)
+            features, read = (
+                {layer: each.expand(len(slots), -1, -1) for layer, each in features.items()},
+                read * len(slots),
+            )
+        rows = [row for row, generation in enumerate(group) if generation.position <= end and not generation.tokens]
+        if answered := [group[row] for row in rows]:
+            last = features[target.last_layer][rows, [len(read[row]) - 1 for row in rows]]
+            tokens = self._choose(target.logits(last), answered, [[] for _ in rows], [None] * len(rows))
+            for generation, token in zip(answered, tokens, strict=True):
+                generation.take([token])
+        runs = [generation.span(start, start + len(run) + 1) for generation, run in zip(group, read, strict=True)]
+        commit, sequences = Commit(slots, runs, features), len(self.scheduler.admitted)
+        if self.policy.allowance(sequences).budget.nodes:
+            self._catch_up(slots, sequences, commit)
+        else:
+            self.backlog.put_off(commit)
+        for generation in group:
+            if prefill_end(generation) <= end:
+                self.scheduler.start(generation)
+        return answered
+
+    def _catch_up(self, slots: Sequence[int], sequences: int, then: Commit | None = None) -> float:
+        watch = Stopwatch(self.target.device)
         for slot in slots:
-            self.drafter.observe(Commit([slot], [run], features))
-        return len(run) - 1
-
-    def _prefill(self, group: Sequence[Generation], shared: int) -> None:
-        """Either the prompts all fit one pass, or there is one prompt and it may take several."""
-        target, slots = self.target, [generation.slot for generation in group]
-        longest = group[0].position
-        for start in range(shared, longest, PREFILL_TOKENS):
-            end = start + PREFILL_TOKENS
-            chunks = [generation.request.prompt[start:end] for generation in group]
-            features = target.extend(Block.of_runs(slots, chunks, target.device), self.cache, self._layers)
-            self.cache.commit(slots, [range(len(chunk)) for chunk in chunks])
-            if end < longest:
-                following = [group[0].request.prompt[end]]
-            else:
-                last = features[target.last_layer][list(range(len(group))), [len(chunk) - 1 for chunk in chunks]]
-                following = self._choose(target.logits(last), group, [[] for _ in group], [None] * len(group))
-                for generation, token in zip(group, following, strict=True):
-                    generation.take([token])
-            runs = [[*chunk, token] for chunk, token in zip(chunks, following, strict=True)]
-            self.drafter.observe(Commit(slots, runs, features))
+            self.backlog.catch_up(slot)
+        if then:
+            self.drafter.observe(then)
+        self.policy.charge(sequences, seconds := watch.lap())
+        return seconds
 
     def _round(self, batch: Sequence[Generation]) -> None:
-        watch = Stopwatch(self.target.device)
-        target, slots = self.target, [generation.slot for generation in batch]
-        stems = list(map(self._stem, batch, self.policy.budgets(slots)))
-        tree = self.drafter.propose(stems)
+        self._in_pass, target, slots = batch, self.target, [generation.slot for generation in batch]
+        allowance = self.policy.allowance(len(batch))
+        if allowance.budget.nodes:
+            self.round_seconds += RoundSeconds(observe=self._catch_up(slots, len(batch)))
+        watch = Stopwatch(target.device)
+        stems = [self._stem(generation, allowance) for generation in batch]
+        proposed = self.drafter.propose(stems) if allowance.budget.nodes else None
+        tree = self.policy.trim(proposed) if proposed else DraftTree.of_roots([stem.root for stem in stems])
         drafting = watch.lap()
         features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
         logits = target.logits(features[target.last_layer])
@@ -168,27 +224,33 @@ class Engine:
             drafts = [tree.sampled_child(walk.row, walk.path[-1]) for walk in walks]
             return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks], drafts)
 
-        paths, runs = [], []
-        for generation, stem, walk in zip(batch, stems, verify(tree, choose), strict=True):
+        walks, paths, runs = verify(tree, choose), [], []
+        for generation, stem, walk in zip(batch, stems, walks, strict=True):
             taken = generation.take(walk.tokens)
             generation.accepted.append(taken - 1)
-            generation.refusals += walk.refused and taken == len(walk.tokens)
+            generation.drafted += walk.candidates
+            generation.refused.append(walk.refused and taken == len(walk.tokens))
             paths.append(walk.path[:taken])
             runs.append([stem.root, *walk.tokens[:taken]])
         self.cache.commit(slots, paths)
         verifying = watch.lap()
         read = {layer: _along(features[layer], paths) for layer in self.drafter.layers}
-        self.drafter.observe(Commit(slots, runs, read, _after_guesses(tree, logits)))
-        self.round_seconds += RoundSeconds(drafting, passing, verifying, watch.lap())
+        observe = self.drafter.observe if proposed else self.backlog.put_off
+        observe(Commit(slots, runs, read, _after_guesses(tree, logits)))
+        seconds = RoundSeconds(drafting, passing, verifying, watch.lap())
+        self.round_seconds += seconds
+        self.policy.learn(Outcome(proposed, logits.shape[1], [walk.tokens for walk in walks], seconds))
+        batch[0].suspect = False
 
-    def _stem(self, generation: Generation, budget: Budget) -> Stem:
-        source, position = self.target.source, generation.position - 1
-        if source.chains_only:
-            budget = budget.as_chain()
+    def _stem(self, generation: Generation, allowance: Allowance) -> Stem:
+        source, position, sampling = self.target.source, generation.position - 1, generation.request.sampling
+        budget = allowance.budget.as_chain() if source.chains_only else allowance.budget
         # A round also yields a token of the target's own, so drafts stop one short of the limit.
         budget = budget.no_deeper_than(generation.limit - len(generation.tokens) - 1)
         guess_depth = 0 if source.chains_only else source.context - 1 - position
-        return Stem(generation.slot, generation.tokens[-1], position, generation.request.sampling, budget, guess_depth)
+        return Stem(
+            generation.slot, generation.tokens[-1], position, sampling, budget, guess_depth, allowance.least_chance
+        )
 
     def _choose(
         self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]], drafts: Sequence[Draft | None]
@@ -205,12 +267,31 @@ class Engine:
             raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
         return tokens
 
-    def _retire(self, generation: Generation) -> None:
-        # The last one takes its place, so the caches move one sequence instead of all that follow.
-        self.running[self.running.index(generation)] = self.running[-1]
-        self.running.pop()
-        self.cache.release(generation.slot)
-        self.drafter.release(generation.slot)
+    def _set_cache_aside(self, batch_size: int) -> int | None:
+        """Turn the budget into tokens, which every cache then holds the same number of."""
+        if self.limits.cache_bytes is None:
+            return None
+        caches, target = [self.cache, *caches_of(self.drafter)], self.target
+        unseen_bytes = len(self.drafter.layers) * target.source.config.hidden_size * target.dtype.itemsize
+        token_bytes = max(sum(cache.token_bytes for cache in caches) + unseen_bytes, 1)
+        tokens = min(self.limits.cache_bytes // token_bytes, batch_size * self._width_for(self.longest))
+        require(
+            tokens >= self._width_for(2),
+            f"A cache of {self.limits.cache_bytes:,} bytes holds no request: it takes at least "
+            f"{self._width_for(2) * token_bytes:,}. Give it more memory.",
+        )
+        bucket = self.cache.whole_buckets(1)
+        self.longest = min(self.longest, tokens // bucket * bucket - self._tree_room)
+        for cache in caches:
+            cache.set_aside(tokens)
+        return tokens
+
+    def _width_for(self, length: int) -> int:
+        return self.cache.whole_buckets(length + self._tree_room)
+
+    def _release(self, slot: int) -> None:
+        self.cache.release(slot)
+        self.backlog.release(slot)
 
 
 def _along(states: Tensor, paths: Sequence[Sequence[int]]) -> Tensor:

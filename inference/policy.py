@@ -1,10 +1,13 @@
 """How large a tree each sequence may draft in a round."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple
 
+from drafthead.inference.timing import RoundSeconds
 from drafthead.model.limits import MAX_NODES
+from drafthead.model.tree import DraftTree
 from drafthead.runtime.errors import require
 
 DEFAULT_NODES, DEFAULT_DEPTH, DEFAULT_CHAIN = 16, 16, 4
@@ -26,16 +29,48 @@ class Budget:
         return self if depth >= self.depth else replace(self, depth=depth, nodes=self.nodes if depth else 0)
 
 
-class Policy(Protocol):
-    def budgets(self, slots: Sequence[int]) -> list[Budget]: ...
+NO_DRAFTS = Budget(0, 0)
+
+
+class Allowance(NamedTuple):
+    budget: Budget
+    least_chance: float = 0.0  # a less likely node will hardly be verified, so drafters need not look for it
 
 
 @dataclass(frozen=True)
-class FixedPolicy:
-    budget: Budget
+class Outcome:
+    """Of one round."""
 
-    def budgets(self, slots: Sequence[int]) -> list[Budget]:
-        return [self.budget] * len(slots)
+    proposed: DraftTree | None  # before it was trimmed; None if the drafter was not asked
+    width: int  # tokens per sequence in the target's pass
+    chosen: Sequence[Sequence[int]]  # the target's tokens, by sequence
+    seconds: RoundSeconds
+
+
+class Policy(ABC):
+    """What the engine asks before and after drafting."""
+
+    def __init__(self, ceiling: Budget) -> None:
+        self.ceiling = ceiling  # the most that it ever allows
+
+    @abstractmethod
+    def allowance(self, sequences: int) -> Allowance:
+        """For each of this many sequences in the next round."""
+
+    def trim(self, tree: DraftTree) -> DraftTree:
+        """The part of a proposal that is worth verifying."""
+        return tree
+
+    def learn(self, outcome: Outcome) -> None:  # noqa: B027 (optional)
+        """Called after every round."""
+
+    def charge(self, sequences: int, seconds: float) -> None:  # noqa: B027 (optional)
+        """The drafter took this long over prompts, or over text that went by while it rested."""
+
+
+class FixedPolicy(Policy):
+    def allowance(self, sequences: int) -> Allowance:
+        return Allowance(self.ceiling)
 
 
 def fixed_budget(

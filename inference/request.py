@@ -8,7 +8,7 @@ from drafthead.inference.sampling import Sampling
 from drafthead.inference.streaming import TextStream
 from drafthead.runtime.errors import require
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,35 @@ class Generation:
     limit: int  # new tokens allowed, by the request and by the context
     end_tokens: frozenset[int]
     slot: int = -1
-    text: TextStream | None = None  # only to watch for stop strings
+    text: TextStream | None = None  # watches for stop strings, and feeds `read_text`
     tokens: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
-    refusals: int = 0
+    refused: list[bool] = field(default_factory=list)  # whether each round ended at a node that had children
+    drafted: int = 0  # candidates verified, in all rounds
     finish_reason: FinishReason | None = None
     added_at: float = field(default_factory=time.perf_counter)
     first_token_seconds: float | None = None  # from when it was added, so with its wait for room
+    suspect: bool = False  # it was in a pass that failed, and runs alone until it has come through a round
+    _unread_text: str = ""
 
     @property
     def position(self) -> int:
         """Of the next token to be chosen."""
         return len(self.request.prompt) + len(self.tokens)
+
+    @property
+    def refusals(self) -> int:
+        return sum(self.refused)
+
+    def span(self, start: int, end: int) -> list[int]:
+        """Of the prompt and the reply, laid end to end."""
+        prompt = self.request.prompt
+        return prompt[start:end] + self.tokens[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+
+    def read_text(self) -> str:
+        """What has become certain since the last call."""
+        piece, self._unread_text = self._unread_text, ""
+        return piece + self.text.flush() if self.text and self.finish_reason else piece
 
     def take(self, tokens: list[int]) -> int:
         """Append `tokens` up to the first end token, stop string or the limit, and return how many that was."""
@@ -56,10 +73,10 @@ class Generation:
         for count, token in enumerate(tokens, start=1):
             self.tokens.append(token)
             if self.text:
-                self.text.add(token)
+                self._unread_text += self.text.add(token)
             if token in self.end_tokens or (self.text and self.text.stopped):
                 self.finish_reason = "stop"
-            elif len(self.tokens) == self.limit:
+            elif len(self.tokens) >= self.limit:
                 self.finish_reason = "length"
             if self.finish_reason:
                 return count

@@ -10,9 +10,10 @@ _INCOMPLETE = "\ufffd"  # what a tokenizer makes of a character whose bytes have
 class TextStream:
     """tokenizers' DecodeStream raises on bytes that never become a character, which sampling can produce."""
 
-    def __init__(self, chat: Chat, stop: Sequence[str] = ()) -> None:
+    def __init__(self, chat: Chat, stop: Sequence[str] = (), after: Sequence[int] = ()) -> None:
+        """`after` is the end of a text that these tokens continue."""
         self._chat, self._stop = chat, stop
-        self._shown: list[int] = []  # the last piece's tokens: spacing depends on what came before
+        self._shown = list(after)  # the last piece's tokens: spacing depends on what came before
         self._pending: list[int] = []
         self._held = ""  # text that may turn out to begin a stop string
         self.stopped = False

@@ -1,10 +1,9 @@
 """The result of `drafthead tune`, read as a policy: the best tree for each batch size."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from drafthead.inference.policy import Budget, fixed_budget
+from drafthead.inference.policy import Allowance, Budget, Policy, fixed_budget
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import check_format, read_json, user_path
 from drafthead.runtime.progress import warn
@@ -13,19 +12,20 @@ TUNING_FORMAT = 1
 TUNING_FILE = "tuning.json"
 
 
-@dataclass(frozen=True)
-class TunedPolicy:
+class TunedPolicy(Policy):
     """Between two tuned batch sizes it takes the larger one's tree, which is the safer of the two."""
 
-    by_batch_size: Mapping[int, Budget]  # no nodes where speculation does not pay
-    tuned_for: Mapping[str, Any]
+    def __init__(self, by_batch_size: Mapping[int, Budget], tuned_for: Mapping[str, Any]) -> None:
+        """A budget has no nodes where speculation does not pay."""
+        super().__init__(max(by_batch_size.values(), key=lambda budget: budget.nodes))
+        self.by_batch_size, self.tuned_for = by_batch_size, tuned_for
 
     def budget(self, batch_size: int) -> Budget:
         sizes = self.by_batch_size
         return sizes[min((size for size in sizes if size >= batch_size), default=max(sizes))]
 
-    def budgets(self, slots: Sequence[int]) -> list[Budget]:
-        return [self.budget(len(slots))] * len(slots)
+    def allowance(self, sequences: int) -> Allowance:
+        return Allowance(self.budget(sequences))
 
     def warn_of_differences(self, **now: object) -> None:
         """Give any of `target` (the hash of its weights), `drafter` (its description), `device` and `dtype`."""

@@ -9,6 +9,7 @@ from drafthead.model.tree import DraftTree
 @dataclass
 class Walk:
     row: int
+    candidates: int  # in its tree
     path: list[int] = field(default_factory=lambda: [0])  # the root and the accepted nodes
     tokens: list[int] = field(default_factory=list)  # the target's token after each node of the path
     refused: bool = False  # it ended at a node that had children, not at a leaf
@@ -24,7 +25,7 @@ def verify(tree: DraftTree, choose: Choose) -> list[Walk]:
         {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.candidate}
         for nodes in tree.to_nodes()
     ]
-    walking = walks = [Walk(row) for row in range(len(children))]
+    walking = walks = [Walk(row, len(edges)) for row, edges in enumerate(children)]
     while walking:
         going_on = []
         for walk, token in zip(walking, choose(walking), strict=True):

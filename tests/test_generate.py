@@ -41,7 +41,7 @@ def generate(cli, model_folder):
 
 
 def test_generate_streams_the_text_that_json_reports(generate, model_folder, finished_run):
-    options = ["--drafter", finished_run / "head", "--max-new-tokens", 20]
+    options = ["--drafter", finished_run / "head", "--nodes", 16, "--max-new-tokens", 20]
     reply = json.loads(generate(*options, "--json").out)
     prompt = CHAT.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
     assert reply["token_ids"] == reference_reply(stock_model(model_folder()), prompt["input_ids"], 20)
@@ -165,7 +165,11 @@ def test_a_stop_string_inside_an_accepted_run_ends_the_reply_as_in_plain_decodin
 
 def test_repeated_drafters_merge_and_the_rejection_rule_is_greedy_at_temperature_zero(generate, finished_run):
     head = ["--drafter", finished_run / "head"]
-    variants = [[], [*head, "--drafter", "suffix", "--drafter", "lookahead"], [*head, "--rule", "rejection"]]
+    variants = [
+        [],
+        [*head, "--drafter", "suffix", "--drafter", "lookahead", "--nodes", 16],
+        [*head, "--rule", "rejection"],
+    ]
     replies = [json.loads(generate(*options, "--max-new-tokens", 30, "--json").out) for options in variants]
     assert replies[0]["token_ids"] == replies[1]["token_ids"] == replies[2]["token_ids"]
     assert replies[1]["rounds"] < replies[0]["rounds"]

@@ -17,10 +17,12 @@ def generate(
     prompt: Annotated[str, Option(help="The user's turn.", show_default=False)],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     drafters: options.Drafters = None,
-    nodes: options.Nodes = None,
+    nodes: options.FixedNodes = None,
     depth: options.Depth = None,
     chain: options.Chain = None,
     rule: options.Rule = "keyed",
+    tuned: options.Tuned = None,
+    workload: options.Workload = None,
     draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 256,
     temperature: options.Temperature = 0.0,
@@ -42,7 +44,19 @@ def generate(
     from drafthead.model.source import TargetSource
 
     arguments = options.parse_template_args(template_args)
-    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments, rule, draft_device)
+    plan = DecoderPlan(
+        TargetSource(target),
+        drafters or (),
+        nodes,
+        depth,
+        chain,
+        arguments,
+        rule,
+        draft_device,
+        adaptive=True,
+        tuned=tuned,
+        workload=workload,
+    )
     request = plan.request(
         prompt,
         max_new_tokens,

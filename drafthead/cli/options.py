@@ -7,26 +7,32 @@ from typer import Option
 
 from drafthead.runtime.errors import InputError, first_line
 
-_DRAFTING, _SAMPLING, _RUNNING = "Drafting", "Sampling", "Running"
+DRAFTING, _SAMPLING, _RUNNING = "Drafting", "Sampling", "Running"
 
 Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
-Drafters = Annotated[
-    list[str] | None,
-    Option(
-        "--drafter",
-        help="none (the default), ngram, suffix, lookahead, or the folder or Hub id of a head or a draft model. "
-        "Repeat it to merge drafters.",
-        rich_help_panel=_DRAFTING,
-    ),
+DRAFTERS_HELP = (
+    "none (the default), ngram, suffix, lookahead, or the folder or Hub id of a head or a draft model. "
+    "Repeat it to merge drafters."
+)
+Drafters = Annotated[list[str] | None, Option("--drafter", help=DRAFTERS_HELP, rich_help_panel=DRAFTING)]
+Nodes = Annotated[int | None, Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=DRAFTING)]
+FixedNodes = Annotated[
+    int | None,
+    Option(help="Candidate tokens per tree; by default each round takes as many as pay.", rich_help_panel=DRAFTING),
 ]
-Nodes = Annotated[int | None, Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=_DRAFTING)]
-Depth = Annotated[int | None, Option(help="The deepest a tree may go; 16 by default.", rich_help_panel=_DRAFTING)]
+Tuned = Annotated[
+    str | None, Option(metavar="DIR", help="Use the trees that `drafthead tune` found.", rich_help_panel=DRAFTING)
+]
+Workload = Annotated[
+    str | None, Option(help="The tuning's workload to follow; by default all together.", rich_help_panel=DRAFTING)
+]
+Depth = Annotated[int | None, Option(help="The deepest a tree may go; 16 by default.", rich_help_panel=DRAFTING)]
 Chain = Annotated[
-    int | None, Option(help="Draft a chain of this many tokens, as serving engines do.", rich_help_panel=_DRAFTING)
+    int | None, Option(help="Draft a chain of this many tokens, as serving engines do.", rich_help_panel=DRAFTING)
 ]
-Rule = Annotated[str, Option(help="keyed, or rejection: min(1, p/q) on sampled chains.", rich_help_panel=_DRAFTING)]
+Rule = Annotated[str, Option(help="keyed, or rejection: min(1, p/q) on sampled chains.", rich_help_panel=DRAFTING)]
 DraftDevice = Annotated[
-    str | None, Option(help="For a draft model; by default the target's.", rich_help_panel=_DRAFTING)
+    str | None, Option(help="For a draft model; by default the target's.", rich_help_panel=DRAFTING)
 ]
 MaxNewTokens = Annotated[int, Option(help="The longest reply.", rich_help_panel=_SAMPLING)]
 Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)]

@@ -16,9 +16,9 @@ from drafthead.model.tree import Block
 class RecurrentCache(KVCache):
     """A transformers cache per slot, which takes back the end of a chain that was not accepted."""
 
-    def __init__(self, config: Any, device: torch.device) -> None:
+    def __init__(self, config: Any, device: torch.device, token_bytes: int) -> None:
         super().__init__(CacheLayout(0, 1, 1, torch.float32, device))
-        self._config = config
+        self._config, self.token_bytes = config, token_bytes
         self._caches: dict[int, Any] = {}
         self._tentative: dict[int, int] = {}
 
@@ -45,7 +45,12 @@ class RecurrentTarget(StockTarget):
     """Runs the sequences of a batch one by one: padding would enter the recurrent state."""
 
     def new_cache(self) -> KVCache:
-        return RecurrentCache(self.model.config, self.device)
+        seen = DynamicCache(config=self.model.config)  # only its attention layers grow with the text
+        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), seen)
+        planes = [getattr(layer, name, None) for layer in seen.layers for name in ("keys", "values")]
+        return RecurrentCache(
+            self.model.config, self.device, sum(plane.nbytes for plane in planes if plane is not None)
+        )
 
     def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
         assert isinstance(cache, RecurrentCache)

@@ -34,6 +34,7 @@ class Stem:
     sampling: Sampling
     budget: Budget
     guess_depth: int = 0  # how deep nodes that are no candidates may go
+    least_chance: float = 0.0  # a hint: less likely nodes are not worth looking for
 
 
 class Drafter(Protocol):
@@ -42,10 +43,10 @@ class Drafter(Protocol):
         """The target's hidden states that `observe` reads. A drafter never calls the target itself."""
 
     def observe(self, commit: Commit) -> None:
-        """Called for every committed token, whether or not anything is drafted."""
+        """Gets every committed token of a slot, at the latest before that slot's next proposal."""
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
-        """One tree per stem, within its budget."""
+        """One tree per stem, within its budget, the likeliest nodes first."""
 
     def release(self, slot: int) -> None: ...
 

@@ -12,6 +12,7 @@ from drafthead.inference.sampling import distribution, perturb
 from drafthead.model.tree import Block, DraftTree
 
 _LEAST_LOG_CHANCE = -1e4
+_USUAL_STEP = 0.6  # the chance of a likely node's best child, given the node
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class TreeGrower:
     def grow(self, stems: Sequence[Stem], logits: Tensor, expand: Callable[[Frontier], Tensor]) -> DraftTree:
         """`logits`, [B, 1, D], follow the roots. `expand` gives those that follow a frontier, [B, W or 1, D].
 
-        A row's tree does not depend on the other rows.
+        A row's tree does not depend on the other rows, unless the stems state a least chance.
         """
         device, budgets = logits.device, [stem.budget for stem in stems]
         # Per row: the node budget, the nodes expanded per level, and the children recorded for each.
@@ -54,6 +55,7 @@ class TreeGrower:
         tokens = torch.tensor([[stem.root] for stem in stems], device=device)
         parents, depths, scores = torch.zeros_like(tokens), torch.zeros_like(tokens), torch.zeros_like(worth)
         frontier, frontier_scores = parents, scores
+        least_chance = min(stem.least_chance for stem in stems)
         deepest = max(budget.depth for budget in budgets)
         sampled, drawn_from = all(budget.sampled for budget in budgets), []
         for depth in range(1, deepest + 1):
@@ -79,7 +81,12 @@ class TreeGrower:
             # Children score below their parent, so a node at the end of the budget has none worth keeping.
             in_budget = (scores[:, None] > frontier_scores[..., None]).sum(-1) < nodes
             live = in_budget & (ranks[:width] < expanded)
-            live &= (frontier_scores.exp() * live).sum(1, keepdim=True) >= worth
+            if least_chance:  # all rows pay for a level, and for the nodes that it adds
+                live &= frontier_scores >= math.log(least_chance)
+                promise = float((frontier_scores.exp() * live).sum(1).mean())
+                live &= promise >= self.worth_a_level + least_chance / _USUAL_STEP
+            else:
+                live &= (frontier_scores.exp() * live).sum(1, keepdim=True) >= worth
             if not live.any():
                 break
             frontier = (level_start + ranks[:width]).expand(len(stems), -1)

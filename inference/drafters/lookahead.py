@@ -13,6 +13,7 @@ from drafthead.inference.drafters.paths import PathTree
 from drafthead.model.tree import DraftTree, Node
 
 WINDOW, NGRAM, POOLED_PER_TOKEN = 5, 4, 5
+GUESSES = WINDOW * (NGRAM - 1) - 1  # the grid, less the root
 _FIRST_CHANCE, _NEXT_CHANCE, _PER_AGE = 0.3, 0.45, 0.6
 
 

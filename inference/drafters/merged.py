@@ -33,6 +33,12 @@ class MergedDrafter:
             drafter.release(slot)
 
 
+def members(drafter: Drafter) -> list[Drafter]:
+    if isinstance(drafter, MergedDrafter):
+        return [member for each in drafter.drafters for member in members(each)]
+    return [drafter]
+
+
 def merge(trees: Sequence[Sequence[Node]], budget: Budget) -> list[Node]:
     """A step down the tree fails only if every drafter that proposed it is wrong.
 

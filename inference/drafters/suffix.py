@@ -31,9 +31,13 @@ class SuffixDrafter(NgramDrafter):
         self._prompts: dict[int, tuple[int, str]] = {}  # by slot: its length and its hash
         self._prompt_of: dict[int, str] = {}  # by the id of a remembered reply
 
+    def keep_requests_apart(self) -> None:
+        """Remember no reply: how fast a text is drafted would tell one client what another was told."""
+        self._capacity = 0
+
     def release(self, slot: int) -> None:
-        if slot in self._prompts:
-            length, prompt = self._prompts.pop(slot)
+        if (drafted_for := self._prompts.pop(slot, None)) and self._capacity:
+            length, prompt = drafted_for
             # With the prompt's last few tokens, by which a reply's opening is found.
             reply = self._texts[slot].tokens[max(length - max(INDEXED_LENGTHS), 0) :][-self._capacity :]
             self.earlier.add(reply, 1)

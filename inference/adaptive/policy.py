@@ -1,0 +1,99 @@
+"""Each round's tree, from the drafter's confidence, its recent record and what a pass costs at this batch size."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from drafthead.inference.adaptive.account import Account
+from drafthead.inference.adaptive.cost import CostCurve, Floats
+from drafthead.inference.adaptive.trust import Trust
+from drafthead.inference.policy import NO_DRAFTS, Allowance, Budget, Outcome, Policy
+from drafthead.model.tree import DraftTree, Node
+
+MOST_NODES = 63
+_SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, since a CPU builds kernels for each shape
+_LEAST_PRICE = 0.002  # of a node, in tokens
+
+
+class AdaptivePolicy(Policy):
+    """Tokens are counted per sequence and costs in plain rounds, so a round pays if its tokens exceed its cost."""
+
+    def __init__(self, ceiling: Budget) -> None:
+        super().__init__(ceiling)
+        self._cost, self._trust = CostCurve(), Trust()
+        self._accounts: dict[int, Account] = {}
+        self._unbilled_seconds: dict[Account, float] = {}
+
+    def allowance(self, sequences: int) -> Allowance:
+        account = self._account(sequences)
+        if account.resting:
+            return Allowance(NO_DRAFTS)
+        # The drafter may propose more than has lately been verified, so that a sure guess can go further.
+        nodes = min(max(2 * max(account.recent_nodes), 2), self.ceiling.nodes)
+        usual = fmean(account.recent_nodes)
+        cheaper, dearer = self._cost.relative(sequences, [1 + usual / 2, 2 + usual])
+        price = account.speedup * (dearer - cheaper) / (1 + usual / 2)
+        budget = replace(self.ceiling, nodes=nodes, depth=min(self.ceiling.depth, nodes))
+        return Allowance(budget, max(float(price) / self._trust.ratio(), _LEAST_PRICE))
+
+    def trim(self, tree: DraftTree) -> DraftTree:
+        """Trees are padded to one width, so all sequences keep the same number of nodes, each its likeliest."""
+        trees = tree.to_nodes()
+        tokens = self._expected_tokens(trees)
+        most = len(tokens) - 1
+        sizes = np.array([*(size for size in _SIZES if size < most), most])
+        costs = self._cost.plausible(len(trees), 1 + _guesses(trees) + sizes)
+        size = int(sizes[np.argmax(tokens[sizes] - self._account(len(trees)).speedup * costs)])
+        return tree if size == most else DraftTree.from_nodes([_first(nodes, size) for nodes in trees])
+
+    def learn(self, outcome: Outcome) -> None:
+        sequences, seconds = len(outcome.chosen), outcome.seconds
+        account, passing = self._account(sequences), seconds.target + seconds.verify
+        self._cost.record(sequences, outcome.width, passing)
+        if outcome.proposed is None:
+            account.rested()
+            return
+        trees = outcome.proposed.to_nodes()
+        for nodes, chosen in zip(trees, outcome.chosen, strict=True):
+            self._trust.learn(nodes, chosen)
+        # Tokens that were to be expected, not those that came: luck would end many a trial that pays.
+        tokens = self._expected_tokens(trees)
+        size = min(max(outcome.width - 1 - _guesses(trees), 0), len(tokens) - 1)
+        plain_seconds = passing / float(self._cost.relative(sequences, outcome.width))
+        account.charge(self._unbilled_seconds.pop(account, 0.0) / plain_seconds)
+        account.drafted(float(tokens[size]), seconds.total / plain_seconds, size)
+
+    def charge(self, sequences: int, seconds: float) -> None:
+        account = self._account(sequences)
+        self._unbilled_seconds[account] = self._unbilled_seconds.get(account, 0.0) + seconds
+
+    def _account(self, sequences: int) -> Account:
+        """One for 1 sequence, one for 2, one for 3 and 4, and so on."""
+        load = (sequences - 1).bit_length()
+        if load not in self._accounts:
+            lighter = [known for known in self._accounts if known < load]
+            # What does not pay under a lighter load is in no hurry to be tried under this one.
+            self._accounts[load] = Account(2**load, resting=bool(lighter) and self._accounts[max(lighter)].resting)
+        return self._accounts[load]
+
+    def _expected_tokens(self, trees: Sequence[Sequence[Node]]) -> Floats:
+        """Per sequence, if each tree keeps its first 0, 1, 2, ... candidates."""
+        chances = [self._trust.chances(nodes) for nodes in trees]
+        by_rank = np.zeros(1 + max(map(len, chances)))
+        for row in chances:
+            by_rank[1 : 1 + len(row)] += row
+        return 1 + by_rank.cumsum() / len(trees)
+
+
+def _guesses(trees: Sequence[Sequence[Node]]) -> int:
+    return max(sum(not node.candidate for node in nodes) for nodes in trees)
+
+
+def _first(nodes: Sequence[Node], size: int) -> list[Node]:
+    """The root, `size` candidates and all guesses, which come last and hang from the root or from each other."""
+    kept = [node for node in nodes if node.candidate][: 1 + size]
+    guesses = [node for node in nodes if not node.candidate]
+    dropped = len(nodes) - len(kept) - len(guesses)
+    return kept + [node._replace(parent=max(node.parent - dropped, 0)) for node in guesses]

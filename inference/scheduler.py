@@ -1,0 +1,77 @@
+"""Who waits, who is prefilled and who decodes. Nothing here depends on timing."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from drafthead.inference.request import Generation
+
+_EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the cache grows if its reply does
+
+
+class Scheduler:
+    """First come, first served. When replies outgrow the cache, the youngest gives way and is prefilled again later."""
+
+    def __init__(
+        self, batch_size: int, cache_tokens: int | None, width_for: Callable[[int], int], release: Callable[[int], None]
+    ) -> None:
+        """`width_for` gives the cache that a sequence of some length needs in a round; `release` frees a slot."""
+        self.batch_size, self.cache_tokens = batch_size, math.inf if cache_tokens is None else cache_tokens
+        self._width_for, self._release = width_for, release
+        self.waiting: deque[Generation] = deque()
+        self.prefilling: list[Generation] = []
+        self.running: list[Generation] = []  # in the order of the cache's rows
+        self.evictions = 0
+
+    @property
+    def admitted(self) -> list[Generation]:
+        return self.running + self.prefilling
+
+    def admit(self) -> int:
+        """Take in what there is room for. Returns the width that the cache should then have, or 0 for no change."""
+        if not self.waiting:
+            return 0
+        seated, longest = len(self.admitted), max(map(_expected_length, self.admitted), default=0)
+        newcomers: list[Generation] = []
+        while self.waiting and seated < self.batch_size:
+            with_next = max(longest, _expected_length(self.waiting[0]))
+            if not self._fits(seated + 1, with_next):
+                break
+            newcomers.append(self.waiting.popleft())
+            seated, longest = seated + 1, with_next
+        self.prefilling += sorted(newcomers, key=lambda generation: -generation.position)  # like lengths share a pass
+        return self._width_for(longest) if newcomers else 0
+
+    def make_way(self) -> None:
+        """Evict until the next round fits. The oldest fits alone, so it always gets on."""
+        while (admitted := self.admitted) and not self._fits(len(admitted), max(each.position for each in admitted)):
+            self.evict([max(admitted, key=lambda generation: generation.slot)])
+
+    def evict(self, generations: Sequence[Generation]) -> None:
+        for generation in sorted(generations, key=lambda generation: -generation.slot):
+            self.remove(generation)
+            self.waiting.appendleft(generation)
+            self.evictions += 1
+
+    def start(self, generation: Generation) -> None:
+        self.prefilling.remove(generation)
+        self.running.append(generation)
+
+    def remove(self, generation: Generation) -> None:
+        if generation in self.running:
+            # The last one takes its place, so the caches move one sequence instead of all that follow.
+            self.running[self.running.index(generation)] = self.running[-1]
+            self.running.pop()
+            self._release(generation.slot)
+        elif generation in self.prefilling:
+            self.prefilling.remove(generation)
+            self._release(generation.slot)
+        elif generation in self.waiting:
+            self.waiting.remove(generation)
+
+    def _fits(self, sequences: int, longest: int) -> bool:
+        return sequences * self._width_for(longest) <= self.cache_tokens
+
+
+def _expected_length(generation: Generation) -> int:
+    return generation.position + min(generation.limit - len(generation.tokens), _EXPECTED_REPLY)

@@ -1,0 +1,185 @@
+"""Sequences that join and leave, long prompts, a cache too small for all, and passes that fail."""
+
+import pytest
+import torch
+from test_engine import DRAFTERS
+from tiny import random_tokens
+
+from drafthead.inference import scheduler
+from drafthead.inference.adaptive.policy import AdaptivePolicy
+from drafthead.inference.backlog import caches_of
+from drafthead.inference.drafters.model import ModelDrafter
+from drafthead.inference.engine import Engine, Limits
+from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Policy, fixed_budget
+from drafthead.inference.request import Request
+from drafthead.inference.rules import rejection
+from drafthead.inference.sampling import Sampling
+from drafthead.model import cache as cache_module
+from drafthead.runtime.errors import InputError, RunError
+
+ALL_DRAFTERS = DRAFTERS | {"draft model": lambda target: ModelDrafter(target, target)}
+SAMPLINGS = [
+    Sampling(),
+    Sampling(0.8, seed=1),
+    Sampling(1.1, top_k=20, seed=2),
+    Sampling(0.7, top_p=0.9, repetition_penalty=1.2, seed=3),
+]
+REQUESTS = [Request(random_tokens(2 + 11 * i % 37, i) * 2, 4 + 5 * i % 17, SAMPLINGS[i % 4]) for i in range(17)]
+SMALL_TREE = FixedPolicy(fixed_budget(6))
+
+
+@pytest.fixture(scope="module")
+def alone(target):
+    return [reply.tokens for reply in Engine(target).run(REQUESTS)]
+
+
+def is_empty(engine):
+    caches = [engine.cache, *caches_of(engine.drafter)]
+    return not (engine.scheduler.admitted or engine.backlog.unseen or any(cache.lengths for cache in caches))
+
+
+@pytest.mark.parametrize("kind", ALL_DRAFTERS)
+def test_tokens_are_the_same_alone_and_among_16_others_that_come_and_go(kind, target, alone):
+    for policy in (SMALL_TREE, AdaptivePolicy(fixed_budget(63))):
+        engine = Engine(target, ALL_DRAFTERS[kind](target), policy, 17, limits=Limits(prefill_chunk=48))
+        replies = [engine.add(request) for request in REQUESTS[:14]]
+        for request in REQUESTS[14:]:
+            engine.step()
+            replies.append(engine.add(request))
+        assert len(list(engine.steps(replies))) < sum(map(len, alone))
+        assert [reply.tokens for reply in replies] == alone and is_empty(engine)
+
+
+def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_the_others(target, monkeypatch):
+    engine, passes, extend = Engine(target, batch_size=2, limits=Limits(prefill_chunk=50)), [], target.extend
+    short = engine.add(Request(random_tokens(5), 30, end_tokens=frozenset()))
+    engine.step()
+    long = engine.add(Request(random_tokens(170), 3))
+    monkeypatch.setattr(
+        target, "extend", lambda block, *rest: passes.append(block.tokens.shape) or extend(block, *rest)
+    )
+    list(engine.steps([short, long]))
+    assert passes[:9] == [(1, 1), (1, 50), (1, 1), (1, 50), (1, 1), (1, 50), (1, 1), (1, 20), (2, 1)]
+    assert long.tokens == Engine(target).run([long.request])[0].tokens
+
+
+def test_a_long_opening_in_common_is_read_once(target, monkeypatch):
+    requests, read, extend = (
+        [Request(random_tokens(120), 6, Sampling(1.0, seed=i)) for i in range(3)],
+        [],
+        target.extend,
+    )
+    expected = [reply.tokens for reply in Engine(target).run(requests)]
+    monkeypatch.setattr(target, "extend", lambda block, *rest: read.append(block.tokens.shape) or extend(block, *rest))
+    engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 3, limits=Limits(prefill_chunk=50))
+    assert [reply.tokens for reply in engine.run(requests)] == expected
+    assert read[:4] == [(1, 50), (1, 50), (1, 19), (3, 1)]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama", "eagle3"), ("gemma2", "lookahead"), ("lfm2", "none")])
+def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budget(name, kind, target_of, monkeypatch):
+    monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
+    target = target_of(name)
+    requests = [Request(random_tokens(4 + i, i), 20 + 6 * i, SAMPLINGS[i % 4], frozenset()) for i in range(6)]
+    budget = 200 * target.new_cache().token_bytes * (2 if kind == "eagle3" else 1)
+    engine = Engine(target, DRAFTERS[kind](target), SMALL_TREE, 6, limits=Limits(budget))
+    replies, caches, most = [engine.add(request) for request in requests], [engine.cache, *caches_of(engine.drafter)], 0
+    for _ in engine.steps(replies):
+        most = max(most, len(engine.running))
+        assert sum(cache._memory.nbytes for cache in caches) <= budget
+        assert sum(engine.cache.lengths.values()) * engine.cache.token_bytes <= budget
+    assert most > 1 and engine.scheduler.evictions and is_empty(engine)
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in Engine(target).run(requests)]
+
+
+def test_the_rejection_rules_seeded_text_does_not_depend_on_company_or_evictions(target, monkeypatch):
+    monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
+    requests = [Request(random_tokens(5, i), 40, Sampling(1.0, seed=i), frozenset()) for i in range(4)]
+    policy, drafter = FixedPolicy(fixed_budget(rule="rejection")), DRAFTERS["eagle3"]
+    crowded = Engine(target, drafter(target), policy, 4, rejection, Limits(260 * target.new_cache().token_bytes, 8))
+    expected = Engine(target, drafter(target), policy, 1, rejection).run(requests)
+    assert [reply.tokens for reply in crowded.run(requests)] == [reply.tokens for reply in expected]
+    assert crowded.scheduler.evictions
+
+
+def test_what_can_never_fit_is_refused_and_the_longest_that_can_is_decoded(target):
+    token_bytes = target.new_cache().token_bytes
+    engine = Engine(target, DRAFTERS["lookahead"](target), SMALL_TREE, 4, limits=Limits(100 * token_bytes))
+    with pytest.raises(InputError, match="cache holds"):
+        engine.add(Request(random_tokens(10), engine.longest - 9))
+    (reply,) = engine.run([Request(random_tokens(10), engine.longest - 10, end_tokens=frozenset())])
+    assert reply.position == engine.longest and engine.cache._memory.nbytes <= 100 * token_bytes
+    with pytest.raises(InputError, match="holds no request"):
+        Engine(target, limits=Limits(token_bytes))
+
+
+class EveryFifthRound(Policy):
+    rounds = 0
+
+    def allowance(self, sequences):
+        return Allowance(self.ceiling if self.rounds % 5 == 4 else NO_DRAFTS)
+
+    def learn(self, outcome):
+        self.rounds += 1
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "medusa", "draft model"])
+def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(kind, target):
+    engine = Engine(target, ALL_DRAFTERS[kind](target), EveryFifthRound(fixed_budget(6)), 2)
+    propose, compared = engine.drafter.propose, []
+
+    def compare_with_a_fresh_drafter(stems):
+        tree = propose(stems)
+        for generation, nodes in zip(engine.running, tree.to_nodes(), strict=True):
+            fresh = Engine(target, ALL_DRAFTERS[kind](target))
+            fresh.add(Request(generation.span(0, generation.position - 1), 9, end_tokens=frozenset()))
+            fresh.step()
+            (expected,) = fresh.drafter.propose([fresh._stem(fresh.running[0], SMALL_TREE.allowance(1))]).to_nodes()
+            compared.append([node[:2] for node in nodes] == [node[:2] for node in expected])
+        return tree
+
+    engine.drafter.propose = compare_with_a_fresh_drafter
+    for seed in range(2):
+        engine.add(Request(random_tokens(9, seed), 100, end_tokens=frozenset()))
+    for step in range(11):
+        engine.step()
+        assert step > 4 or not any(cache.lengths for cache in caches_of(engine.drafter))
+    assert compared == [True] * 4
+
+
+@pytest.mark.parametrize("where", ["cache", "drafter"])
+def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypatch):
+    engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 4)
+    replies, extend, observe = [engine.add(request) for request in REQUESTS[:8]], target.extend, engine.drafter.observe
+    bad = replies[2]
+
+    def poison(block, cache, layers):
+        if bad.slot in block.slots and bad.tokens and bad.slot in cache.lengths:
+            cache._store[:, :, cache._slot_in_row.index(bad.slot)] = torch.nan
+        return extend(block, cache, layers)
+
+    def refuse(commit):
+        if bad.slot in commit.slots and len(bad.tokens) > 1:
+            raise RunError("no")
+        observe(commit)
+
+    monkeypatch.setattr(*((target, "extend", poison) if where == "cache" else (engine.drafter, "observe", refuse)))
+    while not all(reply.finish_reason for reply in replies):
+        try:
+            engine.step()
+        except RunError:
+            engine.recover()
+    assert [reply.finish_reason == "error" for reply in replies] == [reply is bad for reply in replies]
+    assert all(reply.tokens == tokens for reply, tokens in zip(replies, alone, strict=False) if reply is not bad)
+    assert is_empty(engine)
+
+
+def test_rows_of_unlike_length_attend_apart_with_the_same_result(target, alone, monkeypatch):
+    monkeypatch.setattr(cache_module, "_WORTH_A_CALL", 32)
+    assert cache_module._spans_of_like_width([32, 64, 256, 32]) == [
+        (slice(0, 2), 64),
+        (slice(2, 3), 256),
+        (slice(3, 4), 32),
+    ]
+    engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 17)
+    assert [reply.tokens for reply in engine.run(REQUESTS)] == alone
