@@ -1,12 +1,15 @@
 """Fill a reply store up to the token budget, going on from its whole shards."""
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.endpoint.counts import write_counts
+from drafthead.data.endpoint.server import Server
 from drafthead.data.prompts import HELD_OUT, PromptSource, shard_name
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.store import ReplyStore
@@ -35,6 +38,7 @@ class Filling:
     load_target: Callable[[], Target]
     layers: Collection[int]  # whose features are kept, if they fit
     feature_bytes_per_token: int
+    server: Server | None = None  # writes the replies in the target's place
 
     def fill(self) -> tuple[list[str], int]:
         """Returns the training shards and their reply tokens."""
@@ -65,6 +69,10 @@ class Filling:
             say(f"The prompts ran out at {tokens:,} of {settings.token_budget:,} reply tokens.")
         return list(counts), tokens
 
+    @property
+    def _runs_target(self) -> bool:
+        return self.writer.settings.replies != "keep" and not self.server
+
     def _take_turn(self, turn: Sequence[tuple[str, Sequence[Conversation]]], progress: Progress) -> list[_Written]:
         own, before = _Written(), progress.done
         whole = self.workers.by_leader(lambda: {name for name, _ in turn if self.store.has_shard(name)})
@@ -80,10 +88,16 @@ class Filling:
         return everyone
 
     def _write(self, name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
-        if self.writer.settings.replies == "keep" or not shard:
-            samples = self.writer.keep(shard, advance)
-        else:
+        if self._runs_target and shard:
             samples = self.writer.generate(shard, self.load_target(), self.layers if self._room > 0 else (), advance)
+        elif not self.workers.writes:
+            return
+        elif self.server:
+            counts: Counter[str] = Counter()
+            samples = self.writer.fetch(shard, self.server, counts, advance)
+            write_counts(self.store.folder, name, counts)
+        else:
+            samples = self.writer.keep(shard, advance)
         if self.workers.writes:
             self.store.write_shard(name, samples)
 
@@ -91,7 +105,7 @@ class Filling:
         """Bytes that features may take. Kept and recomputed ones round differently, so a run keeps to its choice."""
         settings, store = self.writer.settings, self.store
         allowed = settings.feature_cache_gb * _GB
-        if settings.replies == "keep":
+        if not self._runs_target:
             return 0
         if store.has_shard(HELD_OUT) and typical:
             return allowed if store.feature_bytes() else 0

@@ -1,9 +1,13 @@
 """One shard of conversations to training samples, with the target's own replies or the data's."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.endpoint.apis import Question
+from drafthead.data.endpoint.server import Server
+from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, prompt_within
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import Sample
 from drafthead.inference.engine import Engine
@@ -15,8 +19,8 @@ from drafthead.model.target import Features, Target
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.hashing import derive_seed
 
-Asked = Sequence[tuple[Dialogue, list[int]]]  # each dialogue with the prompt of its current turn
-Answer = Callable[[Asked], Iterator[tuple[list[int], Features | None]]]
+Advance = Callable[[int], None]
+Answer = Callable[[Sequence[Question]], Iterable[tuple[list[int], Features | None]]]
 
 
 @dataclass
@@ -28,65 +32,70 @@ class ReplyWriter:
     cut_short: list[str] = field(default_factory=list)  # where the conversations that lost turns came from
 
     def generate(
-        self, shard: Sequence[Conversation], target: Target, layers: Collection[int], advance: Callable[[int], None]
+        self, shard: Sequence[Conversation], target: Target, layers: Collection[int], advance: Advance
     ) -> list[Sample]:
         """Rounding depends on what shares a batch, so a shard always starts from an empty engine."""
         recorder = FeatureRecorder(layers)
         engine = Engine(target, recorder, batch_size=self.settings.batch_size)
 
-        def answer(asked: Asked) -> Iterator[tuple[list[int], Features | None]]:
-            generations = [engine.add(self._request(dialogue, prompt)) for dialogue, prompt in asked]
+        def answer(questions: Sequence[Question]) -> Iterable[tuple[list[int], Features | None]]:
+            generations = [
+                engine.add(Request(each.prompt, each.max_tokens, Sampling(each.temperature, seed=each.seed)))
+                for each in questions
+            ]
             for advanced in engine.steps(generations):
                 advance(len(advanced))
             return ((generation.tokens, recorder.take(generation.slot)) for generation in generations)
 
         return self._converse(shard, answer)
 
-    def keep(self, shard: Sequence[Conversation], advance: Callable[[int], None]) -> list[Sample]:
-        def answer(asked: Asked) -> Iterator[tuple[list[int], None]]:
-            for dialogue, prompt in asked:
-                text = dialogue.conversation.turns[dialogue.turn].reply
-                reply = self.chat.reply(dialogue.messages, text)[: self.max_length - len(prompt)] if text else []
-                advance(len(reply))
-                yield reply, None
+    def fetch(
+        self, shard: Sequence[Conversation], server: Server, counts: Counter[str], advance: Advance
+    ) -> list[Sample]:
+        return self._converse(shard, lambda asked: ((reply, None) for reply in server.answer(asked, counts, advance)))
 
-        return self._converse(shard, answer)
-
-    def _request(self, dialogue: Dialogue, prompt: list[int]) -> Request:
-        seed = derive_seed(self.seed, "reply", dialogue.conversation.id, dialogue.turn)
-        temperatures = self.settings.temperatures
-        length = min(self.settings.max_new_tokens, self.max_length - len(prompt))
-        return Request(prompt, length, Sampling(temperatures[seed % len(temperatures)], seed=seed))
+    def keep(self, shard: Sequence[Conversation], advance: Advance) -> list[Sample]:
+        samples = []
+        for conversation in shard:
+            exchanges = list(kept_exchanges(conversation, self.chat, self.max_length))
+            advance(sum(len(each.reply) for each in exchanges))
+            samples += self._samples(conversation, [(each, None) for each in exchanges])
+        return samples
 
     def _converse(self, shard: Sequence[Conversation], answer: Answer) -> list[Sample]:
         """Answer all first turns, then all second turns, and so on. A conversation ends when it is too long."""
-        samples: dict[Dialogue, list[Sample]] = {Dialogue(row, self.chat): [] for row in shard}
-        dialogues = list(samples)
-        while asked := [(each, prompt) for each in dialogues if (prompt := self._next_prompt(each))]:
+        answered: dict[Dialogue, list[tuple[Exchange, Features | None]]] = {
+            Dialogue(row, self.chat): [] for row in shard
+        }
+        dialogues = list(answered)
+        while questions := [question for each in dialogues if (question := self._next_question(each))]:
             dialogues = []
-            for (dialogue, prompt), (reply, features) in zip(asked, answer(asked), strict=True):
+            for question, (reply, features) in zip(questions, answer(questions), strict=True):
                 if reply:
-                    self._add_sample(samples[dialogue], prompt, reply, features)
-                    dialogue.answer(reply)
-                    dialogues.append(dialogue)
-        self.cut_short += [each.conversation.origin for each in samples if not each.finished]
-        return [sample for each in samples.values() for sample in each]
+                    earlier = answered[question.dialogue]
+                    if earlier and earlier[-1][0].begins(question.prompt):
+                        earlier[-1] = (earlier[-1][0], None)  # this turn's features cover that one's
+                    earlier.append((Exchange(question.prompt, reply), features))
+                    question.dialogue.answer(reply)
+                    dialogues.append(question.dialogue)
+        return [sample for each, turns in answered.items() for sample in self._samples(each.conversation, turns)]
 
-    def _next_prompt(self, dialogue: Dialogue) -> list[int] | None:
-        if dialogue.finished:
-            return None
+    def _next_question(self, dialogue: Dialogue) -> Question | None:
         try:
-            prompt = dialogue.prompt()
+            prompt = None if dialogue.finished else prompt_within(dialogue, self.max_length)
         except InputError:  # first turns were checked on reading; the template refuses a later one
             return None
-        return prompt if len(prompt) < self.max_length else None
+        if not prompt:
+            return None
+        seed = derive_seed(self.seed, "reply", dialogue.conversation.id, dialogue.turn)
+        temperature = self.settings.temperatures[seed % len(self.settings.temperatures)]
+        length = min(self.settings.max_new_tokens, self.max_length - len(prompt))
+        return Question(dialogue, prompt, length, temperature, seed)
 
-    def _add_sample(
-        self, samples: list[Sample], prompt: list[int], reply: list[int], features: Features | None
-    ) -> None:
-        """A turn joins the sample before it only if the template left that sample's ids as they were."""
-        earlier: list[bool] = []
-        if samples and prompt[: len(samples[-1].tokens)] == samples[-1].tokens:
-            earlier = samples.pop().supervised
-        supervised = earlier + [False] * (len(prompt) - len(earlier)) + [True] * len(reply)
-        samples.append(Sample(prompt + reply, supervised, reply[-1] not in self.chat.end_tokens, features))
+    def _samples(self, conversation: Conversation, turns: Sequence[tuple[Exchange, Features | None]]) -> list[Sample]:
+        if len(turns) < len(conversation.turns):
+            self.cut_short.append(conversation.origin)
+        return [
+            Sample(tokens, supervised, tokens[-1] not in self.chat.end_tokens, turns[last][1])
+            for tokens, supervised, last in join_exchanges([exchange for exchange, _ in turns])
+        ]

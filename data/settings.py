@@ -2,14 +2,21 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from drafthead.data.endpoint.address import check_address
+from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.runtime.errors import require, require_at_least
+from drafthead.runtime.files import is_valid_text, open_text, user_path
+
+MAX_TEMPLATE_CHARACTERS = 1_000_000
+
+EndpointApi = Literal["auto", "vllm", "llamacpp", "completions", "chat"]
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    sources: tuple[str, ...] = ()
+    sources: tuple[SourceSpec, ...] = ()
     replies: str = "generate"
     token_budget: int = 300_000
     max_new_tokens: int = 160
@@ -20,6 +27,17 @@ class DataSettings:
     batch_size: int = 128
     feature_cache_gb: float = 8.0
     template_args: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    overlong: Literal["cut", "drop"] = "cut"
+    max_unusable: float = 0.25
+    endpoint: str | None = None
+    endpoint_model: str | None = None
+    endpoint_api: EndpointApi = "auto"
+    endpoint_key_env: str = "OPENAI_API_KEY"
+    endpoint_concurrency: int = 16
+    endpoint_timeout: float = 60.0
+    endpoint_attempts: int = 10
+    endpoint_probe: bool = True
 
     def __post_init__(self) -> None:
         require_at_least(1, "data.", self, "token_budget", "held_out", "shard_size", "batch_size")
@@ -34,6 +52,29 @@ class DataSettings:
             self.sources or self.replies != "keep",
             "data.replies=keep trains on the replies in your files. Name them in data.sources.",
         )
+        require(0 <= self.max_unusable <= 1, f"data.max_unusable is a share from 0 to 1, not {self.max_unusable}.")
+        for spec in self.sources:
+            Source.of(spec)
+        require_at_least(1, "data.", self, "endpoint_concurrency", "endpoint_attempts")
+        require(self.endpoint_timeout > 0, f"data.endpoint_timeout must be above 0, not {self.endpoint_timeout}.")
+        if self.endpoint:
+            check_address(self.endpoint, self.endpoint_key_env)
+            require(self.replies == "generate", "data.endpoint writes the replies, so data.replies must be generate.")
+
+    def chat_arguments(self) -> dict[str, Any]:
+        """The template arguments, among them the override's text: a head stores them all, and needs no file."""
+        if not self.chat_template:
+            return dict(self.template_args)
+        template = self.chat_template
+        if "{{" not in template and "{%" not in template:
+            with open_text(user_path(template), "chat template") as file:
+                template = file.read(MAX_TEMPLATE_CHARACTERS + 1)
+        require(
+            len(template) <= MAX_TEMPLATE_CHARACTERS and is_valid_text(template) and "messages" in template,
+            "The chat template must be Jinja text that reads `messages`, "
+            f"in at most {MAX_TEMPLATE_CHARACTERS:,} characters.",
+        )
+        return {**self.template_args, "chat_template": template}
 
     @property
     def borrows_replies(self) -> bool:

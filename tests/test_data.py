@@ -1,34 +1,24 @@
-import random
 from collections import Counter
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_reader import SYSTEM, assistant, user
-from tiny import BOS, CHAT_TEMPLATE, END, make_tokenizer, reference_reply, stock_model
+from templates import assistant, system, user
+from tiny import END, reference_reply, stock_model
 from torch.testing import assert_close
 
-from drafthead.data.conversation import Conversation
 from drafthead.data.openings import draw_opening
 from drafthead.data.packing import load_batch, pack
-from drafthead.data.prompts import HELD_OUT, FilePrompts
+from drafthead.data.prompts import HELD_OUT
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.rows import parse_row
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore, SampleRef
 from drafthead.data.vocabulary import commonest_tokens
-from drafthead.model.chat import Chat
 
-CHAT = Conversation(
-    parse_row({"messages": [SYSTEM, user("a<|end|>"), assistant("<think>hm</think>b"), user("c"), assistant("d")]}), ""
-)
-
-# What real templates do: drop earlier reasoning; end the whole text once more; refuse a system role.
-FORGETS = CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-ENDS_TWICE = CHAT_TEMPLATE + "{% if not add_generation_prompt %}<|end|>{% endif %}"
-NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + CHAT_TEMPLATE
+SYSTEM = system()
+CHAT = parse_row({"messages": [SYSTEM, user("a<|end|>"), assistant("b"), user("c"), assistant("d")]})
 
 
 def supervised_runs(sample):
@@ -38,22 +28,6 @@ def supervised_runs(sample):
             runs += [] if sample.supervised[at - 1] else [[]]
             runs[-1].append(token)
     return runs
-
-
-@pytest.mark.parametrize(
-    ("template", "first_reply"),
-    [
-        (CHAT_TEMPLATE, "<think>hm</think>b"),
-        (ENDS_TWICE, "<think>hm</think>b"),
-        (NO_SYSTEM, "<think>hm</think>b"),
-        (FORGETS, "b"),
-    ],
-)
-def test_the_mask_covers_the_replies_and_their_end_tokens_only(template, first_reply):
-    chat = Chat(make_tokenizer(template), frozenset({END}), {})
-    (sample,) = ReplyWriter(DataSettings(), chat, 200, seed=0).keep([CHAT], lambda _: None)
-    assert [chat.tokenizer.decode(run) for run in supervised_runs(sample)] == [f"{first_reply}<|end|>", "d<|end|>"]
-    assert sample.tokens.count(BOS) == 1 and "Be brief." in chat.text(sample.tokens)
 
 
 def test_each_reply_is_the_targets_own_after_its_own_earlier_ones(target, model_folder):
@@ -110,19 +84,6 @@ def test_self_prompts_span_the_workloads_and_follow_the_seed(target, tmp_path):
         return next(SelfPrompts(tmp_path / folder, settings, target.source.chat(), lambda: target, seed).shards())
 
     assert first_shard("a", 0) == first_shard("b", 0) != first_shard("c", 1)
-
-
-def test_the_split_of_a_file_ignores_its_order_and_its_repeats(jsonl, target):
-    rows = [{"turns": [f"question {number}"]} for number in range(50)]
-
-    def split(rows):
-        prompts = FilePrompts(DataSettings(sources=(str(jsonl(rows)),), shard_size=7), target.source.chat(), 99, 0)
-        return prompts.fingerprint, prompts.held_out(), [row for shard in prompts.shards() for row in shard]
-
-    fingerprint, held_out, training = split(rows)
-    assert split(random.Random(0).sample(rows * 2, 100)) == (fingerprint, held_out, training)
-    assert (len(held_out), len({row.id for row in held_out + training})) == (5, 50)
-    assert split(rows[1:])[0] != fingerprint
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=300), st.integers(0, 9))

@@ -1,80 +1,164 @@
 """Messages to token ids and back, by the target's own template. Data, eval and generation all use it."""
 
+import copy
+import inspect
+import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
+from drafthead.model.messages import Message
+from drafthead.model.reply_text import END_THINK, written_text
+from drafthead.model.template import MARK, Inexpressible, Template
+from drafthead.runtime.errors import require
 
-from drafthead.runtime.errors import InputError, first_line, require
+__all__ = ["OVERRIDE", "Chat", "Message"]
 
-Message = Mapping[str, Any]
-
-_SENTINEL = "DRAFTHEADSENTINEL"
-_RESERVED_ARGUMENTS = frozenset(
-    {"conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message"}
-)
+OVERRIDE = "chat_template"  # the template argument that replaces the template, as in transformers
+_RESERVED = frozenset({"conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message"})
+_FOR_THE_TEMPLATE = frozenset({"tools", "documents", "kwargs"})  # the parameters that transformers only passes on
+_ANCHOR_CHARACTERS = 64
 
 
 class Chat:
     """A target with no template, such as GPT-2, continues the messages' text as it stands."""
 
     def __init__(self, tokenizer: Any, end_tokens: frozenset[int], template_args: Mapping[str, Any]) -> None:
-        reserved = sorted(_RESERVED_ARGUMENTS & template_args.keys())
-        require(not reserved, f"Remove {', '.join(reserved)} from the template arguments: drafthead sets it.")
-        self.tokenizer, self.end_tokens, self.template_args = tokenizer, end_tokens, dict(template_args)
-        self.has_template = bool(tokenizer.chat_template)
+        self.tokenizer, self.end_tokens = tokenizer, end_tokens
         added = tokenizer.added_tokens_decoder
         self.control_tokens = frozenset(token for token in added if added[token].special) | end_tokens
+        consumed = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _FOR_THE_TEMPLATE
+        self._not_for_requests = _RESERVED | consumed
+        self._variant = lru_cache(maxsize=64)(self._make_variant)
+        self._use(template_args)
+
+    def with_options(
+        self, tools: Sequence[Any] | None = None, template_args: Mapping[str, Any] | None = None
+    ) -> "Chat":
+        """For one row or request, whose own tools and arguments win."""
+        own = {**(template_args or {}), **({"tools": list(tools)} if tools else {})}
+        _refuse_reserved(own, self._not_for_requests)
+        return self._variant(json.dumps(self.template_args | own)) if own and self._template else self
+
+    def raw(self) -> "Chat":
+        """For text that is to be continued as it stands."""
+        plain = copy.copy(self)
+        plain._template = None
+        return plain
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    @property
+    def shows_tools(self) -> bool:
+        return bool(self._template and self._template.shows_tools)
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Refuse messages of which the template would leave some out."""
+        if self._template:
+            self._template.check(messages)
+        elif any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+            raise Inexpressible("tool calls, since the target has none")
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The text that the target reads before it replies to `messages`."""
+        if self._template:
+            return self._template.render(messages, for_reply=True)
+        return "\n\n".join(message["content"] for message in messages)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """What the target reads before it replies to `messages`."""
-        return self._encode_rendered(self._render(messages, for_reply=True))
+        return self._encode_rendered(self.render(messages))
 
     def user_opening(self, text: str) -> list[int]:
         """A conversation cut off inside its first user turn, for the target to go on as the user."""
-        rendered = self._render([{"role": "user", "content": _SENTINEL}], for_reply=True)
-        require(_SENTINEL in rendered, "The target's chat template leaves out the user's text.")
-        return self._encode_rendered(rendered.partition(_SENTINEL)[0] + text)
+        rendered = self.render([{"role": "user", "content": MARK}])
+        require(MARK in rendered, "The target's chat template leaves out the user's text.")
+        return self._encode_rendered(rendered.partition(MARK)[0] + text)
 
-    def reply(self, messages: Sequence[Message], text: str) -> list[int]:
-        """The tokens that the target would have written, had it answered `messages` with `text`."""
-        if not self.has_template:
-            return self._encode(text) + sorted(self.end_tokens)[:1]
-        prompt = self._render(messages, for_reply=True)
-        whole = self._render([*messages, {"role": "assistant", "content": text}], for_reply=False)
-        if whole.startswith(prompt):
-            written = whole.removeprefix(prompt)
-        else:  # the template rewrites finished turns, so take only its end marker
-            marked = self._render([*messages, {"role": "assistant", "content": _SENTINEL}], for_reply=False)
-            if prompt.rstrip().endswith("<think>"):
-                text = text.removeprefix("<think>").lstrip("\n")
-            written = text + marked.partition(_SENTINEL)[2]
-        tokens = self._encode(written)
-        # Templates put separators, or a second end token, after the one at which the target stops.
-        last = next((at for at, token in enumerate(tokens) if token in self.end_tokens), len(tokens))
-        return tokens[: last + 1]
+    def reply(self, messages: Sequence[Message], reply: Message, finished: bool = True) -> list[int]:
+        """The tokens that the target would have written, had it answered `messages` with `reply`."""
+        self.check([*messages, reply])
+        prompt = self.render(messages)
+        if not self._template:
+            return self.continuation(prompt, reply["content"], finished)
+        closing, trailer = self._template.ending
+        written = written_text(self._template, messages, reply, prompt).removesuffix(trailer)
+        if finished and reply.get("tool_calls") and not written.endswith(closing):
+            return self._closed(self._encode_after(prompt, written), None)  # a call may have an end token of its own
+        return self.continuation(prompt, written.removesuffix(closing), finished)
+
+    def continuation(self, prompt: str, text: str, finished: bool) -> list[int]:
+        """The tokens of `text` as the target wrote it after `prompt`, with the end of its turn if it got that far."""
+        closing = self._template.ending[0] if self._template and finished else ""
+        default_end = min(self.end_tokens, default=None) if finished and not closing else None
+        return self._closed(self._encode_after(prompt, text + closing), default_end)
+
+    def document(self, text: str) -> list[int]:
+        """Raw text from start token to end token."""
+        start = self.tokenizer.bos_token_id
+        tokens = self._encode(text)
+        opening = [] if start is None or tokens[:1] == [start] else [start]
+        ends = [] if tokens[-1:] and tokens[-1] in self.end_tokens else sorted(self.end_tokens)[:1]
+        return opening + tokens + ends
+
+    def message(self, reply: Sequence[int]) -> Message:
+        """A reply of the target's as it enters the history, where templates want its reasoning apart."""
+        separator = self._template.after_reasoning if self._template else ""
+        if separator and END_THINK not in separator:  # those that use think tags find them in the content
+            reasoning, found, answer = self.spell(reply).rpartition(separator)
+            if found:
+                texts = [self.text(self._encode(part)) for part in (answer, reasoning)]
+                return {"role": "assistant", "content": texts[0], "reasoning_content": texts[1]}
+        return {"role": "assistant", "content": self.text(reply)}
 
     def text(self, tokens: Sequence[int]) -> str:
         shown = [token for token in tokens if token not in self.end_tokens]
         return str(self.tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    def spell(self, tokens: Sequence[int]) -> str:
+        """With the control tokens."""
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _use(self, template_args: Mapping[str, Any]) -> None:
+        _refuse_reserved(template_args, _RESERVED)
+        self.template_args = dict(template_args)
+        self._template: Template | None = None
+        if self.tokenizer.chat_template or template_args.get(OVERRIDE):
+            ends = [text for token in sorted(self.end_tokens) if (text := self.spell([token]))]
+            self._template = Template(self.tokenizer, self.template_args, ends)
+
+    def _make_variant(self, arguments: str) -> "Chat":
+        variant = copy.copy(self)
+        variant._use(json.loads(arguments))
+        return variant
+
+    def _closed(self, tokens: list[int], default_end: int | None) -> list[int]:
+        """The target stops at its first end token, so one inside a reply can only have been spelled out."""
+        body = len(tokens)
+        while body and tokens[body - 1] == tokens[-1] and tokens[-1] in self.end_tokens:
+            body -= 1
+        closed: list[int] = []
+        for token in tokens[:body]:
+            is_end = token in self.end_tokens
+            closed += self._encode(self.spell([token]), split_special_tokens=True) if is_end else [token]
+        return closed + (tokens[body : body + 1] or ([] if default_end is None else [default_end]))
+
+    def _encode(self, text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options))
+
+    def _encode_after(self, prompt: str, text: str) -> list[int]:
+        """Alone, text gains a leading space under SentencePiece. Joined, it may merge with the prompt's last token."""
+        anchor = prompt[-_ANCHOR_CHARACTERS:]
+        before, both = self._encode(anchor), self._encode(anchor + text)
+        return both[len(before) :] if both[: len(before)] == before else self._encode(text)
 
     def _encode_rendered(self, text: str) -> list[int]:
-        return self._encode(text, add_special_tokens=not self.has_template)  # a template writes its own BOS
+        """A template writes its own start token, and raw text may hold one too."""
+        start = self.tokenizer.bos_token
+        return self._encode(text, add_special_tokens=not self._template and not (start and text.startswith(start)))
 
-    def _render(self, messages: Sequence[Message], for_reply: bool) -> str:
-        if not self.has_template:
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=for_reply, **self.template_args
-                )
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            if [message["role"] for message in messages[:2]] == ["system", "user"]:  # some have no such role
-                folded = {"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-                return self._render([folded, *messages[2:]], for_reply)
-            raise InputError(f"The target's chat template refuses the messages: {first_line(error)}.") from error
+
+def _refuse_reserved(template_args: Mapping[str, Any], reserved: frozenset[str]) -> None:
+    found = sorted(reserved & template_args.keys())
+    require(not found, f"Remove {', '.join(found)} from the template arguments: drafthead sets it.")

@@ -1,0 +1,86 @@
+"""When two rows ask the same thing: for the split, for keeping evaluation prompts out, and for flagging them later."""
+
+import hashlib
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from drafthead.data.conversation import Conversation
+from drafthead.model.messages import Message
+from drafthead.runtime.errors import InputError, first_line
+from drafthead.runtime.files import atomic, check_format
+
+TRAINED_PROMPTS = "trained-prompts.safetensors"
+_FORMAT = 1
+
+
+def prompt_key(conversation: Conversation) -> int:
+    """Of all that the user says before the first reply, whatever the letter case, spacing and system prompt."""
+    *_, key = _running_keys(_asked(conversation.turns[0].messages))
+    return key
+
+
+def asked_keys(conversation: Conversation) -> set[int]:
+    """The keys of all prompts that this conversation holds: each user message, alone and with those before it."""
+    texts = _asked(message for turn in conversation.turns for message in turn.messages)
+    return {*_running_keys(texts), *(key for text in texts[1:] for key in _running_keys([text]))}
+
+
+def history_keys(conversation: Conversation) -> list[int]:
+    """One for each shorter request that the first turn extends, and last its own.
+
+    Replies are left out, because clients send them back trimmed or without their reasoning.
+    """
+    said = [message for message in conversation.turns[0].messages if message["role"] != "assistant"]
+    keys = _running_keys(f"{message['role']}:{message['content']}" for message in said)
+    return [key for message, key in zip(said, keys, strict=True) if message["role"] != "system"]
+
+
+def _asked(messages: Iterable[Message]) -> list[str]:
+    texts = (message["content"] for message in messages if message["role"] == "user")
+    return [" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts]
+
+
+def _running_keys(texts: Iterable[str]) -> Iterator[int]:
+    state = hashlib.blake2b(digest_size=8)
+    for text in texts:
+        state.update(text.encode() + b"\xff")
+        yield int.from_bytes(state.digest(), signed=True)
+
+
+class TrainedPrompts:
+    """Hashes of the prompts that a head was trained on. Ask with `conversation in trained`."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._keys = np.unique(keys)
+
+    @classmethod
+    def of(cls, conversations: Iterable[Conversation]) -> "TrainedPrompts":
+        return cls(np.fromiter((key for each in conversations for key in asked_keys(each)), np.int64))
+
+    def __contains__(self, conversation: Conversation) -> bool:
+        key = prompt_key(conversation)
+        at = self._keys.searchsorted(key)
+        return bool(at < len(self._keys) and self._keys[at] == key)
+
+    def write(self, folder: Path) -> None:
+        with atomic(folder / TRAINED_PROMPTS) as scratch:
+            scratch.write_bytes(save({"keys": self._keys}, {"format": str(_FORMAT)}))
+
+
+def trained_prompts(head: Path) -> TrainedPrompts | None:
+    """From the head's folder or its run's, or None. They could reveal a prompt, so a run keeps them out of its head."""
+    folders = [head, head.resolve().parent] if head.resolve().name in ("head", "replies") else [head]
+    for path in (folder / TRAINED_PROMPTS for folder in folders):
+        if path.is_file():
+            try:
+                with safe_open(path, "np") as file:
+                    check_format(int(file.metadata()["format"]), _FORMAT, path)
+                    return TrainedPrompts(file.get_tensor("keys"))
+            except (SafetensorError, KeyError, TypeError, ValueError) as error:
+                raise InputError(f"{path} is damaged ({first_line(error)}). Delete it.") from error
+    return None

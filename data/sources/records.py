@@ -1,0 +1,73 @@
+"""A row as its file holds it, and the limits on one."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, Self
+
+from drafthead.runtime.errors import require
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_NESTING = 64
+MAX_LINE_CHARACTERS = 100_000_000  # a longer line is not even skipped, so a compression bomb ends quickly
+
+TOO_LARGE = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
+CODE_FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from a chat
+
+
+class BadRow(Exception):
+    """This row cannot be used; the others still can. The message is the reason."""
+
+
+class Record(NamedTuple):
+    file: str
+    line: int  # where the row starts; its number, where there are no lines
+    value: Any  # a BadRow if it could not be read
+
+
+class _Typed(float):
+    """A number that still knows its spelling, so that 1.50 in a prompt does not become 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+JSON = json.JSONDecoder(parse_float=_Typed, parse_constant=_Typed, strict=False)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return False
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return True
+
+
+def check_skipped(characters: int, file: str, line: int) -> None:
+    require(
+        characters <= MAX_LINE_CHARACTERS,
+        f"Line {line:,} of {file} is longer than {MAX_LINE_CHARACTERS:,} characters, and a row may have "
+        f"{MAX_ROW_CHARACTERS:,}. Put each row on a line of its own.",
+    )
+
+
+def numbered_lines(text: IO[str], file: str) -> Iterator[tuple[int, str]]:
+    """A line past the limit comes cut short, though still past the limit."""
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 2):
+        number += 1
+        rest, skipped = line, len(line)
+        while len(rest) > MAX_ROW_CHARACTERS and not rest.endswith("\n"):
+            rest = text.readline(MAX_ROW_CHARACTERS + 2)
+            check_skipped(skipped := skipped + len(rest), file, number)
+        yield number, line.removeprefix("\ufeff")  # joining files leaves their BOMs inside

@@ -1,0 +1,151 @@
+"""How a source is named: `PATH::option=value::...`, or in a recipe a mapping with `path` and the same options."""
+
+import codecs
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from drafthead.runtime.errors import InputError, nearest, require
+from drafthead.runtime.files import user_path
+
+SourceSpec = str | dict[str, Any]
+
+COLUMNS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
+FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    ".txt": "lines",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+_FORMATS = ("json", "csv", "lines", "paragraphs", "document", "parquet", "arrow")
+_HUB_OPTIONS = ("config", "split", "revision", "streaming")
+_HUB_PREFIX = re.compile(r"hf:(//datasets/)?")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    name: str
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    streaming: bool = False
+    limit: int | None = None  # rows read, usable or not
+    weight: float | None = None
+    format: str | None = None
+    encoding: str | None = None
+    logged: bool = False  # every row is a request, whatever it looks like
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: "Source | SourceSpec | Path") -> "Source":
+        if isinstance(spec, Source):
+            return spec
+        options = _options(spec)
+        path = options.pop("path", "")
+        require(path.strip(), "A data source has no path. Name a file, a folder, a pattern or a Hub data set.")
+        columns = {key: options.pop(key) for key in COLUMNS if key in options}
+        values = {key: _convert(path, key, text) for key, text in options.items()}
+        return cls(path, **{"name": _name(path, options.get("config")), **values}, columns=columns)
+
+    @property
+    def hub_id(self) -> str | None:
+        """`owner/name` is on the Hub unless it is on disk or named like a data file; `hf:` settles it."""
+        if prefix := _HUB_PREFIX.match(self.path):
+            return self.path[prefix.end() :]
+        is_local = os.path.lexists(user_path(self.path)) or _stem(self.path) != Path(self.path).name
+        return self.path if _HUB_ID.fullmatch(self.path) and not is_local else None
+
+    @property
+    def has_hub_options(self) -> bool:
+        return any(getattr(self, option) for option in _HUB_OPTIONS)
+
+
+def _options(spec: SourceSpec | Path) -> dict[str, str]:
+    if isinstance(spec, dict):
+        nested = [key for key, value in spec.items() if isinstance(value, dict | list)]
+        require(not nested, f"A data source's options are single values, such as prompt: question. Mend {nested}.")
+        return {str(key).strip().lower(): str(value) for key, value in spec.items() if value not in (None, "")}
+    if isinstance(spec, Path) or os.path.lexists(spec):
+        return {"path": str(spec)}
+    path, *pairs = spec.split("::")
+    options = {"path": path}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        require(value, f"The options after {path} have the form ::name=value, not ::{pair}.")
+        options[key.strip().lower()] = value.strip()
+    return options
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def _flag(text: str) -> bool:
+    return {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}[text.lower()]
+
+
+def _format(text: str) -> str:
+    return text.lower() if text.lower() in _FORMATS else FORMAT_OF_SUFFIX[f".{text.lower()}"]
+
+
+def _encoding(text: str) -> str:
+    "".encode(text)  # refuses the codecs that are not for text
+    return codecs.lookup(text).name
+
+
+_CONVERTERS = {
+    **dict.fromkeys(("name", "config", "split", "revision"), (str, "text")),
+    **dict.fromkeys(("streaming", "logged"), (_flag, "true or false")),
+    "limit": (lambda text: int(_positive(str(int(text)))), "a whole number above 0"),
+    "weight": (_positive, "a number above 0"),
+    "format": (_format, f"one of {', '.join(_FORMATS)}"),
+    "encoding": (_encoding, "an encoding such as cp1252"),
+}
+
+
+def _convert(path: str, key: str, text: str) -> Any:
+    if key not in _CONVERTERS:
+        known = [*_CONVERTERS, *COLUMNS]
+        guess = nearest(key, known)
+        advice = f"Did you mean {guess}?" if guess else f"The options are: {', '.join(known)}."
+        raise InputError(f"The data source {path} has an unknown option, {key}. {advice}")
+    convert, expected = _CONVERTERS[key]
+    try:
+        return convert(text)
+    except (ValueError, LookupError, OverflowError):
+        raise InputError(f"The {key} of the data source {path} must be {expected}, not {text!r}.") from None
+
+
+def split_suffixes(name: str) -> tuple[str | None, str | None]:
+    """A file's format and compression, as far as its name tells them."""
+    path = Path(name.lower())
+    if path.suffix in COMPRESSIONS:
+        return FORMAT_OF_SUFFIX.get(Path(path.stem).suffix), path.suffix
+    return FORMAT_OF_SUFFIX.get(path.suffix), None
+
+
+def _stem(path: str) -> str:
+    name = Path(path).name
+    for _ in filter(None, split_suffixes(name)):
+        name = Path(name).stem
+    return name
+
+
+def _name(path: str, config: str | None) -> str:
+    local = user_path(path)
+    if os.path.isfile(local):  # noqa: PTH113 (never raises)
+        return Path(local.stem).stem if all(split_suffixes(local.name)) else local.stem
+    parts = [*Path(os.path.abspath(local)).parent.parts, _stem(os.path.abspath(local))]  # noqa: PTH100 (keeps links)
+    names = (re.sub(r"[*?]|\[.*?\]", "", part).strip("-_./") for part in reversed(parts))
+    name = next(filter(None, names), "data")
+    return f"{name}-{config}" if config else name

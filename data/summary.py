@@ -1,0 +1,98 @@
+"""What was read, what was kept and why the rest was not. `inspect` and a run print the same lines."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from drafthead.data.conversation import Conversation
+from drafthead.data.reader import Drops
+from drafthead.data.screening import Screened
+from drafthead.runtime.errors import require
+
+_REMOVALS = {
+    "unusable": "unusable",
+    "too_long": "too long",
+    "duplicates": "repeated",
+    "overlap": "in the evaluation sets",
+}
+
+
+@dataclass
+class Summary:
+    """Its size is bounded by the length limit and the number of sources, never by the number of rows."""
+
+    kept: Counter[str] = field(default_factory=Counter)  # by source
+    removed: Counter[str] = field(default_factory=Counter)
+    shapes: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    prompt_lengths: Counter[int] = field(default_factory=Counter)
+    reply_lengths: Counter[int] = field(default_factory=Counter)
+    drops: Drops = field(default_factory=Drops)
+
+    @property
+    def read(self) -> int:
+        return self.kept.total() + self.removed.total()
+
+    def keep(self, source: str, conversation: Conversation, screened: Screened) -> None:
+        self.kept[source] += 1
+        self.shapes[conversation.shape] += 1
+        for note in screened.notes:
+            self.notes[note] += 1
+        for exchange in screened.exchanges:
+            self.prompt_lengths[len(exchange.prompt)] += 1
+            if exchange.reply:
+                self.reply_lengths[len(exchange.reply)] += 1
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "read": self.read,
+            "kept": self.kept.total(),
+            "removed": {cause: self.removed[cause] for cause in _REMOVALS},
+            "sources": dict(self.kept),
+            "shapes": dict(self.shapes),
+            "notes": dict(self.notes),
+            "lengths": {"prompt": _spread(self.prompt_lengths), "reply": _spread(self.reply_lengths)},
+        }
+
+
+def summary_lines(figures: dict[str, Any]) -> list[str]:
+    removed = [f"{count:,} {_REMOVALS[cause]}" for cause, count in figures["removed"].items() if count]
+    lines = [f"Read {figures['read']:,} rows: " + ", ".join([f"{figures['kept']:,} kept", *removed]) + "."]
+    if len(figures["sources"]) > 1:
+        lines.append(f"  Sources: {_counts(figures['sources'])}")
+    if figures["shapes"]:
+        lines.append(f"  Read as: {_counts(figures['shapes'])}")
+    for part, spread in figures["lengths"].items():
+        if spread:
+            lines.append(
+                f"  {part.capitalize()} tokens: median {spread['median']:,}, 95% up to {spread['p95']:,}, "
+                f"longest {spread['max']:,}, {spread['total']:,} in all"
+            )
+    return lines + [f"  {count:,} of the rows {note}." for note, count in figures["notes"].items()]
+
+
+def check_usable(figures: dict[str, Any], max_unusable: float) -> None:
+    unusable, read = figures["removed"]["unusable"], figures["read"]
+    require(
+        unusable <= max_unusable * read,
+        f"{unusable:,} of {read:,} rows ({unusable / max(read, 1):.0%}) are unusable, more than the {max_unusable:.0%} "
+        "that data.max_unusable allows. `drafthead inspect` lists them all: mend them, or raise data.max_unusable.",
+    )
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
+
+
+def _spread(lengths: Counter[int]) -> dict[str, int] | None:
+    if not lengths:
+        return None
+    ordered = sorted(lengths)
+    reached = list(zip(ordered, accumulate(lengths[length] for length in ordered), strict=True))
+
+    def quantile(share: float) -> int:
+        return next(length for length, count in reached if count >= share * lengths.total())
+
+    total = sum(length * count for length, count in lengths.items())
+    return {"min": ordered[0], "median": quantile(0.5), "p95": quantile(0.95), "max": ordered[-1], "total": total}

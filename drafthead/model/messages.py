@@ -1,0 +1,165 @@
+"""Messages and tools as APIs and data sets write them, brought to the one form that chat templates take."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.files import is_valid_text
+
+# `role`, `content` (always text), and where there are any: `reasoning_content`, `tool_calls`, `tool_call_id`, `name`.
+Message = Mapping[str, Any]
+
+MAX_MESSAGES = 2000
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    "function_call_output": "tool",
+}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+
+
+@lru_cache(maxsize=1024)
+def field_name(name: str) -> str:
+    """A key, a column or a role, whatever its letter case and spacing."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().lower())
+
+
+def read_fields(value: Any, what: str) -> dict[str, Any]:
+    """An object's members that are not null."""
+    require(isinstance(value, Mapping), f"{what} is not a JSON object")
+    return {field_name(key): item for key, item in value.items() if item is not None}
+
+
+def first_of(fields: Mapping[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if name in fields), None)
+
+
+def read_text(value: Any) -> str:
+    """A number, a date or a truth value where text belongs is the text that spells it."""
+    require(not isinstance(value, Mapping | list | bytes), "a message's content is not text")
+    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    require(is_valid_text(text), "its text is not valid UTF-8")
+    return text
+
+
+def read_json_value(value: Any, what: str) -> Any:
+    """Plain JSON data, given as such or as its text."""
+    try:
+        plain = json.loads(value if isinstance(value, str) else json.dumps(value, default=str), strict=False)
+        read_text(json.dumps(plain, ensure_ascii=False))
+    except (ValueError, RecursionError):
+        raise InputError(f"{what} is not valid JSON") from None
+    return plain
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """In OpenAI's chat form, which wraps each function."""
+    tools = read_json_value(value, "the list of tools") if value else []
+    tools = [tools] if isinstance(tools, dict) else tools or []
+    require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools), "a tool is not a JSON object")
+    return [
+        {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
+        if "name" in tool and "function" not in tool
+        else tool
+        for tool in tools
+    ]
+
+
+def read_messages(items: Any) -> list[dict[str, Any]]:
+    """One message for each item. Calls get ids if they have none, and results the id of the call that is next due."""
+    require(isinstance(items, list), "its messages are not a list")
+    require(len(items) <= MAX_MESSAGES, f"it has more messages than the limit of {MAX_MESSAGES:,}")
+    messages = [_read_message(read_fields(item, "a message")) for item in items]
+    due: list[str] = []
+    calls = 0
+    for message in messages:
+        if message["role"] == "user":
+            due = []
+        for call in message.get("tool_calls", ()):
+            calls += 1
+            due.append(call.setdefault("id", call_id(calls)))
+        if message["role"] == "tool" and due:
+            answered = message.setdefault("tool_call_id", due[0])
+            due = [each for each in due if each != answered]
+    return messages
+
+
+def call_id(number: int) -> str:
+    """Nine letters and digits, the one form that every template takes."""
+    return f"call{number:05d}"
+
+
+def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
+    role = _ROLES.get(field_name(str(first_of(fields, "role", "from", "speaker", "type"))[:40]).rstrip(".:"))
+    require(role, "a message's role is not system, developer, user, assistant or tool")
+    content = first_of(fields, "content", "value", "text", "parts", "output")
+    if role == "call":
+        return {"role": "assistant", "content": "", "tool_calls": _read_calls(fields if content is None else content)}
+    if role == "tool" and isinstance(content, Mapping | list) and not _are_text_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    texts, thoughts, calls = _read_parts(content if isinstance(content, list) else [content])
+    message: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
+    if role == "assistant":
+        if reasoning := "\n".join(thoughts) or read_text(first_of(fields, *_REASONING)):
+            message["reasoning_content"] = reasoning
+        if calls := calls + _read_calls(fields.get("tool_calls") or fields.get("function_call") or []):
+            message["tool_calls"] = calls
+    elif role == "tool":
+        labels = {"tool_call_id": first_of(fields, "tool_call_id", "call_id"), "name": fields.get("name")}
+        message |= {key: read_text(label) for key, label in labels.items() if label}
+    return message
+
+
+def _are_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, Mapping) and part.get("type") == "text" for part in content
+    )
+
+
+def _read_parts(parts: Sequence[Any]) -> tuple[list[str], list[str], list[dict[str, Any]]]:
+    texts, thoughts, calls = [], [], []
+    for part in parts:
+        if not isinstance(part, Mapping):
+            texts.append(read_text(part))
+            continue
+        fields = read_fields(part, "a part")
+        kind, body = fields.get("type", "text"), first_of(fields, "text", "value", "content", "refusal", *_REASONING)
+        if kind in ("tool_call", "tool_use", "function_call"):
+            calls += _read_calls(fields if body is None else body)
+        elif kind in _REASONING:
+            thoughts.append(read_text(body))
+        else:
+            is_text = kind in ("text", "input_text", "output_text", "refusal") and body is not None
+            require(is_text, "a message has a part that is not text, such as an image")
+            texts.append(read_text(body))
+    return texts, thoughts, calls
+
+
+def _read_calls(value: Any) -> list[dict[str, Any]]:
+    items = read_json_value(value, "a tool call") if value else []
+    calls = []
+    for item in items if isinstance(items, list) else [items]:
+        fields = read_fields(item, "a tool call")
+        function = read_fields(fields.get("function", fields), "a tool call")
+        require(isinstance(function.get("name"), str) and function["name"], "a tool call has no name")
+        arguments = _read_arguments(first_of(function, "arguments", "parameters", "input"))
+        call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        given = first_of(fields, "call_id", "id")
+        calls.append({"id": read_text(given), **call} if given else call)
+    return calls
+
+
+def _read_arguments(arguments: Any) -> Any:
+    """Templates quote a string once more, so it is parsed. One that is not JSON stays as the model wrote it."""
+    try:
+        return read_json_value(arguments, "arguments") if arguments else {}
+    except InputError:
+        return read_text(arguments)

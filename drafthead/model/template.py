@@ -1,0 +1,159 @@
+"""A chat template, and what it does with a conversation, found out by rendering marks. No model is known by name."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+from drafthead.model.messages import Message, call_id
+from drafthead.runtime.errors import InputError, first_line
+
+MARK, _OTHER_MARK = "DRAFTHEADMARK", "DRAFTHEADOTHER"
+_QUESTION: Message = {"role": "user", "content": "Hello"}
+
+Outline = tuple[tuple[str, int], ...]  # each message's role and number of tool calls
+
+
+class Inexpressible(InputError):
+    """The template has no way to write something that the conversation holds."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The target's chat template cannot express {what}.")
+        self.reason = f"the chat template cannot express {what}"
+
+
+class Template:
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], end_texts: Sequence[str]) -> None:
+        self._tokenizer, self._arguments, self._end_texts = tokenizer, arguments, end_texts
+        self._left_out = lru_cache(maxsize=256)(self._find_left_out)
+
+    def render(self, messages: Sequence[Message], for_reply: bool) -> str:
+        """The messages as they are or, if the template refuses them, in the nearest form that it takes."""
+        if messages and messages[0]["role"] == "system" and not self._has_system_role:
+            messages = _alternating(messages)
+        try:
+            return self._apply(messages, for_reply)
+        except Inexpressible:
+            if (nearest := _with_short_ids(_alternating(messages, keep_first=True))) == list(messages):
+                raise
+            return self._apply(nearest, for_reply)
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Many templates leave out what they do not know, without a word."""
+        outline = tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
+        if missing := self._left_out(outline):
+            raise Inexpressible(missing)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        tools = self._arguments.get("tools")
+        without = Template(self._tokenizer, {**self._arguments, "tools": None}, self._end_texts)
+        return bool(tools) and self.render([_QUESTION], True) != without.render([_QUESTION], True)
+
+    @cached_property
+    def ending(self) -> tuple[str, str]:
+        """What follows a last reply's text: the part that the target writes, and the part after it has stopped."""
+        exchange = [_QUESTION, {"role": "assistant", "content": MARK}]
+        last = self.render(exchange, False).partition(MARK)[2]
+        earlier = self.render([*exchange, _QUESTION], True).partition(MARK)[2]
+        if not last.strip():  # the turn ends with the token that opens the next
+            opener = next((text for text in self._end_texts if earlier.lstrip().startswith(text)), "")
+            return opener, last
+        stop = len(last) - len(last.lstrip()) + len(last.split()[0])
+        if ends := [last.index(text) + len(text) for text in self._end_texts if text in last]:
+            # One that comes later and only after the last turn closes the whole text, and no model writes it.
+            stop = min(ends) if min(ends) <= stop or earlier.startswith(last[: min(ends)]) else stop
+        return last[:stop], last[stop:]
+
+    @cached_property
+    def after_reasoning(self) -> str:
+        """What stands between a reply's reasoning and its answer; empty if the template has no place for reasoning."""
+        reply = {"role": "assistant", "content": MARK, "reasoning_content": _OTHER_MARK}
+        return self.render([_QUESTION, reply], False).partition(_OTHER_MARK)[2].rpartition(MARK)[0]
+
+    @cached_property
+    def strips_think_tags(self) -> bool:
+        """Even from the last reply, although the target writes them."""
+        reply = {"role": "assistant", "content": f"<think>{_OTHER_MARK}</think>{MARK}"}
+        return _OTHER_MARK not in self.render([_QUESTION, reply], False)
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        try:
+            return MARK in self._apply([{"role": "system", "content": MARK}, _QUESTION], True)
+        except Inexpressible:
+            return False
+
+    def _find_left_out(self, outline: Outline) -> str | None:
+        marks: dict[str, str] = {}
+
+        def mark(what: str) -> str:
+            marks[text := f"{MARK}{len(marks)}X"] = what
+            return text
+
+        messages: list[Message] = []
+        for at, (role, calls) in enumerate(outline):
+            if calls:
+                names = [mark("several tool calls in one reply" if n else "tool calls") for n in range(calls)]
+                made = [
+                    {"id": call_id(at), "type": "function", "function": {"name": n, "arguments": {}}} for n in names
+                ]
+                messages.append({"role": role, "content": "", "tool_calls": made})
+            elif role == "tool":
+                messages.append({"role": role, "content": mark("tool results"), "tool_call_id": call_id(at)})
+            elif role == "system" and at == 0:  # where it goes, and when, is the template's own choice
+                messages.append({"role": role, "content": "Hello"})
+            else:
+                what = "a second system message" if role == "system" else f"{role} messages in this order"
+                messages.append({"role": role, "content": mark(what)})
+        try:
+            rendered = self.render(messages, for_reply=outline[-1][0] != "assistant")
+        except Inexpressible as error:
+            most = max(calls for _, calls in outline)
+            if not most and all(role != "tool" for role, _ in outline):
+                return None  # rendering the real messages will say why
+            what = "these tool calls and results" if most < 2 else "these tool calls, several in one reply"
+            return f"{what} ({first_line(error.__cause__ or error)})"
+        return next((what for text, what in marks.items() if text not in rendered), None)
+
+    def _apply(self, messages: Sequence[Message], for_reply: bool) -> str:
+        # gpt-oss knows reasoning as `thinking`, and only recent releases of transformers fill that in.
+        named = [{**m, "thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    named, tokenize=False, add_generation_prompt=for_reply, **self._arguments
+                )
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # a template is a program, and can fail as any program does
+            what = "these messages or tools" if self._arguments.get("tools") else "these messages"
+            raise Inexpressible(f"{what} ({first_line(error)})") from error
+
+
+def _alternating(messages: Sequence[Message], keep_first: bool = False) -> list[Message]:
+    """System text becomes the user's, and the user's messages in a row become one."""
+    joined: list[Message] = []
+    for message in messages:
+        before = joined[-1]["role"] if joined else None
+        if message["role"] == "system" and not (keep_first and before in (None, "system")):
+            message = {**message, "role": "user"}
+        if message["role"] == before and before in ("system", "user"):
+            message = {**message, "content": f"{joined.pop()['content']}\n\n{message['content']}"}
+        joined.append(message)
+    return joined
+
+
+def _with_short_ids(messages: Sequence[Message]) -> list[Message]:
+    ids: dict[str, str] = {}
+
+    def short(given: str) -> str:
+        return given if len(given) == len(call_id(0)) else ids.setdefault(given, call_id(len(ids) + 1))
+
+    renamed = [dict(message) for message in messages]
+    for message in renamed:
+        if "tool_calls" in message:
+            message["tool_calls"] = [{**call, "id": short(call.get("id", ""))} for call in message["tool_calls"]]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = short(message["tool_call_id"])
+    return renamed
