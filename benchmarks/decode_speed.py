@@ -61,8 +61,8 @@ def transformers_arm(target: Target) -> Arm:
     return decode
 
 
-def engine_arm(target: Target, drafters: list[str], nodes: int) -> Arm:
-    plan = DecoderPlan(target.source, drafters, nodes)
+def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
+    plan = DecoderPlan(target.source, drafters, nodes, adaptive=True)
     engine = plan.engine(target, measuring=True)
 
     def decode(request: Request) -> tuple[int, float]:
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--drafter", nargs="+", required=True, help="one arm each; a+b merges")
     parser.add_argument("--data", nargs="+", type=Path, required=True)
     parser.add_argument("--nodes", nargs="+", type=int, default=[16], help="one arm each, per drafter")
+    parser.add_argument("--adaptive", action="store_true", help="one more arm per drafter")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--runs", type=int, default=5)
@@ -105,6 +106,7 @@ def main() -> None:
     arms = {"transformers": transformers_arm(target), "plain": engine_arm(target, [], 0)}
     for drafter in options.drafter:
         arms |= {f"{drafter}, {nodes} nodes": engine_arm(target, drafter.split("+"), nodes) for nodes in options.nodes}
+        arms |= {f"{drafter}, adaptive": engine_arm(target, drafter.split("+"), None)} if options.adaptive else {}
     arms["control"] = engine_arm(target, [], 0)
 
     chat, needed, workloads = target.source.chat(), options.runs * options.prompts, []

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -18,12 +18,12 @@ from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import Sampling
 from drafthead.inference.streaming import TextStream
 from drafthead.inference.tuned import load_tuning
-from drafthead.model.chat import Chat, Message
+from drafthead.model.chat import OVERRIDE, Chat, Message
 from drafthead.model.device import dtype_name
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import is_valid_text
 from drafthead.runtime.progress import warn
 
@@ -89,7 +89,7 @@ class DecoderPlan:
         if self.adaptive:
             self.budget = fixed_budget(MOST_NODES, depth)
         self.drafter = DrafterChoice(drafters, source, draft_device)
-        self.chat = source.chat(self.drafter.template_args if template_args is None else template_args)
+        self.chat = source.chat(self._template_args(template_args))
         if source.chains_only and not self.budget.chain:
             self.budget = self.budget.as_chain()
             if drafts and not tuned:
@@ -125,6 +125,14 @@ class DecoderPlan:
             if isinstance(member, SuffixDrafter) and not share_replies:
                 member.keep_requests_apart()
         return Engine(target, drafter, self._policy(target), batch_size, rule, limits)
+
+    def _template_args(self, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        """Given ones replace the head's, but a template that it was trained with stays."""
+        if given is None:
+            return self.drafter.template_args
+        with suppress(InputError, KeyError):  # the drafters disagree, or have none
+            return {OVERRIDE: self.drafter.template_args[OVERRIDE], **given}
+        return given
 
     def _policy(self, target: Target) -> Policy:
         if not self._tuned:

@@ -23,7 +23,8 @@ class Account:
     def __init__(self, sequences: int, resting: bool) -> None:
         self._scale = 1 / math.sqrt(sequences)
         self._recent = deque([(1.0, 1.0, max(_FIRST_WIDTH // sequences, 1))], _RECENT)  # tokens, cost, nodes
-        self._start_trial(after=self._scale * _STAKE / PROBING_SHARE if resting else 0.0)
+        self._rest = self._scale * _STAKE / PROBING_SHARE if resting else 0.0  # rounds until the next trial
+        self._balance, self._gained, self._owed = self._scale * _STAKE, 0.0, 0.0
 
     @property
     def resting(self) -> bool:
@@ -53,8 +54,5 @@ class Account:
         self._gained += tokens - cost - due
         self._balance = min(self._balance + tokens - cost - due, self._scale * _MOST_SAVED)
         if self._balance < 0:
-            self._start_trial(after=max((self._owed - self._gained) / PROBING_SHARE, _SHORTEST_REST))
-
-    def _start_trial(self, after: float) -> None:
-        self._rest, self._balance = after, self._scale * _STAKE
-        self._gained = self._owed = 0.0
+            self._rest = max((self._owed - self._gained) / PROBING_SHARE, _SHORTEST_REST)
+            self._balance, self._gained, self._owed = self._scale * _STAKE, 0.0, 0.0

@@ -84,7 +84,8 @@ class AdaptivePolicy(Policy):
         by_rank = np.zeros(1 + max(map(len, chances)))
         for row in chances:
             by_rank[1 : 1 + len(row)] += row
-        return 1 + by_rank.cumsum() / len(trees)
+        tokens: Floats = 1 + by_rank.cumsum() / len(trees)
+        return tokens
 
 
 def _guesses(trees: Sequence[Sequence[Node]]) -> int:

@@ -1,0 +1,257 @@
+"""Throughput and latency by the number of concurrent requests. Each client asks again as soon as it is answered.
+
+`policies` runs the server's engine with plain decoding, fixed trees and adaptive speculation. The arms take turns
+step by step, each on a clock of its own, so that a machine's slow seconds hit them alike. `control` is plain
+decoding again: its distance from 1 is the noise. The fixed trees race, and the first to finish is the best.
+
+`servers` sends the same requests over HTTP to `drafthead serve` and to llama.cpp's server, one after the other.
+
+    python benchmarks/serving.py policies --drafter runs/eagle3/head --data prompts.jsonl
+    python benchmarks/serving.py servers  --drafter runs/eagle3/head --data prompts.jsonl --gguf target.gguf
+"""
+
+import argparse
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import torch
+
+from drafthead.cli import process
+from drafthead.data.conversation import Dialogue
+from drafthead.data.reader import read_conversations
+from drafthead.eval.evaluation import environment
+from drafthead.formats.head import StoredHead
+from drafthead.formats.stored import open_stored
+from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
+from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.drafters.base import Drafter
+from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.engine import Engine, Limits
+from drafthead.inference.policy import fixed_budget
+from drafthead.inference.request import Generation, Request
+from drafthead.inference.server.settings import ServerSettings
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
+from drafthead.model.target import Target
+from drafthead.pipeline.recipe import load_recipe
+
+COLUMNS = "Tokens/s | First token, median s | Latency, median s | Latency, 95th percentile s"
+
+
+@dataclass
+class Timings:
+    tokens: int = 0
+    seconds: float = 0.0
+    first_tokens: list[float] = field(default_factory=list)
+    latencies: list[float] = field(default_factory=list)
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+    def cells(self) -> str:
+        first, usual = statistics.median(self.first_tokens), statistics.median(self.latencies)
+        slow = statistics.quantiles(self.latencies, n=20, method="inclusive")[-1]
+        return f"{self.speed:.1f} | {first:.2f} | {usual:.2f} | {slow:.2f}"
+
+
+class Arm:
+    def __init__(self, engine: Engine, requests: Sequence[Request], clients: int) -> None:
+        self.engine, self.timings, self.replies = engine, Timings(), list[Generation]()
+        self._unsent, self._clients, self._sent_at = deque(requests), clients, dict[Generation, float]()
+
+    @property
+    def finished(self) -> bool:
+        return not self._unsent and not self._sent_at
+
+    def step(self) -> None:
+        timings, started = self.timings, time.perf_counter()
+        while self._unsent and len(self._sent_at) < self._clients:
+            self._sent_at[self.engine.add(self._unsent.popleft())] = timings.seconds
+        advanced = self.engine.step()
+        timings.seconds += time.perf_counter() - started
+        for generation in advanced:
+            if not generation.accepted:
+                timings.first_tokens.append(timings.seconds - self._sent_at[generation])
+            if generation.finish_reason:
+                timings.latencies.append(timings.seconds - self._sent_at.pop(generation))
+                timings.tokens += len(generation.tokens)
+                self.replies.append(generation)
+
+    def give_up(self) -> None:
+        for generation in self._sent_at:
+            self.engine.abort(generation)
+
+    def cells(self) -> str:
+        rounds = [accepted for reply in self.replies for accepted in reply.accepted]
+        nodes = sum(reply.drafted for reply in self.replies) / len(rounds)
+        return f"{self.timings.cells()} | {nodes:.1f} | {1 + statistics.fmean(rounds):.2f}"
+
+
+def race(engines: dict[str, Engine], requests: Sequence[Request], clients: int) -> dict[str, Arm]:
+    arms = {name: Arm(engine, requests, clients) for name, engine in engines.items()}
+    while going := [name for name, arm in arms.items() if not arm.finished]:
+        name = min(going, key=lambda name: arms[name].timings.seconds)
+        arms[name].step()
+        fixed = [name for name in arms if name.startswith("fixed")]
+        to_beat = min((arms[name].timings.seconds for name in fixed if arms[name].finished), default=float("inf"))
+        for beaten in [name for name in fixed if arms[name].timings.seconds > to_beat]:
+            arms.pop(beaten).give_up()
+    return arms
+
+
+def untrained(name: str, target: Target) -> Drafter:
+    """The same head, with its layers' weights drawn afresh."""
+    stored = open_stored(name)
+    assert isinstance(stored, StoredHead), "--drafter must be a head"
+    head = stored.load(target.source)
+    torch.manual_seed(0)
+    for module in head.modules():
+        if isinstance(module, torch.nn.Linear) and module is not head.lm_head:
+            module.reset_parameters()
+    return head_drafter(head, target)
+
+
+def compare_policies(options: argparse.Namespace, source: TargetSource, loads: dict[int, list[Request]]) -> None:
+    target, batch = load_target(source, options.dtype, options.device), max(loads)
+    limits = Limits(prefill_chunk=ServerSettings.prefill_chunk)
+
+    def engine(drafters: list[str], nodes: int | None = None) -> Engine:
+        return DecoderPlan(source, drafters, nodes, adaptive=True).engine(target, batch, limits=limits)
+
+    engines = {"plain": engine([]), "control": engine([])}
+    engines |= {f"fixed, {nodes} nodes": engine([options.drafter], nodes) for nodes in options.nodes}
+    engines["adaptive"] = engine([options.drafter])
+    policy = AdaptivePolicy(fixed_budget(MOST_NODES))
+    engines["adaptive, untrained"] = Engine(target, untrained(options.drafter, target), policy, batch, limits=limits)
+    for each in engines.values():  # the policies learn everything else while they are timed
+        each.run([Request(source.chat().prompt([{"role": "user", "content": "Tell me a story."}]), 4)])
+
+    print(json.dumps(environment(target)))
+    print(f"| Clients | Decoder | {COLUMNS} | Nodes a round | Tokens a round | Against plain | Against the better |")
+    print("|--:|---|" + "--:|" * 8)
+    for clients, requests in loads.items():
+        arms = race(engines, requests, clients)
+        plain = arms["plain"].timings.speed
+        better = max(plain, *(arm.timings.speed for name, arm in arms.items() if name.startswith("fixed")))
+        for name, arm in arms.items():
+            # An untrained head's fixed tree does plain decoding's work and more, so there plain is the better.
+            ratio = {"adaptive": arm.timings.speed / better, "adaptive, untrained": arm.timings.speed / plain}.get(name)
+            against = f"{arm.timings.speed / plain:.2f} | {f'{ratio:.2f}' if ratio else ''}"
+            print(f"| {clients} | {name} | {arm.cells()} | {against} |", flush=True)
+
+
+@contextmanager
+def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [str(each) for each in (*command, "--host", "127.0.0.1", "--port", port)]
+    with (
+        subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
+    ):
+        try:
+            while True:
+                assert server.poll() is None, f"This did not start: {' '.join(arguments)}"
+                with suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.2)
+            yield client
+        finally:
+            server.terminate()
+
+
+def ask_all(client: httpx.Client, requests: Sequence[Request], clients: int) -> Timings:
+    def ask(request: Request) -> tuple[int, float, float]:
+        body = {"prompt": request.prompt, "max_tokens": request.max_new_tokens, "temperature": 0, "stream": True}
+        sent, times, tokens = time.perf_counter(), [], 0
+        with client.stream(
+            "POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}
+        ) as answer:
+            for line in answer.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    times.append(time.perf_counter() - sent)
+                    tokens = (json.loads(line.removeprefix("data: ")).get("usage") or {}).get(
+                        "completion_tokens", tokens
+                    )
+        return tokens, times[0], times[-1]
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        tokens, first_tokens, latencies = zip(*pool.map(ask, requests), strict=True)
+    return Timings(sum(tokens), time.perf_counter() - started, list(first_tokens), list(latencies))
+
+
+def compare_servers(options: argparse.Namespace, loads: dict[int, list[Request]]) -> None:
+    batch = max(loads)
+    longest = max(len(request.prompt) + request.max_new_tokens for each in loads.values() for request in each)
+    ours = [sys.executable, "-m", "drafthead", "serve", "--target", options.target, "--drafter", options.drafter]
+    commands = {"drafthead serve": [*ours, "--dtype", options.dtype, "--device", options.device, "--max-batch", batch]}
+    for gguf in options.gguf:
+        sizes = ["-np", batch, "-c", batch * (longest + 32), "-t", torch.get_num_threads()]
+        commands[f"llama.cpp, {gguf.stem}"] = [options.llama_server, "-m", gguf, *sizes]
+    print(f"| Clients | Server | {COLUMNS} |\n|--:|---|" + "--:|" * 4)
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
+        for client in servers.values():
+            ask_all(client, [Request([5, 6, 7], 4)], 1)
+        for clients, requests in loads.items():
+            for name, client in servers.items():
+                print(f"| {clients} | {name} | {ask_all(client, requests, clients).cells()} |", flush=True)
+
+
+def requests_by_load(options: argparse.Namespace, source: TargetSource) -> dict[int, list[Request]]:
+    """No prompt comes twice, and replies are cut at different lengths, so that they do not all end together."""
+    counts = {clients: max(round(clients * options.per_client), options.least) for clients in options.clients}
+    files, chat = [read_conversations(path) for path in options.data], source.chat()
+    needed = -(-sum(counts.values()) // len(files))
+    rows = (rows[index * len(rows) // needed] for index in range(needed) for rows in files)
+    shares = (0.75, 1.0, 1.25)
+    return {
+        clients: [
+            Request(Dialogue(next(rows), chat).prompt(), round(options.new_tokens * shares[index % len(shares)]))
+            for index in range(count)
+        ]
+        for clients, count in counts.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["policies", "servers"])
+    parser.add_argument("--target", default=load_recipe("eagle3").target)
+    parser.add_argument("--drafter", required=True, help="a head")
+    parser.add_argument("--data", nargs="+", type=Path, required=True)
+    parser.add_argument("--clients", nargs="+", type=int, default=[1, 2, 4, 8, 16, 32])
+    parser.add_argument("--nodes", nargs="+", type=int, default=[4, 8, 16, 32])
+    parser.add_argument("--per-client", type=float, default=3, help="requests at each load")
+    parser.add_argument("--least", type=int, default=12, help="requests at any load")
+    parser.add_argument("--new-tokens", type=int, default=128, help="the mean limit of a reply")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="the target for llama.cpp; one server each")
+    parser.add_argument("--llama-server", default="llama-server")
+    options = parser.parse_args()
+    process.start(sys.stderr)
+    source = TargetSource(options.target)
+    loads = requests_by_load(options, source)
+    if options.what == "policies":
+        compare_policies(options, source, loads)
+    else:
+        compare_servers(options, loads)
+
+
+if __name__ == "__main__":
+    main()

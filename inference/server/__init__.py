@@ -1,0 +1,1 @@
+"""`drafthead serve`: OpenAI's completion APIs over the engine."""

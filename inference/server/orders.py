@@ -1,0 +1,213 @@
+"""From the body of an HTTP request to requests for the engine."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from drafthead.inference.engine import Engine
+from drafthead.inference.request import Request
+from drafthead.inference.sampling import Sampling
+from drafthead.inference.server.errors import ApiError
+from drafthead.inference.server.fields import Fields
+from drafthead.inference.server.settings import ServerSettings
+from drafthead.model.chat import Chat
+from drafthead.model.messages import read_messages, read_tools
+from drafthead.runtime.errors import InputError
+from drafthead.runtime.hashing import derive_seed
+
+MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
+_COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply's is all that fits
+
+# They ask for nothing.
+_LABELS: dict[str, type[object]] = {"user": str, "metadata": dict, "safety_identifier": str, "prompt_cache_key": str}
+_NEUTRAL: dict[str, Sequence[Any]] = {
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "store": [False],
+    "service_tier": ["auto", "default"],
+    "reasoning_effort": [],
+    "verbosity": [],
+    "prediction": [],
+    "audio": [],
+    "web_search_options": [],
+    # vLLM's
+    "min_tokens": [0],
+    "stop_token_ids": [[]],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """One HTTP request. Each of `requests` is a choice: all `n` of the first prompt, then those of the next."""
+
+    is_chat: bool
+    requests: list[Request]
+    asked: list[dict[str, Any]]  # by choice: its prompt, as the request log keeps it
+    prompt_tokens: int
+    stream: bool
+    include_usage: bool
+    return_token_ids: bool
+
+
+class OrderReader:
+    def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
+        self._engine, self._chat, self._settings = engine, chat, settings
+        self.max_length = min(engine.longest, settings.max_length or engine.longest)
+        self._most_characters = self.max_length * max(map(len, chat.tokenizer.get_vocab()))
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, served := self._settings.model_name):
+            raise ApiError(404, f"This server has {served!r}, not the model {name!r}.", "model", "model_not_found")
+
+    def read(self, body: dict[str, Any], is_chat: bool) -> Order:
+        fields = Fields(body)
+        self.check_model(fields.get("model", str))
+        most_choices = min(MOST_CHOICES, self._settings.capacity)
+        n, sampling, stop = fields.count("n", most_choices) or 1, _sampling(fields), _stop(fields)
+        limit = _limit(fields)
+        end_tokens: frozenset[int] | None = frozenset() if fields.get("ignore_eos", bool) else None
+        stream, return_token_ids = bool(fields.get("stream", bool)), bool(fields.get("return_token_ids", bool))
+        stream_options = Fields(fields.get("stream_options", dict) or {}, "stream_options.")
+        include_usage = bool(stream_options.get("include_usage", bool))
+        stream_options.finish({"include_obfuscation": [False], "continuous_usage_stats": [False]})
+        for name, kind in _LABELS.items():
+            fields.get(name, kind)
+        asked = [_conversation(fields, body)] if is_chat else _texts(fields, most_choices // n)
+        fields.finish(_NEUTRAL)
+
+        requests, logged, prompt_tokens = [], [], 0
+        for each in asked:
+            with _blaming("messages" if is_chat else "prompt"):
+                prompt = self._chat_prompt(each) if is_chat else self._text_prompt(each["prompt"])
+                request = Request(prompt, self._room(prompt, limit, is_chat), sampling, end_tokens, stop)
+                self._engine.check(request)
+            seeds = [sampling.seed, *(derive_seed(sampling.seed, "choice", index) for index in range(1, n))]
+            requests += [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
+            logged += [{"prompt": self._chat.text(prompt)} if isinstance(each.get("prompt"), list) else each] * n
+            prompt_tokens += len(prompt)
+        return Order(is_chat, requests, logged, prompt_tokens, stream, include_usage, return_token_ids)
+
+    def _chat_prompt(self, asked: dict[str, Any]) -> list[int]:
+        self._check_characters(_characters(list(asked.values())), "messages")
+        with _blaming("tools"):
+            tools = read_tools(asked["tools"]) if "tools" in asked else None
+        with _blaming("chat_template_kwargs"):
+            chat = self._chat.with_options(tools, asked.get("chat_template_kwargs"))
+        messages = read_messages(asked["messages"])
+        chat.check(messages)
+        return chat.prompt(messages)
+
+    def _text_prompt(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        self._check_characters(len(prompt), "prompt")
+        return self._chat.raw().prompt([{"role": "user", "content": prompt}])
+
+    def _check_characters(self, characters: int, param: str) -> None:
+        """Spares the tokenizer what cannot fit even as the vocabulary's longest token, over and over."""
+        if characters > self._most_characters:
+            raise self._too_long(f"The prompt has {characters:,} characters", param)
+
+    def _room(self, prompt: list[int], limit: int | None, is_chat: bool) -> int:
+        room = self.max_length - len(prompt)
+        if room < 1:
+            raise self._too_long(f"The prompt has {len(prompt):,} tokens", "messages" if is_chat else "prompt")
+        if limit and limit > room:
+            raise self._too_long(
+                f"The prompt has {len(prompt):,} tokens and the reply may have {limit:,}", "max_tokens"
+            )
+        return limit or (room if is_chat else min(room, _COMPLETION_TOKENS))
+
+    def _too_long(self, what: str, param: str) -> ApiError:
+        bound = "cache" if self.max_length == self._engine.longest < self._engine.target.source.context else "context"
+        message = f"{what}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
+        return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        message = str(error) if str(error).endswith(".") else f"The request is refused: {error}."
+        raise ApiError(400, message, param) from error
+
+
+def _sampling(fields: Fields) -> Sampling:
+    seed, top_k = fields.get("seed", int), fields.get("top_k", int)
+    sampling = Sampling(temperature=1.0, seed=secrets.randbits(63) if seed is None else seed)
+    given: dict[str, Any] = {"top_k": 0 if top_k == -1 else top_k}  # vLLM's "off"
+    given |= {name: fields.get(name, float) for name in ("temperature", "top_p", "min_p", "repetition_penalty")}
+    for name, value in given.items():
+        if value is not None:
+            with _blaming(name):
+                sampling = replace(sampling, **{name: value})
+    return sampling
+
+
+def _stop(fields: Fields) -> tuple[str, ...]:
+    stop = fields.raw("stop")
+    stops = [] if stop in (None, "") else [stop] if isinstance(stop, str) else stop
+    listed = isinstance(stops, list) and len(stops) <= MOST_STOPS
+    if not listed or not all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in stops):
+        fields.refuse("stop", f"must be a string, or a list of up to {MOST_STOPS}, of 1 to {LONGEST_STOP} characters.")
+    return tuple(stops)
+
+
+def _limit(fields: Fields) -> int | None:
+    old, new = fields.count("max_tokens"), fields.count("max_completion_tokens")
+    if old and new and old != new:
+        fields.refuse("max_tokens", "differs from max_completion_tokens. Give one of them.")
+    return new or old
+
+
+def _conversation(fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
+    asked: dict[str, Any] = {"messages": fields.get("messages", list)}
+    if not asked["messages"]:
+        fields.refuse("messages", 'must list at least one message, such as {"role": "user", "content": "Hello"}.')
+    asked["chat_template_kwargs"] = fields.get("chat_template_kwargs", dict)
+    asked["tools"] = fields.get("tools", list)
+    if asked["tools"] and body.get("tool_choice") != "none":
+        why = 'is supported only with tool_choice "none": this server does not turn a reply into tool calls.'
+        fields.refuse("tools", why, "unsupported_parameter")
+    return {name: value for name, value in asked.items() if value}
+
+
+def _texts(fields: Fields, most: int) -> list[dict[str, Any]]:
+    def is_one(prompt: Any) -> bool:
+        return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
+
+    given = fields.raw("prompt")
+    prompts = [given] if is_one(given) else given
+    if not isinstance(prompts, list) or not all(prompt and is_one(prompt) for prompt in prompts):
+        fields.refuse("prompt", "must be a string or a list of token ids, or a list of those, and none may be empty.")
+    if len(prompts) > most:
+        fields.refuse("prompt", f"lists {len(prompts):,} prompts, and with this n there may be {most}.")
+    return [{"prompt": prompt} for prompt in prompts]
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0

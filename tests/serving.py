@@ -1,0 +1,63 @@
+"""A server inside the test's process, on a real socket, whose engine the test can hold still."""
+
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import openai
+
+from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.engine import Limits
+from drafthead.inference.server.running import Server, bind
+from drafthead.inference.server.settings import ServerSettings
+from drafthead.runtime.errors import RunError
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Served:
+    def __init__(self, server, port, key):
+        self.server, self.engine, self.port, self.held = server, server.worker.engine, port, False
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key or "none", max_retries=0)
+        step = self.engine.step
+        self.engine.step = lambda: time.sleep(0.005) if self.held else step()
+
+    def chat(self, **body):
+        return self.http.post(CHAT, json={"messages": HELLO, "max_tokens": 8, **body})
+
+
+@contextmanager
+def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_replies=False, **options):
+    settings, plan = (
+        ServerSettings("tiny", port=0, **options),
+        DecoderPlan(target.source, drafters, nodes, adaptive=True),
+    )
+    limits = Limits(cache_bytes, settings.prefill_chunk)
+    engine = plan.engine(target, settings.max_batch, limits=limits, share_replies=share_replies)
+    server, listener = Server(engine, plan.chat, settings, log), bind(settings)
+    listener.listen()
+    served = Served(server, listener.getsockname()[1], settings.api_key)
+
+    def run():
+        with suppress(RunError):
+            server.run(listener)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        assert served.http.get("/health").status_code == 200
+        yield served
+    finally:
+        served.http.close(), served.openai.close()
+        server.drain(), server.drain()
+        thread.join()
