@@ -4,10 +4,12 @@ import random
 
 import torch
 
+from drafthead.formats.head import save_head
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.inference.drafters.base import NoDrafter
 from drafthead.inference.drafters.paths import PathTree
+from drafthead.model.packed import Packed
 from drafthead.model.tree import DraftTree
 
 # name: (family, settings)
@@ -62,3 +64,17 @@ def random_head(target, name="eagle3", draft_vocab_size=200, **settings):
             if parameter.requires_grad:
                 parameter += 0.15 * torch.randn_like(parameter)
     return head.eval()
+
+
+def saved_head(target, folder, name="eagle3", **settings):
+    save_head(random_head(target, name, **settings), folder, target.source, {}, {})
+    return folder
+
+
+@torch.no_grad()
+def draft_logits(head, target, tokens, root):
+    """[steps, V]: the logits for the tokens after `tokens[root]`, given the true ones before each."""
+    packed = Packed.of([(torch.tensor(tokens), torch.arange(len(tokens)) > root)], 64, target.device)
+    made = head.eval()(packed, target.features(packed, head.taps), target.embed)
+    logits = head.output(torch.float32)(made.hidden[:, made.predicted[0].tolist().index(root + 1)])
+    return torch.full((len(logits), head.shape.vocab_size), -torch.inf).index_copy(1, head.vocabulary, logits)

@@ -157,6 +157,8 @@ def test_the_same_target_in_another_folder_is_the_same_target(saved, model_folde
         (lambda tensors, config: tensors.pop("norm.weight"), "norm.weight should be .32. but is missing"),
         (lambda tensors, config: tensors.update(extra=torch.ones(1)), "extra should be absent"),
         (lambda tensors, config: tensors["d2t"].add_(VOCAB), "draft vocabulary"),
+        (lambda tensors, config: tensors["fc.weight"].fill_(torch.nan), "fc.weight does not hold finite"),
+        (lambda tensors, config: config.update(eagle_aux_hidden_state_layer_ids=[1, 2, 4]), "taps disagree"),
         (lambda tensors, config: config.update(intermediate_size=10**12), "does not match"),
         (lambda tensors, config: config.update(head_dim="wide"), "bad value"),
         (lambda tensors, config: config.pop("head_dim"), "lacks the key 'head_dim'"),
@@ -196,11 +198,3 @@ def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
     assert_close(loaded(packed, features, target.embed).hidden, trained, atol=1e-4, rtol=1e-4)
     assert_close(loaded.output(torch.float32).weight, head.output(torch.float32).weight)
     assert loaded.sharpness == [1.2, 1.4] and torch.equal(loaded.vocabulary, head.vocabulary)
-
-
-def test_a_head_in_another_layout_is_not_taken_for_a_draft_model(saved):
-    config = json.loads((saved / "config.json").read_text())
-    del config["drafthead"]
-    (saved / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match="did not write"):
-        open_stored(str(saved))

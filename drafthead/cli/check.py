@@ -1,5 +1,75 @@
 """`drafthead check`."""
 
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-def check() -> None:
-    raise NotImplementedError
+from typer import Option
+
+from drafthead.cli import process
+from drafthead.cli.export import Chain, Head, Target
+from drafthead.formats.engines import find_engine
+from drafthead.runtime.errors import RunError, require
+from drafthead.runtime.progress import say
+
+if TYPE_CHECKING:
+    from drafthead.pipeline.agreement import Agreement
+
+_SHOWN = 5  # differences of each kind
+
+
+def check(
+    head: Head,
+    engine: Annotated[str, Option(help="Only llamacpp can be run.")] = "llamacpp",
+    llama_cpp: Annotated[str | None, Option(metavar="DIR", help="Where llama-server is, if not on PATH.")] = None,
+    target: Target = None,
+    chain: Chain = None,
+    data: Annotated[list[str] | None, Option(metavar="FILE...", help="Prompts; by default 20 built-in ones.")] = None,
+    limit: Annotated[int, Option(help="Take the first N prompts of each file.")] = 20,
+    max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 64,
+    target_gguf: Annotated[
+        Path | None, Option(metavar="FILE", help="The target in float32; by default it is converted.")
+    ] = None,
+    head_gguf: Annotated[Path | None, Option(metavar="FILE", help="Serve this in place of a fresh export.")] = None,
+) -> None:
+    """Serve a head with llama.cpp, and compare its drafts with ours round by round."""
+    process.start(sys.stdout)
+    from drafthead.pipeline.llama_server import find_server
+
+    chosen = find_engine(engine)
+    require(chosen.name == "llamacpp", f"check cannot run {chosen.title}. Use --engine llamacpp.")
+    require(limit >= 1 and max_new_tokens >= 3, "--limit must be 1 or more, and --max-new-tokens 3 or more.")
+    for file in filter(None, (target_gguf, head_gguf)):
+        require(file.is_file(), f"{file} is not a file. Check the path.")
+    program = find_server(llama_cpp)
+
+    from drafthead.formats.export import Export
+    from drafthead.formats.origin import Origin
+    from drafthead.formats.stored import open_stored
+    from drafthead.pipeline.engine_check import check_llama_cpp, read_prompts
+
+    stored = open_stored(head)
+    job = Export(stored, Origin(stored, target), chosen, chain)
+    require(job.head, f"{head} is a draft model, which has no layout to get wrong. check compares heads.")
+    prompts = read_prompts(job, data or (), limit, max_new_tokens)
+    agreement = check_llama_cpp(job, program, prompts, max_new_tokens, target_gguf, head_gguf)
+    _show(agreement, job.origin.source.tokenizer, job.serving("").chain)
+    if not all(difference.is_near_tie for difference in agreement.replies):
+        raise RunError("llama.cpp's target writes other tokens than ours. Give the same model, in float32.")
+    if not agreement.holds:
+        raise RunError("llama.cpp's drafts differ from ours by more than rounding: it does not compute this head.")
+    say("Passed: llama.cpp drafts what drafthead drafts.")
+
+
+def _show(agreement: "Agreement", tokenizer: Any, chain: int) -> None:
+    ties = sum(difference.is_near_tie for difference in agreement.drafts)
+    say(
+        f"{agreement.prompts} prompts, a chain of {chain}: {agreement.rounds - len(agreement.drafts):,} of "
+        f"{agreement.rounds:,} rounds have identical drafts, {ties:,} differ at a near-tie, and "
+        f"{len(agreement.drafts) - ties:,} differ otherwise."
+    )
+    say(f"Acceptance length in llama.cpp: {agreement.tokens / max(agreement.rounds, 1):.2f}")
+    for differences in (agreement.replies, agreement.drafts):
+        for each in sorted(differences, key=lambda difference: -difference.gap)[:_SHOWN]:
+            ours, theirs = (tokenizer.decode([token]) for token in (each.ours, each.theirs))
+            say(f"  Prompt {each.prompt}, {each.where}: ours {ours!r}, theirs {theirs!r}, logit gap {each.gap:.2g}")

@@ -1,5 +1,54 @@
 """`drafthead export`."""
 
+import sys
+from pathlib import Path
+from typing import Annotated
 
-def export() -> None:
-    raise NotImplementedError
+from typer import Argument, Option
+
+from drafthead.cli import process
+from drafthead.formats.engines import ENGINES, TARGET_GGUF, find_engine
+from drafthead.runtime.errors import require
+from drafthead.runtime.progress import say, warn
+
+Head = Annotated[str, Argument(help="A head's folder, its run's folder, or a Hub id.", show_default=False)]
+Target = Annotated[str | None, Option(help="A Hub id or a folder; by default the head's own target.")]
+Chain = Annotated[int | None, Option(help="Drafts per round; by default 3, or a block head's whole block.")]
+
+
+def export(
+    head: Head,
+    engine_name: Annotated[str, Option("--format", help=f"{', '.join(ENGINES)}.", show_default=False)],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the files go.", show_default=False)],
+    target: Target = None,
+    chain: Chain = None,
+    dtype: Annotated[str, Option(help="auto (as stored) or float32.")] = "auto",
+    target_gguf: Annotated[
+        Path | None, Option(metavar="FILE", help="The target's GGUF, to name in the command or the Modelfile.")
+    ] = None,
+) -> None:
+    """Write a head for a serving engine, read it back, and print the command that serves it."""
+    process.start(sys.stdout)
+    engine = find_engine(engine_name)
+    require(dtype in ("auto", "float32"), f"--dtype must be auto or float32, not {dtype!r}.")
+    import torch
+
+    from drafthead.formats.export import Export
+    from drafthead.formats.origin import Origin
+    from drafthead.formats.stored import open_stored
+
+    stored = open_stored(head)
+    job = Export(stored, Origin(stored, target), engine, chain, torch.float32 if dtype == "float32" else None)
+    serving = job.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
+    files = job.write(out, serving)
+    say(f"Wrote {', '.join(path.name for path in files)} to {out}. Read back, the export equals its source.")
+    for warning in job.warnings():
+        warn(warning)
+    if not job.origin.is_found:
+        warn(f"The head's target was a local model. Put its path in place of {job.origin.name}, or give --target.")
+    if engine.reads_gguf and not target_gguf:
+        where = out / TARGET_GGUF if engine.settings_file else TARGET_GGUF
+        say(f"The target must be at {where}, in any quantization: llama.cpp's convert_hf_to_gguf.py makes it.")
+    say(f"\nServe it with:\n  {engine.command(serving)}")
+    if engine.name == "ollama":
+        say("  ollama run drafted")

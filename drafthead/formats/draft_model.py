@@ -21,7 +21,7 @@ class StoredDraftModel:
 
     def __init__(self, name: str, about: Mapping[str, Any]) -> None:
         self.name, self.source = name, TargetSource(name, "draft model")
-        self.folder = self.source.folder
+        self.folder, self.about = self.source.folder, dict(about)
         self.template_args: dict[str, Any] = dict(about.get("template_args", {}))
         self.sharpness = read_sharpness(about, name)
         require(
@@ -41,7 +41,7 @@ class StoredDraftModel:
             "Use a smaller model of the target's own family.",
         )
 
-    def settings_within(self, recipe: HeadSettings) -> HeadSettings:
+    def settings_within(self, recipe: HeadSettings, target: TargetSource) -> HeadSettings:
         return replace(recipe, draft_vocab_size=self.source.config.vocab_size)
 
     def load_for_training(self, target: TargetSource, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:

@@ -52,6 +52,11 @@ class Head(nn.Module, ABC):
         self.sharpness: Sequence[float] = (1.0,)
         self.lm_head = nn.Linear(shape.hidden_size, shape.draft_vocab_size, bias=False).requires_grad_(False)
         self.register_buffer("vocabulary", torch.arange(shape.draft_vocab_size), persistent=False)
+        own = nn.Embedding(shape.vocab_size, shape.hidden_size).requires_grad_(False) if shape.own_embedding else None
+        self.embed_tokens = own
+
+    def embedder(self, of_target: Embed) -> Embed:
+        return self.embed_tokens or of_target
 
     @abstractmethod
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
@@ -82,7 +87,8 @@ class Head(nn.Module, ABC):
             if isinstance(module, nn.Linear | nn.Embedding):
                 module.weight.normal_(std=_INITIAL_STD)
         self.vocabulary = vocabulary
-        self.lm_head.weight.copy_(output.weight[vocabulary].float() * output.scale)
+        rows = output.weight[vocabulary].float() * output.scale
+        self.lm_head.weight.copy_(rows.repeat(1, self.lm_head.in_features // rows.shape[1]))
 
     def fit_scales(self, typical: Features) -> None:
         """Fit each `Fusion` to [R, H] features of reply tokens: the taps, the embeddings (0) and the last."""

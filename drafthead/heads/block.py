@@ -23,7 +23,7 @@ class BlockHead(Head):
 
     @abstractmethod
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
-        """[B, steps, H] for the output layer, from the [B, H] features before the [B] roots."""
+        """[B, steps, width] for the output layer, from the [B, H] features before the [B] roots."""
 
     def bias_after(self, previous: Tensor) -> Tensor | float:
         """What the token before a draft adds to its logits: [..., D] for [...] tokens."""

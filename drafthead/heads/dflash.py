@@ -29,6 +29,7 @@ class DFlashSettings(TapSettings):
     num_layers: int = 2
     anchor_share: float = 0.5  # of the reply positions, drawn anew in each step
     markov_rank: int = 0
+    sample_from_anchor: bool = False  # as in DSpark, each slot predicts the next token, so the block is `steps` long
     mask_token_id: int | None = None  # by default the highest id outside the draft vocabulary
 
     def __post_init__(self) -> None:
@@ -37,6 +38,10 @@ class DFlashSettings(TapSettings):
         require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
         share = self.anchor_share
         require(0 < share <= 1, f"head.anchor_share must be above 0 and at most 1, not {share}.")
+
+    @property
+    def block_size(self) -> int:
+        return self.steps if self.sample_from_anchor else self.steps + 1
 
 
 class _Markov(nn.Module):
@@ -70,11 +75,11 @@ class DFlash(BlockHead):
                 module.self_attn.leave_keys(normed, context, fused.dtype)
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
-        tokens = F.pad(roots[:, None], (0, self.settings.steps), value=self.mask_token)
-        x, context = embed(tokens), open_block(tokens)
+        tokens = F.pad(roots[:, None], (0, self.settings.block_size - 1), value=self.mask_token)
+        x, context = self.embedder(embed)(tokens), open_block(tokens)
         for layer in self.layers:
             x = layer(x, context)
-        out: Tensor = self.norm(x[:, 1:])  # each mask predicts the token at its own position
+        out: Tensor = self.norm(x[:, -self.settings.steps :])  # as a rule, each mask predicts its own position
         return out
 
     def bias_after(self, previous: Tensor) -> Tensor | float:
@@ -109,18 +114,20 @@ class DFlash(BlockHead):
     def config(self) -> dict[str, Any]:
         return {
             "num_hidden_layers": self.settings.num_layers,
-            "block_size": self.settings.steps + 1,
+            "block_size": self.settings.block_size,
             "markov_rank": self.settings.markov_rank,
-            "sample_from_anchor": False,
+            "sample_from_anchor": self.settings.sample_from_anchor,
             # Engines count a layer's output here, so the ids are one lower than the taps.
             "dflash_config": {"target_layer_ids": [tap - 1 for tap in self.taps], "mask_token_id": self.mask_token},
         }
 
     @classmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        from_anchor = bool(config["sample_from_anchor"])
         return {
+            "sample_from_anchor": from_anchor,
             "num_layers": config["num_hidden_layers"],
-            "steps": config["block_size"] - 1,
+            "steps": config["block_size"] - (not from_anchor),
             "markov_rank": config["markov_rank"],
             "taps": tuple(layer + 1 for layer in config["dflash_config"]["target_layer_ids"]),
             "mask_token_id": config["dflash_config"]["mask_token_id"],

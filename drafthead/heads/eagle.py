@@ -1,6 +1,8 @@
 """EAGLE (Li et al., arXiv 2401.15077): one layer that predicts the target's next last hidden state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,7 @@ class EagleSettings(HeadSettings):
     steps: int = 2  # the paper trains one
     regression_weight: float = 3.0  # relative to distillation; the paper's is 10
     noise: float = 0.1  # the bound of the uniform noise on the features in training
+    fc_bias: bool = False  # the authors' heads have one, and vLLM has none
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,7 +36,7 @@ class Eagle(StepwiseHead):
 
     def __init__(self, settings: EagleSettings, shape: HeadShape) -> None:
         super().__init__(settings, shape)
-        self.fc = Fusion(2, shape.hidden_size)  # with no bias, since vLLM has none
+        self.fc = Fusion(2, shape.hidden_size, settings.fc_bias)
         self.layers = nn.ModuleList([DecoderLayer(shape, input_norm=False)])
 
     def first_state(self, features: Features) -> Tensor:
@@ -58,3 +61,10 @@ class Eagle(StepwiseHead):
 
     def fit_scales(self, typical: Features) -> None:
         self.fc.fit_scale(join(typical, (0, *self.taps)))
+
+    def config(self) -> dict[str, Any]:
+        return {"bias": self.settings.fc_bias}
+
+    @classmethod
+    def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {"fc_bias": bool(config.get("bias"))}

@@ -1,6 +1,6 @@
 """EAGLE-3 (Li et al., arXiv 2503.01840): one decoder layer over three fused layers of the target."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from drafthead.heads.taps import TapSettings
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
 
-_SWITCHES = ("fc_norm", "norm_output")
+_SWITCHES = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual", "qk_norm")
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Eagle3Settings(TapSettings):
     # EAGLE-3.1 (arXiv 2605.09992), against attention that drifts toward the head's own drafts.
     fc_norm: bool = False  # a norm on each tap
     norm_output: bool = False  # the next step gets the normed state
+    # Variants that other trainers write.
+    norm_before_fc: bool = False  # one norm over the joined taps
+    norm_before_residual: bool = False  # the residual is the normed state
+    qk_norm: bool = False  # Qwen3's norms on queries and keys
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,17 +34,19 @@ class Eagle3Settings(TapSettings):
 
 
 class _Layer(nn.Module):
-    def __init__(self, shape: HeadShape) -> None:
+    def __init__(self, settings: Eagle3Settings, shape: HeadShape) -> None:
         super().__init__()
+        self._norms_residual = settings.norm_before_residual
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.self_attn = Attention(shape, 2 * shape.hidden_size)
+        self.self_attn = Attention(shape, 2 * shape.hidden_size, head_norms=settings.qk_norm)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = MLP(shape)
 
     def forward(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None) -> Tensor:
-        both = torch.cat([self.input_layernorm(embedded), self.hidden_norm(state)], dim=-1)
-        state = select(state, rows) + self.self_attn(both, context, rows)  # the residual is the raw state
+        normed = self.hidden_norm(state)
+        both = torch.cat([self.input_layernorm(embedded), normed], dim=-1)
+        state = select(normed if self._norms_residual else state, rows) + self.self_attn(both, context, rows)
         out: Tensor = state + self.mlp(self.post_attention_layernorm(state))
         return out
 
@@ -52,8 +59,10 @@ class Eagle3(StepwiseHead):
         super().__init__(settings, shape)
         norms = [RMSNorm(shape.hidden_size, shape.norm_eps) if settings.fc_norm else nn.Identity() for _ in self.taps]
         self.fc_norm = nn.ModuleList(norms)
+        joined = len(self.taps) * shape.hidden_size
+        self.input_norm = RMSNorm(joined, shape.norm_eps) if settings.norm_before_fc else None
         self.fc = Fusion(len(self.taps), shape.hidden_size)
-        self.midlayer = _Layer(shape)
+        self.midlayer = _Layer(settings, shape)
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
 
     def first_state(self, features: Features) -> Tensor:
@@ -71,20 +80,32 @@ class Eagle3(StepwiseHead):
         self.fc.fit_scale(self._joined(typical))
 
     def _joined(self, features: Features) -> Tensor:
-        return torch.cat([norm(features[tap]) for norm, tap in zip(self.fc_norm, self.taps, strict=True)], dim=-1)
+        taps: Sequence[Tensor] = [features[tap] for tap in self.taps]
+        if self.input_norm:
+            taps = self.input_norm(torch.cat(list(taps), dim=-1)).chunk(len(taps), dim=-1)
+        return torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
 
     def config(self) -> dict[str, Any]:
+        settings = self.settings
         return {
-            "architectures": ["LlamaForCausalLMEagle3"],
-            "model_type": "llama",
+            "architectures": ["Eagle3Qwen3ForCausalLM" if settings.qk_norm else "LlamaForCausalLMEagle3"],
+            "model_type": "qwen3" if settings.qk_norm else "llama",
             "num_hidden_layers": 1,
             # vLLM and llama.cpp count a layer's input, SGLang its output; each ignores the other's key.
-            "eagle_aux_hidden_state_layer_ids": list(self.taps),
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps]},
-            **{switch: True for switch in _SWITCHES if getattr(self.settings, switch)},
+            TAPS_KEY: list(self.taps),
+            "eagle_config": {
+                TAPS_KEY: [tap - 1 for tap in self.taps],
+                **({"norm_before_fc": True} if settings.norm_before_fc else {}),  # TensorRT-LLM looks only here
+            },
+            **{switch: True for switch in _SWITCHES if getattr(settings, switch)},
         }
 
     @classmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        switches = {switch: bool(config.get(switch)) for switch in _SWITCHES}
-        return {"taps": tuple(config["eagle_aux_hidden_state_layer_ids"]), **switches}
+        inputs, outputs = config.get(TAPS_KEY), config.get("eagle_config", {}).get(TAPS_KEY)
+        taps = [layer + 1 for layer in outputs] if outputs else inputs
+        if inputs and inputs != taps:
+            raise ValueError(
+                f"the taps disagree: {TAPS_KEY} is {inputs}, so that in eagle_config must be one lower, not {outputs}"
+            )
+        return {"taps": tuple(taps) if taps else None, **{switch: bool(config.get(switch)) for switch in _SWITCHES}}

@@ -105,12 +105,12 @@ class Fusion(nn.Linear):
 
     scale: Tensor
 
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__(inputs * width, width, bias=False)
+    def __init__(self, inputs: int, width: int, bias: bool = False) -> None:
+        super().__init__(inputs * width, width, bias=bias)
         self.register_buffer("scale", torch.ones(self.in_features), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x * self.scale, self.weight)
+        return F.linear(x * self.scale, self.weight, self.bias)
 
     @torch.no_grad()
     def rescale(self, scale: Tensor) -> None:

@@ -15,24 +15,44 @@ from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer
+from drafthead.runtime.errors import require
 
 
 @dataclass(frozen=True)
 class MedusaSettings(HeadSettings):
     steps: int = 4  # one head each
+    num_layers: int = 1  # blocks per head
+    own_outputs: bool = False  # as in the paper, each head trains an output layer of its own
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
 
 
 class Medusa(BlockHead):
-    """The heads share the target's output rows. They read the state that produced the root, never the root."""
+    """The heads read the state before the root, never the root. By default they share the target's output rows."""
 
     Settings = MedusaSettings
+    settings: MedusaSettings
 
     def __init__(self, settings: MedusaSettings, shape: HeadShape) -> None:
         super().__init__(settings, shape)
-        self.blocks = nn.ModuleList(nn.Linear(shape.hidden_size, shape.hidden_size) for _ in range(settings.steps))
+        width, heads = shape.hidden_size, settings.steps
+        first, *later = (
+            nn.ModuleList(nn.Linear(width, width) for _ in range(heads)) for _ in range(settings.num_layers)
+        )
+        self.blocks, self.deeper = first, nn.ModuleList(later)
+        if settings.own_outputs:  # side by side in one matrix, of which each head fills only its own inputs
+            self.lm_head = nn.Linear(heads * width, shape.draft_vocab_size, bias=False)
 
     def _heads(self, state: Tensor) -> Tensor:
-        return torch.stack([state + F.silu(block(state)) for block in self.blocks])
+        states = [state] * len(self.blocks)
+        for blocks in (self.blocks, *self.deeper):
+            states = [x + F.silu(block(x)) for x, block in zip(states, blocks.children(), strict=True)]
+        if self.settings.own_outputs:
+            width = state.shape[-1]
+            states = [F.pad(x, (k * width, (len(states) - 1 - k) * width)) for k, x in enumerate(states)]
+        return torch.stack(states)
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         return self._heads(join(last, self.taps)).transpose(0, 1)
@@ -44,12 +64,17 @@ class Medusa(BlockHead):
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
         super().initialise(vocabulary, output, typical)
-        for parameter in self.blocks.parameters():  # each head starts as the target's own
+        for parameter in (*self.blocks.parameters(), *self.deeper.parameters()):  # each head starts as the target's own
             nn.init.zeros_(parameter)
 
     def config(self) -> dict[str, Any]:
-        return {"medusa_num_heads": self.settings.steps, "medusa_num_layers": 1}
+        heads, depth = self.settings.steps, self.settings.num_layers
+        return {"medusa_num_heads": heads, "medusa_num_layers": depth, "own_outputs": self.settings.own_outputs}
 
     @classmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        return {"steps": config["medusa_num_heads"]}
+        return {
+            "steps": config["medusa_num_heads"],
+            "num_layers": config["medusa_num_layers"],
+            "own_outputs": bool(config.get("own_outputs")),
+        }

@@ -23,6 +23,7 @@ class HeadShape:
     rope: Mapping[str, Any]
     max_positions: int
     target_layers: int
+    own_embedding: bool = False  # only a head from elsewhere may have one
 
     @classmethod
     def like_target(cls, config: Any, draft_vocab_size: int) -> Self:
@@ -54,7 +55,8 @@ class HeadShape:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], target_layers: int) -> Self:
-        return cls(**{field: config[key] for field, key in _CONFIG_KEYS.items()}, target_layers=target_layers)
+        sizes = {field: config[key] for field, key in _CONFIG_KEYS.items()}
+        return cls(**sizes, target_layers=target_layers, own_embedding=bool(config.get("own_embedding")))
 
     def to_config(self) -> dict[str, Any]:
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
@@ -66,6 +68,7 @@ class HeadShape:
             "hidden_act": "silu",
             "attention_bias": False,
             "tie_word_embeddings": False,
+            **({"own_embedding": True} if self.own_embedding else {}),
         }
 
 

@@ -32,6 +32,7 @@ class StepwiseHead(Head):
         """What the output layer reads."""
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+        embed = self.embedder(embed)
         distances = range(2, 2 + self.settings.steps)
         rows, counted = packed.rows_predicting(distances)
         step, predicted = UnrollStep(Starts(packed, rows), packed.positions[None]), packed.ahead(rows, distances)

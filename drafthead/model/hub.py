@@ -1,11 +1,14 @@
 """Find a model's files, in a folder or on the Hugging Face Hub."""
 
 import io
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, metadata_load, snapshot_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
@@ -25,12 +28,52 @@ def locate(name: str, role: str) -> tuple[Path, str | None]:
     if folder.exists():
         require(folder.is_dir(), f"The {role} {name} is a file. Name the folder that holds config.json.")
         return folder, None
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
-        raise InputError(f"The {role} {name} is not a folder, and not a Hub id (owner/name) either.") from None
+    require(is_id(name), f"The {role} {name} is not a folder, and not a Hub id (owner/name[@revision]) either.")
     folder = _download(name, role, None, SMALL_FILES, _Silent)
     return folder, folder.name
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`owner/name@revision` names a branch, a tag or a commit. A folder's name is never split."""
+    repo_id, _, revision = name.partition("@")
+    return (repo_id, revision) if revision and is_id(name) else (name, None)
+
+
+def is_id(name: str) -> bool:
+    """Whether `name` will be looked for on the Hub."""
+    repo_id, at, revision = name.partition("@")
+    return is_valid_id(repo_id) and bool(revision or not at) and not os.path.exists(user_path(name))  # noqa: PTH110 (never raises)
+
+
+def is_valid_id(repo_id: str) -> bool:
+    try:
+        validate_repo_id(repo_id)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def license_of(name: str, folder: Path, revision: str | None) -> str | None:
+    """From the model's card, if it has one that names a licence by a Hub identifier."""
+    with suppress(Exception):  # the card is a nicety: no failure to fetch or parse it may end a run
+        if revision:
+            _download(name, "model", revision, ["README.md"], _Silent)
+        found = metadata_load(folder / "README.md") or {}
+        if found["license"] != "other" and re.fullmatch(r"[a-z0-9.+-]+", found["license"]):
+            return str(found["license"])
+    return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def is_connection_error(error: BaseException) -> bool:
+    """By name, because the client's HTTP library differs between its releases."""
+    names = {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
+    return bool(names & {"TransportError", "ConnectionError", "TimeoutError"})
 
 
 class _Silent(tqdm):  # type: ignore[type-arg]
@@ -54,23 +97,30 @@ def download_weights(name: str, role: str, revision: str, files: Sequence[str] =
 
 
 def _download(name: str, role: str, revision: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
+    repo_id, asked = split_revision(name)
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=bars
+                repo_id, revision=revision or asked, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=bars
             )
         )
     except errors.GatedRepoError:
         raise InputError(
-            f"The {role} {name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            f"The {role} {name} is gated. Accept its terms at https://huggingface.co/{repo_id}, "
             "then log in with `hf auth login`."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"The {role} {repo_id} has no revision {revision or asked}. Check its spelling.") from None
     except errors.RepositoryNotFoundError:
         raise InputError(
             f"The {role} {name} is neither a folder nor a model on the Hugging Face Hub. "
             "Check the spelling; for a private model, log in with `hf auth login`."
         ) from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+    except Exception as error:
+        if not (
+            isinstance(error, errors.HfHubHTTPError | errors.LocalEntryNotFoundError) or is_connection_error(error)
+        ):
+            raise
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
         response = getattr(cause, "response", None)
         answer = f"status {response.status_code}" if response is not None else first_line(cause)

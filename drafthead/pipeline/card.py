@@ -1,45 +1,186 @@
-"""The README.md beside a head's weights."""
+"""The README.md beside a head's weights, which the Hub shows as its model card."""
 
+import re
 import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import yaml
 
-from drafthead.eval.report import escape_markdown
-from drafthead.heads.base import Head
-from drafthead.model.source import TargetIdentity
-from drafthead.training.trainer import Trained
+from drafthead.eval.report import Report, escape_markdown
+from drafthead.formats.engines import ENGINES, TARGET_GGUF, Engine
+from drafthead.formats.export import Export
+from drafthead.pipeline.sharing import LOCAL_TARGET, dataset_id
+
+CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
+_LOAD_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # of EAGLE-3 and of a draft model
 
 
-def model_card(head: Head, target: TargetIdentity, trained: Trained, kept_replies: bool) -> str:
-    kind, name = head.settings.type, escape_markdown(target.name)
-    metadata = {
-        "library_name": "drafthead",
-        "pipeline_tag": "text-generation",
-        "tags": ["speculative-decoding", "draft-model", kind],
-        **({"base_model": target.name, "base_model_relation": "adapter"} if target.revision else {}),
-    }
-    accuracy = ", ".join(f"{share:.1%}" for share in trained.held_out_accuracy or [])
-    authors = "as given in the data" if kept_replies else "written by the target"
-    facts = {
-        "Target": name + (f" at {target.revision}" if target.revision else ""),
-        "Draft vocabulary": f"{head.shape.draft_vocab_size:,} of {head.shape.vocab_size:,} tokens",
-        "Training data": f"{trained.reply_tokens:,} reply tokens, {authors}",
-        "Training steps": f"{trained.steps:,}",
-        "Longest sample": f"{trained.longest_sample:,} tokens",
-        "Held-out accuracy by draft step": accuracy or "not measured",
-    }
-    command = f"drafthead generate --target {shlex.quote(target.name if target.revision else 'TARGET')}"
-    lines = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        "",
-        f"# {kind} draft head for {name}",
-        "",
-        "It guesses the target's next tokens, and the target checks them in one pass.",
-        "",
-        f'    {command} --drafter THIS_HEAD --prompt "Why is the sky blue?"',
-        "",
-        "| | |",
-        "|---|---|",
-        *(f"| {fact} | {value} |" for fact, value in facts.items()),
+@dataclass(frozen=True)
+class Card:
+    """All that it is given must be fit to share."""
+
+    export: Export
+    about: Mapping[str, Any]
+    name: str = "THIS_HEAD"
+    report: Report | None = None
+    license: str | None = None
+
+    @property
+    def _target(self) -> str:
+        return self.export.origin.name if self.export.origin.is_on_hub else LOCAL_TARGET
+
+    def text(self) -> str:
+        kind = self.export.stored.kind
+        target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
+        generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
+        blocks = [
+            f"---\n{yaml.safe_dump(self._metadata(), sort_keys=False)}---",
+            f"# {'Draft model' if kind == 'draft_model' else f'{kind} draft head'} for {target}",
+            "It guesses the target's next tokens, and the target checks them in one pass. The output stays the "
+            "target's own. It was made for that one model, whose licence may bind it too.",
+            _code(shlex.join(generate)),
+            *self._acceptance(),
+            "## Training",
+            _table(("", ""), [(fact, value) for fact, value in self._facts().items() if value]),
+            *self._serving(),
+        ]
+        return "\n\n".join(blocks) + "\n"
+
+    def _metadata(self) -> dict[str, Any]:
+        engine, kind = self.export.engine, self.export.stored.kind
+        metadata: dict[str, Any] = {
+            "library_name": "speculators" if engine and engine.name == "speculators" else "drafthead",
+            "pipeline_tag": "text-generation",
+            "license": self.license or self.about.get("license") or "unknown",
+            "tags": ["speculative-decoding", "draft-model", kind, *(e.name for e in self._engines() if self._loads(e))],
+        }
+        if self.export.origin.is_on_hub:
+            metadata |= {"base_model": self._target, "base_model_relation": "adapter"}
+        if datasets := self._datasets():
+            metadata["datasets"] = datasets
+        if self.report and (results := list(filter(None, map(_result, self.report["workloads"].items())))):
+            metadata["model-index"] = [{"name": self.name.rpartition("/")[2], "results": results}]
+        return metadata
+
+    def _datasets(self) -> list[str]:
+        sources = self.about.get("recipe", {}).get("data", {}).get("sources", [])
+        return list(dict.fromkeys(filter(None, map(dataset_id, sources))))
+
+    def _acceptance(self) -> list[str]:
+        if not self.report:
+            return []
+        report, chain = self.report, self.export.serving("").chain
+        rows = [
+            (name, f"{row['prompts']:,}", *map(_figure, (row["acceptance_length"], _at(row, chain), row["speedup"])))
+            for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
+        ]
+        return [
+            "## Acceptance",
+            _table(("Data set", "Prompts", "Acceptance length", f"With a chain of {chain}", "Speedup"), rows),
+            escape_markdown(_method(report)),
+            f"![Acceptance by data set and by draft position]({PLOT})",
+        ]
+
+    def _facts(self) -> dict[str, str | None]:
+        training, recipe, head = self.about.get("training", {}), self.about.get("recipe"), self.export.head
+        authors = {"keep": ", as given in the data", "generate": ", written by the target"}.get(
+            training.get("replies"), ""
+        )
+        budget, withheld = (recipe or {}).get("data", {}).get("token_budget"), self.about.get("withheld_template_args")
+
+        def count(key: str, unit: str) -> str | None:
+            return f"{training[key]:,} {unit}" if isinstance(training.get(key), int) else None
+
+        return {
+            "Target's revision": self.about.get("target", {}).get("revision"),
+            "Prompts": self._prompts(training, recipe or {}),
+            "Training data": count("reply_tokens", f"reply tokens{authors}") or "not recorded",
+            "Budget": f"{budget:,} reply tokens" if budget else None,
+            "Training": count("steps", "steps"),
+            "Longest sample": count("longest_sample", "tokens"),
+            "Held-out accuracy by draft step": ", ".join(f"{s:.1%}" for s in training.get("held_out_accuracy") or ()),
+            "Draft vocabulary": head and f"{head.shape.draft_vocab_size:,} of {head.shape.vocab_size:,} tokens",
+            "Taps (inputs of the target's layers)": head and ", ".join(map(str, head.taps)),
+            "Template arguments": ", ".join(
+                [
+                    f"{key}={value}"
+                    for key, value in self.about.get("template_args", {}).items()
+                    if key != "chat_template"
+                ]
+                + [f"{key} (not published)" for key in withheld or ()]
+            ),
+            "Chat template": "its own" if "chat_template" in self.about.get("template_args", {}) else None,
+        }
+
+    def _prompts(self, training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
+        if training.get("self_prompts"):
+            return "written by the target"
+        has_own = {"data.sources", "data.replies"} & set(recipe.get("withheld", ()))
+        return ", ".join([*self._datasets(), *(["data that is not published"] if has_own else [])])
+
+    def _engines(self) -> list[Engine]:
+        return [engine for engine in ENGINES.values() if self.export.suits(engine)]
+
+    def _loads(self, engine: Engine) -> bool:
+        """Whether `engine` takes these files as they are."""
+        ours = self.export.engine
+        is_common = self.export.stored.kind in ("eagle3", "draft_model") and (not ours or ours.name in _LOAD_OUR_LAYOUT)
+        return engine is ours or (is_common and engine.name in ("vllm", "sglang"))
+
+    def _serving(self) -> list[str]:
+        blocks, serving = ["## Serving"], replace(self.export.serving(self.name), target=self._target)
+        for engine in sorted(self._engines(), key=lambda engine: not self._loads(engine)):
+            folder, lines = f"head-{engine.name}", []
+            if not self._loads(engine):
+                given = [] if self.export.origin.is_on_hub else ["--target", LOCAL_TARGET]
+                lines.append(["drafthead", "export", self.name, "--format", engine.name, "--out", folder, *given])
+            elif engine.reads_gguf or engine.settings_file:
+                lines.append(["hf", "download", self.name, "--local-dir", folder])
+            command = engine.command(replace(serving, head=folder) if lines else serving)
+            where = f" in `{folder}`" if engine.name == "ollama" else ""
+            note = f", with the target as `{TARGET_GGUF}`{where}" if engine.reads_gguf else ""
+            blocks += [f"{engine.title}{note}:", _code("\n".join([*map(shlex.join, lines), command]))]
+        return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
+
+
+def _at(row: Mapping[str, Any], length: int) -> float | None:
+    return next((chain["acceptance_length"] for chain in row.get("chains") or () if chain["length"] == length), None)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def _result(workload: tuple[str, Mapping[str, Any]]) -> dict[str, Any] | None:
+    name, row = workload
+    metrics = [
+        {"type": key, "name": key.replace("_", " ").capitalize(), "value": round(row[key], 3)}
+        for key in ("acceptance_length", "acceptance_rate", "speedup")
+        if row[key] is not None
     ]
-    return "\n".join(lines) + "\n"
+    dataset = {"name": name, "type": re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "custom"}
+    return {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics} if metrics else None
+
+
+def _method(report: Report) -> str:
+    settings, where = report["settings"], report["environment"]
+    shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
+    choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+    prompts = "" if report["prompts_from"] == "files" else f" on {report['prompts_from']}"
+    return (
+        f"Measured by drafthead's own decoder{prompts}: {shape}, {choice}, up to {settings['max_new_tokens']} new "
+        f"tokens, batch {settings['batch_size']}, {where['dtype']}, on {where['hardware']}. Acceptance length is "
+        "tokens per pass of the target, so plain decoding scores 1. Speedup is over plain decoding there. Serving "
+        "engines draft a chain. All figures are in report.json."
+    )
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    head, *body = (f"| {' | '.join(escape_markdown(str(cell)) for cell in row)} |" for row in (columns, *rows))
+    return "\n".join([head, "|---" * len(columns) + "|", *body])
+
+
+def _code(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -1,21 +1,26 @@
 """The head of a run: what it starts as, and how it is saved."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.head import CONFIG, WEIGHTS, about_head, save_head
+from drafthead.formats.export import Export
+from drafthead.formats.head import CONFIG, about_head, save_head
+from drafthead.formats.origin import Origin, note_target
 from drafthead.formats.stored import open_stored
+from drafthead.formats.weights import WEIGHTS
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
+from drafthead.model import hub
 from drafthead.model.device import head_dtype
-from drafthead.pipeline.card import model_card
+from drafthead.pipeline.card import CARD, Card
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.setup import Setup, section
+from drafthead.pipeline.sharing import shared_recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import atomic, is_whole_tensor_file, write_text
 from drafthead.training.trainer import Trained
@@ -27,9 +32,11 @@ class HeadStage:
         wanted = setup.recipe.head
         self._init = open_stored(wanted.init) if wanted.init else None
         self.settings = self._settings_for_init() if self._init else wanted
-        if not self._init:
-            with torch.device("meta"):  # a head that cannot be built is refused now, not after the replies
-                self.initial()
+        self.shape: HeadShape | None = None  # a draft model has none of ours
+        if not isinstance(self._init, StoredDraftModel):
+            # A head that cannot be built or loaded is refused now, not after the replies.
+            with torch.device("cpu" if self._init else "meta"):
+                self.shape = self.initial().shape
         last_layer = setup.source.config.num_hidden_layers
         self.layers = sorted({*self.settings.layers(last_layer), last_layer})  # those that training reads
 
@@ -42,7 +49,7 @@ class HeadStage:
             f"head.init is {self.folder}, where this run would put its own head. Choose another output.",
         )
         init.check_fits(self._setup.source)
-        return init.settings_within(wanted)
+        return init.settings_within(wanted, self._setup.source)
 
     def dependencies(self) -> dict[str, Any]:
         """Naming the weights of `head.init` fetches them."""
@@ -61,13 +68,19 @@ class HeadStage:
         return family(settings.type)(settings, HeadShape.like_target(source.config, settings.draft_vocab_size))
 
     def save(self, head: Head, trained: Trained, data: DataStage) -> None:
-        source = self._setup.source
-        card = model_card(head, source.identity, trained, data.store.manifest()["replies"] == "keep")
+        setup, source, manifest = self._setup, self._setup.source, data.store.manifest()
+        training = asdict(trained) | {key: manifest[key] for key in ("replies", "self_prompts")}
+        record = (source, data.chat.template_args, training)
+        more = {
+            "recipe": shared_recipe(replace(setup.recipe, head=self.settings), data.chat.template_args),
+            "license": hub.license_of(source.name, source.folder, source.revision),
+        }
+        note_target(setup.output, source)
         shutil.rmtree(self.folder, ignore_errors=True)  # what is left of a damaged head
         with atomic(self.folder) as scratch:
-            record = (source, data.chat.template_args, asdict(trained))
             if isinstance(self._init, StoredDraftModel):
-                self._init.save(head, scratch, about_head(head, *record))
+                self._init.save(head, scratch, about_head(head, *record) | more)
             else:
-                save_head(head, scratch, *record)
-            write_text(scratch / "README.md", card)
+                save_head(head, scratch, *record, **more)
+            saved = open_stored(str(scratch))
+            write_text(scratch / CARD, Card(Export(saved, Origin(saved), None), saved.about).text())

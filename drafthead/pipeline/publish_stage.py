@@ -1,15 +1,40 @@
-"""The stage `publish`."""
+"""The stage `publish`: to the Hub if the recipe names a repository, or else to a folder if it names an engine."""
 
+from drafthead.formats.export import Export
+from drafthead.formats.origin import Origin
+from drafthead.formats.portability import check_kind, check_portable, loses_vocabulary
+from drafthead.formats.stored import open_stored
 from drafthead.pipeline.head_stage import HeadStage
+from drafthead.pipeline.publish import publish
+from drafthead.pipeline.repository import Repository
 from drafthead.pipeline.setup import Setup
+from drafthead.runtime.progress import say, warn
 
 
 class PublishStage:
     def __init__(self, setup: Setup, head: HeadStage) -> None:
-        self._setup, self._head = setup, head
+        """Refuses a head that the recipe's engine could not serve, whichever stages are to run."""
+        self._setup, self._head, self._settings = setup, head, setup.recipe.publish
+        if engine := self._settings.engine:
+            check_kind(engine, head.settings.type)
+            if head.shape:
+                check_portable(engine, head.settings, head.shape, setup.source.config.model_type)
+                if warning := loses_vocabulary(engine, head.settings, head.shape):
+                    warn(warning)
 
     def check_access(self) -> None:
-        """On the leading process, before any long work, if `publish` is among the stages."""
+        """On the leading process, before any long work."""
+        if self._settings.repo_id:
+            Repository(self._settings.repo_id, self._settings.public)
 
     def publish(self) -> None:
         """On the leading process."""
+        head, engine = str(self._head.folder), self._settings.engine
+        if self._settings.repo_id:
+            publish(head, self._settings)
+        elif engine and self._head.is_saved:
+            stored, out = open_stored(head), self._setup.output / engine.name
+            export = Export(stored, Origin(stored, self._setup.recipe.target), engine)
+            serving = export.serving(str(out.resolve()))
+            export.write(out, serving)
+            say(f"Exported for {engine.title}. Serve it with:\n  {engine.command(serving)}")

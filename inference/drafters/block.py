@@ -35,12 +35,15 @@ class BlockDrafter:
             self._last[slot] = {layer: states[row, len(run) - 1].clone() for layer, states in features.items()}
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
-        head, slots = self._head, [stem.slot for stem in stems]
+        head, slots, steps = self._head, [stem.slot for stem in stems], self._head.settings.steps
 
         def open_block(tokens: Tensor) -> CacheView:
             batch, width = tokens.shape
             depths = torch.arange(width, device=self._device).expand(batch, -1)
-            visible = torch.ones(batch, width, width, dtype=torch.bool, device=self._device)
+            # Serving engines end the block with a chain's last draft, and the slots before it notice.
+            unused = [max(steps - stem.budget.nodes, 0) if stem.budget.chain else 0 for stem in stems]
+            ends = width - torch.tensor(unused, device=self._device)
+            visible = (depths < ends.clamp(min=1)[:, None])[:, None].expand(-1, width, -1)
             return self.cache.reserve(Block(slots, tokens, depths, visible))
 
         def expand(frontier: Frontier) -> Tensor:
@@ -50,7 +53,7 @@ class BlockDrafter:
         roots = torch.tensor([stem.root for stem in stems], device=self._device)
         last = {layer: torch.stack([self._last[slot][layer] for slot in slots]) for layer in self.layers}
         logits = head.lm_head(head.draft(last, roots, lambda ids: self._embed(ids).to(self._dtype), open_block))
-        stems = [replace(stem, budget=stem.budget.no_deeper_than(head.settings.steps)) for stem in stems]
+        stems = [replace(stem, budget=stem.budget.no_deeper_than(steps)) for stem in stems]
         return self._grower.grow(stems, logits[:, :1] + head.bias_after(roots[:, None]), expand)
 
     def release(self, slot: int) -> None:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.fit import warn_of_other_weights
-from drafthead.formats.head import StoredHead
-from drafthead.formats.stored import open_stored
+from drafthead.formats.stored import Stored, open_stored
+from drafthead.formats.stored_head import StoredHead
 from drafthead.heads.base import Head
 from drafthead.heads.block import BlockHead
 from drafthead.heads.stepwise import StepwiseHead
@@ -63,6 +63,20 @@ class DrafterChoice:
         self._draft_device = None if draft_device is None else pick_device(draft_device)
         self._makers: list[MakeDrafter] = []
         self.remembers_replies = "suffix" in self._names
+        self.replayable = "lookahead" not in self._names
+        self.folders: list[Path] = [stored.folder for stored in self._stored.values()]
+        heads = list(self._heads.values())
+        self.taps = heads[0].taps if len(heads) == 1 else ()
+        # Whether a chain begins as any longer one does. The slots of a block that attends see where it ends.
+        self.chains_nest = not any(isinstance(head, BlockHead) and head.cache_layers for head in heads)
+
+    @property
+    def vocabulary(self) -> frozenset[int] | None:
+        """The target's ids that the heads can draft, or None if there are no heads or one can draft them all."""
+        heads = self._heads.values()
+        if not heads or any(head.shape.draft_vocab_size == head.shape.vocab_size for head in heads):
+            return None
+        return frozenset(token for head in heads for token in head.vocabulary.tolist())
 
     @property
     def template_args(self) -> dict[str, Any]:
@@ -105,7 +119,7 @@ class DrafterChoice:
         return lambda _: ModelDrafter(model, target, stored.sharpness)
 
 
-def _open(name: str) -> StoredHead | StoredDraftModel:
+def _open(name: str) -> Stored:
     guess = nearest(name.lower(), _BUILT_IN)
     require(
         not guess or "/" in name or os.path.exists(name),  # noqa: PTH110 (never raises)

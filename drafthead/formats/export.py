@@ -1,0 +1,176 @@
+"""Write a head for an engine, read it back as a stranger's, and keep it only if the two agree."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, Engine, Serving
+from drafthead.formats.head import CONFIG, SPECIAL_TOKENS, about_head, head_config, head_tensors
+from drafthead.formats.layouts import Layout, as_served, spell
+from drafthead.formats.origin import Origin
+from drafthead.formats.portability import check_kind, check_portable, engine_kind, loses_vocabulary
+from drafthead.formats.readback import check_head_files, check_same_tensors
+from drafthead.formats.stored import Stored
+from drafthead.formats.stored_head import OUTPUT, StoredHead
+from drafthead.formats.target_rows import are_copies, output_rows_of
+from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS
+from drafthead.heads.base import Head
+from drafthead.heads.block import BlockHead
+from drafthead.model.limits import MAX_NODES
+from drafthead.runtime.errors import InputError, RunError, require
+from drafthead.runtime.files import make_folder, read_json, write_json, write_tensors, write_text
+from drafthead.runtime.hashing import file_digest
+
+DEFAULT_CHAIN = 3
+EXPORTED_FILES = (CONFIG, WEIGHTS, MEDUSA_WEIGHTS, GGUF_FILE, "Modelfile", "spec.yaml")
+_FILES_OF_A_MODEL = (
+    *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
+)
+
+
+@dataclass(frozen=True)
+class Export:
+    """With no engine, the files are in our own layout."""
+
+    stored: Stored
+    origin: Origin
+    engine: Engine | None
+    chain: int | None = None
+    dtype: torch.dtype | None = None  # by default the narrowest that rounds nothing
+
+    def __post_init__(self) -> None:
+        """Refuses all that the engine cannot represent."""
+        if self.engine and self.head:
+            check_portable(self.engine, self.head.settings, self.head.shape, self.origin.model_type)
+        elif self.engine:
+            check_kind(self.engine, self.stored.kind)
+        longest = self._block or MAX_NODES
+        require(
+            self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."
+        )
+
+    @cached_property
+    def head(self) -> Head | None:
+        if not isinstance(self.stored, StoredHead):
+            return None
+        return self.stored.load(None if self.stored.is_native else self.origin.source)
+
+    @property
+    def _block(self) -> int | None:
+        return self.head.settings.steps if isinstance(self.head, BlockHead) else None
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """The `drafthead` entry. A head from elsewhere gains one."""
+        if self.stored.about or not self.head:
+            return {key: value for key, value in self.stored.about.items() if key != "layout"}
+        return about_head(self.head, self.origin.source, {}, {})
+
+    def serving(self, head: str, target_gguf: str = TARGET_GGUF) -> Serving:
+        kind, taps = (engine_kind(self.head.settings), self.head.taps) if self.head else (self.stored.kind, ())
+        return Serving(kind, self.chain or self._block or DEFAULT_CHAIN, self.origin.name, head, taps, target_gguf)
+
+    def suits(self, engine: Engine) -> bool:
+        try:
+            if self.head:
+                check_portable(engine, self.head.settings, self.head.shape, self.origin.model_type)
+            check_kind(engine, self.serving("").kind)
+        except InputError:
+            return False
+        return True
+
+    def warnings(self) -> list[str]:
+        head, engine = self.head, self.engine
+        found = [loses_vocabulary(engine, head.settings, head.shape)] if head and engine else []
+        if engine and engine.name == "vllm" and self.stored.kind == "medusa":
+            found.append("vLLM has Medusa only up to release 0.32.")
+        return [warning for warning in found if warning]
+
+    def write(self, out: Path, serving: Serving, about: Mapping[str, Any] | None = None) -> list[Path]:
+        """An earlier export in `out` is replaced, once the new one has passed. Nothing else there is touched."""
+        _check_is_free(out)
+        make_folder(out, "--out")
+        about = {**(self.about if about is None else about), **({"layout": self.engine.name} if self.engine else {})}
+        with tempfile.TemporaryDirectory(dir=out, prefix=".export-") as name:
+            scratch = Path(name)
+            if isinstance(self.stored, StoredDraftModel):
+                self._write_model(self.stored, scratch, about)
+            else:
+                self._write_head(scratch, serving, about)
+            for file, text in (self.engine.files(serving) if self.engine else {}).items():
+                write_text(scratch / file, text)
+            for file in EXPORTED_FILES:
+                (out / file).unlink(missing_ok=True)
+            return [path.replace(out / path.name) for path in sorted(scratch.iterdir())]
+
+    def _write_head(self, folder: Path, serving: Serving, about: Mapping[str, Any]) -> None:
+        head, engine, origin = self.head, self.engine, self.origin
+        assert head and isinstance(self.stored, StoredHead)
+        dtype = self.dtype or _narrowest(head)
+        tokens = {key: self.stored.config[key] for key in SPECIAL_TOKENS if key in self.stored.config}
+        served = written = Layout(head_config(head, dtype) | tokens, head_tensors(head, dtype))
+        if not self.stored.is_native:  # SGLang refuses a head whose context is shorter than its target's
+            longest = max(head.shape.max_positions, origin.source.context)
+            served = written = served.changed(max_position_embeddings=longest)
+        if engine:
+            served = as_served(served, engine, serving.kind, origin)
+            if OUTPUT not in served.tensors and not self.stored.is_native:
+                self._check_output_is_the_targets(head, engine)
+            written = served if engine.reads_gguf else spell(served, engine, serving, origin)
+        write_json(folder / CONFIG, {**written.config, "drafthead": about})
+        if engine and engine.reads_gguf:
+            from drafthead.formats.gguf_head import write_head
+
+            write_head(folder / GGUF_FILE, head.settings.type, written.config, written.tensors, origin.source)
+        else:
+            write_tensors(folder / written.file, written.tensors, {"format": "pt"})
+        check_head_files(folder, head.settings.type, served)
+
+    def _check_output_is_the_targets(self, head: Head, engine: Engine) -> None:
+        require(
+            are_copies(head.lm_head.weight, output_rows_of(self.origin.source)[head.vocabulary], up_to_scale=True),
+            f"{engine.title} would use the target's output layer, and {self.stored.name} has another in its "
+            f"{OUTPUT}. Train the head with no head.init, or choose another format.",
+        )
+
+    def _write_model(self, model: StoredDraftModel, folder: Path, about: Mapping[str, Any]) -> None:
+        config = read_json(model.folder / CONFIG, "draft model's configuration")
+        config.pop("_name_or_path", None)
+        write_json(folder / CONFIG, {**config, "drafthead": {"format": 1, "type": model.kind, **about}})
+        if self.engine and self.engine.reads_gguf:
+            from drafthead.formats.gguf_file import NAMES, GgufFile, write_model
+
+            dtype = self.dtype or model.source.stored_dtype or torch.float32
+            tensors = write_model(model.source, folder / GGUF_FILE, dtype)
+            check_same_tensors(GgufFile(folder / GGUF_FILE).weights(NAMES), tensors)
+            return
+        assert model.source.weight_files  # which downloads them
+        for path in {path for pattern in _FILES_OF_A_MODEL for path in model.folder.glob(pattern)}:
+            if file_digest(Path(shutil.copyfile(path, folder / path.name))) != file_digest(path):
+                raise RunError(f"The copy of {path} differs from it. Check the disk.")
+
+
+def _narrowest(head: Head) -> torch.dtype:
+    weights = head.state_dict().values()
+    exact = (t for t in (torch.bfloat16, torch.float16) if all(torch.equal(w.to(t).float(), w) for w in weights))
+    return next(exact, torch.float32)
+
+
+def _check_is_free(out: Path) -> None:
+    taken = [name for name in EXPORTED_FILES if (out / name).exists()]
+    try:
+        about = read_json(out / CONFIG, "configuration").get("drafthead") if taken else None
+    except InputError:
+        about = None
+    require(
+        not taken or (isinstance(about, dict) and "layout" in about),
+        f"{out} holds a {''.join(taken[:1])} that is not from an earlier export. Change --out.",
+    )

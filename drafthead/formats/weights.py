@@ -1,0 +1,113 @@
+"""A head's tensors, in whichever files its maker left them."""
+
+import pickle
+import zipfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from drafthead.formats.engines import GGUF_FILE
+from drafthead.runtime.errors import InputError, first_line, require
+from drafthead.runtime.files import is_whole_tensor_file, read_json
+from drafthead.runtime.hashing import digest, file_digest
+
+WEIGHTS, MEDUSA_WEIGHTS = "model.safetensors", "medusa_lm_head.safetensors"
+_INDEX = ".index.json"
+# In order of preference. The later group is downloaded only if a repository has nothing of the earlier one.
+_GROUPS = (
+    (("model*.safetensors", MEDUSA_WEIGHTS), (WEIGHTS, WEIGHTS + _INDEX, MEDUSA_WEIGHTS)),
+    (
+        ("pytorch_model*.bin", "medusa_lm_head.pt", GGUF_FILE),
+        ("pytorch_model.bin", "pytorch_model.bin" + _INDEX, "medusa_lm_head.pt", GGUF_FILE),
+    ),
+)
+
+Shapes = dict[str, list[int]]
+Tensors = dict[str, Tensor]
+Fetch = Callable[[tuple[str, ...]], None]  # downloads the files that match some patterns
+
+
+class WeightFiles:
+    def __init__(self, folder: Path, fetch: Fetch) -> None:
+        self._folder, self._fetch = folder, fetch
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        for patterns, names in _GROUPS:
+            self._fetch(patterns)
+            for name in names:
+                if (path := self._folder / name).is_file():
+                    return self._shards(path) if name.endswith(_INDEX) else [path]
+        raise InputError(
+            f"The weights {self._folder / WEIGHTS} are missing, and no shard index, pytorch_model.bin or "
+            "medusa_lm_head file is there instead. Copy or train the head again."
+        )
+
+    def _shards(self, index: Path) -> list[Path]:
+        listed = read_json(index, "shard index").get("weight_map")
+        require(
+            isinstance(listed, dict)
+            and listed
+            and all(isinstance(n, str) and Path(n).name == n for n in listed.values()),
+            f"The shard index {index} must map each tensor to a file beside it. Copy the head again.",
+        )
+        assert isinstance(listed, dict)
+        paths = [self._folder / name for name in sorted(set(listed.values()))]
+        for path in paths:
+            require(path.is_file(), f"The shard {path}, which {index.name} lists, is missing. Copy the head again.")
+        return paths
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        found: Shapes = {}
+        for path in self.paths:
+            shapes = _shapes(path)
+            twice = sorted(found.keys() & shapes.keys())
+            require(not twice, f"{path} repeats the tensor {''.join(twice[:1])} of another shard. Copy the head again.")
+            found |= shapes
+        return found
+
+    def tensors(self) -> Tensors:
+        return {name: tensor for path in self.paths for name, tensor in _read(path).items()}
+
+    def fingerprint(self) -> str:
+        digests = [file_digest(path) for path in self.paths]
+        return digests[0] if len(digests) == 1 else digest(digests)
+
+
+def _damaged(path: Path) -> str:
+    return f"The weights {path} are truncated or damaged. Copy or train the head again."
+
+
+def _shapes(path: Path) -> Shapes:
+    if path.suffix != ".safetensors":
+        return {name: list(tensor.shape) for name, tensor in _read(path).items()}
+    require(is_whole_tensor_file(path), _damaged(path))
+    with safe_open(path, "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
+def _read(path: Path) -> Tensors:
+    require(path.suffix != ".gguf", f"{path} was not written by drafthead. Name the head that it was made from.")
+    if path.suffix == ".safetensors":
+        require(is_whole_tensor_file(path), _damaged(path))
+        return load_file(path)
+    try:  # `weights_only` builds tensors and plain containers, and runs no code
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"The weights {path} are damaged, or hold more than tensors. Such a pickle can run code, so it is "
+            "not read: ask for the head as safetensors."
+        ) from error
+    except (RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError) as error:
+        raise InputError(f"{_damaged(path)} ({first_line(error)[:100]})") from error
+    require(
+        isinstance(content, dict) and all(isinstance(n, str) and isinstance(t, Tensor) for n, t in content.items()),
+        f"The weights {path} are not a plain map from names to tensors. Save the head's state_dict() alone.",
+    )
+    return dict(content)
