@@ -40,7 +40,7 @@ from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.engine import Engine, Limits
 from drafthead.inference.policy import fixed_budget
 from drafthead.inference.request import Generation, Request
-from drafthead.inference.server.settings import ServerSettings
+from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
@@ -125,7 +125,8 @@ def untrained(name: str, target: Target) -> Drafter:
 
 def compare_policies(options: argparse.Namespace, source: TargetSource, loads: dict[int, list[Request]]) -> None:
     target, batch = load_target(source, options.dtype, options.device), max(loads)
-    limits = Limits(prefill_chunk=ServerSettings.prefill_chunk)
+    settings = ServerSettings(source.name)
+    limits = Limits(settings.cache_bytes(target.device), settings.prefill_chunk)
 
     def engine(drafters: list[str], nodes: int | None = None) -> Engine:
         return DecoderPlan(source, drafters, nodes, adaptive=True).engine(target, batch, limits=limits)
@@ -245,6 +246,7 @@ def main() -> None:
     parser.add_argument("--llama-server", default="llama-server")
     options = parser.parse_args()
     process.start(sys.stderr)
+    keep_few_kernels()
     source = TargetSource(options.target)
     loads = requests_by_load(options, source)
     if options.what == "policies":

@@ -77,10 +77,11 @@ def serve(
     from drafthead.inference.engine import Limits
     from drafthead.inference.server.request_log import RequestLog
     from drafthead.inference.server.running import Server, bind
-    from drafthead.inference.server.settings import ServerSettings
+    from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
     from drafthead.model.loading import load_target
     from drafthead.model.source import TargetSource
 
+    keep_few_kernels()
     settings = ServerSettings(
         model_name=served_model_name or target,
         host=host,

@@ -57,7 +57,7 @@ class KVCache:
         """Grow to hold this many slots of this many tokens. Optional: it saves growing in steps."""
         if self._budget and not self.lengths:  # one long request must not leave every later one a long row
             self._reshape(slots, self.whole_buckets(tokens))
-        self._fit(slots, self.whole_buckets(tokens), growth=1.0)
+        self._fit(slots, self.whole_buckets(tokens))
 
     def whole_buckets(self, tokens: int) -> int:
         return math.ceil(tokens / self._bucket) * self._bucket
@@ -66,7 +66,7 @@ class KVCache:
         """Open rows past each slot's end for `block`. They count for nothing until they are committed."""
         lengths = [self.lengths.setdefault(slot, 0) for slot in block.slots]
         widths = [self.whole_buckets(length + block.visible.shape[2]) for length in lengths]
-        self._fit(len(self.lengths), max(widths), _GROWTH)
+        self._fit(len(self.lengths), max(widths))
         first = self._bring_together(block.slots)
         store = self._store[:, :, first : first + len(lengths), :, : max(widths)]
         spans = _spans_of_like_width(widths) if store.is_cpu else []
@@ -87,7 +87,7 @@ class KVCache:
         """Start the other slots with a copy of what the first has committed."""
         length = self.lengths[slots[0]]
         self.lengths |= dict.fromkeys(slots, length)
-        self._fit(len(self.lengths), self.whole_buckets(length), growth=1.0)
+        self._fit(len(self.lengths), self.whole_buckets(length))
         first = self._bring_together(slots)
         rows = self._store[:, :, first : first + len(slots), :, :length]
         rows[:, :, 1:] = rows[:, :, :1].clone()
@@ -118,11 +118,11 @@ class KVCache:
                 held[row], held[other] = slot, held[row]
         return first
 
-    def _fit(self, slots: int, tokens: int, growth: float) -> None:
+    def _fit(self, slots: int, tokens: int) -> None:
         rows, capacity = self._store.shape[2], self._store.shape[4]
         if slots <= rows and tokens <= capacity:
             return
-        rows, capacity = _grown(rows, slots, growth), self.whole_buckets(_grown(capacity, tokens, growth))
+        rows, capacity = _grown(rows, slots), self.whole_buckets(_grown(capacity, tokens))
         if self._budget and rows * capacity > self._budget:
             rows = max(slots, len(self.lengths))
             needed = max(tokens, self.whole_buckets(max(self.lengths.values(), default=0)))
@@ -156,8 +156,8 @@ class KVCache:
         return torch.empty(shape, dtype=layout.dtype, device=layout.device)
 
 
-def _grown(size: int, needed: int, growth: float) -> int:
-    return size if needed <= size else max(needed, int(size * growth))
+def _grown(size: int, needed: int) -> int:
+    return size if needed <= size else max(needed, int(size * _GROWTH))
 
 
 def _spans_of_like_width(widths: Sequence[int]) -> list[tuple[slice, int]]:

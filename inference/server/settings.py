@@ -12,6 +12,7 @@ from drafthead.runtime.memory import available_memory
 
 _SHARE_OF_FREE_MEMORY = 0.5
 _SHARE_OF_THE_REST = 0.9  # passes need memory too
+_KERNELS_KEPT = 256
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,20 @@ class ServerSettings:
         return int(rest * _SHARE_OF_THE_REST)
 
 
+def keep_few_kernels() -> None:
+    """oneDNN keeps a kernel of about 0.4 MB for each shape of a product, and a server meets new shapes for hours.
+
+    It changes the whole process, and only if it comes before the first product.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and PyTorch's of it
+        os.environ.setdefault(variable, str(_KERNELS_KEPT))
+
+
 def _memory(device: torch.device) -> tuple[int, int, int]:
     """Bytes that are free, that this process holds, and that there are for it in all."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         return free, torch.cuda.memory_reserved(device), total
-    free, ours = available_memory(), psutil.Process(os.getpid()).memory_info().rss
+    free, ours = available_memory(), psutil.Process().memory_info().rss
     return free, ours, free + ours
