@@ -46,6 +46,7 @@ def _reading(problem: str, advice: str) -> Iterator[Any]:
     """`datasets` has no error type of its own for what it cannot read."""
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local file would cost a request
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
     try:

@@ -1,0 +1,83 @@
+"""Peak memory and CPU time of a run's reading pass, at two sizes of data.
+
+Each size gets a process of its own, which reads, renders, tokenises, removes repeats, splits and shuffles all rows.
+The target: ten times the rows take at most 1.3 times the memory, and ten times the time.
+
+    python benchmarks/data_scale.py --rows 100000 1000000
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import resource
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+WORDS = ("why", "how", "does", "the", "river", "moon", "engine", "bread", "grow", "fall", "work", "cost", "winter")
+
+
+def write_rows(path: Path, count: int) -> None:
+    """Short rows in three shapes. One in a hundred is a repeat, and one in a thousand is broken."""
+    chance = random.Random(0)
+    with path.open("w") as file:
+        for number in range(count):
+            text = f"{' '.join(chance.choices(WORDS, k=5))} {number}?" if number % 100 else "Hello"
+            messages = [{"role": "user", "content": text}]
+            row = ({"prompt": text}, {"messages": messages}, {"body": {"messages": messages}})[number % 3]
+            file.write(json.dumps(row)[: -1 if number % 1000 == 999 else None] + "\n")
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts KiB
+
+
+def measure(target: str, count: int) -> dict[str, float]:
+    from drafthead.data.corpus import Corpus
+    from drafthead.data.settings import DataSettings
+    from drafthead.model.source import TargetSource
+
+    with TemporaryDirectory() as name:
+        rows, index = Path(name) / "rows.jsonl", Path(name) / "index.sqlite"
+        write_rows(rows, count)
+        corpus = Corpus(index, DataSettings(sources=(str(rows),)), TargetSource(target).chat(), 1024, seed=0)
+        before, started = peak_megabytes(), time.process_time()
+        corpus.build(set())
+        seconds, figures = time.process_time() - started, corpus.figures
+        assert figures["read"] == count
+        return {
+            "kept": figures["kept"],
+            "seconds": seconds,
+            "before": before,
+            "peak": peak_megabytes(),
+            "index": index.stat().st_size / 2**20,
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 1_000_000])
+    options = parser.parse_args()
+    print("| Rows | Kept | CPU seconds | Per row | Peak memory | Of it, before reading | Index on disk |")
+    print("|--:|--:|--:|--:|--:|--:|--:|")
+    results = []
+    for count in options.rows:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            results.append(found := pool.apply(measure, (options.target, count)))
+        print(
+            f"| {count:,} | {found['kept']:,} | {found['seconds']:.1f} | {found['seconds'] / count * 1e6:.0f} µs "
+            f"| {found['peak']:.0f} MiB | {found['before']:.0f} MiB | {found['index']:.0f} MiB |",
+            flush=True,
+        )
+    small, large = results
+    print(
+        f"\n{options.rows[1] / options.rows[0]:g} times the rows: "
+        f"{large['peak'] / small['peak']:.2f} times the memory, "
+        f"{large['seconds'] / small['seconds']:.1f} times the time."
+    )
+
+
+if __name__ == "__main__":
+    main()
