@@ -50,9 +50,9 @@ def test_kept_features_equal_those_computed_in_training(finished_run, target):
     store, layers = ReplyStore(finished_run / "replies"), [1, 2, 3, 4]
     samples = store.samples(store.manifest()["shards"])[5:11]
     assert all(store.read_features(sample, layers) for sample in samples)
-    packed, kept = load_batch(store, samples, 1024, target, layers)
+    packed, kept = load_batch(store, samples, target, layers)
     assert not store.read_features(samples[0], [0, *layers])
-    _, computed = load_batch(store, samples, 1024, target, [0, *layers])
+    _, computed = load_batch(store, samples, target, [0, *layers])
     read = packed.positions.roll(-1) > 0  # a sample's last token is never fed to the target
     for layer in layers:
         assert_close(kept[layer][read], computed[layer][read], atol=2e-4, rtol=1e-4)

@@ -10,13 +10,11 @@ from itertools import cycle
 import pytest
 import torch
 from conftest import TINY_BUDGET
-from filelock import FileLock
 from test_training import weights
 from tiny import ARCHITECTURES, RECURRENT, make_tokenizer, save_model
 
 from drafthead.data.replies import ReplyWriter
 from drafthead.inference.engine import Engine
-from drafthead.pipeline import ledger
 from drafthead.runtime import memory
 from drafthead.training.trainer import Trainer
 
@@ -24,7 +22,7 @@ FAMILIES = ["eagle3", "medusa", "dflash", "eagle", "mtp"]
 
 
 def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in ("run.json", ".lock"))
+    files = (path for path in folder.rglob("*") if path.is_file() and not {"run.json", ".lock"} & set(path.parts))
     return {path: path.stat().st_mtime_ns for path in files}
 
 
@@ -167,17 +165,14 @@ def test_bad_input_is_refused_before_any_work(run, jsonl, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_folder_in_use_or_with_a_strangers_head_is_refused(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_LOCK_SECONDS", 0)
+def test_a_folder_with_a_strangers_head_is_refused(run, tmp_path):
     (tmp_path / "run" / "head").mkdir(parents=True)
-    with FileLock(tmp_path / "run" / ".lock"):
-        run().refused("Another run")
     (tmp_path / "run" / "head" / "notes.txt").touch()
     run().refused("did not write")
 
 
 @pytest.mark.parametrize(
-    ("where", "key"), [((Engine, "_round"), "data.batch_size"), ((Trainer, "_step"), "train.batch_tokens")]
+    ("where", "key"), [((Engine, "_round"), "data.batch_size"), ((Trainer, "_step"), "train.micro_batch_tokens")]
 )
 def test_running_out_of_memory_names_the_key_and_lowering_it_goes_on(where, key, run, monkeypatch):
     monkeypatch.setattr(*where, lambda *_: torch.empty(2**60, dtype=torch.uint8))
@@ -189,15 +184,15 @@ def test_running_out_of_memory_names_the_key_and_lowering_it_goes_on(where, key,
 
 def test_a_step_that_cannot_fit_is_refused_before_the_system_kills_it(run, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 10**8)
-    outcome = run("train.batch_tokens=1000000")
-    assert outcome.status == 1 and "train.batch_tokens" in outcome.err
+    outcome = run("train.batch_tokens=1000000", "train.micro_batch_tokens=1000000")
+    assert outcome.status == 1 and "train.micro_batch_tokens" in outcome.err
 
 
-def launch(folder, model, *words, processes=("--num_processes", "1"), **variables):
-    command = [sys.executable, "-m", "accelerate.commands.launch", *processes]
+def launch(folder, model, *words):
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
     command += [str(files("drafthead.recipes") / "eagle3.yaml"), f"target={model}", "output=run", *TINY_BUDGET, *words]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=folder, env=os.environ | variables, start_new_session=True, **streams)
+    return subprocess.Popen(command, cwd=folder, start_new_session=True, **streams)
 
 
 def test_ctrl_c_under_accelerate_writes_a_checkpoint(model_folder, tmp_path):
@@ -207,14 +202,6 @@ def test_ctrl_c_under_accelerate_writes_a_checkpoint(model_folder, tmp_path):
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does
         assert "Finished work is kept" in job.stdout.read()
     assert len(list((tmp_path / "run" / "train").glob("step-*.safetensors"))) == 1
-
-
-def test_a_launcher_that_starts_two_processes_still_gets_its_head(model_folder, tmp_path):
-    processes = ("--multi_gpu", "--num_processes", "2", "--main_process_port", "0")
-    with launch(tmp_path, model_folder(), "train.max_steps=2", processes=processes, ACCELERATE_USE_CPU="1") as job:
-        printed = job.stdout.read()
-    assert job.returncode == 0 and "drafthead uses one" in printed, printed
-    assert (tmp_path / "run" / "eval" / "report.json").exists()
 
 
 def test_a_damaged_head_is_saved_again_from_the_last_checkpoint(run, finished, finished_run):

@@ -13,12 +13,14 @@ from torch.testing import assert_close
 
 import drafthead
 from drafthead.model.packed import Packed
+from drafthead.runtime.ranks import Ranks
 from drafthead.training import loss as loss_module
+from drafthead.training.feed import Feed
 from drafthead.training.loss import distillation_loss
-from drafthead.training.optimizer import Muon
+from drafthead.training.optimizer import ElementwiseOptimizer, Muon
 from drafthead.training.settings import TrainSettings
 from drafthead.training.trainer import Trainer
-from drafthead.training.validation import validate
+from drafthead.training.validation import count_hits
 
 
 def weights(run_folder):
@@ -61,8 +63,8 @@ def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, model_folder):
     head.vocabulary = torch.tensor([int(choices.mode().values), 319])
     head.lm_head.weight.zero_()  # it always guesses its first token
     packed = Packed.of([(tokens, supervised)], 256, target.device)
-    (accuracy,) = validate(head, target, [(packed, target.features(packed, range(5)))]).accuracy
-    assert accuracy == pytest.approx(float((choices == choices.mode().values).float().mean()), abs=1e-4)
+    hits, rows, _ = count_hits(head, target, [(packed, target.features(packed, range(5)))])
+    assert float(hits / rows) == pytest.approx(float((choices == choices.mode().values).float().mean()), abs=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(48, 16), (16, 48)])
@@ -71,9 +73,11 @@ def test_muon_moves_as_pytorchs_does(shape):
     start = torch.randn(shape)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
     reference = torch.optim.Muon([theirs], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    optimizer = Muon([ours], 0.01, weight_decay=0.1)
+    muon = Muon([ours], Ranks(ours.device))
+    optimizer = ElementwiseOptimizer([ours], [], TrainSettings(learning_rate=0.01, weight_decay=0.1))
     for _ in range(10):
         ours.grad, theirs.grad = (gradient := torch.randn(shape)), gradient.clone()
+        muon.redirect(lambda matrix: matrix.grad, lambda matrix, update: matrix.grad.copy_(update))
         optimizer.step(), reference.step()
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
 
@@ -99,7 +103,7 @@ def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(kind, run, jso
     ("kind", "setting"), [*((kind, "dtype=bfloat16") for kind in HEADS), ("eagle3", "train.optimizer=adamw")]
 )
 def test_every_trained_tensor_moves_and_stays_float32(kind, setting, run, tmp_path):
-    steps = ["train.max_steps=2", "train.checkpoint_every=1"]
+    steps = ["train.max_steps=2", "train.checkpoint_every=1", "data.token_budget=100", "stages=replies,train"]
     assert run(setting, *steps, *overrides_for(kind), recipe=HEADS[kind][0]).status == 0
     before, after = map(load_file, sorted((tmp_path / "run" / "train").iterdir()))
     frozen = {"head/vocabulary", "head/fc.scale"} & after.keys()
@@ -152,13 +156,13 @@ def test_a_diverging_run_stops_with_its_cause_and_keeps_the_last_good_checkpoint
 
 
 def test_features_that_overflow_are_named_as_the_cause(run, monkeypatch):
-    original = Trainer._load
+    original = Feed.whole
 
-    def overflowing(self, batch):
-        packed, features = original(self, batch)
+    def overflowing(*arguments):
+        packed, features = original(*arguments)
         return packed, {layer: states * torch.inf for layer, states in features.items()}
 
-    monkeypatch.setattr(Trainer, "_load", overflowing)
+    monkeypatch.setattr(Feed, "whole", overflowing)
     outcome = run()
     assert outcome.status == 1 and "hidden states" in outcome.err and "dtype=float32" in outcome.err
 

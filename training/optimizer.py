@@ -1,16 +1,19 @@
-"""Muon for a head's matrices, and AdamW for the rest."""
+"""Muon for a head's matrices and AdamW for the rest, in a form that survives being sharded."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
+from torch.optim import AdamW
 
 from drafthead.heads.base import Head
 from drafthead.model.device import has_fast_bfloat16
+from drafthead.runtime.ranks import Ranks
 from drafthead.training.settings import TrainSettings
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
@@ -18,25 +21,78 @@ _MOMENTUM = 0.95
 _BETAS = (0.9, 0.95)
 
 
-class Muon(Optimizer):
-    """torch.optim.Muon with `match_rms_adamw`, but for one thing: that always iterates in bfloat16, which
-    takes a hundred times as long on a processor without the instructions for it.
+def parameter_groups(head: Head) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The trained matrices, and what else is trained."""
+    trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
+    linear = {module.weight for module in head.modules() if isinstance(module, nn.Linear)}
+    linear -= {layer.weight for layer in head.output_layers()}  # like embeddings, they have a row per token
+    return [each for each in trained if each in linear], [each for each in trained if each not in linear]
+
+
+class ElementwiseOptimizer(AdamW):
+    """AdamW, but for groups whose gradient `Muon` has already made into the update.
+
+    It never looks at a parameter's shape, so ZeRO may hand it flat slices of them.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(self, matrices: list[nn.Parameter], others: list[nn.Parameter], settings: TrainSettings) -> None:
+        groups = [
+            {"params": matrices, "weight_decay": settings.weight_decay, "given": settings.optimizer == "muon"},
+            {"params": others, "weight_decay": 0.0, "given": False},
+        ]
+        super().__init__([group for group in groups if group["params"]], settings.learning_rate, _BETAS)
+
+    def make_state(self) -> None:
+        """AdamW would make it in its first step, but ZeRO looks for all of it after one group's."""
+        for weights in (each for group in self.param_groups if not group["given"] for each in group["params"]):
+            self.state[weights] = {"step": torch.tensor(0.0)} | {name: torch.zeros_like(weights) for name in MOMENTS}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for matrix in group["params"]:
-                state = self.state[matrix]
-                if not state:
-                    state["momentum"] = torch.zeros_like(matrix)
-                state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
-                update = _orthogonalise(matrix.grad.lerp(state["momentum"], _MOMENTUM))  # Nesterov
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.sub_(update.float().mul_(group["lr"] * 0.2 * math.sqrt(max(matrix.shape))))
+            for weights in group["params"] if group["given"] else ():
+                weights.mul_(1 - group["lr"] * group["weight_decay"]).sub_(weights.grad, alpha=group["lr"])
+                weights.grad = None
+        return super().step()
+
+
+class Muon:
+    """Turns each matrix's gradient into the update of torch.optim.Muon with `match_rms_adamw`.
+
+    That one needs whole matrices, which ZeRO does not give it, and always iterates in bfloat16, which takes a hundred
+    times as long on a processor without the instructions. Here the ranks also share the work and the momentum.
+    """
+
+    def __init__(self, matrices: Sequence[nn.Parameter], ranks: Ranks) -> None:
+        self.matrices, self._ranks = matrices, ranks
+        self._shapes = [matrix.shape for matrix in matrices]
+        self._own = {index: self._blank(index) for index in range(ranks.rank, len(matrices), ranks.size)}
+
+    @torch.no_grad()
+    def redirect(self, read: Callable[[nn.Parameter], Tensor], write: Callable[[nn.Parameter, Tensor], None]) -> None:
+        """`read` gives a whole gradient and `write` replaces it; every rank calls both for every matrix."""
+        updates = {}
+        for index, matrix in enumerate(self.matrices):
+            gradient = read(matrix)
+            if index in self._own:
+                updates[index] = gradient.lerp(self._own[index].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov
+        for update in updates.values():
+            update.copy_(_orthogonalise(update)).mul_(0.2 * math.sqrt(max(update.shape)))
+        for index, matrix in enumerate(self.matrices):
+            write(matrix, self._from_owner(index, updates.pop(index, None)))
+
+    def momentum(self, index: int) -> Tensor:
+        return self._from_owner(index, self._own.get(index))
+
+    def load_momentum(self, read: Callable[[int], Tensor]) -> None:
+        for index, momentum in self._own.items():
+            momentum.copy_(read(index))
+
+    def _from_owner(self, index: int, own: Tensor | None) -> Tensor:
+        return self._ranks.broadcast(self._blank(index) if own is None else own, index % self._ranks.size)
+
+    def _blank(self, index: int) -> Tensor:
+        return torch.zeros(self._shapes[index], device=self._ranks.device)
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
@@ -48,18 +104,3 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.T if tall else x
-
-
-def make_optimizers(head: Head, settings: TrainSettings) -> list[Optimizer]:
-    trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    linear = {module.weight for module in head.modules() if isinstance(module, nn.Linear)}
-    linear -= {layer.weight for layer in head.output_layers()}  # like embeddings, they have a row per token
-    matrices = [parameter for parameter in trained if parameter in linear]
-    others = [parameter for parameter in trained if parameter not in linear]
-    rate, decay = settings.learning_rate, settings.weight_decay
-    optimizers: list[Optimizer] = [
-        Muon(matrices, rate, decay)
-        if settings.optimizer == "muon"
-        else AdamW(matrices, rate, _BETAS, weight_decay=decay)
-    ]
-    return [*optimizers, AdamW(others, rate, _BETAS, weight_decay=0.0)] if others else optimizers

@@ -1,4 +1,4 @@
-"""The `train` section of a recipe."""
+"""The `train` and `distributed` sections of a recipe."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,23 +10,36 @@ from drafthead.runtime.errors import require, require_at_least
 class TrainSettings:
     epochs: int = 2
     max_steps: int | None = None
-    batch_tokens: int = 1024
+    max_hours: float | None = None
+    batch_tokens: int = 1024  # in a step, over all ranks
+    micro_batch_tokens: int = 4096  # at once, on one rank
+    activation_checkpointing: bool = False
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = 3e-3
     weight_decay: float = 0.1
     warmup_steps: int = 20
     decay_share: float = 0.6
     checkpoint_every: int = 100
+    keep_checkpoints: int = 2
     validate_every: int = 200
+    replay_prompts: int = 32
+    log_every: int = 10
 
     def __post_init__(self) -> None:
-        require_at_least(1, "train.", self, "epochs", "batch_tokens", "checkpoint_every", "validate_every")
-        require_at_least(0, "train.", self, "max_steps", "weight_decay", "warmup_steps")
+        require_at_least(1, "train.", self, "epochs", "batch_tokens", "micro_batch_tokens", "keep_checkpoints")
+        require_at_least(1, "train.", self, "checkpoint_every", "validate_every", "log_every")
+        require_at_least(0, "train.", self, "max_steps", "weight_decay", "warmup_steps", "replay_prompts")
+        require(self.max_hours is None or self.max_hours > 0, f"train.max_hours must be above 0, not {self.max_hours}.")
         require(
             0 < self.learning_rate < 1e30,
             f"train.learning_rate must be above 0 and fit float32, not {self.learning_rate}.",
         )
         require(0 <= self.decay_share <= 1, f"train.decay_share must be from 0 to 1, not {self.decay_share}.")
+
+    @property
+    def clip_norm(self) -> float:
+        """Muon's update has a fixed size whatever the gradient's, so only AdamW is clipped."""
+        return 1.0 if self.optimizer == "adamw" else 0.0
 
     def rate_at(self, step: int, steps: int) -> float:
         """Warm up, hold, then fall linearly over the last `decay_share` of the run. Steps count from 0."""
@@ -40,8 +53,10 @@ class DistributedSettings:
     zero_stage: int | None = None  # 0 is DDP; unset, the launcher's DeepSpeed configuration decides
     target_parallel: int = 1
     deepspeed_config: str | None = None
+    planned_gpus: int | None = None  # these two are for `--plan` alone, which may run on a machine with no GPU
+    planned_gpu_memory_gb: float = 80.0
 
     def __post_init__(self) -> None:
-        require_at_least(1, "distributed.", self, "target_parallel")
+        require_at_least(1, "distributed.", self, "target_parallel", "planned_gpus", "planned_gpu_memory_gb")
         stage = self.zero_stage
         require(stage in (None, 0, 1, 2, 3), f"distributed.zero_stage must be 0 (DDP), 1, 2 or 3, not {stage}.")

@@ -1,35 +1,35 @@
-"""The training loop, the same for every head family."""
+"""The training loop, the same for every head family and any number of ranks."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
+from torch import Tensor
 
-from drafthead.data.packing import batch_length, load_batch, pack
-from drafthead.data.prompts import HELD_OUT
-from drafthead.data.store import ReplyStore, SampleRef
-from drafthead.data.vocabulary import commonest_tokens
+from drafthead.data.packing import Batch
 from drafthead.heads.base import Head
-from drafthead.model.device import head_dtype
-from drafthead.model.packed import Packed
-from drafthead.model.target import Features, Target
 from drafthead.runtime.errors import RunError
-from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.interrupts import deferred_interrupt
-from drafthead.runtime.memory import check_memory
-from drafthead.runtime.progress import Progress, say
-from drafthead.training.checkpoint import Checkpoints
-from drafthead.training.loss import distillation_loss
-from drafthead.training.optimizer import make_optimizers
+from drafthead.runtime.progress import Progress, hours, say
+from drafthead.runtime.tracking import Log
+from drafthead.training.checkpoint import Checkpoint, Checkpoints, all_tensors, head_tensors, load_head
+from drafthead.training.feed import Feed
+from drafthead.training.metrics import Metrics, peak_memory
+from drafthead.training.objective import Objective
+from drafthead.training.replicas import Replicas
+from drafthead.training.schedule import Schedule
 from drafthead.training.settings import TrainSettings
-from drafthead.training.validation import validate
+from drafthead.training.start import start_head
+from drafthead.training.validation import Validation, Validator
+from drafthead.training.zero import ZeroReplicas
 
-_SCALE_BATCHES = 2
-_ADAMW_CLIP = 1.0
+_STEPS_FOR_A_PACE = 5
 
 
 @dataclass(frozen=True)
@@ -38,134 +38,165 @@ class Trained:
     reply_tokens: int
     longest_sample: int
     held_out_accuracy: list[float] | None
+    held_out_acceptance: float | None = None
+    best_step: int | None = None  # whose weights were kept
+
+
+class _Report(NamedTuple):
+    """What the ranks tell each other after a step, so that they all decide alike."""
+
+    loss: float
+    interrupted: bool
+    seconds: float
+    memory: int
 
 
 class Trainer:
     def __init__(
-        self, head: Head, target: Target, store: ReplyStore, settings: TrainSettings, seed: int, folder: Path
+        self, head: Head, feed: Feed, settings: TrainSettings, output: Path, zero: Mapping[str, Any] | None, log: Log
     ) -> None:
-        self.head, self.target, self.store = head.to(target.device), target, store
-        self.settings, self.seed = settings, seed
-        self._manifest = store.manifest()
-        self._samples, self._held_out = store.samples(self._manifest["shards"]), store.samples([HELD_OUT])
-        self._length = batch_length([*self._samples, *self._held_out], settings.batch_tokens)
-        self._layers = {*head.taps, target.last_layer}
-        self._dtype = head_dtype(target.dtype)
-        if target.device.type == "cpu":
-            check_memory(self._least_memory(), "a training step")
-        optimizers = make_optimizers(head, settings)
-        self._checkpoints = Checkpoints(folder, head, optimizers)
-        self._start_head()
-        self._teacher = target.output.restricted_to(head.vocabulary)
-        self._accelerator = Accelerator(
-            mixed_precision="bf16" if self._dtype == torch.bfloat16 else "no",
-            cpu=target.device.type == "cpu",
-            device_placement=False,
-        )
-        self._model, *self._optimizers = self._accelerator.prepare(head, *optimizers)
+        self.head, self.settings, self._feed, self._ranks = head, settings, feed, feed.ranks
+        self._schedule = Schedule(feed.store, settings, feed.seed)
+        self._checkpoints = Checkpoints(output / "train", settings.keep_checkpoints)
+        newest = self._ranks.by_leader(self._checkpoints.newest)
+        resumed = Checkpoint(newest) if newest else None
+        self._done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
+        self._metrics = Metrics(output, self._done, log) if self._ranks.leads else None
+
+        start_head(head.to(self._ranks.device), feed, self._schedule)
+        if resumed:
+            resumed.load_head(head)
+        # A copy trains, which DDP or ZeRO may take apart. `head` stays whole, to be validated and saved.
+        objective = Objective(copy.deepcopy(head), feed.target, settings.activation_checkpointing)
+        head.cpu()
+        parts = (objective, settings, self._ranks)
+        self._replicas = ZeroReplicas(*parts, zero) if zero else Replicas(*parts)
+        if resumed:
+            resumed.load_optimizer(self._replicas, feed.idle(next(self._schedule.batches())))
+        self._validator = Validator(feed, settings)
 
     def train(self) -> Trained:
-        """Go on from the last checkpoint, if there is one. It leaves the head ready to be saved."""
-        settings, batches = self.settings, list(islice(self._batches(), self.settings.max_steps))
-        first = self._checkpoints.restore()
-        if first:
-            say(f"Resuming training after step {first:,} of {len(batches):,}.")
-        with Progress("Training", len(batches), "steps", first) as progress, deferred_interrupt() as interrupted:
-            for step in range(first + 1, len(batches) + 1):
-                loss = self._step(batches[step - 1], step, settings.rate_at(step - 1, len(batches)))
-                progress.note = f"loss {loss:.3f}"
+        """Go on from the last checkpoint, if there is one. It leaves the leader's head ready to be saved."""
+        schedule = self._schedule
+        schedule.fit_deadline(self._done, self._seconds)
+        if self._done:
+            say(f"Resuming training after step {self._done:,} of {schedule.steps:,}.")
+        elif self.settings.max_steps != 0 and self.head.settings.init:
+            self._validate(self._weights())  # what there is to beat
+        self._take_steps()
+        found, best_step = self._validate(self._weights()), self._done
+        best = self._ranks.by_leader(lambda: (best := self._checkpoints.best()) and (best.step, best.acceptance))
+        if best and found and found.acceptance and best[1] > found.acceptance:
+            say(f"Keeping the weights of step {best[0]:,}, which did best on held-out prompts.")
+            found, best_step = self._validator.validate(self._best_head()), best[0]
+        if found:
+            self.head.sharpness = found.sharpness
+        reply_tokens = self._feed.store.manifest()["reply_tokens"]
+        figures = (found.accuracy, found.acceptance) if found else (None, None)
+        return Trained(self._done, reply_tokens, schedule.longest_sample, *figures, best_step)
+
+    def _take_steps(self) -> None:
+        settings, schedule, first = self.settings, self._schedule, self._done
+        batches, started = islice(schedule.batches(), first, None), time.monotonic() - self._seconds
+        losses, tokens, logged_at = [], 0, self._seconds
+        with Progress("Training", schedule.steps, "steps", first) as progress, deferred_interrupt() as interrupted:
+            while self._done < schedule.steps:
+                step, batch = self._done + 1, next(batches)
+                rate = schedule.rate(step)
+                own_loss = self._step(batch, step, rate)
+                own = _Report(
+                    own_loss, interrupted.is_set(), time.monotonic() - started, peak_memory(self._ranks.device)
+                )
+                reports = self._ranks.from_every_rank(own)
+                losses.append(sum(report.loss for report in reports))
+                if not math.isfinite(losses[-1]):
+                    raise self._diverged("the loss", step, batch)
+                self._done, self._seconds = step, reports[0].seconds
+                schedule.fit_deadline(step, self._seconds)
+                tokens += sum(sample.length for sample in batch)
+                progress.total, progress.note = schedule.steps, f"loss {losses[-1]:.3f}"
                 progress.advance()
-                stopping = interrupted.is_set()
-                if stopping or step % settings.checkpoint_every == 0 or step == len(batches):
-                    self._checkpoints.save(step)
+                if step == first + _STEPS_FOR_A_PACE:
+                    say(f"Expected for the {schedule.steps:,} steps of training: {hours(progress.seconds_left())}.")
+                last, stopping = step == schedule.steps, any(report.interrupted for report in reports)
+                if step % settings.log_every == 0 or last:
+                    figures = {
+                        "loss": sum(losses) / len(losses),
+                        "learning_rate": rate,
+                        "tokens_per_second": tokens / (self._seconds - logged_at),
+                        "memory_gb": max(report.memory for report in reports) / 1e9,
+                    }
+                    self._record("train", figures)
+                    losses, tokens, logged_at = [], 0, self._seconds
+                # Before the checkpoint, so that a resumed run misses no candidate for the best.
+                if step % settings.validate_every == 0 and not last:
+                    self._compete()
+                if stopping or last or step % settings.checkpoint_every == 0:
+                    self._save(batch)
                 if stopping:
                     raise KeyboardInterrupt
-                if step % settings.validate_every == 0 and step < len(batches):
-                    self._validate(step)
-        accuracy = self._validate(len(batches))
-        self._accelerator.unwrap_model(self._model, keep_fp32_wrapper=False)
-        longest = max(sample.length for sample in self._samples)
-        return Trained(len(batches), self._manifest["reply_tokens"], longest, accuracy)
 
-    def _batches(self) -> Iterator[list[SampleRef]]:
-        for epoch in range(self.settings.epochs):
-            yield from pack(self._samples, self._length, derive_seed(self.seed, "order", epoch))
+    def _step(self, batch: Batch, step: int, rate: float) -> float:
+        """This rank's part of the loss: the mean over the reply tokens of all ranks and rounds."""
+        rounds = self._feed.rounds(batch)
+        scale, loss = 1 / max(self._feed.reply_tokens(rounds), 1), torch.zeros((), device=self._ranks.device)
+        for parts in rounds:
+            loss += self._replicas.accumulate(*self._feed.load(parts, step), scale, last=parts is rounds[-1])
+        self._replicas.step(rate)
+        return float(loss)
 
-    def _load(self, batch: Sequence[SampleRef]) -> tuple[Packed, Features]:
-        return load_batch(self.store, batch, self._length, self.target, self._layers)
+    def _save(self, batch: Batch) -> None:
+        tensors = self._on_host(all_tensors(self._replicas), self._ranks.leads)
+        if not self._ranks.by_leader(lambda: bool(torch.nn.utils.get_total_norm(_floats(tensors)).isfinite())):
+            raise self._diverged("the size of the weights", self._done, batch)
+        self._ranks.by_leader(lambda: self._checkpoints.save(self._done, tensors, self._seconds))
 
-    def _start_head(self) -> None:
-        head, loaded = self.head, [self._load(batch) for batch in islice(self._batches(), _SCALE_BATCHES)]
-        for _, features in loaded:
-            self._check_features(features)
-        # Reply tokens only: the first token of a text carries activations thousands of times the usual size.
-        typical = {
-            layer: torch.cat([features[layer][packed.supervised.roll(-1)] for packed, features in loaded])
-            for layer in self._layers
-        }
-        typical[0] = self.target.embed(torch.cat([packed.tokens[packed.supervised] for packed, _ in loaded]))
-        if head.settings.init:  # it keeps its draft vocabulary, or its output rows would change meaning
-            head.fit_scales(typical)
-            return
-        replies = map(self.store.reply_tokens, self._manifest["shards"])
-        vocabulary = commonest_tokens(replies, head.shape.draft_vocab_size, head.shape.vocab_size)
-        torch.manual_seed(derive_seed(self.seed, "weights"))
-        head.initialise(vocabulary.to(self.target.device), self.target.output, typical)
+    def _compete(self) -> None:
+        weights = self._weights()
+        found = self._validate(weights)
+        if self._ranks.leads and found and found.acceptance:
+            self._checkpoints.offer_best(self._done, weights, found.acceptance)
 
-    def _step(self, batch: Sequence[SampleRef], step: int, rate: float) -> float:
-        head, (packed, features) = self.head, self._load(batch)
-        torch.manual_seed(derive_seed(self.seed, "step", step))
-        predictions = self._model.train()(packed, features, self.target.embed)
-        student, last_hidden = head.output(self._dtype), features[self.target.last_layer]
-        loss = distillation_loss(predictions, student, self._teacher, last_hidden, head.settings.step_decay)
-        loss = (loss + predictions.extra_loss) / packed.supervised.sum().clamp(min=1)
-        self._accelerator.backward(loss)
-        # Muon's update has a fixed size whatever the gradient's, so only AdamW is clipped.
-        limit = _ADAMW_CLIP if self.settings.optimizer == "adamw" else math.inf
-        norm = self._accelerator.clip_grad_norm_(head.parameters(), limit)
-        if not (loss.isfinite() and norm.isfinite()):
-            self._check_features(features)
-            raise self._diverged("the gradient" if loss.isfinite() else "the loss", step)
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            optimizer.step()
-            optimizer.zero_grad()
-        if not torch.nn.utils.get_total_norm([p for p in head.parameters() if p.requires_grad]).isfinite():
-            raise self._diverged("the size of the weights", step)
-        return float(loss.detach())
+    def _validate(self, weights: dict[str, Tensor]) -> Validation | None:
+        load_head(self.head, weights)
+        if found := self._validator.validate(self.head):
+            accuracy = ", ".join(f"{share:.1%}" for share in found.accuracy)
+            acceptance = f"; acceptance length {found.acceptance:.2f}" if found.acceptance else ""
+            say(f"Step {self._done:,}: held-out accuracy by draft step {accuracy}{acceptance}")
+            figures = {f"accuracy_{step}": share for step, share in enumerate(found.accuracy, start=1)}
+            self._record("held_out", figures | ({"acceptance_length": found.acceptance} if found.acceptance else {}))
+        if self._metrics:
+            self._metrics.plot()
+        return found
 
-    def _validate(self, step: int) -> list[float] | None:
-        if not self._held_out:
-            return None
-        batches = map(self._load, pack(self._held_out, self._length, seed=0))
-        found = validate(self._model.eval(), self.target, batches)
-        self.head.sharpness = found.sharpness
-        shares = ", ".join(f"{share:.1%}" for share in found.accuracy)
-        say(f"Step {step:,}: held-out accuracy by draft step {shares}")
-        return found.accuracy
+    def _best_head(self) -> Head:
+        best = self._checkpoints.best()
+        assert best
+        best.load_head(self.head)
+        return self.head
 
-    def _check_features(self, features: Features) -> None:
-        if not all(states.isfinite().all() for states in features.values()):
-            raise RunError(
-                "Training stopped: the target's hidden states are not finite, so the loss cannot be. "
-                f"Use dtype=bfloat16 or dtype=float32. {self._what_is_kept()}"
-            )
+    def _weights(self) -> dict[str, Tensor]:
+        return self._on_host(head_tensors(self._replicas), True)
 
-    def _diverged(self, what: str, step: int) -> RunError:
+    @staticmethod
+    def _on_host(tensors: Iterable[tuple[str, Tensor]], wanted: bool) -> dict[str, Tensor]:
+        """Every rank takes part in gathering each tensor, whether or not it wants them."""
+        return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if wanted}
+
+    def _record(self, group: str, figures: Mapping[str, float]) -> None:
+        if self._metrics:
+            self._metrics.add(self._done, {f"{group}/{name}": value for name, value in figures.items()})
+
+    def _diverged(self, what: str, step: int, batch: Batch) -> RunError:
+        newest = self._checkpoints.newest()
+        kept = f"The last good checkpoint is {newest}." if newest else "No checkpoint was written."
+        self._feed.check_features(batch, kept)
         return RunError(
-            f"Training diverged at step {step:,}: {what} is not finite, though the target's features are. "
-            f"{self._what_is_kept()} To start again from the same replies, lower train.learning_rate "
-            f"(now {self.settings.learning_rate:g}) and move {self._checkpoints.folder} away."
+            f"Training diverged at step {step:,}: {what} is not finite, though the target's features are. {kept} "
+            f"To start again from the same replies, lower train.learning_rate (now {self.settings.learning_rate:g}) "
+            f"and move {self._checkpoints.folder} away."
         )
 
-    def _what_is_kept(self) -> str:
-        files = self._checkpoints.files()
-        return f"The last good checkpoint is {files[-1]}." if files else "No checkpoint was written."
 
-    def _least_memory(self) -> int:
-        """Bytes that a step cannot do without: gradients, one moment, the features and the head's activations."""
-        shape = self.head.shape
-        trained = sum(parameter.numel() for parameter in self.head.parameters() if parameter.requires_grad)
-        per_token = len(self._layers) * shape.hidden_size + self.head.settings.steps * 2 * shape.intermediate_size
-        return 2 * 4 * trained + self._length * per_token * self._dtype.itemsize
+def _floats(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors.values() if tensor.is_floating_point()]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from drafthead.cli import process
 from drafthead.runtime.progress import say
@@ -16,18 +16,20 @@ def run(
     overrides: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as target=... or train.epochs=3.")
     ] = None,
+    plan: Annotated[bool, Option("--plan", help="Only print the parameters, memory, disk and steps.")] = False,
 ) -> None:
     """Train a head and measure it. The same command again goes on where it stopped."""
     process.start(sys.stdout, shares_work=True)  # under `accelerate launch`, standard error is a pipe
     from drafthead.eval.report import show_report
-    from drafthead.model.device import pick_device
+    from drafthead.pipeline.plan_text import show_plan
     from drafthead.pipeline.recipe import load_recipe
-    from drafthead.pipeline.run import Run
-    from drafthead.runtime.ranks import joined
+    from drafthead.pipeline.run import started
 
     settings = load_recipe(recipe, overrides or ())
-    with joined(pick_device(settings.device), settings.distributed.target_parallel) as ranks:
-        job = Run(settings, ranks)
+    if plan:
+        show_plan(settings)
+        return
+    with started(settings) as job:
         report = job.execute()
     if report:
         show_report(report)

@@ -14,7 +14,7 @@ from drafthead.model.linear import FrozenLinear
 from drafthead.model.packed import Packed
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.source import TargetSource
-from drafthead.model.target import Features, Target
+from drafthead.model.target import QUERIES_AT_ONCE, Features, Target
 from drafthead.model.tree import Block
 
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
@@ -118,11 +118,16 @@ class FusedTarget(Target):
 def _attend_within_samples(packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     out = torch.zeros_like(q)
     for start, end in packed.spans:
-        mask = None
-        if window and end - start > window:
-            mask = torch.ones(end - start, end - start, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-        queries, keys, values = (x[:, start:end].transpose(1, 2) for x in (q, k, v))
-        out[:, start:end] = F.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
-        ).transpose(1, 2)
+        # A window needs a mask, so its queries go in chunks that meet only the keys within reach.
+        windowed = window is not None and end - start > window
+        for first in range(start, end, QUERIES_AT_ONCE if windowed else end - start):
+            last, reach, mask = end, start, None
+            if window and windowed:
+                last, reach = min(first + QUERIES_AT_ONCE, end), max(first - window + 1, start)
+                mask = torch.ones(last - first, last - reach, dtype=torch.bool, device=q.device)
+                mask = mask.tril(first - reach).triu(first - reach + 1 - window)
+            queries, keys, values = (x.transpose(1, 2) for x in (q[:, first:last], k[:, reach:last], v[:, reach:last]))
+            out[:, first:last] = F.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
+            ).transpose(1, 2)
     return out.flatten(2)

@@ -11,6 +11,7 @@ from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, why_not_fused
 from drafthead.model.probe import Probe
 from drafthead.model.recurrent import RecurrentTarget
+from drafthead.model.sharding import check_shardable, make_ends_whole, sharding_config
 from drafthead.model.source import TargetSource
 from drafthead.model.stock import StockTarget
 from drafthead.model.target import Target
@@ -19,23 +20,30 @@ from drafthead.runtime.memory import check_memory, memory_advice
 
 BackendName = Literal["auto", "fused", "transformers"]
 
+_ADVICE = "Use a 16-bit dtype or a larger device; a run can also shard it, with distributed.target_parallel."
 
-def load_target(source: TargetSource, dtype: str = "auto", device: str = "auto", backend: str = "auto") -> Target:
+
+def load_target(
+    source: TargetSource, dtype: str = "auto", device: str = "auto", backend: str = "auto", shards: int = 1
+) -> Target:
+    """With `shards`, groups of that many ranks each hold one copy, and all ranks must load it together."""
     where = pick_device(device)
     number_type = pick_dtype(dtype, where, source.stored_dtype)
-    backend_class = pick_backend(source, backend)
-    with memory_advice(f"loading {source.name}", "Use a 16-bit dtype, a larger device or a smaller model."):
-        model = load_stock_model(source, number_type, where)
+    backend_class = pick_backend(source, backend, shards)
+    with memory_advice(f"loading {source.name}", _ADVICE):
+        model = load_stock_model(source, number_type, where, shards)
         probe = Probe(model, source.tokenizer)
         target = backend_class(source, model)
         probe.check(target)
     return target
 
 
-def pick_backend(source: TargetSource, backend: str) -> type[Target]:
+def pick_backend(source: TargetSource, backend: str, shards: int = 1) -> type[Target]:
     known = ("auto", "fused", "transformers")
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
-    obstacle = why_not_fused(source)
+    if shards > 1:
+        check_shardable(source, shards)
+    obstacle = "it is sharded by distributed.target_parallel" if shards > 1 else why_not_fused(source)
     require(
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {source.name}: {obstacle}. Use the backend auto.",
@@ -45,18 +53,21 @@ def pick_backend(source: TargetSource, backend: str) -> type[Target]:
     return StockTarget if obstacle or backend == "transformers" else FusedTarget
 
 
-def load_stock_model(source: TargetSource, dtype: torch.dtype, device: torch.device) -> Any:
+def load_stock_model(source: TargetSource, dtype: torch.dtype, device: torch.device, shards: int = 1) -> Any:
     with source.reading("weights"):
         values = _count_values(source)
         if device.type == "cpu" and not source.is_quantized:
-            check_memory(values * dtype.itemsize, "its weights")
+            check_memory(values * dtype.itemsize // shards, "its weights")
+        placement: dict[str, Any] = {"device_map": None if device.type == "cpu" else {"": device}}
+        if shards > 1:
+            placement = {"distributed_config": sharding_config(source, shards)}
         model, report = AutoModelForCausalLM.from_pretrained(
             source.folder,
             dtype=dtype,
-            device_map=None if device.type == "cpu" else {"": device},
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **placement,
         )
     missing = sorted(report["missing_keys"])
     require(
@@ -64,6 +75,11 @@ def load_stock_model(source: TargetSource, dtype: torch.dtype, device: torch.dev
         f"The {source.role} {source.name} lacks {len(missing)} tensors that its configuration calls for, "
         f"such as {''.join(missing[:1])}. Name a complete causal language model.",
     )
+    if shards > 1:
+        make_ends_whole(model)
+    if source.adapter:
+        with source.reading("adapter"):
+            model = source.adapter.merged_into(model)
     return model.eval().requires_grad_(False)
 
 

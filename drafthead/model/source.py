@@ -13,6 +13,7 @@ from safetensors import safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from drafthead.model import hub
+from drafthead.model.adapter import locate_parts
 from drafthead.model.chat import Chat
 from drafthead.model.limits import check_verifiable, is_recurrent, usable_context
 from drafthead.runtime.errors import InputError, RunError, first_line, require
@@ -54,7 +55,8 @@ class TargetIdentity:
 class TargetSource:
     def __init__(self, name: str, role: str = "target") -> None:
         self.name, self.role = name, role
-        self.folder, self.revision = hub.locate(name, role)
+        self.base, self.adapter = locate_parts(name, role)
+        self.folder, self.revision = self.base.folder, self.base.revision
         require(
             (self.folder / "config.json").is_file(),
             f"The {role} {name} has no config.json. Name a model in the transformers format.",
@@ -67,13 +69,19 @@ class TargetSource:
         )
         self.config = whole.get_text_config(decoder=True)
         self.is_quantized = getattr(whole, "quantization_config", None) is not None
+        require(
+            not (self.adapter and self.is_quantized),
+            f"The base of the {role} {name} is quantized, so an adapter cannot be merged into it. "
+            "Name the unquantized model: BASE+ADAPTER.",
+        )
         self.stored_dtype: torch.dtype | None = whole.dtype or self.config.dtype
         check_verifiable(self.config, name)
         self.context = usable_context(self.config)
         self.chains_only = is_recurrent(self.config)
         with self.reading("generation settings"):
-            if (self.folder / "generation_config.json").is_file():
-                generation = GenerationConfig.from_pretrained(self.folder)
+            folder = self._folder_with("generation_config.json")
+            if (folder / "generation_config.json").is_file():
+                generation = GenerationConfig.from_pretrained(folder)
             else:
                 generation = GenerationConfig.from_model_config(whole)
         self.repetition_penalty: float = generation.repetition_penalty or 1.0
@@ -85,13 +93,20 @@ class TargetSource:
     @cached_property
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self._folder_with("tokenizer_config.json"), trust_remote_code=False
+            )
         # With no tokenizer files, transformers builds one that holds the special tokens alone.
         require(
             len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1,
             f"The {self.role} {self.name} has no tokenizer files. Save its tokenizer into the same folder.",
         )
         return tokenizer
+
+    def _folder_with(self, file: str) -> Path:
+        """Fine-tuning may change a template or an end token, and then saves it beside the adapter."""
+        own = self.adapter and self.adapter.files.folder
+        return own if own and (own / file).is_file() else self.folder
 
     def chat(self, template_args: Mapping[str, Any] | None = None) -> Chat:
         return Chat(self.tokenizer, self.end_tokens, template_args or {})
@@ -100,7 +115,7 @@ class TargetSource:
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
         if self.revision:
-            hub.download_weights(self.name, self.role, self.revision)
+            hub.download_weights(self.base.name, self.role, self.revision)
         files = sorted(file for pattern in hub.WEIGHT_FILES for file in self.folder.glob(pattern))
         require(
             files,
@@ -111,9 +126,10 @@ class TargetSource:
 
     @cached_property
     def identity(self) -> TargetIdentity:
+        named = self.adapter.named if self.adapter else [self.base]
         return TargetIdentity(
-            name=self.name if self.revision else self.folder.resolve().name,
-            revision=self.revision,
+            name="+".join(part.public_name for part in named),
+            revision=named[-1].revision if all(part.revision for part in named) else None,
             model_type=self.config.model_type,
             hidden_size=self.config.hidden_size,
             layers=self.config.num_hidden_layers,
@@ -146,7 +162,7 @@ class TargetSource:
                     sample = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
                     raw = sample.reshape(-1).view(torch.uint8).numpy()
                     samples[name] = hashlib.sha256(raw).hexdigest()
-        return digest(samples)
+        return digest(samples, self.adapter.fingerprint()) if self.adapter else digest(samples)
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:

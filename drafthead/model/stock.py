@@ -14,7 +14,7 @@ from drafthead.model.cache import CacheLayout, CacheView, KVCache
 from drafthead.model.limits import attention_kinds
 from drafthead.model.packed import Packed
 from drafthead.model.source import TargetSource
-from drafthead.model.target import Features, Target
+from drafthead.model.target import QUERIES_AT_ONCE, Features, Target
 from drafthead.model.tree import Block
 
 
@@ -55,9 +55,15 @@ class StockTarget(Target):
 
     def features(self, packed: Packed, layers: Collection[int]) -> Features:
         """One sample at a time, which keeps them apart in every architecture."""
-        samples = [self.run(packed.tokens[None, start:end], layers, None) for start, end in packed.spans]
+        pieces = []
+        for start, end in packed.spans:
+            # A long one goes in pieces over a cache: the model builds a mask, and returns every layer's states.
+            cache = DynamicCache(config=self.model.config) if end - start > QUERIES_AT_ONCE else None
+            pieces += [
+                self.run(piece, layers, cache) for piece in packed.tokens[None, start:end].split(QUERIES_AT_ONCE, 1)
+            ]
         padding = (0, 0, 0, len(packed.tokens) - packed.spans[-1][1])
-        return {layer: F.pad(torch.cat([found[layer][0] for found in samples]), padding) for layer in layers}
+        return {layer: F.pad(torch.cat([found[layer][0] for found in pieces]), padding) for layer in layers}
 
     @torch.no_grad()
     def run(self, tokens: Tensor, layers: Collection[int], cache: Any, **steering: Any) -> Features:

@@ -19,6 +19,8 @@ from drafthead.model.tree import Block
 Features = dict[int, Tensor]
 Embed = Callable[[Tensor], Tensor]
 
+QUERIES_AT_ONCE = 512  # of a long sample, where attention needs a mask
+
 
 @dataclass(frozen=True)
 class OutputLayer:

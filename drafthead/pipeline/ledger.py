@@ -2,33 +2,17 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from drafthead.runtime.errors import InputError, require
-from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, make_folder, read_json, write_json
+from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, read_json, write_json
 
 LEDGER_FORMAT = 1
 
 # In order: each stage's results are made from those of the ones before.
 _FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
-_LOCK_SECONDS = 5  # an interrupted run may still be saving its checkpoint
-
-
-@contextmanager
-def claim(output: Path) -> Iterator[None]:
-    """The system releases the lock with the process, so a dead run never blocks the next."""
-    make_folder(output, "output")
-    try:
-        lock = FileLock(output / ".lock").acquire(timeout=_LOCK_SECONDS)
-    except Timeout:
-        raise InputError(f"Another run is using {output}. Let it end, or choose another output.") from None
-    with lock:
-        yield
 
 
 class Ledger:

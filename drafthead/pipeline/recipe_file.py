@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from drafthead.runtime.errors import InputError, first_line, nearest, require
-from drafthead.runtime.files import is_valid_text, open_text, user_path
+from drafthead.runtime.files import is_valid_text, open_text, read_json, user_path
 from drafthead.runtime.progress import warn
 
 MAX_RECIPE_CHARACTERS = 200_000
@@ -111,16 +111,25 @@ def _compose(text: str, what: str) -> Any:
 
 def _find(name: str) -> Path:
     path = user_path(name)
-    bundled = {recipe.stem: recipe for recipe in sorted(_BUNDLED.glob("*.yaml"))}
+    bundled = {
+        recipe.relative_to(_BUNDLED).as_posix().removesuffix(".yaml"): recipe
+        for recipe in (*sorted(_BUNDLED.glob("*.yaml")), *sorted(_BUNDLED.glob("*/*.yaml")))
+    }
     if path.is_file():
         return path
     if name.removesuffix(".yaml") in bundled:
         return bundled[name.removesuffix(".yaml")]
-    guess = nearest(path.stem, bundled)
+    guess = nearest(name.removesuffix(".yaml").removeprefix("recipes/"), bundled) or nearest(path.stem, bundled)
     raise InputError(
         f"The recipe {name} is neither a file nor a bundled recipe. "
         + (f"Did you mean {guess}?" if guess else f"The bundled ones are: {', '.join(bundled)}.")
     )
+
+
+def bundled_target(name: str) -> Path | None:
+    """A folder with the sizes of a bundled recipe's target, so that a gated one can be planned for without access."""
+    configs = _BUNDLED.glob("*/config.json")
+    return next((path.parent for path in configs if read_json(path, "configuration")["_name_or_path"] == name), None)
 
 
 def _launches(text: str) -> bool:

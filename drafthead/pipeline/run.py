@@ -1,77 +1,110 @@
 """A run: fetch > prompts > replies > train > eval > publish. The same command again goes on where it stopped."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
-
-import torch
+from typing import Any
 
 from drafthead.eval.report import Report
-from drafthead.model.device import dtype_name
+from drafthead.model.device import dtype_name, pick_device
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.eval_stage import EvalStage
 from drafthead.pipeline.head_stage import HeadStage
-from drafthead.pipeline.ledger import Ledger, claim
+from drafthead.pipeline.ledger import Ledger
+from drafthead.pipeline.lock import claim
+from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.publish_stage import PublishStage
 from drafthead.pipeline.recipe import Recipe
-from drafthead.pipeline.setup import Setup, section
+from drafthead.pipeline.setup import Setup
+from drafthead.pipeline.train_stage import TrainStage
 from drafthead.runtime.errors import require
-from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.memory import memory_advice
-from drafthead.runtime.progress import say
-from drafthead.runtime.ranks import Ranks
-from drafthead.runtime.tracking import Log
-from drafthead.training.trainer import Trainer
+from drafthead.runtime.progress import hours, say
+from drafthead.runtime.ranks import Ranks, joined
+from drafthead.runtime.tracking import Log, WandbSettings, tracking
+from drafthead.training.zero_config import warn_of_launcher_precision, zero_config, zero_stage
+
+_TRAINING_ADVICE = (
+    "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true; the run then goes on. A rank holds "
+    "at least one sample, so if that is not enough, raise distributed.zero_stage or lower data.max_length."
+)
+
+
+@contextmanager
+def started(recipe: Recipe) -> Iterator["Run"]:
+    """The run, on all the processes that the launcher started."""
+    zero = zero_config(recipe.distributed, recipe.train)
+    computes = set(recipe.stages) - {"fetch", "publish"}  # the others may run on a login node
+    group_size = recipe.distributed.target_parallel if computes else 1
+    with joined(pick_device(recipe.device if computes else "cpu"), group_size, bool(zero and computes)) as ranks:
+        yield Run(recipe, ranks, zero)
 
 
 class Run:
-    def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(self, recipe: Recipe, ranks: Ranks, zero: Mapping[str, Any] | None) -> None:
         """Refuses here all that can be refused before any long work."""
-        self.recipe, self._ranks = recipe, ranks
-        self._setup = setup = Setup(recipe, ranks)
+        self.recipe, self._ranks, self._zero_stage = recipe, ranks, zero_stage(zero)
+        recipe.wandb.check()
+        # One rank downloads, and the others then find the files.
+        first = Setup(recipe, ranks) if ranks.leads else None
+        ranks.gather(None)
+        self._setup = setup = first or Setup(recipe, ranks)
         self.output = setup.output
         self.head = HeadStage(setup)
+        self._training = TrainStage(setup, self.head, zero)
         self._publishing = PublishStage(setup, self.head)
         self._data = DataStage(setup)
         self.evaluation = EvalStage(setup, self._data)
 
     def execute(self) -> Report | None:
         stages, ranks, report = self.recipe.stages, self._ranks, None
-        with ExitStack() as held:
-            if ranks.leads:
-                held.enter_context(claim(self.output))
+        with claim(self.output, ranks):
             ranks.by_leader(self._begin)
-
-            def log(_: object) -> None:
-                pass
-
-            if "prompts" in stages:
-                with memory_advice("writing prompts", "Lower data.batch_size."):
-                    self._data.write_prompts()
-            if "replies" in stages:
-                with memory_advice("writing replies", "Lower data.batch_size."):
-                    self._data.write_replies(self.head.layers)
-            if "train" in stages:
-                with memory_advice("training", "Lower train.batch_tokens."):
-                    self._train(log)
-            if "eval" in stages:
-                with memory_advice("evaluating", "Lower eval.batch_size or eval.nodes."):
-                    report = self.evaluation.evaluate(self.head.folder, log)
+            with self._tracking() as log:
+                if ranks.group_size > 1:
+                    _ = self._setup.target  # all ranks must load it together, also those with no work of their own
+                if "prompts" in stages:
+                    with memory_advice("writing prompts", "Lower data.batch_size."):
+                        self._data.write_prompts()
+                if "replies" in stages:
+                    with memory_advice("writing replies", "Lower data.batch_size."):
+                        self._data.write_replies(self.head.layers)
+                if "train" in stages:
+                    with memory_advice("training", _TRAINING_ADVICE):
+                        self._training.train(self._data, log)
+                if "eval" in stages:
+                    with memory_advice("evaluating", "Lower eval.batch_size or eval.nodes."):
+                        report = self.evaluation.evaluate(self.head.folder, log)
             if "publish" in stages:
                 ranks.by_leader(self._publishing.publish)
         return report
 
     def _begin(self) -> None:
-        setup, stages = self._setup, self.recipe.stages
+        setup, stages, ranks = self._setup, self.recipe.stages, self._ranks
         self._check_inputs_of_stages()
-        if "publish" in stages:
-            self._publishing.check_access()
-        where = f"{dtype_name(setup.dtype)} on {self._ranks.device}"
-        say(f"Target {setup.source.name}, {where}. Results go to {self.output}.")
+        where = ranks.device if ranks.size == 1 else f"{ranks.size} {ranks.device.type} ranks"
+        say(f"Target {setup.source.name}, {dtype_name(setup.dtype)} on {where}. Results go to {self.output}.")
+        warn_of_launcher_precision(dtype_name(setup.dtype))
         # Naming the weights fetches them, so every stage begins with `fetch`.
         depends = self._data.dependencies()
-        training = section("train", self.recipe.train, leaving_out=("checkpoint_every", "validate_every"))
-        depends["train"] = depends["replies"] | self.head.dependencies() | training
+        depends["train"] = depends["replies"] | self._training.dependencies()
         Ledger(self.output).record(depends, asdict(setup.source.identity), not set(stages) <= {"eval", "publish"})
+        if "publish" in stages:
+            self._publishing.check_access()
+        self._say_expected_hours()
+
+    def _say_expected_hours(self) -> None:
+        setup, ahead = self._setup, {"prompts", "replies", "train"} & set(self.recipe.stages)
+        if ahead and not self._data.store.is_finished:  # otherwise training gives its own pace within seconds
+            plan = Plan(self.recipe, setup.source, setup.dtype, self._ranks.size, self._zero_stage)
+            expected = hours(plan.seconds(ahead, self._ranks.device))
+            say(f"Expected for the whole token budget, very roughly: {expected}. Each stage gives its own time left.")
+
+    @contextmanager
+    def _tracking(self) -> Iterator[Log]:
+        wanted = self._ranks.leads and {"train", "eval"} & set(self.recipe.stages)
+        with tracking(self.recipe.wandb if wanted else WandbSettings(), self.output, asdict(self.recipe)) as log:
+            yield log
 
     def _check_inputs_of_stages(self) -> None:
         stages, store = self.recipe.stages, self._data.store
@@ -86,13 +119,3 @@ class Run:
             not needs_head or "train" in stages or self.head.is_saved,
             f"{self.head.folder} holds no head. Add train to stages.",
         )
-
-    def _train(self, log: Log) -> None:
-        if self.head.is_saved:
-            say(f"Training is done: the head is in {self.head.folder}.")
-            return
-        recipe, target = self.recipe, self._setup.target
-        torch.manual_seed(derive_seed(recipe.seed, "weights"))
-        head = self.head.initial()
-        trained = Trainer(head, target, self._data.store, recipe.train, recipe.seed, self.output / "train").train()
-        self.head.save(head, trained, self._data)

@@ -18,11 +18,13 @@ class Setup:
         self.recipe, self.ranks, self.output = recipe, ranks, user_path(recipe.output or "")
         self.source = TargetSource(recipe.target)
         self.dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype)
-        self.backend = pick_backend(self.source, recipe.backend).backend
+        self.backend = pick_backend(self.source, recipe.backend, ranks.group_size).backend
 
     @cached_property
     def target(self) -> Target:
-        return load_target(self.source, dtype_name(self.dtype), str(self.ranks.device), self.backend)
+        return load_target(
+            self.source, dtype_name(self.dtype), str(self.ranks.device), self.backend, self.ranks.group_size
+        )
 
 
 def section(name: str, settings: Any, leaving_out: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -18,24 +18,31 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, for a file or a folder, that becomes `path` once it is whole and on disk."""
-    scratch = path.with_name(path.name + PARTIAL_SUFFIX)
+def writing(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove(scratch)
-        yield scratch
-        if scratch.is_file():
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-        scratch.replace(path)
+        yield
     except OSError as error:
         raise RunError(
             f"Could not write {path}: {error.strerror or first_line(error)}. "
             "Make room or allow writing there, then run the same command to go on."
         ) from error
-    finally:
-        _remove(scratch)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, for a file or a folder, that becomes `path` once it is whole and on disk."""
+    scratch = path.with_name(path.name + PARTIAL_SUFFIX)
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove(scratch)
+            yield scratch
+            if scratch.is_file():
+                with scratch.open("rb+") as file:
+                    os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            _remove(scratch)
 
 
 def _remove(path: Path) -> None:

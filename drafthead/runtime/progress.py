@@ -40,6 +40,10 @@ def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def hours(seconds: float) -> str:
+    return f"{seconds / 3600:,.1f} hours" if seconds >= 360 else "a few minutes at most"
+
+
 def _pace(rate: float) -> str:
     return f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
 
@@ -90,11 +94,14 @@ class Progress:
             elapsed = clock(time.monotonic() - self._started)
             say(f"{self.title}: {self.done:,} {self.unit} in {elapsed} ({_pace(self._rate())})")
 
+    def seconds_left(self) -> float:
+        return max(self.total - self.done, 0) / self._rate()
+
     def _rate(self) -> float:
         return (self.done - self._done_before) / max(time.monotonic() - self._started, 1e-9)
 
     def _status(self) -> str:
         parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
         if rate := self._rate():
-            parts += [_pace(rate), f"{clock(max(self.total - self.done, 0) / rate)} left"]
+            parts += [_pace(rate), f"{clock(self.seconds_left())} left"]
         return ", ".join([*parts, self.note] if self.note else parts)

@@ -1,0 +1,45 @@
+launch: r'''  # Keep this line first: with the last one, it lets `accelerate launch` run this file.
+# An EAGLE-3 head for Llama-3.3-70B-Instruct, on four nodes of eight 80 GB GPUs. It has not been run: see docs/distributed.md.
+#   drafthead run llama-3.3-70b/eagle3 --plan
+#   sbatch --nodes 4 scripts/slurm.sh recipes/llama-3.3-70b/eagle3.yaml
+format: 1
+target: meta-llama/Llama-3.3-70B-Instruct
+dtype: bfloat16
+
+head:
+  type: eagle3
+  draft_vocab_size: 32000
+  steps: 7
+
+data:
+  sources:  # only their prompts are used
+    - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, messages: messages}
+    - {path: mlabonne/open-perfectblend, split: train}
+  token_budget: 200000000
+  max_new_tokens: 1024
+  max_length: 4096
+  held_out: 256
+  shard_size: 512
+  batch_size: 128
+  feature_cache_gb: 0
+
+train:
+  epochs: 3
+  batch_tokens: 131072
+  micro_batch_tokens: 4096
+  optimizer: muon
+  learning_rate: 0.001
+  warmup_steps: 200
+  checkpoint_every: 200
+  validate_every: 500
+
+distributed:
+  target_parallel: 8
+  zero_stage: 2
+  planned_gpus: 32
+
+eval:
+  data: [mt_bench, humaneval, gsm8k, alpaca]
+  limit: 80
+  max_new_tokens: 512
+# '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -1,0 +1,54 @@
+"""A step's samples as the tensors that this rank trains on."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from drafthead.data.packing import Batch, load_batch, split
+from drafthead.data.store import ReplyStore
+from drafthead.model.packed import Packed
+from drafthead.model.target import Features, Target
+from drafthead.runtime.errors import RunError
+from drafthead.runtime.hashing import derive_seed
+from drafthead.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Feed:
+    store: ReplyStore
+    target: Target
+    layers: Collection[int]
+    ranks: Ranks
+    seed: int
+    tokens_at_once: int  # on one rank
+
+    def rounds(self, step: Batch) -> list[list[Batch]]:
+        return split(step, self.ranks.size, self.tokens_at_once)
+
+    def reply_tokens(self, rounds: Sequence[Sequence[Batch]]) -> int:
+        """Of all ranks."""
+        own = sum(int(self.store.read(sample)[1].sum()) for parts in rounds for sample in parts[self.ranks.rank])
+        return sum(self.ranks.from_every_rank(own))
+
+    def load(self, parts: Sequence[Batch], step: int) -> tuple[Packed, Features]:
+        """A sharded target must read the same batch on all ranks of its group. Each then keeps its own part."""
+        for rank in self.ranks.group:
+            loaded = self.whole(parts[rank], step)
+            if rank == self.ranks.rank:
+                own = loaded
+        return own
+
+    def whole(self, batch: Batch, step: int = 0) -> tuple[Packed, Features]:
+        return load_batch(self.store, batch, self.target, self.layers, derive_seed(self.seed, "step", step))
+
+    def idle(self, step: Batch) -> tuple[Packed, Features]:
+        """One token, which predicts nothing."""
+        return self.whole([step[0]._replace(end=step[0].start + 1)])
+
+    def check_features(self, step: Batch, note: str = "") -> None:
+        loaded = (self.load(parts, 0)[1] for parts in self.rounds(step))
+        finite = [bool(states.isfinite().all()) for features in loaded for states in features.values()]
+        if not all(self.ranks.from_every_rank(all(finite))):
+            raise RunError(
+                "Training stopped: the target's hidden states are not finite, so the loss cannot be. "
+                f"Use dtype=bfloat16 or dtype=float32. {note}".rstrip()
+            )

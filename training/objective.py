@@ -1,0 +1,37 @@
+"""From a packed batch to its loss: the one module that DDP or DeepSpeed wraps. The target is no part of it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from drafthead.heads.base import Head
+from drafthead.model.device import head_dtype
+from drafthead.model.packed import Packed
+from drafthead.model.target import Features, Target
+from drafthead.training.loss import distillation_loss
+
+
+def mixed_precision(target: Target) -> torch.autocast:
+    """A head's weights stay float32, and its products follow the target's type."""
+    return torch.autocast(target.device.type, torch.bfloat16, enabled=head_dtype(target.dtype) == torch.bfloat16)
+
+
+class Objective(nn.Module):
+    def __init__(self, head: Head, target: Target, recompute_layers: bool = False) -> None:
+        super().__init__()
+        self.head, self._target = head, target
+        self._teacher = target.output.restricted_to(head.vocabulary)
+        for layer in head.modules() if recompute_layers else ():
+            if hasattr(layer, "mlp"):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+    def forward(self, packed: Packed, features: Features) -> Tensor:
+        """Summed over the batch's reply tokens."""
+        head, target = self.head, self._target
+        with mixed_precision(target):
+            predictions = head(packed, features, target.embed)
+        student, last_hidden = head.output(head_dtype(target.dtype)), features[target.last_layer]
+        loss: Tensor = distillation_loss(predictions, student, self._teacher, last_hidden, head.settings.step_decay)
+        return loss + predictions.extra_loss  # type: ignore[no-any-return]

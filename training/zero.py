@@ -1,0 +1,75 @@
+"""The head in training under DeepSpeed ZeRO, which shards its optimizer state, gradients and weights."""
+
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from drafthead.model.packed import Packed
+from drafthead.model.target import Features
+from drafthead.runtime.ranks import Ranks
+from drafthead.training.objective import Objective
+from drafthead.training.replicas import Replicas
+from drafthead.training.settings import TrainSettings
+from drafthead.training.zero_config import zero_stage
+
+
+class ZeroReplicas(Replicas):
+    _model: Any
+
+    def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks, config: Mapping[str, Any]) -> None:
+        self._config, self._deepspeed = dict(config), _start_deepspeed(ranks)
+        self._whole = self._deepspeed.utils
+        super().__init__(objective, settings, ranks)
+
+    def _spread(self, objective: Objective) -> nn.Module:
+        engine: nn.Module
+        engine, *_ = self._deepspeed.initialize(model=objective, optimizer=self.optimizer, config=self._config)
+        self.optimizer.make_state()
+        if zero_stage(self._config) == 3:
+            for layer in self.head.output_layers():  # the loss reads their weights without calling them
+                self._deepspeed.zero.register_external_parameter(objective, layer.weight)
+        return engine
+
+    def accumulate(self, packed: Packed, features: Features, scale: float, last: bool) -> Tensor:
+        self._model.set_gradient_accumulation_boundary(last)
+        loss: Tensor = self._model(packed, features) * scale
+        self._model.backward(loss * self._ranks.size)
+        return loss.detach()
+
+    def _update(self, rate: float) -> None:
+        self._set_rate(rate)
+        self._model.step()
+
+    def _gradient(self, parameter: nn.Parameter) -> Tensor:
+        gradient: Tensor = self._whole.safe_get_full_grad(parameter)
+        return gradient
+
+    def _set_gradient(self, parameter: nn.Parameter, gradient: Tensor) -> None:
+        self._whole.safe_set_full_grad(parameter, gradient)
+
+    def weight(self, parameter: nn.Parameter) -> Tensor:
+        weight: Tensor = self._whole.safe_get_full_fp32_param(parameter)
+        return weight
+
+    def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
+        moment: Tensor = self._whole.safe_get_full_optimizer_state(parameter, name)
+        return moment
+
+    def _set_moment(self, parameter: nn.Parameter, name: str, moment: Tensor) -> None:
+        self._whole.safe_set_full_optimizer_state(parameter, moment, name)
+
+
+def _start_deepspeed(ranks: Ranks) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    import deepspeed
+
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # about its calls
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU it would compile collectives that spin on shared memory, and so never notice a dead rank.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("nccl" if ranks.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+    return deepspeed

@@ -1,0 +1,125 @@
+"""One DeepSpeed configuration from the recipe and the user's own. What the two disagree on is named, never guessed."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import read_json, user_path
+from drafthead.runtime.progress import warn
+from drafthead.training.settings import DistributedSettings, TrainSettings
+
+_BATCH = "train.batch_tokens sets the size of a step, and train.micro_batch_tokens how much of it runs at once"
+_UNTESTED_LAUNCHERS = {"FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "accelerate's parallelism"}
+_OFFLOADS = ("offload_optimizer", "offload_param")
+
+
+def zero_config(settings: DistributedSettings, train: TrainSettings) -> dict[str, Any] | None:
+    """None stands for DDP."""
+    for variable, name in _UNTESTED_LAUNCHERS.items():
+        require(
+            not _is_on(f"ACCELERATE_USE_{variable}"),
+            f"The launcher asks for {name}, which drafthead is not tested with. Launch with --multi_gpu; "
+            "distributed.zero_stage shards the head, and distributed.target_parallel the target.",
+        )
+    config, origin = _users_config(settings)
+    zero = _section(config, "zero_optimization", origin)
+    stage = zero.get("stage", settings.zero_stage or 0)
+    require(stage in (0, 1, 2, 3), f"{origin} has the ZeRO stage {stage!r}. Use 0, 1, 2 or 3.")
+    require(
+        settings.zero_stage in (None, stage),
+        f"{origin} has ZeRO stage {stage}, but the recipe has distributed.zero_stage={settings.zero_stage}. "
+        "Remove one of the two.",
+    )
+    _refuse_conflicts(config, origin, train)
+    if not stage:
+        return None
+    require(
+        find_spec("deepspeed"), "ZeRO needs DeepSpeed. Run `pip install deepspeed`, or set distributed.zero_stage=0."
+    )
+    own = {
+        "zero_optimization": {**{key: value for key, value in zero.items() if key not in _OFFLOADS}, "stage": stage},
+        "train_micro_batch_size_per_gpu": 1,  # one packed row
+        "gradient_clipping": train.clip_norm,
+        "zero_allow_untested_optimizer": True,
+    }
+    # DeepSpeed's own bfloat16 would round the head's weights; autocast does the same work without that.
+    return {key: value for key, value in config.items() if key not in ("bf16", "fp16")} | own
+
+
+def zero_stage(config: Mapping[str, Any] | None) -> int:
+    return int(config["zero_optimization"]["stage"]) if config else 0
+
+
+def warn_of_launcher_precision(dtype: str) -> None:
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if asked != "no" and (asked, dtype) not in (("bf16", "bfloat16"), ("fp16", "float16")):
+        warn(f"The launcher's mixed precision, {asked}, has no effect: the recipe's dtype decides, and gives {dtype}.")
+
+
+def _users_config(settings: DistributedSettings) -> tuple[dict[str, Any], str]:
+    def launchers(name: str) -> Any:
+        value = os.environ.get(f"ACCELERATE_{name}", "none")
+        return "auto" if value == "none" else float(value) if value.replace(".", "", 1).isdigit() else value
+
+    uses_deepspeed = _is_on("ACCELERATE_USE_DEEPSPEED")
+    file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") if uses_deepspeed else "none"
+    require(
+        not (uses_deepspeed and settings.deepspeed_config) or file == settings.deepspeed_config,
+        "Both the launcher and distributed.deepspeed_config configure DeepSpeed. Remove one of the two.",
+    )
+    if path := settings.deepspeed_config or (file != "none" and file):
+        config = read_json(user_path(path), "DeepSpeed configuration")
+        return _without_auto(config), f"The DeepSpeed configuration {path}"
+    config = {"gradient_accumulation_steps": launchers("GRADIENT_ACCUMULATION_STEPS")}
+    if uses_deepspeed:
+        stage = int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", settings.zero_stage or 2))  # 2 is accelerate's
+        offloads = {key: {"device": launchers(f"DEEPSPEED_{key.upper()}_DEVICE")} for key in _OFFLOADS}
+        config |= {
+            "gradient_clipping": launchers("GRADIENT_CLIPPING"),
+            "zero_optimization": {"stage": stage, **offloads},
+        }
+    return _without_auto(config), "The launcher's configuration"
+
+
+def _refuse_conflicts(config: dict[str, Any], origin: str, train: TrainSettings) -> None:
+    clipping = f"is clipped at {train.clip_norm:g}" if train.clip_norm else "is never clipped"
+    decided = {
+        "optimizer": (None, "the recipe's train.optimizer chooses it"),
+        "scheduler": (None, "the recipe's train.learning_rate, warmup_steps and decay_share set the schedule"),
+        "train_batch_size": (None, _BATCH),
+        "train_micro_batch_size_per_gpu": (1, _BATCH),
+        "gradient_accumulation_steps": (1, _BATCH),
+        "gradient_clipping": (train.clip_norm, f"the recipe's train.optimizer={train.optimizer} {clipping}"),
+    }
+    for key, (harmless, reason) in decided.items():
+        require(config.get(key) in (None, harmless), f"{origin} sets {key}, but {reason}. Remove {key} there.")
+    config.pop("gradient_accumulation_steps", None)
+    require(
+        not _section(config, "fp16", origin).get("enabled"),
+        f"{origin} enables fp16, but a head never trains in it. Remove fp16 there: the recipe's dtype decides.",
+    )
+    for key in _OFFLOADS:
+        require(
+            _section(_section(config, "zero_optimization", origin), key, origin).get("device", "none") == "none",
+            f"{origin} sets {key}, which drafthead is not tested with. Remove it: a head's state fits on the GPUs.",
+        )
+
+
+def _section(config: dict[str, Any], key: str, origin: str) -> dict[str, Any]:
+    section: dict[str, Any] = config.get(key) or {}
+    require(isinstance(section, dict), f"{origin} must hold an object under {key}, not {section!r}.")
+    return section
+
+
+def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != "auto"
+    }
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
