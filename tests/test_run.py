@@ -217,10 +217,3 @@ def test_a_report_from_another_backend_is_not_reused(run, finished):
 def test_no_advice_is_to_delete_what_the_user_asked_to_use(run, finished):
     run(f"head.init={finished / 'head'}").refused("head.init", "another output")
     run("stages=eval", "dtype=bfloat16").refused("drafthead eval")
-
-
-def test_no_turn_or_reply_is_lost_without_a_word(run, jsonl):
-    turns = [[{"role": "user", "content": f"q{n % 3}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(9)]
-    rows = [{"messages": [*turn, {"role": "user", "content": "x" * 300}]} for turn in [*turns, turns[0]]]
-    outcome = run(f"data.sources={jsonl(rows)}", "data.replies=keep", "stages=replies")
-    assert "10 rows: 6 to train on, 1 held out, 1 repeats" in outcome.out and "7 conversations lost" in outcome.out

@@ -86,6 +86,7 @@ class Run:
         say(f"Target {setup.source.name}, {dtype_name(setup.dtype)} on {where}. Results go to {self.output}.")
         warn_of_launcher_precision(dtype_name(setup.dtype))
         # Naming the weights fetches them, so every stage begins with `fetch`.
+        self._data.fetch()
         depends = self._data.dependencies()
         depends["train"] = depends["replies"] | self._training.dependencies()
         Ledger(self.output).record(depends, asdict(setup.source.identity), not set(stages) <= {"eval", "publish"})
