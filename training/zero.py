@@ -60,7 +60,12 @@ class ZeroReplicas(Replicas):
         return moment
 
     def _set_moment(self, parameter: nn.Parameter, name: str, moment: Tensor) -> None:
-        self._whole.safe_set_full_optimizer_state(parameter, moment, name)
+        if zero_stage(self._config) < 3:
+            self._whole.safe_set_full_optimizer_state(parameter, moment, name)
+            return
+        # That function fails under ZeRO-3 unless the ranks divide the size, so the padded slice is cut here.
+        slices = nn.functional.pad(moment.flatten(), (0, -moment.numel() % self._ranks.size)).view(self._ranks.size, -1)
+        self._whole.safe_set_local_optimizer_state(parameter, slices[self._ranks.rank], name)
 
 
 def _start_deepspeed(ranks: Ranks) -> Any:
