@@ -17,6 +17,7 @@ from tiny import END, make_tokenizer, reference_reply, save_model, stock_model
 from drafthead.data.endpoint import client
 from drafthead.data.endpoint.address import api_root
 from drafthead.data.store import ReplyStore
+from drafthead.runtime.progress import show_on
 
 KEY = "sk-secret-0123456789"
 ROWS = [{"turns": [f"question {number}", "and then?"][: 1 + (number < 3)]} for number in range(12)]
@@ -110,6 +111,7 @@ def test_token_ids_from_a_server_make_the_store_that_the_target_would(api, fetch
 
 
 def test_our_own_server_gives_the_targets_tokens(fetch, local, target, tmp_path):
+    show_on(None)  # the earlier command's stream is closed
     with serving_target(target, ["ngram"], nodes=4) as served:
         assert fetch(None, f"data.endpoint=http://127.0.0.1:{served.port}/v1").status == 0
     assert stored(tmp_path / "run") == local

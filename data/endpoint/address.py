@@ -34,6 +34,12 @@ def api_root(url: str) -> str:
     return root if urlsplit(root).path else f"{root}/v1"
 
 
+def is_local(url: str) -> bool:
+    """A proxy that the environment names could not reach such a server."""
+    host = urlsplit(url).hostname or ""
+    return host in ("localhost", "::1", "0.0.0.0") or bool(re.fullmatch(r"127(\.\d+){3}", host))
+
+
 def read_key(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     require(key.isascii() and key.isprintable(), f"{variable} holds characters that no key has. Set it again.")

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from drafthead.data.endpoint.address import api_root, read_key
+from drafthead.data.endpoint.address import api_root, is_local, read_key
 from drafthead.data.settings import DataSettings
 from drafthead.runtime.errors import InputError, RunError, first_line
 
@@ -46,9 +46,7 @@ class Client:
     async def __aenter__(self) -> Self:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=self._settings.endpoint_concurrency)
-        self._http = httpx.AsyncClient(
-            headers=headers, timeout=None, limits=limits, verify=self.root.startswith("https")
-        )
+        self._http = httpx.AsyncClient(headers=headers, timeout=None, limits=limits, trust_env=not is_local(self.root))
         return self
 
     async def __aexit__(self, *_: object) -> None:
