@@ -21,7 +21,7 @@ import torch
 from drafthead.cli import process
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
-from drafthead.eval.evaluation import environment
+from drafthead.eval.environment import environment
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.request import Request
 from drafthead.model.device import synchronize

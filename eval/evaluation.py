@@ -1,40 +1,57 @@
 """One evaluation, from workloads to the report on disk."""
 
-import platform
+from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
+from drafthead.data.conversation import Conversation
+from drafthead.data.overlap import trained_prompts
+from drafthead.eval.chains import chain_budgets
+from drafthead.eval.costs import Costs, halfway, measure_costs
+from drafthead.eval.environment import environment
+from drafthead.eval.figures import Figures, figures, prompt_counts
 from drafthead.eval.journal import Journal
 from drafthead.eval.measure import Bench
+from drafthead.eval.outcome import Measured, Outcome
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
+from drafthead.eval.samples import samples
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.tally import Tally
-from drafthead.eval.workloads import Workloads
+from drafthead.eval.workloads import Workloads, fingerprints, groups, spread
+from drafthead.formats.engines import serving_commands
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.model.device import dtype_name
 from drafthead.model.target import Target
+from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
-from drafthead.runtime.progress import Progress, say
+from drafthead.runtime.progress import Progress
 from drafthead.runtime.workers import ALONE, Workers
+
+_TIMINGS_PER_CHAIN, _PROMPTS_FOR_COSTS = 4, 16
 
 
 def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, seed: int) -> dict[str, Any]:
-    """All that the figures depend on, apart from where the target runs."""
-    options = {key: value for key, value in asdict(settings).items() if key != "data"}
+    """All that the figures depend on, apart from where the target runs. It holds no path."""
+    options = {key: value for key, value in asdict(settings).items() if key not in ("data", "fail_under")}
     return {
         "target": asdict(plan.source.identity),
         "drafter": plan.drafter.description,
         **options,
         "stop": list(settings.stop),
+        "replay": bool(settings.replay),
         **asdict(plan.budget),
         "seed": seed,
         "template_args": plan.chat.template_args,
-        "data": {name: digest([row.id for row in rows]) for name, rows in workloads.items()},
+        "data": fingerprints(workloads, settings.by),
     }
+
+
+def check_replayable(plan: DecoderPlan, settings: EvalSettings) -> None:
+    require(
+        not settings.replay or plan.drafter.replayable,
+        "lookahead reads the target's choices off the accepted path, which no recording holds. Leave --replay out.",
+    )
 
 
 def evaluate(
@@ -47,11 +64,40 @@ def evaluate(
     prompts_from: str = "files",
     workers: Workers = ALONE,
 ) -> Report:
-    size = settings.batch_size
     setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
-    journal, bench = Journal(folder, digest(setup), workers), Bench(plan, target, settings, seed)
-    if journal.tallies:
-        say("Going on with an interrupted evaluation.")
+    journal = Journal(folder, digest(setup, plan.source.behaviour()), workers)
+    bench = Bench(plan, target, settings, seed)
+    measured = _measure(bench, plan, workloads, settings.batch_size, journal, workers)
+    everything = [row for rows in measured.values() for row in rows]
+
+    accepted = (drafts for row in everything for reply in row.replies for drafts in reply.accepted)
+    depth = plan.budget.depth if plan.budget.chain else max(accepted, default=0)
+    costs = None
+    if settings.times_plain_decoding and any(reply.chains for row in everything for reply in row.replies):
+        conversations = [row for rows in workloads.values() for row in rows]
+        costs = _chain_costs(bench, plan, target, settings, list(zip(conversations, everything, strict=True)))
+
+    def figures_of(rows: Sequence[Measured]) -> Figures:
+        return _with_best_chain(figures(rows, depth, plan.drafter.vocabulary), costs)
+
+    def write() -> Report:
+        overall, by_workload = figures_of(everything) | {"groups": None}, {}
+        for name, rows in measured.items():
+            members = groups(workloads[name], settings.by)
+            by_group = {group: figures_of([rows[at] for at in places]) for group, places in members.items()}
+            by_workload[name] = figures_of(rows) | {"groups": by_group or None, "by_prompt": prompt_counts(rows)}
+        report = {"format": REPORT_FORMAT, "prompts_from": prompts_from, **setup}
+        report |= {"overall": overall, "workloads": by_workload, "serving": _serving(plan, overall["best_chain"])}
+        write_report(report, folder, samples(workloads, measured, plan.chat, settings.by))
+        journal.discard()
+        return report
+
+    return workers.by_leader(write)
+
+
+def _measure(
+    bench: Bench, plan: DecoderPlan, workloads: Workloads, size: int, journal: Journal, workers: Workers
+) -> dict[str, list[Measured]]:
     batches = {
         name: {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
         for name, rows in workloads.items()
@@ -60,45 +106,52 @@ def evaluate(
     pieces = list(batches.values())
     if not plan.drafter.remembers_replies:
         pieces = [{key: batch} for piece in pieces for key, batch in piece.items()]
-    mine = workers.mine([piece for piece in pieces if not piece.keys() <= journal.tallies.keys()])
-    with Progress("Evaluating", sum(len(batch) for piece in mine for batch in piece.values()), "prompts") as progress:
+    mine = workers.mine([piece for piece in pieces if not piece.keys() <= journal.earlier.keys()])
+    todo = [row for piece in mine for batch in piece.values() for row in batch]
+    if bench.recorder:
+        bench.recorder.check_room(list(map(bench.asker.first_request, todo)))
+    with Progress("Evaluating", len(todo), "prompts") as progress:
         for piece in mine:
             if plan.drafter.remembers_replies:
                 bench.start_workload()
             for key, batch in piece.items():
-                journal.add(key, bench.measure(batch))
+                journal.add(key, [list(map(asdict, replies)) for replies in bench.measure(batch)])
                 progress.advance(len(batch))
 
-    tallies = journal.of_all_workers()
-    pooled = {name: Tally.pooled(tallies[key] for key in keys) for name, keys in batches.items()}
-    overall = Tally.pooled(pooled.values())
-    depth = plan.budget.depth if plan.budget.chain else max(overall.accepted, default=0)
-    report = {
-        "format": REPORT_FORMAT,
-        "prompts_from": prompts_from,
-        **setup,
-        "overall": overall.figures(depth, settings.replies_should_match),
-        "workloads": {name: tally.figures(depth, settings.replies_should_match) for name, tally in pooled.items()},
-    }
-    workers.by_leader(lambda: write_report(report, folder))
-    workers.by_leader(journal.discard)
-    return report
+    entries = journal.of_all_workers()
+    known = [prompts for prompts in map(trained_prompts, plan.drafter.folders) if prompts is not None]
 
+    def measured(row: Conversation, stored: list[dict[str, Any]]) -> Measured:
+        seen = any(row in prompts for prompts in known) if known else None
+        return Measured(row.id, list(map(Outcome.from_json, stored)), len(row.turns) - len(stored), seen)
 
-def environment(target: Target) -> dict[str, Any]:
-    on_gpu = target.device.type == "cuda"
     return {
-        "backend": target.backend,
-        "dtype": dtype_name(target.dtype),
-        "device": target.device.type,
-        "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
-        "threads": torch.get_num_threads(),
-        "versions": {package: version(package) for package in ("drafthead", "torch", "transformers")},
+        name: [each for key, batch in keyed.items() for each in map(measured, batch, entries[key])]
+        for name, keyed in batches.items()
     }
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+def _chain_costs(
+    bench: Bench, plan: DecoderPlan, target: Target, settings: EvalSettings, rows: list[tuple[Conversation, Measured]]
+) -> Costs:
+    some = spread(rows, _PROMPTS_FOR_COSTS)
+    prompts = [halfway(bench.asker.first_request(row), measured.replies[0].tokens) for row, measured in some]
+    drafter, budgets = plan.drafter.build(target, measuring=True), chain_budgets(settings.longest_chain)
+    return measure_costs(target, drafter, prompts, budgets, min(settings.batch_size, len(rows)), _TIMINGS_PER_CHAIN)
+
+
+def _with_best_chain(row: Figures, costs: Costs | None) -> Figures:
+    if not (costs and row["chains"]):
+        return row | {"best_chain": None}
+    for chain in row["chains"]:
+        drafts = np.array(chain["drafted"] / chain["rounds"])
+        cost = costs.drafting(drafts, drafts) + costs.verifying(drafts)
+        chain["predicted_speedup"] = chain["acceptance_length"] / float(cost)
+    return row | {"best_chain": max(row["chains"], key=lambda chain: chain["predicted_speedup"])["length"]}
+
+
+def _serving(plan: DecoderPlan, chain: int | None) -> dict[str, str] | None:
+    if not chain:
+        return None
+    target = plan.source.name if plan.source.revision else "TARGET"
+    return serving_commands(plan.drafter.description["type"], chain, target, taps=plan.drafter.taps)

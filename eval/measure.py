@@ -1,65 +1,89 @@
-"""Decode workloads with a drafter and, batch by batch beside it, without one."""
+"""Decode workloads with a drafter and, batch by batch beside it, without one. Or replay them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 
-from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.conversation import Conversation
+from drafthead.eval.asking import Asker
+from drafthead.eval.chains import Counts, chain_counter
+from drafthead.eval.outcome import Outcome, Timed
+from drafthead.eval.parts import token_parts
+from drafthead.eval.recordings import Recorder
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.tally import Tally
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
+from drafthead.inference.replay import FeatureRecorder, Recording, Replay
 from drafthead.inference.request import Generation, Request
 from drafthead.model.target import Target
-from drafthead.runtime.hashing import derive_seed
-from drafthead.runtime.progress import warn
+from drafthead.runtime.files import user_path
 
 _WARM_UP_TOKENS = 16
+_PROMPT_END = 16  # tokens in which a template may open the reply's reasoning
+
+
+def counts_chains(plan: DecoderPlan, settings: EvalSettings) -> bool:
+    """No engine merges drafters, and under the rejection rule the main figure is a chain's already."""
+    kind = plan.drafter.description["type"]
+    alone = kind != "none" and "+" not in kind
+    return bool(settings.longest_chain) and alone and plan.drafter.replayable and not plan.budget.sampled
 
 
 class Bench:
     def __init__(self, plan: DecoderPlan, target: Target, settings: EvalSettings, seed: int) -> None:
-        self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
-        self._plain = Engine(target, batch_size=settings.batch_size) if settings.timing else None
-        self._warm = False
+        self._plan, self._target, self._settings = plan, target, settings
+        self.asker = Asker(plan.chat, plan.source.context, settings, seed)
+        self._plain = Engine(target, batch_size=settings.batch_size) if settings.times_plain_decoding else None
+        self._warm, self._plain_first = bool(settings.replay), False
         self.start_workload()
+        self.recorder = None
+        if settings.replay:
+            layers = self._engine.drafter.layers
+            self.recorder = Recorder(target, layers, settings.batch_size, user_path(settings.replay))
 
     def start_workload(self) -> None:
-        """With a fresh drafter, so that no workload's figures depend on another's."""
-        self._engine = self._plan.engine(self._target, self._settings.batch_size, measuring=True)
+        """With fresh drafters, so that no workload's figures depend on another's."""
+        plan, target, settings = self._plan, self._target, self._settings
+        engine = self._engine = plan.engine(target, settings.batch_size, measuring=True)
+        self._count_chains: Callable[[Recording], Counts] | None = None
+        if counts_chains(plan, settings):
+            self._count_chains = chain_counter(plan.drafter, target, settings.longest_chain)
+        if settings.replay:
+            self._engine = Replay(target, engine.drafter, engine.policy, settings.batch_size)
+        elif self._count_chains:
+            self._features = FeatureRecorder([target.last_layer], engine.drafter)
+            self._engine = Engine(target, self._features, engine.policy, settings.batch_size)
 
-    def measure(self, conversations: Sequence[Conversation]) -> Tally:
+    def measure(self, conversations: Sequence[Conversation]) -> list[list[Outcome]]:
         """A later turn follows the drafter's run's own replies, and both engines get the same prompts."""
-        tally = Tally(prompts=len(conversations), skipped_turns=sum(len(each.turns) for each in conversations))
-        dialogues = [Dialogue(conversation, self._plan.chat) for conversation in conversations]
-        while asked := [(each, request) for each in dialogues if (request := self._next_request(each))]:
-            dialogues, requests = [each for each, _ in asked], [request for _, request in asked]
-            self._warm_up(requests)
-            replies, seconds = _timed(self._engine, requests)
-            tally.seconds += seconds
-            for dialogue, reply in zip(dialogues, replies, strict=True):
-                tally.replies += 1
-                tally.skipped_turns -= 1
-                tally.accepted += reply.accepted
-                tally.refusals += reply.refusals
-                dialogue.answer(reply.tokens)
-            if self._plain:
-                plain_replies, seconds = _timed(self._plain, requests)
-                tally.plain_seconds += seconds
-                for reply, plain in zip(replies, plain_replies, strict=True):
-                    tally.plain_tokens += len(plain.tokens) - 1
-                    tally.differing_replies += reply.tokens != plain.tokens
-        return tally
+        return self.asker.converse(conversations, self._replayed if self.recorder else self._decoded)
 
-    def _next_request(self, dialogue: Dialogue) -> Request | None:
-        if dialogue.finished:
-            return None
-        conversation, prompt = dialogue.conversation, dialogue.prompt()
-        if len(prompt) >= self._target.source.context:
-            warn(f"{conversation.origin}: turn {dialogue.turn + 1} no longer fits the context, so it ends before.")
-            return None
-        # From the first turn alone, so that `turns` does not change a reply.
-        seed = derive_seed(self._seed, "eval", conversation.turns[0].messages, dialogue.turn)
-        return Request(prompt, self._settings.max_new_tokens, self._settings.sampling(seed), stop=self._settings.stop)
+    def _replayed(self, requests: Sequence[Request]) -> list[Outcome]:
+        assert self.recorder and isinstance(self._engine, Replay)
+        recordings = self.recorder.recordings(requests)
+        return list(map(self._outcome, self._engine.replay(recordings), recordings))
+
+    def _decoded(self, requests: Sequence[Request]) -> list[Outcome]:
+        self._warm_up(requests)
+        self._plain_first = not self._plain_first  # so that neither always finds the machine as the other left it
+        arms = [self._engine, *filter(None, [self._plain])]
+        runs = {arm: _timed(arm, requests) for arm in (arms[::-1] if self._plain_first else arms)}
+        outcomes = []
+        for row, (reply, timed) in enumerate(runs[self._engine]):
+            features = self._features.take(reply.slot) if self._count_chains else None
+            outcome = replace(self._outcome(reply, Recording(reply.request, reply.tokens, features or {})), timed=timed)
+            if self._plain:
+                plain, outcome.plain = runs[self._plain][row]
+                outcome.differs = reply.tokens != plain.tokens if self._settings.replies_should_match else None
+            outcomes.append(outcome)
+        return outcomes
+
+    def _outcome(self, reply: Generation, recording: Recording) -> Outcome:
+        prompt, tokenizer = reply.request.prompt, self._plan.chat.tokenizer
+        chains = self._count_chains(recording) if self._count_chains else []
+        outcome = Outcome(len(prompt), reply.tokens, reply.accepted, reply.refused, [], chains)
+        pieces = tokenizer.batch_decode([[token] for token in reply.tokens])
+        parts = token_parts(tokenizer.decode(prompt[-_PROMPT_END:]), pieces)
+        return replace(outcome, parts=[parts[start] for start in outcome.starts])
 
     def _warm_up(self, requests: Sequence[Request]) -> None:
         """Kernels are built on first use. The drafter that sees these replies is then thrown away."""
@@ -70,6 +94,12 @@ class Bench:
             self.start_workload()
 
 
-def _timed(engine: Engine, requests: Sequence[Request]) -> tuple[list[Generation], float]:
-    before = engine.decode_seconds
-    return engine.run(requests), engine.decode_seconds - before
+def _timed(engine: Engine, requests: Sequence[Request]) -> list[tuple[Generation, Timed]]:
+    before = engine.round_seconds
+    replies = engine.run(requests)
+    seconds, rounds = asdict(engine.round_seconds - before), max(sum(len(reply.accepted) for reply in replies), 1)
+    timed = []
+    for reply in replies:
+        share = {part: spent * len(reply.accepted) / rounds for part, spent in seconds.items()}
+        timed.append((reply, Timed(len(reply.tokens) - 1, share, reply.first_token_seconds or 0.0)))
+    return timed

@@ -1,117 +1,83 @@
-"""A report as JSON, as Markdown and as a table for the terminal."""
+"""A report on disk. Fields are only ever added to a format, and those that an older report lacks read as None."""
 
-import re
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from drafthead.runtime.errors import InputError
-from drafthead.runtime.files import read_json, write_json, write_text
-from drafthead.runtime.progress import say
+from drafthead.eval.figures import figures
+from drafthead.eval.output.acceptance import acceptance_document
+from drafthead.eval.output.document import Document, Sample
+from drafthead.eval.output.endpoints import endpoints_document
+from drafthead.eval.output.files import write_result
+from drafthead.eval.output.text import show
+from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.files import check_format, read_json
 
 REPORT_FORMAT = 1
 REPORT_FILE = "report.json"
 
 Report = dict[str, Any]
 
-_COLUMNS = {
-    "Prompts": ("prompts", "{:,}"),
-    "Acceptance length": ("acceptance_length", "{:.2f}"),
-    "Acceptance rate": ("acceptance_rate", "{:.1%}"),
-    "Tokens/s": ("tokens_per_second", "{:,.1f}"),
-    "Speedup": ("speedup", "{:.2f}x"),
-}
+_PRIVATE = ("by_prompt", "groups")  # hashes of the user's prompts, and the values of a column of theirs
+_LATER_SETTINGS = {"by": None, "longest_chain": 0, "replay": False}
+
+
+def open_report(path: Path) -> Report:
+    """From a report's folder or its JSON file."""
+    path = path / REPORT_FILE if path.is_dir() else path
+    report = read_json(path, "report")
+    workloads = report.get("workloads")
+    parts = [report.get("overall"), report.get("settings"), *(workloads.values() if type(workloads) is dict else [0])]
+    require(
+        "tuned_for" not in report and all(isinstance(part, dict) for part in parts),
+        f"{path} is not a report. Name the folder that `drafthead eval` wrote, or its {REPORT_FILE}.",
+    )
+    check_format(report.get("format"), REPORT_FORMAT, path)
+    unmeasured = dict.fromkeys([*figures([], depth=0), "best_chain", *_PRIVATE])
+    return {"serving": None, **report} | {
+        "settings": _LATER_SETTINGS | report["settings"],
+        "overall": unmeasured | report["overall"],
+        "workloads": {name: unmeasured | row for name, row in report["workloads"].items()},
+    }
 
 
 def read_report(folder: Path) -> Report | None:
     with suppress(InputError):
-        report = read_json(folder / REPORT_FILE, "report")
-        return report if report.get("format") == REPORT_FORMAT else None
+        return open_report(folder)
     return None
 
 
-def write_report(report: Report, folder: Path) -> None:
-    """An earlier report in the folder is kept under a number."""
-    path = folder / REPORT_FILE
-    if path.exists():
-        kept = next(old for number in count(1) if not (old := folder / f"report.{number}.json").exists())
-        path.rename(kept)
-        if path.with_suffix(".md").exists():
-            path.with_suffix(".md").rename(kept.with_suffix(".md"))
-        say(f"The earlier report is now {kept}.")
-    write_text(path.with_suffix(".md"), markdown(report))
-    write_json(path, report)
+def write_report(report: Report, folder: Path, samples: Sequence[Sample] = ()) -> None:
+    write_result(folder / REPORT_FILE, report, _document(report, samples))
 
 
 def show_report(report: Report) -> None:
-    table = Table("Workload", box=box.SIMPLE_HEAD)
-    for title in _COLUMNS:
-        table.add_column(title, justify="right")
-    for name, cells in _rows(report):
-        table.add_row(Text(name), *cells)
-    say(table)
-    for note in _notes(report):
-        say(note)
+    show(_document(report))
 
 
-def markdown(report: Report) -> str:
-    overall = report["overall"]["acceptance_by_position"] or []
-    lines = [
-        f"# Acceptance on {escape_markdown(report['settings']['target']['name'])}",
-        "",
-        f"| Workload | {' | '.join(_COLUMNS)} |",
-        "|---|" + "--:|" * len(_COLUMNS),
-        *(f"| {escape_markdown(name)} | {' | '.join(cells)} |" for name, cells in _rows(report)),
-        "",
-        *(f"- {note}" for note in _notes(report)),
-    ]
-    if overall:
-        lines += ["", "| Draft position | Rounds that accept it |", "|--:|--:|"]
-        lines += [f"| {position} | {share:.1%} |" for position, share in enumerate(overall, start=1)]
-    return "\n".join(lines) + "\n"
+def _document(report: Report, samples: Sequence[Sample] = ()) -> Document:
+    return endpoints_document(report) if "concurrency" in report["settings"] else acceptance_document(report, samples)
 
 
-def escape_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&!#~$@:])", r"\\\1", _printable(text))
+def shareable(report: Report) -> Report:
+    """Without what could tell a reader something of the prompts."""
+    hidden = dict.fromkeys(_PRIVATE)
+    return report | {
+        "overall": report["overall"] | hidden,
+        "workloads": {name: row | hidden for name, row in report["workloads"].items()},
+    }
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _rows(report: Report) -> list[tuple[str, list[str]]]:
-    return [
-        (_printable(name), ["-" if row[key] is None else form.format(row[key]) for key, form in _COLUMNS.values()])
-        for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
-    ]
-
-
-def _notes(report: Report) -> list[str]:
-    settings, where, overall = report["settings"], report["environment"], report["overall"]
-    shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
-    choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
-    choice += " with the rejection rule" if settings["sampled"] else ""
-    notes = [
-        f"Drafter {settings['drafter']['type']}, {shape}, {choice}, up to {settings['max_new_tokens']} new tokens, "
-        f"batch {settings['batch_size']}; {where['backend']} backend, {where['dtype']}, on {where['hardware']}.",
-        "Acceptance length is tokens per target pass; plain decoding scores 1. Speedup is over plain decoding.",
-    ]
-    if report["prompts_from"] != "files":
-        notes.append(f"Measured on {report['prompts_from']}. To measure on your own traffic, set eval.data.")
-    if overall["differing_replies"]:
-        notes.append(
-            f"{overall['differing_replies']:,} of {overall['replies']:,} replies differ from plain decoding. "
-            + _WHY_THEY_DIFFER[where["dtype"] == "float32"]
-        )
-    return notes
-
-
-_WHY_THEY_DIFFER = {
-    False: "In 16 bits, rounding depends on how many tokens share a pass and flips near-ties; float32 is exact.",
-    True: "In float32 that takes two logits within about 1e-4 of each other, so it should be very rare.",
-}
+def metrics(report: Report) -> dict[str, float]:
+    """For wandb: each number of the pooled row as eval/FIGURE, and of a workload as eval/WORKLOAD/FIGURE."""
+    rows = {"eval": report["overall"], **{f"eval/{name}": row for name, row in report["workloads"].items()}}
+    for prefix, row in list(rows.items()):
+        for level in row.get("by_concurrency", ()):
+            rows[f"{prefix}/concurrency_{level['concurrency']}"] = level | level["head"]
+    logged: dict[str, float] = {}
+    for prefix, row in rows.items():
+        logged |= {f"{prefix}/{key}": value for key, value in row.items() if isinstance(value, int | float)}
+        for position, share in enumerate(row["acceptance_by_position"] or (), start=1):
+            logged[f"{prefix}/acceptance_at_position_{position}"] = share
+    return logged

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
+from drafthead.data.sources.spec import SourceSpec
+from drafthead.eval.gate import floors
 from drafthead.inference.policy import fixed_budget
 from drafthead.inference.sampling import Sampling
-from drafthead.runtime.errors import require_at_least
+from drafthead.runtime.errors import require, require_at_least
+
+DEFAULT_LONGEST_CHAIN, _MOST_CHAINS = 6, 32
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    data: tuple[str, ...] = ()
+    data: tuple[SourceSpec, ...] = ()
     limit: int | None = None
     turns: int | None = None
     batch_size: int = 1
@@ -25,16 +29,36 @@ class EvalSettings:
     depth: int | None = None
     chain: int | None = None
     rule: str = "keyed"
+    by: str | None = None  # the column to break each workload down by; category, where rows have one
+    longest_chain: int = DEFAULT_LONGEST_CHAIN
+    replay: str | None = None  # a folder of recordings
+    fail_under: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_at_least(1, "The evaluation's ", self, "limit", "turns", "batch_size", "max_new_tokens")
         fixed_budget(self.nodes, self.depth, self.chain, self.rule)
         self.sampling(seed=0)
+        require(
+            0 <= self.longest_chain <= _MOST_CHAINS,
+            f"longest-chain must be from 0 (no chain figures) to {_MOST_CHAINS}, not {self.longest_chain}.",
+        )
+        require(
+            not self.replay or self.rule == "keyed",
+            "Under the rejection rule the reply depends on the drafter, so it cannot be replayed. Leave replay out.",
+        )
+        require(
+            "speedup" not in floors(self.fail_under) or self.times_plain_decoding,
+            "fail-under names a speedup, which is not measured with replay, without timing or with no baseline.",
+        )
 
     def sampling(self, seed: int) -> Sampling:
         return Sampling(self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty, seed)
 
     @property
+    def times_plain_decoding(self) -> bool:
+        return self.timing and not self.replay
+
+    @property
     def replies_should_match(self) -> bool:
         """Whether replies are compared with plain decoding's. The rejection rule keeps only their distribution."""
-        return self.timing and (self.rule == "keyed" or self.temperature == 0)
+        return self.times_plain_decoding and (self.rule == "keyed" or self.temperature == 0)

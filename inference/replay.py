@@ -12,24 +12,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter
+from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import Policy
 from drafthead.inference.request import Generation, Request
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
-from drafthead.model.tree import Block, Draft
+from drafthead.model.tree import Block, Draft, DraftTree
 
 
-class FeatureRecorder(NoDrafter):
+class Wrapper:
+    """A drafter that passes everything on to another. Subclasses listen in."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter, self.layers = drafter, drafter.layers
+
+    def observe(self, commit: Commit) -> None:
+        self.drafter.observe(commit)
+
+    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+        return self.drafter.propose(stems)
+
+    def release(self, slot: int) -> None:
+        self.drafter.release(slot)
+
+
+class FeatureRecorder(Wrapper):
     """Keeps what the target computed while it wrote, so that it need not run again."""
 
-    def __init__(self, layers: Collection[int]) -> None:
-        self.layers = tuple(layers)
+    def __init__(self, layers: Collection[int], drafter: Drafter | None = None) -> None:
+        super().__init__(drafter or NoDrafter())
+        self.layers = tuple(dict.fromkeys([*layers, *self.layers]))
         self._rows: dict[int, list[Tensor]] = {}
 
     def observe(self, commit: Commit) -> None:
+        super().observe(commit)
         if self.layers:
             states = torch.stack([commit.features[layer] for layer in self.layers], dim=2).cpu()
             for slot, run, rows in zip(commit.slots, commit.runs, states, strict=True):

@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
 TINY_BUDGET += ["head.draft_vocab_size=200", "eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
+EVAL_ROWS = [{"turns": [f"the cat sat on the mat {n} " * 3, "And the dog?"], "category": "ab"[n % 2]} for n in range(5)]
 
 
 def pytest_addoption(parser):
@@ -86,7 +87,28 @@ def cli(capsys):
 
 
 @pytest.fixture
-def run(cli, model_folder, tmp_path):
+def no_plots(monkeypatch):
+    """Drawing takes longer than a tiny evaluation. The page's own tests draw."""
+    monkeypatch.setattr("drafthead.eval.output.page._image", lambda _: "")
+
+
+@pytest.fixture
+def tiny_options(model_folder):
+    return ["--target", model_folder(), "--max-new-tokens", 16, "--device", "cpu"]
+
+
+@pytest.fixture
+def evaluate(cli, tiny_options, tmp_path, no_plots):
+    def call(*arguments, out="out"):
+        outcome = cli("eval", *tiny_options, "--out", tmp_path / out, *arguments)
+        assert outcome.status == 0, outcome
+        return json.loads((tmp_path / out / "report.json").read_text())
+
+    return call
+
+
+@pytest.fixture
+def run(cli, model_folder, tmp_path, no_plots):
     """A whole run on a tiny model, into tmp_path/run unless told otherwise."""
 
     def call(*overrides, recipe="eagle3"):

@@ -1,25 +1,45 @@
 """`drafthead eval`."""
 
 import sys
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Annotated
 
 from typer import Option
 
-from drafthead.cli import options, process
+from drafthead.cli import measuring, options, process
+from drafthead.runtime.errors import require
 from drafthead.runtime.files import make_folder
 from drafthead.runtime.memory import memory_advice
-from drafthead.runtime.progress import say
+from drafthead.runtime.tracking import WandbSettings, tracking
+
+_SERVERS = "In your own engine"
 
 
 def evaluate(
-    target: options.Target,
-    data: Annotated[list[str], Option(metavar="FILE...", help="JSONL files: one workload each.", show_default=False)],
-    out: Annotated[Path, Option(metavar="DIR", help="Where the reports go.", show_default=False)],
-    limit: Annotated[int | None, Option(help="Take the first N rows of each file.")] = None,
-    turns: Annotated[int | None, Option(help="Take the first N turns of each row.")] = None,
+    data: measuring.Data,
+    out: measuring.Out,
+    target: Annotated[str | None, Option(help="The model: a Hub id or a folder. Optional with --endpoint.")] = None,
+    limit: measuring.Limit = None,
+    turns: measuring.Turns = None,
+    by: Annotated[str | None, Option(metavar="COLUMN", help="Break workloads down; by category by default.")] = None,
     batch_size: Annotated[int, Option(help="Prompts decoded together.")] = 1,
     timing: Annotated[bool, Option(help="Compare with plain decoding.")] = True,
+    longest_chain: Annotated[int, Option(help="Also count chains up to this length; 0 counts none.")] = 6,
+    replay: measuring.Replay = None,
+    fail_under: Annotated[
+        list[str] | None,
+        Option(metavar="X", help="Exit with 1 if a workload's acceptance length is under X. Also speedup=X."),
+    ] = None,
+    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log the figures to Weights & Biases.")] = None,
+    endpoint: Annotated[
+        str | None, Option(metavar="URL", help="A server that runs the drafter.", rich_help_panel=_SERVERS)
+    ] = None,
+    baseline_endpoint: Annotated[
+        str | None, Option(metavar="URL", help="The same server without it.", rich_help_panel=_SERVERS)
+    ] = None,
+    concurrency: Annotated[
+        str | None, Option(metavar="N,...", help="Requests at once; 1 by default.", rich_help_panel=_SERVERS)
+    ] = None,
     drafters: options.Drafters = None,
     nodes: options.Nodes = None,
     depth: options.Depth = None,
@@ -39,22 +59,38 @@ def evaluate(
     backend: options.Backend = "auto",
     template_args: options.TemplateArgs = None,
 ) -> None:
-    """Measure acceptance and speed per workload."""
-    process.start(sys.stdout)
-    from drafthead.eval import evaluation
-    from drafthead.eval.report import show_report
+    """Measure acceptance and speed per workload, here or in your own serving engine."""
+    if endpoint is None:
+        require(target is not None, "Give --target, the model to measure on, or --endpoint, a server.")
+        require(baseline_endpoint is concurrency is None, "--baseline-endpoint and --concurrency go with --endpoint.")
+    else:
+        local = (drafters, nodes, depth, chain, draft_device, replay, by)
+        require(
+            all(value is None for value in local) and (batch_size, rule) == (1, "keyed"),
+            "With --endpoint the server does the drafting, so leave out --drafter, --nodes, --depth, --chain, --rule, "
+            "--draft-device, --replay and --by. --concurrency takes the place of --batch-size.",
+        )
+    concurrencies, logging = measuring.parse_sizes(concurrency or "1", "--concurrency"), WandbSettings(wandb)
+    logging.check()
+    process.start(sys.stdout, shares_work=endpoint is None)
+    from drafthead.eval import evaluation, report
+    from drafthead.eval.endpoint.evaluation import EndpointEvaluation, connect
+    from drafthead.eval.gate import check_floors
+    from drafthead.eval.output.files import say_where
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.workloads import check_prompts, read_workloads
     from drafthead.inference.decoder import DecoderPlan
+    from drafthead.model.device import pick_device
     from drafthead.model.loading import load_target
     from drafthead.model.source import TargetSource
+    from drafthead.runtime.ranks import joined
 
     settings = EvalSettings(
         data=tuple(data),
         limit=limit,
         turns=turns,
         batch_size=batch_size,
-        timing=timing,
+        timing=timing if endpoint is None else baseline_endpoint is not None,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,
@@ -63,12 +99,33 @@ def evaluate(
         repetition_penalty=repetition_penalty,
         stop=tuple(stop or ()),
         rule=rule,
+        by=by,
+        longest_chain=longest_chain,
+        replay=replay,
+        fail_under=tuple(fail_under or ()),
     )
     workloads, arguments = read_workloads(settings), options.parse_template_args(template_args)
-    plan = DecoderPlan(TargetSource(target), drafters or (), nodes, depth, chain, arguments, rule, draft_device)
-    check_prompts(workloads, plan.chat, plan.source.context)
-    make_folder(out, "--out")
-    loaded = load_target(plan.source, dtype, device, backend)
-    with memory_advice("evaluating", "Lower --batch-size or --nodes."):
-        show_report(evaluation.evaluate(plan, loaded, workloads, settings, seed or 0, out))
-    say(f"Reports: {out / 'report.json'} and {out / 'report.md'}")
+    with ExitStack() as held:
+        if endpoint is not None:
+            servers = held.enter_context(connect(endpoint, baseline_endpoint, target))
+            make_folder(out, "--out")
+            log = held.enter_context(tracking(logging, out, {}))
+            result = EndpointEvaluation(servers, settings, seed or 0, arguments or {}).run(
+                workloads, concurrencies, out
+            )
+        else:
+            ranks = held.enter_context(joined(pick_device(device)))
+            source = TargetSource(target or "")
+            plan = DecoderPlan(source, drafters or (), nodes, depth, chain, arguments, rule, draft_device)
+            evaluation.check_replayable(plan, settings)
+            check_prompts(workloads, plan.chat, source.context)
+            make_folder(out, "--out")
+            described = evaluation.describe(plan, workloads, settings, seed or 0)
+            log = held.enter_context(tracking(logging if ranks.leads else WandbSettings(), out, described))
+            loaded = load_target(source, dtype, str(ranks.device), backend)
+            with memory_advice("evaluating", "Lower --batch-size or --nodes."):
+                result = evaluation.evaluate(plan, loaded, workloads, settings, seed or 0, out, workers=ranks)
+        log(report.metrics(result))
+    report.show_report(result)
+    say_where(out / report.REPORT_FILE)
+    check_floors(result["workloads"], settings.fail_under)

@@ -1,5 +1,94 @@
 """`drafthead tune`."""
 
+import shlex
+import sys
+from typing import Annotated
 
-def tune() -> None:
-    raise NotImplementedError
+from typer import Option
+
+from drafthead.cli import measuring, options, process
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import make_folder
+from drafthead.runtime.memory import memory_advice
+from drafthead.runtime.progress import say
+
+_TRIED = "Trees to try"
+_MOST_NODES_ON_A_CPU, _MOST_NODES = 32, 64
+
+
+def tune(
+    target: options.Target,
+    data: measuring.Data,
+    out: measuring.Out,
+    drafters: options.Drafters = None,
+    batch_sizes: Annotated[str, Option(metavar="N,...", help="The batch sizes to tune for.")] = "1,2,4,8,16,32",
+    prompts: Annotated[int, Option(help="Rows to replay of each source, spread over it.")] = 16,
+    limit: measuring.Limit = None,
+    turns: measuring.Turns = None,
+    repeats: Annotated[int, Option(help="Timed rounds per tree size at batch size 1; fewer at larger ones.")] = 9,
+    replay: measuring.Replay = None,
+    nodes: Annotated[
+        int | None, Option(help="The largest tree; 32 on a CPU and 64 elsewhere.", rich_help_panel=_TRIED)
+    ] = None,
+    depth: Annotated[int | None, Option(help="The deepest tree; 16 by default.", rich_help_panel=_TRIED)] = None,
+    chain: Annotated[
+        int | None, Option(help="Instead of trees, every chain up to this length.", rich_help_panel=_TRIED)
+    ] = None,
+    draft_device: options.DraftDevice = None,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    min_p: options.MinP = 0.0,
+    repetition_penalty: options.RepetitionPenalty = None,
+    stop: options.Stop = None,
+    seed: options.Seed = 0,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    template_args: options.TemplateArgs = None,
+) -> None:
+    """Find the best tree for each workload and batch size on this device."""
+    require(set(drafters or ()) - {"none"}, "Plain decoding has nothing to tune. Give --drafter.")
+    require(min(prompts, repeats) >= 1, f"--prompts and --repeats must be 1 or more, not {min(prompts, repeats)}.")
+    sizes = measuring.parse_sizes(batch_sizes, "--batch-sizes")
+    process.start(sys.stdout)
+    from drafthead.eval.output import files, text, tuning
+    from drafthead.eval.settings import EvalSettings
+    from drafthead.eval.tuner import Tuner, grid
+    from drafthead.eval.workloads import check_prompts, read_workloads, spread
+    from drafthead.inference.decoder import DecoderPlan
+    from drafthead.inference.tuned import TUNING_FILE
+    from drafthead.model.device import pick_device
+    from drafthead.model.loading import load_target
+    from drafthead.model.source import TargetSource
+
+    settings = EvalSettings(
+        data=tuple(data),
+        limit=limit,
+        turns=turns,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=tuple(stop or ()),
+        replay=replay,
+    )
+    if nodes is None and chain is None:
+        nodes = _MOST_NODES_ON_A_CPU if pick_device(device).type == "cpu" else _MOST_NODES
+    workloads = {name: spread(rows, prompts) for name, rows in read_workloads(settings).items()}
+    source, arguments = TargetSource(target), options.parse_template_args(template_args)
+    plan = DecoderPlan(source, drafters or (), nodes, depth, chain, arguments, draft_device=draft_device)
+    budgets = grid(plan.budget)
+    check_prompts(workloads, plan.chat, source.context)
+    make_folder(out, "--out")
+    loaded = load_target(source, dtype, device, backend)
+    with memory_advice("tuning", "Lower --batch-sizes or --nodes."):
+        result = Tuner(plan, loaded, budgets, settings, seed or 0).tune(workloads, sizes, repeats)
+    document = tuning.tuning_document(result)
+    files.write_result(out / TUNING_FILE, result, document)
+    text.show(document)
+    files.say_where(out / TUNING_FILE)
+    say(f"To decode with these settings, give generate or serve --tuned {shlex.quote(str(out))}")

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from drafthead.eval.report import Report, escape_markdown
+from drafthead.eval.output.text import escape_markdown
+from drafthead.eval.report import Report
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, Engine
 from drafthead.formats.export import Export
 from drafthead.pipeline.sharing import LOCAL_TARGET, dataset_id

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from drafthead.eval.evaluation import describe, evaluate
-from drafthead.eval.report import Report, read_report
+from drafthead.eval.gate import check_floors
+from drafthead.eval.report import Report, metrics, read_report
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.pipeline.data_stage import DataStage
@@ -25,6 +26,12 @@ class EvalStage:
         return not self._workloads
 
     def evaluate(self, head: Path, log: Log) -> Report:
+        """A head that falls short of `eval.fail_under` stops the run here, so that it is not published."""
+        report = self._report(head, log)
+        check_floors(report["workloads"], self._setup.recipe.eval.fail_under)
+        return report
+
+    def _report(self, head: Path, log: Log) -> Report:
         setup = self._setup
         settings, seed = setup.recipe.eval, setup.recipe.seed
         workloads, prompts_from = self._workloads, "files"
@@ -42,5 +49,5 @@ class EvalStage:
             return earlier
         make_folder(self.folder, "output")
         report = evaluate(plan, setup.target, workloads, settings, seed, self.folder, prompts_from, setup.ranks)
-        log({f"eval/{key}": value for key, value in report["overall"].items() if isinstance(value, int | float)})
+        log(metrics(report))
         return report

@@ -1,0 +1,101 @@
+"""Reports against the first of them. Pairing by prompt takes the spread between prompts out of each difference."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from drafthead.eval.figures import COUNTS, speedup
+from drafthead.eval.intervals import Array, bootstrap, by_prompt
+from drafthead.eval.report import Report, open_report
+from drafthead.runtime.errors import InputError, first_line, require
+
+COMPARISON_FORMAT = 1
+COMPARISON_FILE = "comparison.json"
+
+FIGURES: dict[str, Callable[..., Any]] = {
+    "acceptance_length": lambda tokens, rounds, *_: tokens / rounds,
+    "tokens_per_second": lambda tokens, _, seconds, *__: tokens / seconds,
+    "speedup": speedup,
+}
+# With any of these changed, the two reports measured other replies.
+_DECIDE_REPLIES = ("target", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens", "stop")
+
+Pairs = dict[str, Array]  # by prompt: the baseline's counts, then the other's
+
+
+def compare(paths: Sequence[Path]) -> dict[str, Any]:
+    require(len(paths) >= 2, "Name two reports or more: the first is the baseline of the others.")
+    (baseline_path, baseline), *others = [(path, open_report(path)) for path in paths]
+    comparisons = []
+    for path, report in others:
+        try:
+            comparisons.append({"report": str(path), **_against(baseline, report, f"{baseline_path} and {path}")})
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{baseline_path} or {path} is damaged ({first_line(error)}). Evaluate again.") from error
+    return {"format": COMPARISON_FORMAT, "baseline": str(baseline_path), "comparisons": comparisons}
+
+
+def _against(baseline: Report, report: Report, both: str) -> dict[str, Any]:
+    names = [name for name in baseline["workloads"] if name in report["workloads"]]
+    require(names, f"{both} have no workload in common. Evaluate both on the same files.")
+    workloads, notes = {}, _cautions(baseline, report)
+    pooled: list[tuple[str, Any]] = []
+    for name in names:
+        first, second = baseline["workloads"][name], report["workloads"][name]
+        if first["by_prompt"] is None or second["by_prompt"] is None:
+            notes.append(f"{name}: a report has no counts by prompt, so the difference is unpaired, with no interval.")
+            workloads[name] = _unpaired(first, second)
+        elif pairs := _pairs(first["by_prompt"], second["by_prompt"]):
+            if unpaired := len(first["by_prompt"].keys() ^ second["by_prompt"].keys()):
+                notes.append(f"{name}: {unpaired:,} prompts are in one report only, and are left out.")
+            workloads[name] = _paired(pairs)
+            pooled += pairs.items()
+        else:
+            notes.append(f"{name}: the reports have no prompt in common.")
+    require(workloads, f"{both} have no prompt in common. Evaluate both on the same rows, with the same --turns.")
+    overall = _paired(by_prompt(pooled)) if pooled else None
+    return {"overall": overall, "workloads": workloads, "notes": notes}
+
+
+def _cautions(baseline: Report, report: Report) -> list[str]:
+    first, second = baseline["settings"], report["settings"]
+    notes = []
+    if alone := sorted(baseline["workloads"].keys() ^ report["workloads"].keys()):
+        notes.append(f"In one report only, and left out: {', '.join(alone)}.")
+    deciding = (*_DECIDE_REPLIES, "template_args", *["seed"] * bool(first.get("temperature")))
+    if changed := [key for key in deciding if first.get(key) != second.get(key)]:
+        notes.append(f"The reports differ in {', '.join(changed)}, so they measured different replies.")
+    if baseline.get("environment") != report.get("environment") or first.get("batch_size") != second.get("batch_size"):
+        notes.append("The reports differ in device, type, versions or batch size, which changes their speed.")
+    return notes
+
+
+def _pairs(first: Mapping[str, Mapping[str, float]], second: Mapping[str, Mapping[str, float]]) -> Pairs:
+    shared = first.keys() & second.keys()
+    return by_prompt((key, [each[key][count] for each in (first, second) for count in COUNTS]) for key in shared)
+
+
+def _paired(pairs: Pairs) -> dict[str, Any]:
+    sums, half = np.sum(list(pairs.values()), axis=0), len(COUNTS)
+    row: dict[str, Any] = {"prompts": len(pairs)}
+    for name, figure in FIGURES.items():
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = [float(figure(*counts)) for counts in (sums[:half], sums[half:])]
+        row[name] = _difference(*(value if math.isfinite(value) else None for value in values))
+        if row[name]["difference"] is not None:
+            row[name]["difference_interval"] = bootstrap(
+                pairs.values(), lambda *sums, figure=figure: figure(*sums[half:]) - figure(*sums[:half])
+            )
+    return row
+
+
+def _unpaired(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    return {"prompts": None, **{name: _difference(first[name], second[name]) for name in FIGURES}}
+
+
+def _difference(baseline: float | None, value: float | None) -> dict[str, Any]:
+    difference = None if baseline is None or value is None else value - baseline
+    return {"baseline": baseline, "value": value, "difference": difference, "difference_interval": None}

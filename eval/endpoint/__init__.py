@@ -1,0 +1,1 @@
+"""A head measured inside the user's own serving engine, over HTTP."""

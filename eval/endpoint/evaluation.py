@@ -1,0 +1,132 @@
+"""The same requests to a user's server with a head and to one without, in turns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path, PurePath
+from typing import Any
+
+from drafthead.data.conversation import Conversation
+from drafthead.data.endpoint.apis import wire_message
+from drafthead.eval.asking import turn_seed
+from drafthead.eval.endpoint.figures import BASELINE, HEAD, Wave, common_figures, level_figures
+from drafthead.eval.endpoint.server import Question, Server
+from drafthead.eval.journal import Journal
+from drafthead.eval.report import REPORT_FORMAT, Report, write_report
+from drafthead.eval.settings import EvalSettings
+from drafthead.eval.workloads import Workloads, fingerprints
+from drafthead.runtime.hashing import digest
+from drafthead.runtime.progress import Progress, warn
+
+_REQUESTS_PER_SLOT = 4  # in a wave, so that the server is full for most of it
+_WARM_UP = "Count from one to ten."
+_SETTINGS = ("limit", "turns", "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@contextmanager
+def connect(url: str, baseline_url: str | None, model: str | None) -> Iterator[dict[str, Server]]:
+    with ExitStack() as held:
+        servers = {HEAD: held.enter_context(closing(Server(url, "--endpoint", model)))}
+        if baseline_url is not None:
+            servers[BASELINE] = held.enter_context(closing(Server(baseline_url, "--baseline-endpoint", model)))
+        yield servers
+
+
+class EndpointEvaluation:
+    def __init__(
+        self, servers: Mapping[str, Server], settings: EvalSettings, seed: int, template_args: Mapping[str, Any]
+    ) -> None:
+        self._servers, self._settings, self._seed, self._template_args = servers, settings, seed, template_args
+        self._order = list(servers)
+
+    def run(self, workloads: Workloads, concurrencies: Sequence[int], folder: Path) -> Report:
+        described = self._describe(workloads, concurrencies)
+        journal = Journal(folder, digest(described, [server.root for server in self._servers.values()]))
+        keys: dict[tuple[str, int], list[str]] = {}
+        for name, rows in workloads.items():
+            if len(rows) < max(concurrencies):
+                warn(f"{name} has {len(rows):,} prompts, too few to keep {max(concurrencies):,} requests going.")
+        with Progress("Requesting", len(concurrencies) * sum(map(len, workloads.values())), "prompts") as progress:
+            for concurrency in concurrencies:
+                self._warm_up(workloads, concurrency)
+                size = concurrency * _REQUESTS_PER_SLOT
+                for name, rows in workloads.items():
+                    for start in range(0, len(rows), size):
+                        key, batch = f"{concurrency}/{name}/{start}", rows[start : start + size]
+                        keys.setdefault((name, concurrency), []).append(key)
+                        if key in journal.earlier:
+                            progress.skip(len(batch))
+                        else:
+                            journal.add(key, self._converse(batch, concurrency))
+                            progress.advance(len(batch))
+        entries = journal.of_all_workers()
+
+        def figures(names: Sequence[str]) -> dict[str, Any]:
+            levels = [
+                level_figures([wave for name in names for key in keys[name, level] for wave in entries[key]], level)
+                for level in concurrencies
+            ]
+            return common_figures(levels[0], sum(len(workloads[name]) for name in names)) | {"by_concurrency": levels}
+
+        report: Report = {"format": REPORT_FORMAT, "prompts_from": "files", "settings": described}
+        report["environment"] = {"versions": {"drafthead": version("drafthead")}}
+        report |= {"overall": figures(list(workloads)), "workloads": {name: figures([name]) for name in workloads}}
+        write_report(report, folder)
+        journal.discard()
+        return report
+
+    def _describe(self, workloads: Workloads, concurrencies: Sequence[int]) -> dict[str, Any]:
+        """No URL, and of a model that is served under its path only the file's name."""
+        return {
+            "models": {arm: server.model and PurePath(server.model).name for arm, server in self._servers.items()},
+            "concurrency": list(concurrencies),
+            **{key: getattr(self._settings, key) for key in _SETTINGS},
+            "stop": list(self._settings.stop),
+            "seed": self._seed,
+            "template_args": dict(self._template_args),
+            "data": fingerprints(workloads, by=None),
+        }
+
+    def _warm_up(self, workloads: Workloads, concurrency: int) -> None:
+        """With a prompt of its own, which leaves none of the workloads' in a prefix cache."""
+        is_chat = any(row.kind != "completion" for rows in workloads.values() for row in rows)
+        prompt = {"messages": [{"role": "user", "content": _WARM_UP}]} if is_chat else {"prompt": _WARM_UP}
+        for server in self._servers.values():
+            server.ask_all([Question("The warm-up", {**prompt, "max_tokens": 8})] * concurrency, concurrency)
+
+    def _converse(self, conversations: Sequence[Conversation], concurrency: int) -> list[Wave]:
+        """A wave for each turn. Both servers get one history: the baseline's replies, where there is a baseline."""
+        histories: list[list[Mapping[str, Any]]] = [[] for _ in conversations]
+        waves = []
+        for turn in range(max(len(row.turns) for row in conversations)):
+            going = [(row, said) for row, said in zip(conversations, histories, strict=True) if turn < len(row.turns)]
+            for row, said in going:
+                said += map(wire_message, row.turns[turn].messages)
+            questions = [Question(row.origin, self._body(row, said, turn)) for row, said in going]
+            self._order.reverse()
+            wave: Wave = {}
+            for arm in self._order:
+                answers, seconds, counts = self._servers[arm].ask_all(questions, concurrency)
+                kept = [asdict(answer) | {"id": row.id} for answer, (row, _) in zip(answers, going, strict=True)]
+                wave[arm] = {"answers": kept, "seconds": seconds, "counts": counts}
+            for (row, said), answer in zip(going, wave[BASELINE if BASELINE in wave else HEAD]["answers"], strict=True):
+                given, later = row.turns[turn].reply, row.turns[turn + 1 : turn + 2]
+                results_follow = any(message["role"] == "tool" for each in later for message in each.messages)
+                said.append(wire_message(given) if given and results_follow else answer["message"])
+            waves.append(wave)
+        return waves
+
+    def _body(self, row: Conversation, messages: Sequence[Mapping[str, Any]], turn: int) -> dict[str, Any]:
+        settings = self._settings
+        body: dict[str, Any] = {"max_tokens": settings.max_new_tokens, "temperature": settings.temperature}
+        # What is off is left out, since not every server knows it.
+        options = {key: getattr(settings, key) for key in ("top_k", "min_p", "repetition_penalty", "stop")}
+        if settings.temperature:
+            body |= {"top_p": settings.top_p, "seed": turn_seed(self._seed, row, turn) % 2**31}
+        if row.kind == "completion":
+            body["prompt"] = messages[-1]["content"]
+        else:
+            body["messages"] = list(messages)
+            options |= {"tools": row.tools, "chat_template_kwargs": {**self._template_args, **row.template_args}}
+        return body | {key: value for key, value in options.items() if value}

@@ -1,0 +1,79 @@
+"""The target's replies with its features, kept on disk so that the next measurement needs no target pass."""
+
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from drafthead.heads.taps import default_taps
+from drafthead.inference.replay import Recording, record
+from drafthead.inference.request import Request
+from drafthead.model.device import dtype_name
+from drafthead.model.target import Target
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import is_whole_tensor_file, make_folder, write_tensors
+from drafthead.runtime.hashing import digest
+from drafthead.runtime.progress import say
+
+RECORDING_FORMAT = 1
+_TOKENS = "tokens"
+
+
+class Recorder:
+    """With a folder it keeps one file per reply, named by a hash of all that decides the reply."""
+
+    def __init__(self, target: Target, layers: Collection[int], batch_size: int, folder: Path | None = None) -> None:
+        self._target, self._batch_size, self._folder = target, batch_size, folder
+        self._layers = {*layers, target.last_layer}
+        if folder:
+            make_folder(folder, "--replay")
+            self._layers |= set(default_taps(target.last_layer))  # so that one recording serves most heads
+        self._made_by = digest(RECORDING_FORMAT, target.source.behaviour(), dtype_name(target.dtype))
+
+    def check_room(self, requests: Sequence[Request]) -> None:
+        """State what the missing recordings can take on disk, and refuse them if it is not there."""
+        missing = [request for request in requests if self._folder and not self._path(request).exists()]
+        if not (self._folder and missing):
+            return
+        tokens = sum(len(request.prompt) + request.max_new_tokens for request in missing)
+        size = tokens * len(self._layers) * self._target.source.config.hidden_size * self._target.dtype.itemsize
+        free = shutil.disk_usage(self._folder).free
+        require(
+            size < free,
+            f"The recordings can take {size / 1e9:.1f} GB, and {self._folder} has {free / 1e9:.1f} GB free. "
+            "Lower --limit, or name a folder on another disk.",
+        )
+        say(f"Recording {len(missing):,} prompts into {self._folder}: up to {size / 1e6:,.0f} MB for first turns.")
+
+    def recordings(self, requests: Sequence[Request]) -> list[Recording]:
+        found = [self._load(request) for request in requests]
+        missing = [request for request, kept in zip(requests, found, strict=True) if not kept]
+        fresh = iter(record(self._target, missing, self._layers, self._batch_size))
+        return [kept or self._save(next(fresh)) for kept in found]
+
+    def _load(self, request: Request) -> Recording | None:
+        if not self._folder or not is_whole_tensor_file(path := self._path(request)):
+            return None
+        tensors = load_file(path)
+        tokens = tensors.pop(_TOKENS).tolist()
+        features = {int(layer): states for layer, states in tensors.items()}
+        if unrecorded := self._layers - features.keys():  # one pass over the known text gives them
+            (again,) = record(self._target, [Request([*request.prompt, *tokens[:-1]], 1)], unrecorded, 1)
+            return self._save(Recording(request, tokens, again.features | features))
+        return Recording(request, tokens, features)
+
+    def _save(self, recording: Recording) -> Recording:
+        if self._folder:
+            tensors = {str(layer): states for layer, states in recording.features.items()}
+            tensors[_TOKENS] = torch.tensor(recording.tokens)
+            write_tensors(self._path(recording.request), tensors, {"drafthead_format": str(RECORDING_FORMAT)})
+        return recording
+
+    def _path(self, request: Request) -> Path:
+        assert self._folder
+        sampling = request.sampling if request.sampling.temperature else replace(request.sampling, seed=0)
+        asked = (request.prompt, request.max_new_tokens, asdict(sampling), request.stop)
+        return self._folder / f"{digest(self._made_by, *asked)}.safetensors"
