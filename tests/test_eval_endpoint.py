@@ -1,12 +1,13 @@
-"""`eval --endpoint`, against stand-ins on loopback and, where it is installed, llama.cpp's server."""
+"""`eval --endpoint`, against stand-ins and our own server, on loopback."""
 
 import json
 import socket
 import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import loopback
 import pytest
+import serving
 from conftest import EVAL_ROWS as ROWS
 
 from drafthead.eval.endpoint.counters import acceptance, counted_between, read_answer, read_metrics
@@ -15,56 +16,40 @@ from drafthead.eval.endpoint.figures import level_figures
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-class StandIn(ThreadingHTTPServer):
+class StandIn:
     """Every reply has 11 tokens. If it `drafts`, those took 4 rounds that accepted 6 of 12 drafts."""
 
     def __init__(self, drafts):
-        super().__init__(("127.0.0.1", 0), _Handler)
         self.drafts, self.bodies, self.keys, self.fail_at = drafts, [], set(), None
         self.together = threading.Barrier(1)
-        self.url = f"http://127.0.0.1:{self.server_port}"
 
-    def metrics(self):
+    def __call__(self, request, body):
+        if request.command == "GET":
+            return (
+                200,
+                self._metrics() if request.path == "/metrics" else {"data": [{"id": "/home/someone/m.gguf"}]},
+                {},
+            )
+        self.keys.add(key := request.headers["Authorization"])
+        if self.fail_at and self.fail_at[0] == len(self.bodies):
+            return self.fail_at[1], f"no, {key}", {}
+        self.bodies.append(json.loads(body))
+        self.together.wait(timeout=30)
+        message = {"role": "assistant", "content": f"drafts: {self.drafts}"}
+        return 200, {"choices": [{"message": message}], "usage": {"completion_tokens": 11}}, {}
+
+    def _metrics(self):
         counts = {"drafts_total": 4, "draft_tokens_total": 12, "accepted_tokens_total": 6}
         counts |= {f'accepted_tokens_per_pos_total{{position="{at}"}}': count for at, count in enumerate((3, 2, 1))}
         lines = [f"vllm:spec_decode_num_{name} {100.0 + each * len(self.bodies)}\n" for name, each in counts.items()]
-        return "".join(lines) * self.drafts
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        models = {"data": [{"id": "/home/someone/model.gguf"}]}
-        self._send(200, self.server.metrics() if self.path == "/metrics" else json.dumps(models))
-
-    def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        server.keys.add(self.headers["Authorization"])
-        if server.fail_at and server.fail_at[0] == len(server.bodies):
-            return self._send(server.fail_at[1], f"no, {self.headers['Authorization']}")
-        server.bodies.append(body)
-        server.together.wait(timeout=30)
-        message = {"role": "assistant", "content": f"drafts: {server.drafts}"}
-        return self._send(200, json.dumps({"choices": [{"message": message}], "usage": {"completion_tokens": 11}}))
-
-    def _send(self, status, text):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(text)))
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *_):
-        pass
+        return "".join(lines).encode() * self.drafts
 
 
 @pytest.fixture
 def servers():
-    both = [StandIn(drafts=True), StandIn(drafts=False)]
-    for server in both:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield both
-    for server in both:
-        server.shutdown()
-        server.server_close()
+    head, baseline = StandIn(drafts=True), StandIn(drafts=False)
+    with loopback.serving(head) as head.url, loopback.serving(baseline) as baseline.url:
+        yield head, baseline
 
 
 @pytest.fixture
@@ -90,6 +75,19 @@ def test_both_servers_get_the_same_requests_and_the_counters_are_read(measure, s
     ]
     written = "".join(path.read_text() for path in (tmp_path / "out").iterdir())
     assert not any(private in written for private in ("planted-key", "127.0.0.1", "someone", "the cat"))
+
+
+def test_our_own_servers_counters_give_the_figures_of_a_local_evaluation(cli, evaluate, target, jsonl, tmp_path):
+    data = jsonl([{"prompt": "a" * length} for length in range(1, 9)])
+    options = ["--data", data, "--max-new-tokens", 40]
+    local = evaluate(*options, "--drafter", "ngram", "--nodes", 4, "--no-timing", "--longest-chain", 0)["overall"]
+    with serving.serving(target, ["ngram"], nodes=4) as served:
+        outcome = cli("eval", *options, "--endpoint", f"http://127.0.0.1:{served.port}", "--out", tmp_path / "served")
+    assert outcome.status == 0, outcome
+    remote = json.loads((tmp_path / "served" / "report.json").read_text())["overall"]
+    assert all(remote[key] == local[key] for key in ("tokens", "rounds", "acceptance_by_position"))
+    assert remote["by_concurrency"][0]["head"]["engine_acceptance_length"] == pytest.approx(local["acceptance_length"])
+    assert remote["acceptance_length"] > 1 and remote["speedup"] is None
 
 
 def test_requests_really_go_out_together(measure, servers):
