@@ -44,7 +44,7 @@ class Costs:
     @classmethod
     def fit(cls, timings: Mapping[int, Sequence[Timing]]) -> "Costs":
         """From timings by node budget."""
-        seconds = [statistics.median(each.verifying for each in timings[size]) for size in sorted(timings)]
+        seconds = _rising([statistics.median(each.verifying for each in timings[size]) for size in sorted(timings)])
         nodes = [statistics.median(each.verified for each in timings[size]) for size in sorted(timings)]
         drafts = np.array([timing for size in timings if size for timing in timings[size]])
         terms, drafting = _draft_terms(drafts[:, 0], drafts[:, 1]), drafts[:, 2] / seconds[0]
@@ -59,7 +59,7 @@ class Costs:
 
     def verifying(self, nodes: Array) -> Array:
         beyond = (nodes - self.nodes[-1]).clip(min=0)
-        costs: Array = np.interp(nodes, self.nodes, self.passes) + beyond * max(self.alpha, 0)
+        costs: Array = np.interp(nodes, self.nodes, self.passes) + beyond * self.alpha
         return costs
 
     @property
@@ -67,6 +67,16 @@ class Costs:
         """The cost of one more node: the slope of the line through plain decoding with the least relative error."""
         nodes, passes = np.array(self.nodes), np.array(self.passes)
         return float((nodes * (passes - 1) / passes**2).sum() / (nodes**2 / passes**2).sum())
+
+
+def _rising(values: Sequence[float]) -> list[float]:
+    """A wider pass that seems cheaper is noise, so such neighbours share their mean (isotonic regression)."""
+    pools: list[list[float]] = []
+    for value in values:
+        pools.append([value])
+        while len(pools) > 1 and statistics.mean(pools[-2]) > statistics.mean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [statistics.mean(pool) for pool in pools for _ in pool]
 
 
 def _draft_terms(nodes: Array, depths: Array) -> Array:

@@ -43,9 +43,9 @@ def read_workloads(settings: EvalSettings) -> Workloads:
 
 
 def _source(spec: SourceSpec, limit: int | None) -> tuple[Source, int | None]:
-    """A file of the same name wins over a benchmark."""
+    """What is on disk under the same name wins over a benchmark."""
     source = Source.of(spec)
-    if os.path.isfile(user_path(source.path)):  # noqa: PTH113 (never raises)
+    if os.path.lexists(user_path(source.path)):
         return source, limit
     if benchmark := find_benchmark(source.path):
         require(
@@ -58,7 +58,7 @@ def _source(spec: SourceSpec, limit: int | None) -> tuple[Source, int | None]:
         return Source(str(fetch(benchmark, limit)), name), limit
     guess = nearest(source.path.lower(), [each.name for each in BENCHMARKS])
     require(
-        not guess or not re.fullmatch(r"[\w -]+", source.path) or user_path(source.path).exists(),
+        not guess or not re.fullmatch(r"[\w -]+", source.path),
         f"{source.path} is neither a file nor a benchmark. Did you mean {guess}?",
     )
     return source, limit

@@ -26,6 +26,11 @@ def test_costs_recover_the_device_that_made_the_timings():
     assert costs.drafting(np.array([8.0]), np.array([6.0])) == pytest.approx([1.3])
 
 
+def test_a_wider_pass_never_comes_out_cheaper():
+    timings = {size: [Timing(size, 1, 0, size, seconds)] for size, seconds in {0: 4, 1: 5, 2: 1.5, 4: 7}.items()}
+    assert Costs.fit(timings).passes == [1, 1, 1, 2]
+
+
 def test_the_grid_stays_within_its_bounds():
     trees = [(budget.nodes, budget.depth) for budget in tuner.grid(fixed_budget(6, 3))]
     assert trees == [(1, 1), (2, 1), (2, 2), (4, 2), (4, 3), (6, 2), (6, 3)]

@@ -9,6 +9,7 @@ from drafthead.eval.workloads import check_prompts, held_out_workloads, read_wor
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.setup import Setup
+from drafthead.runtime.errors import require
 from drafthead.runtime.files import make_folder
 from drafthead.runtime.progress import say
 from drafthead.runtime.tracking import Log
@@ -18,6 +19,10 @@ class EvalStage:
     def __init__(self, setup: Setup, data: DataStage) -> None:
         """Reads the workloads, which also fetches them."""
         self._setup, self._data, self.folder = setup, data, setup.output / "eval"
+        require(
+            not setup.recipe.eval.replay or setup.ranks.group_size == 1,
+            "eval.replay cannot record a target that is sharded over processes. Remove it, or use drafthead eval.",
+        )
         self._workloads = read_workloads(setup.recipe.eval)
         check_prompts(self._workloads, data.chat, setup.source.context)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from drafthead.data.endpoint.address import api_root, check_address, read_key
+from drafthead.data.endpoint.address import api_root, check_address, is_local, read_key
 from drafthead.eval.endpoint.counters import Counts, counted_between, read_answer, read_metrics
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 
@@ -39,7 +39,7 @@ class Server:
         self.root, self._option, self._key = api_root(url), option, read_key(KEY_VARIABLE)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-        self._http = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=limits)
+        self._http = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=limits, trust_env=not is_local(self.root))
         listed = self._models()
         self.model = model if model in listed or not listed else listed[0]
 

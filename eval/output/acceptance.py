@@ -133,10 +133,13 @@ def _chains(report: Row) -> Section | None:
         best = {"best": row["best_chain"], "speedup": chains.get(str(row["best_chain"]), {}).get("predicted_speedup")}
         table_rows.append((name, {length: chain["acceptance_length"] for length, chain in chains.items()} | best))
     notes = ["Serving engines draft a chain, not a tree. These acceptance lengths are what one will get."]
+    if "weights" not in report["settings"]["drafter"]:
+        notes[0] = "Serving engines draft a chain, not a tree. Each has a text matcher of its own, so it will differ."
     if overall["best_chain"]:
+        pays = overall["chains"][overall["best_chain"] - 1]["predicted_speedup"] > 1
         notes.append(
-            f"A chain of {overall['best_chain']} is best at this device's costs, and the settings below use it. "
-            "Where a wider pass costs less, a longer one pays: measure your engine with eval --endpoint."
+            f"At this device's costs a chain of {overall['best_chain']} is best{'' if pays else ', but does not pay'}. "
+            "Where a wider pass costs less, a longer one gains more: measure your engine with eval --endpoint."
         )
     plot = Lines("Chain length", "Acceptance length", lengths, series[-_MOST_LINES:], reference=1)
     table = Table.of("Workload", table_rows, cells)
