@@ -38,15 +38,16 @@ class Corpus:
             if not source.hub_id:
                 read_conversations(source, 1, self._screen, quietly=True)
 
-    def build(self, evaluated: Set[int], target: object = None) -> None:
-        """Unless it was built from the same. `target` stands for the tokenizer and its template.
+    def build(self, evaluated: Set[int], vocabulary: str = "") -> None:
+        """Unless it was built from the same. `vocabulary` is a hash of the tokenizer's.
 
         A Hub data set counts as the same while its options are, so a run keeps the rows that it first fetched.
         """
-        screen, held_out = self._screen, self._settings.held_out_prompts
+        screen, chat, held_out = self._screen, self._screen.chat, self._settings.held_out_prompts
         made_from = digest(
             [[asdict(source) for source in self._sources], [(str(file), _content(file)) for file in self._files]],
-            [target, screen.chat.template_args, screen.max_length, screen.replies, screen.overlong],
+            [vocabulary, chat.tokenizer.chat_template, chat.template_args, sorted(chat.end_tokens)],
+            [screen.max_length, screen.replies, screen.overlong],
             [self._seed, held_out, sorted(evaluated)],
         )
         with suppress(RunError):  # damaged, or not there

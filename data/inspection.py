@@ -13,7 +13,6 @@ from drafthead.data.conversation import Dialogue
 from drafthead.data.corpus import bounded
 from drafthead.data.exchanges import join_exchanges
 from drafthead.data.index import connect, conversations, fill_index
-from drafthead.data.reader import Drops
 from drafthead.data.screening import Screen
 from drafthead.data.sources.spec import Source
 
@@ -64,5 +63,5 @@ def inspect_sources(
         summary, useless = fill_index(database, sources, screen, 0, evaluated)
         for source, drops in useless:
             if not drops.total:  # rows that are all dropped are something to show, but an empty file is not
-                Drops().refuse_all(source, kept=0)
+                drops.refuse_all(source, kept=0)
         yield Inspection(summary.figures(), database, screen)

@@ -4,7 +4,7 @@ import ast
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from drafthead.data.conversation import Conversation
 from drafthead.data.sources.records import JSON, TOO_DEEP, BadRow, is_too_deep
@@ -18,6 +18,7 @@ Fields = dict[str, Any]
 _MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user_prompt", "user_message", "input", "inputs")
 _REPLIES = ("reply", "completion", "response", "output", "answer", "solution", "assistant", "chosen", "targets")
+_PAIRS = (("user", "assistant"), ("request", "response"))  # prompts only in such company
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _TEXTS = ("text", "content", "document")
 _REQUESTS = ("body", "request", "request_body")
@@ -65,9 +66,8 @@ def _look_up(fields: Fields, path: str) -> Any:
 
 def _detect(fields: Fields, logged: bool) -> Conversation:
     for key in _REQUESTS:
-        if isinstance(request := _structured(fields.get(key)), dict):
-            request = read_fields(request, "the request")
-            return _request(read_fields(request["body"], "the request") if "body" in request else request, fields)
+        if request := _request_in(fields.get(key)):
+            return _request(request, fields)
     lists = {key: value for key in (*_MESSAGES, "turns") if isinstance(value := _structured(fields.get(key)), list)}
     require(not lists.keys() >= {"messages", "turns"}, 'it has both "messages" and "turns"')
     if lists:
@@ -78,6 +78,14 @@ def _detect(fields: Fields, logged: bool) -> Conversation:
             return _request(fields, fields)
         return _conversation(items, fields, key, logged)
     return _from_columns(fields, logged)
+
+
+def _request_in(value: Any) -> Fields | None:
+    """A request's body, which a log may wrap with its URL and headers."""
+    if not isinstance(value := _structured(value), dict):
+        return None
+    fields = read_fields(value, "the request")
+    return fields if fields.keys() & {"messages", "input", "prompt"} else _request_in(fields.get("body"))
 
 
 def _plain_messages(texts: list[Any], alternate: bool) -> list[Fields]:
@@ -97,7 +105,7 @@ def _looks_logged(fields: Fields, items: list[Any]) -> bool:
 
 
 def _from_columns(fields: Fields, logged: bool) -> Conversation:
-    asking = (*_PROMPTS, "user") if "assistant" in fields else _PROMPTS
+    asking = (*_PROMPTS, *(ask for ask, answer in _PAIRS if answer in fields and isinstance(fields.get(ask), str)))
     key = next((key for key in asking if key in fields), None)
     reply_key = next((key for key in _REPLIES if key in fields), None)
     reply = fields.get(reply_key or "")
@@ -188,7 +196,7 @@ def _conversation(items: list[Any], fields: Fields, shape: str, logged: bool = F
     return Conversation(turns, tools=tuple(tools), template_args=arguments, shape=shape)
 
 
-def _are_messages(value: Any) -> bool:
+def _are_messages(value: Any) -> TypeGuard[list[Any]]:
     return (
         isinstance(value, list)
         and bool(value)

@@ -1,5 +1,6 @@
 """Whether a conversation can be trained on with this target and these settings, and what of it will be."""
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,8 @@ class Screen:
             screened = self._kept(dialogue) if self._keeps(conversation) else self._asked(dialogue)
             if conversation.tools and not dialogue.chat.shows_tools:
                 screened.notes.append("have tools that the chat template does not show")
+            if any(_has_lookalikes(message["content"]) for turn in conversation.turns for message in turn.messages):
+                screened.notes.append("have no-break spaces or decomposed accents, which are kept as typed")
             return screened
         except Inexpressible as error:
             raise BadRow(error.reason) from None
@@ -76,3 +79,8 @@ class Screen:
 
     def _too_long(self, problem: str) -> TooLong:
         return TooLong(f"{problem} {self.max_length:,} tokens (data.max_length, or the target's context)")
+
+
+def _has_lookalikes(text: str) -> bool:
+    """Such text looks ordinary, but gets other tokens than the same words typed by hand."""
+    return "\xa0" in text or not unicodedata.is_normalized("NFC", text)

@@ -1,5 +1,6 @@
 """Replies from a server: a stand-in that answers with transformers' own `generate`, and llama.cpp if one is running."""
 
+import asyncio
 import json
 import os
 import threading
@@ -16,6 +17,7 @@ from tiny import END, make_tokenizer, reference_reply, save_model, stock_model
 
 from drafthead.data.endpoint import client
 from drafthead.data.endpoint.address import api_root
+from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore
 from drafthead.runtime.progress import show_on
 
@@ -178,6 +180,24 @@ def test_retry_after_is_honoured(as_date, fetch, model_folder):
     assert fetch(StandIn(model_folder(), trouble=trouble), "data.endpoint_probe=false").status == 0
     allowed, retried = times
     assert retried >= allowed - 0.01
+
+
+def test_a_request_that_only_waits_its_turn_does_not_run_out_of_attempts(monkeypatch):
+    """The server turns one request away each time, and serves another meanwhile."""
+    monkeypatch.setattr(client, "FIRST_DELAY", 0.001)
+
+    async def ask(others):
+        async def send(url, _):
+            if url == "waiting" and others:
+                await asking.ask(others.pop(), None, str)
+                raise client.Busy
+            return url
+
+        asking = client.Client(DataSettings(endpoint="http://127.0.0.1", endpoint_attempts=2), Counter())
+        monkeypatch.setattr(asking, "_send", send)
+        return await asking.ask("waiting", None, str)
+
+    assert asyncio.run(ask(["other"] * 5)) == "waiting"
 
 
 def test_no_more_requests_are_open_than_allowed(fetch, model_folder):

@@ -86,6 +86,13 @@ def test_think_tags_in_the_content_are_reasoning_too():
     assert marked(chat_with(t.STRIPS_THINKING), messages)[0].endswith("assistant\n«<think>\nhm</think>\nb$»")
 
 
+@pytest.mark.parametrize("reply", [assistant("<think>hm"), assistant("", reasoning_content="hm")])
+def test_reasoning_that_was_cut_off_is_not_closed(reply):
+    messages = [user("a"), {**reply, "finish_reason": "length"}]
+    assert marked(chat_with(t.THINKS_LAST), messages)[0].endswith("assistant\n«<think>hm»")
+    assert marked(chat_with(t.OPENS_THINKING), messages)[0].endswith("assistant\n<think>\n«hm»")
+
+
 def test_the_targets_own_reasoning_leaves_the_history_as_the_template_has_it():
     chat = chat_with(t.CHANNELS)
     dialogue = Dialogue(parse_row({"turns": ["a", "c"]}), chat)

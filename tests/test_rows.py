@@ -33,6 +33,8 @@ def response(message, finish_reason="stop"):
         {"system_prompt": "Be brief.", "question": "Q", "answer": ["A", "B"], "prompt": None},
         {"system": "Be brief.", "prompt": "Q", "completion": "A"},
         {"system": "Be brief.", "user": "Q", "assistant": "A"},
+        {"system": "Be brief.", "request": "Q", "response": "A", "body": {"id": 1}},
+        {"request": {"url": "/", "body": {"messages": EXCHANGE[:2]}}, "response": response(assistant("A"))},
         {"prompt": EXCHANGE[:2], "completion": EXCHANGE[2:]},
         {"chosen": EXCHANGE, "rejected": []},
         {"request": {"messages": EXCHANGE[:2]}, "response": response(assistant("A"))},

@@ -30,6 +30,10 @@ class Failed(Exception):
     """This attempt gave no reply; another may."""
 
 
+class Busy(Failed):
+    """The server has no room for the request just now."""
+
+
 class Refused(InputError):
     """The server will not take this request, however often it is sent."""
 
@@ -40,7 +44,7 @@ class Client:
     def __init__(self, settings: DataSettings, counts: Counter[str], has_answered: bool = True) -> None:
         self.root, self._settings, self._counts = api_root(settings.endpoint or ""), settings, counts
         self._key = read_key(settings.endpoint_key_env)
-        self._has_answered, self._not_before = has_answered, 0.0
+        self._has_answered, self._not_before, self._served = has_answered, 0.0, 0
         self._slots = asyncio.Semaphore(settings.endpoint_concurrency)
 
     async def __aenter__(self) -> Self:
@@ -54,8 +58,8 @@ class Client:
 
     async def ask(self, url: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
         """POST `body`, or GET. `read` takes the JSON answer, and raises Failed if it holds no reply."""
-        attempt = stalls = 0
         async with self._slots:  # held while backing off too, which eases the load on a server in trouble
+            attempt, stalls, served = 0, 0, self._served
             while True:
                 while (wait := self._not_before - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
@@ -64,17 +68,20 @@ class Client:
                 seconds = self._settings.endpoint_timeout * 2 ** min(stalls, _MOST_TIMEOUT_DOUBLINGS)
                 try:
                     async with asyncio.timeout(seconds):
-                        return read(await self._send(url, body))
+                        reply = read(await self._send(url, body))
+                    self._served += 1
+                    return reply
                 except TimeoutError:
                     stalls, cause = stalls + 1, f"no answer in {seconds:g} s"
                 except (Failed, httpx.RequestError) as error:
                     cause = self.hide_key(first_line(error))
+                    if isinstance(error, Busy) and self._served > served:
+                        attempt = 0  # it lost its turn to our other requests, and the server is getting through them
                 self._counts["failed"] += 1
-                attempt += 1
+                attempt, served = attempt + 1, self._served
                 self._check_attempts(attempt, cause)
-                await asyncio.sleep(
-                    min(FIRST_DELAY * 2 ** min(attempt - 1, 16), LONGEST_DELAY) * random.uniform(0.5, 1)
-                )
+                delay = min(FIRST_DELAY * 2 ** min(attempt - 1, 16), LONGEST_DELAY)
+                await asyncio.sleep(delay * random.uniform(0.5, 1))
 
     def hide_key(self, text: str) -> str:
         """Some servers repeat the key in their errors."""
@@ -112,7 +119,7 @@ class Client:
         if status == _NOT_IMPLEMENTED or (status < 500 and status not in (408, 409, 425, 429)):
             raise Refused(f"status {status}: {said}")
         self._hold_back(_retry_after(response.headers.get("retry-after", "")))
-        raise Failed(f"status {status}: {said}")
+        raise (Busy if status in (429, 503) else Failed)(f"status {status}: {said}")
 
     def _hold_back(self, seconds: float) -> None:
         """The limit is on the client, so all its requests wait."""

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from drafthead.data.endpoint.apis import APIS, NoTokenIds, Question
-from drafthead.data.endpoint.client import Client, Refused
+from drafthead.data.endpoint.client import Client, Refused, T
 from drafthead.data.settings import DataSettings
 from drafthead.runtime.errors import InputError, require
 
@@ -59,7 +59,7 @@ class Server:
 
         return asyncio.run(every())
 
-    async def _ask(self, client: Client, question: Question, read: Callable[[Question, Any], Any]) -> Any:
+    async def _ask(self, client: Client, question: Question, read: Callable[[Question, Any], T]) -> T:
         question = replace(question, repetition_penalty=self.repetition_penalty, vocab_size=self.vocab_size)
         url, body = APIS[self.api].request(client.root, question)
         return await client.ask(url, {"model": self.model, **body}, partial(read, question))

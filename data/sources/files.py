@@ -6,6 +6,7 @@ import glob
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -23,6 +24,7 @@ from drafthead.runtime.files import user_path
 
 # What lies beside the data in a downloaded or saved data set.
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+_JSON_OPENING = re.compile(r'\[?\s*\{\s*"')
 _DAMAGED = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, NotImplementedError)
 
 
@@ -104,7 +106,7 @@ def _stream_records(
     encoding = source.encoding or ("utf-16" if is_utf16 else "utf-8-sig")
     opening = start.decode(encoding, "ignore").lstrip()
     require("\0" not in opening[:16], f"{name} is not text. Save it as JSONL or CSV, in UTF-8.")
-    if kind in (None, "lines") and not source.format and opening.startswith(('{"', '[{"', "[\n", "{\n")):
+    if kind in (None, "lines") and not source.format and _JSON_OPENING.match(opening):
         kind = "json"
     require(
         kind or not opening,

@@ -4,7 +4,7 @@ import codecs
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ FORMAT_OF_SUFFIX = {
 }
 _FORMATS = ("json", "csv", "lines", "paragraphs", "document", "parquet", "arrow")
 _HUB_OPTIONS = ("config", "split", "revision", "streaming")
+_UNSET = (None, "", "null", "~")  # a recipe hands values over as they were typed
 _HUB_PREFIX = re.compile(r"hf:(//datasets/)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -72,7 +73,7 @@ def _options(spec: SourceSpec | Path) -> dict[str, str]:
     if isinstance(spec, dict):
         nested = [key for key, value in spec.items() if isinstance(value, dict | list)]
         require(not nested, f"A data source's options are single values, such as prompt: question. Mend {nested}.")
-        return {str(key).strip().lower(): str(value) for key, value in spec.items() if value not in (None, "")}
+        return {str(key).strip().lower(): str(value) for key, value in spec.items() if value not in _UNSET}
     if isinstance(spec, Path) or os.path.lexists(spec):
         return {"path": str(spec)}
     path, *pairs = spec.split("::")
@@ -103,7 +104,7 @@ def _encoding(text: str) -> str:
     return codecs.lookup(text).name
 
 
-_CONVERTERS = {
+_CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys(("name", "config", "split", "revision"), (str, "text")),
     **dict.fromkeys(("streaming", "logged"), (_flag, "true or false")),
     "limit": (lambda text: int(_positive(str(int(text)))), "a whole number above 0"),

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from drafthead.model.messages import Message
-from drafthead.model.reply_text import END_THINK, written_text
+from drafthead.model.reply_text import END_THINK, unfinished_reasoning, written_text
 from drafthead.model.template import MARK, Inexpressible, Template
 from drafthead.runtime.errors import require
 
@@ -82,6 +82,8 @@ class Chat:
         prompt = self.render(messages)
         if not self._template:
             return self.continuation(prompt, reply["content"], finished)
+        if not finished and (thought := unfinished_reasoning(self._template, messages, reply, prompt)):
+            return self.continuation(prompt, thought, finished)
         closing, trailer = self._template.ending
         written = written_text(self._template, messages, reply, prompt).removesuffix(trailer)
         if finished and reply.get("tool_calls") and not written.endswith(closing):

@@ -21,8 +21,9 @@ def written_text(template: Template, messages: Sequence[Message], reply: Message
     if written is None or (parts.reasoning and template.strips_think_tags):
         is_open, is_closed = (prompt.rstrip().endswith(tag) for tag in (THINK, END_THINK))
         if is_open or is_closed or template.strips_think_tags:
-            reasoning = parts.reasoning.lstrip().removeprefix(THINK).lstrip("\n") if is_open else parts.reasoning
-            written = ("" if is_closed else reasoning) + _answer(template, messages, reply, parts.answer, prompt)
+            written = ("" if is_closed else _unopened(parts.reasoning, prompt)) + _answer(
+                template, messages, reply, parts.answer, prompt
+            )
         else:
             written = _answer(template, messages, reply, reply["content"], prompt)
     if calls := reply.get("tool_calls"):
@@ -31,6 +32,20 @@ def written_text(template: Template, messages: Sequence[Message], reply: Message
         if any(isinstance(text := call["function"]["arguments"], str) and text not in written for call in calls):
             raise Inexpressible("tool arguments that are not valid JSON")
     return written
+
+
+def unfinished_reasoning(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str | None:
+    """The text of a reply that was cut off in the middle of its reasoning, which a template would close."""
+    content, thought = reply["content"], reply.get("reasoning_content", "").strip()
+    if thought and not content and "tool_calls" not in reply:
+        opening, found, _ = written_text(template, messages, reply, prompt).partition(thought)
+        return opening + found if found else None
+    return _unopened(content, prompt) if content.lstrip().startswith(THINK) and END_THINK not in content else None
+
+
+def _unopened(reasoning: str, prompt: str) -> str:
+    """Less the think tag, if the prompt ends with it."""
+    return reasoning.lstrip().removeprefix(THINK).lstrip("\n") if prompt.rstrip().endswith(THINK) else reasoning
 
 
 def _answer(template: Template, messages: Sequence[Message], reply: Message, content: str, prompt: str) -> str:

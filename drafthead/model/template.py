@@ -144,7 +144,7 @@ def _alternating(messages: Sequence[Message], keep_first: bool = False) -> list[
     return joined
 
 
-def _with_short_ids(messages: Sequence[Message]) -> list[Message]:
+def _with_short_ids(messages: Sequence[Message]) -> Sequence[Message]:
     ids: dict[str, str] = {}
 
     def short(given: str) -> str:

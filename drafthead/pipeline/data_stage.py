@@ -13,12 +13,14 @@ from drafthead.data.endpoint.probe import open_server
 from drafthead.data.filling import Filling
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
 from drafthead.data.prompts import HELD_OUT, PromptSource
+from drafthead.data.reader import read_conversations
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.sources.spec import Source
 from drafthead.data.store import ReplyStore, borrow_store
 from drafthead.data.summary import check_usable
+from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.workloads import read_workloads
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.setup import Setup, section
@@ -43,7 +45,6 @@ class DataStage:
         self._max_length = min(data.max_length, source.context)
         self._folder = setup.output / "data"
         self._corpus: Corpus | None = None
-        self._is_fetched = False
         if data.borrows_replies:
             self.store = borrow_store(user_path(data.replies), source)
             written_with = self.store.manifest()["template_args"]
@@ -68,18 +69,16 @@ class DataStage:
 
     def fetch(self) -> None:
         """Read the sources into the run's index, from which all ranks then take their prompts. For the leader."""
-        if self._is_fetched or not self._corpus:
+        if not self._corpus:
             return
         has_begun = self.store.has_shard(HELD_OUT)
-        self._corpus.build(self._kept_out(has_begun), self._setup.source.behaviour())
+        self._corpus.build(self._kept_out(has_begun), self._setup.source.tokenizer_hash)
         say("\n".join(self._corpus.describe()))
         if not has_begun:
             check_usable(self._corpus.figures, self._settings.max_unusable)
-        self._is_fetched = True
 
     def dependencies(self) -> dict[str, dict[str, Any]]:
-        """Only settings that change a stage's results: a batch size can be lowered in the middle of a run."""
-        self.fetch()
+        """After `fetch`. Only settings that change a stage's results: a batch size can be lowered mid-run."""
         setup, data = self._setup, self._settings
         prompts = {
             **setup.source.behaviour(),
@@ -128,16 +127,19 @@ class DataStage:
         """The keys of the evaluation's prompts. They are fixed with the first reply, so eval.data can change later."""
         path, evaluation = self._folder / "kept-out.json", self._setup.recipe.eval
         if has_begun:
-            stored = read_json(path, "list of prompts kept out") if path.exists() else {"format": _KEPT_OUT_FORMAT}
+            if not path.exists():
+                return set()
+            stored = read_json(path, "list of prompts kept out")
             check_format(stored.get("format"), _KEPT_OUT_FORMAT, path)
-            return set(stored.get("keys", ()))
+            return set(stored["keys"])
         trained_on, keys = {Source.of(spec).path for spec in self._settings.sources}, set[int]()
         for spec in evaluation.data:
-            # A set is kept out whole, unless it is itself trained on or has no end.
             source = Source.of(spec)
-            limit = evaluation.limit if source.path in trained_on or source.streaming else None
-            for rows in read_workloads(replace(evaluation, data=(spec,), limit=limit)).values():
-                keys.update(map(prompt_key, rows))
+            if source.path in trained_on or source.streaming or find_benchmark(source.path):
+                (rows,) = read_workloads(replace(evaluation, data=(spec,), by=None)).values()  # those measured
+            else:
+                rows = read_conversations(source, quietly=True)
+            keys.update(map(prompt_key, rows))
         write_json(path, {"format": _KEPT_OUT_FORMAT, "keys": sorted(keys)})
         return keys
 
