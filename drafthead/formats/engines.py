@@ -154,7 +154,7 @@ _ALL = (
         "speculators",
         "speculators",
         _same("eagle3", "dflash", "dspark"),
-        lambda serving, _: ["vllm", "serve", serving.head],
+        _vllm,  # `vllm serve HEAD` alone would do, but only for a target on the Hub
         reduced_vocabulary=_TAPPING,
     ),
     Engine("tgi", "TGI", _same("medusa", "ngram"), _tgi),
@@ -178,6 +178,6 @@ def find_engine(name: str) -> Engine:
 def serving_commands(
     kind: str, chain: int, target: str = "TARGET", head: str = "HEAD", taps: tuple[int, ...] = ()
 ) -> dict[str, str]:
-    """By engine, for those that load `kind`. speculators is left out: its export fixes the chain."""
+    """By engine, for those that load `kind`. speculators is a layout that vLLM serves."""
     serving = Serving(kind, chain, target, head, taps)
     return {e.title: e.script(serving) for e in _ALL if kind in e.methods and e.name != "speculators"}

@@ -73,7 +73,7 @@ def _traits(settings: HeadSettings, shape: HeadShape, target_type: str) -> Itera
     if isinstance(settings, TapSettings):
         yield _taps(settings, shape.target_layers)
         odd = sorted(shape.rope.keys() - _YARN_IN_GGUF) if shape.rope["rope_type"] == "yarn" else []
-        yield _Trait(odd, _ALL_BUT_LLAMA_CPP, f"the rope's {', '.join(odd)}", "head.plain_rope=true")
+        yield _Trait(odd, _ALL_BUT_LLAMA_CPP, f"the rope's {', '.join(odd)}", "a target whose YaRN has no such keys")
     own_embedding = ("vllm", "llamacpp", "speculators") if isinstance(settings, Eagle3Settings) else ("vllm",)
     yield _Trait(shape.own_embedding, own_embedding, "an embedding that is not the target's", "no head.init")
     if isinstance(settings, Eagle3Settings):
@@ -88,12 +88,8 @@ def _traits(settings: HeadSettings, shape: HeadShape, target_type: str) -> Itera
     if isinstance(settings, EagleSettings | DFlashSettings):  # EAGLE-3 norms the embedding, so its size is lost on it
         scaled = target_type.startswith("gemma")
         yield _Trait(scaled, (), f"the scaled embedding of a {target_type} target", "head.type=eagle3")
-    if isinstance(settings, DFlashSettings):
-        yield _Trait(
-            shape.rope["rope_type"] == "llama3", _ALL_BUT_LLAMA_CPP, "llama3 rope in DFlash", "head.plain_rope=true"
-        )
-        if not settings.markov_rank:
-            yield switch("sample_from_anchor", "with no Markov head", "speculators")
+    if isinstance(settings, DFlashSettings) and not settings.markov_rank:
+        yield switch("sample_from_anchor", "with no Markov head", "speculators")
     if isinstance(settings, MedusaSettings):
         reduced = settings.own_outputs and shape.draft_vocab_size < shape.vocab_size
         yield _Trait(reduced, (), "own_outputs over a reduced vocabulary", f"head.draft_vocab_size={shape.vocab_size}")
