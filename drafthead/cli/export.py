@@ -45,7 +45,7 @@ def export(
     for warning in job.warnings():
         warn(warning)
     if not job.origin.is_found:
-        warn(f"The head's target was a local model. Put its path in place of {job.origin.name}, or give --target.")
+        warn(f"The local target was not found. Put its path in place of {job.origin.name}, or give --target.")
     if engine.reads_gguf and not target_gguf:
         where = out / TARGET_GGUF if engine.settings_file else TARGET_GGUF
         say(f"The target must be at {where}, in any quantization: llama.cpp's convert_hf_to_gguf.py makes it.")

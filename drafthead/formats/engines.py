@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from drafthead.runtime.errors import nearest, require
 
@@ -32,14 +32,17 @@ class Engine:
     name: str  # as `--format` spells it
     title: str
     methods: Mapping[str, str]  # the kinds that it loads, each with the engine's own word for it
-    arguments: Callable[[Serving, str], list[str]]
+    words: Callable[[Serving, str], list[str]]  # of the command, given that word
     settings_file: tuple[str, Callable[[Serving, str], str]] | None = None  # its name, and what makes its text
     # The kinds whose reduced output layer it loads. For the others it scores the whole vocabulary with the target's.
-    reduced_vocabulary: frozenset[str] = field(default=frozenset({"eagle3"}))
+    reduced_vocabulary: frozenset[str] = frozenset({"eagle3"})
     reads_gguf: bool = False
 
+    def arguments(self, serving: Serving) -> list[str]:
+        return self.words(serving, self.methods[serving.kind])
+
     def command(self, serving: Serving) -> str:
-        return shlex.join(self.arguments(serving, self.methods[serving.kind]))
+        return shlex.join(self.arguments(serving))
 
     def files(self, serving: Serving) -> dict[str, str]:
         """The text files that `command` expects beside the head."""

@@ -29,6 +29,7 @@ from drafthead.runtime.files import make_folder, read_json, write_json, write_te
 from drafthead.runtime.hashing import file_digest
 
 DEFAULT_CHAIN = 3
+MERGED_TARGET = "MERGED_TARGET"
 EXPORTED_FILES = (CONFIG, WEIGHTS, MEDUSA_WEIGHTS, GGUF_FILE, "Modelfile", "spec.yaml")
 _FILES_OF_A_MODEL = (
     *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
@@ -74,9 +75,12 @@ class Export:
             return {key: value for key, value in self.stored.about.items() if key != "layout"}
         return about_head(self.head, self.origin.source, {}, {})
 
-    def serving(self, head: str, target_gguf: str = TARGET_GGUF) -> Serving:
+    def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> Serving:
+        """What is to be `shared` names no local target."""
+        origin = self.origin
+        target = MERGED_TARGET if origin.is_adapter else origin.shared_name if shared else origin.name
         kind, taps = (engine_kind(self.head.settings), self.head.taps) if self.head else (self.stored.kind, ())
-        return Serving(kind, self.chain or self._block or DEFAULT_CHAIN, self.origin.name, head, taps, target_gguf)
+        return Serving(kind, self.chain or self._block or DEFAULT_CHAIN, target, head, taps, target_gguf)
 
     def suits(self, engine: Engine) -> bool:
         try:
@@ -92,6 +96,8 @@ class Export:
         found = [loses_vocabulary(engine, head.settings, head.shape)] if head and engine else []
         if engine and engine.name == "vllm" and self.stored.kind == "medusa":
             found.append("vLLM has Medusa only up to release 0.32.")
+        if engine and self.origin.is_adapter:
+            found.append(f"The target is an adapter. Merge it into its base, and put that in place of {MERGED_TARGET}.")
         return [warning for warning in found if warning]
 
     def write(self, out: Path, serving: Serving, about: Mapping[str, Any] | None = None) -> list[Path]:
@@ -142,6 +148,7 @@ class Export:
         )
 
     def _write_model(self, model: StoredDraftModel, folder: Path, about: Mapping[str, Any]) -> None:
+        require(not model.source.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first.")
         config = read_json(model.folder / CONFIG, "draft model's configuration")
         config.pop("_name_or_path", None)
         write_json(folder / CONFIG, {**config, "drafthead": {"format": 1, "type": model.kind, **about}})

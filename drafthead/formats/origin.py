@@ -12,34 +12,42 @@ from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, read_json, user_path, write_json
 
 NOTE_FORMAT = 1
+LOCAL_TARGET = "TARGET"  # what shared files call a target that is not on the Hub
 _NOTE = "target.json"
+
+
+def is_on_hub(target: str) -> bool:
+    """Both parts, if it is BASE+ADAPTER."""
+    return not user_path(target).exists() and all(map(hub.is_id, target.split("+")))
+
+
+def without_revisions(target: str) -> str:
+    return "+".join(hub.split_revision(part)[0] for part in target.split("+"))
 
 
 def note_target(run_folder: Path, source: TargetSource) -> None:
     """A head gets shared, so it holds no local path. Its run's folder keeps the way to a local target."""
-    if not source.revision:
-        parts = [str(path.resolve()) if (path := user_path(part)).exists() else part for part in source.name.split("+")]
-        whole = user_path(source.name)
-        write_json(
-            run_folder / _NOTE,
-            {"format": NOTE_FORMAT, "target": str(whole.resolve()) if whole.exists() else "+".join(parts)},
-        )
+    parts = source.adapter.named if source.adapter else [source.base]
+    if not all(part.revision for part in parts):
+        names = [part.name if part.revision else str(part.folder.resolve()) for part in parts]
+        write_json(run_folder / _NOTE, {"format": NOTE_FORMAT, "target": "+".join(names)})
 
 
 class Origin:
     def __init__(self, stored: Stored, given: str | None = None) -> None:
         self._stored, self._recorded = stored, stored.about.get("target") or {}
         self._found = given or next(self._candidates(), None)
-        self.name: str = hub.split_revision(self._found or self._recorded.get("name") or "TARGET")[0]
+        self.name = without_revisions(self._found or self._recorded.get("name") or LOCAL_TARGET)
         self.is_found = self._found is not None
-        self.is_on_hub = self.is_found and hub.is_id(self.name)
-        if given:
-            _ = self.source  # a wrong one is refused even by a format that would only name it
+        self.is_on_hub = self.is_found and is_on_hub(self.name)
+        self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
+        # Opening a given target also refuses a wrong one, even for a format that would only name it.
+        self.is_adapter = bool(self.source.adapter if given else stored.about.get("adapter"))
 
     def _candidates(self) -> Iterator[str]:
         stored, name = self._stored, self._recorded.get("name")
         if self._recorded.get("revision"):
-            yield f"{hub.split_revision(str(name))[0]}@{self._recorded['revision']}"
+            yield f"{without_revisions(str(name))}@{self._recorded['revision']}"
         if (note := stored.folder.resolve().parent / _NOTE).is_file():
             content = read_json(note, "note of the run's target")
             check_format(content.get("format"), NOTE_FORMAT, note)

@@ -27,6 +27,8 @@ def output_rows_of(source: TargetSource) -> Tensor:
 
 
 def _stored(source: TargetSource, endings: tuple[str, ...]) -> Tensor | None:
+    if source.adapter:  # which may change them
+        return None
     wanted = [source.config.vocab_size, source.config.hidden_size]
     for path in source.weight_files:
         with source.reading("weights"), safe_open(path, "pt") as file:

@@ -12,7 +12,7 @@ from drafthead.eval.output.text import escape_markdown
 from drafthead.eval.report import Report
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, Engine
 from drafthead.formats.export import Export
-from drafthead.pipeline.sharing import LOCAL_TARGET, dataset_id
+from drafthead.formats.origin import LOCAL_TARGET
 
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
 _LOAD_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # of EAGLE-3 and of a draft model
@@ -30,7 +30,7 @@ class Card:
 
     @property
     def _target(self) -> str:
-        return self.export.origin.name if self.export.origin.is_on_hub else LOCAL_TARGET
+        return self.export.origin.shared_name
 
     def text(self) -> str:
         kind = self.export.stored.kind
@@ -58,7 +58,7 @@ class Card:
             "tags": ["speculative-decoding", "draft-model", kind, *(e.name for e in self._engines() if self._loads(e))],
         }
         if self.export.origin.is_on_hub:
-            metadata |= {"base_model": self._target, "base_model_relation": "adapter"}
+            metadata |= {"base_model": self._target.rpartition("+")[2], "base_model_relation": "adapter"}
         if datasets := self._datasets():
             metadata["datasets"] = datasets
         if self.report and (results := list(filter(None, map(_result, self.report["workloads"].items())))):
@@ -67,7 +67,7 @@ class Card:
 
     def _datasets(self) -> list[str]:
         sources = self.about.get("recipe", {}).get("data", {}).get("sources", [])
-        return list(dict.fromkeys(filter(None, map(dataset_id, sources))))
+        return list(dict.fromkeys(source["path"] for source in sources))
 
     def _acceptance(self) -> list[str]:
         if not self.report:
@@ -131,7 +131,7 @@ class Card:
         return engine is ours or (is_common and engine.name in ("vllm", "sglang"))
 
     def _serving(self) -> list[str]:
-        blocks, serving = ["## Serving"], replace(self.export.serving(self.name), target=self._target)
+        blocks, serving = ["## Serving"], self.export.serving(self.name, shared=True)
         for engine in sorted(self._engines(), key=lambda engine: not self._loads(engine)):
             folder, lines = f"head-{engine.name}", []
             if not self._loads(engine):

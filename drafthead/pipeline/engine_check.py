@@ -17,7 +17,6 @@ from drafthead.model.loading import load_target
 from drafthead.pipeline.agreement import Agreement, Transcript, compare_drafts
 from drafthead.pipeline.llama_server import llama_server
 from drafthead.runtime.errors import RunError, require
-from drafthead.runtime.files import user_path
 from drafthead.runtime.progress import Progress, say
 
 PROMPTS = (
@@ -41,7 +40,7 @@ _EVENTS = re.compile(r"(?P<request>launch_slot_.*processing task)|draft candidat
 def read_prompts(export: Export, files: Sequence[str], limit: int, max_new_tokens: int) -> list[list[int]]:
     source = export.origin.source
     chat = source.chat(export.stored.template_args)
-    rows = [row for name in files for row in read_conversations(user_path(name), limit)]
+    rows = [row for name in files for row in read_conversations(name, limit)]
     prompts = [Dialogue(row, chat).prompt() for row in rows]
     prompts = prompts or [chat.prompt([{"role": "user", "content": text}]) for text in PROMPTS[:limit]]
     longest = max(map(len, prompts))
@@ -75,7 +74,7 @@ def check_llama_cpp(
             say("Writing the target as GGUF in float32.")
             write_model(source, target_gguf := folder / "target.gguf", torch.float32)
         serving = export.serving(name, str(target_gguf))
-        command = [program, *engine.arguments(serving, engine.methods[serving.kind])[1:], *shlex.split(_EXACT)]
+        command = [program, *engine.arguments(serving)[1:], *shlex.split(_EXACT)]
         if head_gguf:
             command[command.index("-md") + 1] = str(head_gguf)
         else:

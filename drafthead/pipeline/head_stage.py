@@ -73,7 +73,8 @@ class HeadStage:
         record = (source, data.chat.template_args, training)
         more = {
             "recipe": shared_recipe(replace(setup.recipe, head=self.settings), data.chat.template_args),
-            "license": hub.license_of(source.name, source.folder, source.revision),
+            "license": hub.license_of(*source.base),
+            "adapter": source.adapter is not None,
         }
         note_target(setup.output, source)
         shutil.rmtree(self.folder, ignore_errors=True)  # what is left of a damaged head

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from drafthead.formats.stored import open_stored
 from drafthead.pipeline.card import CARD, PLOT, RECIPE, Card
 from drafthead.pipeline.publish_settings import PublishSettings
 from drafthead.pipeline.repository import Repository
-from drafthead.pipeline.sharing import LOCAL_TARGET, check_holds_no_secret, shared_about, shared_report
+from drafthead.pipeline.sharing import check_holds_no_secret, shared_about, shared_report
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import write_json, write_text
 from drafthead.runtime.progress import say, warn
@@ -64,11 +64,11 @@ def _report_of(export: Export, given: Path | None) -> Report | None:
 def _gather(export: Export, settings: PublishSettings, report: Report | None, folder: Path) -> list[Path]:
     """Every file is written anew, so that nothing goes up just because it lay beside the head."""
     assert settings.repo_id
-    target = export.origin.name if export.origin.is_on_hub else LOCAL_TARGET
-    if target == LOCAL_TARGET:
+    target = export.origin.shared_name
+    if not export.origin.is_on_hub:
         warn(f"The target is not on the Hub, so the files call it {target}. If it has a Hub id, give it as --target.")
     about = shared_about(export.about, target)
-    export.write(folder, replace(export.serving(settings.repo_id), target=target), about)
+    export.write(folder, export.serving(settings.repo_id, shared=True), about)
     write_text(folder / RECIPE, _recipe_text(about.get("recipe") or _recipe_from_head(export), target))
     if report:
         from drafthead.eval.output.plots import acceptance_png  # matplotlib is slow to import

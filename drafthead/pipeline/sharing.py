@@ -1,6 +1,5 @@
 """What of a run may leave the machine. Numbers may; text only where it is known to be nobody's own."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -8,16 +7,16 @@ from typing import Any
 
 from huggingface_hub import constants, get_token
 
+from drafthead.data.sources.spec import Source
 from drafthead.eval.report import Report
+from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
 from drafthead.model import hub
 from drafthead.pipeline.recipe import Recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import warn
 
-LOCAL_TARGET = "TARGET"
-
 _RECIPE_SECTIONS = ("head", "data", "train", "distributed", "eval")
-_RECIPE_WORDS = {"head.type", "train.optimizer", "eval.rule"}  # each is one of a few choices
+_RECIPE_WORDS = {"head.type", "train.optimizer", "eval.rule", "data.overlong"}  # each is one of a few choices
 _REPORT_WORDS = {"prompts_from", "environment", "drafter", "rule", "target"}
 _TEMPLATE_WORDS = {"low", "medium", "high", "minimal", "none", "auto", "on", "off"}
 _SHORTEST_SECRET = 12  # a shorter one could stand in any file by chance
@@ -31,20 +30,22 @@ def shared_recipe(recipe: Recipe, template_args: Mapping[str, Any]) -> dict[str,
     """The settings as a recipe, and under `withheld` the keys that were set but cannot be shown."""
     whole, withheld = asdict(recipe), []
     shared = {key: whole[key] for key in ("format", "seed", "dtype")}
-    shared["target"] = recipe.target if hub.is_id(recipe.target) else LOCAL_TARGET
+    shared["target"] = recipe.target if is_on_hub(recipe.target) else LOCAL_TARGET
     whole["data"]["template_args"] = dict(template_args)
     if recipe.data.borrows_replies:  # the other data keys had no effect
         whole["data"] = {key: whole["data"][key] for key in ("replies", "template_args")}
+    served = ["data.endpoint"] if whole["data"].get("endpoint") else []
+    whole["data"] = {key: value for key, value in whole["data"].items() if not key.startswith("endpoint")}
     for section in _RECIPE_SECTIONS:
         shared[section] = {}
         for name, value in whole[section].items():
             key, value = f"{section}.{name}", list(value) if isinstance(value, tuple) else value
             kept = _shared_value(key, value)
-            if kept != value:
+            if value and (kept is None or (isinstance(value, list | dict) and len(kept) < len(value))):
                 withheld.append(key)
             if kept is not None:
                 shared[section][name] = kept
-    return shared | {"withheld": withheld}
+    return shared | {"withheld": withheld + served}
 
 
 def _shared_value(key: str, value: Any) -> Any:
@@ -53,14 +54,13 @@ def _shared_value(key: str, value: Any) -> Any:
     if key == "head.init":
         return value if hub.is_id(value) else None
     if key == "data.sources":
-        return [source for source in value if dataset_id(source)] or None
+        return [_shared_source(source) for source in map(Source.of, value) if source.hub_id] or None
     return _shared_template_args(value) if key == "data.template_args" else None
 
 
-def dataset_id(source: str) -> str | None:
-    """The Hub data set that an entry of `data.sources` names, if it is not a local file."""
-    named = re.match(r"[\w.-]+/[\w.-]+(?=$|[@:#?\[])", source)
-    return named[0] if named and hub.is_id(named[0]) and not Path(source).exists() else None
+def _shared_source(source: Source) -> dict[str, Any]:
+    options = {key: getattr(source, key) for key in ("config", "split", "revision", "streaming", "limit", "weight")}
+    return {"path": source.hub_id, **{key: value for key, value in options.items() if value}, **source.columns}
 
 
 def _shared_template_args(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def shared_about(about: Mapping[str, Any], target: str) -> dict[str, Any]:
 
 
 def _named(identity: Mapping[str, Any], target: str) -> dict[str, Any]:
-    is_same = hub.split_revision(identity["name"])[0] == target
+    is_same = without_revisions(identity["name"]) == target
     return {**identity, "name": target, "revision": identity["revision"] if is_same else None}
 
 

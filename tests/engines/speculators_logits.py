@@ -15,7 +15,11 @@ def make(algorithm, folder, target):
     """As its trainer starts a head, with weights large enough to matter."""
     sizes = {"vocab_size": target.config.vocab_size, "hidden_size": target.config.hidden_size, "intermediate_size": 48}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-    layers = LlamaConfig(**sizes, num_hidden_layers=1) if algorithm == "eagle3" else Qwen3Config(**sizes, num_hidden_layers=2)
+    layers = (
+        LlamaConfig(**sizes, num_hidden_layers=1)
+        if algorithm == "eagle3"
+        else Qwen3Config(**sizes, num_hidden_layers=2)
+    )
     kept = torch.randperm(sizes["vocab_size"])[:100].sort().values
     head = SpeculatorModel.registry[algorithm].from_training_args(
         layers,
@@ -43,7 +47,9 @@ def logits(folder, target, tokens, root):
     if config.speculators_model_type == "eagle3":
         head(joined, ids.roll(-1), one_document)
         return [step[root - 1].tolist() for step in found]
-    head._backbone_forward(joined, ids, (torch.arange(len(tokens)) == root)[None], states[-1], one_document, max_anchors=1)
+    head._backbone_forward(
+        joined, ids, (torch.arange(len(tokens)) == root)[None], states[-1], one_document, max_anchors=1
+    )
     block = found[0][0 if config.sample_from_anchor else 1 :]
     if markov := getattr(head, "markov_head", None):
         block = block + markov.markov_w2(markov.markov_w1(ids[0, root : root + len(block)]))

@@ -128,7 +128,11 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
         head = open_stored(str(folder)).load(target.source)
         # vLLM puts the target's embedding in later, and reads the other only from a file that no export has.
         assert set(found["unloaded"]) <= {"model.embed_tokens.weight", "model.mask_embedding"}, (case, found)
-        assert found["class"] == case[3] and not found["causal"] and found["chain"] == head.settings.steps + (case[0] == "eagle")
+        assert (
+            found["class"] == case[3]
+            and not found["causal"]
+            and found["chain"] == head.settings.steps + (case[0] == "eagle")
+        )
         if case[0] != "eagle":
             assert found["taps"] == list(head.taps), case
             assert (found["vocabulary"] or list(range(VOCAB))) == head.vocabulary.tolist(), case
