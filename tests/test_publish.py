@@ -170,7 +170,7 @@ def test_a_bad_token_or_name_is_refused_also_before_training(
     monkeypatch.setenv("HF_TOKEN", token or "")
     cli("publish", bare_head, repo_id).refused(words)
     run(f"publish.repo_id={repo_id}").refused(words)
-    assert not any((tmp_path / "run").glob("*/*"))
+    assert not any((tmp_path / "run" / stage).exists() for stage in ("prompts", "replies", "head"))
 
 
 @pytest.mark.parametrize(("fault", "words"), [(429, "rate limit"), (503, "status 503"), ("drop", "connection")])

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import constants, get_token
 
 from drafthead.data.sources.spec import Source
-from drafthead.eval.report import Report
+from drafthead.eval.report import Report, shareable
 from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
 from drafthead.model import hub
 from drafthead.pipeline.recipe import Recipe
@@ -99,8 +99,6 @@ def shared_report(report: Report, target: str) -> Report:
         if isinstance(value, list):
             return [without_text(item) for item in value if not isinstance(item, str)]
         return None if isinstance(value, str) else value
-
-    from drafthead.eval.report import shareable
 
     report = shareable(report)
     rows = {name: without_text(row) for name, row in report["workloads"].items()}  # whose names are not keys of ours

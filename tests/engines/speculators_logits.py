@@ -38,7 +38,7 @@ def logits(folder, target, tokens, root):
     """For the tokens after `tokens[root]`, given the true ones before each."""
     config = SpeculatorModel.config_class.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    head = SpeculatorModel.from_pretrained(folder, config=config).float().eval()
+    head = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32).eval()
     ids = torch.tensor([tokens])
     states = target(ids, output_hidden_states=True).hidden_states
     joined, one_document = torch.cat([states[tap] for tap in head.target_layer_ids], -1), torch.zeros_like(ids)

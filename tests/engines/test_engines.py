@@ -84,6 +84,11 @@ def test_a_tap_that_is_off_by_one_fails_the_check(name, taps, check, exported, t
     assert outcome.status == 1 and "drafts differ" in outcome.err
 
 
+def test_llama_cpp_serves_the_file_for_ollama_which_has_no_output_layer(check, exported, target, tmp_path):
+    out = exported(saved_head(target, tmp_path / "head", "dflash"), "ollama", target, "--dtype", "float32")[0]
+    assert check(out, target, "--head-gguf", out / "head.gguf").status == 0
+
+
 def test_the_printed_command_serves_a_draft_model_in_llama_cpp(exported, target, model_folder, tmp_path):
     program = find_server(setting("DRAFTHEAD_LLAMA_CPP", "the folder of llama-server"))
     write_model(target.source, tmp_path / "target.gguf", torch.float32)
