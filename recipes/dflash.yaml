@@ -14,7 +14,7 @@ head:
   markov_rank: 0  # above 0, it adds DSpark's Markov head
 
 data:
-  sources: []  # JSONL files of your own prompts; with none, the target writes the prompts too
+  sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
   replies: generate  # or another run, such as runs/eagle3, to train on its replies
   token_budget: 300000  # reply tokens in all
   max_new_tokens: 160
@@ -27,5 +27,5 @@ train:
   learning_rate: 0.003
 
 eval:
-  data: []  # JSONL files to measure on; with none, held-out prompts
+  data: []  # files or benchmarks to measure on; with none, held-out prompts
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -13,7 +13,7 @@ head:
   lora_rank: 16
 
 data:
-  sources: []  # JSONL files of your own prompts; with none, the target writes the prompts too
+  sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
   replies: generate  # or another run, such as runs/other, to train on its replies
   token_budget: 30000  # reply tokens in all
   max_new_tokens: 160
@@ -27,5 +27,5 @@ train:
   warmup_steps: 5
 
 eval:
-  data: []  # JSONL files to measure on; with none, held-out prompts
+  data: []  # files or benchmarks to measure on; with none, held-out prompts
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -13,7 +13,7 @@ head:
   regression_weight: 3.0
 
 data:
-  sources: []  # JSONL files of your own prompts; with none, the target writes the prompts too
+  sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
   replies: generate  # or another run, such as runs/eagle3, to train on its replies
   token_budget: 300000  # reply tokens in all
   max_new_tokens: 160
@@ -26,5 +26,5 @@ train:
   learning_rate: 0.003
 
 eval:
-  data: []  # JSONL files to measure on; with none, held-out prompts
+  data: []  # files or benchmarks to measure on; with none, held-out prompts
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

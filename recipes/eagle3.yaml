@@ -12,7 +12,7 @@ head:
   steps: 3
 
 data:
-  sources: []  # JSONL files of your own prompts; with none, the target writes the prompts too
+  sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
   token_budget: 300000  # reply tokens in all
   max_new_tokens: 160
   max_length: 1024
@@ -24,5 +24,5 @@ train:
   learning_rate: 0.003
 
 eval:
-  data: []  # JSONL files to measure on; with none, held-out prompts
+  data: []  # files or benchmarks to measure on; with none, held-out prompts
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

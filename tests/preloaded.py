@@ -9,6 +9,7 @@ for module in (
     "drafthead.cli.main",
     "drafthead.pipeline.run",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "transformers.models.llama.modeling_llama",

@@ -33,7 +33,7 @@ def run(
         report = job.execute()
     if report:
         show_report(report)
-        say(f"\nReport: {job.evaluation.folder / 'report.md'}")
+        say(f"\nReport: {job.evaluation.folder / 'report.html'}")
     if job.head.is_saved:
         both = shlex.join(["--target", settings.target, "--drafter", str(job.head.folder)])
         say(f"Head: {job.head.folder}\n\nTry next:")

@@ -58,8 +58,8 @@ def show_plan(recipe: Recipe) -> None:
         "Head": f"{recipe.head.type}: {plan.head.trained:,} parameters trained, {plan.head.frozen:,} frozen",
         "Ranks": f"{ranks} ({spreading}{groups}), with {_gb(room)} usable per {place}",
         "Data": f"{recipe.data.token_budget:,} reply tokens, about {plan.tokens:,.0f} with their prompts",
-        "Steps": f"about {plan.steps:,} of {plan.step_tokens:,} tokens{limit}; {plan.rounds} round(s) of up to "
-        f"{plan.tokens_at_once:,} per rank",
+        "Steps": f"about {plan.steps:,} of {plan.step_tokens:,} tokens{limit}; each rank takes {plan.rounds} x up "
+        f"to {plan.tokens_at_once:,}",
         **{
             f"Memory, {stage}": f"{_sum(parts)} per {place} at most" + _parts(parts)
             for stage, parts in plan.memory().items()
@@ -68,7 +68,7 @@ def show_plan(recipe: Recipe) -> None:
         "Features": "kept on disk"
         if plan.keeps_features
         else f"computed in training, not {_gb(plan.feature_bytes)} on disk",
-        "Arithmetic": ", ".join(f"{stage} {flops / 1e15:,.3g} PFLOP" for stage, flops in plan.flops().items() if flops),
+        "Arithmetic": ", ".join(f"{stage} {flops / 1e15:,.2f} PFLOP" for stage, flops in plan.flops().items() if flops),
     }
     for title, text in lines.items():
         say(f"{title:<17}{text}")

@@ -49,6 +49,11 @@ class Recipe:
     def __post_init__(self) -> None:
         require(self.stages, f"stages is empty. Name some of: {', '.join(get_args(Stage))}.")
 
+    @property
+    def runs_target(self) -> bool:
+        """Otherwise the stages need no GPU and no further ranks, as on a cluster's login node."""
+        return not set(self.stages) <= {"fetch", "publish"}
+
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """`name` is a path or a bundled recipe's name; `overrides` are `key=value` words."""

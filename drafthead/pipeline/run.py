@@ -34,9 +34,9 @@ _TRAINING_ADVICE = (
 def started(recipe: Recipe) -> Iterator["Run"]:
     """The run, on all the processes that the launcher started."""
     zero = zero_config(recipe.distributed, recipe.train)
-    computes = set(recipe.stages) - {"fetch", "publish"}  # the others may run on a login node
-    group_size = recipe.distributed.target_parallel if computes else 1
-    with joined(pick_device(recipe.device if computes else "cpu"), group_size, bool(zero and computes)) as ranks:
+    spread = (recipe.device, recipe.distributed.target_parallel, bool(zero))
+    device, group_size, needs_group = spread if recipe.runs_target else ("cpu", 1, False)
+    with joined(pick_device(device), group_size, needs_group) as ranks:
         yield Run(recipe, ranks, zero)
 
 
@@ -83,12 +83,16 @@ class Run:
         setup, stages, ranks = self._setup, self.recipe.stages, self._ranks
         self._check_inputs_of_stages()
         where = ranks.device if ranks.size == 1 else f"{ranks.size} {ranks.device.type} ranks"
-        say(f"Target {setup.source.name}, {dtype_name(setup.dtype)} on {where}. Results go to {self.output}.")
-        warn_of_launcher_precision(dtype_name(setup.dtype))
+        how = f", {dtype_name(setup.dtype)} on {where}" if self.recipe.runs_target else ""
+        say(f"Target {setup.source.name}{how}. Results go to {self.output}.")
+        if self.recipe.runs_target:
+            warn_of_launcher_precision(dtype_name(setup.dtype))
         # Naming the weights fetches them, so every stage begins with `fetch`.
         self._data.fetch()
         depends = self._data.dependencies()
         depends["train"] = depends["replies"] | self._training.dependencies()
+        for stage in depends.values() if not self.recipe.runs_target else ():
+            del stage["dtype"]  # `auto` means another type here than on the nodes that do the work
         Ledger(self.output).record(depends, asdict(setup.source.identity), not set(stages) <= {"eval", "publish"})
         if "publish" in stages:
             self._publishing.check_access()
