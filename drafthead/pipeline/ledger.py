@@ -38,7 +38,7 @@ class Ledger:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
         before = self._stages[stage]
-        # A key that one side lacks does not matter to it, or came with a later version at a default that changes nothing.
+        # A key that one side lacks does not matter to it, or came later with a default that changes nothing.
         changed = [key for key in depends if key in before and before[key] != depends[key]]
         if not changed:
             return
