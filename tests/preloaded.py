@@ -12,6 +12,7 @@ for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
+    "torch.utils.cpp_extension",
     "transformers.models.llama.modeling_llama",
 ):
     import_module(module)
