@@ -103,9 +103,7 @@ class KVCache:
             if slot not in held:
                 row = held.index(None)
                 held[row] = slot
-                self._store[:, :, row] = (
-                    0  # what is masked is still multiplied by 0, and the last user may have left NaN
-                )
+                self._store[:, :, row] = 0  # masking multiplies by 0, which a NaN left behind would survive
         starts = Counter(held.index(slot) - place for place, slot in enumerate(slots))
         first = max(range(len(held) - len(slots) + 1), key=starts.__getitem__)  # where most of them already are
         for row, slot in enumerate(slots, start=first):
