@@ -26,7 +26,7 @@ from drafthead.runtime.workers import Workers
 _PROMPTS = ("Tell me a story.", "Suggest a name for a cafe.", "What should I do today?", "Write a poem about rain.")
 _REPLY_TOKENS = 24
 _NEAR_TIE = 0.25  # logits; rounding and quantization move them about this far
-LEAST_AGREEMENT = 0.9
+LEAST_AGREEMENT, _FULL_AGREEMENT = 0.8, 0.95  # between them lies the target quantized to 4 bits
 
 
 def open_server(
@@ -56,6 +56,8 @@ def _check_model(
         "If it is the target, heavily quantized, set data.endpoint_probe=false.",
     )
     say(f"Replies come from the server ({server.api} API). The target agrees with {share:.0%} of its greedy tokens.")
+    if share < _FULL_AGREEMENT:
+        warn("The server's model is near the target but not the same: it may be quantized, or fine-tuned from it.")
 
 
 def agreement(target: Target, questions: Sequence[Question], replies: Sequence[list[int]], as_ids: bool) -> float:
