@@ -39,6 +39,7 @@ def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, se
         "drafter": plan.drafter.description,
         **options,
         "stop": list(settings.stop),
+        "timing": settings.times_plain_decoding,
         "replay": bool(settings.replay),
         **asdict(plan.budget),
         "seed": seed,

@@ -23,14 +23,14 @@ Rows = list[tuple[str, Row]]
 def acceptance_document(report: Row, samples: Sequence[Sample] = ()) -> Document:
     rows = _workloads(report)
     sections = [_summary(report), _groups(report), _chains(report), _positions(rows), _lengths(rows)]
-    sections += [_contexts(rows), _replies(report), _time(rows), method_section(report)]
+    sections += [_contexts(rows), _replies(report), _time(rows), _samples(samples), method_section(report)]
     records = [
         {"workload": name, "group": group, **_record(figures)}
         for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
         for group, figures in [("", row), *(row["groups"] or {}).items()]
     ]
     title = f"Acceptance of {report['settings']['drafter']['type']} on {report['settings']['target']['name']}"
-    return Document(title, [section for section in sections if section], records, samples)
+    return Document(title, [section for section in sections if section], records)
 
 
 def acceptance_bars(report: Row) -> Bars:
@@ -158,11 +158,12 @@ def _positions(rows: Rows) -> Section | None:
         for axis, key in keys.items()
     ]
     cells = [
-        [position, *(" / ".join(shown(row[key][at], "{:.1%}") for key in keys.values()) for _, row in rows)]
-        for at, position in enumerate(x)
+        [f"{name}, {kind}", *(shown(share, "{:.1%}") for share in row[key])]
+        for kind, key in zip(("cumulative", "conditional"), keys.values(), strict=True)
+        for name, row in rows
     ]
-    note = "Cumulative / conditional: of all rounds, and of those that got as far and had a draft at that position."
-    return Section("By draft position", Table(["Position", *(name for name, _ in rows)], cells), [note], plots)
+    note = "Cumulative: of all rounds. Conditional: of those that got as far and had a draft at that position."
+    return Section("By draft position", Table(["Position", *x], cells), [note], plots)
 
 
 def _lengths(rows: Rows) -> Section | None:
@@ -187,9 +188,9 @@ def _contexts(rows: Rows) -> Section | None:
 
 
 def _series_section(title: str, lines: Lines, form: str) -> Section:
-    rows = [[x, *(shown(values[at], form) for _, values in lines.series)] for at, x in enumerate(lines.x)]
-    plots = [replace(lines, series=lines.series[-_MOST_LINES:])] if len(rows) > 1 else []
-    return Section(title, Table([lines.x_axis, *(name for name, _ in lines.series)], rows), plots=plots)
+    rows = [[name, *(shown(value, form) for value in values)] for name, values in lines.series]
+    plots = [replace(lines, series=lines.series[-_MOST_LINES:])] if len(lines.x) > 1 else []
+    return Section(title, Table([lines.x_axis, *lines.x], rows), plots=plots)
 
 
 def _replies(report: Row) -> Section:
@@ -210,7 +211,7 @@ def _replies(report: Row) -> Section:
     }
     notes = [
         "Acceptance length by part of the reply, and without the replies in which half or more of the runs of four "
-        "tokens are repeats. Those are easy to draft, and a larger model writes fewer of them.",
+        "tokens are repeats. Those are easy to draft.",
         "A reply token outside the draft vocabulary can never be drafted by the head.",
     ]
     return Section("The replies", Table.of("Workload", rows, cells), notes)
@@ -231,3 +232,8 @@ def _time(rows: Rows) -> Section | None:
     plot = Bars("Milliseconds of a round", list(_ROUND_PARTS.values()), [timed[-1][1][part] for part in _ROUND_PARTS])
     note = "Milliseconds: of a round, per sequence in it, and the median time to a reply's first token."
     return Section("Where the time goes", Table.of("Workload", timed, cells), [note], [plot])
+
+
+def _samples(samples: Sequence[Sample]) -> Section | None:
+    note = "Tokens marked in blue were drafted and accepted. Each of the others took a pass of the target."
+    return Section("Sample replies", notes=[note], samples=samples) if samples else None

@@ -59,6 +59,7 @@ class Section:
     notes: Sequence[str] = ()
     plots: Sequence[Bars | Lines] = ()
     commands: Mapping[str, str] = field(default_factory=dict)
+    samples: Sequence[Sample] = ()
     in_terminal: bool = False
 
 
@@ -67,7 +68,6 @@ class Document:
     title: str
     sections: Sequence[Section]
     records: Sequence[Row]  # for CSV: flat, and with numbers unrounded
-    samples: Sequence[Sample] = ()
 
 
 def shown(value: Any, form: str, interval: Interval = None) -> str:

@@ -26,6 +26,7 @@ _STYLE: Any = {
 }
 # Okabe and Ito's colours, which readers with any kind of colour blindness can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_BAR = "#8CC4E8"
 _DASHES = ("-", "--", ":")
 _WIDTH, _LONGEST_LABEL, _MOST_TICKS = 7.0, 28, 17
 
@@ -53,7 +54,7 @@ def _axes(height: float, left: float, right: float) -> tuple[Figure, Axes]:
 def _bars(plot: Bars) -> Figure:
     labels = [_short(label) for label in plot.labels]
     figure, axes = _axes(0.8 + 0.24 * len(labels), 0.3 + 0.07 * max(map(len, labels)), 0.3)
-    axes.barh(range(len(labels)), [value or 0 for value in plot.values], 0.68, color=_COLOURS[0])
+    axes.barh(range(len(labels)), [value or 0 for value in plot.values], 0.68, color=_BAR)
     for row, value in enumerate(plot.values):
         low, high = (plot.intervals[row] if plot.intervals else None) or (value, value)
         if value is not None and low is not None and high is not None:

@@ -34,7 +34,7 @@ def _terminal_table(table: Table) -> rich.table.Table:
 
 def markdown(document: Document) -> str:
     blocks = [f"# {escape_markdown(document.title)}"]
-    for section in document.sections:
+    for section in (section for section in document.sections if not section.samples):
         blocks.append(f"## {escape_markdown(section.title)}")
         if table := section.table:
             head, *rows = (f"| {' | '.join(map(escape_markdown, row))} |" for row in (table.columns, *table.rows))
