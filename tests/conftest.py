@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and the workers use the cores
 
 import pytest
 from accelerate.state import AcceleratorState
@@ -90,6 +91,7 @@ def cli(capsys):
 def no_plots(monkeypatch):
     """Drawing takes longer than a tiny evaluation. The page's own tests draw."""
     monkeypatch.setattr("drafthead.eval.output.page._image", lambda _: "")
+    monkeypatch.setattr("drafthead.training.metrics.Metrics.plot", lambda _: None)
 
 
 @pytest.fixture

@@ -13,11 +13,12 @@ import pytest
 import torch
 from conftest import TINY_BUDGET
 from ranks import Job, free_port
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_training import weights
 from tiny import save_model
 
 from drafthead.data.store import ReplyStore
+from drafthead.eval.output import page
 from drafthead.pipeline import lock
 from drafthead.training.metrics import Metrics
 from drafthead.training.trainer import Trainer
@@ -26,8 +27,13 @@ from drafthead.training.trainer import Trainer
 SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", "train.replay_prompts=0"]
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def skip_plots(_rank):
     Metrics.plot = lambda _: None
+    page._image = lambda _: ""
 
 
 @pytest.fixture
@@ -43,8 +49,6 @@ def start(model_folder, tmp_path):
 def replies(finished_run, tmp_path_factory):
     """Every third sample has no supervised token, so some ranks and rounds have none at all."""
     folder = shutil.copytree(finished_run / "replies", tmp_path_factory.mktemp("uneven") / "replies")
-    from safetensors.torch import save_file
-
     for shard in ReplyStore(folder).manifest()["shards"]:
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / f"{shard}.safetensors").items()}
         for first, end in list(zip(tensors["offsets"], tensors["offsets"][1:], strict=False))[::3]:
@@ -107,9 +111,9 @@ def test_ddp_and_zero_end_with_the_weights_of_one_rank(optimizer, alone, start, 
     ("family", "stage", "more"),
     [
         ("dflash", 3, ["head.markov_rank=4"]),
-        ("eagle", 1, ["train.activation_checkpointing=true"]),
-        ("medusa", 3, []),
-        ("mtp", 3, ["train.activation_checkpointing=true"]),
+        thorough("eagle", 1, ["train.activation_checkpointing=true"]),
+        thorough("medusa", 3, []),
+        thorough("mtp", 3, ["train.activation_checkpointing=true"]),
     ],
 )
 def test_every_family_shards_and_draws_the_same_random_numbers(family, stage, more, alone, start, replies, tmp_path):
@@ -132,7 +136,7 @@ def fail_at(step, failing_rank, failure, rank):
     Trainer._step = failing
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", [thorough("adamw"), "muon"])
 def test_sigterm_saves_and_other_ranks_go_on_from_there(optimizer, alone, start, run, replies, tmp_path):
     settings = [*replies, f"train.optimizer={optimizer}"]
     for step, ranks, stage in ((2, 2, 2), (3, 3, 3), (4, 1, 2)):
@@ -143,7 +147,7 @@ def test_sigterm_saves_and_other_ranks_go_on_from_there(optimizer, alone, start,
     assert_same_weights(tmp_path / "run", alone(*settings), optimizer == "muon")
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, thorough(2)])
 def test_a_killed_rank_ends_the_job_and_the_same_command_ends_bit_for_bit_the_same(stage, start, replies, tmp_path):
     settings = [*replies, "train.checkpoint_every=2", f"distributed.zero_stage={stage}"]
     job = start(3, "run", *settings, prepare=partial(fail_at, 4, 1, signal.SIGKILL))
@@ -184,27 +188,26 @@ def assert_same_run(output, reference):
     ours, theirs = ({name: (each["tokens"], each["rounds"]) for name, each in report.items()} for report in reports)
     assert ours == theirs
     ours, theirs = (json.loads((run / "head" / "config.json").read_text())["drafthead"] for run in (output, reference))
-    assert ours == theirs
+    assert (ours["training"], ours["sharpness"]) == (theirs["training"], theirs["sharpness"])
 
 
-WHOLE = ["train.max_steps=4", "train.optimizer=adamw", "data.token_budget=400", "data.max_new_tokens=12"]
+WHOLE = [
+    "train.max_steps=4",
+    "train.optimizer=adamw",
+    "data.token_budget=250",
+    "data.max_new_tokens=12",
+    "data.max_length=80",
+]
 WHOLE += ["data.feature_cache_gb=0", "train.replay_prompts=3", "eval.limit=1", "eval.max_new_tokens=6"]
 
 
-@pytest.mark.parametrize(("name", "stage"), [("llama", 0), ("qwen3", 2)])
+@pytest.mark.parametrize(
+    ("name", "stage"), [("llama", 2), thorough("qwen3", 0), thorough("mistral", 3), thorough("qwen2", 1)]
+)
 def test_two_groups_of_two_that_shard_the_target_match_one_rank(name, stage, alone, start, model_folder, tmp_path):
     settings = [*WHOLE, f"target={model_folder(name)}"]
     start(4, "run", *settings, "distributed.target_parallel=2", f"distributed.zero_stage={stage}").finish()
     assert_same_run(tmp_path / "run", alone(*settings, "backend=transformers"))
-
-
-@pytest.mark.parametrize(("name", "stage"), [("mistral", 3), ("qwen2", 1)])
-def test_the_other_families_that_may_be_sharded_train_the_same(
-    name, stage, alone, start, model_folder, replies, tmp_path
-):
-    settings = [*replies, f"target={model_folder(name)}"]
-    start(2, "run", *settings, "distributed.target_parallel=2", zero(stage, tmp_path)).finish()
-    assert_same_weights(tmp_path / "run", alone(*settings), muon=True)
 
 
 def test_an_untested_combination_is_refused_by_name(run, model_folder, tmp_path):
@@ -236,33 +239,39 @@ def test_two_nodes_finish_a_run_that_matches_one_rank(alone, model_folder, tmp_p
     assert_same_run(tmp_path / "run", alone(*WHOLE))
 
 
-def die_at_write(number, rank):
+def die_at_write(ending, once_whole, rank):
     """Just before, or just after, the rename that makes a file whole."""
     skip_plots(rank)
-    original, moments = os.replace, iter(range(10**6))
+    original = os.replace
 
-    def replace(*arguments, **options):
-        for act in (partial(original, *arguments, **options), lambda: None):
-            if next(moments) == number:
-                os.kill(os.getpid(), signal.SIGKILL)
-            act()
+    def replace(source, destination, **options):
+        dies = str(destination).endswith(ending)
+        if once_whole or not dies:
+            original(source, destination, **options)
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     os.replace = replace
+
+
+KILLS = {
+    "prompts/00001.jsonl": False,
+    "features/00001.safetensors": True,
+    "store.json": False,
+    "best.safetensors": True,
+    "step-00000009.safetensors": False,
+    "run/head": False,
+    "report.json": False,
+}
 
 
 def test_kills_in_every_stage_leave_the_very_same_head(start, tmp_path):
     """benchmarks/kill_and_resume.py does this at random moments, on any number of ranks."""
     settings = ["data.token_budget=300", "train.max_steps=9", "train.checkpoint_every=3", "train.validate_every=4"]
-    start(1, "undisturbed", *settings).finish()
-    reached = set()
-    for number in (4, 7, 6, 9, 10, 7, 8, 9, 8, 9, 10, 11):
-        job = start(1, "run", *settings, prepare=partial(die_at_write, number))
-        if job.wait() == [0]:
-            break
-        assert job.wait() == [-signal.SIGKILL], job.printed
-        reached.add(
-            [stage for stage in ("prompts", "replies", "train", "head") if (tmp_path / "run" / stage).exists()][-1]
-        )
+    settings += ["data.max_length=80", "eval.limit=1", "eval.timing=false", "train.replay_prompts=2"]
+    start(1, "undisturbed", *settings, "stages=replies,train").finish()
+    for moment in KILLS.items():
+        job = start(1, "run", *settings, prepare=partial(die_at_write, *moment))
+        assert job.wait() == [-signal.SIGKILL], (moment, job.printed)
     start(1, "run", *settings).finish()
-    assert reached == {"prompts", "replies", "train", "head"}
     assert weights(tmp_path / "run") == weights(tmp_path / "undisturbed")

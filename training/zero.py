@@ -22,14 +22,14 @@ class ZeroReplicas(Replicas):
 
     def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks, config: Mapping[str, Any]) -> None:
         self._config, self._deepspeed = dict(config), _start_deepspeed(ranks)
-        self._whole = self._deepspeed.utils
+        self._tensors, self._shards_weights = self._deepspeed.utils, zero_stage(config) == 3
         super().__init__(objective, settings, ranks)
 
     def _spread(self, objective: Objective) -> nn.Module:
         engine: nn.Module
         engine, *_ = self._deepspeed.initialize(model=objective, optimizer=self.optimizer, config=self._config)
         self.optimizer.make_state()
-        if zero_stage(self._config) == 3:
+        if self._shards_weights:
             for layer in self.head.output_layers():  # the loss reads their weights without calling them
                 self._deepspeed.zero.register_external_parameter(objective, layer.weight)
         return engine
@@ -45,27 +45,33 @@ class ZeroReplicas(Replicas):
         self._model.step()
 
     def _gradient(self, parameter: nn.Parameter) -> Tensor:
-        gradient: Tensor = self._whole.safe_get_full_grad(parameter)
+        gradient: Tensor = self._tensors.safe_get_full_grad(parameter)
         return gradient
 
     def _set_gradient(self, parameter: nn.Parameter, gradient: Tensor) -> None:
-        self._whole.safe_set_full_grad(parameter, gradient)
+        if self._shards_weights:
+            self._tensors.safe_set_local_grad(parameter, self._own_slice(gradient))
+        else:
+            self._tensors.safe_set_full_grad(parameter, gradient)
 
     def weight(self, parameter: nn.Parameter) -> Tensor:
-        weight: Tensor = self._whole.safe_get_full_fp32_param(parameter)
+        weight: Tensor = self._tensors.safe_get_full_fp32_param(parameter)
         return weight
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
-        moment: Tensor = self._whole.safe_get_full_optimizer_state(parameter, name)
+        moment: Tensor = self._tensors.safe_get_full_optimizer_state(parameter, name)
         return moment
 
     def _set_moment(self, parameter: nn.Parameter, name: str, moment: Tensor) -> None:
-        if zero_stage(self._config) < 3:
-            self._whole.safe_set_full_optimizer_state(parameter, moment, name)
-            return
-        # That function fails under ZeRO-3 unless the ranks divide the size, so the padded slice is cut here.
-        slices = nn.functional.pad(moment.flatten(), (0, -moment.numel() % self._ranks.size)).view(self._ranks.size, -1)
-        self._whole.safe_set_local_optimizer_state(parameter, slices[self._ranks.rank], name)
+        if self._shards_weights:
+            self._tensors.safe_set_local_optimizer_state(parameter, self._own_slice(moment), name)
+        else:
+            self._tensors.safe_set_full_optimizer_state(parameter, moment, name)
+
+    def _own_slice(self, whole: Tensor) -> Tensor:
+        """Under ZeRO-3, DeepSpeed's own setters of whole tensors fail unless the ranks divide the size."""
+        ranks = self._ranks
+        return nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks.size)).view(ranks.size, -1)[ranks.rank]
 
 
 def _start_deepspeed(ranks: Ranks) -> Any:
