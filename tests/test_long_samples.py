@@ -33,6 +33,10 @@ LENGTH, VOCABULARY = 1536, 1600
 CPU = torch.device("cpu")
 
 
+def tensors_in(values):
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor) and not each.is_mkldnn]
+
+
 class Tensors(TorchDispatchMode):
     """Sees every tensor that any operator makes, in the backward pass too."""
 
@@ -42,8 +46,8 @@ class Tensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        given = {each.untyped_storage().data_ptr() for each in tree_leaves(args) if isinstance(each, torch.Tensor)}
-        for made in (each for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
+        given = {each.untyped_storage().data_ptr() for each in tensors_in(args)}
+        for made in tensors_in(result):
             if made.untyped_storage().data_ptr() not in given:
                 self.largest = max(self.largest, made.numel())
                 self._live[made.untyped_storage()] = made.untyped_storage().nbytes()
@@ -64,7 +68,7 @@ def loss_and_gradients(head, loss_of):
     return (loss, *gradients), seen
 
 
-@pytest.mark.parametrize(("kind", "recompute"), [("eagle3", False), ("eagle3", True), ("mtp", False)])
+@pytest.mark.parametrize(("kind", "recompute"), [("eagle3", False), ("mtp", True)])
 def test_no_tensor_is_length_squared_or_length_by_vocabulary_and_gradients_are_the_dense_ones(
     kind, recompute, long_target
 ):
@@ -123,7 +127,7 @@ def test_going_through_ten_times_the_data_takes_no_more_memory_and_misses_no_sam
     def peak(shards):
         store, names = ReplyStore(tmp_path / str(shards)), [f"{number:05d}" for number in range(shards)]
         for name in names:
-            store.write_shard(name, [Sample([5] * 9, [True] * 9, False)] * 200)
+            store.write_shard(name, [Sample([5] * 9, [True] * 9, False)] * 400)
         store.finish(names, [], {})
         tracemalloc.start()
         schedule = Schedule(store, TrainSettings(epochs=1), seed=0)

@@ -47,7 +47,7 @@ def test_a_plan_needs_only_the_configuration_and_counts_the_real_head(run, model
 
 def test_the_launcher_configurations_are_ones_that_accelerate_reads():
     paths = sorted((Path(__file__).parents[1] / "scripts" / "accelerate").glob("*.yaml"))
-    assert [load_config_from_file(path).num_processes for path in paths] == [32, 8, 8]
+    assert [load_config_from_file(str(path)).num_processes for path in paths] == [32, 8, 8]
 
 
 def resolve(**settings):

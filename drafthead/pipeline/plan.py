@@ -54,7 +54,7 @@ class Plan:
             base = _skeleton(TargetSource(settings.init or "", "draft model"))
             return DraftModel(settings, base, self.source.config.vocab_size)
         if settings.init:
-            settings = open_stored(settings.init).settings_within(settings)
+            settings = open_stored(settings.init).settings_within(settings, self.source)
         return family(settings.type)(settings, HeadShape.like_target(self.source.config, settings.draft_vocab_size))
 
     @property

@@ -122,7 +122,7 @@ def _convert(key: str, entry: Entry, hint: Any) -> Any:
         value = _listed(value) if value is not None or type(None) not in options else None
     elif get_origin(hint) is Literal and isinstance(value, str):
         value = value.lower()
-    elif int in options and isinstance(value, str) and re.fullmatch(r"\d{1,9}(\.\d+)?[eE]\+?\d", value):
+    elif int in options and isinstance(value, str) and re.fullmatch(r"\d{1,9}(\.\d+)?[eE]\+?1?\d", value):
         value = float(value)
     try:
         return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False)).validate_python(value)

@@ -1,7 +1,7 @@
 """A run: fetch > prompts > replies > train > eval > publish. The same command again goes on where it stopped."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +17,7 @@ from drafthead.pipeline.publish_stage import PublishStage
 from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.setup import Setup
 from drafthead.pipeline.train_stage import TrainStage
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import hours, say
 from drafthead.runtime.ranks import Ranks, joined
@@ -101,9 +101,10 @@ class Run:
     def _say_expected_hours(self) -> None:
         setup, ahead = self._setup, {"prompts", "replies", "train"} & set(self.recipe.stages)
         if ahead and not self._data.store.is_finished:  # otherwise training gives its own pace within seconds
-            plan = Plan(self.recipe, setup.source, setup.dtype, self._ranks.size, self._zero_stage)
-            expected = hours(plan.seconds(ahead, self._ranks.device))
-            say(f"Expected for the whole token budget, very roughly: {expected}. Each stage gives its own time left.")
+            with suppress(InputError):  # a model that cannot be built without its weights can still be run
+                plan = Plan(self.recipe, setup.source, setup.dtype, self._ranks.size, self._zero_stage)
+                expected = hours(plan.seconds(ahead, self._ranks.device))
+                say(f"Expected for the whole token budget, very roughly: {expected}.")
 
     @contextmanager
     def _tracking(self) -> Iterator[Log]:
