@@ -79,9 +79,9 @@ class Dialogue:
     def finished(self) -> bool:
         return self.turn == len(self.conversation.turns)
 
-    def prompt(self) -> list[int]:
+    def prompt(self, limit: int | None = None) -> list[int]:
         self.chat.check(self.messages)
-        return self.chat.prompt(self.messages)
+        return self.chat.prompt(self.messages, limit)
 
     def answer(self, reply: Sequence[int]) -> None:
         """With the target's reply. Tool results answer the data's calls, so before them the data's reply stays."""

@@ -28,7 +28,7 @@ class Masked(NamedTuple):
 
 def prompt_within(dialogue: Dialogue, max_length: int) -> list[int] | None:
     """The prompt of the current turn, if it leaves room for a reply. A base model goes on from a document's opening."""
-    prompt = dialogue.prompt()
+    prompt = dialogue.prompt(max_length)
     if dialogue.conversation.kind == "text" and not dialogue.chat.has_template:
         return prompt[: max_length // 2]
     return prompt if len(prompt) + _SHORTEST_REPLY <= max_length else None
@@ -38,13 +38,14 @@ def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> I
     """With the data's own replies, up to the first turn that has none or no room for it."""
     dialogue = Dialogue(conversation, chat)
     if conversation.kind == "text":
-        tokens = chat.document(dialogue.messages[0]["content"])
+        tokens = chat.document(dialogue.messages[0]["content"], max_length)
         yield Exchange(tokens[:1], tokens[1:max_length], (), len(tokens) > max_length)
         return
     for turn in conversation.turns:
         if not turn.reply or not (prompt := prompt_within(dialogue, max_length)):
             return
-        reply, room = dialogue.chat.reply(dialogue.messages, turn.reply, not turn.cut_off), max_length - len(prompt)
+        room = max_length - len(prompt)
+        reply = dialogue.chat.reply(dialogue.messages, turn.reply, not turn.cut_off, max_length)
         if not reply:
             return
         yield Exchange(prompt, reply[:room], tuple(dialogue.messages), len(reply) > room)

@@ -117,6 +117,7 @@ def _from_columns(fields: Fields, logged: bool) -> Conversation:
         return _conversation(replies if replies[: len(prompt)] == prompt else prompt + replies, fields, shape, logged)
     if "choices" in fields and "model" in fields:
         return _request(fields, fields)
+    require(not isinstance(prompt, dict | list), f'its "{key}" is neither text nor a list of messages')
     extra = first_of(fields, "input", "context") if key in ("instruction", "question") else None
     parts = [read_text(part) for part in (prompt, None if isinstance(extra, dict | list) else extra)]
     require(any(part.strip() for part in parts), f'its "{key}" is empty')

@@ -47,6 +47,13 @@ def test_parquet_keeps_its_text_and_gains_no_nulls(tmp_path):
         read_conversations(path)
 
 
+def test_a_data_set_that_was_saved_to_disk_is_a_folder_of_rows(tmp_path):
+    from datasets import Dataset
+
+    Dataset.from_list(rows("saved", 2)).save_to_disk(tmp_path / "set")
+    assert prompts(f"{tmp_path / 'set'}::prompt=frage") == ["saved 0", "saved 1"]
+
+
 def test_zstandard_is_read(tmp_path):
     import pyarrow
 

@@ -184,6 +184,17 @@ def test_an_over_long_sample_is_cut_or_dropped():
             marked(chat, messages, length, policy)
 
 
+def test_a_huge_text_is_tokenised_only_as_far_as_the_limit_needs():
+    chat, text = chat_with(t.PLAIN), "the cat sat. " * 2000
+    for encode in (
+        lambda *limit: chat.prompt([user(text)], *limit),
+        lambda *limit: chat.reply([user("a")], assistant(text), True, *limit),
+        lambda *limit: chat.document(text, *limit),
+    ):
+        whole, enough = encode(), encode(50)
+        assert 50 < len(enough) < len(whole) / 10 and enough[:50] == whole[:50]
+
+
 def test_a_reply_gains_no_leading_space_under_sentencepiece():
     pieces = ["<s>", "<|turn|>", "<|end|>", *"▁\nabeinrstu", "▁b"]
     core = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("▁", "b")]))

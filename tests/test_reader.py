@@ -139,6 +139,8 @@ def test_a_broken_row_of_an_array_or_a_table_costs_that_row(read):
     assert read("a.json", ARRAY.replace('"id": 1,', '"id": 1')) == [first, (6, "it is not valid JSON"), last]
     found = read("a.csv", CSV.replace("1,", '9,"never closed\n9,one,too many\n1,'))
     assert [found[0], *found[3:]] == PROMPTS and [line for line, _ in found[1:3]] == [3, 4]
+    with pytest.warns(UserWarning, match="cut short"):
+        assert read("a.json", ARRAY.removesuffix("]")) == PROMPTS
     with pytest.raises(InputError, match="line 1, column"):
         read("a.json", json.dumps(ROWS).replace('"id": 1,', '"id": 1'))
 

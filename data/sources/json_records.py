@@ -8,6 +8,7 @@ from typing import IO, Any
 from drafthead.data.sources import records
 from drafthead.data.sources.records import JSON, TOO_DEEP, TOO_LARGE, BadRow, Record, check_skipped, is_too_deep
 from drafthead.runtime.errors import InputError
+from drafthead.runtime.progress import warn
 
 _CHUNK = 1 << 16
 _LOOKAHEAD = 1 << 12
@@ -20,9 +21,8 @@ _ROW_END = re.compile(r"[ \t]*(?:\{|,?[^\S\n]*(?:\n|//|\Z))")
 _ARRAY = re.compile(r'\[(?=\s*(?:[{"\]/]|\[\s*\{))')
 _FIRST_IS_MESSAGE = re.compile(r'\[\s*\{[^{}]*?"(?:role|from)"\s*:\s*"(?:system|developer|user|human)"')
 _SCALAR_MEMBER = r'"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,\s*'
-_WRAPPED_ARRAY = re.compile(
-    rf'\{{\s*(?:{_SCALAR_MEMBER})*"(?:data|rows|records|items|examples|instances|requests|prompts|questions)"\s*:\s*\['
-)
+_OF_OBJECTS = r'"(?:data|rows|records|items|examples|instances|requests)"\s*:\s*\[(?=\s*\{)'
+_WRAPPED_ARRAY = re.compile(rf'\{{\s*(?:{_SCALAR_MEMBER})*(?:{_OF_OBJECTS}|"(?:prompts|questions)"\s*:\s*\[)')
 
 
 class _Cursor:
@@ -111,6 +111,8 @@ def json_records(file: IO[str], name: str) -> Iterator[Record]:
             record = _read_row(cursor, name, in_array)
             has_rows = has_rows or not (in_array or isinstance(record.value, BadRow))
             yield record
+    if in_array:
+        warn(f"{name} ends inside its array, so it may have been cut short.")
 
 
 def _opens_wrapper(cursor: _Cursor) -> bool:

@@ -18,6 +18,7 @@ OVERRIDE = "chat_template"  # the template argument that replaces the template, 
 _RESERVED = frozenset({"conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message"})
 _FOR_THE_TEMPLATE = frozenset({"tools", "documents", "kwargs"})  # the parameters that transformers only passes on
 _ANCHOR_CHARACTERS = 64
+_CHARACTERS_PER_TOKEN = 16  # well over twice the usual
 
 
 class Chat:
@@ -67,8 +68,9 @@ class Chat:
             return self._template.render(messages, for_reply=True)
         return "\n\n".join(message["content"] for message in messages)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode_rendered(self.render(messages))
+    def prompt(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
+        """Here and below, tokens past `limit` may be missing or wrong, but the result is then longer than it."""
+        return self._encode_rendered(self._enough(self.render(messages), limit))
 
     def user_opening(self, text: str) -> list[int]:
         """A conversation cut off inside its first user turn, for the target to go on as the user."""
@@ -76,16 +78,18 @@ class Chat:
         require(MARK in rendered, "The target's chat template leaves out the user's text.")
         return self._encode_rendered(rendered.partition(MARK)[0] + text)
 
-    def reply(self, messages: Sequence[Message], reply: Message, finished: bool = True) -> list[int]:
+    def reply(
+        self, messages: Sequence[Message], reply: Message, finished: bool = True, limit: int | None = None
+    ) -> list[int]:
         """The tokens that the target would have written, had it answered `messages` with `reply`."""
         self.check([*messages, reply])
         prompt = self.render(messages)
         if not self._template:
-            return self.continuation(prompt, reply["content"], finished)
+            return self.continuation(prompt, self._enough(reply["content"], limit), finished)
         if not finished and (thought := unfinished_reasoning(self._template, messages, reply, prompt)):
-            return self.continuation(prompt, thought, finished)
+            return self.continuation(prompt, self._enough(thought, limit), finished)
         closing, trailer = self._template.ending
-        written = written_text(self._template, messages, reply, prompt).removesuffix(trailer)
+        written = self._enough(written_text(self._template, messages, reply, prompt).removesuffix(trailer), limit)
         if finished and reply.get("tool_calls") and not written.endswith(closing):
             return self._closed(self._encode_after(prompt, written), None)  # a call may have an end token of its own
         return self.continuation(prompt, written.removesuffix(closing), finished)
@@ -96,10 +100,10 @@ class Chat:
         default_end = min(self.end_tokens, default=None) if finished and not closing else None
         return self._closed(self._encode_after(prompt, text + closing), default_end)
 
-    def document(self, text: str) -> list[int]:
+    def document(self, text: str, limit: int | None = None) -> list[int]:
         """Raw text from start token to end token."""
         start = self.tokenizer.bos_token_id
-        tokens = self._encode(text)
+        tokens = self._encode(self._enough(text, limit))
         opening = [] if start is None or tokens[:1] == [start] else [start]
         ends = [] if tokens[-1:] and tokens[-1] in self.end_tokens else sorted(self.end_tokens)[:1]
         return opening + tokens + ends
@@ -134,6 +138,12 @@ class Chat:
         variant = copy.copy(self)
         variant._use(json.loads(arguments))
         return variant
+
+    def _enough(self, text: str, limit: int | None) -> str:
+        """An opening that is well past `limit` tokens, or else all of it. Tokenising megabytes takes seconds."""
+        if limit is None or len(text) <= (size := limit * _CHARACTERS_PER_TOKEN):
+            return text
+        return text[:size] if len(self._encode(text[:size])) > 2 * limit else text
 
     def _closed(self, tokens: list[int], default_end: int | None) -> list[int]:
         """The target stops at its first end token, so one inside a reply can only have been spelled out."""
