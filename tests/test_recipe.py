@@ -87,7 +87,8 @@ def test_a_bad_override_is_refused_by_name(override, words):
     [
         ("target: a\ndata:\n  token_budgt: 5\n", "line 3.*data.token_budget"),
         ("target: a\ntrain:\n  epochs: 1\ntrain:\n  epochs: 2\n", "train.epochs is set twice"),
-        ("target: a\ntrain:\n\tepochs: 1\n", "not valid YAML, line 3"),
+        ("target: a\ntrain:\n\tepochs: 1\n", "not valid YAML, line 3.*not tabs"),
+        ("target:\u00a0a\nseed: 1\n", "no-break spaces"),
         ("target: &a [x]\noutput: *a\n", "alias"),
         ("target: a\ndata:\n  template_args: !!python/object/apply:os.getcwd []\n", "Cannot read a value"),
         ("seed: 1\n", "no target"),

@@ -7,6 +7,7 @@ from torch import nn
 
 from drafthead.heads.base import Head
 from drafthead.heads.block import BlockHead
+from drafthead.heads.layers import Attention, RMSNorm
 from drafthead.heads.stepwise import StepwiseHead
 from drafthead.model.device import head_dtype
 from drafthead.training.loss import ROWS_PER_CHUNK
@@ -14,6 +15,7 @@ from drafthead.training.optimizer import parameter_groups
 from drafthead.training.settings import TrainSettings
 
 _FLOAT = 4
+_USUAL_KEYS = 400  # per query, in the chunks of attention that are not computed again
 
 
 class Memory(NamedTuple):
@@ -60,6 +62,9 @@ class HeadCost:
 
         # The backward pass keeps about the input and the output of every product.
         kept = self._bytes * sum(layer.in_features + layer.out_features for layer in self._linears)
+        attentions, norms = (sum(isinstance(m, kind) for m in self._head.modules()) for kind in (Attention, RMSNorm))
+        kept += norms * 2 * _FLOAT * shape.hidden_size
+        kept += attentions * self._bytes * _USUAL_KEYS * (shape.heads // shape.kv_heads + 1)  # masks and joined keys
         passes = min(self._passes, 1.5) if self._settings.activation_checkpointing else self._passes
         states = shape.hidden_size * ((len(self._head.taps) + 1) * self._bytes + 4 * _FLOAT * self._predictions)
         loss = 4 * _FLOAT * min(ROWS_PER_CHUNK, tokens) * shape.draft_vocab_size

@@ -10,7 +10,7 @@ from drafthead.heads.layers import Context
 from drafthead.model.attention import additive_mask, grouped_attention
 from drafthead.model.packed import SHAPE_STEP, Packed
 
-_CPU_QUERIES, _GPU_QUERIES = 128, 1024  # per chunk
+_CPU_QUERIES, _GPU_QUERIES = 160, 1280  # per chunk, at most; its rows are a power of two
 _LONGEST_KEPT = 512  # a chunk with more keys is computed again for its gradient, so that memory stays linear
 
 KeysAndValues = tuple[Tensor, Tensor]

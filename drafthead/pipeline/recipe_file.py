@@ -18,6 +18,11 @@ MAX_RECIPE_CHARACTERS = 200_000
 _BUNDLED = Path(str(files("drafthead.recipes")))
 _SECTIONS = ("head", "data", "train", "distributed", "eval", "publish", "wandb")
 _FREE_FORM = "data.template_args"  # its keys are the chat template's, not ours
+_PASTED = {
+    "\t": "Indent with spaces, not tabs.",
+    "\u00a0": "It holds no-break spaces, as text copied from a page does: type ordinary ones.",
+    "```": "Remove the lines with ``` around it.",
+}
 _NULL_TAG = "tag:yaml.org,2002:null"
 
 
@@ -104,7 +109,8 @@ def _compose(text: str, what: str) -> Any:
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{what} is not valid YAML{line}: {error.problem}.") from error
+        hint = next((f" {fix}" for sign, fix in _PASTED.items() if sign in text), "")
+        raise InputError(f"{what} is not valid YAML{line}: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{what} is not valid YAML: {first_line(error)}.") from error
 
