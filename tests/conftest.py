@@ -13,6 +13,7 @@ from hypothesis import settings
 from tiny import save_model
 
 from drafthead.cli.main import main
+from drafthead.data import self_prompts
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.runtime.progress import show_on
@@ -20,10 +21,16 @@ from drafthead.runtime.progress import show_on
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+self_prompts._PROMPT_TOKENS = 24  # writing them would take a third of every tiny run
+
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
 TINY_BUDGET += ["head.draft_vocab_size=200", "eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
 EVAL_ROWS = [{"turns": [f"the cat sat on the mat {n} " * 3, "And the dog?"], "category": "ab"[n % 2]} for n in range(5)]
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def pytest_addoption(parser):

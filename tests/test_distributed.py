@@ -11,7 +11,7 @@ from importlib.resources import files
 
 import pytest
 import torch
-from conftest import TINY_BUDGET
+from conftest import TINY_BUDGET, thorough
 from ranks import Job, free_port
 from safetensors.torch import load_file, save_file
 from test_training import weights
@@ -25,10 +25,6 @@ from drafthead.training.trainer import Trainer
 
 # Two or three samples of unlike lengths a step, so shards are uneven and a third rank often has none.
 SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", "train.replay_prompts=0"]
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def skip_plots(_rank):
