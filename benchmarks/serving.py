@@ -2,7 +2,8 @@
 
 `policies` runs the server's engine with plain decoding, fixed trees and adaptive speculation. The arms take turns
 step by step, each on a clock of its own, so that a machine's slow seconds hit them alike. `control` is plain
-decoding again: its distance from 1 is the noise. The fixed trees race, and the first to finish is the best.
+decoding again: its distance from 1 is the noise. The fixed trees race, and the first to finish is the best;
+one that falls a quarter behind the leader is stopped early.
 
 `servers` sends the same requests over HTTP to `drafthead serve` and to llama.cpp's server, one after the other.
 
@@ -30,9 +31,9 @@ import torch
 from drafthead.cli import process
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
-from drafthead.eval.evaluation import environment
-from drafthead.formats.head import StoredHead
+from drafthead.eval.environment import environment
 from drafthead.formats.stored import open_stored
+from drafthead.formats.stored_head import StoredHead
 from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.drafters.base import Drafter
@@ -70,10 +71,15 @@ class Arm:
     def __init__(self, engine: Engine, requests: Sequence[Request], clients: int) -> None:
         self.engine, self.timings, self.replies = engine, Timings(), list[Generation]()
         self._unsent, self._clients, self._sent_at = deque(requests), clients, dict[Generation, float]()
+        self._most_tokens = sum(request.max_new_tokens for request in requests)
 
     @property
     def finished(self) -> bool:
         return not self._unsent and not self._sent_at
+
+    @property
+    def progress(self) -> float:
+        return (self.timings.tokens + sum(len(each.tokens) for each in self._sent_at)) / self._most_tokens
 
     def step(self) -> None:
         timings, started = self.timings, time.perf_counter()
@@ -104,10 +110,12 @@ def race(engines: dict[str, Engine], requests: Sequence[Request], clients: int) 
     while going := [name for name, arm in arms.items() if not arm.finished]:
         name = min(going, key=lambda name: arms[name].timings.seconds)
         arms[name].step()
-        fixed = [name for name in arms if name.startswith("fixed")]
-        to_beat = min((arms[name].timings.seconds for name in fixed if arms[name].finished), default=float("inf"))
-        for beaten in [name for name in fixed if arms[name].timings.seconds > to_beat]:
-            arms.pop(beaten).give_up()
+        fixed = {name: arm for name, arm in arms.items() if name.startswith("fixed")}
+        leader = max(fixed.values(), key=lambda arm: (arm.finished, arm.progress, -arm.timings.seconds))
+        for name, arm in fixed.items():
+            had_as_long = arm.timings.seconds > leader.timings.seconds
+            if had_as_long and (leader.finished or (leader.progress > 0.3 and arm.progress < 0.75 * leader.progress)):
+                arms.pop(name).give_up()
     return arms
 
 

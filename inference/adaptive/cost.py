@@ -13,7 +13,7 @@ _PRIOR_SLOPES = np.minimum(0.1 * (_DOUBLINGS + 1), 0.9)
 _PRIOR_DOUBT = np.pad(0.25**2 * 0.8 ** np.abs(_DOUBLINGS[:, None] - _DOUBLINGS), (1, 0))  # neighbours are alike
 _FORGETTING = 1 / 4000  # of that doubt comes back with each round, so that no belief goes untested for ever
 # Standard deviations, in doublings of time.
-_NOISE, _NOISE_OF_A_NEW_SHAPE, _DRIFT, _PER_DOUBLING_OF_THE_BATCH = 0.1, 0.3, 0.03, 0.5
+_NOISE, _NOISE_OF_A_NEW_SHAPE, _DRIFT, _PER_DOUBLING_OF_THE_BATCH = 0.15, 0.3, 0.05, 0.5
 _OUTLIER = 2.0  # a surprise counts for no more than this many standard deviations
 _SLOPES = (0.01, 1.1)  # no token is quite free, and none costs much more than those before it
 

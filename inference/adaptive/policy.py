@@ -61,9 +61,10 @@ class AdaptivePolicy(Policy):
         # Tokens that were to be expected, not those that came: luck would end many a trial that pays.
         tokens = self._expected_tokens(trees)
         size = min(max(outcome.width - 1 - _guesses(trees), 0), len(tokens) - 1)
-        plain_seconds = passing / float(self._cost.relative(sequences, outcome.width))
+        verifying = float(self._cost.relative(sequences, outcome.width))
+        plain_seconds = passing / verifying
         account.charge(self._unbilled_seconds.pop(account, 0.0) / plain_seconds)
-        account.drafted(float(tokens[size]), seconds.total / plain_seconds, size)
+        account.drafted(float(tokens[size]), size, (seconds.draft + seconds.observe) / plain_seconds, verifying)
 
     def charge(self, sequences: int, seconds: float) -> None:
         account = self._account(sequences)
@@ -74,8 +75,8 @@ class AdaptivePolicy(Policy):
         load = (sequences - 1).bit_length()
         if load not in self._accounts:
             lighter = [known for known in self._accounts if known < load]
-            # What does not pay under a lighter load is in no hurry to be tried under this one.
-            self._accounts[load] = Account(2**load, resting=bool(lighter) and self._accounts[max(lighter)].resting)
+            # What pays little under a lighter load is in no hurry to be tried under this one.
+            self._accounts[load] = Account(2**load, resting=bool(lighter) and self._accounts[max(lighter)].pays_little)
         return self._accounts[load]
 
     def _expected_tokens(self, trees: Sequence[Sequence[Node]]) -> Floats:
