@@ -38,7 +38,8 @@ from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.engine import Engine, Limits
+from drafthead.inference.engine import Engine
+from drafthead.inference.limits import Limits
 from drafthead.inference.policy import fixed_budget
 from drafthead.inference.request import Generation, Request
 from drafthead.inference.server.settings import ServerSettings, keep_few_kernels

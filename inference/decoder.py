@@ -11,7 +11,8 @@ from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.merged import members
 from drafthead.inference.drafters.suffix import SuffixDrafter
-from drafthead.inference.engine import Engine, Limits
+from drafthead.inference.engine import Engine
+from drafthead.inference.limits import Limits
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
 from drafthead.inference.request import Request
 from drafthead.inference.rules import keyed, rejection

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import count
 
 import torch
 from torch import Tensor
 
-from drafthead.inference.backlog import Backlog, caches_of
+from drafthead.inference.backlog import Backlog
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
-from drafthead.inference.drafters.lookahead import GUESSES
+from drafthead.inference.limits import CacheRoom, Limits
 from drafthead.inference.policy import Allowance, FixedPolicy, Outcome, Policy, fixed_budget
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.request import Generation, Request
@@ -26,14 +25,6 @@ from drafthead.model.tree import Block, Draft, DraftTree
 from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
-
-
-@dataclass(frozen=True)
-class Limits:
-    """None is no limit."""
-
-    cache_bytes: int | None = None  # for the target's cache and the drafter's together
-    prefill_chunk: int | None = None  # prompt tokens between two rounds
 
 
 class Engine:
@@ -54,9 +45,10 @@ class Engine:
         self.policy = policy or FixedPolicy(fixed_budget())
         self.cache, self.backlog = target.new_cache(), Backlog(self.drafter)
         self.round_seconds = RoundSeconds()  # of all rounds so far; prefill is left out
-        self.longest = target.source.context  # prompt and reply together
-        self._tree_room = self.policy.ceiling.nodes + GUESSES
-        self.scheduler = Scheduler(batch_size, self._set_cache_aside(batch_size), self._width_for, self._release)
+        self.room = CacheRoom(target, self.cache, self.policy.ceiling.nodes)
+        if self.limits.cache_bytes is not None:
+            self.room.set_aside(self.limits.cache_bytes, self.drafter, batch_size)
+        self.scheduler = Scheduler(batch_size, self.room, self._release)
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
         self._in_pass: Sequence[Generation] = ()
@@ -72,15 +64,15 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuse what could never be decoded. Any thread may ask."""
-        context = self.target.source.context
+        context, longest = self.target.source.context, self.room.longest
         request.check(context)
         require(
             min(request.prompt) >= 0 and max(request.prompt) < self.target.vocab_size,
             f"The prompt has a token outside the target's {self.target.vocab_size:,}. Check its tokenizer.",
         )
         require(
-            (length := min(len(request.prompt) + request.max_new_tokens, context)) <= self.longest,
-            f"The prompt and its reply need {length:,} tokens, but the cache holds {self.longest:,}. Ask for fewer.",
+            (length := min(len(request.prompt) + request.max_new_tokens, context)) <= longest,
+            f"The prompt and its reply need {length:,} tokens, but the cache holds {longest:,}. Ask for fewer.",
         )
 
     def add(self, request: Request, text: TextStream | None = None) -> Generation:
@@ -266,28 +258,6 @@ class Engine:
         if NOT_FINITE in tokens:
             raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
         return tokens
-
-    def _set_cache_aside(self, batch_size: int) -> int | None:
-        """Turn the budget into tokens, which every cache then holds the same number of."""
-        if self.limits.cache_bytes is None:
-            return None
-        caches, target = [self.cache, *caches_of(self.drafter)], self.target
-        unseen_bytes = len(self.drafter.layers) * target.source.config.hidden_size * target.dtype.itemsize
-        token_bytes = max(sum(cache.token_bytes for cache in caches) + unseen_bytes, 1)
-        tokens = min(self.limits.cache_bytes // token_bytes, batch_size * self._width_for(self.longest))
-        require(
-            tokens >= self._width_for(2),
-            f"A cache of {self.limits.cache_bytes:,} bytes holds no request: it takes at least "
-            f"{self._width_for(2) * token_bytes:,}. Give it more memory.",
-        )
-        bucket = self.cache.whole_buckets(1)
-        self.longest = min(self.longest, tokens // bucket * bucket - self._tree_room)
-        for cache in caches:
-            cache.set_aside(tokens)
-        return tokens
-
-    def _width_for(self, length: int) -> int:
-        return self.cache.whole_buckets(length + self._tree_room)
 
     def _release(self, slot: int) -> None:
         self.cache.release(slot)

@@ -1,9 +1,9 @@
 """Who waits, who is prefilled and who decodes. Nothing here depends on timing."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from drafthead.inference.limits import CacheRoom
 from drafthead.inference.request import Generation
 
 _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the cache grows if its reply does
@@ -12,12 +12,8 @@ _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the 
 class Scheduler:
     """First come, first served. When replies outgrow the cache, the youngest gives way and is prefilled again later."""
 
-    def __init__(
-        self, batch_size: int, cache_tokens: int | None, width_for: Callable[[int], int], release: Callable[[int], None]
-    ) -> None:
-        """`width_for` gives the cache that a sequence of some length needs in a round; `release` frees a slot."""
-        self.batch_size, self.cache_tokens = batch_size, math.inf if cache_tokens is None else cache_tokens
-        self._width_for, self._release = width_for, release
+    def __init__(self, batch_size: int, room: CacheRoom, release: Callable[[int], None]) -> None:
+        self.batch_size, self._room, self._release = batch_size, room, release
         self.waiting: deque[Generation] = deque()
         self.prefilling: list[Generation] = []
         self.running: list[Generation] = []  # in the order of the cache's rows
@@ -35,16 +31,18 @@ class Scheduler:
         newcomers: list[Generation] = []
         while self.waiting and seated < self.batch_size:
             with_next = max(longest, _expected_length(self.waiting[0]))
-            if not self._fits(seated + 1, with_next):
+            if not self._room.fits(seated + 1, with_next):
                 break
             newcomers.append(self.waiting.popleft())
             seated, longest = seated + 1, with_next
         self.prefilling += sorted(newcomers, key=lambda generation: -generation.position)  # like lengths share a pass
-        return self._width_for(longest) if newcomers else 0
+        return self._room.width_for(longest) if newcomers else 0
 
     def make_way(self) -> None:
         """Evict until the next round fits. The oldest fits alone, so it always gets on."""
-        while (admitted := self.admitted) and not self._fits(len(admitted), max(each.position for each in admitted)):
+        while admitted := self.admitted:
+            if self._room.fits(len(admitted), max(generation.position for generation in admitted)):
+                return
             self.evict([max(admitted, key=lambda generation: generation.slot)])
 
     def evict(self, generations: Sequence[Generation]) -> None:
@@ -68,9 +66,6 @@ class Scheduler:
             self._release(generation.slot)
         elif generation in self.waiting:
             self.waiting.remove(generation)
-
-    def _fits(self, sequences: int, longest: int) -> bool:
-        return sequences * self._width_for(longest) <= self.cache_tokens
 
 
 def _expected_length(generation: Generation) -> int:

@@ -8,7 +8,7 @@ import httpx
 import openai
 
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.engine import Limits
+from drafthead.inference.limits import Limits
 from drafthead.inference.server.running import Server, bind
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError

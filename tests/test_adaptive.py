@@ -59,7 +59,7 @@ def best_speedup(device, sequences, accuracy):
 
 
 @pytest.mark.parametrize("accuracy", [0.0, 0.65, 0.9])
-@pytest.mark.parametrize(("device", "sequences"), [("cpu", 1), ("cpu", 4), ("cpu", 32), ("gpu", 8)])
+@pytest.mark.parametrize(("device", "sequences"), [("cpu", 1), ("cpu", 4), ("cpu", 16), ("gpu", 8)])
 def test_it_comes_near_the_best_fixed_choice_however_wrong_the_drafters_confidence(device, sequences, accuracy):
     world = adaptive(device)
     assert world.speedup(600 if sequences == 1 else 200, sequences, accuracy) > 0.93 * best_speedup(

@@ -74,7 +74,7 @@ def serve(
     require(not missing, f"The server needs {', '.join(missing)}. Install it with: pip install 'drafthead[serve]'")
     process.start(sys.stderr)
     from drafthead.inference.decoder import DecoderPlan
-    from drafthead.inference.engine import Limits
+    from drafthead.inference.limits import Limits
     from drafthead.inference.server.request_log import RequestLog
     from drafthead.inference.server.running import Server, bind
     from drafthead.inference.server.settings import ServerSettings, keep_few_kernels

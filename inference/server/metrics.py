@@ -1,5 +1,6 @@
 """Prometheus metrics. After the prefix, names are vLLM's wherever it has the same figure."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
@@ -77,7 +78,7 @@ class _EngineState(Collector):
             "cache_slots": ("Sequences in the target's cache.", len(lengths)),
             "kv_cache_usage_perc": (
                 "The share of the cache in use, from 0 to 1.",
-                len(lengths) * max(lengths.values(), default=0) / scheduler.cache_tokens,
+                len(lengths) * max(lengths.values(), default=0) / (engine.room.tokens or math.inf),
             ),
         }
         for name, (meaning, value) in gauges.items():

@@ -73,7 +73,7 @@ class Order:
 class OrderReader:
     def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
         self._engine, self._chat, self._settings = engine, chat, settings
-        self.max_length = min(engine.longest, settings.max_length or engine.longest)
+        self.max_length = min(engine.room.longest, settings.max_length or engine.room.longest)
         self._most_characters = self.max_length * max(map(len, chat.tokenizer.get_vocab()))
 
     def check_model(self, name: str | None) -> None:
@@ -140,7 +140,9 @@ class OrderReader:
         return limit or (room if is_chat else min(room, _COMPLETION_TOKENS))
 
     def _too_long(self, what: str, param: str) -> ApiError:
-        bound = "cache" if self.max_length == self._engine.longest < self._engine.target.source.context else "context"
+        bound = (
+            "cache" if self.max_length == self._engine.room.longest < self._engine.target.source.context else "context"
+        )
         message = f"{what}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
         return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")
 
