@@ -16,7 +16,7 @@ from drafthead.data.reader import read_conversations
 from drafthead.model.source import TargetIdentity, TargetSource
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import check_format, is_whole_tensor_file, read_json, write_json, write_tensors
+from drafthead.runtime.files import await_file, check_format, is_whole_tensor_file, read_json, write_json, write_tensors
 from drafthead.runtime.progress import warn
 
 STORE_FORMAT = 1
@@ -66,6 +66,9 @@ class ReplyStore:
 
     def has_shard(self, name: str) -> bool:
         return is_whole_tensor_file(self._tokens(name))
+
+    def await_shard(self, name: str) -> None:
+        await_file(self._tokens(name))
 
     def reply_tokens(self, name: str) -> Tensor:
         with safe_open(self._tokens(name), "pt") as file:

@@ -9,6 +9,7 @@
 #SBATCH --ntasks-per-node 1
 #SBATCH --gpus-per-node 8
 #SBATCH --exclusive
+#SBATCH --mem 0
 #SBATCH --requeue
 #SBATCH --open-mode append
 #SBATCH --signal B:USR1@300
@@ -32,4 +33,12 @@ out_of_time() {
     exit
 }
 trap out_of_time USR1
-wait "$step"
+wait "$step" && exit || status=$?
+
+# The ranks may notice a lost node before Slurm does, so a failure gets three more tries. Refused input (2) gets none.
+failures=slurm-$SLURM_JOB_ID.failures
+echo "$status" >> "$failures"
+if [ "$status" != 2 ] && [ "$(wc -l < "$failures")" -le 3 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -47,6 +47,7 @@ def test_an_adapter_decodes_as_peft_does(options, cli, model_folder, tmp_path):
 def test_a_head_is_adapted_to_a_fine_tuned_target(run, cli, finished_run, model_folder, tmp_path):
     adapter = save_adapter(tmp_path / "tuned", model_folder())
     settings = [f"target={adapter}", f"head.init={finished_run}", "train.max_steps=3", "data.token_budget=100"]
+    settings += ["train.replay_prompts=0"]
     outcome = run(*settings)
     assert (
         outcome.status == 0 and "Step 0: held-out" in outcome.out and weights(tmp_path / "run") != weights(finished_run)

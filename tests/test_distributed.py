@@ -218,6 +218,12 @@ def test_an_untested_combination_is_refused_by_name(run, model_folder, tmp_path)
     assert job.wait() == [2] and "ZeRO is not tested with head.type=draft_model" in job.printed
 
 
+def test_a_misspelt_deepspeed_key_is_refused_before_the_replies(start, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_com": true}}')
+    job = start(1, "run", "--local_rank=0", f"distributed.deepspeed_config={tmp_path / 'ds.json'}")
+    assert job.wait() == [2] and "overlap_com" in job.printed and not (tmp_path / "run").exists(), job.printed
+
+
 def test_two_nodes_finish_a_run_that_matches_one_rank(alone, model_folder, tmp_path):
     def launch(node):
         command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_machines", "2"]

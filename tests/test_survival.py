@@ -92,14 +92,24 @@ STAND_INS = {
 }
 
 
-def test_the_slurm_script_starts_every_rank_and_requeues_after_the_checkpoint(tmp_path):
-    for name, text in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
+def submit(folder, **stand_ins):
+    for name, text in (STAND_INS | stand_ins).items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
     variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_NNODES": "2", "SLURM_GPUS_PER_NODE": "h100:8"}
-    variables["PATH"] = f"{tmp_path}:/usr/bin:/bin"
+    variables["PATH"] = f"{folder}:/usr/bin:/bin"
     script = Path(__file__).parents[1] / "scripts" / "slurm.sh"
-    with subprocess.Popen([script, "recipe.yaml", "seed=1"], cwd=tmp_path, env=variables) as job:
+    return subprocess.Popen([script, "recipe.yaml", "seed=1"], cwd=folder, env=variables)
+
+
+@pytest.mark.parametrize(("status", "requeues"), [(0, 0), (2, 0), (1, 3)])
+def test_the_slurm_script_tries_a_failed_job_three_more_times(status, requeues, tmp_path):
+    assert [submit(tmp_path, python=f"exit {status}").wait() for _ in range(5)] == [status] * 5
+    assert (tmp_path / "calls").read_text().count("requeue") == requeues
+
+
+def test_the_slurm_script_starts_every_rank_and_requeues_after_the_checkpoint(tmp_path):
+    with submit(tmp_path) as job:
         while not (tmp_path / "pid").exists():
             assert job.poll() is None
             time.sleep(0.05)

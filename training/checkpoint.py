@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features
-from drafthead.runtime.files import check_format, is_whole_tensor_file, write_tensors
+from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, is_whole_tensor_file, write_tensors
 from drafthead.runtime.progress import warn
 from drafthead.training.optimizer import MOMENTS
 from drafthead.training.replicas import Replicas
@@ -86,6 +86,8 @@ class Checkpoints:
     def save(self, step: int, tensors: dict[str, Tensor], seconds: float) -> None:
         """Older ones go only once this one is whole, so a full disk loses nothing."""
         write_tensors(self.folder / f"step-{step:08d}.safetensors", tensors, _about(step=step, seconds=seconds))
+        for leftover in {*self.folder.glob(f"*{PARTIAL_SUFFIX}"), *self.folder.glob(".tmp*")}:  # of killed saves
+            leftover.unlink()
         earlier = [path for path in self._files() if _step_of(path) <= step]
         for old in set(earlier) - set([*filter(is_whole_tensor_file, earlier)][-self._kept :]):
             old.unlink()

@@ -29,7 +29,8 @@ class Metrics:
 
     def __init__(self, folder: Path, resumed_after: int, log: Log) -> None:
         self._path, self._log = folder / "metrics.jsonl", log
-        kept = [row for row in self._rows() if resumed_after and row["step"] <= resumed_after]
+        # A step's held-out figures come after its checkpoint.
+        kept = [row for row in self._rows() if row["step"] + ("train/loss" not in row) <= resumed_after]
         with atomic(self._path) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
 

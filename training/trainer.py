@@ -81,8 +81,10 @@ class Trainer:
         schedule.fit_deadline(self._done, self._seconds)
         if self._done:
             say(f"Resuming training after step {self._done:,} of {schedule.steps:,}.")
-        elif self.settings.max_steps != 0 and self.head.settings.init:
-            self._validate(self._weights())  # what there is to beat
+        # A head from `head.init` is the one to beat, and a run may have stopped just before a validation.
+        is_due = self._done % self.settings.validate_every == 0 if self._done else self.head.settings.init
+        if is_due and self._done < schedule.steps:
+            self._compete()
         self._take_steps()
         found, best_step = self._validate(self._weights()), self._done
         best = self._ranks.by_leader(lambda: (best := self._checkpoints.best()) and (best.step, best.acceptance))
@@ -128,13 +130,12 @@ class Trainer:
                     }
                     self._record("train", figures)
                     losses, tokens, logged_at = [], 0, self._seconds
-                # Before the checkpoint, so that a resumed run misses no candidate for the best.
-                if step % settings.validate_every == 0 and not last:
-                    self._compete()
                 if stopping or last or step % settings.checkpoint_every == 0:
                     self._save(batch)
                 if stopping:
                     raise KeyboardInterrupt
+                if step % settings.validate_every == 0 and not last:
+                    self._compete()
 
     def _step(self, batch: Batch, step: int, rate: float) -> float:
         """This rank's part of the loss: the mean over the reply tokens of all ranks and rounds."""

@@ -1,5 +1,6 @@
 """The head in training under DeepSpeed ZeRO, which shards its optimizer state, gradients and weights."""
 
+import copy
 import logging
 import os
 import warnings
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features
+from drafthead.runtime.errors import InputError
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.objective import Objective
 from drafthead.training.replicas import Replicas
@@ -72,6 +74,15 @@ class ZeroReplicas(Replicas):
         """Under ZeRO-3, DeepSpeed's own setters of whole tensors fail unless the ranks divide the size."""
         ranks = self._ranks
         return nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks.size)).view(ranks.size, -1)[ranks.rank]
+
+
+def check_deepspeed(config: Mapping[str, Any], ranks: Ranks) -> None:
+    """At the start of a run, so that neither a broken install nor a misspelt key waits for the replies."""
+    try:
+        _start_deepspeed(ranks).DeepSpeedConfig(copy.deepcopy(dict(config)))
+    except Exception as error:  # it has no error type of its own
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"DeepSpeed did not start ({reason}). Mend its configuration, or use DDP.") from error
 
 
 def _start_deepspeed(ranks: Ranks) -> Any:

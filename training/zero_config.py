@@ -12,6 +12,7 @@ from drafthead.training.settings import DistributedSettings, TrainSettings
 
 _BATCH = "train.batch_tokens sets the size of a step, and train.micro_batch_tokens how much of it runs at once"
 _UNTESTED_LAUNCHERS = {"FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "accelerate's parallelism"}
+_PRECISIONS = ("bf16", "bfloat16", "fp16", "amp", "torch_autocast", "data_types")
 _OFFLOADS = ("offload_optimizer", "offload_param")
 
 
@@ -45,7 +46,7 @@ def zero_config(settings: DistributedSettings, train: TrainSettings) -> dict[str
         "zero_allow_untested_optimizer": True,
     }
     # DeepSpeed's own bfloat16 would round the head's weights; autocast does the same work without that.
-    return {key: value for key, value in config.items() if key not in ("bf16", "fp16")} | own
+    return {key: value for key, value in config.items() if key not in _PRECISIONS} | own
 
 
 def zero_stage(config: Mapping[str, Any] | None) -> int:

@@ -42,7 +42,8 @@ def _drafthead(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    given = sys.argv[1:] if arguments is None else arguments
+    arguments = [word for word in given if not word.startswith("--local_rank=")]  # DeepSpeed's launcher adds it
     try:
         app(_repeat_list_options(arguments), prog_name="drafthead")
     except (Exception, SystemExit) as error:

@@ -22,6 +22,7 @@ from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import hours, say
 from drafthead.runtime.ranks import Ranks, joined
 from drafthead.runtime.tracking import Log, WandbSettings, tracking
+from drafthead.training.zero import check_deepspeed
 from drafthead.training.zero_config import warn_of_launcher_precision, zero_config, zero_stage
 
 _TRAINING_ADVICE = (
@@ -45,16 +46,16 @@ class Run:
         """Refuses here all that can be refused before any long work."""
         self.recipe, self._ranks, self._zero_stage = recipe, ranks, zero_stage(zero)
         recipe.wandb.check()
-        # One rank downloads, and the others then find the files.
-        first = Setup(recipe, ranks) if ranks.leads else None
-        ranks.gather(None)
-        self._setup = setup = first or Setup(recipe, ranks)
+        with ranks.leader_first():  # it downloads and caches, and the others then find the files
+            self._setup = setup = Setup(recipe, ranks)
+            self.head = HeadStage(setup)
+            self._training = TrainStage(setup, self.head, zero)
+            self._publishing = PublishStage(setup, self.head)
+            self._data = DataStage(setup)
+            self.evaluation = EvalStage(setup, self._data)
         self.output = setup.output
-        self.head = HeadStage(setup)
-        self._training = TrainStage(setup, self.head, zero)
-        self._publishing = PublishStage(setup, self.head)
-        self._data = DataStage(setup)
-        self.evaluation = EvalStage(setup, self._data)
+        if zero and "train" in recipe.stages:
+            check_deepspeed(zero, ranks)
 
     def execute(self) -> Report | None:
         stages, ranks, report = self.recipe.stages, self._ranks, None

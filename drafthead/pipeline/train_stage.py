@@ -20,7 +20,7 @@ from drafthead.training.zero_config import zero_stage
 
 # These may change in the middle of a run: they decide how it is computed and watched, not what.
 _FREE = ("micro_batch_tokens", "activation_checkpointing", "keep_checkpoints", "checkpoint_every")
-_WATCHING = ("validate_every", "replay_prompts", "log_every")
+_WATCHING = ("validate_every", "log_every")
 
 
 class TrainStage:

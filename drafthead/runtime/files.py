@@ -4,8 +4,9 @@ import codecs
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PARTIAL_SUFFIX = ".partial"
+_NETWORK_DELAY_SECONDS = 90
 
 
 @contextmanager
@@ -50,6 +52,15 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     elif path.exists():
         path.unlink()
+
+
+def await_file(path: Path) -> None:
+    """For what another node has just written: a network filesystem remembers for a while that it was absent."""
+    deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
+    while not path.exists() and time.monotonic() < deadline:
+        with suppress(OSError):
+            os.scandir(path.parent).close()  # opening the folder makes the client ask again
+        time.sleep(0.1)
 
 
 def make_folder(path: Path, option: str) -> None:

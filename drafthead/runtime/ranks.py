@@ -44,6 +44,15 @@ class Ranks(Workers):
             dist.broadcast_object_list(result, 0, self._host)
         return result[0]  # type: ignore[no-any-return]
 
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """Everyone does the work, but the others wait until the leader has. It may hold no collective."""
+        if not self.leads:
+            self.gather(None)
+        yield
+        if self.leads:
+            self.gather(None)
+
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         if self.size > 1:
             dist.broadcast(tensor, source)
@@ -66,11 +75,13 @@ def joined(device: torch.device, group_size: int = 1, always: bool = False) -> I
     if size == 1 and not always:
         yield Ranks(device)
         return
-    device = _own_device(device) if size > 1 else device
+    if size > 1:
+        unset = [name for name in ("LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        require(not unset, f"RANK and WORLD_SIZE are set, but not {', '.join(unset)}. Use `accelerate launch`.")
+        device = _own_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if size == 1:
-        for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
-            os.environ.setdefault(name, value)
+        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(device.index or 0))  # DeepSpeed's device
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group(backend, timeout=timedelta(hours=2))

@@ -54,7 +54,7 @@ def ending_together() -> Iterator[None]:
     group = dist.new_group(backend="gloo", timeout=_SILENCE)
     own: _Ending | None = None
     ended = threading.Event()
-    speaks = os.environ["LOCAL_RANK"] == "0"  # once in each node's log
+    speaks = os.environ["LOCAL_RANK"] == "0" or dist.get_rank() == 0  # once in each node's log
 
     def watch() -> None:
         endings: list[_Ending | None] = [None] * dist.get_world_size()
