@@ -1,10 +1,13 @@
 """A conversation as tokens: each reply after exactly the prompt that the target would have read."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.conversation import Conversation, Dialogue, Turn
 from drafthead.model.chat import Chat, Message
+from drafthead.runtime.errors import InputError
 
 _SHORTEST_REPLY = 2
 
@@ -32,6 +35,19 @@ def prompt_within(dialogue: Dialogue, max_length: int) -> list[int] | None:
     if dialogue.conversation.kind == "text" and not dialogue.chat.has_template:
         return prompt[: max_length // 2]
     return prompt if len(prompt) + _SHORTEST_REPLY <= max_length else None
+
+
+def askable(conversation: Conversation, chat: Chat, max_length: int) -> Conversation:
+    """What an evaluation can ask of a usable row: a document's opening, or the turns that the template expresses."""
+    dialogue = Dialogue(conversation, chat)
+    if conversation.kind == "text" and not (chat.has_template and prompt_within(dialogue, max_length)):
+        opening = chat.text(chat.document(dialogue.messages[0]["content"], max_length)[: max_length // 2])
+        return replace(conversation, turns=(Turn(({"role": "user", "content": opening},)),))
+    with suppress(InputError):
+        while not dialogue.finished:
+            dialogue.prompt(max_length)
+            dialogue.answer([])
+    return replace(conversation, turns=conversation.turns[: max(dialogue.turn, 1)])
 
 
 def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> Iterator[Exchange]:

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import count
 
 import pytest
-from templates import PLAIN, THINKS_LAST, assistant, chat_with, user
+from templates import PLAIN, THINKS_LAST, assistant, call, chat_with, result, user
 
 from drafthead.data.corpus import Corpus
 from drafthead.data.overlap import trained_prompts
@@ -14,6 +14,8 @@ from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.runtime.hashing import derive_seed, digest
+
+QUICK = ["train.max_steps=1", "train.replay_prompts=0", "eval.timing=false", "eval.longest_chain=0"]
 
 
 def questions(label, number):
@@ -105,6 +107,22 @@ def test_no_turn_or_reply_is_lost_without_a_word(run, jsonl):
     out = run(f"data.sources={jsonl(rows)}", "data.replies=keep", "stages=replies").out
     assert "10 rows: 9 kept, 1 repeated" in out and "6 to train on, 1 held out, and 2" in out
     assert "7 conversations lost" in out
+
+
+def test_held_out_turns_that_the_template_cannot_express_do_not_stop_the_evaluation(run, jsonl, tmp_path):
+    rows = [{"messages": [user(f"q{n}"), assistant(None, tool_calls=[call()]), result()]} for n in range(4)]
+    assert run(f"data.sources={jsonl(rows)}", *QUICK).status == 0
+    assert json.loads((tmp_path / "run" / "eval" / "report.json").read_text())["overall"]["prompts"] == 1
+
+
+@pytest.mark.parametrize(("model", "replies"), [("gpt2", "generate"), ("llama", "keep")])
+def test_a_held_out_document_past_the_context_is_evaluated_on_its_opening(
+    model, replies, run, jsonl, model_folder, tmp_path
+):
+    path = jsonl([{"text": f"{n} " + "the cat sat. " * 200} for n in range(3)])
+    settings = [f"target={model_folder(model)}", f"data.sources={path}", f"data.replies={replies}"]
+    assert run(*settings, *QUICK).status == 0
+    assert json.loads((tmp_path / "run" / "eval" / "report.json").read_text())["overall"]["tokens"] > 0
 
 
 def test_a_template_override_and_its_arguments_are_stored_with_the_head(run, target, tmp_path):

@@ -10,6 +10,7 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.corpus import Corpus
 from drafthead.data.endpoint.counts import describe_counts, total_counts
 from drafthead.data.endpoint.probe import open_server
+from drafthead.data.exchanges import askable
 from drafthead.data.filling import Filling
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
 from drafthead.data.prompts import HELD_OUT, PromptSource
@@ -121,7 +122,7 @@ class DataStage:
         held_out = self.store.held_out_prompts()
         if self.store.manifest()["self_prompts"] or not held_out:
             return held_out or self._self_prompts.held_out(), "held-out self-prompts"
-        return held_out, "held-out rows of data.sources"
+        return [askable(row, self.chat, self._max_length) for row in held_out], "held-out rows of data.sources"
 
     def _kept_out(self, has_begun: bool) -> set[int]:
         """The keys of the evaluation's prompts. They are fixed with the first reply, so eval.data can change later."""
