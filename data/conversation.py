@@ -11,6 +11,8 @@ from drafthead.runtime.hashing import digest
 # A completion's prompt is continued with no template. Text is a prompt to a chat model, and else a document.
 Kind = Literal["chat", "completion", "text"]
 
+_NO_REPLY: Message = {"role": "assistant", "content": None}
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -56,7 +58,9 @@ class Conversation:
         messages: list[Message] = []
         for turn in self.turns:
             messages += [{**each, "weight": 0} if each["role"] == "assistant" else each for each in turn.messages]
-            messages.append({"role": "assistant", "content": None, **(turn.reply or {}), **_ending(turn)})
+            messages.append({**_NO_REPLY, **(turn.reply or {}), **_ending(turn)})
+        if messages[-1] == _NO_REPLY and messages[-2]["role"] != "assistant":
+            messages.pop()  # it says nothing, and could take the row past the limit on messages
         options = {"tools": list(self.tools), "chat_template_kwargs": dict(self.template_args)}
         return row | {"messages": messages} | {key: value for key, value in options.items() if value}
 

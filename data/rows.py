@@ -1,6 +1,8 @@
 """One record to a conversation. Its shape is told from its own keys, so a file may mix them."""
 
 import ast
+import json
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +11,16 @@ from typing import Any, TypeGuard
 from drafthead.data.conversation import Conversation
 from drafthead.data.sources.records import JSON, TOO_DEEP, BadRow, is_too_deep
 from drafthead.data.turns import split_turns
-from drafthead.model.messages import field_name, first_of, read_fields, read_json_value, read_text, read_tools
+from drafthead.model.messages import (
+    FAILED_ENDINGS,
+    field_name,
+    first_of,
+    read_fields,
+    read_json_value,
+    read_role,
+    read_text,
+    read_tools,
+)
 from drafthead.runtime.errors import InputError, require
 
 Fields = dict[str, Any]
@@ -23,6 +34,7 @@ _SYSTEMS = ("system", "system_prompt", "system_message")
 _TEXTS = ("text", "content", "document")
 _REQUESTS = ("body", "request", "request_body")
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
+_FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
 
 LEADING_COLUMNS = frozenset((*_MESSAGES, "turns", *_PROMPTS, *_TEXTS, *_REQUESTS, "user"))  # a row needs one of them
 
@@ -73,7 +85,8 @@ def _detect(fields: Fields, logged: bool) -> Conversation:
     if lists:
         key, items = next(iter(lists.items()))
         if all(not isinstance(item, dict) for item in items):
-            return _conversation(_plain_messages(items, alternate=key != "turns"), fields, key)
+            has_replies = key != "turns"
+            return _conversation(_plain_messages(items, has_replies), fields, key, logged and has_replies)
         if key == "messages" and _looks_logged(fields, items):
             return _request(fields, fields)
         return _conversation(items, fields, key, logged)
@@ -100,8 +113,8 @@ def _exchange(prompt: Any, reply: Any) -> list[Fields]:
 
 def _looks_logged(fields: Fields, items: list[Any]) -> bool:
     """A data set may name a model too, but its conversations end in a reply."""
-    last = read_fields(items[-1], "a message").get("role")
-    return last != "assistant" and bool(fields.keys() & {"model", "choices", "response", "completion", "reply"})
+    ends_in_reply = read_role(read_fields(items[-1], "a message")) in ("assistant", "call")
+    return not ends_in_reply and bool(fields.keys() & {"model", "choices", "response", "completion", "reply"})
 
 
 def _from_columns(fields: Fields, logged: bool) -> Conversation:
@@ -110,7 +123,7 @@ def _from_columns(fields: Fields, logged: bool) -> Conversation:
     reply_key = next((key for key in _REPLIES if key in fields), None)
     reply = fields.get(reply_key or "")
     if key is None:
-        return _from_text(fields)
+        return _from_text(fields, logged)
     shape = f"{key} and {reply_key}" if reply_key else key
     if _are_messages(prompt := fields[key]):
         replies = reply if _are_messages(reply) else _reply_messages(reply)
@@ -119,7 +132,9 @@ def _from_columns(fields: Fields, logged: bool) -> Conversation:
         return _request(fields, fields)
     require(not isinstance(prompt, dict | list), f'its "{key}" is neither text nor a list of messages')
     extra = first_of(fields, "input", "context") if key in ("instruction", "question") else None
-    parts = [read_text(part) for part in (prompt, None if isinstance(extra, dict | list) else extra)]
+    if isinstance(extra, dict | list):
+        extra = json.dumps(extra, ensure_ascii=False, default=str) if extra else None
+    parts = [read_text(part) for part in (prompt, extra)]
     require(any(part.strip() for part in parts), f'its "{key}" is empty')
     history = _structured(fields.get("history"))
     pairs = [pair for pair in history if isinstance(pair, list) and len(pair) == 2] if isinstance(history, list) else []
@@ -128,9 +143,9 @@ def _from_columns(fields: Fields, logged: bool) -> Conversation:
     return _conversation([*earlier, asked, *_reply_messages(reply)], fields, shape, logged)
 
 
-def _from_text(fields: Fields) -> Conversation:
+def _from_text(fields: Fields, logged: bool) -> Conversation:
     if _are_messages(fields.get("chosen")):
-        return _conversation(fields["chosen"], fields, "chosen")
+        return _conversation(fields["chosen"], fields, "chosen", logged)
     key = next((key for key in _TEXTS if key in fields), None)
     if key is None:
         for name in fields.keys() & {*_MESSAGES, "turns"}:
@@ -150,11 +165,13 @@ def _request(request: Fields, row: Fields) -> Conversation:
     response = first_of(row, "response", "response_body", "completion", "reply")
     if isinstance(stored := _structured(response), dict) and stored.keys() & {"choices", "body", "error"}:
         response = stored  # any other JSON in a text is what the model wrote
-    replies = _reply_messages(row if response is None and "choices" in row else response)
+    replies = (
+        [] if _has_failed_status(row) else _reply_messages(row if response is None and "choices" in row else response)
+    )
     asked = _structured(request["messages"]) if "messages" in request else request.get("input")
     if asked is not None:
         items = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
-        options = {"system": request.get("instructions"), **request}
+        options = {**request, "system": first_of(request, *_SYSTEMS, "instructions")}
         return _conversation([*items, *replies], options, "logged request", logged=True)
     prompt = request.get("prompt")
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
@@ -172,14 +189,21 @@ def _reply_messages(value: Any) -> list[Any]:
     if not isinstance(value, dict):
         return [] if value is None else [{"role": "assistant", "content": value}]
     response = read_fields(value, "the response")
-    if response.get("error") or response.get("finish_reason") in ("abort", "error", "content_filter"):
+    is_error = response.get("error") or response.get("object") == "error" or _has_failed_status(response)
+    if is_error or response.get("finish_reason") in FAILED_ENDINGS:
         return []
     if isinstance(response.get("output"), list):
-        return [item for item in response["output"] if isinstance(item, dict) and item.get("type") != "reasoning"]
-    if (inner := first_of(response, "body", "choices", "message", "text")) is not None:
-        ending = {key: response[key] for key in ("finish_reason",) if key in response}
-        return [{**message, **ending} for message in _reply_messages(inner)]
-    return [{"role": "assistant", **response}] if response.keys() & {"content", "tool_calls"} else []
+        messages = [item for item in response["output"] if isinstance(item, dict) and item.get("type") != "reasoning"]
+    elif (inner := first_of(response, "body", "choices", "message", "text")) is not None:
+        messages = _reply_messages(inner)
+    else:
+        messages = [{"role": "assistant", **response}] if response.keys() & {"content", "tool_calls"} else []
+    is_cut_off = response.get("finish_reason") == "length" or response.get("status") == "incomplete"
+    return [{**message, "finish_reason": "length"} for message in messages] if is_cut_off else messages
+
+
+def _has_failed_status(fields: Fields) -> bool:
+    return any(_FAILED_STATUS.match(str(fields.get(key))) for key in ("status_code", "status"))
 
 
 def _conversation(items: list[Any], fields: Fields, shape: str, logged: bool = False) -> Conversation:
@@ -201,7 +225,7 @@ def _are_messages(value: Any) -> TypeGuard[list[Any]]:
     return (
         isinstance(value, list)
         and bool(value)
-        and all(isinstance(i, dict) and i.keys() & {"role", "from"} for i in value)
+        and all(isinstance(item, dict) and {"role", "from"} & set(map(field_name, item)) for item in value)
     )
 
 

@@ -174,12 +174,12 @@ def test_columns_encodings_and_limits_can_be_named(read):
 def test_folders_patterns_and_archives_give_all_their_files(tmp_path):
     folder = tmp_path / "logs [1]"
     (folder / "old").mkdir(parents=True)
-    for name, text in {"b.jsonl": JSONL, "old/a.csv": CSV, "README.txt": "no", ".hidden.jsonl": JSONL}.items():
+    for name, text in {"b.jsonl": JSONL, "old/state.csv": CSV, "README.txt": "no", ".hidden.jsonl": JSONL}.items():
         (folder / name).write_text(text, encoding="utf-8")
     with zipfile.ZipFile(tmp_path / "both.zip", "w") as archive:
         archive.writestr("a.csv", CSV)
         archive.writestr("b.json", ARRAY)
-    for spec, name in ((folder, "logs"), (f"{tmp_path}/*/**/[ab].*", tmp_path.name), (tmp_path / "both.zip", "both")):
+    for spec, name in ((folder, "logs"), (f"{tmp_path}/*/**/[bs]*.*", tmp_path.name), (tmp_path / "both.zip", "both")):
         assert [row.turns[0].messages[0]["content"] for row in read_conversations(spec)] == PROMPTS * 2
         assert Source.of(spec).name.startswith(name)
 

@@ -42,6 +42,8 @@ def response(message, finish_reason="stop"):
         {"body": {"messages": EXCHANGE[:2]}, "response": {"status_code": 200, "body": response(assistant("A"))}},
         {"model": "m", "messages": EXCHANGE[:2], **response(assistant("A", tool_calls=None))},
         {"messages": EXCHANGE[:2], "response": "A"},
+        {"system_prompt": "Be brief.", "messages": [user("Q")], "response": "A", "status": 200},
+        {"prompt": [{"Role": each["role"], "Content": each["content"]} for each in EXCHANGE[:2]], "completion": "A"},
         {
             "request": {"instructions": "Be brief.", "input": "Q"},
             "response": {"output": [assistant([{"type": "output_text", "text": "A"}])]},
@@ -58,6 +60,7 @@ def test_turns_inputs_and_histories():
         Turn((user("a"),), assistant("b")),
         Turn((user("Add.\n\n1, 2"),)),
     )
+    assert parse_row({"instruction": "Add.", "input": [1, 2]}).turns == (Turn((user("Add.\n\n[1, 2]"),)),)
     mapped = parse_row(
         {"Task": "Add.", "x": "1, 2", "y": "3", "answer": "no"}, {"prompt": "task", "input": "x", "reply": "y"}
     )
@@ -107,10 +110,37 @@ def test_a_logged_request_is_one_turn_with_its_history_as_logged():
     assert parse_row({"messages": [*history, assistant("d")]}, logged=True).turns == (
         Turn(tuple(history), assistant("d")),
     )
-    for failure in ({"error": {"message": "overloaded"}}, response(assistant("d"), "content_filter")):
-        assert parse_row({"request": request, "response": failure}).turns == (Turn(tuple(history)),)
+    assert parse_row({"dialog": list("abcd")}, logged=True).turns == (Turn(tuple(history), assistant("d")),)
+    incomplete = {"status": "incomplete", "output": [assistant("d")]}
+    assert parse_row({"request": request, "response": incomplete}).turns == row.turns
     raw = parse_row({"request": {"prompt": "Once"}, "response": {"choices": [{"text": " upon"}]}})
     assert (raw.kind, raw.turns) == ("completion", (Turn((user("Once"),), assistant(" upon")),))
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        {"response": {"error": {"message": "overloaded"}}},
+        {"response": response(assistant("A"), "content_filter")},
+        {"response": {"object": "error", "message": "too long", "code": 400}},
+        {"response": {"status_code": 429, "body": {"message": "slow down"}}},
+        {"response": "Bad Gateway", "status": "502"},
+    ],
+)
+def test_what_a_failed_request_says_is_no_reply(failure):
+    assert parse_row({"request": {"messages": [user("Q")]}, **failure}).turns == (Turn((user("Q"),)),)
+
+
+@pytest.mark.parametrize("reply", [{"role": "Assistant", "content": "A"}, {"from": "gpt", "value": "A"}])
+def test_a_data_set_that_names_its_model_is_no_log_however_it_spells_the_role(reply):
+    assert (
+        parse_row({"model": "m", "messages": [user("Q"), reply] * 2}).turns == (Turn((user("Q"),), assistant("A")),) * 2
+    )
+
+
+def test_a_row_at_the_limit_of_messages_survives_being_stored():
+    row = parse_row({"messages": [system(), *[user("Q"), assistant("A")] * 999, user("Q")]})
+    assert parse_row(row.as_row()) == row
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import user_path
 
 # What lies beside the data in a downloaded or saved data set.
-_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\.(txt|md|rst))?|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 _JSON_OPENING = re.compile(r'\[?\s*\{\s*"')
 _DAMAGED = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, NotImplementedError)
 
@@ -65,7 +65,7 @@ def find_files(source: Source) -> list[Path]:
 def _is_data(inside: Path, source: Source) -> bool:
     hidden = any(part.startswith((".", "__MACOSX")) for part in inside.parts)
     return (
-        not hidden and inside.stem.lower() not in _NOT_DATA and bool(source.format or any(split_suffixes(inside.name)))
+        not hidden and not _NOT_DATA.fullmatch(inside.name) and bool(source.format or any(split_suffixes(inside.name)))
     )
 
 

@@ -14,6 +14,7 @@ from drafthead.runtime.files import is_valid_text
 Message = Mapping[str, Any]
 
 MAX_MESSAGES = 2000
+FAILED_ENDINGS = ("abort", "error", "content_filter")  # values of `finish_reason`
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -97,8 +98,13 @@ def call_id(number: int) -> str:
     return f"call{number:05d}"
 
 
+def read_role(fields: Mapping[str, Any]) -> str | None:
+    """One of the four that templates know, or `call` for an assistant's message that is a tool call alone."""
+    return _ROLES.get(field_name(str(first_of(fields, "role", "from", "speaker", "type"))[:40]).rstrip(".:"))
+
+
 def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
-    role = _ROLES.get(field_name(str(first_of(fields, "role", "from", "speaker", "type"))[:40]).rstrip(".:"))
+    role = read_role(fields)
     require(role, "a message's role is not system, developer, user, assistant or tool")
     content = first_of(fields, "content", "value", "text", "parts", "output")
     if role == "call":
