@@ -10,8 +10,9 @@ from email.utils import formatdate
 from functools import cache
 
 import pytest
-from conftest import DEFAULT_TARGET
+from conftest import DEFAULT_TARGET, TINY_BUDGET
 from loopback import serving
+from ranks import Job
 from serving import serving as serving_target
 from tiny import END, make_tokenizer, reference_reply, save_model, stock_model
 
@@ -75,10 +76,14 @@ class StandIn:
 
 
 @pytest.fixture
-def fetch(run, jsonl, monkeypatch):
+def settings(jsonl):
+    return [f"data.sources={jsonl(ROWS)}", "data.temperatures=0", "data.max_new_tokens=4", "data.shard_size=4"]
+
+
+@pytest.fixture
+def fetch(run, settings, monkeypatch):
     monkeypatch.setattr(client, "FIRST_DELAY", 0.001)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    settings = [f"data.sources={jsonl(ROWS)}", "data.temperatures=0", "data.max_new_tokens=4", "data.shard_size=4"]
 
     def call(stand_in, *more):
         if stand_in is None:
@@ -110,6 +115,26 @@ def test_token_ids_from_a_server_make_the_store_that_the_target_would(api, fetch
     assert f"({api} API)" in fetch(StandIn(model_folder(), api)).out
     assert stored(tmp_path / "run") == local
     assert counts(tmp_path / "run") == {"requests": 15, "failed": 0, "replies_as_ids": 15, "replies_as_text": 0}
+
+
+@pytest.mark.parametrize(("ranks", "group"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.thorough)])
+def test_ranks_share_the_requests_and_make_the_same_store(ranks, group, settings, local, model_folder, tmp_path):
+    stand_in = StandIn(model_folder())
+    arguments = ["run", "eagle3", f"target={model_folder()}", f"output={tmp_path / 'run'}", *TINY_BUDGET, *settings]
+    arguments += ["stages=[replies]", f"distributed.target_parallel={group}"]
+    with serving(stand_in) as url:
+        Job.start([*arguments, f"data.endpoint={url}"], ranks, tmp_path / "logs").finish()
+    assert stored(tmp_path / "run") == local
+    assert [count for prompt, count in stand_in.attempts.items() if "question" in prompt] == [1] * 15
+
+
+def test_a_route_that_the_server_lacks_may_be_answered_with_status_200(fetch, model_folder):
+    stand_in = StandIn(model_folder(), "chat")
+
+    def answer(request, body):
+        return (200, {"error": "no such route"}, {}) if request.path == "/completion" else stand_in(request, body)
+
+    assert "(chat API)" in fetch(answer).out
 
 
 def test_our_own_server_gives_the_targets_tokens(fetch, local, target, tmp_path):

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 from drafthead.data.conversation import Dialogue
 from drafthead.data.endpoint.client import Failed
 from drafthead.model.chat import OVERRIDE, Message
-from drafthead.model.messages import read_messages
+from drafthead.model.messages import FAILED_ENDINGS, read_messages
 from drafthead.runtime.errors import InputError
-
-_FAILED_ENDINGS = ("abort", "error", "content_filter")
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Question:
 
 
 class NoTokenIds(Failed):
-    """A whole reply, but as text alone."""
+    """From a server that may still give text, in another API."""
 
 
 class Api(NamedTuple):
@@ -87,7 +85,7 @@ def _choice(answer: Any) -> dict[str, Any]:
     choices = answer.get("choices") if isinstance(answer, dict) and not answer.get("error") else None
     if not (isinstance(choices, list) and choices and isinstance(choices[0], dict)):
         raise Failed("an answer with no choices")
-    if choices[0].get("finish_reason") in _FAILED_ENDINGS:
+    if choices[0].get("finish_reason") in FAILED_ENDINGS:
         raise Failed(f"a reply that ended with {choices[0]['finish_reason']}")
     return choices[0]
 
@@ -99,7 +97,7 @@ def _read_vllm(question: Question, answer: Any) -> list[int]:
 
 def _read_llamacpp(question: Question, answer: Any) -> list[int]:
     if not isinstance(answer, dict) or answer.get("error"):
-        raise Failed("an answer with no reply")
+        raise NoTokenIds("an answer with no reply")  # some answer a route that they lack with status 200
     return _checked(question, answer.get("tokens"), answer.get("stop_type") == "eos")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from drafthead.data.endpoint.apis import APIS, NoTokenIds, Question
 from drafthead.data.endpoint.client import Client, Refused, T
 from drafthead.data.settings import DataSettings
-from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.errors import InputError, RunError, require
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ async def _find(settings: DataSettings, target: str, question: Question) -> Serv
                 problem = "its answer has no token ids"
             except Refused as refusal:
                 problem = str(refusal)
+            except RunError as error:
+                raise RunError(f"{error} If it lacks the {name} API, name another in data.endpoint_api.") from error
     raise InputError(
         f"The server at {client.root} gives no reply for the model {model} ({problem}). "
         "Check data.endpoint, data.endpoint_model and data.endpoint_api."
