@@ -1,23 +1,21 @@
 """Acceptance and speedup of exported heads inside llama.cpp, with its default settings.
 
-    python benchmarks/llama_cpp.py --target-gguf target-q8_0.gguf --head runs/eagle3/head --data a.jsonl b.jsonl
+    python benchmarks/llama_cpp.py --target-gguf target-q8_0.gguf --head eagle3 EXPORT 3 --data a.jsonl b.jsonl
 
 Every arm is a server of its own, and they take turns on each prompt. A second plain server is the control.
 """
 
 import argparse
-import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from drafthead.formats.engines import ENGINES, GGUF_FILE
-from drafthead.formats.export import Export
-from drafthead.formats.origin import Origin
-from drafthead.formats.stored import open_stored
-from drafthead.pipeline.engine_check import read_prompts
+from drafthead.data.conversation import Dialogue
+from drafthead.data.reader import read_conversations
+from drafthead.formats.engines import ENGINES, Serving
+from drafthead.model.source import TargetSource
 from drafthead.pipeline.llama_server import find_server, llama_server
 
 Timings = list[dict[str, Any]]  # llama.cpp's own, one per prompt
@@ -26,11 +24,11 @@ Timings = list[dict[str, Any]]  # llama.cpp's own, one per prompt
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target-gguf", required=True)
-    parser.add_argument("--head", nargs="+", required=True, metavar="HEAD[:CHAIN]")
+    parser.add_argument("--head", nargs=3, action="append", required=True, metavar=("KIND", "EXPORT", "CHAIN"))
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its chat template")
     parser.add_argument("--data", nargs="+", required=True)
     parser.add_argument("--llama-cpp", help="the folder of llama-server, if it is not on PATH")
-    parser.add_argument("--quantize", metavar="TYPE", help="the heads, with llama-quantize, such as q8_0")
-    parser.add_argument("--limit", type=int, default=10, help="prompts per file")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth prompt of each file")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=5, help="with 0, acceptance alone is measured")
     parser.add_argument("--threads", default="2")
@@ -50,23 +48,18 @@ def speed(timings: Timings) -> float:
 
 
 def main() -> None:
-    options, engine = parse(), ENGINES["llamacpp"]
-    program = find_server(options.llama_cpp)
-    arms = dict.fromkeys(("plain", "control") if options.runs else (), ("-m", options.target_gguf))
+    options = parse()
+    program, chat = find_server(options.llama_cpp), TargetSource(options.target).chat()
+    prompts = {
+        name: [Dialogue(row, chat).prompt() for row in read_conversations(name)[:: options.every]]
+        for name in options.data
+    }
+    arms = {arm: ["-m", options.target_gguf] for arm in ("plain", "control") if options.runs}
+    for kind, folder, chain in options.head:
+        serving = Serving(kind, int(chain), options.target, folder, target_gguf=options.target_gguf)
+        arms[f"{Path(folder).name}, chain {chain}"] = ENGINES["llamacpp"].arguments(serving)[1:]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for number, spec in enumerate(options.head):
-            name, _, chain = spec.partition(":")
-            stored, folder = open_stored(name), scratch / str(number)
-            export = Export(stored, Origin(stored), engine, int(chain) if chain else None)
-            serving = export.serving(str(folder), options.target_gguf)
-            export.write(folder, serving)
-            if options.quantize:
-                whole = (folder / GGUF_FILE).rename(folder / "whole.gguf")
-                command = [Path(program).with_name("llama-quantize"), whole, folder / GGUF_FILE, options.quantize]
-                subprocess.run(command, check=True, capture_output=True)
-            arms[f"{serving.kind}, chain {serving.chain}"] = tuple(engine.arguments(serving)[1:])
-        prompts = {name: read_prompts(export, [name], options.limit, options.max_new_tokens) for name in options.data}
         common = ["-t", options.threads, "-c", "2048", "-np", "1"]
         servers = {
             arm: stack.enter_context(llama_server([program, *arguments, *common], scratch / f"{number}.log"))

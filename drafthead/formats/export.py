@@ -12,7 +12,7 @@ import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, Engine, Serving
-from drafthead.formats.head import CONFIG, SPECIAL_TOKENS, about_head, head_config, head_tensors
+from drafthead.formats.head import CONFIG, HEAD_FORMAT, SPECIAL_TOKENS, about_head, head_config, head_tensors
 from drafthead.formats.layouts import Layout, as_served, spell
 from drafthead.formats.origin import Origin
 from drafthead.formats.portability import check_kind, check_portable, engine_kind, loses_vocabulary
@@ -151,7 +151,7 @@ class Export:
         require(not model.source.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first.")
         config = read_json(model.folder / CONFIG, "draft model's configuration")
         config.pop("_name_or_path", None)
-        write_json(folder / CONFIG, {**config, "drafthead": {"format": 1, "type": model.kind, **about}})
+        write_json(folder / CONFIG, {**config, "drafthead": {"format": HEAD_FORMAT, "type": model.kind, **about}})
         if self.engine and self.engine.reads_gguf:
             from drafthead.formats.gguf_file import NAMES, GgufFile, write_model
 

@@ -50,7 +50,7 @@ def regroup(name: str, tensor: Tensor, architecture: str, head_size: int, back: 
     if architecture not in _ROTATES_NEIGHBOURS or not re.search(r"\.attn_[qk]\.", name):
         return tensor
     pairs = (head_size // 2, 2) if back else (2, head_size // 2)
-    return tensor.unflatten(0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(tensor, 0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
 
 
 @contextmanager

@@ -71,7 +71,7 @@ class HeadStage:
         setup, source, manifest = self._setup, self._setup.source, data.store.manifest()
         training = asdict(trained) | {key: manifest[key] for key in ("replies", "self_prompts")}
         record = (source, data.chat.template_args, training)
-        more = {
+        more: dict[str, Any] = {
             "recipe": shared_recipe(replace(setup.recipe, head=self.settings), data.chat.template_args),
             "license": hub.license_of(*source.base),
             "adapter": source.adapter is not None,

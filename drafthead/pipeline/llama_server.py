@@ -36,9 +36,9 @@ class LlamaServer:
     def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path) -> None:
         self._process, self._port, self._log = process, port, log
 
-    def complete(self, prompt: Sequence[int], max_new_tokens: int, repetition_penalty: float = 1.0) -> dict[str, Any]:
+    def complete(self, prompt: Sequence[int], max_new_tokens: int) -> dict[str, Any]:
         """Greedy. The answer has `tokens` and `timings`."""
-        options = {"temperature": 0, "repeat_penalty": repetition_penalty, "cache_prompt": False, "return_tokens": True}
+        options = {"temperature": 0, "repeat_penalty": 1.0, "cache_prompt": False, "return_tokens": True}
         try:
             status, body = self._ask("/completion", {"prompt": list(prompt), "n_predict": max_new_tokens, **options})
         except (OSError, http.client.HTTPException) as error:
