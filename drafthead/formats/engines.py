@@ -120,7 +120,7 @@ _ALL = (
         "vLLM",
         _same("eagle3", "eagle", "medusa", "dflash", "dspark", "draft_model", "ngram"),
         _vllm,
-        reduced_vocabulary=_TAPPING,
+        reduced_vocabulary=frozenset({"eagle3", "dspark"}),  # DFlash goes as its authors write it, for any release
     ),
     Engine(
         "sglang",

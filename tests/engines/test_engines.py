@@ -131,8 +131,10 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
     commands = [exported(folder, case[2], target)[1] for folder, case in zip(folders, cases, strict=True)]
     for folder, case, found in zip(folders, cases, run_in(python, "vllm_loader.py", commands), strict=True):
         head = open_stored(str(folder)).load(target.source)
-        # vLLM puts the target's embedding in later, and reads the other only from a file that no export has.
-        assert set(found["unloaded"]) <= {"model.embed_tokens.weight", "model.mask_embedding"}, (case, found)
+        # vLLM puts in later what it borrows from the target. The mask's embedding is for a file that no export has.
+        borrows_output = (case[0], case[2]) == ("dflash", "vllm")
+        borrowed = {"model.embed_tokens.weight", "model.mask_embedding", *["lm_head.weight"] * borrows_output}
+        assert set(found["unloaded"]) <= borrowed, (case, found)
         assert (
             found["class"] == case[3]
             and not found["causal"]
@@ -140,4 +142,5 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
         )
         if case[0] != "eagle":
             assert found["taps"] == list(head.taps), case
-            assert (found["vocabulary"] or list(range(VOCAB))) == head.vocabulary.tolist(), case
+            is_whole = borrows_output or len(head.vocabulary) == VOCAB
+            assert found["vocabulary"] == (None if is_whole else head.vocabulary.tolist()), case
