@@ -63,7 +63,9 @@ def command_of(outcome):
     return shlex.split(outcome.out.split("Serve it with:\n")[1].splitlines()[0])
 
 
-@pytest.mark.parametrize("name", LOADED_BY)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.thorough if name == "eagle3.1" else ()) for name in LOADED_BY]
+)
 def test_each_engine_gets_the_same_head_or_a_refusal_that_names_a_setting(name, export, target, tmp_path):
     for engine in ENGINES:
         outcome, out = export(name, engine)

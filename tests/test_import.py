@@ -135,7 +135,11 @@ def test_a_foreign_head_computes_what_its_layout_says(name, deep, tmp_path):
     assert_computes(tmp_path, computes(Reference(model, layer, tensors, TOKENS, ROOT, theta)), target)
 
 
-@pytest.mark.parametrize("name", CASES)
+SOME = ("SpecForge, sharded", "EAGLE, the authors'", "Medusa for TGI")
+SOME_CASES = [pytest.param(name, marks=() if name in SOME else pytest.mark.thorough) for name in CASES]
+
+
+@pytest.mark.parametrize("name", SOME_CASES)
 def test_a_missing_or_unknown_tensor_is_refused_by_name(name, deep, tmp_path):
     (config, shapes, _, file, *_), source = CASES[name], deep[0].source
     tensors = random_tensors(shapes)
@@ -148,7 +152,7 @@ def test_a_missing_or_unknown_tensor_is_refused_by_name(name, deep, tmp_path):
         open_stored(str(tmp_path)).load(source)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SOME_CASES)
 def test_a_truncated_file_and_another_target_are_refused(name, deep, tmp_path, wide_source):
     config, shapes, _, file, *_ = CASES[name]
     write(tmp_path, config, random_tensors(shapes), file)

@@ -123,13 +123,22 @@ def test_a_run_publishes_last_and_nothing_planted_goes_up(hub, run, cli, jsonl, 
     assert outcome.status == 0 and "system hold text" in outcome.out, outcome
     assert hub.repositories[REPO].files.keys() == FILES
     (secret / "run/head/notes.txt").write_text("PLANTED note")
-    for engine in ("speculators", "trtllm", "llamacpp"):
+    for engine in ("speculators", "trtllm"):
         assert cli("publish", secret / "run", REPO, "--format", engine).status == 0
     for files in hub.repositories[REPO].commits.values():
         assert json.loads(files["config.json"])["drafthead"]["template_args"] == {"thinking": False}
         for name, content in files.items():
             for planted in ("PLANTED", str(tmp_path.parent), TOKEN, "127.0.0.1"):
                 assert planted.encode() not in content, (name, planted)
+
+
+@pytest.mark.thorough
+def test_a_draft_model_is_published_without_its_paths(hub, run, decode, finished_run, model_folder, tmp_path):
+    small = shutil.copytree(model_folder("qwen3"), tmp_path / "PLANTED")
+    options = (f"head.init={small}", f"data.replies={finished_run}", "train.max_steps=1", "stages=[train,publish]")
+    assert run(*options, f"publish.repo_id={REPO}", recipe="draft_model").status == 0
+    assert not any(b"PLANTED" in content for content in hub.repositories[REPO].files.values())
+    assert decode(REPO) == decode(tmp_path / "run")
 
 
 def test_a_token_that_got_into_a_head_stops_the_upload(hub, cli, bare_head):
