@@ -47,6 +47,7 @@ class Filling:
         self._room = workers.by_leader(lambda: self._feature_room(held_out))
         with Progress("Writing held-out replies", len(held_out) * settings.max_new_tokens, "tokens") as progress:
             self._take_turn([(HELD_OUT, held_out)], progress)
+        self.store.await_shard(HELD_OUT)
 
         counts: dict[str, int] = {}
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
@@ -56,6 +57,7 @@ class Filling:
                 for (name, _), written in zip(turn, self._take_turn(turn, progress), strict=False):
                     if tokens < settings.token_budget:
                         counts[name], tokens = written.tokens, tokens + written.tokens
+                        self.store.await_shard(name)  # not a surplus one, which the leader may have dropped
                     elif workers.leads:
                         self.store.drop_shard(name)
                 longest = self.writer.max_length

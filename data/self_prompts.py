@@ -15,6 +15,7 @@ from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
 from drafthead.model.chat import Chat
 from drafthead.model.target import Target
+from drafthead.runtime.files import await_file
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import Progress
 from drafthead.runtime.workers import ALONE, Workers
@@ -83,6 +84,8 @@ class SelfPrompts:
             if self._workers.writes:
                 write_conversations(self._path(name), conversations)
         self._workers.gather(None)
+        for name in names:
+            await_file(self._path(name))
 
     def _ask(self, name: str, advance: Callable[[int], None]) -> list[Conversation]:
         size = self._size(name)
