@@ -46,6 +46,14 @@ def test_another_reply_is_told_apart_from_other_drafts(target):
     assert not agreement.holds and [each.where for each in agreement.replies] == ["token 20"]
 
 
+def test_missing_drafts_are_no_agreement(target):
+    whole = transcript(random_head(target), target, 3)
+    for drafts in ([each[:2] for each in whole.drafts], whole.drafts[:5]):
+        assert not compare_drafts(
+            random_head(target), target, 3, [Transcript(whole.prompt, whole.tokens, drafts)]
+        ).holds
+
+
 def test_a_short_chain_of_dflash_is_drafted_from_a_short_block_as_engines_do(target):
     long, short = (transcript(random_head(target, "dflash", steps=steps), target, 2).drafts for steps in (6, 2))
     assert (

@@ -234,11 +234,31 @@ def test_a_foreign_head_is_exported_without_rounding(cli, model_folder, tmp_path
     assert (config["rope_theta"], config["max_position_embeddings"]) == (10000, 256)
 
 
+def test_an_imported_output_layer_is_never_dropped(cli, run, finished_run, model_folder, tmp_path):
+    config = {**LLAMA, "block_size": 3, "dflash_config": {"target_layer_ids": [0, 1], "mask_token_id": 9}}
+    write(tmp_path / "theirs", config, random_tensors(dflash_shapes(config, 2) | {"lm_head.weight": [VOCAB, 32]}))
+    options = (f"head.init={tmp_path / 'theirs'}", f"data.replies={finished_run}", "stages=train", "train.max_steps=1")
+    run(*options, "publish.format=sglang", recipe="dflash").refused("another in its lm_head")
+    assert run(*options, recipe="dflash").status == 0
+    cli("export", tmp_path / "run", "--format", "sglang", "--out", tmp_path / "out").refused("another in its lm_head")
+
+
+def test_an_export_for_sglang_leads_on_to_vllm_but_not_into_its_own_folder(export, cli, target, tmp_path):
+    out = export("eagle", "sglang")[1]
+    start = ("export", out, "--target", target.source.folder, "--format", "vllm", "--out")
+    cli(*start, out).refused("being exported")
+    assert cli(*start, tmp_path / "on").status == 0
+
+
 def test_a_draft_model_is_copied_or_converted(cli, model_folder, tmp_path):
     start = ("export", model_folder("qwen3"), "--target", model_folder(), "--out", tmp_path, "--format")
+    (tmp_path / "tokenizer.json").write_text("mine")
+    cli(*start, "sglang").refused("tokenizer.json is not from an earlier export")
+    (tmp_path / "tokenizer.json").unlink()
     assert "STANDALONE" in command_of(cli(*start, "sglang"))
     assert_close(stock_model(tmp_path).state_dict(), stock_model(model_folder("qwen3")).state_dict())
     assert "draft-simple" in command_of(cli(*start, "llamacpp"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "head.gguf"]
     cli(*start, "tgi").refused("head.type=medusa")
 
 

@@ -149,6 +149,11 @@ def test_a_token_that_got_into_a_head_stops_the_upload(hub, cli, bare_head):
     assert not hub.requests
 
 
+def test_another_model_in_the_repository_is_not_replaced(hub, cli, bare_head):
+    hub.repositories[REPO] = Repository(True, {"a" * 40: {"config.json": b"{}"}})
+    cli("publish", bare_head, REPO).refused("did not publish")
+
+
 def test_a_dry_run_shows_all_and_sends_nothing(hub, cli, finished_run, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     outcome = cli("publish", finished_run, REPO, "--dry-run")

@@ -56,6 +56,8 @@ def check(
     _show(agreement, job.origin.source.tokenizer, job.serving("").chain)
     if not all(difference.is_near_tie for difference in agreement.replies):
         raise RunError("llama.cpp's target writes other tokens than ours. Give the same model, in float32.")
+    if agreement.incomplete:
+        raise RunError(f"In {agreement.incomplete:,} places, llama.cpp drafted fewer tokens than the chain has.")
     if not agreement.holds:
         raise RunError("llama.cpp's drafts differ from ours by more than rounding: it does not compute this head.")
     say("Passed: llama.cpp drafts what drafthead drafts.")

@@ -18,6 +18,7 @@ from drafthead.runtime.hashing import digest
 
 class StoredDraftModel:
     kind = "draft_model"
+    is_imported = False  # it has no output layer to mistake for the target's
 
     def __init__(self, name: str, about: Mapping[str, Any]) -> None:
         self.name, self.source = name, TargetSource(name, "draft model")

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,17 @@ from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, Engine, Serving
 from drafthead.formats.head import CONFIG, HEAD_FORMAT, SPECIAL_TOKENS, about_head, head_config, head_tensors
 from drafthead.formats.layouts import Layout, as_served, spell
 from drafthead.formats.origin import Origin
-from drafthead.formats.portability import check_kind, check_portable, engine_kind, loses_vocabulary
+from drafthead.formats.portability import (
+    borrows_output,
+    check_kind,
+    check_output_layer,
+    check_portable,
+    engine_kind,
+    loses_vocabulary,
+)
 from drafthead.formats.readback import check_head_files, check_same_tensors
 from drafthead.formats.stored import Stored
-from drafthead.formats.stored_head import OUTPUT, StoredHead
-from drafthead.formats.target_rows import are_copies, output_rows_of
+from drafthead.formats.stored_head import StoredHead
 from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS
 from drafthead.heads.base import Head
 from drafthead.heads.block import BlockHead
@@ -30,7 +37,8 @@ from drafthead.runtime.hashing import file_digest
 
 DEFAULT_CHAIN = 3
 MERGED_TARGET = "MERGED_TARGET"
-EXPORTED_FILES = (CONFIG, WEIGHTS, MEDUSA_WEIGHTS, GGUF_FILE, "Modelfile", "spec.yaml")
+_TAKEN = "{} is not from an earlier export, so it is not overwritten. Change --out."
+_FILES_OF_A_HEAD = (CONFIG, WEIGHTS, MEDUSA_WEIGHTS, GGUF_FILE, "Modelfile", "spec.yaml")
 _FILES_OF_A_MODEL = (
     *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
@@ -51,8 +59,12 @@ class Export:
         """Refuses all that the engine cannot represent."""
         if self.engine and self.head:
             check_portable(self.engine, self.head.settings, self.head.shape, self.origin.model_type)
+            if self.stored.is_imported:
+                check_output_layer(self.engine, self.head, self.origin.source)
         elif self.engine:
             check_kind(self.engine, self.stored.kind)
+        copies_files = not self.head and not (self.engine and self.engine.reads_gguf)
+        require(not (self.dtype and copies_files), "A draft model is copied as it is stored. Leave --dtype out.")
         longest = self._block or MAX_NODES
         require(
             self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."
@@ -73,7 +85,7 @@ class Export:
         """The `drafthead` entry. A head from elsewhere gains one."""
         if self.stored.about or not self.head:
             return {key: value for key, value in self.stored.about.items() if key != "layout"}
-        return about_head(self.head, self.origin.source, {}, {})
+        return about_head(self.head, self.origin.source, {}, {}) | {"imported": True}
 
     def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> Serving:
         """What is to be `shared` names no local target."""
@@ -96,13 +108,18 @@ class Export:
         found = [loses_vocabulary(engine, head.settings, head.shape)] if head and engine else []
         if engine and engine.name == "vllm" and self.stored.kind == "medusa":
             found.append("vLLM has Medusa only up to release 0.32.")
+        if engine and engine.name == "sglang" and self.serving("").kind == "dspark" and self.chain:
+            found.append("SGLang drafts this head's whole block, whatever --chain says.")
         if engine and self.origin.is_adapter:
             found.append(f"The target is an adapter. Merge it into its base, and put that in place of {MERGED_TARGET}.")
         return [warning for warning in found if warning]
 
     def write(self, out: Path, serving: Serving, about: Mapping[str, Any] | None = None) -> list[Path]:
         """An earlier export in `out` is replaced, once the new one has passed. Nothing else there is touched."""
-        _check_is_free(out)
+        earlier = _earlier_export(out)
+        require(
+            out.resolve() != self.stored.folder.resolve(), f"{out} is the head that is being exported. Change --out."
+        )
         make_folder(out, "--out")
         about = {**(self.about if about is None else about), **({"layout": self.engine.name} if self.engine else {})}
         with tempfile.TemporaryDirectory(dir=out, prefix=".export-") as name:
@@ -113,8 +130,10 @@ class Export:
                 self._write_head(scratch, serving, about)
             for file, text in (self.engine.files(serving) if self.engine else {}).items():
                 write_text(scratch / file, text)
-            for file in EXPORTED_FILES:
-                (out / file).unlink(missing_ok=True)
+            for path in (out / new.name for new in scratch.iterdir()):
+                require(path in earlier or not path.exists(), _TAKEN.format(path))
+            for path in earlier:
+                path.unlink()
             return [path.replace(out / path.name) for path in sorted(scratch.iterdir())]
 
     def _write_head(self, folder: Path, serving: Serving, about: Mapping[str, Any]) -> None:
@@ -127,9 +146,7 @@ class Export:
             longest = max(head.shape.max_positions, origin.source.context)
             served = written = served.changed(max_position_embeddings=longest)
         if engine:
-            served = as_served(served, engine, serving.kind, origin)
-            if OUTPUT not in served.tensors and not self.stored.is_native:
-                self._check_output_is_the_targets(head, engine)
+            served = as_served(served, engine, serving.kind, borrows_output(engine, head.settings, head.shape), origin)
             written = served if engine.reads_gguf else spell(served, engine, serving, origin)
         write_json(folder / CONFIG, {**written.config, "drafthead": about})
         if engine and engine.reads_gguf:
@@ -139,13 +156,6 @@ class Export:
         else:
             write_tensors(folder / written.file, written.tensors, {"format": "pt"})
         check_head_files(folder, head.settings.type, served)
-
-    def _check_output_is_the_targets(self, head: Head, engine: Engine) -> None:
-        require(
-            are_copies(head.lm_head.weight, output_rows_of(self.origin.source)[head.vocabulary], up_to_scale=True),
-            f"{engine.title} would use the target's output layer, and {self.stored.name} has another in its "
-            f"{OUTPUT}. Train the head with no head.init, or choose another format.",
-        )
 
     def _write_model(self, model: StoredDraftModel, folder: Path, about: Mapping[str, Any]) -> None:
         require(not model.source.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first.")
@@ -171,13 +181,16 @@ def _narrowest(head: Head) -> torch.dtype:
     return next(exact, torch.float32)
 
 
-def _check_is_free(out: Path) -> None:
-    taken = [name for name in EXPORTED_FILES if (out / name).exists()]
-    try:
-        about = read_json(out / CONFIG, "configuration").get("drafthead") if taken else None
-    except InputError:
-        about = None
-    require(
-        not taken or (isinstance(about, dict) and "layout" in about),
-        f"{out} holds a {''.join(taken[:1])} that is not from an earlier export. Change --out.",
-    )
+def is_of_an_export(name: str, with_models: bool = True) -> bool:
+    return any(fnmatch(name, pattern) for pattern in (*_FILES_OF_A_HEAD, *(_FILES_OF_A_MODEL if with_models else ())))
+
+
+def _earlier_export(out: Path) -> list[Path]:
+    """Its files, which may be replaced."""
+    if not (out / CONFIG).exists():
+        return []
+    about = read_json(out / CONFIG, "configuration").get("drafthead")
+    require(isinstance(about, dict) and "layout" in about, _TAKEN.format(out / CONFIG))
+    assert isinstance(about, dict)
+    is_model = about.get("type") == StoredDraftModel.kind
+    return [path for path in out.iterdir() if path.is_file() and is_of_an_export(path.name, is_model)]

@@ -15,7 +15,9 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.formats.weights import Tensors
 from drafthead.heads.shape import HeadShape
+from drafthead.model.limits import rope_parameters
 from drafthead.model.loading import load_stock_model
+from drafthead.model.rotary import STATIC_ROPE_TYPES
 from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import atomic
@@ -150,6 +152,8 @@ def why_not_written(source: TargetSource) -> str | None:
         return f"it is a {config.model_type} model, and drafthead converts only {', '.join(_WHOLE_MODELS)}"
     if source.is_quantized or getattr(config, "use_sliding_window", False) or config.hidden_act != "silu":
         return "it is quantized, or has sliding windows or an unusual activation"
+    if (rope := rope_parameters(config).get("rope_type", "default")) not in STATIC_ROPE_TYPES:
+        return f"it has the rope type {rope}"
     return None
 
 

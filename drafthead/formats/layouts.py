@@ -36,11 +36,10 @@ class Layout:
         return replace(self, tensors=self.tensors | tensors)
 
 
-def as_served(ours: Layout, engine: Engine, kind: str, origin: Origin) -> Layout:
+def as_served(ours: Layout, engine: Engine, kind: str, borrows_output: bool, origin: Origin) -> Layout:
     """Still in our spelling, but with the output layer and the bias that the engine will use."""
     config, dtype = ours.config, ours.tensors[OUTPUT].dtype
-    is_whole = "d2t" not in ours.tensors
-    if not config.get("own_outputs") and kind != "eagle3" and (is_whole or kind not in engine.reduced_vocabulary):
+    if borrows_output:
         ours = _with_the_targets_output(ours)
     if kind == "eagle" and engine.name == "sglang" and not config.get("bias"):  # it would leave one uninitialised
         ours = ours.changed(bias=True).adding({"fc.bias": torch.zeros(config["hidden_size"], dtype=dtype)})

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.stored import Stored
 from drafthead.formats.stored_head import StoredHead
 from drafthead.model import hub
@@ -43,12 +44,15 @@ class Origin:
         self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
         # Opening a given target also refuses a wrong one, even for a format that would only name it.
         self.is_adapter = bool(self.source.adapter if given else stored.about.get("adapter"))
+        if given and isinstance(stored, StoredHead):
+            warn_of_other_weights(stored.name, stored.target, self.source)
 
     def _candidates(self) -> Iterator[str]:
         stored, name = self._stored, self._recorded.get("name")
         if self._recorded.get("revision"):
             yield f"{without_revisions(str(name))}@{self._recorded['revision']}"
-        if (note := stored.folder.resolve().parent / _NOTE).is_file():
+        run = stored.folder.resolve().parent
+        if (run / "run.json").is_file() and (note := run / _NOTE).is_file():
             content = read_json(note, "note of the run's target")
             check_format(content.get("format"), NOTE_FORMAT, note)
             if user_path(path := str(content.get("target"))).exists() or "+" in path:
@@ -58,9 +62,6 @@ class Origin:
             named = verifier.get("name_or_path") or stored.config.get("base_model_name_or_path")
             if isinstance(named, str) and (user_path(named).is_dir() or ("/" in named and hub.is_id(named))):
                 yield named
-        if name:
-            nearby = (folder / name for folder in (Path(), *stored.folder.resolve().parents[:2]))
-            yield from (str(folder.resolve()) for folder in nearby if (folder / "config.json").is_file())
 
     @cached_property
     def source(self) -> TargetSource:

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from drafthead.formats.engines import ENGINES, Engine
-from drafthead.heads.base import HeadSettings
+from drafthead.formats.target_rows import are_copies, output_rows_of
+from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.dflash import DFlashSettings
 from drafthead.heads.eagle import EagleSettings
 from drafthead.heads.eagle3 import Eagle3Settings
 from drafthead.heads.medusa import MedusaSettings
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings, default_taps
+from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError, require
 
 _ALL_BUT_LLAMA_CPP = tuple(name for name, engine in ENGINES.items() if not engine.reads_gguf)
@@ -54,10 +56,27 @@ def check_portable(engine: Engine, settings: HeadSettings, shape: HeadShape, tar
     )
 
 
+def borrows_output(engine: Engine, settings: HeadSettings, shape: HeadShape) -> bool:
+    """Whether the export leaves the output layer out, for the engine to use the target's."""
+    kind, is_whole = engine_kind(settings), shape.draft_vocab_size == shape.vocab_size
+    has_own = kind == "eagle3" or (isinstance(settings, MedusaSettings) and settings.own_outputs)
+    return not has_own and (is_whole or kind not in engine.reduced_vocabulary)
+
+
+def check_output_layer(engine: Engine, head: Head, source: TargetSource) -> None:
+    """For a head that began elsewhere. Ours take their output rows from the target and never train them."""
+    if borrows_output(engine, head.settings, head.shape):
+        require(
+            are_copies(head.lm_head.weight, output_rows_of(source)[head.vocabulary], up_to_scale=True),
+            f"{engine.title} would use the target's output layer, and this head has another in its lm_head. "
+            "Train one with no head.init, or choose another format.",
+        )
+
+
 def loses_vocabulary(engine: Engine, settings: HeadSettings, shape: HeadShape) -> str | None:
     """A note for the user, if the engine will score tokens that the head was not trained to rank."""
     kind = engine_kind(settings)
-    if shape.draft_vocab_size == shape.vocab_size or kind in engine.reduced_vocabulary or kind == "draft_model":
+    if shape.draft_vocab_size == shape.vocab_size or not borrows_output(engine, settings, shape):
         return None
     return (
         f"{engine.title} has no reduced vocabulary for {kind}: it scores all {shape.vocab_size:,} tokens with the "

@@ -15,6 +15,7 @@ from drafthead.formats.head import CONFIG, read_sharpness
 from drafthead.formats.target_rows import are_copies, embedding_of, output_rows_of
 from drafthead.formats.weights import Tensors, WeightFiles
 from drafthead.heads.base import Head, HeadSettings
+from drafthead.heads.eagle import EagleSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model.source import TargetIdentity, TargetSource
@@ -37,6 +38,7 @@ class StoredHead:
             self.template_args = dict(self.about["template_args"]) if self.about else {}
             self._sharpness = read_sharpness(self.about, name)
             self.is_native = bool(self.about) and "layout" not in self.about
+            self.is_imported = not self.about or bool(self.about.get("imported"))  # or trained from one that is
             self._read = weights.tensors
             self._restated = Restated(self.about["type"], config) if self.is_native else self._restate()
             self.kind = self._restated.kind
@@ -99,7 +101,12 @@ class StoredHead:
         """In float32 on the CPU. A head in our own layout can do without `source`."""
         if source:
             self.check_fits(source)
-        settings, shape, tensors = settings or self.settings_within(None, source), self.shape(source), self.tensors()
+        shape, tensors = self.shape(source), self.tensors()
+        if not settings:
+            settings = self.settings_within(None, source)
+            if isinstance(settings, EagleSettings) and "fc.bias" in tensors and not tensors["fc.bias"].any():
+                settings = replace(settings, fc_bias=False)  # as written for SGLang; it would bar the way to vLLM
+                del tensors["fc.bias"]
         if not self.is_native:
             assert source
             shape = self._borrow(tensors, shape, source)

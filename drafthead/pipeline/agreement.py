@@ -45,12 +45,17 @@ class Agreement:
     prompts: int = 0
     rounds: int = 0
     tokens: int = 0  # that those rounds emitted
+    incomplete: int = 0  # rounds with too few drafts, and replies whose rounds stop early
     drafts: list[Difference] = field(default_factory=list)  # the first of each round that has one
     replies: list[Difference] = field(default_factory=list)  # where the two targets choose differently
 
     @property
     def holds(self) -> bool:
-        return self.rounds > 0 and all(difference.is_near_tie for difference in (*self.drafts, *self.replies))
+        return (
+            self.rounds > 0
+            and not self.incomplete
+            and all(difference.is_near_tie for difference in (*self.drafts, *self.replies))
+        )
 
 
 @torch.inference_mode()
@@ -85,9 +90,11 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
                 ours, other = path[depth + 1], theirs[depth]
                 gap = float(logits[rows[ours]] - logits[rows[other]]) if other in rows else float("inf")
                 agreement.drafts.append(Difference(number, f"round {count}, draft {depth + 1}", ours, other, gap))
+            agreement.incomplete += len(theirs) < min(chain, len(text) - root - 2)
             emitted = min(_common(theirs, text[root + 1 :]) + 1, len(text) - 1 - root)
             seen, root = root, root + emitted
             agreement.rounds, agreement.tokens = agreement.rounds + 1, agreement.tokens + emitted
+        agreement.incomplete += root < len(text) - 2  # for the very last token there is nothing to draft
         drafter.release(number)
     return agreement
 

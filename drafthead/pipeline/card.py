@@ -32,6 +32,11 @@ class Card:
     def _target(self) -> str:
         return self.export.origin.shared_name
 
+    @property
+    def _is_gguf_model(self) -> bool:
+        """Then only llama.cpp can open the files."""
+        return bool(not self.export.head and self.export.engine and self.export.engine.reads_gguf)
+
     def text(self) -> str:
         kind = self.export.stored.kind
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
@@ -41,7 +46,8 @@ class Card:
             f"# {'Draft model' if kind == 'draft_model' else f'{kind} draft head'} for {target}",
             "It guesses the target's next tokens, and the target checks them in one pass. The output stays the "
             "target's own. It was made for that one model, whose licence may bind it too.",
-            _code(shlex.join(generate)),
+            *([] if self._is_gguf_model else [_code(shlex.join(generate))]),
+            *map(escape_markdown, self.export.warnings()),
             *self._acceptance(),
             "## Training",
             _table(("", ""), [(fact, value) for fact, value in self._facts().items() if value]),
@@ -102,7 +108,8 @@ class Card:
             "Training": count("steps", "steps"),
             "Longest sample": count("longest_sample", "tokens"),
             "Held-out accuracy by draft step": ", ".join(f"{s:.1%}" for s in training.get("held_out_accuracy") or ()),
-            "Draft vocabulary": head and f"{head.shape.draft_vocab_size:,} of {head.shape.vocab_size:,} tokens",
+            "Draft vocabulary in training": head
+            and f"{head.shape.draft_vocab_size:,} of {head.shape.vocab_size:,} tokens",
             "Taps (inputs of the target's layers)": head and ", ".join(map(str, head.taps)),
             "Template arguments": ", ".join(
                 [
@@ -122,7 +129,11 @@ class Card:
         return ", ".join([*self._datasets(), *(["data that is not published"] if has_own else [])])
 
     def _engines(self) -> list[Engine]:
-        return [engine for engine in ENGINES.values() if self.export.suits(engine)]
+        return [
+            engine
+            for engine in ENGINES.values()
+            if self.export.suits(engine) and (not self._is_gguf_model or self._loads(engine))
+        ]
 
     def _loads(self, engine: Engine) -> bool:
         """Whether `engine` takes these files as they are."""
@@ -171,7 +182,7 @@ def _method(report: Report) -> str:
     choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
     prompts = "" if report["prompts_from"] == "files" else f" on {report['prompts_from']}"
     return (
-        f"Measured by drafthead's own decoder{prompts}: {shape}, {choice}, up to {settings['max_new_tokens']} new "
+        f"Measured as trained, by drafthead{prompts}: {shape}, {choice}, up to {settings['max_new_tokens']} new "
         f"tokens, batch {settings['batch_size']}, {where['dtype']}, on {where['hardware']}. Acceptance length is "
         "tokens per pass of the target, so plain decoding scores 1. Speedup is over plain decoding there. Serving "
         "engines draft a chain. All figures are in report.json."

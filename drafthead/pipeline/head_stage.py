@@ -32,6 +32,7 @@ class HeadStage:
         wanted = setup.recipe.head
         self._init = open_stored(wanted.init) if wanted.init else None
         self.settings = self._settings_for_init() if self._init else wanted
+        self.is_imported = bool(self._init and self._init.is_imported)
         self.shape: HeadShape | None = None  # a draft model has none of ours
         if not isinstance(self._init, StoredDraftModel):
             # A head that cannot be built or loaded is refused now, not after the replies.
@@ -71,9 +72,11 @@ class HeadStage:
         setup, source, manifest = self._setup, self._setup.source, data.store.manifest()
         training = asdict(trained) | {key: manifest[key] for key in ("replies", "self_prompts")}
         record = (source, data.chat.template_args, training)
+        owner = self._init.source if isinstance(self._init, StoredDraftModel) else source  # of the licence
         more: dict[str, Any] = {
             "recipe": shared_recipe(replace(setup.recipe, head=self.settings), data.chat.template_args),
-            "license": hub.license_of(*source.base),
+            "license": hub.license_of(*owner.base),
+            "imported": self.is_imported,
             "adapter": source.adapter is not None,
         }
         note_target(setup.output, source)

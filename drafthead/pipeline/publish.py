@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ from typing import Any
 import yaml
 
 from drafthead.eval.report import REPORT_FILE, Report, read_report
-from drafthead.formats.export import EXPORTED_FILES, Export
+from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.export import Export, is_of_an_export
 from drafthead.formats.origin import Origin
 from drafthead.formats.stored import open_stored
+from drafthead.model import hub
 from drafthead.pipeline.card import CARD, PLOT, RECIPE, Card
 from drafthead.pipeline.publish_settings import PublishSettings
 from drafthead.pipeline.repository import Repository
 from drafthead.pipeline.sharing import check_holds_no_secret, shared_about, shared_report
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import write_json, write_text
 from drafthead.runtime.progress import say, warn
 
@@ -39,11 +42,21 @@ def publish(
             return
         repository = Repository(settings.repo_id, settings.public)
         say(f"Uploading {_listing(files)}.")
-        repository.commit(files, (*EXPORTED_FILES, REPORT_FILE, PLOT, RECIPE), f"Publish the {stored.kind} drafter")
+        repository.commit(files, _is_replaced, f"Publish the {stored.kind} drafter")
     visibility = {True: " (private)", False: " (public)", None: ""}[repository.is_private]
     say(f"Published: {repository.url}{visibility}")
-    if repository.is_private == settings.public:
-        warn("The repository existed before and keeps its visibility. Change that in its settings on the Hub.")
+
+
+def _is_replaced(name: str) -> bool:
+    return name in (REPORT_FILE, PLOT) or is_of_an_export(name)
+
+
+def _license(export: Export) -> str | None:
+    """For a head that has recorded none."""
+    with suppress(InputError):
+        owner = export.stored.source if isinstance(export.stored, StoredDraftModel) else export.origin.source
+        return hub.license_of(*owner.base)
+    return None
 
 
 def _report_of(export: Export, given: Path | None) -> Report | None:
@@ -76,7 +89,8 @@ def _gather(export: Export, settings: PublishSettings, report: Report | None, fo
         report = shared_report(report, target)
         write_json(folder / REPORT_FILE, report)
         (folder / PLOT).write_bytes(acceptance_png(report))
-    write_text(folder / CARD, Card(export, about, settings.repo_id, report, settings.license).text())
+    licence = settings.license or about.get("license") or _license(export)
+    write_text(folder / CARD, Card(export, about, settings.repo_id, report, licence).text())
     return sorted(folder.iterdir())
 
 

@@ -2,7 +2,7 @@
 
 from drafthead.formats.export import Export
 from drafthead.formats.origin import Origin
-from drafthead.formats.portability import check_kind, check_portable, loses_vocabulary
+from drafthead.formats.portability import check_kind, check_output_layer, check_portable, loses_vocabulary
 from drafthead.formats.stored import open_stored
 from drafthead.pipeline.head_stage import HeadStage
 from drafthead.pipeline.publish import publish
@@ -19,6 +19,8 @@ class PublishStage:
             check_kind(engine, head.settings.type)
             if head.shape:
                 check_portable(engine, head.settings, head.shape, setup.source.config.model_type)
+                if head.is_imported:
+                    check_output_layer(engine, head.initial(), setup.source)
                 if warning := loses_vocabulary(engine, head.settings, head.shape):
                     warn(warning)
 

@@ -1,7 +1,8 @@
 """A model repository on the Hugging Face Hub that is being published to."""
 
+import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from json import JSONDecodeError
 from pathlib import Path
@@ -11,7 +12,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 
 from drafthead.model import hub
 from drafthead.runtime.errors import InputError, RunError, first_line, require
-from drafthead.runtime.progress import say
+from drafthead.runtime.progress import say, warn
 
 T = TypeVar("T")
 
@@ -32,10 +33,22 @@ class Repository:
         info = self._call(lambda: _if_offered(lambda: self._api.model_info(repo_id)))
         self.is_private: bool | None = info.private if info else None
         self._files = {file.rfilename for file in (info.siblings if info else None) or ()}
+        if "config.json" in self._files:
+            require(
+                self._call(lambda: _if_offered(self._holds_a_drafter)) is not False,
+                f"{repo_id} holds a model that drafthead did not publish, and it would be replaced. Name another.",
+            )
+        if self.is_private == public:
+            warn(f"{repo_id} exists and keeps its visibility: it is {'private' if public else 'PUBLIC'}.")
 
-    def commit(self, files: Sequence[Path], replacing: Collection[str], message: str) -> None:
-        """One commit, or none if nothing differs. Files named in `replacing` go, unless they come again."""
-        stale = sorted(self._files.intersection(replacing) - {path.name for path in files})
+    def _holds_a_drafter(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            config = self._api.hf_hub_download(self.id, "config.json", cache_dir=folder)
+            return b'"drafthead"' in Path(str(config)).read_bytes()
+
+    def commit(self, files: Sequence[Path], is_replaced: Callable[[str], bool], message: str) -> None:
+        """One commit, or none if nothing differs. Files for which `is_replaced` holds go, unless they come again."""
+        stale = sorted(set(filter(is_replaced, self._files)) - {path.name for path in files})
 
         def attempt() -> None:
             operations: list[Any] = [CommitOperationAdd(path.name, path) for path in files]

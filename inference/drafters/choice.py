@@ -81,6 +81,11 @@ class DrafterChoice:
     @property
     def template_args(self) -> dict[str, Any]:
         """Those that the drafters were trained with. They change the prompt, so no drafter may overrule another."""
+        for name, stored in self._stored.items():
+            if withheld := stored.about.get("withheld_template_args"):
+                warn(
+                    f"{name} was trained with template arguments that it does not hold: {withheld}. Give template-args."
+                )
         stated = [stored.template_args for stored in self._stored.values() if stored.template_args]
         require(
             all(arguments == stated[0] for arguments in stated),
