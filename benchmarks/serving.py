@@ -167,9 +167,10 @@ def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(each) for each in (*command, "--host", "127.0.0.1", "--port", port)]
+    fresh = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # llama.cpp drops kept ones unannounced
     with (
         subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False, limits=fresh) as client,
     ):
         try:
             while True:

@@ -104,10 +104,7 @@ class Engine:
             advanced = self._prefill()
             self._round_is_due = self.limits.prefill_chunk is not None
         else:
-            advanced = [generation for generation in scheduler.running if generation.suspect][:1] or [
-                *scheduler.running
-            ]
-            if advanced:
+            if advanced := scheduler.next_round():
                 self._round(advanced)
             self._round_is_due = False
         for generation in advanced:
@@ -166,10 +163,8 @@ class Engine:
         self.cache.commit(slots[: len(read)], [range(len(run)) for run in read])
         if shared:
             self.cache.fork(slots)
-            features, read = (
-                {layer: each.expand(len(slots), -1, -1) for layer, each in features.items()},
-                read * len(slots),
-            )
+            features = {layer: states.expand(len(slots), -1, -1) for layer, states in features.items()}
+            read *= len(slots)
         rows = [row for row, generation in enumerate(group) if generation.position <= end and not generation.tokens]
         if answered := [group[row] for row in rows]:
             last = features[target.last_layer][rows, [len(read[row]) - 1 for row in rows]]
@@ -188,6 +183,7 @@ class Engine:
         return answered
 
     def _catch_up(self, slots: Sequence[int], sequences: int, then: Commit | None = None) -> float:
+        """Show the drafter what it has missed, and `then`. Returns the seconds, which the policy is told too."""
         watch = Stopwatch(self.target.device)
         for slot in slots:
             self.backlog.catch_up(slot)
@@ -232,7 +228,7 @@ class Engine:
         seconds = RoundSeconds(drafting, passing, verifying, watch.lap())
         self.round_seconds += seconds
         self.policy.learn(Outcome(proposed, logits.shape[1], [walk.tokens for walk in walks], seconds))
-        batch[0].suspect = False
+        batch[0].suspect = False  # a suspect runs alone
 
     def _stem(self, generation: Generation, allowance: Allowance) -> Stem:
         source, position, sampling = self.target.source, generation.position - 1, generation.request.sampling

@@ -51,6 +51,10 @@ class Scheduler:
             self.waiting.appendleft(generation)
             self.evictions += 1
 
+    def next_round(self) -> list[Generation]:
+        suspects = [generation for generation in self.running if generation.suspect]
+        return suspects[:1] or list(self.running)
+
     def start(self, generation: Generation) -> None:
         self.prefilling.remove(generation)
         self.running.append(generation)

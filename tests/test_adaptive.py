@@ -1,9 +1,11 @@
 """The policy against simulated devices and drafters, where the best choice can be worked out and no clock runs."""
 
+import json
 import math
 import random
 
 import pytest
+from conftest import thorough
 
 from drafthead.inference.adaptive.cost import CostCurve
 from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
@@ -59,7 +61,7 @@ def best_speedup(device, sequences, accuracy):
 
 
 @pytest.mark.parametrize("accuracy", [0.0, 0.65, 0.9])
-@pytest.mark.parametrize(("device", "sequences"), [("cpu", 1), ("cpu", 4), ("cpu", 16), ("gpu", 8)])
+@pytest.mark.parametrize(("device", "sequences"), [("cpu", 1), thorough("cpu", 4), thorough("cpu", 16), ("gpu", 8)])
 def test_it_comes_near_the_best_fixed_choice_however_wrong_the_drafters_confidence(device, sequences, accuracy):
     world = adaptive(device)
     assert world.speedup(600 if sequences == 1 else 200, sequences, accuracy) > 0.93 * best_speedup(
@@ -80,6 +82,12 @@ def test_it_stops_for_a_drafter_that_has_turned_bad_and_probes_until_it_is_good_
     assert world.speedup(600, 2, 0.0) > 0.98
     world.speedup(400, 2, 0.8)
     assert world.speedup(100, 2, 0.8) > 1.5
+
+
+def test_one_stall_of_the_drafter_does_not_end_its_trial():
+    world, sure = adaptive("cpu"), DraftTree.from_nodes([[Node(0), Node(0, 0, -0.1)]])
+    world.policy.learn(Outcome(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
+    assert world.speedup(50, 1, 0.65) > 1.3
 
 
 def test_what_a_drafter_spends_on_prompts_counts_against_it():
@@ -124,3 +132,20 @@ def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses(
 def test_trees_adapt_unless_their_size_is_given(options, kind, target):
     policy = DecoderPlan(target.source, ["ngram"], **options).engine(target).policy
     assert type(policy) is kind and policy.ceiling.depth <= options.get("depth", 16)
+
+
+def test_generate_follows_a_tuning_and_says_when_it_was_made_for_another_setup(cli, model_folder, tmp_path):
+    def tuned(nodes):
+        return {"batch_sizes": [{"batch_size": 1, "best": {"nodes": nodes, "depth": nodes, "chain": False}}]}
+
+    setup = {"target": "another", "drafter": {"type": "ngram"}, "device": "cpu", "dtype": "float32"}
+    tuning = {"format": 1, "tuned_for": setup, "overall": tuned(8), "workloads": {"chat": tuned(0)}}
+    (tmp_path / "tuning.json").write_text(json.dumps(tuning))
+    command = ["generate", "--target", model_folder(), "--prompt", "Hello", "--drafter", "ngram", "--device", "cpu"]
+    command += ["--max-new-tokens", 30, "--json"]
+    fixed, overall, chat = (
+        cli(*command, *options)
+        for options in (["--nodes", 8], ["--tuned", tmp_path], ["--tuned", tmp_path, "--workload", "chat"])
+    )
+    rounds = [json.loads(each.out)["rounds"] for each in (fixed, overall, chat)]
+    assert rounds[0] == rounds[1] < rounds[2] == 29 and "another target" in overall.err

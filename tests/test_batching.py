@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import thorough
 from test_engine import DRAFTERS
 from tiny import random_tokens
 
@@ -19,6 +20,7 @@ from drafthead.model import cache as cache_module
 from drafthead.runtime.errors import InputError, RunError
 
 ALL_DRAFTERS = DRAFTERS | {"draft model": lambda target: ModelDrafter(target, target)}
+LIKE_ANOTHER = ("eagle3.1", "eagle", "mtp", "dflash with markov", "merged")
 SAMPLINGS = [
     Sampling(),
     Sampling(0.8, seed=1),
@@ -39,7 +41,7 @@ def is_empty(engine):
     return not (engine.scheduler.admitted or engine.backlog.unseen or any(cache.lengths for cache in caches))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in ALL_DRAFTERS if kind not in ("eagle3.1", "dflash with markov")])
+@pytest.mark.parametrize("kind", [thorough(kind) if kind in LIKE_ANOTHER else kind for kind in ALL_DRAFTERS])
 def test_tokens_are_the_same_alone_and_among_16_others_that_come_and_go(kind, target, alone):
     for policy in (SMALL_TREE, AdaptivePolicy(fixed_budget(63))):
         engine = Engine(target, ALL_DRAFTERS[kind](target), policy, 17, limits=Limits(prefill_chunk=48))
@@ -77,7 +79,9 @@ def test_a_long_opening_in_common_is_read_once(target, monkeypatch):
     assert read[:4] == [(1, 50), (1, 50), (1, 19), (3, 1)]
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama", "eagle3"), ("gemma2", "lookahead"), ("lfm2", "none")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", "eagle3"), thorough("gemma2", "lookahead"), thorough("lfm2", "none")]
+)
 def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budget(name, kind, target_of, monkeypatch):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
     target = target_of(name)
@@ -93,6 +97,7 @@ def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budge
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in Engine(target).run(requests)]
 
 
+@pytest.mark.thorough
 def test_the_rejection_rules_seeded_text_does_not_depend_on_company_or_evictions(target, monkeypatch):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
     requests = [Request(random_tokens(5, i), 40, Sampling(1.0, seed=i), frozenset()) for i in range(4)]

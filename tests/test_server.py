@@ -203,4 +203,4 @@ def test_bad_options_are_refused_by_name(options, words, cli, model_folder):
 def test_a_taken_port_and_a_missing_extra_are_refused(served, cli, model_folder, monkeypatch):
     cli("serve", "--target", model_folder(), "--port", served.port).refused("Cannot listen", str(served.port))
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    cli("serve", "--target", model_folder()).refused("uvicorn", "drafthead[serve]")
+    cli("serve", "--target", model_folder()).refused("pip install uvicorn")

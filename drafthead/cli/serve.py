@@ -70,8 +70,8 @@ def serve(
     template_args: options.TemplateArgs = None,
 ) -> None:
     """Serve OpenAI's chat and completion APIs, with speculation that adapts to the load."""
-    missing = [name for name in _EXTRA if not find_spec(name)]
-    require(not missing, f"The server needs {', '.join(missing)}. Install it with: pip install 'drafthead[serve]'")
+    missing = " ".join(name.replace("_", "-") for name in _EXTRA if not find_spec(name))
+    require(not missing, f"The server needs the extra `serve`. Install what is missing with: pip install {missing}")
     process.start(sys.stderr)
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.limits import Limits

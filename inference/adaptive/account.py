@@ -9,7 +9,7 @@ PROBING_SHARE = 0.01  # of the time, which trials that fail may cost
 # A trial ends when it is this far below its best, in plain rounds, plus this many times the variance of a round's
 # gain. Then bad luck seldom ends one that gains a tenth, and one that loses steadily ends soon.
 _PATIENCE, _PATIENCE_PER_VARIANCE = 0.75, 20.0
-_SHORTEST_REST = 32
+_SHORTEST_REST, _LONGEST_REST = 32, 5000
 _USUAL_LOSS = 4.0  # of a trial that fails, with the text that the drafter must first catch up on
 _CLEAR_SPEEDUP = 1.05
 _INSTALMENT = 0.02  # of what reading prompts cost the drafter is due each round
@@ -72,5 +72,5 @@ class Account:
         gains = [each.tokens - each.cost for each in self._recent]
         variance = fmean(gain**2 for gain in gains) - fmean(gains) ** 2
         if self._best - self._gained > _PATIENCE + _PATIENCE_PER_VARIANCE * variance:
-            self._rest = max((self._owed - self._gained) / PROBING_SHARE, _SHORTEST_REST)
+            self._rest = min(max((self._owed - self._gained) / PROBING_SHARE, _SHORTEST_REST), _LONGEST_REST)
             self._gained = self._best = self._owed = 0.0

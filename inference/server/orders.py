@@ -140,9 +140,8 @@ class OrderReader:
         return limit or (room if is_chat else min(room, _COMPLETION_TOKENS))
 
     def _too_long(self, what: str, param: str) -> ApiError:
-        bound = (
-            "cache" if self.max_length == self._engine.room.longest < self._engine.target.source.context else "context"
-        )
+        longest, context = self._engine.room.longest, self._engine.target.source.context
+        bound = "cache" if self.max_length == longest < context else "context"
         message = f"{what}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
         return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")
 
