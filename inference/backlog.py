@@ -1,5 +1,7 @@
 """Text that a drafter has not seen yet. While nothing is drafted, a head or a draft model need not run at all."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -40,14 +42,24 @@ class Backlog:
             if states is not None:
                 unseen.states.append(states[row, : len(run) - 1].clone())  # a view would keep the whole batch's
 
-    def catch_up(self, slot: int) -> None:
-        if not (unseen := self.unseen.pop(slot, None)):
-            return
-        features = dict(zip(self._layers, torch.cat(unseen.states).unbind(1), strict=True)) if self._layers else {}
-        for start in range(0, len(unseen.run) - 1, _TOKENS_PER_PASS):
-            end = start + _TOKENS_PER_PASS
-            chunk = {layer: states[None, start:end] for layer, states in features.items()}
-            self._drafter.observe(Commit([slot], [unseen.run[start : end + 1]], chunk))
+    def catch_up(self, slots: Sequence[int], most: float = math.inf) -> bool:
+        """Show the drafter up to `most` tokens that it missed of `slots`. Returns whether that was all."""
+        for slot in slots:
+            while slot in self.unseen:
+                if most < 1:
+                    return False
+                most -= self._show(slot, int(min(most, _TOKENS_PER_PASS)))
+        return True
+
+    def _show(self, slot: int, most: int) -> int:
+        unseen = self.unseen.pop(slot)
+        count = min(most, len(unseen.run) - 1)
+        states = [torch.cat(unseen.states)] if unseen.states else []
+        features = {layer: states[0][None, :count, at] for at, layer in enumerate(self._layers)}
+        self._drafter.observe(Commit([slot], [unseen.run[: count + 1]], features))
+        if count < len(unseen.run) - 1:
+            self.unseen[slot] = _Unseen(unseen.run[count:], [each[count:] for each in states])
+        return count
 
     def release(self, slot: int) -> None:
         self.unseen.pop(slot, None)

@@ -10,7 +10,7 @@ from torch import Tensor
 from drafthead.inference.backlog import Backlog
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
 from drafthead.inference.limits import CacheRoom, Limits
-from drafthead.inference.policy import Allowance, FixedPolicy, Outcome, Policy, fixed_budget
+from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Outcome, Policy, fixed_budget
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.request import Generation, Request
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
@@ -25,6 +25,7 @@ from drafthead.model.tree import Block, Draft, DraftTree
 from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
+_CATCH_UP_CHUNKS = 4  # a drafter reads at least this much faster than the target
 
 
 class Engine:
@@ -51,7 +52,7 @@ class Engine:
         self.scheduler = Scheduler(batch_size, self.room, self._release)
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
-        self._in_pass: Sequence[Generation] = ()
+        self.in_pass: Sequence[Generation] = ()  # of the latest pass
         self._round_is_due = False  # chunks of prompts and rounds take turns
 
     @property
@@ -97,7 +98,7 @@ class Engine:
         scheduler = self.scheduler
         scheduler.make_way()
         width = scheduler.admit()
-        self._in_pass = scheduler.admitted
+        self.in_pass = scheduler.admitted
         if width:
             self.cache.make_room(len(scheduler.admitted), width)
         if scheduler.prefilling and not (self._round_is_due and scheduler.running):
@@ -114,12 +115,12 @@ class Engine:
 
     def recover(self) -> None:
         """Go on after `step` has raised. A request that fails alone ends; several are tried again, one by one."""
-        if len(self._in_pass) == 1:
-            self._in_pass[0].finish_reason = "error"
+        if len(self.in_pass) == 1:
+            self.in_pass[0].finish_reason = "error"
         for generation in self.scheduler.admitted:
             if generation.finish_reason:
                 self.scheduler.remove(generation)
-        suspects = [generation for generation in self._in_pass if not generation.finish_reason]
+        suspects = [generation for generation in self.in_pass if not generation.finish_reason]
         for generation in suspects:
             generation.suspect = True
         self.scheduler.evict(suspects)  # the pass may have stopped halfway through their caches
@@ -156,7 +157,7 @@ class Engine:
     def _read(self, chunks: Chunks) -> list[Generation]:
         """Run prompt chunks. Returns those whose prompt ended there, and which now have their first token."""
         target, (group, start, end, shared) = self.target, chunks
-        self._in_pass, slots = group, [generation.slot for generation in group]
+        self.in_pass, slots = group, [generation.slot for generation in group]
         run_for = group[:1] if shared else group
         read = [generation.span(start, min(end, prefill_end(generation))) for generation in run_for]
         features = target.extend(Block.of_runs(slots[: len(read)], read, target.device), self.cache, self._layers)
@@ -172,31 +173,36 @@ class Engine:
             for generation, token in zip(answered, tokens, strict=True):
                 generation.take([token])
         runs = [generation.span(start, start + len(run) + 1) for generation, run in zip(group, read, strict=True)]
-        commit, sequences = Commit(slots, runs, features), len(self.scheduler.admitted)
-        if self.policy.allowance(sequences).budget.nodes:
-            self._catch_up(slots, sequences, commit)
-        else:
-            self.backlog.put_off(commit)
+        self._show_prompts(group, Commit(slots, runs, features))
         for generation in group:
             if prefill_end(generation) <= end:
                 self.scheduler.start(generation)
         return answered
 
-    def _catch_up(self, slots: Sequence[int], sequences: int, then: Commit | None = None) -> float:
-        """Show the drafter what it has missed, and `then`. Returns the seconds, which the policy is told too."""
+    def _show_prompts(self, group: Sequence[Generation], commit: Commit) -> None:
+        sequences = len(self.scheduler.admitted)
+        will_draft = self.policy.allowance(sequences).budget.nodes and any(each.limit > 1 for each in group)
+        if not will_draft or any(slot in self.backlog.unseen for slot in commit.slots):
+            self.backlog.put_off(commit)
+            return
         watch = Stopwatch(self.target.device)
-        for slot in slots:
-            self.backlog.catch_up(slot)
-        if then:
-            self.drafter.observe(then)
-        self.policy.charge(sequences, seconds := watch.lap())
-        return seconds
+        self.drafter.observe(commit)
+        self.policy.charge(sequences, watch.lap())
+
+    def _allowance(self, slots: Sequence[int]) -> Allowance:
+        """After a rest the drafter catches up first, and rounds go on without it while that takes."""
+        allowance = self.policy.allowance(len(slots))
+        if not allowance.budget.nodes:
+            return allowance
+        watch, most = Stopwatch(self.target.device), _CATCH_UP_CHUNKS * (self.limits.prefill_chunk or math.inf)
+        ready = self.backlog.catch_up(slots, most + len(slots))
+        self.policy.charge(len(slots), seconds := watch.lap())
+        self.round_seconds += RoundSeconds(observe=seconds)
+        return allowance if ready else Allowance(NO_DRAFTS)
 
     def _round(self, batch: Sequence[Generation]) -> None:
-        self._in_pass, target, slots = batch, self.target, [generation.slot for generation in batch]
-        allowance = self.policy.allowance(len(batch))
-        if allowance.budget.nodes:
-            self.round_seconds += RoundSeconds(observe=self._catch_up(slots, len(batch)))
+        self.in_pass, target, slots = batch, self.target, [generation.slot for generation in batch]
+        allowance = self._allowance(slots)
         watch = Stopwatch(target.device)
         stems = [self._stem(generation, allowance) for generation in batch]
         proposed = self.drafter.propose(stems) if allowance.budget.nodes else None

@@ -21,7 +21,8 @@ class TextStream:
     def add(self, token: int) -> str:
         self._pending.append(token)
         piece = self._pending_text()
-        if not piece or piece.endswith(_INCOMPLETE):
+        stops = any(stop in self._held + piece.rstrip(_INCOMPLETE) for stop in self._stop)
+        if not piece or (piece.endswith(_INCOMPLETE) and not stops):
             return ""
         self._shown, self._pending = self._pending, []
         return self._release(piece)

@@ -153,6 +153,18 @@ def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(ki
     assert compared == [True] * 4
 
 
+def test_a_drafter_catches_up_a_piece_at_a_time_while_rounds_go_on(target):
+    engine = Engine(target, DRAFTERS["eagle3"](target), FixedPolicy(NO_DRAFTS), limits=Limits(prefill_chunk=10))
+    reply = engine.add(Request(random_tokens(100), 20, end_tokens=frozenset()))
+    while not reply.tokens:
+        engine.step()
+    engine.policy, seen = SMALL_TREE, []
+    for _ in range(3):
+        engine.step()
+        seen.append((engine.drafter.cache.lengths[reply.slot], bool(reply.drafted)))
+    assert seen == [(41, False), (82, False), (reply.position - 1, True)]
+
+
 @pytest.mark.parametrize("where", ["cache", "drafter"])
 def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypatch):
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 4)

@@ -173,3 +173,10 @@ def test_repeated_drafters_merge_and_the_rejection_rule_is_greedy_at_temperature
     replies = [json.loads(generate(*options, "--max-new-tokens", 30, "--json").out) for options in variants]
     assert replies[0]["token_ids"] == replies[1]["token_ids"] == replies[2]["token_ids"]
     assert replies[1]["rounds"] < replies[0]["rounds"]
+
+
+def test_a_stop_string_counts_even_if_its_token_ends_in_half_a_character():
+    stream = TextStream(CHAT, ["a"])
+    stray = CHAT.tokenizer.encode("é", add_special_tokens=False)[0]
+    stream._pending = CHAT.tokenizer.encode("ba", add_special_tokens=False)  # as if one token held all three bytes
+    assert stream.add(stray) == "b" and stream.stopped

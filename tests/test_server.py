@@ -125,6 +125,7 @@ def test_neutral_values_and_other_forms_of_a_message_change_nothing(served):
     neutral |= {"response_format": {"type": "text"}, "stop": None, "anything": None, "n": 1.0}
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     assert served.chat(seed=1, messages=parts, **neutral).json()["choices"] == served.chat(seed=1).json()["choices"]
+    assert served.chat(top_p=0).json()["choices"] == served.chat(temperature=0).json()["choices"]
 
 
 REFUSED = [
@@ -139,7 +140,9 @@ REFUSED = [
     {"temperature": "hot"},
     {"temperature": -1},
     {"temperature": 10**400},
-    {"top_p": 0},
+    {"top_p": 2},
+    {"best_of": 2},
+    {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"},  # the template drops them
     {"n": 0},
     {"n": 129},
     {"seed": 1.5},
@@ -153,6 +156,10 @@ REFUSED = [
     {"chat_template_kwargs": {"chat_template": "{{ 7 }}"}},
     {"chat_template_kwargs": {"return_tensors": "pt"}},
     {"messages": []},
+    {"messages": [{"role": "user", "content": 123}]},
+    {"messages": [{"role": "user"}]},
+    {"messages": [{"role": "user", "content": "Hello", "weight": 1}]},
+    {"messages": [{"role": "assistant", "tool_calls": [{}] * 1001}]},
     {"messages": [{"role": "wizard", "content": "Hello"}]},
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
     {"messages": [{"role": "user", "content": "x" * 300}]},

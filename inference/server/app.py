@@ -22,6 +22,7 @@ from drafthead.inference.server.request_log import RequestLog
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.inference.server.worker import Worker
 
+_PARSERS = 4  # threads that read bodies; each takes turns from the engine
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _STREAM_HEADERS += [(b"x-accel-buffering", b"no")]
 
@@ -30,19 +31,23 @@ def make_app(worker: Worker, orders: OrderReader, settings: ServerSettings, log:
     model = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "drafthead"}
     model["max_model_len"] = orders.max_length
 
+    parsers = asyncio.Semaphore(_PARSERS)
+
     async def authorised(request: Request) -> None:
         check_key(request, settings.api_key)
 
     async def complete(request: Request, is_chat: bool) -> Response:
         worker.check_room()
         raw = await read_body(request, settings.max_body_bytes)
-        job = Job(await run_in_threadpool(lambda: orders.read(parse_body(raw), is_chat)))
+        with worker.holding_a_place():
+            async with parsers:
+                job = Job(await run_in_threadpool(lambda: orders.read(parse_body(raw), is_chat)))
         answer = Answer(job, settings.model_name)
 
         def keep_in_log() -> None:
-            for index, asked in enumerate(job.order.asked):
-                row = {"url": request.url.path, "request": asked, "response": {"choices": [answer.choice(index)]}}
-                if log:
+            if log:
+                for index, asked in enumerate(job.order.asked):
+                    row = {"url": request.url.path, "request": asked, "response": {"choices": [answer.choice(index)]}}
                     log.add(answer.heading | row, if_lost=worker.metrics.unlogged.inc)
 
         worker.submit(job)

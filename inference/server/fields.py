@@ -13,7 +13,8 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 _KINDS |= {list: "a list", dict: "an object"}
 _LARGEST = 2**64
 _DEEPEST = 64
-_LONGEST_NAME = 100
+_LONGEST_NAME, _LONGEST_KEY = 100, 1000
+_PLAIN = {int, float, bool, type(None)}
 
 
 def parse_body(raw: bytes) -> dict[str, Any]:
@@ -35,10 +36,14 @@ def _check_values(value: Any, depth: int) -> None:
     """What passes can be rendered, tokenised and logged."""
     if depth > _DEEPEST:
         raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    if isinstance(value, dict):
+        if max(map(len, value), default=0) > _LONGEST_KEY:
+            raise ValueError(f"a key has more than {_LONGEST_KEY} characters")
+        value = [*value, *value.values()]
     if isinstance(value, str):
         value.encode()  # half of a surrogate pair does not
-    elif isinstance(value, dict | list):
-        for part in (*value, *value.values()) if isinstance(value, dict) else value:
+    elif isinstance(value, list) and not set(map(type, value)) <= _PLAIN:  # a list of token ids is passed at once
+        for part in value:
             _check_values(part, depth + 1)
 
 

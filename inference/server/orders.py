@@ -9,10 +9,11 @@ from typing import Any
 from drafthead.inference.engine import Engine
 from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.server.conversations import read_conversation
 from drafthead.inference.server.errors import ApiError
 from drafthead.inference.server.fields import Fields
 from drafthead.inference.server.settings import ServerSettings
-from drafthead.model.chat import Chat
+from drafthead.model.chat import OVERRIDE, Chat
 from drafthead.model.messages import read_messages, read_tools
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.hashing import derive_seed
@@ -28,7 +29,6 @@ _NEUTRAL: dict[str, Sequence[Any]] = {
     "logit_bias": [{}],
     "logprobs": [False],
     "top_logprobs": [0],
-    "best_of": [1],
     "echo": [False],
     "suffix": [""],
     "tools": [[]],
@@ -74,7 +74,6 @@ class OrderReader:
     def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
         self._engine, self._chat, self._settings = engine, chat, settings
         self.max_length = min(engine.room.longest, settings.max_length or engine.room.longest)
-        self._most_characters = self.max_length * max(map(len, chat.tokenizer.get_vocab()))
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self._settings.model_name):
@@ -93,8 +92,8 @@ class OrderReader:
         stream_options.finish({"include_obfuscation": [False], "continuous_usage_stats": [False]})
         for name, kind in _LABELS.items():
             fields.get(name, kind)
-        asked = [_conversation(fields, body)] if is_chat else _texts(fields, most_choices // n)
-        fields.finish(_NEUTRAL)
+        asked = [read_conversation(fields, body.get("tool_choice"))] if is_chat else _texts(fields, most_choices // n)
+        fields.finish(_NEUTRAL | {"best_of": [n]})
 
         requests, logged, prompt_tokens = [], [], 0
         for each in asked:
@@ -104,35 +103,41 @@ class OrderReader:
                 self._engine.check(request)
             seeds = [sampling.seed, *(derive_seed(sampling.seed, "choice", index) for index in range(1, n))]
             requests += [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
-            logged += [{"prompt": self._chat.text(prompt)} if isinstance(each.get("prompt"), list) else each] * n
+            logged += [self._as_logged(each, prompt)] * n
             prompt_tokens += len(prompt)
         return Order(is_chat, requests, logged, prompt_tokens, stream, include_usage, return_token_ids)
 
+    def _as_logged(self, asked: dict[str, Any], prompt: list[int]) -> dict[str, Any]:
+        """With the server's own template arguments, so that training renders the prompt that was served."""
+        if "prompt" in asked:
+            return {"prompt": self._chat.text(prompt)} if isinstance(asked["prompt"], list) else asked
+        arguments = {name: value for name, value in self._chat.template_args.items() if name != OVERRIDE}
+        arguments |= asked.get("chat_template_kwargs", {})
+        return asked | {"chat_template_kwargs": arguments} if arguments else asked
+
     def _chat_prompt(self, asked: dict[str, Any]) -> list[int]:
-        self._check_characters(_characters(list(asked.values())), "messages")
         with _blaming("tools"):
             tools = read_tools(asked["tools"]) if "tools" in asked else None
         with _blaming("chat_template_kwargs"):
             chat = self._chat.with_options(tools, asked.get("chat_template_kwargs"))
+        for name, is_shown in (("chat_template_kwargs", chat.has_template), ("tools", not tools or chat.shows_tools)):
+            if name in asked and not is_shown:
+                raise ApiError(400, f"{name} would have no effect on this model's prompt. Leave it out.", name)
         messages = read_messages(asked["messages"])
         chat.check(messages)
-        return chat.prompt(messages)
+        return chat.prompt(messages, self.max_length)
 
     def _text_prompt(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, list):
             return prompt
-        self._check_characters(len(prompt), "prompt")
-        return self._chat.raw().prompt([{"role": "user", "content": prompt}])
-
-    def _check_characters(self, characters: int, param: str) -> None:
-        """Spares the tokenizer what cannot fit even as the vocabulary's longest token, over and over."""
-        if characters > self._most_characters:
-            raise self._too_long(f"The prompt has {characters:,} characters", param)
+        return self._chat.raw().prompt([{"role": "user", "content": prompt}], self.max_length)
 
     def _room(self, prompt: list[int], limit: int | None, is_chat: bool) -> int:
         room = self.max_length - len(prompt)
         if room < 1:
-            raise self._too_long(f"The prompt has {len(prompt):,} tokens", "messages" if is_chat else "prompt")
+            raise self._too_long(
+                f"The prompt has {self.max_length:,} tokens or more", "messages" if is_chat else "prompt"
+            )
         if limit and limit > room:
             raise self._too_long(
                 f"The prompt has {len(prompt):,} tokens and the reply may have {limit:,}", "max_tokens"
@@ -160,6 +165,8 @@ def _sampling(fields: Fields) -> Sampling:
     sampling = Sampling(temperature=1.0, seed=secrets.randbits(63) if seed is None else seed)
     given: dict[str, Any] = {"top_k": 0 if top_k == -1 else top_k}  # vLLM's "off"
     given |= {name: fields.get(name, float) for name in ("temperature", "top_p", "min_p", "repetition_penalty")}
+    if given["top_p"] == 0:  # the likeliest token alone
+        given |= {"top_p": None, "temperature": 0.0}
     for name, value in given.items():
         if value is not None:
             with _blaming(name):
@@ -183,18 +190,6 @@ def _limit(fields: Fields) -> int | None:
     return new or old
 
 
-def _conversation(fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
-    asked: dict[str, Any] = {"messages": fields.get("messages", list)}
-    if not asked["messages"]:
-        fields.refuse("messages", 'must list at least one message, such as {"role": "user", "content": "Hello"}.')
-    asked["chat_template_kwargs"] = fields.get("chat_template_kwargs", dict)
-    asked["tools"] = fields.get("tools", list)
-    if asked["tools"] and body.get("tool_choice") != "none":
-        why = 'is supported only with tool_choice "none": this server does not turn a reply into tool calls.'
-        fields.refuse("tools", why, "unsupported_parameter")
-    return {name: value for name, value in asked.items() if value}
-
-
 def _texts(fields: Fields, most: int) -> list[dict[str, Any]]:
     def is_one(prompt: Any) -> bool:
         return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
@@ -206,9 +201,3 @@ def _texts(fields: Fields, most: int) -> list[dict[str, Any]]:
     if len(prompts) > most:
         fields.refuse("prompt", f"lists {len(prompts):,} prompts, and with this n there may be {most}.")
     return [{"prompt": prompt} for prompt in prompts]
-
-
-def _characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0

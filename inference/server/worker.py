@@ -4,8 +4,8 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from drafthead.inference.engine import Engine
@@ -38,7 +38,7 @@ class _Choice:
 class Worker:
     def __init__(self, engine: Engine, chat: Chat, capacity: int) -> None:
         self.engine, self.metrics = engine, Metrics(engine)
-        self._chat, self._capacity = chat, capacity
+        self._chat, self._capacity, self._batch_size = chat, capacity, engine.scheduler.batch_size
         self._arrivals: deque[Job] = deque()
         self._choices: list[_Choice] = []
         self._unfinished = 0  # of both
@@ -59,6 +59,18 @@ class Worker:
         if self._unfinished + choices > self._capacity:
             message = f"The server is full: it takes {self._capacity} replies at once, queue included. Try again soon."
             raise ApiError(429, message, code="queue_full")
+
+    @contextmanager
+    def holding_a_place(self) -> Iterator[None]:
+        """While a request is parsed and tokenised, so that this work is bounded by the queue's depth too."""
+        with self._changed:
+            self.check_room()
+            self._unfinished += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._unfinished -= 1
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -91,6 +103,7 @@ class Worker:
     def _take_arrivals(self) -> bool:
         with self._changed:
             if not self._choices and not self._arrivals:
+                self.engine.scheduler.batch_size = self._batch_size
                 self._changed.wait(_IDLE_SECONDS)
         while self._arrivals:
             job = self._arrivals[0]
@@ -110,10 +123,9 @@ class Worker:
             engine.step()
         except Exception as error:
             warn(f"A pass has failed. Its requests are tried one by one. {_describe(error)}")
-            scheduler = engine.scheduler
-            if is_out_of_memory(error) and len(scheduler.admitted) > 1:
-                scheduler.batch_size = len(scheduler.admitted) // 2
-                warn(f"From now on {scheduler.batch_size} replies are decoded at once. Lower --max-batch or the cache.")
+            if is_out_of_memory(error) and len(engine.in_pass) > 1:
+                engine.scheduler.batch_size = len(engine.in_pass) // 2
+                warn("The batch is halved until the server is next idle. Lower --max-batch or --cache-gb.")
             engine.recover()
             self._check_target()
         self._stepping_since = None
