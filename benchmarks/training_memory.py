@@ -32,7 +32,7 @@ from drafthead.training.replicas import Replicas
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from dense import dense_loss
 
-ARMS = ("dense reference", "drafthead", "with activation checkpointing")
+ARMS = ("dense reference", "drafthead", "with activation checkpointing off")
 
 
 def memory(device: torch.device, reset: bool = False) -> int:
@@ -48,7 +48,7 @@ def memory(device: torch.device, reset: bool = False) -> int:
 
 def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, float]:
     """Bytes above the loaded target, the plan's figure for them, and the loss. Every token but two is a reply's."""
-    recipe = load_recipe("eagle3", [*overrides, f"train.activation_checkpointing={arm == ARMS[2]}"])
+    recipe = load_recipe("eagle3", [*overrides, *["train.activation_checkpointing=false"] * (arm != ARMS[1])])
     target = load_target(TargetSource(recipe.target), "float32", recipe.device)
     for parameter in (target.output.weight, target.embed(torch.arange(target.vocab_size, device=target.device))):
         parameter.sum()  # weights that are mapped from disk count once they are touched
@@ -63,7 +63,7 @@ def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, flo
     features = {
         layer: torch.randn(tokens, shape.hidden_size).to(target.device) for layer in {*head.taps, target.last_layer}
     }
-    replicas = Replicas(Objective(head, target, arm == ARMS[2]), recipe.train, Ranks(target.device))
+    replicas = Replicas(Objective(head, target, recipe.train.recomputes(tokens)), recipe.train, Ranks(target.device))
     if arm == ARMS[0]:
         loss = dense_loss(head, target, packed.tokens, packed.supervised, features) / tokens
         loss.backward()

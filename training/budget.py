@@ -65,7 +65,7 @@ class HeadCost:
         attentions, norms = (sum(isinstance(m, kind) for m in self._head.modules()) for kind in (Attention, RMSNorm))
         kept += norms * 2 * _FLOAT * shape.hidden_size
         kept += attentions * self._bytes * _USUAL_KEYS * (shape.heads // shape.kv_heads + 1)  # masks and joined keys
-        passes = min(self._passes, 1.5) if self._settings.activation_checkpointing else self._passes
+        passes = min(self._passes, 1.5) if self._settings.recomputes(tokens) else self._passes
         states = shape.hidden_size * ((len(self._head.taps) + 1) * self._bytes + 4 * _FLOAT * self._predictions)
         loss = 4 * _FLOAT * min(ROWS_PER_CHUNK, tokens) * shape.draft_vocab_size
         return Memory(weights, optimizer, int(tokens * (kept * passes + states)) + loss)

@@ -1,5 +1,6 @@
 """From a packed batch to its loss: the one module that DDP or DeepSpeed wraps. The target is no part of it."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,10 +8,21 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from drafthead.heads.base import Head
+from drafthead.heads.layers import MLP
 from drafthead.model.device import head_dtype
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
 from drafthead.training.loss import distillation_loss
+
+
+_MLP_PIECES = 8  # the same on every rank, since under ZeRO-3 each piece gathers the weights
+
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def _in_pieces(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Its wide activations are most of a layer's, and its rows do not depend on each other."""
+    return torch.cat([_recomputed(mlp, rows) for rows in x.flatten(0, -2).tensor_split(_MLP_PIECES)]).view_as(x)
 
 
 def mixed_precision(target: Target) -> torch.autocast:
@@ -23,9 +35,11 @@ class Objective(nn.Module):
         super().__init__()
         self.head, self._target = head, target
         self._teacher = target.output.restricted_to(head.vocabulary)
-        for layer in head.modules() if recompute_layers else ():
-            if hasattr(layer, "mlp"):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        for module in head.modules() if recompute_layers else ():
+            if hasattr(module, "mlp"):
+                module.forward = partial(_recomputed, module.forward)
+            elif isinstance(module, MLP):
+                module.forward = partial(_in_pieces, module.forward)  # type: ignore[method-assign]
 
     def forward(self, packed: Packed, features: Features) -> Tensor:
         """Summed over the batch's reply tokens."""

@@ -13,7 +13,7 @@ class TrainSettings:
     max_hours: float | None = None
     batch_tokens: int = 1024  # in a step, over all ranks
     micro_batch_tokens: int = 4096  # at once, on one rank
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = 3e-3
     weight_decay: float = 0.1
@@ -40,6 +40,11 @@ class TrainSettings:
     def clip_norm(self) -> float:
         """Muon's update has a fixed size whatever the gradient's, so only AdamW is clipped."""
         return 1.0 if self.optimizer == "adamw" else 0.0
+
+    def recomputes(self, longest_sample: int) -> bool:
+        """By default only where splitting a step cannot keep to `micro_batch_tokens`."""
+        chosen = self.activation_checkpointing
+        return longest_sample > self.micro_batch_tokens if chosen is None else chosen
 
     def rate_at(self, step: int, steps: int) -> float:
         """Warm up, hold, then fall linearly over the last `decay_share` of the run. Steps count from 0."""

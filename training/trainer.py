@@ -67,7 +67,7 @@ class Trainer:
         if resumed:
             resumed.load_head(head)
         # A copy trains, which DDP or ZeRO may take apart. `head` stays whole, to be validated and saved.
-        objective = Objective(copy.deepcopy(head), feed.target, settings.activation_checkpointing)
+        objective = Objective(copy.deepcopy(head), feed.target, settings.recomputes(self._schedule.longest_sample))
         head.cpu()
         parts = (objective, settings, self._ranks)
         self._replicas = ZeroReplicas(*parts, zero) if zero else Replicas(*parts)
