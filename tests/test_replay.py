@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from conftest import thorough
 from doubles import HEADS, random_head
 from tiny import random_tokens, save_model
 
@@ -19,7 +20,8 @@ from drafthead.inference.sampling import Sampling
 # Greedy and seeded. Hot sampling leaves the choice to the noise, which even a random head then guesses.
 REQUESTS = [Request(random_tokens(6, 1) * 2, 12), Request(random_tokens(6, 1) * 3, 16, Sampling(3.0, seed=1))]
 TREES = [fixed_budget(3, 2), fixed_budget(24, 4)]
-DRAFTERS = [*HEADS, "draft model", "ngram", "suffix", "eagle3+suffix"]
+DRAFTERS = ["eagle3", "dflash", "draft model", "eagle3+suffix", "lookahead"]
+DRAFTERS += [thorough(kind) for kind in (*HEADS, "ngram", "suffix") if kind not in DRAFTERS]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def live_rounds(choice, target, budget):
 
 
 @pytest.mark.filterwarnings("ignore:A step of the draft model")
-@pytest.mark.parametrize("kind", [*DRAFTERS, "lookahead"])
+@pytest.mark.parametrize("kind", DRAFTERS)
 def test_a_sweep_and_the_chains_give_the_live_decoders_rounds(kind, choose, target):
     choice = choose(kind)
     recordings = Recorder(target, choice.build(target).layers, batch_size=2).recordings(REQUESTS)
