@@ -52,6 +52,8 @@ def _against(baseline: Report, report: Report, both: str) -> dict[str, Any]:
             if unpaired := len(first["by_prompt"].keys() ^ second["by_prompt"].keys()):
                 notes.append(f"{name}: {unpaired:,} prompts are in one report only, and are left out.")
             workloads[name] = _paired(pairs)
+            if "by_concurrency" in first or "by_concurrency" in second:  # an engine counts rounds for all together
+                workloads[name]["acceptance_length"] = _unpaired(first, second)["acceptance_length"]
             pooled += pairs.items()
         else:
             notes.append(f"{name}: the reports have no prompt in common.")
@@ -65,11 +67,12 @@ def _cautions(baseline: Report, report: Report) -> list[str]:
     notes = []
     if alone := sorted(baseline["workloads"].keys() ^ report["workloads"].keys()):
         notes.append(f"In one report only, and left out: {', '.join(alone)}.")
-    deciding = (*_DECIDE_REPLIES, "template_args", *["seed"] * bool(first.get("temperature")))
+    deciding = (*_DECIDE_REPLIES, "template_args", "models", *["seed", "sampled"] * bool(first.get("temperature")))
     if changed := [key for key in deciding if first.get(key) != second.get(key)]:
         notes.append(f"The reports differ in {', '.join(changed)}, so they measured different replies.")
-    if baseline.get("environment") != report.get("environment") or first.get("batch_size") != second.get("batch_size"):
-        notes.append("The reports differ in device, type, versions or batch size, which changes their speed.")
+    loads = [each.get("batch_size") or each.get("concurrency", [1])[0] for each in (first, second)]
+    if baseline.get("environment") != report.get("environment") or loads[0] != loads[1]:
+        notes.append("The reports differ in device, type, versions or load, which changes their speed.")
     return notes
 
 

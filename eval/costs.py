@@ -13,13 +13,12 @@ from drafthead.eval.intervals import Array
 from drafthead.eval.sweep import tree_shapes, widest
 from drafthead.inference.drafters.base import Drafter, Stem
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import Budget, FixedPolicy
+from drafthead.inference.policy import NO_DRAFTS, Budget, FixedPolicy
 from drafthead.inference.replay import Wrapper
 from drafthead.inference.request import Generation, Request
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
 
-_PLAIN = Budget(0, 0)
 _ROOM_TO_REPLY = 64
 _KEPT_IN_A_FIT = 0.85  # the rounds furthest from it were disturbed by something else on the machine
 
@@ -87,7 +86,7 @@ def _draft_terms(nodes: Array, depths: Array) -> Array:
 class _FullTrees(Wrapper):
     """Drafts within `budget` and pads the tree to it, so that every size is timed however little there is to draft."""
 
-    budget = _PLAIN
+    budget = NO_DRAFTS
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
         stems = [replace(stem, budget=self.budget.no_deeper_than(stem.budget.depth)) for stem in stems]
@@ -148,8 +147,8 @@ def measure_costs(
     batch = _FullBatch(target, drafter, prompts, batch_size, widest(budgets))
     sizes = sorted({budget.nodes for budget in budgets})
     turns = {size: cycle([budget for budget in budgets if budget.nodes == size]) for size in sizes}
-    turns = {0: cycle([_PLAIN]), **turns}
-    plain = min(batch.time(_PLAIN).verifying for _ in range(2))
+    turns = {0: cycle([NO_DRAFTS]), **turns}
+    plain = min(batch.time(NO_DRAFTS).verifying for _ in range(2))
     timings: dict[int, list[Timing]] = {0: []}
     for size in sizes:
         timings[size] = []

@@ -66,7 +66,9 @@ def evaluate(
     workers: Workers = ALONE,
 ) -> Report:
     setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
-    journal = Journal(folder, digest(setup, plan.source.behaviour()), workers)
+    # Without the threads, which change with the number of workers.
+    fingerprint = digest(setup["settings"], setup["environment"] | {"threads": None}, plan.source.behaviour())
+    journal = Journal(folder, workers.by_leader(lambda: fingerprint), workers)
     bench = Bench(plan, target, settings, seed)
     measured = _measure(bench, plan, workloads, settings.batch_size, journal, workers)
     everything = [row for rows in measured.values() for row in rows]
@@ -78,8 +80,10 @@ def evaluate(
         conversations = [row for rows in workloads.values() for row in rows]
         costs = _chain_costs(bench, plan, target, settings, list(zip(conversations, everything, strict=True)))
 
+    vocabulary = plan.drafter.vocabulary or (range(target.vocab_size) if plan.drafter.folders else None)
+
     def figures_of(rows: Sequence[Measured]) -> Figures:
-        return _with_best_chain(figures(rows, depth, plan.drafter.vocabulary), costs)
+        return _with_best_chain(figures(rows, depth, vocabulary), costs)
 
     def write() -> Report:
         overall, by_workload = figures_of(everything) | {"groups": None}, {}

@@ -50,7 +50,7 @@ class Bench:
         if settings.replay:
             self._engine = Replay(target, engine.drafter, engine.policy, settings.batch_size)
         elif self._count_chains:
-            self._features = FeatureRecorder([target.last_layer], engine.drafter)
+            self._features = FeatureRecorder([target.last_layer], engine.drafter, on_host=False)
             self._engine = Engine(target, self._features, engine.policy, settings.batch_size)
 
     def measure(self, conversations: Sequence[Conversation]) -> list[list[Outcome]]:

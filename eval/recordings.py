@@ -1,5 +1,6 @@
 """The target's replies with its features, kept on disk so that the next measurement needs no target pass."""
 
+import secrets
 import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
@@ -69,7 +70,9 @@ class Recorder:
         if self._folder:
             tensors = {str(layer): states for layer, states in recording.features.items()}
             tensors[_TOKENS] = torch.tensor(recording.tokens)
-            write_tensors(self._path(recording.request), tensors, {"drafthead_format": str(RECORDING_FORMAT)})
+            own = self._folder / secrets.token_hex(8)  # another process may be recording the same prompt
+            write_tensors(own, tensors, {"drafthead_format": str(RECORDING_FORMAT)})
+            own.replace(self._path(recording.request))
         return recording
 
     def _path(self, request: Request) -> Path:

@@ -26,7 +26,8 @@ from drafthead.inference.tuned import TUNING_FORMAT
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import user_path
-from drafthead.runtime.progress import Progress
+from drafthead.runtime.memory import is_out_of_memory
+from drafthead.runtime.progress import Progress, warn
 
 Result = dict[str, Any]
 
@@ -84,11 +85,7 @@ class Tuner:
     def tune(self, workloads: Workloads, batch_sizes: Sequence[int], repeats: int) -> Result:
         with Progress("Replaying", sum(map(len, workloads.values())), "prompts") as progress:
             replayed = {name: self._replay(name, rows, progress) for name, rows in workloads.items()}
-        with Progress("Timing", len(workloads) * len(batch_sizes), "batch sizes") as progress:
-            for workload in replayed.values():
-                for size in batch_sizes:
-                    workload.costs[size] = self._time(workload, size, repeats)
-                    progress.advance()
+        batch_sizes = self._time_all(list(replayed.values()), batch_sizes, repeats)
         where, settings = environment(self._target), describe(self._plan, workloads, self._settings, self._seed)
         made_for = {"target": settings["target"]["weights"], "drafter": settings["drafter"]}
         return {
@@ -119,6 +116,21 @@ class Tuner:
             f"Every reply of {name} is a single token, so nothing is drafted. Raise --max-new-tokens.",
         )
         return replayed
+
+    def _time_all(self, workloads: Sequence[_Replayed], batch_sizes: Sequence[int], repeats: int) -> Sequence[int]:
+        """Returns those of the ascending sizes that fit in memory."""
+        with Progress("Timing", len(batch_sizes) * len(workloads), "batches") as progress:
+            for done, size in enumerate(batch_sizes):
+                try:
+                    for workload in workloads:
+                        workload.costs[size] = self._time(workload, size, repeats)
+                        progress.advance()
+                except (MemoryError, RuntimeError) as error:
+                    if not (done and is_out_of_memory(error)):
+                        raise
+                    warn(f"A batch of {size} does not fit in memory, so the tuning ends at {batch_sizes[done - 1]}.")
+                    return batch_sizes[:done]
+        return batch_sizes
 
     def _time(self, workload: _Replayed, batch_size: int, repeats: int) -> Costs:
         """A pass that costs more steps than any tree yields tokens cannot pay, so larger ones are not timed."""

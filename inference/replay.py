@@ -41,15 +41,18 @@ class Wrapper:
 class FeatureRecorder(Wrapper):
     """Keeps what the target computed while it wrote, so that it need not run again."""
 
-    def __init__(self, layers: Collection[int], drafter: Drafter | None = None) -> None:
+    def __init__(self, layers: Collection[int], drafter: Drafter | None = None, on_host: bool = True) -> None:
+        """Copying to the host saves a GPU's memory, but would count against a drafter that is being timed."""
         super().__init__(drafter or NoDrafter())
         self.layers = tuple(dict.fromkeys([*layers, *self.layers]))
+        self._on_host = on_host
         self._rows: dict[int, list[Tensor]] = {}
 
     def observe(self, commit: Commit) -> None:
         super().observe(commit)
         if self.layers:
-            states = torch.stack([commit.features[layer] for layer in self.layers], dim=2).cpu()
+            states = torch.stack([commit.features[layer] for layer in self.layers], dim=2)
+            states = states.cpu() if self._on_host else states
             for slot, run, rows in zip(commit.slots, commit.runs, states, strict=True):
                 self._rows.setdefault(slot, []).append(rows[: len(run) - 1])
 

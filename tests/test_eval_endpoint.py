@@ -58,7 +58,7 @@ def measure(cli, servers, jsonl, tmp_path):
     return lambda *options, rows=ROWS: cli("eval", "--data", jsonl(rows), "--out", tmp_path / "out", *urls, *options)
 
 
-def test_both_servers_get_the_same_requests_and_the_counters_are_read(measure, servers, tmp_path, monkeypatch):
+def test_both_servers_get_the_same_requests_and_the_counters_are_read(cli, measure, servers, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "planted-key")
     outcome = measure("--concurrency", "1,2", "--temperature", 0.5, "--fail-under", 2.5)
     assert outcome.status == 0, outcome
@@ -75,6 +75,9 @@ def test_both_servers_get_the_same_requests_and_the_counters_are_read(measure, s
     ]
     written = "".join(path.read_text() for path in (tmp_path / "out").iterdir())
     assert not any(private in written for private in ("planted-key", "127.0.0.1", "someone", "the cat"))
+    (same,) = json.loads(cli("compare", tmp_path / "out", tmp_path / "out", "--json").out)["comparisons"]
+    assert same["workloads"]["rows"]["speedup"]["difference_interval"] == [0, 0]
+    assert same["workloads"]["rows"]["acceptance_length"]["value"] == 2.5
 
 
 def test_our_own_servers_counters_give_the_figures_of_a_local_evaluation(cli, evaluate, target, jsonl, tmp_path):
@@ -99,7 +102,7 @@ def test_requests_really_go_out_together(measure, servers):
 def test_a_failure_is_named_and_finished_requests_are_kept(measure, servers, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "planted-key")
     servers[0].fail_at = (5, 503)  # after the warm-up and a wave of four
-    failed = measure("--turns", 1)
+    failed = measure("--turns", 1, "--concurrency", "1,2")
     assert failed.status == 1 and "line 5" in failed.err and "503" in failed.err and "planted-key" not in failed.err
     servers[0].fail_at = None
     assert measure("--turns", 1).status == 0 and len(servers[0].bodies) == 5 + 2
@@ -116,6 +119,7 @@ def test_bad_endpoints_are_refused(measure):
     measure("--endpoint", "localhost:8000").refused("http")
     measure("--concurrency", "1,many").refused("--concurrency")
     measure("--drafter", "ngram").refused("--drafter")
+    measure("--fail-under", "acceptance_rate=0.5").refused("acceptance_rate")
 
 
 def test_throughput_and_latency_worked_out_by_hand():
@@ -137,6 +141,8 @@ def test_throughput_and_latency_worked_out_by_hand():
 def test_each_engines_account_of_its_drafts():
     replicas = "".join(f'vllm:spec_decode_num_drafts_total{{engine="{n}",model="a b"}} 1.5e1\n' for n in range(2))
     assert read_metrics(f"# TYPE vllm:spec_decode_num_drafts_total counter\n{replicas}") == {"rounds": 30}
+    assert counted_between({}, read_metrics(replicas)) == {}
+    assert acceptance(Counter(rounds=50, drafted=150, accepted=75), tokens=10)["acceptance_length"] == 2.5
     gauge = counted_between({"gauge": 9}, read_metrics('sglang:spec_accept_length{model_name="m"} 2.75\n'))
     assert acceptance(Counter(gauge), tokens=100)["acceptance_length"] == 2.75
     timings = read_answer({"usage": {}, "timings": {"draft_n": 9, "draft_n_accepted": 4}})

@@ -49,13 +49,15 @@ def tune(cli, tiny_options, jsonl, finished_run, tmp_path):
 
 
 def test_the_choice_follows_from_acceptance_and_cost(tune, evaluate, jsonl, finished_run, tmp_path, monkeypatch):
-    """Nodes are free at batch size 1, and at 4 and 8 each costs a whole step."""
+    """Nodes are free at batch size 1, and at 4 and 8 each costs a whole step. 16 do not fit."""
 
     def measure_costs(target, drafter, prompts, budgets, batch_size, *_):
+        if batch_size > 8:
+            raise MemoryError
         return Costs(0.01, [0, 4], [1, 1 if batch_size == 1 else 5], [0.1, 0, 0])
 
     monkeypatch.setattr(tuner, "measure_costs", measure_costs)
-    tuning, printed = tune("--nodes", 4, "--batch-sizes", "8,1,4")
+    tuning, printed = tune("--nodes", 4, "--batch-sizes", "8,1,4,16")
     one, four, _ = tuning["workloads"]["rows"]["batch_sizes"]
     options = ["--drafter", finished_run / "head", "--temperature", 2, "--turns", 1, "--no-timing"]
     live = evaluate("--data", jsonl(ROWS[:2]), *options, "--nodes", 4, "--depth", one["best"]["depth"])["overall"]

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from drafthead.cli import measuring, options, process
+from drafthead.eval.gate import check_floors, floors
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import make_folder
 from drafthead.runtime.memory import memory_advice
@@ -70,12 +71,12 @@ def evaluate(
             "With --endpoint the server does the drafting, so leave out --drafter, --nodes, --depth, --chain, --rule, "
             "--draft-device, --replay and --by. --concurrency takes the place of --batch-size.",
         )
+        require("acceptance_rate" not in floors(fail_under or ()), "No engine gives an acceptance_rate to fail under.")
     concurrencies, logging = measuring.parse_sizes(concurrency or "1", "--concurrency"), WandbSettings(wandb)
     logging.check()
     process.start(sys.stdout, shares_work=endpoint is None)
     from drafthead.eval import evaluation, report
     from drafthead.eval.endpoint.evaluation import EndpointEvaluation, connect
-    from drafthead.eval.gate import check_floors
     from drafthead.eval.output.files import say_where
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.workloads import check_prompts, read_workloads

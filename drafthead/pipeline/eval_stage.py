@@ -7,6 +7,7 @@ from drafthead.eval.gate import check_floors
 from drafthead.eval.report import Report, metrics, read_report
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.model.device import dtype_name
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.setup import Setup
 from drafthead.runtime.errors import require
@@ -47,7 +48,7 @@ class EvalStage:
             setup.source, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
         )
         earlier = setup.ranks.by_leader(lambda: read_report(self.folder))
-        where = {"backend": setup.backend, "device": setup.ranks.device.type}
+        where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.dtype)}
         same_place = earlier and where.items() <= earlier.get("environment", {}).items()
         if earlier and same_place and earlier.get("settings") == describe(plan, workloads, settings, seed):
             say(f"Evaluation is done: the report is in {self.folder}.")

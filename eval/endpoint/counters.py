@@ -38,7 +38,8 @@ def read_metrics(text: str) -> Counts:
 
 
 def counted_between(before: Counts, after: Counts) -> Counts:
-    counts = {key: value - before.get(key, 0) for key, value in after.items()}
+    """With no reading from before, as when it failed, the counters would be those of the server's whole life."""
+    counts = {key: value - before.get(key, 0) for key, value in after.items() if before}
     if "gauge" in after:
         counts |= {"gauge": after["gauge"], "gauge readings": 1}
     return counts
@@ -56,7 +57,7 @@ def read_answer(answer: Mapping[str, Any]) -> Counts:
 def acceptance(counts: Counter[str], tokens: int) -> dict[str, Any]:
     """`tokens` leaves out each reply's first, as in any report, so that those not drafted are one for each round."""
     drafted, accepted = int(counts["drafted"]), int(counts["accepted"])
-    rounds = max(tokens - accepted, 0) if drafted else None
+    rounds = max(tokens - accepted, int(counts["rounds"])) if drafted else None  # other clients' rounds count too
     positions = sorted(int(key.split()[1]) for key in counts if key.startswith("position"))
     shares = [counts[f"position {position}"] / rounds for position in positions] if rounds else []
     while shares and not shares[-1]:
@@ -64,7 +65,7 @@ def acceptance(counts: Counter[str], tokens: int) -> dict[str, Any]:
     gauge = ratio(counts["gauge"], counts["gauge readings"])
     return {
         "rounds": rounds,
-        "acceptance_length": ratio(tokens, rounds) if rounds else gauge,
+        "acceptance_length": (rounds + accepted) / rounds if rounds else gauge,
         "acceptance_by_position": shares or None,
         "drafted_tokens": drafted or None,
         "accepted_tokens": accepted if drafted else None,

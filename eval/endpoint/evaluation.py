@@ -10,8 +10,9 @@ from typing import Any
 from drafthead.data.conversation import Conversation
 from drafthead.data.endpoint.apis import wire_message
 from drafthead.eval.asking import turn_seed
-from drafthead.eval.endpoint.figures import BASELINE, HEAD, Wave, common_figures, level_figures
+from drafthead.eval.endpoint.figures import BASELINE, HEAD, Wave, common_figures, level_figures, prompt_sums
 from drafthead.eval.endpoint.server import Question, Server
+from drafthead.eval.figures import COUNTS
 from drafthead.eval.journal import Journal
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
 from drafthead.eval.settings import EvalSettings
@@ -42,7 +43,8 @@ class EndpointEvaluation:
 
     def run(self, workloads: Workloads, concurrencies: Sequence[int], folder: Path) -> Report:
         described = self._describe(workloads, concurrencies)
-        journal = Journal(folder, digest(described, [server.root for server in self._servers.values()]))
+        roots = [server.root for server in self._servers.values()]
+        journal = Journal(folder, digest(described | {"concurrency": None}, roots))
         keys: dict[tuple[str, int], list[str]] = {}
         for name, rows in workloads.items():
             if len(rows) < max(concurrencies):
@@ -69,9 +71,15 @@ class EndpointEvaluation:
             ]
             return common_figures(levels[0], sum(len(workloads[name]) for name in names)) | {"by_concurrency": levels}
 
+        def with_prompts(name: str) -> dict[str, Any]:
+            """One at a time, requests add up to the throughput, so `compare` can pair them."""
+            sums = prompt_sums([wave for key in keys.get((name, 1), ()) for wave in entries[key]])
+            counts = {prompt: dict(zip(COUNTS, row.tolist(), strict=True)) for prompt, row in sums.items()}
+            return figures([name]) | {"by_prompt": counts or None}
+
         report: Report = {"format": REPORT_FORMAT, "prompts_from": "files", "settings": described}
         report["environment"] = {"versions": {"drafthead": version("drafthead")}}
-        report |= {"overall": figures(list(workloads)), "workloads": {name: figures([name]) for name in workloads}}
+        report |= {"overall": figures(list(workloads)), "workloads": {name: with_prompts(name) for name in workloads}}
         write_report(report, folder)
         journal.discard()
         return report

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from drafthead.eval.endpoint.counters import acceptance
-from drafthead.eval.intervals import bootstrap, by_prompt, percentile, ratio
+from drafthead.eval.figures import speedup
+from drafthead.eval.intervals import Array, bootstrap, by_prompt, percentile, ratio
 
 HEAD, BASELINE = "head", "baseline"
 
@@ -21,25 +22,29 @@ def level_figures(waves: Sequence[Wave], concurrency: int) -> dict[str, Any]:
     head, baseline = arms.values()
     if head and baseline:
         pairs = [pair for wave in waves for pair in zip(wave[HEAD]["answers"], wave[BASELINE]["answers"], strict=True)]
-        prompts = by_prompt(
-            (ours["id"], [each[key] for each in (ours, theirs) for key in ("tokens", "seconds")])
-            for ours, theirs in pairs
-        )
+        prompts = prompt_sums(waves)
         level["differing_replies"] = sum(_said(ours) != _said(theirs) for ours, theirs in pairs)
         if level_speedup := ratio(head["tokens_per_second"], baseline["tokens_per_second"]):
             level["speedup"] = level_speedup
-            level["request_speedup"] = float(_faster(*np.sum(list(prompts.values()), axis=0)))
-            level["request_speedup_interval"] = bootstrap(prompts.values(), _faster)
+            level["request_speedup"] = float(speedup(*np.sum(list(prompts.values()), axis=0)))
+            level["request_speedup_interval"] = bootstrap(prompts.values(), speedup)
     return level
 
 
 def _said(answer: Mapping[str, Any]) -> list[Any]:
     """Without the ids of tool calls, which servers draw at random."""
-    return [answer["message"]["content"], *(call.get("function") for call in answer["message"].get("tool_calls", ()))]
+    calls = [call.get("function") for call in answer["message"].get("tool_calls", ())]
+    return [answer["message"] | {"tool_calls": None}, *calls]
 
 
-def _faster(tokens: Any, seconds: Any, baseline_tokens: Any, baseline_seconds: Any) -> Any:
-    return tokens / seconds / (baseline_tokens / baseline_seconds)
+def prompt_sums(waves: Sequence[Wave]) -> dict[str, Array]:
+    """As in any report, but no engine counts rounds by request."""
+    rows = []
+    for wave in waves:
+        for place, ours in enumerate(wave[HEAD]["answers"]):
+            theirs = wave[BASELINE]["answers"][place] if BASELINE in wave else {"tokens": 0, "seconds": 0}
+            rows.append((ours["id"], [ours["tokens"], 0, ours["seconds"], theirs["tokens"], theirs["seconds"]]))
+    return by_prompt(rows)
 
 
 def _arm(waves: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import httpx
 from drafthead.data.endpoint.address import api_root, check_address, is_local, read_key
 from drafthead.eval.endpoint.counters import Counts, counted_between, read_answer, read_metrics
 from drafthead.runtime.errors import InputError, RunError, first_line, require
+from drafthead.runtime.progress import warn
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -34,14 +35,20 @@ class Answer:
 
 class Server:
     def __init__(self, url: str, option: str, model: str | None) -> None:
-        """It serves `model` if it lists it or lists none, and otherwise the first that it lists."""
         check_address(url, KEY_VARIABLE, option)
         self.root, self._option, self._key = api_root(url), option, read_key(KEY_VARIABLE)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
         self._http = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=limits, trust_env=not is_local(self.root))
-        listed = self._models()
-        self.model = model if model in listed or not listed else listed[0]
+        owners = self._models()
+        require(
+            model is None or model in owners or len(owners) < 2,
+            f"The server at {self.root} serves {', '.join(owners)}, and not {model}. Name one as --target.",
+        )
+        self.model = model if model in owners or not owners else next(iter(owners))
+        self._is_llama_cpp = "llamacpp" in owners.values()
+        if model not in (None, self.model):
+            warn(f"The server at {self.root} has one model, {self.model}, which is taken to be {model}.")
 
     def close(self) -> None:
         self._http.close()
@@ -62,7 +69,8 @@ class Server:
             counts |= said
         return answers, seconds, counts
 
-    def _models(self) -> list[str]:
+    def _models(self) -> dict[str, str]:
+        """Each with its owner."""
         try:
             response = self._http.get(f"{self.root}/models", timeout=_TIMEOUT.connect)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -71,8 +79,8 @@ class Server:
             ) from error
         self._check_key(response)
         with suppress(ValueError, KeyError, TypeError):
-            return [str(model["id"]) for model in response.json()["data"]]
-        return []
+            return {str(model["id"]): str(model.get("owned_by")) for model in response.json()["data"]}
+        return {}
 
     def _metrics(self) -> Counts:
         with suppress(httpx.HTTPError):
@@ -82,7 +90,10 @@ class Server:
 
     def _ask(self, question: Question) -> Answer:
         route = "chat/completions" if "messages" in question.body else "completions"
-        body, started = {**question.body, **({"model": self.model} if self.model else {})}, time.perf_counter()
+        body = {**question.body, **({"model": self.model} if self.model else {})}
+        if self._is_llama_cpp:  # it filters unless told not to, and has its own word for the penalty
+            body = {"top_k": 0, "min_p": 0, **body, "repeat_penalty": body.get("repetition_penalty", 1.0)}
+        started = time.perf_counter()
         try:
             response = self._http.post(f"{self.root}/{route}", json=body)
         except httpx.HTTPError as error:
@@ -94,7 +105,7 @@ class Server:
             choice = answer["choices"][0]
             message = choice["message"] if "messages" in body else {"content": choice["text"]}
             reply = {"role": "assistant", "content": message.get("content") or ""}
-            reply |= {"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {}
+            reply |= {key: message[key] for key in ("reasoning_content", "reasoning", "tool_calls") if message.get(key)}
             return Answer(reply, int(answer["usage"]["completion_tokens"]), seconds, read_answer(answer))
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise InputError(
