@@ -14,7 +14,6 @@ from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
 from drafthead.training.loss import distillation_loss
 
-
 _MLP_PIECES = 8  # the same on every rank, since under ZeRO-3 each piece gathers the weights
 
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)

@@ -1,6 +1,6 @@
 """The head in training, with its optimizer: alone, or copied onto every rank by DDP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 import torch
@@ -70,7 +70,7 @@ class Replicas:
         return moment
 
     def load_moments(
-        self, moments: dict[nn.Parameter, Callable[[str], Tensor]], step: int, idle: tuple[Packed, Features]
+        self, moments: Mapping[nn.Parameter, Callable[[str], Tensor]], step: int, idle: tuple[Packed, Features]
     ) -> None:
         """ZeRO maps its state to the parameters in its first step, so this takes one that moves nothing."""
         self.accumulate(*idle, scale=0.0, last=True)

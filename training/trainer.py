@@ -94,8 +94,8 @@ class Trainer:
         if found:
             self.head.sharpness = found.sharpness
         reply_tokens = self._feed.store.manifest()["reply_tokens"]
-        figures = (found.accuracy, found.acceptance) if found else (None, None)
-        return Trained(self._done, reply_tokens, schedule.longest_sample, *figures, best_step)
+        accuracy, acceptance = (found.accuracy, found.acceptance) if found else (None, None)
+        return Trained(self._done, reply_tokens, schedule.longest_sample, accuracy, acceptance, best_step)
 
     def _take_steps(self) -> None:
         settings, schedule, first = self.settings, self._schedule, self._done

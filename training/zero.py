@@ -28,8 +28,9 @@ class ZeroReplicas(Replicas):
         super().__init__(objective, settings, ranks)
 
     def _spread(self, objective: Objective) -> nn.Module:
-        engine: nn.Module
-        engine, *_ = self._deepspeed.initialize(model=objective, optimizer=self.optimizer, config=self._config)
+        engine: nn.Module = self._deepspeed.initialize(model=objective, optimizer=self.optimizer, config=self._config)[
+            0
+        ]
         self.optimizer.make_state()
         if self._shards_weights:
             for layer in self.head.output_layers():  # the loss reads their weights without calling them

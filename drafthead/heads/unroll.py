@@ -1,6 +1,7 @@
 """Attention in training: many drafts start in one packed row, and each sees only what it would in decoding."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class Starts:
         for start, chunk in zip(range(0, len(q), size), chunks, strict=True):
             firsts, rows = (bounds[start : start + size] for bounds in self._bounds)
             span = slice(firsts[0] // SHAPE_STEP * SHAPE_STEP, (rows[-1] // SHAPE_STEP + 1) * SHAPE_STEP)
-            arguments = (span.start, context[0][span], context[1][span], *chunk)
+            arguments: tuple[Any, ...] = (span.start, context[0][span], context[1][span], *chunk)
             if span.stop - span.start > _LONGEST_KEPT and q.requires_grad:
                 outputs.append(checkpoint(_attend_chunk, *arguments, use_reentrant=False, preserve_rng_state=False))
             else:

@@ -82,7 +82,7 @@ def joined(device: torch.device, group_size: int = 1, always: bool = False) -> I
     backend = "nccl" if device.type == "cuda" else "gloo"
     if size == 1:
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(device.index or 0))  # DeepSpeed's device
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     else:
         dist.init_process_group(backend, timeout=timedelta(hours=2))
     with ending_together():
