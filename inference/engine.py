@@ -49,7 +49,8 @@ class Engine:
         self.room = CacheRoom(target, self.cache, self.policy.ceiling.nodes)
         if self.limits.cache_bytes is not None:
             self.room.set_aside(self.limits.cache_bytes, self.drafter, batch_size)
-        self.scheduler = Scheduler(batch_size, self.room, self._release)
+        # It gets no method of the engine's: a cycle would keep a dropped engine's cache until the collector comes.
+        self.scheduler = Scheduler(batch_size, self.room, (self.cache.release, self.backlog.release))
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
         self.in_pass: Sequence[Generation] = ()  # of the latest pass
@@ -260,10 +261,6 @@ class Engine:
         if NOT_FINITE in tokens:
             raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
         return tokens
-
-    def _release(self, slot: int) -> None:
-        self.cache.release(slot)
-        self.backlog.release(slot)
 
 
 def _along(states: Tensor, paths: Sequence[Sequence[int]]) -> Tensor:

@@ -12,8 +12,8 @@ _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the 
 class Scheduler:
     """First come, first served. When replies outgrow the cache, the youngest gives way and is prefilled again later."""
 
-    def __init__(self, batch_size: int, room: CacheRoom, release: Callable[[int], None]) -> None:
-        self.batch_size, self._room, self._release = batch_size, room, release
+    def __init__(self, batch_size: int, room: CacheRoom, releases: Sequence[Callable[[int], None]]) -> None:
+        self.batch_size, self._room, self._releases = batch_size, room, releases
         self.waiting: deque[Generation] = deque()
         self.prefilling: list[Generation] = []
         self.running: list[Generation] = []  # in the order of the cache's rows
@@ -59,15 +59,19 @@ class Scheduler:
         self.prefilling.remove(generation)
         self.running.append(generation)
 
+    def _release(self, generation: Generation) -> None:
+        for release in self._releases:
+            release(generation.slot)
+
     def remove(self, generation: Generation) -> None:
         if generation in self.running:
             # The last one takes its place, so the caches move one sequence instead of all that follow.
             self.running[self.running.index(generation)] = self.running[-1]
             self.running.pop()
-            self._release(generation.slot)
+            self._release(generation)
         elif generation in self.prefilling:
             self.prefilling.remove(generation)
-            self._release(generation.slot)
+            self._release(generation)
         elif generation in self.waiting:
             self.waiting.remove(generation)
 

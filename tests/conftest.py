@@ -33,6 +33,11 @@ def thorough(*values):
     return pytest.param(*values, marks=pytest.mark.thorough)
 
 
+def by_default(cases, *kept):
+    """The other cases are left to the thorough run."""
+    return [case if case in kept else thorough(case) for case in cases]
+
+
 def pytest_addoption(parser):
     parser.addoption("--target-configs", type=Path, help="a folder of real config.json files to test, shrunk")
 

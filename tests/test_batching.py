@@ -1,5 +1,8 @@
 """Sequences that join and leave, long prompts, a cache too small for all, and passes that fail."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from conftest import thorough
@@ -201,3 +204,16 @@ def test_rows_of_unlike_length_attend_apart_with_the_same_result(target, alone, 
     ]
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 17)
     assert [reply.tokens for reply in engine.run(REQUESTS)] == alone
+
+
+def test_a_dropped_engine_frees_its_cache_at_once(target):
+    """Replies are written with a new engine per shard, and each cache may fill the device."""
+    gc.disable()
+    try:
+        engine = Engine(target, batch_size=2)
+        engine.run([Request([5, 6, 7], 4)] * 3)
+        cache = weakref.ref(engine.cache)
+        del engine
+        assert cache() is None
+    finally:
+        gc.enable()

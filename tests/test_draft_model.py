@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from conftest import thorough
 from doubles import random_head
 from test_heads import sample
 from tiny import make_tokenizer, random_tokens, reference_reply, save_decisive_model, save_model, stock_model
@@ -89,7 +90,7 @@ def test_the_merged_model_gives_the_logits_that_were_trained(name, target, model
 
 
 @pytest.mark.filterwarnings("ignore:A step of the draft model")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", thorough("bfloat16")])
 def test_distillation_raises_acceptance_on_held_out_prompts(dtype, run, tmp_path):
     target, base = save_decisive_model(tmp_path / "target"), stock_model(save_decisive_model(tmp_path / "base"))
     for parameter in base.model.layers.parameters():  # the target's relative, but not the target

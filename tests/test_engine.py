@@ -1,6 +1,7 @@
 from dataclasses import astuple, replace
 
 import pytest
+from conftest import by_default
 from doubles import HEADS, Oracle, random_head
 from tiny import ARCHITECTURES, END, RECURRENT, random_tokens, reference_reply, save_model, stock_model
 
@@ -36,7 +37,9 @@ def engine_for(target, drafter, batch_size=1, **budget):
     return Engine(target, drafter, FixedPolicy(fixed_budget(**budget)), batch_size)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES | RECURRENT)
+@pytest.mark.parametrize(
+    "name", by_default(ARCHITECTURES | RECURRENT, "llama", "mistral", "qwen3", "gemma2", "gpt2", "qwen3_5")
+)
 def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model_folder):
     """Greedy tokens are those of `generate`, sampled ones those of plain decoding, far past the sliding window."""
     target, sampled = target_of(name), Request(PROMPT, 20, Sampling(0.9, 50, 0.95, seed=3))

@@ -1,7 +1,7 @@
 """The promise, on the default target: in float32 the output is unchanged."""
 
 import pytest
-from conftest import DEFAULT_TARGET
+from conftest import DEFAULT_TARGET, thorough
 from tiny import reference_reply, stock_model
 
 from drafthead.cli.main import main
@@ -22,7 +22,7 @@ def decoders(tmp_path_factory):
     data.write_text("".join(f'{{"turns": ["{prompt}"]}}\n' for prompt in [*PROMPTS, "Hello!"]))
     with pytest.raises(SystemExit) as ending:  # a head fitted to these very prompts, so that drafts are accepted
         settings = [f"data.sources={data}", f"data.max_new_tokens={TOKENS}", "data.temperatures=[0]", "dtype=float32"]
-        training = ["train.epochs=25", "train.warmup_steps=2", "train.batch_tokens=64", "head.draft_vocab_size=512"]
+        training = ["train.epochs=15", "train.warmup_steps=2", "train.batch_tokens=64", "head.draft_vocab_size=512"]
         main(["run", "eagle3", f"output={output}", "stages=[replies,train]", *settings, *training])
     assert not ending.value.code
     target = load_target(TargetSource(DEFAULT_TARGET), "float32")
@@ -45,7 +45,7 @@ def test_greedy_tokens_equal_those_of_transformers_with_each_drafter(decoders):
     assert saved_passes.pop("none") == 0 and all(saved_passes.values()), saved_passes
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 0.7}, {"temperature": 1.5, "top_k": 40, "top_p": 0.9}])
+@pytest.mark.parametrize("sampling", [{"temperature": 0.7}, thorough({"temperature": 1.5, "top_k": 40, "top_p": 0.9})])
 def test_seeded_tokens_equal_plain_decoding_with_each_drafter(sampling, decoders):
     replies = [decoder.generate(PROMPTS[0], max_new_tokens=TOKENS, seed=7, **sampling) for decoder in decoders.values()]
     assert len({tuple(reply.token_ids) for reply in replies}) == 1

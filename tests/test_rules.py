@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from conftest import by_default
 from test_sampling import warped
 from tiny import save_model, stock_model
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -78,7 +79,7 @@ def fit(models, kind, rule, budget, settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("kind", ["ngram", "model", "merged"])
+@pytest.mark.parametrize("kind", by_default(["ngram", "model", "merged"], "ngram", "model"))
 @pytest.mark.parametrize(("rule", "budget"), [(keyed, fixed_budget(3)), (rejection, fixed_budget(rule="rejection"))])
 def test_samples_follow_the_targets_joint_distribution(rule, budget, kind, settings, models):
     assert fit(models, kind, rule, budget, SETTINGS[settings]) > 0.001

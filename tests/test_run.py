@@ -9,7 +9,7 @@ from itertools import cycle
 
 import pytest
 import torch
-from conftest import TINY_BUDGET
+from conftest import TINY_BUDGET, thorough
 from test_training import weights
 from tiny import ARCHITECTURES, RECURRENT, make_tokenizer, save_model
 
@@ -19,6 +19,7 @@ from drafthead.runtime import memory
 from drafthead.training.trainer import Trainer
 
 FAMILIES = ["eagle3", "medusa", "dflash", "eagle", "mtp"]
+PAIRS = list(zip(ARCHITECTURES | RECURRENT, cycle(FAMILIES)))
 
 
 def snapshot(folder):
@@ -35,6 +36,7 @@ def test_accelerate_launches_the_recipe_file_itself_with_all_threads(model_folde
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
     command += [str(files("drafthead.recipes") / "eagle3.yaml"), f"target={model_folder()}", *TINY_BUDGET]
+    command += ["data.token_budget=100", "data.max_length=100", "train.max_steps=2", "eval.limit=1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
     (output,) = (tmp_path / "runs").glob("eagle3-llama-*")
@@ -135,9 +137,10 @@ def test_the_datas_own_replies_can_be_kept(run, jsonl, tmp_path):
 @pytest.mark.parametrize(
     ("name", "family", "changes"),
     [
-        *((name, family, {}) for name, family in zip(ARCHITECTURES | RECURRENT, cycle(FAMILIES))),
+        *((name, family, {}) for name, family in PAIRS[::2]),
+        *(thorough(name, family, {}) for name, family in PAIRS[1::2]),
         ("llama", "eagle3", {"num_hidden_layers": 2}),
-        ("qwen3_5", "eagle3", {}),
+        thorough("qwen3_5", "eagle3", {}),
     ],
 )
 def test_any_target_trains_a_head_and_decodes_with_it(name, family, changes, run, tmp_path):

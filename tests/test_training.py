@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import thorough
+from conftest import by_default
 from doubles import HEADS, overrides_for, random_head
 from safetensors.torch import load_file
 from test_heads import sample
@@ -89,7 +89,7 @@ def test_the_rate_warms_up_holds_and_falls():
     assert [settings.rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
-@pytest.mark.parametrize("kind", [name if name in FAMILIES else thorough(name) for name in HEADS])
+@pytest.mark.parametrize("kind", by_default(HEADS, *FAMILIES))
 def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(kind, run, jsonl, tmp_path):
     """Any mismatch of shift, position or state between training and drafting leaves this near 1."""
     folder = save_decisive_model(tmp_path / "model", hidden_size=128)  # a Medusa head has one matrix to learn with
