@@ -50,13 +50,18 @@ def epoch(store: ReplyStore, shards: Sequence[str], length: int, seed: int) -> I
 def split(step: Batch, ranks: int, limit: int) -> list[list[Batch]]:
     """By round, then by rank: parts of like size, none over `limit` tokens unless it is one sample.
 
-    Every rank must run every round, so a part that is left empty gets one token, which predicts nothing.
+    Every rank must run every round, so a part that is left empty gets an idle batch.
     """
     rounds = math.ceil(min(math.ceil(sum(sample.length for sample in step) / limit), len(step)) / ranks)
     while not (parts := _balance(step, rounds * ranks, limit)):
         rounds += 1
-    filler = [step[0]._replace(end=step[0].start + 1)]
+    filler = idle_batch(step)
     return [[part or filler for part in parts[first : first + ranks]] for first in range(0, len(parts), ranks)]
+
+
+def idle_batch(step: Batch) -> Batch:
+    """One token, which predicts nothing."""
+    return [step[0]._replace(end=step[0].start + 1)]
 
 
 def _balance(step: Batch, count: int, limit: int) -> list[Batch] | None:

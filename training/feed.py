@@ -40,10 +40,6 @@ class Feed:
     def whole(self, batch: Batch, step: int = 0) -> tuple[Packed, Features]:
         return load_batch(self.store, batch, self.target, self.layers, derive_seed(self.seed, "step", step))
 
-    def idle(self, step: Batch) -> tuple[Packed, Features]:
-        """One token, which predicts nothing."""
-        return self.whole([step[0]._replace(end=step[0].start + 1)])
-
     def check_features(self, step: Batch, note: str = "") -> None:
         loaded = (self.load(parts, 0)[1] for parts in self.rounds(step))
         finite = [bool(states.isfinite().all()) for features in loaded for states in features.values()]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.data.packing import Batch
+from drafthead.data.packing import Batch, idle_batch
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.interrupts import deferred_interrupt
@@ -72,7 +72,7 @@ class Trainer:
         parts = (objective, settings, self._ranks)
         self._replicas = ZeroReplicas(*parts, zero) if zero else Replicas(*parts)
         if resumed:
-            resumed.load_optimizer(self._replicas, feed.idle(next(self._schedule.batches())))
+            resumed.load_optimizer(self._replicas, feed.whole(idle_batch(next(self._schedule.batches()))))
         self._validator = Validator(feed, settings)
 
     def train(self) -> Trained:

@@ -7,6 +7,7 @@ from typing import Any
 
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import read_json, user_path
+from drafthead.runtime.launcher import is_on
 from drafthead.runtime.progress import warn
 from drafthead.training.settings import DistributedSettings, TrainSettings
 
@@ -20,7 +21,7 @@ def zero_config(settings: DistributedSettings, train: TrainSettings) -> dict[str
     """None stands for DDP."""
     for variable, name in _UNTESTED_LAUNCHERS.items():
         require(
-            not _is_on(f"ACCELERATE_USE_{variable}"),
+            not is_on(f"ACCELERATE_USE_{variable}"),
             f"The launcher asks for {name}, which drafthead is not tested with. Launch with --multi_gpu; "
             "distributed.zero_stage shards the head, and distributed.target_parallel the target.",
         )
@@ -64,7 +65,7 @@ def _users_config(settings: DistributedSettings) -> tuple[dict[str, Any], str]:
         value = os.environ.get(f"ACCELERATE_{name}", "none")
         return "auto" if value == "none" else float(value) if value.replace(".", "", 1).isdigit() else value
 
-    uses_deepspeed = _is_on("ACCELERATE_USE_DEEPSPEED")
+    uses_deepspeed = is_on("ACCELERATE_USE_DEEPSPEED")
     file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") if uses_deepspeed else "none"
     require(
         not (uses_deepspeed and settings.deepspeed_config) or file == settings.deepspeed_config,
@@ -120,7 +121,3 @@ def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if value != "auto"
     }
-
-
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true")

@@ -8,6 +8,7 @@ from typing import IO
 
 import psutil
 
+from drafthead.runtime.launcher import launched_ranks
 from drafthead.runtime.memory import keep_freed_memory
 from drafthead.runtime.progress import show_on, warn
 from drafthead.runtime.supervision import end_with_launcher
@@ -18,7 +19,7 @@ def start(messages: IO[str], shares_work: bool = False) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack what a model writes
     show_on(messages)
-    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
+    if launched_ranks() == 1:
         _undo_single_thread()
     elif not shares_work:
         _work_alone()

@@ -1,11 +1,11 @@
 """Where to run and in which number type."""
 
-import os
 from typing import Literal
 
 import torch
 
 from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.launcher import is_on
 
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -13,7 +13,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        if is_on("ACCELERATE_USE_CPU"):
             return torch.device("cpu")
         if torch.cuda.is_available():
             return torch.device("cuda")

@@ -13,9 +13,9 @@ from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.recipe_file import bundled_target
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import user_path
+from drafthead.runtime.launcher import launched_ranks
 from drafthead.runtime.memory import available_memory
 from drafthead.runtime.progress import say, warn
-from drafthead.runtime.ranks import launched_ranks
 from drafthead.training.zero_config import zero_config, zero_stage
 
 _USABLE = 0.9  # of a GPU's memory: the rest goes to its context, to NCCL and to fragmentation

@@ -19,8 +19,14 @@ from drafthead.training.trainer import Trainer
 from drafthead.training.zero_config import zero_stage
 
 # These may change in the middle of a run: they decide how it is computed and watched, not what.
-_FREE = ("micro_batch_tokens", "activation_checkpointing", "keep_checkpoints", "checkpoint_every")
-_WATCHING = ("validate_every", "log_every")
+_FREE = (
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "keep_checkpoints",
+    "checkpoint_every",
+    "validate_every",
+    "log_every",
+)
 
 
 class TrainStage:
@@ -33,7 +39,7 @@ class TrainStage:
         )
 
     def dependencies(self) -> dict[str, Any]:
-        return self._head.dependencies() | section("train", self._setup.recipe.train, leaving_out=_FREE + _WATCHING)
+        return self._head.dependencies() | section("train", self._setup.recipe.train, leaving_out=_FREE)
 
     def train(self, data: DataStage, log: Log) -> None:
         setup, settings, ranks = self._setup, self._setup.recipe.train, self._setup.ranks

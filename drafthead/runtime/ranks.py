@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from drafthead.runtime.errors import require
+from drafthead.runtime.launcher import launched_ranks
 from drafthead.runtime.supervision import ending_together
 from drafthead.runtime.workers import T, Workers
 
@@ -57,10 +58,6 @@ class Ranks(Workers):
         if self.size > 1:
             dist.broadcast(tensor, source)
         return tensor
-
-
-def launched_ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
 @contextmanager
