@@ -47,7 +47,7 @@ class _Probe(Wrapper):
         self.reaches: dict[int, Reach] = {}  # by the root's position
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
-        chains = super().propose([replace(stem, budget=self._budget) for stem in stems]).to_nodes()
+        chains = super().propose([replace(stem, budget=self._budget) for stem in stems]).nodes
         for stem, (_, *chain) in zip(stems, chains, strict=True):
             pairs = zip(chain, self._text[stem.position + 1 :][: len(chain)], strict=False)
             right = sum(1 for _ in takewhile(lambda pair: pair[0].token == pair[1], pairs))

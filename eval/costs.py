@@ -7,7 +7,6 @@ from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
-import torch.nn.functional as F
 
 from drafthead.eval.intervals import Array
 from drafthead.eval.sweep import tree_shapes, widest
@@ -91,17 +90,8 @@ class _FullTrees(Wrapper):
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
         stems = [replace(stem, budget=self.budget.no_deeper_than(stem.budget.depth)) for stem in stems]
         tree = super().propose(stems) if self.budget.nodes else DraftTree.of_roots([stem.root for stem in stems])
-        guesses = 0 if tree.guesses is None else int(tree.guesses.sum(1).max())
-        self.proposed, self.verified = tree, self.budget.nodes + guesses
-        more = (0, self.verified + 1 - tree.tokens.shape[1])
-        return replace(
-            tree,
-            tokens=F.pad(tree.tokens, more),
-            parents=F.pad(tree.parents, more),
-            depths=F.pad(tree.depths, more),
-            scores=F.pad(tree.scores, more, value=-np.inf),
-            guesses=None if tree.guesses is None else F.pad(tree.guesses, more),
-        )
+        self.proposed, self.verified = tree, self.budget.nodes + tree.most_guesses
+        return replace(tree, least_width=self.verified + 1)
 
 
 class _FullBatch:

@@ -10,7 +10,7 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.policy import Budget, FixedPolicy
 from drafthead.inference.replay import Recording, Replay, Wrapper
 from drafthead.model.target import Target
-from drafthead.model.tree import DraftTree
+from drafthead.model.tree import DraftTree, depths_of
 
 Shape = tuple[int, int]  # a tree's nodes, the root not counted, and its depth
 
@@ -29,8 +29,7 @@ def widest(budgets: Sequence[Budget]) -> Budget:
 
 
 def tree_shapes(tree: DraftTree) -> list[Shape]:
-    real = tree.scores.isfinite()
-    return list(zip((real.sum(1) - 1).tolist(), (tree.depths * real).amax(1).tolist(), strict=True))
+    return [(len(nodes) - 1, max(depths_of(nodes))) for nodes in tree.nodes]
 
 
 class _OwnBudgets(Wrapper):

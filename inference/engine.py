@@ -10,6 +10,7 @@ from torch import Tensor
 from drafthead.inference.backlog import Backlog
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
 from drafthead.inference.limits import CacheRoom, Limits
+from drafthead.inference.logits import TreeLogits
 from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Outcome, Policy, fixed_budget
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.request import Generation, Request
@@ -20,7 +21,7 @@ from drafthead.inference.streaming import TextStream
 from drafthead.inference.timing import RoundSeconds, Stopwatch
 from drafthead.inference.verify import Walk, verify
 from drafthead.model.device import synchronize
-from drafthead.model.target import Target
+from drafthead.model.target import Features, Target
 from drafthead.model.tree import Block, Draft, DraftTree
 from drafthead.runtime.errors import RunError, require
 
@@ -210,12 +211,13 @@ class Engine:
         tree = self.policy.trim(proposed) if proposed else DraftTree.of_roots([stem.root for stem in stems])
         drafting = watch.lap()
         features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
-        logits = target.logits(features[target.last_layer])
+        logits = TreeLogits(target, tree, features[target.last_layer])
+        logits.compute([(row, 0) for row in range(len(batch))])
+        guessed = logits.after_guesses()
         passing = watch.lap()
 
         def choose(walks: Sequence[Walk]) -> list[int]:
-            nodes = [walk.row * logits.shape[1] + walk.path[-1] for walk in walks]
-            reached = logits.flatten(0, 1).index_select(0, torch.tensor(nodes, device=logits.device))
+            reached = logits.take([(walk.row, walk.path[-1]) for walk in walks])
             drafts = [tree.sampled_child(walk.row, walk.path[-1]) for walk in walks]
             return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks], drafts)
 
@@ -229,12 +231,12 @@ class Engine:
             runs.append([stem.root, *walk.tokens[:taken]])
         self.cache.commit(slots, paths)
         verifying = watch.lap()
-        read = {layer: _along(features[layer], paths) for layer in self.drafter.layers}
+        read = _along(paths, {layer: features[layer] for layer in self.drafter.layers})
         observe = self.drafter.observe if proposed else self.backlog.put_off
-        observe(Commit(slots, runs, read, _after_guesses(tree, logits)))
+        observe(Commit(slots, runs, read, guessed))
         seconds = RoundSeconds(drafting, passing, verifying, watch.lap())
         self.round_seconds += seconds
-        self.policy.learn(Outcome(proposed, logits.shape[1], [walk.tokens for walk in walks], seconds))
+        self.policy.learn(Outcome(proposed, tree.width, [walk.tokens for walk in walks], seconds))
         batch[0].suspect = False  # a suspect runs alone
 
     def _stem(self, generation: Generation, allowance: Allowance) -> Stem:
@@ -263,14 +265,11 @@ class Engine:
         return tokens
 
 
-def _along(states: Tensor, paths: Sequence[Sequence[int]]) -> Tensor:
+def _along(paths: Sequence[Sequence[int]], features: Features) -> Features:
     """[B, N, H] states of a tree's nodes, cut down to each path and padded with the root's."""
-    width = max(map(len, paths))
-    nodes = torch.tensor([[*path, *[0] * (width - len(path))] for path in paths], device=states.device)
-    return states.take_along_dim(nodes[..., None], 1)
-
-
-def _after_guesses(tree: DraftTree, logits: Tensor) -> list[list[int]]:
-    if tree.guesses is None:
-        return []
-    return [row[marked].max(-1).indices.tolist() for row, marked in zip(logits, tree.guesses, strict=True)]
+    if not features:
+        return {}
+    width, some = max(map(len, paths)), next(iter(features.values()))
+    nodes = [row * some.shape[1] + node for row, path in enumerate(paths) for node in [*path, *[0] * width][:width]]
+    index = torch.tensor(nodes, device=some.device)
+    return {layer: x.flatten(0, 1).index_select(0, index).view(len(paths), width, -1) for layer, x in features.items()}

@@ -1,5 +1,6 @@
 """The two rules for the target's token after a node. Verification then only asks whether a child carries it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.inference.sampling import Sampling, distribution, gumbel, perturb
+from drafthead.kernels.rows import top
 from drafthead.model.tree import Draft
 from drafthead.runtime.hashing import derive_seed
 
@@ -31,8 +33,8 @@ def keyed(decision: Decision) -> list[int]:
     """The argmax under noise keyed by seed and position, which is the same token whatever was drafted."""
     vocabulary = torch.arange(decision.logits.shape[1], device=decision.logits.device)
     scores = perturb(decision.logits[:, None], decision.samplings, decision.positions, vocabulary)
-    best = scores[:, 0].max(-1)  # three times as fast as `argmax` on a CPU
-    return best.indices.where(best.values.isfinite(), NOT_FINITE).tolist()
+    best, tokens = (found[:, 0].tolist() for found in top(scores[:, 0], 1))
+    return [token if math.isfinite(score) else NOT_FINITE for score, token in zip(best, tokens, strict=True)]
 
 
 def rejection(decision: Decision) -> list[int]:

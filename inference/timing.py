@@ -1,7 +1,8 @@
 """Where a round's time goes."""
 
 import time
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from operator import add, sub
 
 import torch
 
@@ -22,10 +23,10 @@ class RoundSeconds:
         return self.draft + self.target + self.verify + self.observe
 
     def __add__(self, other: "RoundSeconds") -> "RoundSeconds":
-        return RoundSeconds(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return RoundSeconds(*map(add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "RoundSeconds") -> "RoundSeconds":
-        return RoundSeconds(*(mine - theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return RoundSeconds(*map(sub, vars(self).values(), vars(other).values()))
 
 
 class Stopwatch:

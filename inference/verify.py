@@ -23,7 +23,7 @@ Choose = Callable[[Sequence[Walk]], Sequence[int]]
 def verify(tree: DraftTree, choose: Choose) -> list[Walk]:
     children = [
         {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.candidate}
-        for nodes in tree.to_nodes()
+        for nodes in tree.nodes
     ]
     walking = walks = [Walk(row, len(edges)) for row, edges in enumerate(children)]
     while walking:

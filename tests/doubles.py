@@ -35,7 +35,7 @@ class Oracle(NoDrafter):
         self.text, self.accuracy, self.wrong, self.chance = text, accuracy, wrong, random.Random(0)
 
     def propose(self, stems):
-        return DraftTree.from_nodes([self._tree(stem) for stem in stems])
+        return DraftTree([self._tree(stem) for stem in stems])
 
     def _tree(self, stem):
         tree, node = PathTree(stem.root), 0

@@ -30,7 +30,7 @@ class World:
         for _ in range(rounds):
             depth = self.policy.allowance(sequences).budget.depth
             chain = [Node(0), *(Node(0, at, (at + 1) * math.log(STATED)) for at in range(depth))]
-            proposed = DraftTree.from_nodes([chain] * sequences) if depth else None
+            proposed = DraftTree([chain] * sequences) if depth else None
             width = self.policy.trim(proposed).tokens.shape[1] if proposed else 1
             chosen = [self._walk(width, accuracy) for _ in range(sequences)]
             parts = (DRAFTING * self.cost(sequences) * bool(depth), self.cost(sequences * width))
@@ -85,7 +85,7 @@ def test_it_stops_for_a_drafter_that_has_turned_bad_and_probes_until_it_is_good_
 
 
 def test_one_stall_of_the_drafter_does_not_end_its_trial():
-    world, sure = adaptive("cpu"), DraftTree.from_nodes([[Node(0), Node(0, 0, -0.1)]])
+    world, sure = adaptive("cpu"), DraftTree([[Node(0), Node(0, 0, -0.1)]])
     world.policy.learn(Outcome(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
     assert world.speedup(50, 1, 0.65) > 1.3
 
@@ -113,8 +113,8 @@ def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses(
     )
     sure = [Node(0), *(Node(5, at, -0.01 * (at + 1)) for at in range(3))]
     hopeless = [Node(0), Node(1, 0, -0.01), Node(2, 0, -30.0), Node(3, 0, -30.0), *guesses]
-    assert len(policy.trim(DraftTree.from_nodes([sure])).to_nodes()[0]) == 4
-    (kept,) = policy.trim(DraftTree.from_nodes([hopeless])).to_nodes()
+    assert len(policy.trim(DraftTree([sure])).nodes[0]) == 4
+    (kept,) = policy.trim(DraftTree([hopeless])).nodes
     assert [(node.token, node.parent) for node in kept] == [(0, 0), (1, 0), (7, 0), (8, 2)]
 
 

@@ -8,12 +8,12 @@ from torch.testing import assert_close
 
 from drafthead.model import device
 from drafthead.model.attention import additive_mask, grouped_attention
-from drafthead.model.cache import CacheView
 from drafthead.model.linear import FrozenLinear
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.model.source import TargetSource
 from drafthead.model.tree import Block, DraftTree, Node
+from drafthead.model.view import CacheView
 from drafthead.runtime.errors import InputError
 
 CPU = torch.device("cpu")
@@ -32,7 +32,7 @@ def test_a_tree_pass_equals_a_plain_pass_per_path_before_and_after_a_commit(name
     parents, paths = [0, 0, 0, 1, 1, 2, 5], [[0, 1, 3], [0, 1, 4], [0, 2, 5, 6]]  # by hand
     for seed in (2, 3):
         tokens = random_tokens(len(parents), seed)
-        tree = DraftTree.from_nodes([list(map(Node, tokens, parents))] * 2)
+        tree = DraftTree([list(map(Node, tokens, parents))] * 2)
         found = target.extend(tree.block([0, 1], CPU), cache, layers)
         for row, text in enumerate(texts):
             for path in paths:
@@ -94,7 +94,7 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
 
     compiled, cache = torch.compile(one_pass, backend=record, fullgraph=True, dynamic=False), target.new_cache()
     for seed in range(5):
-        block = DraftTree.from_nodes([list(map(Node, random_tokens(4, seed), [0, 0, 0, seed % 3]))]).block([0], CPU)
+        block = DraftTree([list(map(Node, random_tokens(4, seed), [0, 0, 0, seed % 3]))]).block([0], CPU)
         assert_close(compiled(block.tokens, cache.reserve(block)), one_pass(block.tokens, cache.reserve(block)))
         cache.commit([0], [[0, 2]])
     assert len(graphs) == 1

@@ -139,11 +139,11 @@ def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(ki
 
     def compare_with_a_fresh_drafter(stems):
         tree = propose(stems)
-        for generation, nodes in zip(engine.running, tree.to_nodes(), strict=True):
+        for generation, nodes in zip(engine.running, tree.nodes, strict=True):
             fresh = Engine(target, ALL_DRAFTERS[kind](target))
             fresh.add(Request(generation.span(0, generation.position - 1), 9, end_tokens=frozenset()))
             fresh.step()
-            (expected,) = fresh.drafter.propose([fresh._stem(fresh.running[0], SMALL_TREE.allowance(1))]).to_nodes()
+            (expected,) = fresh.drafter.propose([fresh._stem(fresh.running[0], SMALL_TREE.allowance(1))]).nodes
             compared.append([node[:2] for node in nodes] == [node[:2] for node in expected])
         return tree
 

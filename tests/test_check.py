@@ -18,7 +18,7 @@ def transcript(head, target, chain):
 
     def recording(stems):
         tree = propose(stems)
-        drafts.append(tree.tokens[0, 1:].tolist())
+        drafts.append([node.token for node in tree.nodes[0][1:]])
         return tree
 
     drafter.propose = recording

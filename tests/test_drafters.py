@@ -16,14 +16,14 @@ from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling, perturb
 from drafthead.inference.verify import verify
-from drafthead.model.tree import Node
+from drafthead.model.tree import Node, depths_of
 
 
 def ngram_paths(text, budget):
     drafter = NgramDrafter()
     drafter.observe(Commit([0], [text[:3]], {}))
     drafter.observe(Commit([0], [text[2:]], {}))
-    return paths(drafter.propose([Stem(0, text[-1], len(text) - 1, Sampling(), budget)]).to_nodes()[0])
+    return paths(drafter.propose([Stem(0, text[-1], len(text) - 1, Sampling(), budget)]).nodes[0])
 
 
 def test_ngram_follows_the_longest_match_and_branches_for_the_others():
@@ -43,7 +43,7 @@ TABLE = torch.randn(6, 6, generator=torch.Generator().manual_seed(4)) * 3  # log
 def grow(stems):
     grower = TreeGrower(torch.arange(6), [1.0], width=lambda nodes: nodes, worth_a_level=0.0)
     roots = torch.tensor([[stem.root] for stem in stems])
-    return grower.grow(stems, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).to_nodes()
+    return grower.grow(stems, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).nodes
 
 
 @pytest.mark.parametrize("root", range(6))
@@ -82,7 +82,7 @@ def test_a_drafter_with_the_targets_logits_guesses_the_targets_samples():
 
 def suffix_paths(drafter, slot, text, budget):
     drafter.observe(Commit([slot], [text], {}))
-    return paths(drafter.propose([Stem(slot, text[-1], len(text) - 1, Sampling(), budget)]).to_nodes()[0])
+    return paths(drafter.propose([Stem(slot, text[-1], len(text) - 1, Sampling(), budget)]).nodes[0])
 
 
 def remember(drafter, slot, prompt, reply):
@@ -121,12 +121,15 @@ def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
     drafter.observe(Commit([0], [text], {}))
     while len(text) < 200:
         tree = drafter.propose([Stem(0, text[-1], len(text) - 1, Sampling(), Budget(8, 8), guess_depth=99)])
-        (nodes,) = tree.to_nodes()
+        (nodes,) = tree.nodes
         (walk,) = verify(tree, lambda walks, nodes=nodes: [nodes[walks[0].path[-1]].token + 1])
         guesses = [index for index, node in enumerate(nodes) if not node.candidate]
-        assert sorted(tree.depths[0, guesses].tolist()) == sorted(r + c for r in range(3) for c in range(5))[1:]
+        assert (
+            sorted(depths_of(nodes)[index] for index in guesses)
+            == sorted(r + c for r in range(3) for c in range(5))[1:]
+        )
         assert not set(guesses) & set(walk.path)
-        guessed = [text[-1] + int(tree.depths[0, index]) + 1 for index in guesses]
+        guessed = [text[-1] + depths_of(nodes)[index] + 1 for index in guesses]
         drafter.observe(Commit([0], [[text[-1], *walk.tokens]], {}, [guessed]))
         text, rounds = text + walk.tokens, rounds + 1
     assert text == list(range(1, len(text) + 1)) and rounds < 150

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.inference.policy import Budget
 from drafthead.inference.verify import verify
-from drafthead.model.tree import DraftTree, Node
+from drafthead.model.tree import DraftTree, Node, depths_of
 
 
 @st.composite
@@ -29,24 +29,13 @@ def paths(nodes):
 
 @given(st.lists(trees(), min_size=1, max_size=3))
 def test_a_node_sees_exactly_its_ancestors(batch):
-    tree = DraftTree.from_nodes(batch)
-    mask = tree.ancestor_mask()
+    tree = DraftTree(batch)
+    block = tree.block(range(len(batch)), "cpu")
     for row, nodes in enumerate(batch):
         for index in range(len(nodes)):
-            assert mask[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
-            assert tree.depths[row, index] == len(ancestors(nodes, index)) - 1
-    assert tree.to_nodes() == batch
-
-
-@given(st.lists(st.tuples(trees(), st.integers(0, 15), st.integers(0, 5)), min_size=1, max_size=3))
-def test_pruning_keeps_the_best_nodes_and_their_paths(rows):
-    batch, sizes, depths = zip(*rows, strict=True)
-    pruned = DraftTree.from_nodes(batch).prune(sizes, depths).to_nodes()
-    for (nodes, size, depth), kept in zip(rows, pruned, strict=True):
-        allowed = {path: score for path, score in paths(nodes).items() if len(path) - 1 <= depth}
-        assert paths(kept).items() <= allowed.items()
-        assert sorted(paths(kept).values()) == sorted(allowed.values())[-(size + 1) :]
-        assert all(node.parent < index for index, node in enumerate(kept) if index)
+            assert block.visible[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
+            assert block.depths[row, index] == depths_of(nodes)[index] == len(ancestors(nodes, index)) - 1
+        assert block.tokens[row, : len(nodes)].tolist() == [node.token for node in nodes]
 
 
 @given(trees(), st.integers(0, 8), st.integers(0, 5), st.booleans())
@@ -66,7 +55,7 @@ def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
 def test_verification_walks_as_far_as_the_target_agrees():
     nodes = [Node(9), Node(1, 0), Node(2, 0), Node(3, 1), Node(3, 2), Node(4, 2)]
     texts = [[2, 3, 7], [2, 8], [5], [0]]  # to a leaf; refused below; refused at once; a padding token
-    tree = DraftTree.from_nodes([nodes, nodes, nodes, [Node(9)]])
+    tree = DraftTree([nodes, nodes, nodes, [Node(9)]])
     walks = verify(tree, lambda walks: [texts[walk.row][len(walk.tokens)] for walk in walks])
     assert [walk.tokens for walk in walks] == texts
     assert [walk.path for walk in walks] == [[0, 2, 4], [0, 2], [0], [0]]

@@ -58,7 +58,7 @@ class Validator:
         return Validation(accuracy, sharpness, None if isinstance(head, DraftModel) else self._acceptance(head))
 
     def _acceptance(self, head: Head) -> float | None:
-        target, drafter = self._feed.target, head_drafter(head, self._feed.target)
+        target, drafter = self._feed.target, head_drafter(head, self._feed.target, lossy=True)
         replays = (
             Replay(target, drafter, FixedPolicy(fixed_budget()), len(some)).replay(some) for some in self._recorded
         )

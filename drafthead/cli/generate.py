@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from drafthead.cli import options, process
+from drafthead.kernels.build import start_building
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 
@@ -39,6 +40,7 @@ def generate(
 ) -> None:
     """Stream one reply to one user turn."""
     process.start(sys.stderr)
+    start_building()  # the first time, the compiler works while PyTorch is imported
     from drafthead.inference.decoder import DecoderPlan, Stream
     from drafthead.model.loading import load_target
     from drafthead.model.source import TargetSource

@@ -98,8 +98,11 @@ class Head(nn.Module, ABC):
             if isinstance(module, Fusion):
                 module.rescale(torch.ones_like(module.scale))
 
-    def freeze(self, dtype: torch.dtype, device: torch.device) -> Self:
-        """Make ready for drafting. After this the head can be neither trained nor saved."""
+    def freeze(self, dtype: torch.dtype, device: torch.device, lossy: bool = False) -> Self:
+        """Make ready for drafting; a second call changes nothing. The head can then be neither trained nor saved.
+
+        `lossy` lets a CPU round its matrices to 8 bits, which may change a draft but never the output.
+        """
         self.fold_scales()
-        freeze_linears(self.to(device, dtype).eval().requires_grad_(False))
+        freeze_linears(self.to(device, dtype).eval().requires_grad_(False), lossy)
         return self

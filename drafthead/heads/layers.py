@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.shape import HeadShape
+from drafthead.kernels.rows import rms_norm
 from drafthead.model.rotary import Rotary, Rotation
 from drafthead.model.target import Features
 
@@ -33,7 +34,7 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.rms_norm(x.to(self.weight.dtype), x.shape[-1:], self.weight, self.eps)
+        return rms_norm(x.to(self.weight.dtype), self.weight, self.eps)
 
 
 class MLP(nn.Module):

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from drafthead.model.attention import additive_mask, grouped_attention
 from drafthead.model.tree import Block
+from drafthead.model.view import CacheView
 from drafthead.runtime.memory import check_memory
 
 # Attention reads a whole number of buckets, so that a reply meets few distinct shapes: kernels are
 # compiled per shape on a CPU, and a CUDA graph holds one shape only.
 _CPU_BUCKET, _GPU_BUCKET = 32, 256
 _GROWTH = 1.5
-_WORTH_A_CALL = 1024  # padding, in tokens, that costs a CPU more than another call of attention
 
 
 @dataclass(frozen=True)
@@ -62,15 +61,14 @@ class KVCache:
     def whole_buckets(self, tokens: int) -> int:
         return math.ceil(tokens / self._bucket) * self._bucket
 
-    def reserve(self, block: Block) -> "CacheView":
+    def reserve(self, block: Block) -> CacheView:
         """Open rows past each slot's end for `block`. They count for nothing until they are committed."""
         lengths = [self.lengths.setdefault(slot, 0) for slot in block.slots]
         widths = [self.whole_buckets(length + block.visible.shape[2]) for length in lengths]
         self._fit(len(self.lengths), max(widths))
         first = self._bring_together(block.slots)
         store = self._store[:, :, first : first + len(lengths), :, : max(widths)]
-        spans = _spans_of_like_width(widths) if store.is_cpu else []
-        return CacheView(store, torch.tensor(lengths, device=store.device), block, spans)
+        return CacheView(store, torch.tensor(lengths, device=store.device), block, widths)
 
     def commit(self, slots: Sequence[int], paths: Sequence[Sequence[int]]) -> None:
         """Append the reserved rows that each path names. Keys were rotated for their depth, so they just move."""
@@ -156,72 +154,3 @@ class KVCache:
 
 def _grown(size: int, needed: int) -> int:
     return size if needed <= size else max(needed, int(size * _GROWTH))
-
-
-def _spans_of_like_width(widths: Sequence[int]) -> list[tuple[slice, int]]:
-    """Runs of rows that attend together, each with its width: one long sequence must not slow down all the rest."""
-    spans: list[tuple[slice, int]] = []
-    start, widest, filled = 0, widths[0], 0
-    for row, width in enumerate(widths):
-        if (row + 1 - start) * max(widest, width) - (filled + width) > _WORTH_A_CALL:
-            spans.append((slice(start, row), widest))
-            start, widest, filled = row, width, 0
-        widest, filled = max(widest, width), filled + width
-    return [*spans, (slice(start, len(widths)), widest)]
-
-
-class CacheView:
-    """What one pass sees of the cache. Everything in it is a tensor, so a pass never waits for the host."""
-
-    def __init__(self, store: Tensor, lengths: Tensor, block: Block, spans: Sequence[tuple[slice, int]] = ()) -> None:
-        batch, width = store.shape[2], store.shape[4]
-        new, uncommitted = block.visible.shape[1:]
-        self.positions = lengths[:, None] + block.depths  # [B, N]
-        self._planes = store.flatten(0, 1).unbind()  # each layer's keys, then its values: [B, G, S, d]
-        self._columns = torch.arange(width, device=store.device).expand(batch, new, -1)  # [B, N, S]
-        self._lengths, self._tail_visible = lengths[:, None, None], block.visible
-        tail = lengths[:, None] + torch.arange(uncommitted, device=store.device)  # [B, P + N]
-        self._tail = tail[:, None].expand(-1, new, -1)
-        self._new_rows = (torch.arange(batch, device=store.device)[:, None], tail[:, -new:])
-        self._masks: dict[int | None, Tensor] = {}
-        self._spans = spans
-
-    def mask(self, window: int | None = None, chunk: int | None = None) -> Tensor:
-        """[B, 1, N, S], to be added to attention scores."""
-        visible = (self._columns < self._lengths).scatter(2, self._tail, self._tail_visible)
-        if window or chunk:
-            # Windows count positions, not rows. A node's uncommitted ancestors stand at consecutive positions.
-            keys = self._columns.scatter(2, self._tail, self._lengths + self._tail_visible.cumsum(2) - 1)
-            queries = self.positions[..., None]
-            if window:
-                visible = visible & (queries - keys < window)
-            if chunk:
-                visible = visible & (queries // chunk == keys // chunk)
-        return additive_mask(visible, self._planes[0].dtype)[:, None]
-
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store [B, N, G, d] keys and values, and return all of the layer's, as [B, G, S, d]."""
-        return self._write(self._planes[2 * layer], keys), self._write(self._planes[2 * layer + 1], values)
-
-    def _write(self, plane: Tensor, rows: Tensor) -> Tensor:
-        heads, head_size = rows.shape[2:]
-        if plane.shape[1::2] != (heads, head_size):  # the layout fits a model's widest layer
-            plane = plane[:, :heads, :, :head_size]
-        plane.transpose(1, 2).index_put_(self._new_rows, rows)  # `scatter_` would copy a 16-bit plane whole
-        return plane
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        """Cache `k` and `v`, [B, N, G, d], and attend from `q`, [B, N, A, d]. Returns [B, N, A * d]."""
-        keys, values = self.write(layer, k, v)
-        repeats = q.shape[2] // k.shape[2]
-        if window not in self._masks:
-            self._masks[window] = self.mask(window).repeat(1, 1, repeats, 1)
-        mask = self._masks[window]
-        if len(self._spans) <= 1:
-            return grouped_attention(q, keys, values, mask)
-        return torch.cat(
-            [
-                grouped_attention(q[rows], keys[rows, :, :width], values[rows, :, :width], mask[rows, ..., :width])
-                for rows, width in self._spans
-            ]
-        )

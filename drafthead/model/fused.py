@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.kernels.rows import rms_norm
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.limits import attention_kinds, rope_parameters
-from drafthead.model.linear import FrozenLinear
+from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.packed import Packed
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.source import TargetSource
@@ -47,27 +48,24 @@ class _Layer:
         self.heads, self.groups = config.num_attention_heads, config.num_key_value_heads
         sliding = attention_kinds(config)[index] == "sliding_attention"
         self.window: int | None = config.sliding_window if sliding else None
-        self.attention_norm: Tensor = layer.input_layernorm.weight
-        self.mlp_norm: Tensor = layer.post_attention_layernorm.weight
-        self.qkv = FrozenLinear.joining(attention.q_proj, attention.k_proj, attention.v_proj).forward
-        self.out = FrozenLinear(attention.o_proj.weight, attention.o_proj.bias).forward
-        self.gate_up = FrozenLinear.joining(mlp.gate_proj, mlp.up_proj).forward
-        self.down = FrozenLinear(mlp.down_proj.weight, mlp.down_proj.bias).forward
-        self.qk_gain: Tensor | None = None  # [A + G, d]: Qwen3 norms every query and key head
+        attention_norm = Norm(layer.input_layernorm.weight, self.eps)
+        mlp_norm = Norm(layer.post_attention_layernorm.weight, self.eps)
+        self.qkv = frozen_linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm)
+        self.out = frozen_linear(attention.o_proj)
+        self.gate_up = frozen_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True)
+        self.down = frozen_linear(mlp.down_proj)
+        self.head_gains: tuple[Tensor, Tensor] | None = None  # Qwen3 norms every query and key head
         if hasattr(attention, "q_norm"):
-            q_gain, k_gain = attention.q_norm.weight, attention.k_norm.weight
-            self.qk_gain = torch.cat([q_gain.expand(self.heads, -1), k_gain.expand(self.groups, -1)])
+            self.head_gains = attention.q_norm.weight, attention.k_norm.weight
 
     def __call__(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         heads, groups = self.heads, self.groups
-        qkv = self.qkv(torch.rms_norm(x, x.shape[-1:], self.attention_norm, self.eps))
-        qk, v = qkv.view(*x.shape[:2], heads + 2 * groups, -1).split_with_sizes((heads + groups, groups), 2)
-        if self.qk_gain is not None:
-            qk = torch.rms_norm(qk, qk.shape[-1:], None, self.eps) * self.qk_gain
-        q, k = rotation.apply(qk).split_with_sizes((heads, groups), 2)
-        x = self.out(attend(self.index, q, k, v, self.window)).add_(x)
-        gate, up = self.gate_up(torch.rms_norm(x, x.shape[-1:], self.mlp_norm, self.eps)).chunk(2, -1)
-        return self.down(F.silu(gate).mul_(up)).add_(x)
+        qkv = self.qkv(x).view(*x.shape[:2], heads + 2 * groups, -1)
+        q, k, v = qkv.split_with_sizes((heads, groups, groups), 2)
+        if self.head_gains:
+            q, k = rms_norm(q, self.head_gains[0], self.eps), rms_norm(k, self.head_gains[1], self.eps)
+        x = self.out(attend(self.index, rotation.apply(q), rotation.apply(k), v, self.window), x)
+        return self.down(self.gate_up(x), x)
 
 
 class FusedTarget(Target):
@@ -83,7 +81,7 @@ class FusedTarget(Target):
         self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
         self._layers = [_Layer(body.layers.pop(0), index, config) for index in range(self.last_layer)]
         self._norm: Tensor = body.norm.weight
-        self._lm_head = FrozenLinear(self.output.weight).forward
+        self._lm_head = frozen_linear(model.get_output_embeddings())
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)
@@ -111,7 +109,7 @@ class FusedTarget(Target):
                 found[layer.index] = x
             x = layer(x, rotation, attend)
         if self.last_layer in layers:
-            found[self.last_layer] = torch.rms_norm(x, x.shape[-1:], self._norm, self._layers[0].eps)
+            found[self.last_layer] = rms_norm(x, self._norm, self._layers[0].eps)
         return found
 
 

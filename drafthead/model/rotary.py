@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from drafthead.kernels.rows import rotate
+
 # The other types (dynamic, longrope) choose their frequencies by the longest position in a pass.
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -17,8 +19,7 @@ class Rotation(NamedTuple):
     sin: Tensor  # the same, with its first half negated
 
     def apply(self, x: Tensor) -> Tensor:
-        """Rotate [..., heads, d] by halves, as transformers does."""
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+        return rotate(x, self.cos, self.sin)
 
 
 class Rotary:
@@ -39,4 +40,7 @@ class Rotary:
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         self._frequencies = self._frequencies.to(positions.device)
         angles = positions[..., None, None] * self._frequencies
-        return Rotation((angles.cos() * self._gain).to(dtype), (angles.sin() * self._gain).to(dtype))
+        cos, sin = angles.cos(), angles.sin()
+        if self._gain != 1:
+            cos, sin = cos * self._gain, sin * self._gain
+        return Rotation(cos.to(dtype), sin.to(dtype))

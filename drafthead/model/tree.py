@@ -5,11 +5,11 @@ tokens, R rows, H hidden width, V vocabulary, D draft vocabulary, A query heads,
 d head size.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,12 +37,12 @@ class Block:
 
 
 class Node(NamedTuple):
-    """One node of a tree on the host. A list of them starts with the root, and parents come first."""
+    """One node of a tree. A list of them starts with the root, and parents come first."""
 
     token: int
     parent: int = 0
-    score: float = 0.0
-    candidate: bool = True
+    score: float = 0.0  # log chance of being accepted; never above the parent's
+    candidate: bool = True  # a guess is run for the target's choice after it, but never accepted
 
 
 class Draft(NamedTuple):
@@ -52,79 +52,49 @@ class Draft(NamedTuple):
 
 @dataclass(frozen=True)
 class DraftTree:
-    """A tree per sequence, padded to [B, N]. Node 0 is the root: emitted, but not yet fed to the target.
+    """A tree per sequence. Node 0 is the root: emitted, but not yet fed to the target.
 
-    Parents come before their children, and the root and all padding have parent 0.
+    Trees live on the host. They are so small that a loop over one takes less time than a tensor operator or two.
     """
 
-    tokens: Tensor
-    parents: Tensor
-    depths: Tensor
-    scores: Tensor  # log chance of being accepted; never above the parent's, and -inf for padding
-    guesses: Tensor | None = None  # marks nodes that are run for the target's choice after them, but never accepted
+    nodes: Sequence[Sequence[Node]]
     q: Tensor | None = None  # [B, N - 1, V], for sampled chains: what each draft was drawn from
-
-    @classmethod
-    def from_nodes(cls, trees: Sequence[Sequence[Node]]) -> Self:
-        width = max(map(len, trees))
-        rows = [[*nodes, *[Node(0, score=-math.inf)] * (width - len(nodes))] for nodes in trees]
-        guesses = [[not node.candidate for node in row] for row in rows]
-        depths = [[0] * width for _ in trees]
-        for nodes, depth in zip(trees, depths, strict=True):
-            for index, node in enumerate(nodes[1:], start=1):
-                depth[index] = depth[node.parent] + 1
-        return cls(
-            tokens=torch.tensor([[node.token for node in row] for row in rows]),
-            parents=torch.tensor([[node.parent for node in row] for row in rows]),
-            depths=torch.tensor(depths),
-            scores=torch.tensor([[node.score for node in row] for row in rows]),
-            guesses=torch.tensor(guesses) if any(map(any, guesses)) else None,
-        )
+    least_width: int = 0  # to time a pass of that size
 
     @classmethod
     def of_roots(cls, roots: Sequence[int]) -> Self:
         """Nothing drafted: verifying this is plain decoding."""
-        return cls.from_nodes([[Node(root)] for root in roots])
+        return cls([[Node(root)] for root in roots])
 
-    def to_nodes(self) -> list[list[Node]]:
-        columns = [self.tokens.tolist(), self.parents.tolist(), self.scores.tolist()]
-        columns += [] if self.guesses is None else [(~self.guesses).tolist()]
-        return [[node for node in map(Node, *row) if node.score > -math.inf] for row in zip(*columns, strict=True)]
+    @property
+    def width(self) -> int:
+        """Tokens per sequence in a pass, padding included."""
+        return max(self.least_width, *map(len, self.nodes))
+
+    @property
+    def most_guesses(self) -> int:
+        return max(sum(not node.candidate for node in nodes) for nodes in self.nodes)
 
     def sampled_child(self, row: int, node: int) -> Draft | None:
-        if self.q is None or node + 1 >= self.scores.shape[1] or self.scores[row, node + 1].isneginf():
+        if self.q is None or node + 1 >= len(self.nodes[row]):
             return None
-        return Draft(int(self.tokens[row, node + 1]), self.q[row, node])
-
-    def ancestor_mask(self) -> Tensor:
-        """[B, N, N] bool: what each node may attend to, which is itself and its ancestors."""
-        batch, width = self.parents.shape
-        visible = torch.eye(width, dtype=torch.bool, device=self.parents.device).expand(batch, -1, -1)
-        jump = self.parents
-        for _ in range((width - 1).bit_length()):  # each turn doubles how far up a node sees
-            visible = visible | visible.gather(1, jump[..., None].expand(-1, -1, width))
-            jump = jump.gather(1, jump)
-        return visible
+        return Draft(self.nodes[row][node + 1].token, self.q[row, node])
 
     def block(self, slots: Sequence[int], device: torch.device) -> Block:
-        return Block(
-            slots, self.tokens.to(device), self.depths.to(device), self.ancestor_mask().to(device), tentative=True
-        )
+        """A node sees itself and its ancestors. Padding sees only itself."""
+        shape = len(self.nodes), self.width
+        tokens, visible = np.zeros(shape, np.int64), np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
+        for nodes, own_tokens, sees in zip(self.nodes, tokens, visible, strict=True):
+            own_tokens[: len(nodes)] = [node.token for node in nodes]
+            for index, node in enumerate(nodes[1:], start=1):
+                sees[index, :index] = sees[node.parent, :index]
+        arrays = (tokens, visible.sum(2) - 1, visible)
+        on_device = [torch.from_numpy(array).to(device) for array in arrays]
+        return Block(slots, on_device[0], on_device[1], on_device[2], tentative=True)
 
-    def prune(self, nodes: Sequence[int], depths: Sequence[int]) -> "DraftTree":
-        """Keep each row's best `nodes[b]` nodes, besides the root, among those no deeper than `depths[b]`."""
-        assert self.guesses is None and self.q is None
-        device = self.scores.device
-        node_limit, depth_limit = torch.tensor([nodes, depths], device=device)[..., None]
-        scores = self.scores.masked_fill(self.depths > depth_limit, -math.inf)
-        # No child outscores its parent and the stable sort puts the parent first, so the best are connected.
-        scores, order = scores.sort(dim=1, descending=True, stable=True)
-        width = min(max(nodes) + 1, order.shape[1])
-        new_index, kept = order.argsort(dim=1), order[:, :width]
-        padding = (torch.arange(width, device=device) > node_limit) | scores[:, :width].isneginf()
-        return DraftTree(
-            tokens=self.tokens.gather(1, kept).masked_fill(padding, 0),
-            parents=new_index.gather(1, self.parents.gather(1, kept)).masked_fill(padding, 0),
-            depths=self.depths.gather(1, kept).masked_fill(padding, 0),
-            scores=scores[:, :width].masked_fill(padding, -math.inf),
-        )
+
+def depths_of(nodes: Sequence[Node]) -> list[int]:
+    depths = [0]
+    for node in nodes[1:]:
+        depths.append(depths[node.parent] + 1)
+    return depths

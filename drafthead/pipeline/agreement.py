@@ -82,7 +82,8 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             drafter.observe(Commit([number], [text[seen : root + 1]], read))
             scored.clear()
             tree = drafter.propose([Stem(number, text[root], root, Sampling(), fixed_budget(chain=chain))])
-            path, depth = tree.tokens[0].tolist(), _common(tree.tokens[0, 1:].tolist(), theirs)
+            path = [node.token for node in tree.nodes[0]]
+            depth = _common(path[1:], theirs)
             if depth < len(theirs):
                 logits = torch.cat(scored)[depth]
                 if isinstance(head, BlockHead):

@@ -40,13 +40,13 @@ class AdaptivePolicy(Policy):
 
     def trim(self, tree: DraftTree) -> DraftTree:
         """Trees are padded to one width, so all sequences keep the same number of nodes, each its likeliest."""
-        trees = tree.to_nodes()
+        trees = tree.nodes
         tokens = self._expected_tokens(trees)
         most = len(tokens) - 1
         sizes = np.array([*(size for size in _SIZES if size < most), most])
-        costs = self._cost.plausible(len(trees), 1 + _guesses(trees) + sizes)
+        costs = self._cost.plausible(len(trees), 1 + tree.most_guesses + sizes)
         size = int(sizes[np.argmax(tokens[sizes] - self._account(len(trees)).speedup * costs)])
-        return tree if size == most else DraftTree.from_nodes([_first(nodes, size) for nodes in trees])
+        return tree if size == most else DraftTree([_first(nodes, size) for nodes in trees])
 
     def learn(self, outcome: Outcome) -> None:
         sequences, seconds = len(outcome.chosen), outcome.seconds
@@ -55,12 +55,12 @@ class AdaptivePolicy(Policy):
         if outcome.proposed is None:
             account.rested()
             return
-        trees = outcome.proposed.to_nodes()
+        trees = outcome.proposed.nodes
         for nodes, chosen in zip(trees, outcome.chosen, strict=True):
             self._trust.learn(nodes, chosen)
         # Tokens that were to be expected, not those that came: luck would end many a trial that pays.
         tokens = self._expected_tokens(trees)
-        size = min(max(outcome.width - 1 - _guesses(trees), 0), len(tokens) - 1)
+        size = min(max(outcome.width - 1 - outcome.proposed.most_guesses, 0), len(tokens) - 1)
         verifying = float(self._cost.relative(sequences, outcome.width))
         plain_seconds = passing / verifying
         account.charge(self._unbilled_seconds.pop(account, 0.0) / plain_seconds)
@@ -87,10 +87,6 @@ class AdaptivePolicy(Policy):
             by_rank[1 : 1 + len(row)] += row
         tokens: Floats = 1 + by_rank.cumsum() / len(trees)
         return tokens
-
-
-def _guesses(trees: Sequence[Sequence[Node]]) -> int:
-    return max(sum(not node.candidate for node in nodes) for nodes in trees)
 
 
 def _first(nodes: Sequence[Node], size: int) -> list[Node]:

@@ -9,10 +9,11 @@ from torch import Tensor
 from drafthead.heads.block import BlockHead
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.growing import Frontier, TreeGrower
-from drafthead.model.cache import CacheLayout, CacheView, KVCache
+from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.device import head_dtype
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import Block, DraftTree
+from drafthead.model.view import CacheView
 
 
 class BlockDrafter:

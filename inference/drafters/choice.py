@@ -20,7 +20,7 @@ from drafthead.inference.drafters.model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.stepwise import StepwiseDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
-from drafthead.model.device import dtype_name, pick_device
+from drafthead.model.device import dtype_name, head_dtype, pick_device
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
@@ -38,7 +38,8 @@ _BUILT_IN: dict[str, MakeDrafter] = {
 _COSTLY_DRAFT_STEP = 0.1  # of a target pass
 
 
-def head_drafter(head: Head, target: Target) -> Drafter:
+def head_drafter(head: Head, target: Target, lossy: bool = False) -> Drafter:
+    head.freeze(head_dtype(target.dtype), target.device, lossy)
     if isinstance(head, BlockHead):
         return BlockDrafter(head, target)
     assert isinstance(head, StepwiseHead)
@@ -112,7 +113,7 @@ class DrafterChoice:
         stored = self._stored[name]
         if isinstance(stored, StoredHead):
             warn_of_other_weights(name, stored.target, target.source)
-            return lambda _: head_drafter(self._heads[name], target)
+            return lambda _: head_drafter(self._heads[name], target, lossy=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
         model = load_target(stored.source, dtype, str(device))

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.base import Stem
 from drafthead.inference.sampling import distribution, perturb
-from drafthead.model.tree import Block, DraftTree
+from drafthead.kernels.rows import top
+from drafthead.model.tree import Block, DraftTree, Node
 
-_LEAST_LOG_CHANCE = -1e4
+_LEAST_SCORE = -1e4
 _USUAL_STEP = 0.6  # the chance of a likely node's best child, given the node
 
 
@@ -32,6 +34,54 @@ class Frontier:
         return Block(slots, self.tokens, depths, torch.cat([ancestors, itself], dim=2))
 
 
+class _Sapling:
+    """One sequence's tree while it grows."""
+
+    def __init__(self, stem: Stem, expanded: int) -> None:
+        self.budget = stem.budget
+        self._expanded, self.children = (1, 1) if stem.budget.chain else (expanded, stem.budget.nodes)
+        self._nodes, self._best = [Node(stem.root)], list[float]()  # the scores of those within the budget
+        # The nodes that get children next, each with its parent's place in the frontier before.
+        self.frontier = [(0, 0)] if stem.budget.nodes and stem.budget.depth else []
+
+    def add_level(self, chances: Sequence[Sequence[float]], tokens: Sequence[Sequence[int]]) -> None:
+        """Each frontier node's likeliest children, or one list that serves them all."""
+        floor = self._best[-1] if len(self._best) == self.budget.nodes and self._best else -math.inf
+        level = []
+        for place, (parent, _) in enumerate(self.frontier):
+            own, reached = min(place, len(chances) - 1), self._nodes[parent].score
+            for chance, token in zip(chances[own][: self.children], tokens[own], strict=False):
+                # A broken head may cost speed, but a NaN score would break the tree itself.
+                if (score := reached + (min(chance, 0.0) if chance > _LEAST_SCORE else _LEAST_SCORE)) <= floor:
+                    break
+                level.append((score, token, parent, place))
+        level.sort(key=lambda child: -child[0])
+        del level[self.budget.nodes :]
+        self._best = sorted([*self._best, *(child[0] for child in level)], reverse=True)[: self.budget.nodes]
+        # Children score below their parent, so a node at the end of the budget has none worth keeping.
+        floor = self._best[-1] if level and len(self._best) == self.budget.nodes else -math.inf
+        first = len(self._nodes)
+        self._nodes += [Node(token, parent, score) for score, token, parent, _ in level]
+        self.frontier = [(first + at, child[3]) for at, child in enumerate(level[: self._expanded]) if child[0] > floor]
+
+    def promise(self, least_chance: float) -> float:
+        """Drop the frontier's less likely nodes, and return the chance of the rest together."""
+        chances = [chance for node, _ in self.frontier if (chance := math.exp(self._nodes[node].score)) >= least_chance]
+        del self.frontier[len(chances) :]
+        return sum(chances)
+
+    def padded_frontier(self, width: int) -> list[list[int]]:
+        padding = [0] * (width - len(self.frontier))
+        tokens = [self._nodes[node].token for node, _ in self.frontier]
+        return [tokens + padding, [origin for _, origin in self.frontier] + padding]
+
+    def best_nodes(self) -> list[Node]:
+        """No child outscores its parent and the stable sort puts the parent first, so the best are connected."""
+        kept = sorted(range(len(self._nodes)), key=lambda index: -self._nodes[index].score)[: self.budget.nodes + 1]
+        places = {index: place for place, index in enumerate(kept)}
+        return [Node(node.token, places[node.parent], node.score) for node in map(self._nodes.__getitem__, kept)]
+
+
 @dataclass(frozen=True)
 class TreeGrower:
     vocabulary: Tensor  # [D]: the target's id for each logit
@@ -44,67 +94,43 @@ class TreeGrower:
 
         A row's tree does not depend on the other rows, unless the stems state a least chance.
         """
-        device, budgets = logits.device, [stem.budget for stem in stems]
-        # Per row: the node budget, the nodes expanded per level, and the children recorded for each.
-        limits = [(b.nodes, 1, 1) if b.chain else (b.nodes, self.width(b.nodes), b.nodes) for b in budgets]
-        most_nodes, most_expanded, most_children = map(max, zip(*limits, strict=True))
-        nodes, expanded, children = torch.tensor(limits, device=device).T[..., None]
-        worth = torch.tensor([[0.0 if budget.chain else self.worth_a_level] for budget in budgets], device=device)
-        ranks = torch.arange(max(most_expanded, most_children, 1), device=device)
-
-        tokens = torch.tensor([[stem.root] for stem in stems], device=device)
-        parents, depths, scores = torch.zeros_like(tokens), torch.zeros_like(tokens), torch.zeros_like(worth)
-        frontier, frontier_scores = parents, scores
-        least_chance = min(stem.least_chance for stem in stems)
-        deepest = max(budget.depth for budget in budgets)
-        sampled, drawn_from = all(budget.sampled for budget in budgets), []
-        for depth in range(1, deepest + 1):
+        saplings = [_Sapling(stem, self.width(stem.budget.nodes)) for stem in stems]
+        fan = min(max(1, *(sapling.children for sapling in saplings)), logits.shape[-1])
+        sampled, drawn_from = all(stem.budget.sampled for stem in stems), []
+        for depth in count(1):
             if sampled:  # the noise below then makes each choice a draw from exactly this
                 logits = logits.float().nan_to_num(0.0, 0.0, 0.0)
                 drawn_from.append(self._distributions(logits[:, 0], stems))
-            chances, picks = self._log_chances(logits, stems, depth).topk(min(most_children, logits.shape[-1]))
-            fan, level_start = chances.shape[-1], tokens.shape[1]
-            chances = chances.masked_fill(ranks[:fan] >= children[..., None], -math.inf)
-            level_scores = (frontier_scores[..., None] + chances).flatten(1)
-            level_scores, best = level_scores.topk(min(most_nodes, level_scores.shape[1]))  # the rest cannot get in
-            level_tokens = self.vocabulary[picks.expand(-1, frontier.shape[1], -1).flatten(1).gather(1, best)]
-            origins = best // fan
-            tokens = torch.cat([tokens, level_tokens], 1)
-            scores = torch.cat([scores, level_scores], 1)
-            parents = torch.cat([parents, frontier.gather(1, origins)], 1)
-            depths = torch.cat([depths, torch.full_like(level_tokens, depth)], 1)
-            if depth == deepest:
+            for sapling, chances, tokens in zip(saplings, *self._likeliest(logits, stems, depth, fan), strict=True):
+                sapling.add_level(chances, tokens)
+            self._stop_the_unpromising(saplings, depth, min(stem.least_chance for stem in stems))
+            if not (width := max(len(sapling.frontier) for sapling in saplings)):
                 break
+            rows = torch.tensor([sapling.padded_frontier(width) for sapling in saplings], device=logits.device)
+            logits = expand(Frontier(depth, *rows.unbind(1)))
+        q = torch.stack(drawn_from, dim=1) if drawn_from else None
+        return DraftTree([sapling.best_nodes() for sapling in saplings], q)
 
-            frontier_scores = level_scores[:, :most_expanded]
-            width = frontier_scores.shape[1]
-            # Children score below their parent, so a node at the end of the budget has none worth keeping.
-            in_budget = (scores[:, None] > frontier_scores[..., None]).sum(-1) < nodes
-            live = in_budget & (ranks[:width] < expanded)
+    def _stop_the_unpromising(self, saplings: Sequence[_Sapling], depth: int, least_chance: float) -> None:
+        promises = [sapling.promise(least_chance) for sapling in saplings]
+        for sapling, promise in zip(saplings, promises, strict=True):
             if least_chance:  # all rows pay for a level, and for the nodes that it adds
-                live &= frontier_scores >= math.log(least_chance)
-                promise = float((frontier_scores.exp() * live).sum(1).mean())
-                live &= promise >= self.worth_a_level + least_chance / _USUAL_STEP
+                goes_on = sum(promises) / len(promises) >= self.worth_a_level + least_chance / _USUAL_STEP
             else:
-                live &= (frontier_scores.exp() * live).sum(1, keepdim=True) >= worth
-            if not live.any():
-                break
-            frontier = (level_start + ranks[:width]).expand(len(stems), -1)
-            frontier_scores = frontier_scores.masked_fill(~live, -math.inf)
-            logits = expand(Frontier(depth, level_tokens[:, :width], origins[:, :width]))
-        tree = DraftTree(tokens, parents, depths, scores)
-        tree = tree.prune([budget.nodes for budget in budgets], [budget.depth for budget in budgets])
-        return replace(tree, q=torch.stack(drawn_from, dim=1)) if drawn_from else tree
+                goes_on = sapling.budget.chain or promise >= self.worth_a_level
+            if not goes_on or depth >= sapling.budget.depth:
+                sapling.frontier = []
 
     def _distributions(self, logits: Tensor, stems: Sequence[Stem]) -> Tensor:
         """Over the target's ids, up to the last that the drafter knows."""
         q = torch.stack([distribution(row, stem.sampling) for row, stem in zip(logits, stems, strict=True)])
         return q.new_zeros(len(q), int(self.vocabulary[-1]) + 1).index_copy_(1, self.vocabulary, q)
 
-    def _log_chances(self, logits: Tensor, stems: Sequence[Stem], depth: int) -> Tensor:
-        """Of being the target's token. When sampling, the drafter adds the very noise that the target will."""
+    def _likeliest(
+        self, logits: Tensor, stems: Sequence[Stem], depth: int, fan: int
+    ) -> tuple[list[list[list[float]]], list[list[list[int]]]]:
+        """Log chances of being the target's token, and those tokens. It adds the noise that the target will."""
         samplings, positions = [stem.sampling for stem in stems], [stem.position + depth for stem in stems]
         scores = perturb(logits, samplings, positions, self.vocabulary)
-        sharpness = self.sharpness[min(depth, len(self.sharpness)) - 1]
-        # A broken head may cost speed, but a NaN score would break the tree itself.
-        return (scores * sharpness).log_softmax(-1).nan_to_num_(_LEAST_LOG_CHANCE, neginf=_LEAST_LOG_CHANCE)
+        chances, picks = top(scores, fan, self.sharpness[min(depth, len(self.sharpness)) - 1])
+        return chances.tolist(), self.vocabulary.take(picks).tolist()

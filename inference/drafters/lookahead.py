@@ -52,7 +52,7 @@ class LookaheadDrafter:
                 state.recent = text[-WINDOW * NGRAM :]
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
-        return DraftTree.from_nodes([self._tree(stem) for stem in stems])
+        return DraftTree([self._tree(stem) for stem in stems])
 
     def release(self, slot: int) -> None:
         self._states.pop(slot, None)

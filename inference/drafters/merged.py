@@ -25,8 +25,8 @@ class MergedDrafter:
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
         # Choosing among sampled drafts would break the rejection rule, so the members make fixed choices.
         stems = [replace(stem, budget=replace(stem.budget, sampled=False)) for stem in stems]
-        proposals = zip(*(drafter.propose(stems).to_nodes() for drafter in self.drafters), strict=True)
-        return DraftTree.from_nodes([merge(trees, stem.budget) for trees, stem in zip(proposals, stems, strict=True)])
+        proposals = zip(*(drafter.propose(stems).nodes for drafter in self.drafters), strict=True)
+        return DraftTree([merge(trees, stem.budget) for trees, stem in zip(proposals, stems, strict=True)])
 
     def release(self, slot: int) -> None:
         for drafter in self.drafters:

@@ -20,7 +20,7 @@ class NgramDrafter:
             self._texts.setdefault(slot, GrowingText(run[0], self.recent_places)).extend(run[1:])
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
-        return DraftTree.from_nodes([self._look_up(stem) for stem in stems])
+        return DraftTree([self._look_up(stem) for stem in stems])
 
     def release(self, slot: int) -> None:
         self._texts.pop(slot, None)

@@ -1,0 +1,70 @@
+"""Compile the kernels for this processor, once. Nothing here imports PyTorch, so that the two can overlap."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+SWITCH = "DRAFTHEAD_KERNELS"
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
+_SECONDS = 300
+
+
+class BuildError(Exception):
+    pass
+
+
+def wanted() -> bool:
+    """Only on Linux do g++ and PyTorch share one OpenMP runtime. Two would fight over the cores."""
+    return sys.platform == "linux" and os.environ.get(SWITCH) != "0"
+
+
+@cache
+def start_building() -> Future[Path] | None:
+    if not wanted():
+        return None
+    builder = ThreadPoolExecutor(1)
+    built = builder.submit(build, Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")))  # noqa: PTH111
+    builder.shutdown(wait=False)
+    return built
+
+
+def build(caches: Path, more_flags: Sequence[str] = ()) -> Path:
+    """The library, from the cache if it is there. Machines that share a home folder each find their own."""
+    if not (compiler := shutil.which("g++")):
+        raise BuildError("there is no g++")
+    command = [compiler, *_FLAGS, *more_flags]
+    machine = _run([*command, "-E", "-dM", "-x", "c++", os.devnull])  # names the compiler and every instruction set
+    sources = [path.read_bytes() for pattern in ("*.cpp", "*.h") for path in sorted(_SOURCES.glob(pattern))]
+    key = hashlib.sha256(repr((command, sorted(machine.splitlines()), sources)).encode()).hexdigest()[:24]
+    library = caches / "drafthead" / f"kernels-{key}.so"
+    try:
+        if not library.is_file():
+            library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:  # other processes may be at it too
+                _run([*command, str(_SOURCES / "library.cpp"), "-o", f"{scratch}/kernels.so"])
+                Path(scratch, "kernels.so").replace(library)
+    except OSError as error:
+        raise BuildError(f"{library.parent} cannot be written; XDG_CACHE_HOME names another place") from error
+    return library
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, timeout=_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"g++ did not run: {error}") from error
+    if done.returncode:
+        complaints = [line for line in done.stderr.splitlines() if "error" in line]
+        raise BuildError(f"g++ failed: {complaints[0] if complaints else f'status {done.returncode}'}")
+    return done.stdout

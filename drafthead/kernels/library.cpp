@@ -1,0 +1,49 @@
+// What Python calls. `half` says that activations are bfloat16, not float32; sums are float32 either way.
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"
+
+#define IN_EITHER_TYPE(...)    \
+    if (half) {                \
+        typedef bfloat16 T;    \
+        __VA_ARGS__;           \
+    } else {                   \
+        typedef float T;       \
+        __VA_ARGS__;           \
+    }
+
+extern "C" {
+
+long run_lanes() { return LANES; }
+
+void run_linear(long half, const Matrix *matrix, void *x, void *residual, void *y, long rows, long threads) {
+    IN_EITHER_TYPE(linear(*matrix, (T *)x, (T *)residual, (T *)y, rows, threads))
+}
+
+void run_attend(long half, const Pass *pass, long layer, long window, long heads, void *q, long q_stride, void *k,
+                long k_stride, void *v, long v_stride, void *out, long threads) {
+    IN_EITHER_TYPE(attend<T>(*pass, layer, window, heads, {(T *)q, q_stride}, {(T *)k, k_stride}, {(T *)v, v_stride},
+                             (T *)out, threads))
+}
+
+void run_rms_norm(long half, void *x, void *gain, void *y, long rows, long width, float eps) {
+    IN_EITHER_TYPE(rms_norm((T *)x, (T *)gain, (T *)y, rows, width, eps))
+}
+
+void run_rotate(long half, void *x, long stride, void *cos, void *sin, void *y, long tokens, long heads, long size) {
+    IN_EITHER_TYPE(rotate((T *)x, stride, (T *)cos, (T *)sin, (T *)y, tokens, heads, size))
+}
+
+// With a `sharpness` above 0, the values become those of log_softmax(sharpness * x).
+void run_top(const float *x, float *values, int64_t *places, long rows, long width, long count, float sharpness,
+             long threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > WORTH_THREADS / 4)
+    for (long row = 0; row < rows; row++) {
+        float *best = values + row * count;
+        top(x + row * width, width, count, best, places + row * count);
+        if (sharpness <= 0) continue;
+        float most = best[0], total = log_total(x + row * width, width, most, sharpness);
+        for (long rank = 0; rank < count; rank++) best[rank] = (best[rank] - most) * sharpness - total;
+    }
+}
+}

@@ -1,0 +1,68 @@
+"""The compiled library, and whether it can take a tensor."""
+
+import ctypes
+from ctypes import c_float, c_long, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from drafthead.kernels.build import SWITCH, BuildError, start_building
+from drafthead.runtime.progress import warn
+
+_TYPES = (torch.float32, torch.bfloat16)
+_KINDS = {"l": c_long, "p": c_void_p, "f": c_float}
+_SIGNATURES = {"linear": "lppppll", "attend": "lplllplplplpl", "rms_norm": "lpppllf", "rotate": "lplppplll"}
+_SIGNATURES |= {"top": "ppplllfl"}
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    opened = ctypes.CDLL(str(path))
+    for name, kinds in _SIGNATURES.items():
+        function = getattr(opened, f"run_{name}")
+        function.argtypes, function.restype = [_KINDS[kind] for kind in kinds], None
+    return opened
+
+
+@cache
+def _opened() -> ctypes.CDLL | None:
+    try:
+        return open_library(built.result()) if (built := start_building()) else None
+    except (BuildError, OSError) as error:
+        warn(
+            f"The CPU kernels are off ({error}), so decoding is several times slower. "
+            f"Install g++ or mend that to get them, or set {SWITCH}=0 to hide this."
+        )
+        return None
+
+
+def library() -> ctypes.CDLL:
+    opened = _opened()
+    assert opened
+    return opened
+
+
+def takes(x: Tensor) -> bool:
+    """The kernels give no gradients, and a tracing compiler cannot see into them."""
+    return x.is_cpu and x.dtype in _TYPES and not x.requires_grad and _opened() is not None
+
+
+def is_half(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16
+
+
+def token_stride(heads: Tensor) -> int:
+    """Of [B, N, A, d], which may be a slice of a wider projection. 0 if the tokens are not evenly spaced."""
+    (batch, new, count, size), (per_sequence, per_token, per_head, per_value) = heads.shape, heads.stride()
+    if per_value != 1 or (count > 1 and per_head != size):
+        return 0
+    if new == 1:
+        return per_sequence
+    return per_token if batch == 1 or per_sequence == new * per_token else 0
+
+
+def evenly_spaced(heads: Tensor) -> tuple[Tensor, int]:
+    if stride := token_stride(heads):
+        return heads, stride
+    return heads.contiguous(), heads.shape[2] * heads.shape[3]

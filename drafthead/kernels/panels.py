@@ -1,0 +1,100 @@
+"""A frozen matrix in the layout of linear.h, in the narrowest type that holds it."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drafthead.kernels.library import is_half, library
+
+_ARENA_BYTES = 16 << 20
+_ALIGNMENT = 128
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("panels", "input_gain", "output_gain", "bias")),
+        *((name, ctypes.c_long) for name in ("inputs", "outputs", "storage", "gated")),
+        ("eps", ctypes.c_float),
+    )
+
+
+class _HugePages:
+    """A pass reads every weight once, so with small pages it would wait for the page table every 4 KB."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, values: Tensor) -> Tensor:
+        size = values.numel() * values.element_size()
+        if size > len(self._free):
+            memory = mmap.mmap(-1, max(8 * size, _ARENA_BYTES), mmap.MAP_PRIVATE)  # untouched pages cost nothing
+            with suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(memory, dtype=torch.uint8)
+        place, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return place.view(values.dtype).view(values.shape).copy_(values)
+
+
+_pages = _HugePages()
+
+
+class Panels:
+    """Most checkpoints are bfloat16. Loaded as float32, their weights still fit that type exactly, and then a
+    pass reads half the bytes for the same products. Only a `lossy` matrix is ever rounded, to 8 bits.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, eps: float, gated: bool, lossy: bool
+    ) -> None:
+        """With `gain`, the input is RMS-normed first."""
+        self._dtype, self._run = weight.dtype, library().run_linear
+        self._inputs, self._outputs = weight.shape[1], len(weight) // (2 if gated else 1)
+        input_gain, output_gain = None if gain is None else gain.float(), None
+        if lossy:
+            weight, per_input, output_gain = _quantised(weight.float())
+            input_gain = per_input if input_gain is None else input_gain * per_input
+        elif torch.equal(weight.bfloat16().to(weight.dtype), weight):
+            weight = weight.bfloat16()
+        per_lane = 4 // weight.element_size()
+        panels = _in_panels(F.pad(weight, (0, -self._inputs % per_lane)), gated)
+        self.bytes = panels.numel() * panels.element_size()
+        self._tensors = (
+            _pages.copy(panels.unflatten(2, (-1, per_lane)).transpose(1, 2)),
+            None if input_gain is None else input_gain.contiguous(),
+            *(None if each is None else _in_panels(each.float()[:, None], gated) for each in (output_gain, bias)),
+        )
+        pointers = (None if each is None else each.data_ptr() for each in self._tensors)
+        eps = 0.0 if gain is None else max(eps, 1e-30)
+        self._matrix = ctypes.pointer(_Matrix(*pointers, self._inputs, self._outputs, per_lane, gated, eps))
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        *leading, width = x.shape
+        assert width == self._inputs and x.dtype == self._dtype and x.is_cpu
+        x, y, added = x.contiguous(), x.new_empty((*leading, self._outputs)), None
+        if residual is not None:
+            assert residual.shape == y.shape and residual.dtype == y.dtype and residual.is_contiguous()
+            added = residual.data_ptr()
+        rows = x.numel() // width
+        self._run(is_half(x), self._matrix, x.data_ptr(), added, y.data_ptr(), rows, torch.get_num_threads())
+        return y
+
+
+def _in_panels(rows: Tensor, gated: bool) -> Tensor:
+    """[outputs, inputs] to [panels, 2 * lanes, inputs]. Gated, a panel takes as many rows from either half."""
+    parts = rows.unflatten(0, (2 if gated else 1, -1))
+    height = 2 * library().run_lanes() // len(parts)
+    parts = F.pad(parts, (0, 0, 0, -parts.shape[1] % height))
+    return parts.unflatten(1, (-1, height)).transpose(0, 1).flatten(1, 2).contiguous()
+
+
+def _quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """8-bit weights, and a scale for each input and each output. Inputs differ in size by orders of magnitude."""
+    tiny = torch.finfo(weight.dtype).tiny
+    per_input = weight.square().mean(0).sqrt().clamp(min=tiny)
+    weight = weight / per_input
+    per_output = (weight.abs().amax(1) / 127).clamp(min=tiny)
+    return (weight / per_output[:, None]).round().to(torch.int8), per_input, per_output

@@ -1,0 +1,56 @@
+// Work on one row at a time, for which PyTorch needs several operators or a sort.
+#pragma once
+#include "vectors.h"
+
+template <class T> static void rms_norm(const T *x, const T *gain, T *y, long rows, long width, float eps) {
+    for (; rows--; x += width, y += width) {
+        float scale = inverse_rms(x, width, eps);
+        for (long at = 0; at < width; at += LANES)
+            store(y + at, load(x + at, width - at) * scale * load(gain + at, width - at), width - at);
+    }
+}
+
+// Rotates [tokens, heads, size] by halves into the contiguous `y`. The first half of each sine is negated.
+template <class T>
+static void rotate(const T *x, long stride, const T *cos, const T *sin, T *y, long tokens, long heads, long size) {
+    for (; tokens--; x += stride, cos += size, sin += size) {
+        for (const T *head = x; head < x + heads * size; head += size, y += size) {
+            for (long at = 0, other = size / 2, left = other; left > 0; at += LANES, other += LANES, left -= LANES) {
+                Floats low = load(head + at, left), high = load(head + other, left);
+                store(y + at, low * load(cos + at, left) + high * load(sin + at, left), left);
+                store(y + other, high * load(cos + other, left) + low * load(sin + other, left), left);
+            }
+        }
+    }
+}
+
+INLINE bool any(Ints flags) {
+    uint64_t words[LANES / 2], all = 0;
+    std::memcpy(words, &flags, sizeof flags);
+    UNROLL for (uint64_t word : words) all |= word;
+    return all;
+}
+
+// The `count` largest of a row, the first of equals first. As in PyTorch, NaN is the largest of all.
+static void top(const float *row, long width, long count, float *values, int64_t *places) {
+    auto beats = [](float a, float b) { return b == b && !(a <= b); };
+    for (long first = 0, kept = 0; first < width; first += LANES) {
+        if (kept == count && !any(~(load(row + first, width - first) <= values[count - 1]))) continue;
+        for (long at = first; at < std::min(first + LANES, width); at++) {
+            if (kept == count && !beats(row[at], values[count - 1])) continue;
+            long rank = kept < count ? kept++ : count - 1;
+            for (; rank && beats(row[at], values[rank - 1]); rank--)
+                values[rank] = values[rank - 1], places[rank] = places[rank - 1];
+            values[rank] = row[at], places[rank] = at;
+        }
+    }
+}
+
+// The log of the sum of exp(scale * x), less scale * most.
+static float log_total(const float *row, long width, float most, float scale) {
+    Floats total = {};
+    long at = 0;
+    for (; at + LANES <= width; at += LANES) total += exponential((load(row + at) - most) * scale);
+    for (; at < width; at++) total[0] += std::exp((row[at] - most) * scale);
+    return std::log(sum(total));
+}

@@ -1,0 +1,40 @@
+"""Norms, rotations and the best few of a row: by rows.h where it can take the tensors, or else by PyTorch."""
+
+import torch
+from torch import Tensor
+
+from drafthead.kernels.library import evenly_spaced, is_half, library, takes
+
+_MOST_BY_INSERTION = 128
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    if not (takes(x) and takes(gain) and x.dtype == gain.dtype and gain.shape == x.shape[-1:]):
+        return torch.rms_norm(x, x.shape[-1:], gain, eps)
+    x, gain, y, width = x.contiguous(), gain.contiguous(), x.new_empty(x.shape), len(gain)
+    library().run_rms_norm(is_half(x), x.data_ptr(), gain.data_ptr(), y.data_ptr(), x.numel() // width, width, eps)
+    return y
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """[B, N, A, d] by halves, as transformers does. The other two are [B, N, 1, d], with half of `sin` negated."""
+    batch, new, heads, size = x.shape
+    if not (takes(x) and cos.shape == sin.shape == (batch, new, 1, size) and x.dtype == cos.dtype == sin.dtype):
+        return torch.addcmul(x * cos, x.roll(size // 2, -1), sin)
+    (x, stride), cos, sin, y = evenly_spaced(x), cos.contiguous(), sin.contiguous(), x.new_empty(x.shape)
+    pointers = (cos.data_ptr(), sin.data_ptr(), y.data_ptr())
+    library().run_rotate(is_half(x), x.data_ptr(), stride, *pointers, batch * new, heads, size)
+    return y
+
+
+def top(scores: Tensor, count: int, sharpness: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The `count` largest of each float32 row, and their places. With a `sharpness`, as log chances at it."""
+    *leading, width = scores.shape
+    if not (takes(scores) and scores.dtype == torch.float32 and 0 < count <= min(width, _MOST_BY_INSERTION)):
+        scores = (scores * sharpness).log_softmax(-1) if sharpness else scores
+        return scores.max(-1, keepdim=True) if count == 1 else scores.topk(count)  # `max` takes the first of equals
+    scores, values = scores.contiguous(), scores.new_empty((*leading, count))
+    places = torch.empty_like(values, dtype=torch.long)
+    pointers = (scores.data_ptr(), values.data_ptr(), places.data_ptr())
+    library().run_top(*pointers, scores.numel() // width, width, count, sharpness, torch.get_num_threads())
+    return values, places

@@ -1,0 +1,136 @@
+// Vectors as wide as the processor's, in the compiler's own notation, so that one source serves x86 and Arm.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef float Quad __attribute__((vector_size(16)));
+typedef uint16_t bfloat16;
+
+constexpr long WORTH_THREADS = 1 << 16;  // multiplications in a call
+
+template <class To, class From> INLINE To bits_as(const From &from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// The one fused operation. The compiler may fuse no other, or two copies of a loop could round differently.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8 && defined(__FMA__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+    UNROLL for (int lane = 0; lane < LANES; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE Floats load(const float *from) {
+    Floats x;
+    std::memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE Floats load(const bfloat16 *from) {
+    Halves x;
+    std::memcpy(&x, from, sizeof x);
+    return (Floats)(__builtin_convertvector(x, Bits) << 16);
+}
+
+INLINE void store(float *to, Floats x) { std::memcpy(to, &x, sizeof x); }
+
+INLINE void store(bfloat16 *to, Floats x) {
+    Bits nearest_even = (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1);
+    Halves rounded = __builtin_convertvector((x == x ? nearest_even : (Bits)splat(NAN)) >> 16, Halves);
+    std::memcpy(to, &rounded, sizeof rounded);
+}
+
+// These two touch only the first `count` values, which may be more than a vector holds.
+template <class T> INLINE Floats load(const T *from, long count) {
+    if (count >= LANES) return load(from);
+    T some[LANES] = {};
+    std::copy_n(from, count, some);
+    return load(some);
+}
+
+template <class T> INLINE void store(T *to, Floats x, long count) {
+    if (count >= LANES) return store(to, x);
+    T some[LANES];
+    store(some, x);
+    std::copy_n(some, count, to);
+}
+
+INLINE Quad fold(Floats x) {
+    Quad quads[LANES / 4];
+    std::memcpy(quads, &x, sizeof x);
+    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    return quads[0];
+}
+
+INLINE float sum(Floats x) {
+    Quad quad = fold(x);
+    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+INLINE float largest(Floats x) {
+    float most = x[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) most = std::max(most, x[lane]);
+    return most;
+}
+
+// 2^n * e^r with |r| < 0.35, where eight terms of the series reach float32's precision. NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+    x = x < -87.0f ? splat(-87) : x > 88.0f ? splat(88) : x;
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+    Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    Floats series = splat(1.0f / 5040);
+    for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+        series = multiply_add(series, r, splat(term));
+    return series * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+// What RMSNorm multiplies a row by, before its gain.
+template <class T> INLINE float inverse_rms(const T *row, long width, float eps) {
+    Floats squares = {};
+    for (long at = 0; at < width; at += LANES) {
+        Floats x = load(row + at, width - at);
+        squares = multiply_add(x, x, squares);
+    }
+    return 1 / std::sqrt(sum(squares) / width + eps);
+}
+
+// Memory of the calling thread's that lasts until its next call with this type.
+template <class T> static T *scratch(long count) {
+    static thread_local std::vector<T> memory;
+    if ((long)memory.size() < count) memory.resize(count);
+    return memory.data();
+}
