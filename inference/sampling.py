@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from drafthead.kernels.rows import keyed_gumbel, top
 from drafthead.runtime.errors import require
 
 _LARGEST = 1_000_000
@@ -50,7 +51,7 @@ def penalise(logits: Tensor, history: Sequence[int], penalty: float) -> None:
 def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
     """Set to -inf what top-k, top-p and min-p, in turn, rule out of [..., V] logits. Ties at the edge all stay."""
     if 0 < sampling.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[..., -1:], -math.inf)
+        logits = logits.masked_fill(logits < top(logits, sampling.top_k)[0][..., -1:], -math.inf)
     if sampling.top_p < 1:
         logits = logits.masked_fill(logits < _nucleus_floor(logits, sampling), -math.inf)
     if sampling.min_p > 0:
@@ -64,10 +65,10 @@ def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
     probabilities = _softmax(logits, sampling.temperature)
     size = _NUCLEUS_GUESS
     while True:
-        top, tokens = logits.topk(min(size, logits.shape[-1]))
+        best, tokens = top(logits, min(size, logits.shape[-1]))
         short = probabilities.gather(-1, tokens).cumsum(-1) < sampling.top_p
         if size >= logits.shape[-1] or not short[..., -1].any():
-            return top.gather(-1, short[..., :-1].sum(-1, keepdim=True))
+            return best.gather(-1, short[..., :-1].sum(-1, keepdim=True))
         size *= 8
 
 
@@ -111,19 +112,9 @@ def gumbel(keys: Sequence[tuple[int, int]], tokens: Tensor) -> Tensor:
     It is an integer hash, because a torch.Generator differs by device and drops half of a seed on a CPU.
     """
     words = torch.tensor([_key_words(*key) for key in keys], dtype=torch.int32, device=tokens.device)
-    bits = _scramble(_scramble(tokens.int() + words[:, :1]).bitwise_xor_(words[:, 1:]))
-    # Rare tokens win through values near 0, which is where a float is finest.
-    uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+    return keyed_gumbel(words, tokens.int())
 
 
 def _key_words(seed: int, position: int) -> tuple[int, int]:
     key = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
     return int.from_bytes(key[:4], "little", signed=True), int.from_bytes(key[4:], "little", signed=True)
-
-
-def _scramble(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser, in place. Products wrap, and the masks make signed shifts logical."""
-    x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(0x85EBCA6B - 2**32)
-    x.bitwise_xor_((x >> 13).bitwise_and_(0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
-    return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))

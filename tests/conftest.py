@@ -100,6 +100,12 @@ def cli(capsys):
 
 
 @pytest.fixture
+def no_kernels(monkeypatch):
+    """The PyTorch code that a GPU runs, and a CPU without a compiler."""
+    monkeypatch.setattr("drafthead.kernels.library._opened", lambda: None)
+
+
+@pytest.fixture
 def no_plots(monkeypatch):
     """Drawing takes longer than a tiny evaluation. The page's own tests draw."""
     monkeypatch.setattr("drafthead.eval.output.page._image", lambda _: "")

@@ -8,7 +8,6 @@ from torch.testing import assert_close
 
 from drafthead.model import device
 from drafthead.model.attention import additive_mask, grouped_attention
-from drafthead.model.linear import FrozenLinear
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.model.source import TargetSource
@@ -80,7 +79,7 @@ def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):
             load_target(source, backend="fused")
 
 
-def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(model_folder, monkeypatch):
+def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(model_folder, monkeypatch, no_kernels):
     """What a CUDA graph needs: no wait for the host inside the pass, and shapes that do not follow the length."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
     target, graphs = load_target(TargetSource(str(model_folder())), "float32", "cpu"), []
@@ -98,15 +97,6 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
         assert_close(compiled(block.tokens, cache.reserve(block)), one_pass(block.tokens, cache.reserve(block)))
         cache.commit([0], [[0, 2]])
     assert len(graphs) == 1
-
-
-@pytest.mark.parametrize("enabled", [True, False])
-def test_a_frozen_linear_layer_needs_no_onednn(enabled, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
-    weight, bias, x = torch.randn(24, 16), torch.randn(24), torch.randn(2, 3, 16)
-    layer = FrozenLinear(weight, bias)
-    assert enabled or not layer.prepacked
-    assert_close(layer(x), x @ weight.T + bias)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

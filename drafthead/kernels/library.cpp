@@ -34,6 +34,11 @@ void run_rotate(long half, void *x, long stride, void *cos, void *sin, void *y, 
     IN_EITHER_TYPE(rotate((T *)x, stride, (T *)cos, (T *)sin, (T *)y, tokens, heads, size))
 }
 
+void run_gumbel(const uint32_t *keys, const uint32_t *tokens, float *noise, long rows, long width, long threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > WORTH_THREADS / 4)
+    for (long row = 0; row < rows; row++) gumbel(keys + 2 * row, tokens, noise + row * width, width);
+}
+
 // With a `sharpness` above 0, the values become those of log_softmax(sharpness * x).
 void run_top(const float *x, float *values, int64_t *places, long rows, long width, long count, float sharpness,
              long threads) {

@@ -14,7 +14,7 @@ from drafthead.runtime.progress import warn
 _TYPES = (torch.float32, torch.bfloat16)
 _KINDS = {"l": c_long, "p": c_void_p, "f": c_float}
 _SIGNATURES = {"linear": "lppppll", "attend": "lplllplplplpl", "rms_norm": "lpppllf", "rotate": "lplppplll"}
-_SIGNATURES |= {"top": "ppplllfl"}
+_SIGNATURES |= {"top": "ppplllfl", "gumbel": "ppplll"}
 
 
 def open_library(path: Path) -> ctypes.CDLL:

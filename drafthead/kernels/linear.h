@@ -20,6 +20,7 @@ constexpr long PREFETCH_BYTES = 4096;
 
 // Both a pair of inputs and a pair of weights are bfloat16, and some processors multiply those in one instruction.
 #if defined(__AVX512BF16__) && LANES == 16
+#undef HAS_PAIRS
 #define HAS_PAIRS 1
 INLINE Floats add_pairs(Bits a, Bits b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #else
@@ -45,7 +46,7 @@ struct Prefetch {
 };
 
 template <int STORAGE, int ROWS, class Input>
-static void tile(const Bits *panel, long steps, const Input *x, long stride, Prefetch ahead, Floats (*out)[2]) {
+APART void tile(const Bits *panel, long steps, const Input *x, long stride, Prefetch ahead, Floats (*out)[2]) {
     Floats sums[ROWS][2] = {};
     for (const Bits *end = panel + 2 * steps; panel < end; panel += 2, x += STORAGE, ahead.at += ahead.step) {
         UNROLL for (int line = 0; line < 8 * LANES; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
@@ -110,7 +111,7 @@ static void product(const Matrix &matrix, const T *x, const T *residual, T *y, l
 #pragma omp for schedule(static)
         for (long row = 0; row < count; row++)
             prepare(matrix, x + (first + row) * matrix.inputs, inputs + row * stride, stride);
-#pragma omp for schedule(static)
+#pragma omp for schedule(guided)
         for (long panel = 0; panel < panels; panel++) {
             const Bits *weights = matrix.panels + panel * 2 * steps;
             // The tiles of a panel each fetch their share of the next one.

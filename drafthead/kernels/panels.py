@@ -1,17 +1,15 @@
 """A frozen matrix in the layout of linear.h, in the narrowest type that holds it."""
 
 import ctypes
-import mmap
-from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.library import is_half, library
+from drafthead.kernels.pages import Arena
 
-_ARENA_BYTES = 16 << 20
-_ALIGNMENT = 128
+_arena = Arena()
 
 
 class _Matrix(ctypes.Structure):
@@ -20,26 +18,6 @@ class _Matrix(ctypes.Structure):
         *((name, ctypes.c_long) for name in ("inputs", "outputs", "storage", "gated")),
         ("eps", ctypes.c_float),
     )
-
-
-class _HugePages:
-    """A pass reads every weight once, so with small pages it would wait for the page table every 4 KB."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def copy(self, values: Tensor) -> Tensor:
-        size = values.numel() * values.element_size()
-        if size > len(self._free):
-            memory = mmap.mmap(-1, max(8 * size, _ARENA_BYTES), mmap.MAP_PRIVATE)  # untouched pages cost nothing
-            with suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(memory, dtype=torch.uint8)
-        place, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
-        return place.view(values.dtype).view(values.shape).copy_(values)
-
-
-_pages = _HugePages()
 
 
 class Panels:
@@ -61,9 +39,9 @@ class Panels:
             weight = weight.bfloat16()
         per_lane = 4 // weight.element_size()
         panels = _in_panels(F.pad(weight, (0, -self._inputs % per_lane)), gated)
-        self.bytes = panels.numel() * panels.element_size()
+        self.stored_dtype = weight.dtype
         self._tensors = (
-            _pages.copy(panels.unflatten(2, (-1, per_lane)).transpose(1, 2)),
+            _arena.copy(panels.unflatten(2, (-1, per_lane)).transpose(1, 2)),
             None if input_gain is None else input_gain.contiguous(),
             *(None if each is None else _in_panels(each.float()[:, None], gated) for each in (output_gain, bias)),
         )

@@ -24,6 +24,23 @@ static void rotate(const T *x, long stride, const T *cos, const T *sin, T *y, lo
     }
 }
 
+INLINE Bits scramble(Bits x) {
+    x = (x ^ x >> 16) * 0x85EBCA6B;
+    x = (x ^ x >> 13) * 0xC2B2AE35;
+    return x ^ x >> 16;
+}
+
+// The twin of `keyed_gumbel` in rows.py, for one key of two words.
+static void gumbel(const uint32_t *key, const uint32_t *tokens, float *noise, long width) {
+    for (long at = 0; at < width; at += LANES) {
+        Bits bits = scramble(scramble((Bits)load((const float *)tokens + at, width - at) + key[0]) ^ key[1]);
+        Floats u = (__builtin_convertvector((Ints)bits & 0x7FFFFFFF, Floats) + 0.5f) * 0x1p-31f;
+        u = u < 1 - 0x1p-24f ? u : splat(1 - 0x1p-24f);
+        Floats exponentially = u < 0.25f ? log_of_ratio(u / (2 - u)) : -logarithm(1 - u);
+        store(noise + at, -logarithm(exponentially), width - at);
+    }
+}
+
 INLINE bool any(Ints flags) {
     uint64_t words[LANES / 2], all = 0;
     std::memcpy(words, &flags, sizeof flags);

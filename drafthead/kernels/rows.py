@@ -1,4 +1,4 @@
-"""Norms, rotations and the best few of a row: by rows.h where it can take the tensors, or else by PyTorch."""
+"""Norms, rotations, noise and the best few of a row: by rows.h where it can take the tensors, or else by PyTorch."""
 
 import torch
 from torch import Tensor
@@ -38,3 +38,26 @@ def top(scores: Tensor, count: int, sharpness: float = 0.0) -> tuple[Tensor, Ten
     pointers = (scores.data_ptr(), values.data_ptr(), places.data_ptr())
     library().run_top(*pointers, scores.numel() // width, width, count, sharpness, torch.get_num_threads())
     return values, places
+
+
+def keyed_gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
+    """[R, D] standard Gumbel noise: a hash of [R, 2] keys and [D] tokens, which are int32."""
+    assert keys.dtype == tokens.dtype == torch.int32 and keys.shape[1:] == (2,)
+    noise = keys.new_empty((len(keys), len(tokens)), dtype=torch.float32)
+    if takes(noise):
+        keys, tokens = keys.contiguous(), tokens.contiguous()
+        library().run_gumbel(
+            keys.data_ptr(), tokens.data_ptr(), noise.data_ptr(), *noise.shape, torch.get_num_threads()
+        )
+        return noise
+    bits = _scramble(_scramble(tokens + keys[:, :1]).bitwise_xor_(keys[:, 1:]))
+    # Rare tokens win through values near 0, which is where a float is finest.
+    uniform = noise.copy_(bits.bitwise_and_(0x7FFFFFFF)).add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, in place. Products wrap, and the masks make signed shifts logical."""
+    x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(0x85EBCA6B - 2**32)
+    x.bitwise_xor_((x >> 13).bitwise_and_(0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
+    return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))

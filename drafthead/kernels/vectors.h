@@ -20,6 +20,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))  // for a loop that needs every register
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -116,6 +117,20 @@ INLINE Floats exponential(Floats x) {
     for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
         series = multiply_add(series, r, splat(term));
     return series * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+// log((1 + s) / (1 - s)) for |s| < 0.18.
+INLINE Floats log_of_ratio(Floats s) {
+    Floats series = splat(2.0f / 9);
+    for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = multiply_add(series, s * s, splat(term));
+    return series * s;
+}
+
+// Of positive, normal numbers: x is 2^n * m, with m near 1.
+INLINE Floats logarithm(Floats x) {
+    Ints n = ((Ints)x - (Ints)splat(0.70710678f)) >> 23;
+    Floats m = (Floats)((Bits)x - ((Bits)n << 23));
+    return multiply_add(__builtin_convertvector(n, Floats), splat(0.69314718f), log_of_ratio((m - 1) / (m + 1)));
 }
 
 // What RMSNorm multiplies a row by, before its gain.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from drafthead.kernels import pages
 from drafthead.model.tree import Block
 from drafthead.model.view import CacheView
 from drafthead.runtime.memory import check_memory
@@ -146,10 +147,11 @@ class KVCache:
 
     def _allocate(self, tokens: int) -> Tensor:
         layout = self.layout
-        if layout.device.type == "cpu":
-            check_memory(tokens * layout.token_bytes, "the KV cache")
         shape = (layout.layers, 2, tokens, layout.heads * layout.head_size)
-        return torch.empty(shape, dtype=layout.dtype, device=layout.device)
+        if layout.device.type != "cpu":
+            return torch.empty(shape, dtype=layout.dtype, device=layout.device)
+        check_memory(tokens * layout.token_bytes, "the KV cache")
+        return pages.empty(shape, layout.dtype)
 
 
 def _grown(size: int, needed: int) -> int:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.kernels.attention import can_attend
+from drafthead.kernels.panels import Panels
 from drafthead.kernels.rows import rms_norm
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.limits import attention_kinds, rope_parameters
@@ -82,6 +84,7 @@ class FusedTarget(Target):
         self._layers = [_Layer(body.layers.pop(0), index, config) for index in range(self.last_layer)]
         self._norm: Tensor = body.norm.weight
         self._lm_head = frozen_linear(model.get_output_embeddings())
+        self.rounds_alike = isinstance(self._lm_head, Panels) and can_attend(self._norm.new_empty(head_size))
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)

@@ -1,0 +1,40 @@
+"""Memory in huge pages. A pass reads all weights and keys once, and would wait for the page table every 4 KB."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE, _ALIGNMENT = 2 << 20, 128
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Uninitialised. Pages that are never touched take no memory."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(shape, dtype=dtype)
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"{size / 1e9:.1f} GB were refused") from error
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(*shape)
+
+
+class Arena:
+    """Lays tensors end to end, so that those smaller than a huge page get into one too."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    @torch.inference_mode(False)
+    def copy(self, values: Tensor) -> Tensor:
+        size = values.numel() * values.element_size()
+        if size > len(self._free):
+            self._free = empty([max(size, min(8 * size, 64 * _HUGE_PAGE))], torch.uint8)
+        place, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return place.view(values.dtype).view(values.shape).copy_(values)
