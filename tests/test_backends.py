@@ -21,9 +21,19 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 
 @pytest.mark.parametrize(("name", "backend"), BACKENDS)
-@torch.no_grad()
 def test_a_tree_pass_equals_a_plain_pass_per_path_before_and_after_a_commit(name, backend, target_of, model_folder):
-    target, model = target_of(name, backend), stock_model(model_folder(name))
+    check_tree_passes(target_of(name, backend), stock_model(model_folder(name)))
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_so_does_the_fused_pass_as_a_gpu_runs_it(name, model_folder, no_kernels):
+    target = load_target(TargetSource(str(model_folder(name))), "float32", "cpu")
+    assert not target.rounds_alike
+    check_tree_passes(target, stock_model(model_folder(name)))
+
+
+@torch.no_grad()
+def check_tree_passes(target, model):
     cache, layers = target.new_cache(), range(target.last_layer + 1)
     texts = [random_tokens(3 * WINDOW), random_tokens(3, seed=1)]
     target.extend(Block.of_runs([0, 1], texts, CPU), cache, ())
@@ -84,8 +94,8 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
     target, graphs = load_target(TargetSource(str(model_folder())), "float32", "cpu"), []
 
-    def one_pass(tokens, view):
-        return target.run(tokens, view.positions, view.attend, [target.last_layer])[target.last_layer]
+    def one_pass(block, view):
+        return target.over_cache(block, view, [target.last_layer])[target.last_layer]
 
     def record(graph, _inputs):
         graphs.append(graph)
@@ -94,7 +104,7 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
     compiled, cache = torch.compile(one_pass, backend=record, fullgraph=True, dynamic=False), target.new_cache()
     for seed in range(5):
         block = DraftTree([list(map(Node, random_tokens(4, seed), [0, 0, 0, seed % 3]))]).block([0], CPU)
-        assert_close(compiled(block.tokens, cache.reserve(block)), one_pass(block.tokens, cache.reserve(block)))
+        assert_close(compiled(block, cache.reserve(block)), one_pass(block, cache.reserve(block)))
         cache.commit([0], [[0, 2]])
     assert len(graphs) == 1
 

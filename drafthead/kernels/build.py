@@ -22,14 +22,15 @@ class BuildError(Exception):
     pass
 
 
-def wanted() -> bool:
-    """Only on Linux do g++ and PyTorch share one OpenMP runtime. Two would fight over the cores."""
-    return sys.platform == "linux" and os.environ.get(SWITCH) != "0"
+def switched_off() -> bool:
+    """Then only PyTorch's own operators run, one by one."""
+    return os.environ.get(SWITCH) == "0"
 
 
 @cache
 def start_building() -> Future[Path] | None:
-    if not wanted():
+    # Only on Linux do g++ and PyTorch share one OpenMP runtime. Two would fight over the cores.
+    if sys.platform != "linux" or switched_off():
         return None
     builder = ThreadPoolExecutor(1)
     built = builder.submit(build, Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")))  # noqa: PTH111

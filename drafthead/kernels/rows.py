@@ -46,9 +46,8 @@ def keyed_gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
     noise = keys.new_empty((len(keys), len(tokens)), dtype=torch.float32)
     if takes(noise):
         keys, tokens = keys.contiguous(), tokens.contiguous()
-        library().run_gumbel(
-            keys.data_ptr(), tokens.data_ptr(), noise.data_ptr(), *noise.shape, torch.get_num_threads()
-        )
+        pointers = (keys.data_ptr(), tokens.data_ptr(), noise.data_ptr())
+        library().run_gumbel(*pointers, *noise.shape, torch.get_num_threads())
         return noise
     bits = _scramble(_scramble(tokens + keys[:, :1]).bitwise_xor_(keys[:, 1:]))
     # Rare tokens win through values near 0, which is where a float is finest.

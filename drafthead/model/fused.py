@@ -9,16 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.attention import can_attend
+from drafthead.kernels.build import switched_off
 from drafthead.kernels.panels import Panels
 from drafthead.kernels.rows import rms_norm
 from drafthead.model.cache import CacheLayout, KVCache
+from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
 from drafthead.model.limits import attention_kinds, rope_parameters
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.packed import Packed
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.source import TargetSource
-from drafthead.model.target import QUERIES_AT_ONCE, Features, Target
+from drafthead.model.target import QUERIES_AT_ONCE, Embed, Features, Target
 from drafthead.model.tree import Block
+from drafthead.model.view import CacheView
 
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
@@ -70,6 +73,30 @@ class _Layer:
         return self.down(self.gate_up(x), x)
 
 
+class _Body:
+    """From tokens to hidden states. No shape in it depends on a value, so it can be captured as one graph."""
+
+    def __init__(self, model: Any, config: Any, head_size: int) -> None:
+        self._embed: Embed = model.embed_tokens
+        self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
+        self._layers = [_Layer(model.layers.pop(0), index, config) for index in range(config.num_hidden_layers)]
+        self._norm = Norm(model.norm.weight, config.rms_norm_eps)
+
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
+        x = self._embed(tokens)
+        rotation, found = self._rotary.at(positions, x.dtype), {}
+        for layer in self._layers:
+            if layer.index in layers:
+                found[layer.index] = x
+            x = layer(x, rotation, attend)
+        if len(self._layers) in layers:
+            found[len(self._layers)] = rms_norm(x, *self._norm)
+        return found
+
+    def over_cache(self, block: Block, view: CacheView, layers: Collection[int]) -> Features:
+        return self(block.tokens, view.positions, view.attend, layers)
+
+
 class FusedTarget(Target):
     """Takes `model` apart as it is built, so that its weights are never held twice."""
 
@@ -80,40 +107,26 @@ class FusedTarget(Target):
         config, body = source.config, model.model
         head_size = body.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
-        self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
-        self._layers = [_Layer(body.layers.pop(0), index, config) for index in range(self.last_layer)]
-        self._norm: Tensor = body.norm.weight
-        self._lm_head = frozen_linear(model.get_output_embeddings())
-        self.rounds_alike = isinstance(self._lm_head, Panels) and can_attend(self._norm.new_empty(head_size))
+        self._body, self._lm_head = _Body(body, config, head_size), frozen_linear(model.get_output_embeddings())
+        self.rounds_alike = isinstance(self._lm_head, Panels) and can_attend(body.norm.weight.new_empty(head_size))
+        self.over_cache: Pass = self._body.over_cache
+        if self.device.type == "cuda" and not switched_off():
+            self.over_cache = GraphedPass(self.over_cache, cuda_capture(self.device))
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)
 
     def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
-        view = cache.reserve(block)
-        return self.run(block.tokens, view.positions, view.attend, layers)
+        return self.over_cache(block, cache.reserve(block), layers)
 
     @torch.no_grad()
     def features(self, packed: Packed, layers: Collection[int]) -> Features:
         attend = partial(_attend_within_samples, packed)
-        found = self.run(packed.tokens[None], packed.positions[None], attend, layers)
+        found = self._body(packed.tokens[None], packed.positions[None], attend, layers)
         return {layer: states[0] for layer, states in found.items()}
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._lm_head(hidden)
-
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
-        """The pass itself. No shape in it depends on a value, so it can be captured as one graph."""
-        x = self.embed(tokens)
-        rotation = self._rotary.at(positions, self.dtype)
-        found = {}
-        for layer in self._layers:
-            if layer.index in layers:
-                found[layer.index] = x
-            x = layer(x, rotation, attend)
-        if self.last_layer in layers:
-            found[self.last_layer] = rms_norm(x, self._norm, self._layers[0].eps)
-        return found
 
 
 def _attend_within_samples(packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
