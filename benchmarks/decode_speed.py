@@ -1,64 +1,45 @@
-"""Decode speed of each drafter against transformers' `generate` and against our own plain decoding.
+"""Decode speed of each drafter against transformers, llama.cpp and our own plain decoding.
 
 All arms decode the same prompts, one after the other, prompt by prompt, so that a machine's slow minutes hit
 them alike. Prefill is left out of every arm. `control` is plain decoding again: its distance from 1 is the noise.
+A rival with several modes is represented by its fastest.
 
-    python benchmarks/decode_speed.py --drafter runs/eagle3/head --data mt_bench.jsonl humaneval.jsonl ...
+    python benchmarks/decode_speed.py --drafter HEAD HEAD+suffix --data mt_bench.jsonl humaneval.jsonl ... \\
+        [--assistant MODEL] [--gguf target-f32.gguf target-bf16.gguf --gguf-head EXPORT]
 """
 
 import argparse
-import json
 import statistics
-import sys
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import torch
+from common import median_and_range, parser, prompts, start, table
+from rivals import Arm, llama_cpp_arms, transformers_arms
 
-from drafthead.cli import process
-from drafthead.data.conversation import Dialogue
-from drafthead.data.reader import read_conversations
-from drafthead.eval.environment import environment
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.request import Request
-from drafthead.model.device import synchronize
-from drafthead.model.loading import load_stock_model, load_target
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
-from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.progress import Progress
 
-Arm = Callable[[Request], tuple[int, float]]  # tokens after the first, and the seconds that they took
+Run = dict[str, list[float]]  # each arm's tokens a second on each workload
 
 
-class Clock:
-    """A streamer for `generate`, which hands it the prompt and then each token."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.times: list[float] = []
-
-    def put(self, _tokens: Any) -> None:
-        synchronize(self.device)
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def transformers_arm(target: Target) -> Arm:
-    model = load_stock_model(target.source, target.dtype, target.device)
-
-    def decode(request: Request) -> tuple[int, float]:
-        ids, clock = torch.tensor([request.prompt], device=target.device), Clock(target.device)
-        settings = {"max_new_tokens": request.max_new_tokens, "do_sample": False}
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings)
-        return len(clock.times) - 2, clock.times[-1] - clock.times[1]
-
-    return decode
+def parse() -> argparse.Namespace:
+    arguments = parser(__doc__)
+    arguments.add_argument("--drafter", nargs="+", required=True, help="one arm each; a+b merges")
+    arguments.add_argument("--data", nargs="+", type=Path, required=True)
+    arguments.add_argument("--nodes", nargs="+", default=["adaptive"], help="numbers or `adaptive`; one arm each")
+    arguments.add_argument("--lookup", nargs="*", type=int, default=[10], help="transformers' prompt lookup lengths")
+    arguments.add_argument("--assistant", help="a smaller model, for transformers' assisted generation")
+    arguments.add_argument("--gguf", nargs="*", default=[], help="the target, for llama.cpp")
+    arguments.add_argument("--gguf-head", help="what `drafthead export --format llamacpp` wrote")
+    arguments.add_argument("--gguf-chain", type=int, default=3)
+    arguments.add_argument("--llama-cpp", help="the folder of llama-server, if it is not on PATH")
+    arguments.add_argument("--runs", type=int, default=5)
+    arguments.add_argument("--prompts", type=int, default=2, help="per workload and run; each run takes others")
+    arguments.add_argument("--max-new-tokens", type=int, default=128)
+    return arguments.parse_args()
 
 
 def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
@@ -73,8 +54,7 @@ def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
     return decode
 
 
-def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Progress) -> dict[str, list[float]]:
-    """Each arm's tokens a second on each workload."""
+def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Progress) -> Run:
     speeds = defaultdict(list)
     for requests in workloads:
         timings = defaultdict(list)
@@ -87,50 +67,44 @@ def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Prog
     return speeds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--target", default=load_recipe("eagle3").target)
-    parser.add_argument("--drafter", nargs="+", required=True, help="one arm each; a+b merges")
-    parser.add_argument("--data", nargs="+", type=Path, required=True)
-    parser.add_argument("--nodes", nargs="+", type=int, default=[16], help="one arm each, per drafter")
-    parser.add_argument("--adaptive", action="store_true", help="one more arm per drafter")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--prompts", type=int, default=2, help="per workload and run; each run takes others")
-    parser.add_argument("--max-new-tokens", type=int, default=128)
-    options = parser.parse_args()
-    process.start(sys.stderr)
+def report(runs: list[Run], rivals: list[list[str]]) -> None:
+    """A ratio is the median over runs of the mean over workloads."""
 
-    target = load_target(TargetSource(options.target), options.dtype, options.device)
-    arms = {"transformers": transformers_arm(target), "plain": engine_arm(target, [], 0)}
-    for drafter in options.drafter:
-        arms |= {f"{drafter}, {nodes} nodes": engine_arm(target, drafter.split("+"), nodes) for nodes in options.nodes}
-        arms |= {f"{drafter}, adaptive": engine_arm(target, drafter.split("+"), None)} if options.adaptive else {}
-    arms["control"] = engine_arm(target, [], 0)
-
-    chat, needed, workloads = target.source.chat(), options.runs * options.prompts, []
-    for path in options.data:
-        rows = read_conversations(path)
-        spread = [rows[index * len(rows) // needed] for index in range(needed)]  # files are sorted by category
-        workloads.append([Request(Dialogue(row, chat).prompt(), options.max_new_tokens) for row in spread])
-    for decode in arms.values():
-        decode(Request(chat.prompt([{"role": "user", "content": "Tell me a story."}]), options.max_new_tokens))
-    with Progress("Timing", needed * len(workloads), "prompts") as progress:
-        runs = [
-            one_run(arms, [each[run :: options.runs] for each in workloads], progress) for run in range(options.runs)
-        ]
+    def speed(name: str) -> float:
+        return statistics.median(statistics.mean(run[name]) for run in runs)
 
     def ratio(name: str, baseline: str) -> str:
-        """The median over runs of the mean over workloads, and the range."""
-        each = [statistics.mean(a / b for a, b in zip(run[name], run[baseline], strict=True)) for run in runs]
-        return f"{statistics.median(each):.2f} ({min(each):.2f}-{max(each):.2f})"
+        pairs = (zip(run[name], run[baseline], strict=True) for run in runs)
+        return median_and_range([statistics.mean(a / b for a, b in each) for each in pairs])
 
-    print(json.dumps(environment(target)))
-    print("| Decoder | Tokens/s | Against transformers | Against plain |\n|---|--:|--:|--:|")
-    for name in arms:
-        speed = statistics.median(statistics.mean(run[name]) for run in runs)
-        print(f"| {name} | {speed:.1f} | {ratio(name, 'transformers')} | {ratio(name, 'plain')} |")
+    baselines = [max(modes, key=speed) for modes in rivals if modes]
+    rows = [[name, f"{speed(name):.1f}", *(ratio(name, baseline) for baseline in baselines)] for name in runs[0]]
+    table(["Decoder", "Tokens/s", *(f"Against {baseline}" for baseline in baselines)], rows)
+
+
+def main() -> None:
+    options = parse()
+    target = start(options)
+    generate, assisted = transformers_arms(target, options.lookup, options.assistant)
+    arms = {"transformers": generate, **assisted, "plain": engine_arm(target, [], 0)}
+    rivals = [["transformers"], list(assisted), ["plain"]]
+    for drafter in options.drafter:
+        for size in options.nodes:
+            nodes, name = (int(size), f"{size} nodes") if size != "adaptive" else (None, size)
+            arms[f"{drafter}, {name}"] = engine_arm(target, drafter.split("+"), nodes)
+    arms["control"] = engine_arm(target, [], 0)
+    needed, length = options.runs * options.prompts, options.max_new_tokens
+    workloads = [[Request(prompt, length) for prompt in prompts(path, target, needed)] for path in options.data]
+    with ExitStack() as servers:
+        for gguf in options.gguf:
+            modes = llama_cpp_arms(servers, options.llama_cpp, gguf, options.gguf_head, options.gguf_chain)
+            arms, rivals = arms | modes, [*rivals, list(modes)]
+        for decode in arms.values():
+            decode(Request(target.source.chat().prompt([{"role": "user", "content": "Tell me a story."}]), length))
+        with Progress("Timing", needed * len(workloads), "prompts") as progress:
+            shares = ([each[run :: options.runs] for each in workloads] for run in range(options.runs))
+            runs = [one_run(arms, share, progress) for share in shares]
+    report(runs, rivals)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ import torch
 
 from drafthead.data.store import ReplyStore
 from drafthead.heads.families import family
-from drafthead.heads.shape import HeadShape
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.model.source import TargetSource
@@ -55,7 +54,7 @@ def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, flo
     del parameter
     before = memory(target.device, reset=True)
     torch.manual_seed(0)
-    shape = HeadShape.like_target(target.source.config, recipe.head.draft_vocab_size)
+    shape = recipe.head.shape_for(target.source.config)
     head = family(recipe.head.type)(recipe.head, shape).to(target.device)
     sample = torch.randint(shape.vocab_size, (tokens,)), torch.arange(tokens) >= 2
     packed = Packed.of([sample], tokens, target.device)

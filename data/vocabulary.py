@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 
-def commonest_tokens(replies: Iterable[Tensor], size: int, vocab_size: int) -> Tensor:
-    """The `size` commonest tokens, ascending. Ties go to low ids, which most tokenizers give to common text."""
+def count_tokens(replies: Iterable[Tensor], vocab_size: int) -> Tensor:
     counts = torch.zeros(vocab_size, dtype=torch.long)
     for tokens in replies:
         counts += tokens.bincount(minlength=vocab_size)
+    return counts
+
+
+def commonest_tokens(counts: Tensor, size: int) -> Tensor:
+    """The `size` commonest tokens, ascending. Ties go to low ids, which most tokenizers give to common text."""
     return counts.argsort(descending=True, stable=True)[:size].sort().values

@@ -8,8 +8,10 @@ dtype: auto
 
 head:
   type: eagle3
-  draft_vocab_size: 8192
+  draft_vocab_size: 16384
   steps: 3
+  middle_tap: 0.75
+  mlp_share: 0.67
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
@@ -19,9 +21,12 @@ data:
 
 train:
   epochs: 2
-  batch_tokens: 1024
+  batch_tokens: 640
   optimizer: muon
   learning_rate: 0.003
+  momentum: 0.8
+  muon_rows: 96
+  loss_tokens: 2560
 
 eval:
   data: []  # files or benchmarks to measure on; with none, held-out prompts

@@ -31,7 +31,7 @@ class World:
             depth = self.policy.allowance(sequences).budget.depth
             chain = [Node(0), *(Node(0, at, (at + 1) * math.log(STATED)) for at in range(depth))]
             proposed = DraftTree([chain] * sequences) if depth else None
-            width = self.policy.trim(proposed).tokens.shape[1] if proposed else 1
+            width = self.policy.trim(proposed).width if proposed else 1
             chosen = [self._walk(width, accuracy) for _ in range(sequences)]
             parts = (DRAFTING * self.cost(sequences) * bool(depth), self.cost(sequences * width))
             self.rounds += 1

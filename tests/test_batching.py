@@ -19,7 +19,7 @@ from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Policy
 from drafthead.inference.request import Request
 from drafthead.inference.rules import rejection
 from drafthead.inference.sampling import Sampling
-from drafthead.model import cache as cache_module
+from drafthead.model import view
 from drafthead.runtime.errors import InputError, RunError
 
 ALL_DRAFTERS = DRAFTERS | {"draft model": lambda target: ModelDrafter(target, target)}
@@ -196,12 +196,9 @@ def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypa
 
 
 def test_rows_of_unlike_length_attend_apart_with_the_same_result(target, alone, monkeypatch):
-    monkeypatch.setattr(cache_module, "_WORTH_A_CALL", 32)
-    assert cache_module._spans_of_like_width([32, 64, 256, 32]) == [
-        (slice(0, 2), 64),
-        (slice(2, 3), 256),
-        (slice(3, 4), 32),
-    ]
+    monkeypatch.setattr(view, "_WORTH_A_CALL", 32)
+    monkeypatch.setattr(view, "can_attend", lambda _: False)  # the kernel reads no padding at all
+    assert view._spans_of_like_width([32, 64, 256, 32]) == [(slice(0, 2), 64), (slice(2, 3), 256), (slice(3, 4), 32)]
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 17)
     assert [reply.tokens for reply in engine.run(REQUESTS)] == alone
 

@@ -15,7 +15,7 @@ from drafthead.data.rows import parse_row
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore, SampleRef
-from drafthead.data.vocabulary import commonest_tokens
+from drafthead.data.vocabulary import commonest_tokens, count_tokens
 
 SYSTEM = system()
 CHAT = parse_row({"messages": [SYSTEM, user("a<|end|>"), assistant("b"), user("c"), assistant("d")]})
@@ -96,5 +96,5 @@ def test_packing_places_every_sample_once(lengths, seed):
 
 def test_the_draft_vocabulary_is_the_commonest_tokens_in_ascending_order():
     replies = [torch.tensor([9, 9, 4, 7]), torch.tensor([7, 9, 5])]
-    assert commonest_tokens(replies, 3, 12).tolist() == [4, 7, 9]
-    assert commonest_tokens(replies, 6, 12).tolist() == [0, 1, 4, 5, 7, 9]
+    assert commonest_tokens(count_tokens(replies, 12), 3).tolist() == [4, 7, 9]
+    assert commonest_tokens(count_tokens(replies, 12), 6).tolist() == [0, 1, 4, 5, 7, 9]

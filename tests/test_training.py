@@ -75,7 +75,7 @@ def test_muon_moves_as_pytorchs_does(shape):
     start = torch.randn(shape)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
     reference = torch.optim.Muon([theirs], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    muon = Muon([ours], Ranks(ours.device))
+    muon = Muon([ours], Ranks(ours.device), TrainSettings())
     optimizer = ElementwiseOptimizer([ours], [], TrainSettings(learning_rate=0.01, weight_decay=0.1))
     for _ in range(10):
         ours.grad, theirs.grad = (gradient := torch.randn(shape)), gradient.clone()

@@ -11,7 +11,7 @@ from drafthead.heads.layers import Attention, RMSNorm
 from drafthead.heads.stepwise import StepwiseHead
 from drafthead.model.device import head_dtype
 from drafthead.training.loss import ROWS_PER_CHUNK
-from drafthead.training.optimizer import parameter_groups
+from drafthead.training.optimizer import blocks_of, parameter_groups
 from drafthead.training.settings import TrainSettings
 
 _FLOAT = 4
@@ -35,6 +35,7 @@ class HeadCost:
         outputs = head.output_layers()
         self._linears = [each for each in head.modules() if isinstance(each, nn.Linear) and each not in outputs]
         self._output = head.shape.draft_vocab_size * head.shape.hidden_size
+        self._scored = min(settings.loss_tokens or head.shape.draft_vocab_size, head.shape.draft_vocab_size)
         steps, share = head.settings.steps, getattr(head.settings, "anchor_share", 1.0)
         self._predictions = steps * share  # per reply token
         self._passes = 1.0  # of each layer, per reply token
@@ -67,12 +68,19 @@ class HeadCost:
         kept += attentions * self._bytes * _USUAL_KEYS * (shape.heads // shape.kv_heads + 1)  # masks and joined keys
         passes = min(self._passes, 1.5) if self._settings.recomputes(tokens) else self._passes
         states = shape.hidden_size * ((len(self._head.taps) + 1) * self._bytes + 4 * _FLOAT * self._predictions)
-        loss = 4 * _FLOAT * min(ROWS_PER_CHUNK, tokens) * shape.draft_vocab_size
+        loss = 4 * _FLOAT * min(ROWS_PER_CHUNK, tokens) * self._scored
         return Memory(weights, optimizer, int(tokens * (kept * passes + states)) + loss)
 
     def flops(self, reply_tokens: float, steps: int) -> float:
         """Forward and backward through the head and the loss, and Muon's iterations."""
         layers = sum(layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in self._linears)
-        per_token = layers * self._passes + self._output * (4 * self._predictions + 2)
-        muon = sum(5 * min(each.shape) ** 2 * (4 * max(each.shape) + 2 * min(each.shape)) for each in self._matrices)
-        return reply_tokens * per_token + (steps * muon if self._settings.optimizer == "muon" else 0)
+        per_token = layers * self._passes + self._scored * self._head.shape.hidden_size * (4 * self._predictions + 2)
+        return reply_tokens * per_token + steps * self.optimizer_flops
+
+    @property
+    def optimizer_flops(self) -> float:
+        """In a step."""
+        if self._settings.optimizer != "muon":
+            return 0
+        blocks = ((*blocks_of(each.shape, self._settings.muon_rows), max(each.shape)) for each in self._matrices)
+        return sum(5 * count * rows**2 * (4 * columns + 2 * rows) for count, rows, columns in blocks)

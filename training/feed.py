@@ -3,6 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from drafthead.data.packing import Batch, load_batch, split
 from drafthead.data.store import ReplyStore
 from drafthead.model.packed import Packed
@@ -24,10 +28,11 @@ class Feed:
     def rounds(self, step: Batch) -> list[list[Batch]]:
         return split(step, self.ranks.size, self.tokens_at_once)
 
-    def reply_tokens(self, rounds: Sequence[Sequence[Batch]]) -> int:
-        """Of all ranks."""
-        own = sum(int(self.store.read(sample)[1].sum()) for parts in rounds for sample in parts[self.ranks.rank])
-        return sum(self.ranks.from_every_rank(own))
+    def reply_tokens(self, rounds: Sequence[Sequence[Batch]]) -> Tensor:
+        """Those of all ranks."""
+        read = (self.store.read(sample) for parts in rounds for sample in parts[self.ranks.rank])
+        own = torch.cat([tokens[supervised] for tokens, supervised in read]).numpy()
+        return torch.from_numpy(np.concatenate(self.ranks.from_every_rank(own)))
 
     def load(self, parts: Sequence[Batch], step: int) -> tuple[Packed, Features]:
         """A sharded target must read the same batch on all ranks of its group. Each then keeps its own part."""

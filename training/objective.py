@@ -40,11 +40,14 @@ class Objective(nn.Module):
             elif isinstance(module, MLP):
                 module.forward = partial(_in_pieces, module.forward)  # type: ignore[method-assign]
 
-    def forward(self, packed: Packed, features: Features) -> Tensor:
-        """Summed over the batch's reply tokens."""
+    def forward(self, packed: Packed, features: Features, scored: Tensor | None = None) -> Tensor:
+        """Summed over the batch's reply tokens. With `scored`, both softmaxes span only those draft tokens."""
         head, target = self.head, self._target
         with mixed_precision(target):
             predictions = head(packed, features, target.embed)
-        student, last_hidden = head.output(head_dtype(target.dtype)), features[target.last_layer]
-        loss: Tensor = distillation_loss(predictions, student, self._teacher, last_hidden, head.settings.step_decay)
-        return loss + predictions.extra_loss  # type: ignore[no-any-return]
+        layers = [head.output(head_dtype(target.dtype)), self._teacher]
+        student, teacher = (
+            layers if scored is None else (each.restricted_to(scored.to(target.device)) for each in layers)
+        )
+        loss = distillation_loss(predictions, student, teacher, features[target.last_layer], head.settings.step_decay)
+        return loss + predictions.extra_loss

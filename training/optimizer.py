@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import AdamW
 
@@ -17,7 +18,6 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
-_MOMENTUM = 0.95
 _BETAS = (0.9, 0.95)
 
 
@@ -63,21 +63,21 @@ class Muon:
     times as long on a processor without the instructions. Here the ranks also share the work and the momentum.
     """
 
-    def __init__(self, matrices: Sequence[nn.Parameter], ranks: Ranks) -> None:
-        self.matrices, self._ranks = matrices, ranks
+    def __init__(self, matrices: Sequence[nn.Parameter], ranks: Ranks, settings: TrainSettings) -> None:
+        self.matrices, self._ranks, self._settings = matrices, ranks, settings
         self._shapes = [matrix.shape for matrix in matrices]
         self._own = {index: self._blank(index) for index in range(ranks.rank, len(matrices), ranks.size)}
 
     @torch.no_grad()
     def redirect(self, read: Callable[[nn.Parameter], Tensor], write: Callable[[nn.Parameter, Tensor], None]) -> None:
         """`read` gives a whole gradient and `write` replaces it; every rank calls both for every matrix."""
-        updates = {}
+        updates, momentum = {}, self._settings.momentum
         for index, matrix in enumerate(self.matrices):
             gradient = read(matrix)
             if index in self._own:
-                updates[index] = gradient.lerp(self._own[index].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov
+                updates[index] = gradient.lerp(self._own[index].lerp_(gradient, 1 - momentum), momentum)  # Nesterov
         for update in updates.values():
-            update.copy_(_orthogonalise(update)).mul_(0.2 * math.sqrt(max(update.shape)))
+            update.copy_(_orthogonalise(update, self._settings.muon_rows)).mul_(0.2 * math.sqrt(max(update.shape)))
         for index, matrix in enumerate(self.matrices):
             write(matrix, self._from_owner(index, updates.pop(index, None)))
 
@@ -95,12 +95,21 @@ class Muon:
         return torch.zeros(self._shapes[index], device=self._ranks.device)
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
-    x = (x.T if tall else x).to(torch.bfloat16 if has_fast_bfloat16(x.device) else torch.float32)
+def blocks_of(shape: Sequence[int], most_rows: int | None) -> tuple[int, int]:
+    """How many blocks a matrix's shorter side is cut into, and their rows. The work is in proportion to the rows."""
+    count = math.ceil(min(shape) / (most_rows or min(shape)))
+    return count, math.ceil(min(shape) / count)
+
+
+def _orthogonalise(matrix: Tensor, most_rows: int | None) -> Tensor:
+    tall, (count, rows) = matrix.shape[0] > matrix.shape[1], blocks_of(matrix.shape, most_rows)
+    wide = matrix.T if tall else matrix
+    x = F.pad(wide, (0, 0, 0, count * rows - len(wide))).reshape(count, rows, -1)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.to(torch.bfloat16 if has_fast_bfloat16(x.device) else torch.float32)
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    wide = x.flatten(0, 1)[: len(wide)]
+    return wide.T if tall else wide

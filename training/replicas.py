@@ -22,7 +22,7 @@ class Replicas:
         self.head, self._ranks, self._clip = objective.head, ranks, settings.clip_norm
         self.groups = parameter_groups(self.head)
         self.optimizer = ElementwiseOptimizer(*self.groups, settings)
-        self.muon = Muon(self.groups[0] if settings.optimizer == "muon" else [], ranks)
+        self.muon = Muon(self.groups[0] if settings.optimizer == "muon" else [], ranks, settings)
         self._model = self._spread(objective.train())
 
     def _spread(self, objective: Objective) -> nn.Module:
@@ -32,11 +32,13 @@ class Replicas:
         # change the order of sums, and a resumed run would no longer be the same bit for bit.
         return DistributedDataParallel(objective, find_unused_parameters=True, gradient_as_bucket_view=True)
 
-    def accumulate(self, packed: Packed, features: Features, scale: float, last: bool) -> Tensor:
+    def accumulate(
+        self, packed: Packed, features: Features, scale: float, last: bool, scored: Tensor | None = None
+    ) -> Tensor:
         """Add the gradient of `scale` times the loss to the step's. The ranks' gradients are summed."""
         model = self._model
         with model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext():
-            loss: Tensor = model(packed, features) * scale
+            loss: Tensor = model(packed, features, scored) * scale
             (loss * self._ranks.size).backward()  # DDP takes their mean
         return loss.detach()
 

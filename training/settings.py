@@ -16,6 +16,9 @@ class TrainSettings:
     activation_checkpointing: bool | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = 3e-3
+    momentum: float = 0.95  # Muon's
+    muon_rows: int | None = None  # of a matrix that are made orthogonal together
+    loss_tokens: int | None = None  # of the draft vocabulary that a step scores
     weight_decay: float = 0.1
     warmup_steps: int = 20
     decay_share: float = 0.6
@@ -34,6 +37,8 @@ class TrainSettings:
             0 < self.learning_rate < 1e30,
             f"train.learning_rate must be above 0 and fit float32, not {self.learning_rate}.",
         )
+        require_at_least(2, "train.", self, "muon_rows", "loss_tokens")
+        require(0 <= self.momentum < 1, f"train.momentum must be from 0 to below 1, not {self.momentum}.")
         require(0 <= self.decay_share <= 1, f"train.decay_share must be from 0 to 1, not {self.decay_share}.")
 
     @property

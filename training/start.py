@@ -3,8 +3,9 @@
 from itertools import chain
 
 import torch
+from torch import Tensor
 
-from drafthead.data.packing import Batch
+from drafthead.data.packing import Batch, split
 from drafthead.data.vocabulary import commonest_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.hashing import derive_seed
@@ -14,7 +15,7 @@ from drafthead.training.schedule import Schedule
 _TYPICAL_TOKENS = 2048
 
 
-def start_head(head: Head, feed: Feed, schedule: Schedule) -> None:
+def start_head(head: Head, feed: Feed, schedule: Schedule, counts: Tensor, resuming: bool) -> None:
     samples, target = _first_samples(schedule), feed.target
     packed, features = feed.whole(samples)
     # Reply tokens only: the first token of a text carries activations thousands of times the usual size.
@@ -25,10 +26,12 @@ def start_head(head: Head, feed: Feed, schedule: Schedule) -> None:
     if head.settings.init:  # it keeps its draft vocabulary, or its output rows would change meaning
         head.fit_scales(typical)
         return
-    replies = map(feed.store.reply_tokens, schedule.shards)
-    vocabulary = commonest_tokens(replies, head.shape.draft_vocab_size, head.shape.vocab_size)
+    vocabulary = commonest_tokens(counts, head.shape.draft_vocab_size)
     torch.manual_seed(derive_seed(feed.seed, "weights"))
     head.initialise(vocabulary.to(target.device), target.output, typical)
+    if not resuming:  # a checkpoint replaces all trained weights
+        pieces = (piece for step in schedule.batches() for (piece,) in split(step, 1, _TYPICAL_TOKENS))
+        head.prime(map(feed.whole, pieces), target.embed)
 
 
 def _first_samples(schedule: Schedule) -> Batch:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from drafthead.data.packing import Batch, idle_batch
+from drafthead.data.vocabulary import count_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
+from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.interrupts import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
@@ -25,6 +27,7 @@ from drafthead.training.objective import Objective
 from drafthead.training.replicas import Replicas
 from drafthead.training.schedule import Schedule
 from drafthead.training.settings import TrainSettings
+from drafthead.training.shortlist import Shortlist
 from drafthead.training.start import start_head
 from drafthead.training.validation import Validation, Validator
 from drafthead.training.zero import ZeroReplicas
@@ -63,12 +66,13 @@ class Trainer:
         self._done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
         self._metrics = Metrics(output, self._done, log) if self._ranks.leads else None
 
-        start_head(head.to(self._ranks.device), feed, self._schedule)
+        counts = count_tokens(map(feed.store.reply_tokens, self._schedule.shards), head.shape.vocab_size)
+        start_head(head.to(self._ranks.device), feed, self._schedule, counts, resuming=bool(resumed))
         if resumed:
             resumed.load_head(head)
         # A copy trains, which DDP or ZeRO may take apart. `head` stays whole, to be validated and saved.
         objective = Objective(copy.deepcopy(head), feed.target, settings.recomputes(self._schedule.longest_sample))
-        head.cpu()
+        self._shortlist = Shortlist(head.cpu().vocabulary, counts, settings.loss_tokens)
         parts = (objective, settings, self._ranks)
         self._replicas = ZeroReplicas(*parts, zero) if zero else Replicas(*parts)
         if resumed:
@@ -140,9 +144,11 @@ class Trainer:
     def _step(self, batch: Batch, step: int, rate: float) -> float:
         """This rank's part of the loss: the mean over the reply tokens of all ranks and rounds."""
         rounds = self._feed.rounds(batch)
-        scale, loss = 1 / max(self._feed.reply_tokens(rounds), 1), torch.zeros((), device=self._ranks.device)
+        replies, loss = self._feed.reply_tokens(rounds), torch.zeros((), device=self._ranks.device)
+        scale = 1 / max(len(replies), 1)
+        scored = self._shortlist.rows(replies, derive_seed(self._feed.seed, "shortlist", step))
         for parts in rounds:
-            loss += self._replicas.accumulate(*self._feed.load(parts, step), scale, last=parts is rounds[-1])
+            loss += self._replicas.accumulate(*self._feed.load(parts, step), scale, parts is rounds[-1], scored)
         self._replicas.step(rate)
         return float(loss)
 

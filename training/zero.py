@@ -37,9 +37,11 @@ class ZeroReplicas(Replicas):
                 self._deepspeed.zero.register_external_parameter(objective, layer.weight)
         return engine
 
-    def accumulate(self, packed: Packed, features: Features, scale: float, last: bool) -> Tensor:
+    def accumulate(
+        self, packed: Packed, features: Features, scale: float, last: bool, scored: Tensor | None = None
+    ) -> Tensor:
         self._model.set_gradient_accumulation_boundary(last)
-        loss: Tensor = self._model(packed, features) * scale
+        loss: Tensor = self._model(packed, features, scored) * scale
         self._model.backward(loss * self._ranks.size)
         return loss.detach()
 

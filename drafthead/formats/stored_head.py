@@ -18,6 +18,7 @@ from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.eagle import EagleSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
+from drafthead.heads.taps import USUAL_MIDDLE, TapSettings
 from drafthead.model.source import TargetIdentity, TargetSource
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.hashing import digest
@@ -72,6 +73,8 @@ class StoredHead:
     def settings_within(self, recipe: HeadSettings | None, source: TargetSource | None) -> HeadSettings:
         """`recipe`, or the family's defaults, except for what the stored weights fix."""
         recipe = recipe or self._family.Settings(type=self.kind)
+        if isinstance(recipe, TapSettings):
+            recipe = replace(recipe, middle_tap=USUAL_MIDDLE)
         with self._reading_config():
             return replace(recipe, draft_vocab_size=self.shape(source).draft_vocab_size, **self._fixed)
 

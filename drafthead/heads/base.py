@@ -1,7 +1,7 @@
 """What every head family has: settings, a draft vocabulary, a layout on disk and predictions to train."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -38,6 +38,10 @@ class HeadSettings:
     def layers(self, last_layer: int) -> tuple[int, ...]:
         """The target's hidden states that the head reads."""
         return (last_layer,)
+
+    def shape_for(self, config: Any) -> HeadShape:
+        """Of a new head for the target that has this configuration."""
+        return HeadShape.like_target(config, self.draft_vocab_size)
 
 
 class Head(nn.Module, ABC):
@@ -92,6 +96,9 @@ class Head(nn.Module, ABC):
 
     def fit_scales(self, typical: Features) -> None:
         """Fit each `Fusion` to [R, H] features of reply tokens: the taps, the embeddings (0) and the last."""
+
+    def prime(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
+        """After `initialise`, a family may improve on its random weights, from as many batches as it cares to read."""
 
     def fold_scales(self) -> None:
         for module in self.modules():

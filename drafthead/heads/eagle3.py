@@ -1,25 +1,31 @@
 """EAGLE-3 (Li et al., arXiv 2503.01840): one decoder layer over three fused layers of the target."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from drafthead.heads import copying
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.stepwise import StepwiseHead
 from drafthead.heads.taps import TapSettings
-from drafthead.model.target import Features
+from drafthead.model.packed import Packed
+from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require
 
 _SWITCHES = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual", "qk_norm")
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_MLP_STEP = 128  # engines shard and quantize in such blocks
+_ROWS_PER_CHANNEL, _MOST_ROWS = 12, 16384  # that the start of copying is fitted to
 
 
 @dataclass(frozen=True)
 class Eagle3Settings(TapSettings):
+    copying: bool = True  # wide attention that starts out able to copy from the text; off, the target's, at random
+    mlp_share: float = 1.0  # of the width of the target's
     # EAGLE-3.1 (arXiv 2605.09992), against attention that drifts toward the head's own drafts.
     fc_norm: bool = False  # a norm on each tap
     norm_output: bool = False  # the next step gets the normed state
@@ -31,6 +37,14 @@ class Eagle3Settings(TapSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.taps is None or len(self.taps) == 3, f"head.taps must name three layers, not {self.taps}.")
+        require(0 < self.mlp_share <= 8, f"head.mlp_share must be above 0 and at most 8, not {self.mlp_share}.")
+
+    def shape_for(self, config: Any) -> HeadShape:
+        shape = super().shape_for(config)
+        if self.mlp_share != 1:
+            steps = max(round(self.mlp_share * shape.intermediate_size / _MLP_STEP), 1)
+            shape = replace(shape, intermediate_size=steps * _MLP_STEP)
+        return copying.with_room_to_copy(shape) if self.copying else shape
 
 
 class _Layer(nn.Module):
@@ -78,6 +92,21 @@ class Eagle3(StepwiseHead):
 
     def fit_scales(self, typical: Features) -> None:
         self.fc.fit_scale(self._joined(typical))
+
+    @torch.no_grad()
+    def prime(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
+        if not self.settings.copying:
+            return
+        found, wanted = [], min(_ROWS_PER_CHANNEL * self.shape.hidden_size, _MOST_ROWS)
+        for packed, features in batches:
+            rows = (packed.supervised & (packed.positions > 0)).nonzero()[:, 0]
+            states = self.first_state({tap: features[tap].float() for tap in self.taps})
+            found.append(torch.stack([states[rows - 1], embed(packed.tokens[rows]).float(), states[rows]]))
+            if (wanted := wanted - len(rows)) <= 0:
+                break
+        copying.prime(self.midlayer.self_attn, *torch.cat(found, dim=1))
+        # Logits start with a spread of 1, since a confident guess from a random state is a large, noisy error.
+        self.norm.weight /= self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0)
 
     def _joined(self, features: Features) -> Tensor:
         taps: Sequence[Tensor] = [features[tap] for tap in self.taps]

@@ -34,12 +34,12 @@ class Rotary:
         )
         reference = LlamaRotaryEmbedding(config)
         frequencies: Tensor = reference.inv_freq
-        self._frequencies = torch.cat([-frequencies, frequencies])  # the sign reaches the sine only
+        self.frequencies = torch.cat([-frequencies, frequencies])  # the sign reaches the sine only
         self._gain = float(reference.attention_scaling)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        self._frequencies = self._frequencies.to(positions.device)
-        angles = positions[..., None, None] * self._frequencies
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[..., None, None] * self.frequencies
         cos, sin = angles.cos(), angles.sin()
         if self._gain != 1:
             cos, sin = cos * self._gain, sin * self._gain

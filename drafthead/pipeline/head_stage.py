@@ -66,7 +66,7 @@ class HeadStage:
             return self._init.load_for_training(source, settings, head_dtype(self._setup.dtype))
         if self._init:
             return self._init.load(source, settings)
-        return family(settings.type)(settings, HeadShape.like_target(source.config, settings.draft_vocab_size))
+        return family(settings.type)(settings, settings.shape_for(source.config))
 
     def save(self, head: Head, trained: Trained, data: DataStage) -> None:
         setup, source, manifest = self._setup, self._setup.source, data.store.manifest()

@@ -53,9 +53,10 @@ class Plan:
         if isinstance(settings, DraftModelSettings):
             base = _skeleton(TargetSource(settings.init or "", "draft model"))
             return DraftModel(settings, base, self.source.config.vocab_size)
-        if settings.init:
-            settings = open_stored(settings.init).settings_within(settings, self.source)
-        return family(settings.type)(settings, HeadShape.like_target(self.source.config, settings.draft_vocab_size))
+        if not settings.init:
+            return family(settings.type)(settings, settings.shape_for(self.source.config))
+        stored = open_stored(settings.init)
+        return family(settings.type)(stored.settings_within(settings, self.source), stored.shape(self.source))
 
     @property
     def target_bytes(self) -> int:

@@ -8,6 +8,7 @@ dtype: bfloat16
 
 head:
   type: eagle3
+  copying: false  # it was measured on short runs only, and would multiply the head's KV cache
   draft_vocab_size: 32000
   steps: 7
 

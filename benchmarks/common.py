@@ -1,0 +1,67 @@
+"""What the speed benchmarks share. It needs neither a network nor pydantic, which a GPU node may lack."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from drafthead.cli import process
+from drafthead.data.conversation import Dialogue
+from drafthead.data.reader import read_conversations
+from drafthead.eval.environment import environment
+from drafthead.model.device import synchronize
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
+from drafthead.model.target import Target
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    made.add_argument("--target", default=DEFAULT_TARGET)
+    made.add_argument("--dtype", default="auto")
+    made.add_argument("--device", default="auto")
+    return made
+
+
+def start(options: argparse.Namespace) -> Target:
+    process.start(sys.stderr)
+    target = load_target(TargetSource(options.target), options.dtype, options.device)
+    print(json.dumps(environment(target)), end="\n\n")
+    return target
+
+
+def prompts(path: Path, target: Target, count: int) -> list[list[int]]:
+    """First turns from all over the file, since files are sorted by category."""
+    rows, chat = read_conversations(path), target.source.chat()
+    return [Dialogue(rows[index * len(rows) // count], chat).prompt() for index in range(count)]
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    started = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - started
+
+
+def in_turns(arms: Mapping[str, Callable[[], object]], device: torch.device, turns: int) -> dict[str, list[float]]:
+    """Each arm's seconds in each turn, so that a machine's slow moments hit them alike. The first turns warm up."""
+    warming = 1 if device.type == "cpu" else 5
+    timed = [{name: seconds(work, device) for name, work in arms.items()} for _ in range(warming + turns)]
+    return {name: [turn[name] for turn in timed[warming:]] for name in arms}
+
+
+def median_and_range(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    print(lines[0], "|---|" + "--:|" * (len(header) - 1), *lines[1:], "", sep="\n", flush=True)

@@ -1,0 +1,118 @@
+"""A target pass against its matrix products alone, and a round of drafting against the pass.
+
+The products run on each kernel that this machine has, and the fastest is the yardstick. Here the pass gives logits for
+every node, which decoding does not. The head is untrained, and drafts a fixed number of levels.
+
+    python benchmarks/passes.py [--nodes 0 16] [--context 200]
+"""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from common import in_turns, parser, start, table
+from torch import Tensor
+
+from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
+from drafthead.inference.drafters.base import Commit, Stem
+from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.policy import fixed_budget
+from drafthead.inference.sampling import Sampling
+from drafthead.kernels.library import takes
+from drafthead.kernels.panels import Panels
+from drafthead.model.linear import library_product
+from drafthead.model.loading import load_stock_model
+from drafthead.model.target import Target
+from drafthead.model.tree import Block, DraftTree, Node
+
+LEVELS = 3
+
+
+def matrices(model: Any) -> list[Tensor]:
+    """Joined, as the pass has them, which is the faster way."""
+    joined = []
+    while model.model.layers:
+        layer = model.model.layers.pop(0)
+        attention, mlp = layer.self_attn, layer.mlp
+        groups = [[attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]]
+        groups += [[mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+        joined += [torch.cat([each.weight for each in group]) for group in groups]
+    return [*joined, model.lm_head.weight]
+
+
+def products_alone(products: list[Callable[[Tensor], Tensor]], weights: list[Tensor], rows: int) -> Callable[[], None]:
+    inputs = {weight.shape[1]: torch.randn(rows, weight.shape[1]).to(weight) for weight in weights}
+    pairs = [(product, inputs[weight.shape[1]]) for product, weight in zip(products, weights, strict=True)]
+
+    def run() -> None:
+        for product, x in pairs:
+            product(x)
+
+    if not weights[0].is_cuda:
+        return run
+    run()
+    graph = torch.cuda.CUDAGraph()  # or launching them would count as their time
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]:
+    cache, last = target.new_cache(), target.last_layer
+    target.extend(Block.of_runs([0], [range(3, 3 + context)], target.device), cache, ())
+    cache.commit([0], [range(context)])
+    tree = DraftTree([[Node(5 + index, index // 2) for index in range(1 + nodes)]])
+    return lambda: target.logits(target.extend(tree.block([0], target.device), cache, [last])[last])
+
+
+def drafting(target: Target, context: int) -> Callable[[], None]:
+    settings = Eagle3Settings("eagle3")
+    head = Eagle3(settings, settings.shape_for(target.source.config))
+    drafter = head_drafter(head, target, lossy=True)
+
+    def commit(tokens: int) -> Commit:
+        states = torch.randn(1, tokens, head.shape.hidden_size).to(target.device, target.dtype)
+        return Commit([0], [range(1 + tokens)], dict.fromkeys(head.taps, states))
+
+    drafter.observe(commit(context))
+    accepted = commit(LEVELS)
+
+    def run() -> None:
+        drafter.observe(accepted)
+        drafter.propose([Stem(0, 5, context, Sampling(), fixed_budget(chain=LEVELS))])
+
+    return run
+
+
+@torch.inference_mode()
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--nodes", nargs="+", type=int, default=[0, 4, 8, 16, 32])
+    arguments.add_argument("--context", type=int, default=200)
+    arguments.add_argument("--turns", type=int, default=25)
+    options = arguments.parse_args()
+    target = start(options)
+    weights = matrices(load_stock_model(target.source, target.dtype, target.device))
+    kernels: dict[str, Any] = {"PyTorch's": [library_product(weight) for weight in weights]}
+    if takes(weights[0]):
+        kernels["our"] = [Panels(weight, None, None, 0.0, gated=False, lossy=False) for weight in weights]
+    draft, rows = drafting(target, options.context), []
+    for nodes in options.nodes:
+        arms = {name: products_alone(products, weights, 1 + nodes) for name, products in kernels.items()}
+        arms |= {"pass": whole_pass(target, options.context, nodes), "drafting": draft}
+        times = in_turns(arms, target.device, options.turns)
+        fastest = min(kernels, key=lambda name: statistics.median(times[name]))
+        ratios = [
+            statistics.median(a / b for a, b in zip(times[arm], times[yardstick], strict=True))
+            for arm, yardstick in (("pass", fastest), ("drafting", "pass"))
+        ]
+        milliseconds = [1000 * statistics.median(times[name]) for name in (*kernels, "pass")]
+        rows.append([nodes, *map(partial(round, ndigits=1), milliseconds), *(f"{ratio:.2f}" for ratio in ratios)])
+    header = ["Nodes", *(f"Products on {name} kernel, ms" for name in kernels), "Pass, ms", "Against the fastest"]
+    table([*header, f"A chain of {LEVELS} drafts, in passes"], rows)
+
+
+if __name__ == "__main__":
+    main()
