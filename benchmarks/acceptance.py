@@ -12,6 +12,8 @@ import statistics
 import sys
 from pathlib import Path
 
+from common import DEFAULT_TARGET
+
 from drafthead.cli import process
 from drafthead.eval.asking import Asker
 from drafthead.eval.environment import environment
@@ -25,7 +27,6 @@ from drafthead.inference.request import Generation
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
-from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.progress import say
 
 BATCH_SIZE = 40
@@ -40,7 +41,7 @@ def decode(plan: DecoderPlan, target: Target, recordings: list[Recording]) -> li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--target", default=load_recipe("eagle3").target)
+    parser.add_argument("--target", default=DEFAULT_TARGET)
     parser.add_argument("--drafter", nargs="+", required=True, help="one row each; a+b merges")
     parser.add_argument("--data", nargs="+", required=True)
     parser.add_argument("--nodes", type=int)

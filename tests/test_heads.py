@@ -3,16 +3,20 @@
 import pytest
 import torch
 from doubles import HEADS, random_head
-from tiny import random_tokens
+from tiny import VOCAB, random_tokens, save_model
 from torch.testing import assert_close
+from transformers import LlamaConfig
 
+from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
 from drafthead.heads.taps import default_taps
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.growing import Frontier, TreeGrower
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling
+from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
+from drafthead.model.source import TargetSource
 
 CPU = torch.device("cpu")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -86,6 +90,40 @@ def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_s
 @pytest.mark.parametrize(("layers", "taps"), [(30, (2, 15, 27)), (7, (2, 3, 4)), (4, (1, 2, 3)), (2, (1, 1, 2))])
 def test_default_taps_stay_inside_a_shallow_target(layers, taps):
     assert default_taps(layers) == taps
+
+
+@pytest.mark.parametrize(("layers", "share", "middle"), [(30, 0.75, 22), (8, 0.75, 4), (30, 0.01, 3), (4, 0.75, 2)])
+def test_the_middle_tap_stays_between_the_others(layers, share, middle):
+    assert Eagle3Settings("eagle3", middle_tap=share).layers(layers)[1] == middle
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"), [((9, 3, 64), (6, 128)), ((15, 5, 64), (10, 128)), ((32, 8, 128), (32, 128))]
+)
+def test_copying_heads_are_wide_ungrouped_and_page_like_the_targets(sizes, expected):
+    heads, groups, size = sizes
+    config = LlamaConfig(hidden_size=heads * size, num_attention_heads=heads, num_key_value_heads=groups)
+    shape = Eagle3Settings("eagle3").shape_for(config)
+    assert (shape.heads, shape.head_size) == expected and shape.kv_heads == shape.heads
+    assert shape.kv_heads * shape.head_size % (groups * size) == 0
+    assert Eagle3Settings("eagle3", copying=False).shape_for(config).kv_heads == groups
+
+
+@pytest.mark.parametrize(("copying", "least", "most"), [(True, 0.8, 1.0), (False, 0.0, 0.1)])
+@torch.no_grad()
+def test_before_any_training_a_primed_head_drafts_a_text_that_it_has_seen(copying, least, most, tmp_path):
+    folder = save_model(tmp_path, hidden_size=256, initializer_range=0.02)
+    target, settings = load_target(TargetSource(str(folder)), "float32", "cpu"), Eagle3Settings("", copying=copying)
+    head, layers = Eagle3(settings, settings.shape_for(target.source.config)), range(target.last_layer + 1)
+    batches = [Packed.of([sample(256, 1, seed)], 256, CPU) for seed in range(12)]
+    head.initialise(torch.arange(VOCAB), target.output, target.features(batches[0], layers))
+    head.prime(((packed, target.features(packed, layers)) for packed in batches), target.embed)
+
+    text = torch.randperm(VOCAB)[:60].repeat(2)
+    packed = Packed.of([(text, torch.arange(120) > 65)], 128, CPU)
+    made = head(packed, target.features(packed, layers), target.embed)
+    drafts, counted = head.lm_head(made.hidden[0]).argmax(-1), made.counted[0]
+    assert least <= (drafts == packed.tokens[made.predicted[0]])[counted].float().mean() <= most
 
 
 @torch.no_grad()

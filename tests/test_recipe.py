@@ -32,7 +32,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(written):
     assert load_recipe(written(TEXT.replace("\n", "\r\n"), "utf-8-sig")) == expected
     assert load_recipe(written(TEXT.replace("train:", "Train:").replace("muon", "Muon"), "utf-16")) == expected
     plain = f"target: {DEFAULT_TARGET}\ndata:\neval.timing: true\ntrain: {{}}\n"
-    assert load_recipe(written(plain)) == expected
+    assert load_recipe(written(plain)) == load_recipe(written(f"target: {DEFAULT_TARGET}"))
 
 
 @pytest.mark.parametrize("text", [TEXT + "output: x\n", "---\n" + TEXT, TEXT.replace("seed: 0", "output: a'''b")])

@@ -15,12 +15,16 @@ from torch.testing import assert_close
 import drafthead
 from drafthead.heads.families import FAMILIES
 from drafthead.model.packed import Packed
+from drafthead.runtime.errors import InputError
 from drafthead.runtime.ranks import Ranks
 from drafthead.training import loss as loss_module
+from drafthead.training.checkpoint import load_head
 from drafthead.training.feed import Feed
 from drafthead.training.loss import distillation_loss
+from drafthead.training.objective import Objective
 from drafthead.training.optimizer import ElementwiseOptimizer, Muon
 from drafthead.training.settings import TrainSettings
+from drafthead.training.shortlist import Shortlist
 from drafthead.training.trainer import Trainer
 from drafthead.training.validation import count_hits
 
@@ -82,6 +86,44 @@ def test_muon_moves_as_pytorchs_does(shape):
         muon.redirect(lambda matrix: matrix.grad, lambda matrix, update: matrix.grad.copy_(update))
         optimizer.step(), reference.step()
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
+
+
+@pytest.mark.parametrize("shape", [(48, 22), (22, 48)])
+def test_with_muon_rows_each_block_moves_as_a_matrix_of_its_own(shape):
+    def update(gradient, rows):
+        matrix, found = torch.nn.Parameter(gradient), []
+        muon = Muon([matrix], Ranks(gradient.device), TrainSettings(muon_rows=rows))
+        muon.redirect(lambda each: each.data, lambda _, update: found.append(update))
+        return found[0]
+
+    gradient, side = torch.randn(shape, generator=torch.Generator().manual_seed(0)), shape.index(22)
+    apart = torch.cat([update(block, None) for block in gradient.split(8, side)], side)
+    assert (update(gradient, 10) - apart).norm() < 0.03 * apart.norm() < (update(gradient, None) - apart).norm()
+
+
+def test_a_shortlist_has_the_steps_tokens_the_commonest_and_in_time_all_others():
+    vocabulary, replies = torch.arange(0, 200, 2), torch.tensor([4, 4, 7, 10])
+    shortlist = Shortlist(vocabulary, counts=torch.arange(200), size=20)
+    drawn = [set(vocabulary[shortlist.rows(replies, seed)].tolist()) for seed in range(400)]
+    assert {len(tokens) for tokens in drawn} == {20}
+    assert set.intersection(*drawn) == {4, 10, *range(170, 200, 2)} and set.union(*drawn) == set(range(0, 200, 2))
+    assert shortlist.rows(torch.arange(60), seed=0).tolist() == list(range(30))
+    assert Shortlist(vocabulary, torch.arange(200), size=100).rows(replies, seed=0) is None
+
+
+def test_a_shortlisted_loss_is_that_of_a_head_with_no_other_tokens(target):
+    head, scored = random_head(target), torch.arange(3, 200, 5)
+    packed = Packed.of([sample(40, 9)], 64, target.device)
+    features = target.features(packed, range(target.last_layer + 1))
+    found = Objective(head, target)(packed, features, scored)
+    assert found != Objective(head, target)(packed, features)
+    head.vocabulary, head.lm_head.weight.data = head.vocabulary[scored], head.lm_head.weight[scored]
+    assert_close(found, Objective(head, target)(packed, features))
+
+
+def test_a_checkpoint_of_another_shape_is_refused(target):
+    with pytest.raises(InputError, match=r"head\.copying=false"):
+        load_head(random_head(target), {"head/midlayer.self_attn.k_proj.weight": torch.zeros(3, 3)})
 
 
 def test_the_rate_warms_up_holds_and_falls():

@@ -50,4 +50,4 @@ class Objective(nn.Module):
             layers if scored is None else (each.restricted_to(scored.to(target.device)) for each in layers)
         )
         loss = distillation_loss(predictions, student, teacher, features[target.last_layer], head.settings.step_decay)
-        return loss + predictions.extra_loss
+        return torch.add(loss, predictions.extra_loss)

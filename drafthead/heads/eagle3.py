@@ -106,7 +106,7 @@ class Eagle3(StepwiseHead):
                 break
         copying.prime(self.midlayer.self_attn, *torch.cat(found, dim=1))
         # Logits start with a spread of 1, since a confident guess from a random state is a large, noisy error.
-        self.norm.weight /= self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0)
+        self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
 
     def _joined(self, features: Features) -> Tensor:
         taps: Sequence[Tensor] = [features[tap] for tap in self.taps]

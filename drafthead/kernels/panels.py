@@ -66,7 +66,7 @@ def _in_panels(rows: Tensor, gated: bool) -> Tensor:
     parts = rows.unflatten(0, (2 if gated else 1, -1))
     height = 2 * library().run_lanes() // len(parts)
     parts = F.pad(parts, (0, 0, 0, -parts.shape[1] % height))
-    return parts.unflatten(1, (-1, height)).transpose(0, 1).flatten(1, 2).contiguous()
+    return torch.unflatten(parts, 1, (-1, height)).transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def _quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -31,7 +31,8 @@ def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = Fa
     weight = torch.cat([layer.weight for layer in layers]).detach() if len(layers) > 1 else layers[0].weight.detach()
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).detach()
     if takes(weight) and not _has_matrix_units(weight.dtype):
-        return Panels(weight, bias, *(norm or (None, 0.0)), gated, lossy)
+        gain, eps = norm or (None, 0.0)
+        return Panels(weight, bias, gain, eps, gated, lossy)
     product = library_product(weight, bias)
 
     def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from drafthead.data.filling import stored_tokens
 from drafthead.formats.stored import open_stored
+from drafthead.formats.stored_head import StoredHead
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
@@ -56,6 +57,7 @@ class Plan:
         if not settings.init:
             return family(settings.type)(settings, settings.shape_for(self.source.config))
         stored = open_stored(settings.init)
+        assert isinstance(stored, StoredHead)
         return family(settings.type)(stored.settings_within(settings, self.source), stored.shape(self.source))
 
     @property
