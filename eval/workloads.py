@@ -23,7 +23,7 @@ Workloads = dict[str, list[Conversation]]
 T = TypeVar("T")
 
 _DEFAULT_COLUMN, _NO_VALUE, _MOST_GROUPS = "category", "(none)", 100
-_HELD_OUT_PER_WORKLOAD = 8  # timing is slow, and a run should end soon after its training
+_HELD_OUT_PER_WORKLOAD = 4  # timing is slow, and a run should end soon after its training
 
 
 def read_workloads(settings: EvalSettings) -> Workloads:

@@ -15,7 +15,7 @@ head:
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
-  token_budget: 300000  # reply tokens in all
+  token_budget: 130000  # reply tokens in all; docs/performance.md shows what more would buy
   max_new_tokens: 160
   max_length: 1024
 
@@ -27,6 +27,7 @@ train:
   momentum: 0.8
   muon_rows: 96
   loss_tokens: 2560
+  validate_every: 400
 
 eval:
   data: []  # files or benchmarks to measure on; with none, held-out prompts

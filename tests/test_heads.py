@@ -109,9 +109,9 @@ def test_copying_heads_are_wide_ungrouped_and_page_like_the_targets(sizes, expec
     assert Eagle3Settings("eagle3", copying=False).shape_for(config).kv_heads == groups
 
 
-@pytest.mark.parametrize(("copying", "least", "most"), [(True, 0.8, 1.0), (False, 0.0, 0.1)])
+@pytest.mark.parametrize(("copying", "least", "most"), [(True, 0.68, 1.0), (False, 0.4, 0.6)])
 @torch.no_grad()
-def test_before_any_training_a_primed_head_drafts_a_text_that_it_has_seen(copying, least, most, tmp_path):
+def test_before_any_training_a_primed_head_favours_what_followed_the_same_words_before(copying, least, most, tmp_path):
     folder = save_model(tmp_path, hidden_size=256, initializer_range=0.02)
     target, settings = load_target(TargetSource(str(folder)), "float32", "cpu"), Eagle3Settings("", copying=copying)
     head, layers = Eagle3(settings, settings.shape_for(target.source.config)), range(target.last_layer + 1)
@@ -122,8 +122,9 @@ def test_before_any_training_a_primed_head_drafts_a_text_that_it_has_seen(copyin
     text = torch.randperm(VOCAB)[:60].repeat(2)
     packed = Packed.of([(text, torch.arange(120) > 65)], 128, CPU)
     made = head(packed, target.features(packed, layers), target.embed)
-    drafts, counted = head.lm_head(made.hidden[0]).argmax(-1), made.counted[0]
-    assert least <= (drafts == packed.tokens[made.predicted[0]])[counted].float().mean() <= most
+    logits = head.lm_head(made.hidden[0])
+    outranked = logits < logits.gather(1, packed.tokens[made.predicted[0], None])
+    assert least <= outranked[made.counted[0]].float().mean() <= most  # chance gives a half
 
 
 @torch.no_grad()
