@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from drafthead.kernels.library import takes
 from drafthead.model.device import dtype_name
 from drafthead.model.target import Target
 
@@ -18,6 +19,7 @@ def environment(target: Target) -> dict[str, Any]:
         "dtype": dtype_name(target.dtype),
         "device": target.device.type,
         "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
+        "cpu_kernels": takes(target.output.weight),
         "threads": torch.get_num_threads(),
         "versions": {package: version(package) for package in ("drafthead", "torch", "transformers")},
     }

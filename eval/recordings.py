@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from drafthead.heads.taps import default_taps
+from drafthead.heads.eagle3 import Eagle3Settings
+from drafthead.heads.taps import USUAL_MIDDLE, default_taps
 from drafthead.inference.replay import Recording, record
 from drafthead.inference.request import Request
 from drafthead.model.device import dtype_name
@@ -31,7 +32,8 @@ class Recorder:
         self._layers = {*layers, target.last_layer}
         if folder:
             make_folder(folder, "--replay")
-            self._layers |= set(default_taps(target.last_layer))  # so that one recording serves most heads
+            for middle in (USUAL_MIDDLE, Eagle3Settings.middle_tap):  # so that one recording serves most heads
+                self._layers |= set(default_taps(target.last_layer, middle))
         self._made_by = digest(RECORDING_FORMAT, target.source.behaviour(), dtype_name(target.dtype))
 
     def check_room(self, requests: Sequence[Request]) -> None:

@@ -10,8 +10,6 @@ head:
   type: eagle3
   draft_vocab_size: 16384
   steps: 3
-  middle_tap: 0.75
-  mlp_share: 0.67
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too

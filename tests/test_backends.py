@@ -28,7 +28,6 @@ def test_a_tree_pass_equals_a_plain_pass_per_path_before_and_after_a_commit(name
 @pytest.mark.parametrize("name", FUSED)
 def test_so_does_the_fused_pass_as_a_gpu_runs_it(name, model_folder, no_kernels):
     target = load_target(TargetSource(str(model_folder(name))), "float32", "cpu")
-    assert not target.rounds_alike
     check_tree_passes(target, stock_model(model_folder(name)))
 
 

@@ -157,7 +157,7 @@ def test_the_noise_is_that_of_pytorch(kernels, monkeypatch):
 @pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3"])
 def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path):
     target = load_target(TargetSource(str(save_model(tmp_path, name, head_dim=16))), "bfloat16", "cpu")
-    if not target.rounds_alike:
+    if not isinstance(target._lm_head, Panels):
         pytest.skip("this processor's matrix units serve bfloat16")
     requests = [
         Request(random_tokens(5 + 9 * seed, seed), 100, Sampling(seed % 2, seed=seed), frozenset()) for seed in range(4)

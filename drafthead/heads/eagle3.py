@@ -25,7 +25,8 @@ _ROWS_PER_CHANNEL, _MOST_ROWS = 12, 16384  # that the start of copying is fitted
 @dataclass(frozen=True)
 class Eagle3Settings(TapSettings):
     copying: bool = True  # wide attention that starts out able to copy from the text; off, the target's, at random
-    mlp_share: float = 1.0  # of the width of the target's
+    middle_tap: float = 0.75
+    mlp_share: float = 0.67  # of the width of the target's
     # EAGLE-3.1 (arXiv 2605.09992), against attention that drifts toward the head's own drafts.
     fc_norm: bool = False  # a norm on each tap
     norm_output: bool = False  # the next step gets the normed state

@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.attention import can_attend
 from drafthead.kernels.build import switched_off
-from drafthead.kernels.panels import Panels
 from drafthead.kernels.rows import rms_norm
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
@@ -108,7 +106,6 @@ class FusedTarget(Target):
         head_size = body.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
         self._body, self._lm_head = _Body(body, config, head_size), frozen_linear(model.get_output_embeddings())
-        self.rounds_alike = isinstance(self._lm_head, Panels) and can_attend(body.norm.weight.new_empty(head_size))
         self.over_cache: Pass = self._body.over_cache
         if self.device.type == "cuda" and not switched_off():
             self.over_cache = GraphedPass(self.over_cache, cuda_capture(self.device))

@@ -49,7 +49,6 @@ class OutputLayer:
 
 class Target(ABC):
     backend: ClassVar[str]
-    rounds_alike = False  # whether a token gets the very same bits in a pass of any size
 
     def __init__(self, source: TargetSource, model: Any) -> None:
         self.source = source

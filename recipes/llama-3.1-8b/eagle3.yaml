@@ -8,7 +8,10 @@ dtype: bfloat16
 
 head:
   type: eagle3
-  copying: false  # it was measured on short runs only, and would multiply the head's KV cache
+  # The published shape. The defaults were measured on short runs only, and copying multiplies the head's KV cache.
+  copying: false
+  middle_tap: 0.5
+  mlp_share: 1.0
   draft_vocab_size: 32000
   steps: 7
 
