@@ -13,9 +13,10 @@ head:
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
-  token_budget: 130000  # reply tokens in all; docs/performance.md shows what more would buy
+  token_budget: 120000  # reply tokens in all; docs/performance.md shows what more would buy
   max_new_tokens: 160
   max_length: 1024
+  held_out: 32
 
 train:
   epochs: 2
@@ -25,7 +26,7 @@ train:
   momentum: 0.8
   muon_rows: 96
   loss_tokens: 2560
-  validate_every: 400
+  validate_every: 1000
 
 eval:
   data: []  # files or benchmarks to measure on; with none, held-out prompts

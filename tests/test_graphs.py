@@ -30,14 +30,19 @@ def stand_in(work):
 def decode(model_folder, no_kernels):
     """Holds a lone reply and a batch to transformers', and returns how many passes were replayed."""
 
-    def check(capture, device="cpu", name="mistral"):
+    def check(new_capture, device="cpu", name="mistral"):
         target, replays = load_target(TargetSource(str(model_folder(name))), "float32", device), []
 
-        def counting(work):
-            replay = capture(work)
-            return lambda: replays.append(1) or replay()
+        def new_counting_capture():
+            capture = new_capture()
 
-        target.over_cache = graphs.GraphedPass(target._body.over_cache, counting)
+            def counting(work):
+                replay = capture(work)
+                return lambda: replays.append(1) or replay()
+
+            return counting
+
+        target.over_cache = graphs.GraphedPass(target._body.over_cache, new_counting_capture)
         model = stock_model(model_folder(name))
         for prompts in ([PROMPT], [PROMPT[:4], PROMPT[2:], PROMPT[::-1]]):
             expected = [reference_reply(model, prompt, 60) for prompt in prompts]
@@ -51,14 +56,15 @@ def decode(model_folder, no_kernels):
 @pytest.mark.parametrize("most", [1, 128])
 def test_replays_follow_new_tokens_trees_lengths_and_caches(most, decode, monkeypatch):
     monkeypatch.setattr(graphs, "_MOST_GRAPHS", most)
-    assert decode(stand_in) > 30
+    assert decode(lambda: stand_in) > 30
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.filterwarnings("error:CUDA graphs are off")
-@pytest.mark.parametrize("name", ["mistral", "qwen3"])
-def test_so_do_cuda_graphs(name, decode):
-    assert decode(graphs.cuda_capture(torch.device("cuda")), "cuda", name) > 30
+@pytest.mark.parametrize(("name", "most"), [("mistral", 128), ("qwen3", 128), ("llama", 2)])
+def test_so_do_cuda_graphs(name, most, decode, monkeypatch):
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS", most)
+    assert decode(lambda: graphs.cuda_capture(torch.device("cuda")), "cuda", name) > 30
 
 
 def refusing(_work):
@@ -66,11 +72,11 @@ def refusing(_work):
 
 
 def garbling(work):
-    return lambda: {layer: states * 2 for layer, states in work().items()}
+    return lambda: {layer: states * torch.nan for layer, states in work().items()}
 
 
 @pytest.mark.parametrize(("capture", "reason"), [(refusing, "not permitted"), (garbling, "differs")])
 def test_a_capture_that_fails_costs_speed_alone(capture, reason, decode):
     with pytest.warns(match=f"CUDA graphs are off.*{reason}") as warned:
-        assert decode(capture) <= 1
+        assert decode(lambda: capture) <= 1
     assert len(warned) == 1

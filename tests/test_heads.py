@@ -98,7 +98,8 @@ def test_the_middle_tap_stays_between_the_others(layers, share, middle):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "expected"), [((9, 3, 64), (6, 128)), ((15, 5, 64), (10, 128)), ((32, 8, 128), (32, 128))]
+    ("sizes", "expected"),
+    [((9, 3, 64), (6, 128)), ((15, 5, 64), (10, 128)), ((32, 8, 128), (32, 128)), ((20, 4, 64), (16, 128))],
 )
 def test_copying_heads_are_wide_ungrouped_and_page_like_the_targets(sizes, expected):
     heads, groups, size = sizes

@@ -19,6 +19,7 @@ from drafthead.inference.sampling import Sampling
 from drafthead.kernels import build, library, rows
 from drafthead.kernels.attention import CachedAttention
 from drafthead.kernels.panels import Panels
+from drafthead.model import linear
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
@@ -42,6 +43,7 @@ def opened(request, tmp_path_factory):
 @pytest.fixture
 def kernels(opened, monkeypatch):
     monkeypatch.setattr(library, "_opened", lambda: opened)
+    monkeypatch.setattr(linear, "_has_matrix_units", lambda _: False)
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -155,10 +157,9 @@ def test_the_noise_is_that_of_pytorch(kernels, monkeypatch):
 
 @needs_kernels
 @pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3"])
-def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path):
+def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "_has_matrix_units", lambda _: False)
     target = load_target(TargetSource(str(save_model(tmp_path, name, head_dim=16))), "bfloat16", "cpu")
-    if not isinstance(target._lm_head, Panels):
-        pytest.skip("this processor's matrix units serve bfloat16")
     requests = [
         Request(random_tokens(5 + 9 * seed, seed), 100, Sampling(seed % 2, seed=seed), frozenset()) for seed in range(4)
     ]

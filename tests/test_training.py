@@ -15,10 +15,8 @@ from torch.testing import assert_close
 import drafthead
 from drafthead.heads.families import FAMILIES
 from drafthead.model.packed import Packed
-from drafthead.runtime.errors import InputError
 from drafthead.runtime.ranks import Ranks
 from drafthead.training import loss as loss_module
-from drafthead.training.checkpoint import load_head
 from drafthead.training.feed import Feed
 from drafthead.training.loss import distillation_loss
 from drafthead.training.objective import Objective
@@ -121,9 +119,17 @@ def test_a_shortlisted_loss_is_that_of_a_head_with_no_other_tokens(target):
     assert_close(found, Objective(head, target)(packed, features))
 
 
-def test_a_checkpoint_of_another_shape_is_refused(target):
-    with pytest.raises(InputError, match=r"head\.copying=false"):
-        load_head(random_head(target), {"head/midlayer.self_attn.k_proj.weight": torch.zeros(3, 3)})
+def test_a_run_from_before_a_key_came_is_held_to_what_it_then_did(run, tmp_path):
+    earlier = {"head.copying": False, "head.mlp_share": 1.0, "head.middle_tap": 0.5}
+    earlier |= {"train.momentum": 0.95, "train.muon_rows": None, "train.loss_tokens": None}
+    quick = ["data.token_budget=100", "train.max_steps=1", "stages=replies,train"]
+    as_then = [f"{key}={json.dumps(value)}" for key, value in earlier.items()]
+    assert run(*quick, *as_then).status == 0
+    record = json.loads((path := tmp_path / "run" / "run.json").read_text())
+    record["stages"]["train"] = {key: value for key, value in record["stages"]["train"].items() if key not in earlier}
+    path.write_text(json.dumps(record))
+    run(*quick).refused(*(f"{key} was {json.dumps(value)}" for key, value in earlier.items()))
+    assert run(*quick, *as_then).status == 0
 
 
 def test_the_rate_warms_up_holds_and_falls():

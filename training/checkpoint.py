@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features
-from drafthead.runtime.errors import require
 from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, is_whole_tensor_file, write_tensors
 from drafthead.runtime.progress import warn
 from drafthead.training.optimizer import MOMENTS
@@ -48,11 +47,6 @@ def _under_adamw(replicas: Replicas) -> Iterator[tuple[str, nn.Parameter]]:
 def load_head(head: nn.Module, tensors: dict[str, Tensor]) -> None:
     for name, tensor in (*head.named_parameters(), *head.named_buffers()):
         if f"head/{name}" in tensors:
-            require(
-                tensor.shape == tensors[f"head/{name}"].shape,
-                f"The run's checkpoint is of a head with another shape of {name}. Set head.copying=false to go on "
-                "from it, or move the run's train folder away to start again.",
-            )
             tensor.copy_(tensors[f"head/{name}"])
 
 

@@ -17,8 +17,8 @@ class Schedule:
         self.step_tokens = max(settings.batch_tokens, padded(self.longest_sample))  # no sample is ever split
         self.steps = self._planned = sum(1 for _ in islice(self.batches(), settings.max_steps))
 
-    def batches(self) -> Iterator[Batch]:
-        for number in range(self._settings.epochs):
+    def batches(self, epochs: int | None = None) -> Iterator[Batch]:
+        for number in range(epochs or self._settings.epochs):
             yield from epoch(self._store, self.shards, self.step_tokens, derive_seed(self._seed, "order", number))
 
     def rate(self, step: int) -> float:

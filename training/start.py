@@ -30,7 +30,7 @@ def start_head(head: Head, feed: Feed, schedule: Schedule, counts: Tensor, resum
     torch.manual_seed(derive_seed(feed.seed, "weights"))
     head.initialise(vocabulary.to(target.device), target.output, typical)
     if not resuming:  # a checkpoint replaces all trained weights
-        pieces = (piece for step in schedule.batches() for (piece,) in split(step, 1, _TYPICAL_TOKENS))
+        pieces = (piece for step in schedule.batches(epochs=1) for (piece,) in split(step, 1, _TYPICAL_TOKENS))
         head.prime(map(feed.whole, pieces), target.embed)
 
 

@@ -40,7 +40,8 @@ def generate(
 ) -> None:
     """Stream one reply to one user turn."""
     process.start(sys.stderr)
-    start_building()  # the first time, the compiler works while PyTorch is imported
+    if device in ("auto", "cpu"):
+        start_building()  # the first time, the compiler works while PyTorch is imported
     from drafthead.inference.decoder import DecoderPlan, Stream
     from drafthead.model.loading import load_target
     from drafthead.model.source import TargetSource

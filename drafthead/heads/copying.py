@@ -27,10 +27,12 @@ _LEFT_RANDOM = 0.3  # of the quickly turning channels, with which training can l
 def with_room_to_copy(shape: HeadShape) -> HeadShape:
     """Tokens pass through the values, which grouped heads would make narrow; and matching needs wide heads.
 
-    The heads stay a multiple of the target's key/value heads, so that they shard and page as the target's do.
+    The heads stay a multiple of the target's key/value heads, so that they shard and page as the target's do, and
+    divide the hidden size, or transformers would refuse the configuration.
     """
     factor = 2 if 2 * shape.head_size <= _HEAD_SIZE else 1
-    heads = shape.kv_heads * math.ceil(shape.heads / shape.kv_heads / factor)
+    counts = range(shape.kv_heads, shape.heads, shape.kv_heads)
+    heads = next((n for n in counts if n * factor >= shape.heads and shape.hidden_size % n == 0), shape.heads)
     rope = {**shape.rope, "rope_theta": _ROPE_THETA}
     return replace(shape, heads=heads, kv_heads=heads, head_size=factor * shape.head_size, rope=rope)
 

@@ -105,7 +105,10 @@ class Eagle3(StepwiseHead):
             found.append(torch.stack([states[rows - 1], embed(packed.tokens[rows]).float(), states[rows]]))
             if (wanted := wanted - len(rows)) <= 0:
                 break
-        copying.prime(self.midlayer.self_attn, *torch.cat(found, dim=1))
+        typical = torch.cat(found, dim=1)
+        if not (typical.numel() and typical.isfinite().all()):  # training will stop at those features, and say why
+            return
+        copying.prime(self.midlayer.self_attn, *typical)
         # Logits start with a spread of 1, since a confident guess from a random state is a large, noisy error.
         self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
 

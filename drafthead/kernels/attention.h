@@ -24,7 +24,6 @@ INLINE Quad sums_of_four(const Floats *x) {
 struct Seen {
     const long *offsets;
     long count, padded;
-    bool first_to_read;  // so they are still in main memory
 };
 
 template <int HEADS, int VECTORS, class T>
@@ -60,10 +59,6 @@ template <int HEADS, class T>
 APART void attend_heads(const T *q, const T *keys, const T *values, Seen seen, T *out, long head_size) {
     float *scores = scratch<float>(HEADS * seen.padded), totals[HEADS];
     for (long first = 0; first < seen.count; first += KEYS_AT_ONCE) {
-        for (long at = 0; seen.first_to_read && at < KEYS_AT_ONCE * head_size; at += 64 / sizeof(T)) {
-            __builtin_prefetch(keys + seen.offsets[first] + 2 * KEYS_AT_ONCE * head_size + at, 0, 2);
-            __builtin_prefetch(values + seen.offsets[first] + at, 0, 2);
-        }
         Floats sums[HEADS][KEYS_AT_ONCE] = {};
         for (long at = 0; at < head_size; at += LANES) {
             UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
@@ -94,7 +89,7 @@ INLINE Seen rows_seen(const Pass &pass, long sequence, long node, long window) {
         if (visible[row]) offsets[count++] = (length + row) * pass.head_size;
     std::fill_n(offsets + count, LANES, count ? offsets[count - 1] : 0);
     long first = window ? std::max(count - window, 0L) : 0;
-    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES, node == 0};
+    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES};
 }
 
 // [B, N, heads, d], with `stride` from one token to the next.

@@ -14,7 +14,8 @@ from pathlib import Path
 SWITCH = "DRAFTHEAD_KERNELS"
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
+# Without exceptions, the library also loads in a Python whose C++ runtime is older than the compiler's.
+_FLAGS = "-std=c++17 -O2 -march=native -ffp-contract=off -fno-exceptions -fopenmp -shared -fPIC -Wno-psabi"
 _SECONDS = 300
 
 
@@ -42,7 +43,7 @@ def build(caches: Path, more_flags: Sequence[str] = ()) -> Path:
     """The library, from the cache if it is there. Machines that share a home folder each find their own."""
     if not (compiler := shutil.which("g++")):
         raise BuildError("there is no g++")
-    command = [compiler, *_FLAGS, *more_flags]
+    command = [compiler, *_FLAGS.split(), *more_flags]
     machine = _run([*command, "-E", "-dM", "-x", "c++", os.devnull])  # names the compiler and every instruction set
     sources = [path.read_bytes() for pattern in ("*.cpp", "*.h") for path in sorted(_SOURCES.glob(pattern))]
     key = hashlib.sha256(repr((command, sorted(machine.splitlines()), sources)).encode()).hexdigest()[:24]

@@ -44,7 +44,7 @@ def library() -> ctypes.CDLL:
 
 
 def takes(x: Tensor) -> bool:
-    """The kernels give no gradients."""
+    """The kernels give no gradients. The first call for a CPU's tensor may wait for the compiler."""
     return x.is_cpu and x.dtype in _TYPES and not x.requires_grad and _opened() is not None
 
 

@@ -23,7 +23,7 @@ constexpr long PREFETCH_BYTES = 4096;
 #undef HAS_PAIRS
 #define HAS_PAIRS 1
 INLINE Floats add_pairs(Bits a, Bits b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
-#else
+#else  // the tests define HAS_PAIRS, to run that path on any processor
 INLINE Floats add_pairs(Bits a, Bits b, Floats sum) {
     sum = multiply_add((Floats)(a & 0xFFFF0000), (Floats)(b & 0xFFFF0000), sum);
     return multiply_add((Floats)(a << 16), (Floats)(b << 16), sum);

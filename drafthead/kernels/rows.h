@@ -36,8 +36,8 @@ static void gumbel(const uint32_t *key, const uint32_t *tokens, float *noise, lo
         Bits bits = scramble(scramble((Bits)load((const float *)tokens + at, width - at) + key[0]) ^ key[1]);
         Floats u = (__builtin_convertvector((Ints)bits & 0x7FFFFFFF, Floats) + 0.5f) * 0x1p-31f;
         u = u < 1 - 0x1p-24f ? u : splat(1 - 0x1p-24f);
-        Floats exponentially = u < 0.25f ? log_of_ratio(u / (2 - u)) : -logarithm(1 - u);
-        store(noise + at, -logarithm(exponentially), width - at);
+        Floats exponential_draw = u < 0.25f ? log_of_ratio(u / (2 - u)) : -logarithm(1 - u);
+        store(noise + at, -logarithm(exponential_draw), width - at);
     }
 }
 

@@ -108,7 +108,7 @@ class FusedTarget(Target):
         self._body, self._lm_head = _Body(body, config, head_size), frozen_linear(model.get_output_embeddings())
         self.over_cache: Pass = self._body.over_cache
         if self.device.type == "cuda" and not switched_off():
-            self.over_cache = GraphedPass(self.over_cache, cuda_capture(self.device))
+            self.over_cache = GraphedPass(self.over_cache, partial(cuda_capture, self.device))
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)

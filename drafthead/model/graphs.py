@@ -18,7 +18,7 @@ Pass = Callable[[Block, CacheView, Collection[int]], Features]
 Capture = Callable[[Callable[[], Features]], Callable[[], Features]]  # the result repeats the work on the same memory
 
 _TIMES_BEFORE_CAPTURE = 3  # which costs about as much as that many passes
-_MOST_GRAPHS, _MOST_COUNTED = 128, 4096
+_MOST_GRAPHS, _MOST_HELD_TOKENS, _MOST_COUNTED = 128, 8192, 4096  # a graph holds its tokens' features
 _MOST_TOKENS = 1024  # a larger pass keeps the GPU busy anyway
 _TOLERANCE = 0.02
 
@@ -31,18 +31,17 @@ class _Graph(NamedTuple):
 class GraphedPass:
     """A pass writes only rows that are not committed, so running it again does no harm."""
 
-    def __init__(self, run: Pass, capture: Capture) -> None:
-        self._run = run
-        self._capture: Capture | None = capture
-        self._graphs: dict[Hashable, _Graph] = {}  # the most recently used last
+    def __init__(self, run: Pass, new_capture: Callable[[], Capture]) -> None:
+        self._run, self._new_capture = run, new_capture
+        self._capture: Capture | None = new_capture()
+        self._graphs: dict[Hashable, _Graph] = {}
         self._seen = Counter[Hashable]()
 
     @torch.inference_mode()
     def __call__(self, block: Block, view: CacheView, layers: Collection[int]) -> Features:
         store = view.store  # a graph holds its address, not the tensor, so a dropped cache is freed
         key = (store.data_ptr(), store.shape, store.stride(), block.visible.shape, frozenset(layers))
-        if graph := self._graphs.pop(key, None):
-            self._graphs[key] = graph
+        if graph := self._graphs.get(key):
             for held, given in zip(graph.inputs, _inputs(block, view), strict=True):
                 held.copy_(given)
             return {layer: states.clone() for layer, states in graph.replay().items()}
@@ -58,12 +57,16 @@ class GraphedPass:
     def _add(self, key: Hashable, block: Block, view: CacheView, expected: Features) -> None:
         if not self._capture:
             return
+        held_tokens = sum(graph.inputs[0].numel() for graph in self._graphs.values())
+        if len(self._graphs) >= _MOST_GRAPHS or held_tokens >= _MOST_HELD_TOKENS:
+            # All go together, because dropping one graph frees the workspace that its fellows use too.
+            self._capture, self._graphs = self._new_capture(), {}
         inputs, store, layers = [each.clone() for each in _inputs(block, view)], view.store, tuple(expected)
         held = replace(block, tokens=inputs[0], depths=inputs[1], visible=inputs[2])
         try:
             replay = self._capture(lambda: self._run(held, CacheView(store, inputs[3], held), layers))
             for layer, states in replay().items():
-                if (states - expected[layer]).float().norm() > _TOLERANCE * expected[layer].float().norm():
+                if not (states - expected[layer]).float().norm() <= _TOLERANCE * expected[layer].float().norm():
                     raise RuntimeError("a replay differs from the pass itself")
         except RuntimeError as error:
             warn(f"CUDA graphs are off ({first_line(error)}), so decoding is slower.")
@@ -71,8 +74,6 @@ class GraphedPass:
             self._run(block, view, layers)  # over whatever the attempt wrote
             return
         self._graphs[key] = _Graph(inputs, replay)
-        if len(self._graphs) > _MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
 
 
 def _inputs(block: Block, view: CacheView) -> list[Tensor]:
@@ -90,7 +91,8 @@ def cuda_capture(device: torch.device) -> Capture:
             with torch.cuda.stream(side):
                 work()  # libraries set up their workspace per stream, which they may not do during a capture
             torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+            # A capture that fails does not put the stream back by itself.
+            with torch.cuda.stream(side), torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
                 results = work()
 
         def replay() -> Features:

@@ -10,7 +10,7 @@ from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG, about_head, save_head
 from drafthead.formats.origin import Origin, note_target
-from drafthead.formats.stored import open_stored
+from drafthead.formats.stored import Stored, open_stored
 from drafthead.formats.weights import WEIGHTS
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.families import family
@@ -24,6 +24,10 @@ from drafthead.pipeline.sharing import shared_recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import atomic, is_whole_tensor_file, write_text
 from drafthead.training.trainer import Trained
+
+
+def check_init_type(init: Stored, wanted: HeadSettings) -> None:
+    require(init.kind == wanted.type, f"head.init is of type {init.kind}, but head.type is {wanted.type}.")
 
 
 class HeadStage:
@@ -44,7 +48,7 @@ class HeadStage:
     def _settings_for_init(self) -> HeadSettings:
         init, wanted = self._init, self._setup.recipe.head
         assert init
-        require(init.kind == wanted.type, f"head.init is of type {init.kind}, but head.type is {wanted.type}.")
+        check_init_type(init, wanted)
         require(
             init.folder.resolve() != self.folder.resolve(),
             f"head.init is {self.folder}, where this run would put its own head. Choose another output.",

@@ -13,6 +13,9 @@ LEDGER_FORMAT = 1
 
 # In order: each stage's results are made from those of the ones before.
 _FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
+# What a run did whose record is older than these keys.
+_UNLESS_RECORDED: dict[str, Any] = {"head.copying": False, "head.mlp_share": 1.0, "head.middle_tap": 0.5}
+_UNLESS_RECORDED |= {"train.momentum": 0.95, "train.muon_rows": None, "train.loss_tokens": None}
 
 
 class Ledger:
@@ -37,7 +40,7 @@ class Ledger:
     def _check(self, stage: str, depends: Mapping[str, Any], may_redo: bool) -> None:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
-        before = self._stages[stage]
+        before = _UNLESS_RECORDED | self._stages[stage]
         # A key that one side lacks does not matter to it, or came later with a default that changes nothing.
         changed = [key for key in depends if key in before and before[key] != depends[key]]
         if not changed:

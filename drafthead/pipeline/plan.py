@@ -18,6 +18,7 @@ from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model.device import synchronize
 from drafthead.model.source import TargetSource
+from drafthead.pipeline.head_stage import check_init_type
 from drafthead.pipeline.recipe import Recipe
 from drafthead.training.budget import HeadCost
 
@@ -57,6 +58,7 @@ class Plan:
         if not settings.init:
             return family(settings.type)(settings, settings.shape_for(self.source.config))
         stored = open_stored(settings.init)
+        check_init_type(stored, settings)
         assert isinstance(stored, StoredHead)
         return family(settings.type)(stored.settings_within(settings, self.source), stored.shape(self.source))
 
