@@ -12,7 +12,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from common import DEFAULT_TARGET
+from common import DEFAULT_TARGET, table
+from matplotlib.figure import Figure
 
 from drafthead.cli import process
 from drafthead.eval.asking import Asker
@@ -20,6 +21,7 @@ from drafthead.eval.environment import environment
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import read_workloads
+from drafthead.formats.stored import open_stored
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.replay import Recording, Replay
@@ -39,6 +41,22 @@ def decode(plan: DecoderPlan, target: Target, recordings: list[Recording]) -> li
     return Replay(target, plan.drafter.build(target, measuring=True), FixedPolicy(plan.budget), size).replay(recordings)
 
 
+def plot(lengths: dict[str, list[float]], workloads: list[str], path: Path) -> None:
+    """Against the reply tokens that each head learnt from."""
+    tokens = {name: open_stored(name).about["training"]["reply_tokens"] for name in lengths if "+" not in name}
+    heads, figure = sorted(tokens, key=tokens.__getitem__), Figure(figsize=(6.4, 4), layout="constrained")
+    axes, x = figure.subplots(), sorted(tokens.values())
+    for column, workload in enumerate(workloads):
+        axes.plot(x, [lengths[name][column] for name in heads], marker=".", linewidth=1, label=workload)
+    axes.plot(x, [statistics.mean(lengths[name]) for name in heads], "k-o", linewidth=2, label="mean")
+    axes.set(xscale="log", xlabel="Reply tokens trained on", ylabel="Acceptance length")
+    axes.set_xticks(x, [f"{count:,}" for count in x])
+    axes.set_xticks([], minor=True)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default=DEFAULT_TARGET)
@@ -51,6 +69,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take every N-th prompt")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--cache", type=Path, help="a folder that keeps the recordings for the next call")
+    parser.add_argument("--plot", type=Path, help="a picture of the heads' figures against their training tokens")
     options = parser.parse_args()
     process.start(sys.stderr)
 
@@ -72,11 +91,11 @@ def main() -> None:
             rounds = [accepted for reply in decode(plan, target, recordings) for accepted in reply.accepted]
             lengths[name].append(1 + statistics.mean(rounds))
 
-    print(json.dumps(environment(target)))
-    print(f"| Drafter | {' | '.join(workloads)} | Mean |")
-    print("|---|" + "--:|" * (len(workloads) + 1))
-    for name, each in lengths.items():
-        print(f"| {name} | {' | '.join(f'{length:.2f}' for length in [*each, statistics.mean(each)])} |")
+    print(json.dumps(environment(target)), end="\n\n")
+    rows = [[name, *(f"{length:.2f}" for length in [*each, statistics.mean(each)])] for name, each in lengths.items()]
+    table(["Drafter", *workloads, "Mean"], rows)
+    if options.plot:
+        plot(lengths, list(workloads), options.plot)
 
 
 if __name__ == "__main__":

@@ -9,15 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
+import yaml
 
+import drafthead.recipes
 from drafthead.cli import process
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.eval.environment import environment
+from drafthead.heads.base import HeadSettings
+from drafthead.heads.families import family
 from drafthead.model.device import synchronize
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
+from drafthead.training.settings import TrainSettings
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,6 +40,11 @@ def start(options: argparse.Namespace) -> Target:
     target = load_target(TargetSource(options.target), options.dtype, options.device)
     print(json.dumps(environment(target)), end="\n\n")
     return target
+
+
+def bundled_recipe(name: str) -> tuple[HeadSettings, TrainSettings]:
+    recipe = yaml.safe_load((Path(drafthead.recipes.__file__).parent / f"{name}.yaml").read_text())
+    return family(recipe["head"]["type"]).Settings(**recipe["head"]), TrainSettings(**recipe["train"])
 
 
 def prompts(path: Path, target: Target, count: int) -> list[list[int]]:

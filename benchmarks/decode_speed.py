@@ -34,7 +34,8 @@ def parse() -> argparse.Namespace:
     arguments.add_argument("--assistant", help="a smaller model, for transformers' assisted generation")
     arguments.add_argument("--gguf", nargs="*", default=[], help="the target, for llama.cpp")
     arguments.add_argument("--gguf-head", help="what `drafthead export --format llamacpp` wrote")
-    arguments.add_argument("--gguf-chain", type=int, default=3)
+    arguments.add_argument("--gguf-head-chains", nargs="*", type=int, default=[2, 4])
+    arguments.add_argument("--gguf-ngram-chains", nargs="*", type=int, default=[3, 10])
     arguments.add_argument("--llama-cpp", help="the folder of llama-server, if it is not on PATH")
     arguments.add_argument("--runs", type=int, default=5)
     arguments.add_argument("--prompts", type=int, default=2, help="per workload and run; each run takes others")
@@ -95,9 +96,10 @@ def main() -> None:
     arms["control"] = engine_arm(target, [], 0)
     needed, length = options.runs * options.prompts, options.max_new_tokens
     workloads = [[Request(prompt, length) for prompt in prompts(path, target, needed)] for path in options.data]
+    chains = {"ngram": options.gguf_ngram_chains, "eagle3": options.gguf_head_chains if options.gguf_head else []}
     with ExitStack() as servers:
         for gguf in options.gguf:
-            modes = llama_cpp_arms(servers, options.llama_cpp, gguf, options.gguf_head, options.gguf_chain)
+            modes = llama_cpp_arms(servers, options.llama_cpp, gguf, options.gguf_head, chains)
             arms, rivals = arms | modes, [*rivals, list(modes)]
         for decode in arms.values():
             decode(Request(target.source.chat().prompt([{"role": "user", "content": "Tell me a story."}]), length))

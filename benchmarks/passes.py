@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from common import in_turns, parser, start, table
+from common import bundled_recipe, in_turns, parser, start, table
 from torch import Tensor
 
-from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
+from drafthead.heads.families import family
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.policy import fixed_budget
@@ -67,9 +67,9 @@ def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]
     return lambda: target.logits(target.extend(tree.block([0], target.device), cache, [last])[last])
 
 
-def drafting(target: Target, context: int) -> Callable[[], None]:
-    settings = Eagle3Settings("eagle3")
-    head = Eagle3(settings, settings.shape_for(target.source.config))
+def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:
+    settings, _ = bundled_recipe(recipe)
+    head = family(settings.type)(settings, settings.shape_for(target.source.config))
     drafter = head_drafter(head, target, lossy=True)
 
     def commit(tokens: int) -> Commit:
@@ -91,6 +91,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--nodes", nargs="+", type=int, default=[0, 4, 8, 16, 32])
     arguments.add_argument("--context", type=int, default=200)
+    arguments.add_argument("--recipe", default="eagle3", help="a bundled one, for its head")
     arguments.add_argument("--turns", type=int, default=25)
     options = arguments.parse_args()
     target = start(options)
@@ -98,8 +99,9 @@ def main() -> None:
     kernels: dict[str, Any] = {"PyTorch's": [library_product(weight) for weight in weights]}
     if takes(weights[0]):
         kernels["our"] = [Panels(weight, None, None, 0.0, gated=False, lossy=False) for weight in weights]
-    draft, rows = drafting(target, options.context), []
+    rows = []
     for nodes in options.nodes:
+        draft = drafting(target, options.context, options.recipe)
         arms = {name: products_alone(products, weights, 1 + nodes) for name, products in kernels.items()}
         arms |= {"pass": whole_pass(target, options.context, nodes), "drafting": draft}
         times = in_turns(arms, target.device, options.turns)

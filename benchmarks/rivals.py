@@ -55,13 +55,15 @@ def transformers_arms(target: Target, lookups: list[int], assistant: str | None)
     return arm(), assisted
 
 
-def llama_cpp_arms(stack: ExitStack, place: str | None, gguf: str, head: str | None, chain: int) -> dict[str, Arm]:
+def llama_cpp_arms(
+    stack: ExitStack, place: str | None, gguf: str, head: str | None, chains: dict[str, list[int]]
+) -> dict[str, Arm]:
     """Plain, with its n-gram drafter and with an exported EAGLE-3 head: a server each, on as many threads as ours."""
     modes = {"plain": ["-m", gguf]}
-    for kind in ("ngram", *["eagle3"] * bool(head)):
-        modes[f"{kind}, chain {chain}"] = ENGINES["llamacpp"].arguments(
-            Serving(kind, chain, "", head or "", target_gguf=gguf)
-        )[1:]
+    for kind, lengths in chains.items():
+        for length in lengths:
+            serving = Serving(kind, length, "", head or "", target_gguf=gguf)
+            modes[f"{kind}, chain {length}"] = ENGINES["llamacpp"].arguments(serving)[1:]
     logs = Path(stack.enter_context(TemporaryDirectory()))
     common = ["-t", str(torch.get_num_threads()), "-c", "2048", "-np", "1"]
 

@@ -30,7 +30,7 @@ SMALL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embe
 Job = tuple[str, list[str]]
 
 
-def save_random_target(shape: str, folder: Path) -> Path:
+def save_random_target(shape: str, folder: Path) -> None:
     if shape == "8b":
         config = AutoConfig.from_pretrained(ROOT / "recipes" / "llama-3.1-8b")
     else:
@@ -41,7 +41,6 @@ def save_random_target(shape: str, folder: Path) -> Path:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
     make_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
@@ -54,10 +53,10 @@ def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
     rows = [{"prompt": f"What is the sum of {n} and the numbers? " * (1 + n % 5)} for n in range(128)]
     prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
     for shape in options.shapes:
-        target = save_random_target(shape, scratch / shape)
-        recipe = ["--recipe", "llama-3.1-8b/eagle3", "--batch-tokens", 8192] if shape == "8b" else []
-        yield f"Passes, {shape} shapes", script("passes", target)
-        yield f"A training step, {shape} shapes", script("training_step", target, *recipe)
+        target, recipe = scratch / shape, ["--recipe", "llama-3.1-8b/eagle3" if shape == "8b" else "eagle3"]
+        yield f"Passes, {shape} shapes", script("passes", target, *recipe)
+        one_gpus_share = ["--batch-tokens", 8192] if shape == "8b" else []
+        yield f"A training step, {shape} shapes", script("training_step", target, *recipe, *one_gpus_share)
         replies = ["--data", prompts, "--max-new-tokens", 64, "--batch-sizes", 128, "--continuous-sizes", 128]
         yield f"Writing replies, {shape} shapes", script("reply_writing", target, *replies, "--runs", 2)
         decoding = ["--data", prompts, "--drafter", "suffix", "--prompts", 1, "--max-new-tokens", 64]
@@ -86,6 +85,9 @@ def main() -> None:
         for title, arguments in jobs(options, Path(scratch)):
             if options.only.lower() not in title.lower():
                 continue
+            for folder in (Path(scratch, shape) for shape in options.shapes):
+                if str(folder) in arguments and not folder.exists():
+                    save_random_target(folder.name, folder)
             started = time.monotonic()
             done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)
             failed += [title] if done.returncode else []

@@ -7,13 +7,10 @@ with the optimizer, attention, prompts and padding. The target's features are gi
 """
 
 import statistics
-from pathlib import Path
 
 import torch
-import yaml
-from common import in_turns, median_and_range, parser, start, table
+from common import bundled_recipe, in_turns, median_and_range, parser, start, table
 
-import drafthead.recipes
 from drafthead.data.packing import padded
 from drafthead.heads.families import family
 from drafthead.model.device import head_dtype
@@ -23,7 +20,6 @@ from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
 from drafthead.training.objective import Objective
 from drafthead.training.replicas import Replicas
-from drafthead.training.settings import TrainSettings
 from drafthead.training.shortlist import Shortlist
 
 PROMPT, REPLY = 78, 132  # tokens in the default run's average sample
@@ -36,11 +32,8 @@ def main() -> None:
     arguments.add_argument("--turns", type=int, default=15)
     options = arguments.parse_args()
     target = start(options)
-    text = (Path(drafthead.recipes.__file__).parent / f"{options.recipe}.yaml").read_text()
-    recipe = yaml.safe_load(text)
-    head_class, train, device = family(recipe["head"]["type"]), TrainSettings(**recipe["train"]), target.device
-    settings = head_class.Settings(**recipe["head"])
-    head = head_class(settings, settings.shape_for(target.source.config)).to(device)
+    (settings, train), device = bundled_recipe(options.recipe), target.device
+    head = family(settings.type)(settings, settings.shape_for(target.source.config)).to(device)
 
     count, length = (options.batch_tokens or train.batch_tokens) // (PROMPT + REPLY), PROMPT + REPLY
     samples = [(torch.randint(head.shape.draft_vocab_size, [length]), torch.arange(length) >= PROMPT)] * count

@@ -6,7 +6,6 @@ import torch
 
 from drafthead.formats.head import save_head
 from drafthead.heads.families import family
-from drafthead.heads.shape import HeadShape
 from drafthead.inference.drafters.base import NoDrafter
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.model.packed import Packed
@@ -15,7 +14,7 @@ from drafthead.model.tree import DraftTree
 # name: (family, settings)
 HEADS = {
     "eagle3": ("eagle3", {}),
-    "eagle3.1": ("eagle3", {"fc_norm": True, "norm_output": True}),
+    "eagle3.1": ("eagle3", {"fc_norm": True, "norm_output": True, "copying": False, "mlp_share": 1.0}),
     "eagle": ("eagle", {}),
     "mtp": ("mtp", {}),
     "medusa": ("medusa", {}),
@@ -52,8 +51,8 @@ def random_head(target, name="eagle3", draft_vocab_size=200, **settings):
     """With a scattered draft vocabulary, and weights large enough for every input to matter."""
     kind, settings = HEADS[name][0], HEADS[name][1] | settings
     head_class = family(kind)
-    shape = HeadShape.like_target(target.source.config, draft_vocab_size)
-    head = head_class(head_class.Settings(type=kind, draft_vocab_size=draft_vocab_size, **settings), shape)
+    checked = head_class.Settings(type=kind, draft_vocab_size=draft_vocab_size, **settings)
+    head = head_class(checked, shape := checked.shape_for(target.source.config))
     torch.manual_seed(1)
     vocabulary = torch.randperm(shape.vocab_size)[: shape.draft_vocab_size].sort().values
     spread = torch.rand(shape.hidden_size) * 4 + 0.5
