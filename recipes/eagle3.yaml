@@ -13,7 +13,7 @@ head:
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
-  token_budget: 120000  # reply tokens in all; docs/performance.md shows what more would buy
+  token_budget: 120000  # reply tokens in all; more gives a better head
   max_new_tokens: 160
   max_length: 1024
   held_out: 32

@@ -69,7 +69,8 @@ def test_replay_and_the_chain_figures_equal_live_runs(evaluate, jsonl, finished_
     assert live["chains"][1]["acceptance_length"] == chain["acceptance_length"] > live["chains"][0]["acceptance_length"]
     evaluate(*options, "--replay", tmp_path / "recordings", "--nodes", 1)
     monkeypatch.setattr("drafthead.model.loading.load_target", lambda *_: target)  # loading probes it with a pass
-    monkeypatch.setattr(FusedTarget, "run", None)
+    for way_in in ("extend", "features"):
+        monkeypatch.setattr(FusedTarget, way_in, None)
     replayed = evaluate(*options, "--replay", tmp_path / "recordings")["overall"]
     assert counts(replayed) == counts(live) and replayed["tokens_per_second"] is None
 

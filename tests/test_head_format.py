@@ -27,7 +27,7 @@ def saved(target, tmp_path):
 
 def test_the_layout_is_the_portable_one(target_of, tmp_path):
     target = target_of("qwen3")  # heads x head size is not its width, and its rope is scaled
-    head = random_head(target, taps=(1, 3, 4))
+    head = random_head(target, taps=(1, 3, 4), copying=False, mlp_share=1.0)
     save_head(head, tmp_path, target.source, {"enable_thinking": False}, {})
     config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
     assert {name: list(tensor.shape) for name, tensor in tensors.items()} == {

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from doubles import HEADS, random_head
-from tiny import VOCAB, random_tokens, save_model
+from tiny import VOCAB, random_tokens
 from torch.testing import assert_close
 from transformers import LlamaConfig
 
@@ -14,9 +14,8 @@ from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.growing import Frontier, TreeGrower
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling
-from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
+from drafthead.model.target import OutputLayer
 
 CPU = torch.device("cpu")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -110,22 +109,28 @@ def test_copying_heads_are_wide_ungrouped_and_page_like_the_targets(sizes, expec
     assert Eagle3Settings("eagle3", copying=False).shape_for(config).kv_heads == groups
 
 
-@pytest.mark.parametrize(("copying", "least", "most"), [(True, 0.68, 1.0), (False, 0.4, 0.6)])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("copying", [True, False])
 @torch.no_grad()
-def test_before_any_training_a_primed_head_favours_what_followed_the_same_words_before(copying, least, most, tmp_path):
-    folder = save_model(tmp_path, hidden_size=256, initializer_range=0.02)
-    target, settings = load_target(TargetSource(str(folder)), "float32", "cpu"), Eagle3Settings("", copying=copying)
-    head, layers = Eagle3(settings, settings.shape_for(target.source.config)), range(target.last_layer + 1)
-    batches = [Packed.of([sample(256, 1, seed)], 256, CPU) for seed in range(12)]
-    head.initialise(torch.arange(VOCAB), target.output, target.features(batches[0], layers))
-    head.prime(((packed, target.features(packed, layers)) for packed in batches), target.embed)
+def test_before_any_training_primed_attention_fetches_what_followed_the_same_token_before(copying, seed):
+    """The target's every state is the embedding of its token, and the text is the same 60 tokens twice."""
+    torch.manual_seed(seed)
+    config = LlamaConfig(hidden_size=256, num_attention_heads=4, num_key_value_heads=2, vocab_size=VOCAB)
+    settings, embed = Eagle3Settings("eagle3", steps=1, copying=copying), torch.nn.Embedding(VOCAB, 256)
+    head, fetched = Eagle3(settings, settings.shape_for(config)), []
 
+    def with_features(tokens, prompt):
+        packed = Packed.of([(tokens, torch.arange(len(tokens)) >= prompt)], len(tokens), CPU)
+        return packed, dict.fromkeys(head.taps, embed(tokens))
+
+    typical = with_features(torch.randint(VOCAB, [4096]), 1)
+    head.initialise(torch.arange(VOCAB), OutputLayer(embed.weight), typical[1])
+    head.prime([typical], embed)
+    head.midlayer.self_attn.register_forward_hook(lambda _module, _inputs, out: fetched.append(out[0]))
     text = torch.randperm(VOCAB)[:60].repeat(2)
-    packed = Packed.of([(text, torch.arange(120) > 65)], 128, CPU)
-    made = head(packed, target.features(packed, layers), target.embed)
-    logits = head.lm_head(made.hidden[0])
-    outranked = logits < logits.gather(1, packed.tokens[made.predicted[0], None])
-    assert least <= outranked[made.counted[0]].float().mean() <= most  # chance gives a half
+    made = head(*with_features(text, 62), embed)
+    right = ((fetched[0] @ embed.weight.T).argmax(-1) == text[made.predicted[0]])[made.counted[0]].float().mean()
+    assert right > 0.8 if copying else right < 0.1
 
 
 @torch.no_grad()
