@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from drafthead.runtime.files import user_path
+
 SWITCH = "DRAFTHEAD_KERNELS"
 
 _SOURCES = Path(__file__).parent
@@ -34,7 +36,7 @@ def start_building() -> Future[Path] | None:
     if sys.platform != "linux" or switched_off():
         return None
     builder = ThreadPoolExecutor(1)
-    built = builder.submit(build, Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")))  # noqa: PTH111
+    built = builder.submit(build, Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache")))
     builder.shutdown(wait=False)
     return built
 

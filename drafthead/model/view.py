@@ -17,9 +17,10 @@ class CacheView:
 
     def __init__(self, store: Tensor, lengths: Tensor, block: Block, widths: Sequence[int] = ()) -> None:
         """`store` is [layers, 2, B, G, S, d], and `widths` says how much of S each sequence needs."""
-        self.store, self.lengths, self._visible, self._widths = store, lengths, block.visible, widths
+        self.store, self.lengths, self._visible = store, lengths, block.visible
         self.positions = lengths[:, None] + block.depths  # [B, N]
         self._kernel = CachedAttention(store, lengths, block.visible) if can_attend(store) else None
+        self._spans = _spans_of_like_width(widths) if widths and store.is_cpu and not self._kernel else []
         self._masks: dict[int | None, Tensor] = {}
         self._new_rows: tuple[Tensor, Tensor] | None = None
 
@@ -50,12 +51,12 @@ class CacheView:
         if window not in self._masks:
             self._masks[window] = self.mask(window).repeat(1, 1, q.shape[2] // k.shape[2], 1)
         mask = self._masks[window]
-        if not q.is_cpu or len(self._widths) <= 1:
+        if len(self._spans) <= 1:
             return grouped_attention(q, keys, values, mask)
         return torch.cat(
             [
                 grouped_attention(q[rows], keys[rows, :, :width], values[rows, :, :width], mask[rows, ..., :width])
-                for rows, width in _spans_of_like_width(self._widths)
+                for rows, width in self._spans
             ]
         )
 

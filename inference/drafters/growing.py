@@ -46,8 +46,7 @@ class _Sapling:
 
     def add_level(self, chances: Sequence[Sequence[float]], tokens: Sequence[Sequence[int]]) -> None:
         """Each frontier node's likeliest children, or one list that serves them all."""
-        floor = self._best[-1] if len(self._best) == self.budget.nodes and self._best else -math.inf
-        level = []
+        floor, level = self._floor(), []
         for place, (parent, _) in enumerate(self.frontier):
             own, reached = min(place, len(chances) - 1), self._nodes[parent].score
             for chance, token in zip(chances[own][: self.children], tokens[own], strict=False):
@@ -59,10 +58,13 @@ class _Sapling:
         del level[self.budget.nodes :]
         self._best = sorted([*self._best, *(child[0] for child in level)], reverse=True)[: self.budget.nodes]
         # Children score below their parent, so a node at the end of the budget has none worth keeping.
-        floor = self._best[-1] if level and len(self._best) == self.budget.nodes else -math.inf
-        first = len(self._nodes)
+        floor, first = self._floor(), len(self._nodes)
         self._nodes += [Node(token, parent, score) for score, token, parent, _ in level]
         self.frontier = [(first + at, child[3]) for at, child in enumerate(level[: self._expanded]) if child[0] > floor]
+
+    def _floor(self) -> float:
+        """The score that a node must beat to get into the budget."""
+        return self._best[-1] if self._best and len(self._best) == self.budget.nodes else -math.inf
 
     def promise(self, least_chance: float) -> float:
         """Drop the frontier's less likely nodes, and return the chance of the rest together."""
