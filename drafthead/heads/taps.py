@@ -13,8 +13,11 @@ class TapSettings(HeadSettings):
     taps: tuple[int, ...] | None = None  # numbered as `hidden_states`: tap i is the input of layer i
     middle_tap: float = USUAL_MIDDLE  # without `taps`: where the second of three is, as a share of the depth
 
-    def layers(self, last_layer: int) -> tuple[int, ...]:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require(0 < self.middle_tap < 1, f"head.middle_tap is a share between 0 and 1, not {self.middle_tap}.")
+
+    def layers(self, last_layer: int) -> tuple[int, ...]:
         taps = default_taps(last_layer, self.middle_tap) if self.taps is None else self.taps
         require(
             taps and list(taps) == sorted(taps) and taps[0] >= 0 and taps[-1] <= last_layer,
