@@ -17,13 +17,14 @@ from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model.device import synchronize
+from drafthead.model.linear import library_product
 from drafthead.model.source import TargetSource
 from drafthead.pipeline.head_stage import check_init_type
 from drafthead.pipeline.recipe import Recipe
 from drafthead.training.budget import HeadCost
 
 _CACHE_GROWTH = 1 + 1 / 1.5  # while the KV cache grows by half, the old one is still there
-_USEFUL_SHARE = 0.4  # of the rate of one large product, which is about what the default run reaches
+_USEFUL_SHARE = 0.5  # of the rate of one large product, which is about what the default run reaches
 
 
 class Plan:
@@ -114,9 +115,10 @@ class Plan:
         """Rough: the arithmetic, at a fixed share of the rate that `device` shows on one of the target's products."""
         shape, timings = self._shape, []
         x, weight = (torch.ones(rows, shape.hidden_size, dtype=self.dtype, device=device) for rows in (512, 2048))
+        product = library_product(weight)
         for _ in range(4):
             started = time.perf_counter()
-            torch.nn.functional.linear(x, weight)
+            product(x)
             synchronize(device)
             timings.append(time.perf_counter() - started)
         rate = _USEFUL_SHARE * self.ranks * 2 * len(x) * weight.numel() / min(timings)
