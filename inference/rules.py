@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +32,7 @@ Rule = Callable[[Decision], list[int]]
 
 def keyed(decision: Decision) -> list[int]:
     """The argmax under noise keyed by seed and position, which is the same token whatever was drafted."""
-    vocabulary = torch.arange(decision.logits.shape[1], device=decision.logits.device)
+    vocabulary = _all_tokens(decision.logits.shape[1], decision.logits.device)
     scores = perturb(decision.logits[:, None], decision.samplings, decision.positions, vocabulary)
     best, tokens = (found[:, 0].tolist() for found in top(scores[:, 0], 1))
     return [token if math.isfinite(score) else NOT_FINITE for score, token in zip(best, tokens, strict=True)]
@@ -57,5 +58,11 @@ def _keep_or_replace(p: Tensor, token: int, q: Tensor, seed: int, position: int)
     uniform = derive_seed(seed, position) / 2**63
     if uniform * float(q[token]) < float(p[token]) or not residual.any():
         return token
-    noise = gumbel([(seed, position)], torch.arange(len(p), device=p.device))[0]
+    noise = gumbel([(seed, position)], _all_tokens(len(p), p.device))[0]
     return int((residual.log() + noise).argmax())
+
+
+@lru_cache(maxsize=4)
+def _all_tokens(count: int, device: torch.device) -> Tensor:
+    """Making them anew would take longer than the argmax does."""
+    return torch.arange(count, device=device)

@@ -103,7 +103,7 @@ def test_a_machine_that_slows_down_is_not_taken_for_a_dear_tree():
     for turn in range(200):  # the wide passes come mostly in the slow half
         width = 8 if (turn % 5 == 0) == (turn < 100) else 1
         curve.record(2, width, DEVICES["cpu"](2 * width) * (1 + min(max(turn - 90, 0), 20) / 20))
-    assert curve.relative(2, 8) == pytest.approx(DEVICES["cpu"](16) / DEVICES["cpu"](2), rel=0.05)
+    assert curve.relative(2, [8])[0] == pytest.approx(DEVICES["cpu"](16) / DEVICES["cpu"](2), rel=0.05)
 
 
 def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses():

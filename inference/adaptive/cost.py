@@ -1,11 +1,11 @@
 """What a target pass costs by the number of tokens in it, learnt from the rounds as they run."""
 
 import math
+from collections.abc import Sequence
+from operator import mul
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-Floats = NDArray[np.float64]
+from numpy.typing import NDArray
 
 _DOUBLINGS = np.arange(14)
 # Doubling a small pass is nearly free and doubling a large one takes twice as long; devices differ in between.
@@ -41,7 +41,7 @@ class CostCurve:
         self._sequences = sequences
         self._shapes.add(tokens)
 
-        reading = np.concatenate([[1.0], _doublings(tokens)])
+        reading = np.array([1.0, *_doublings(tokens)])
         shared = covariance @ reading
         variance = reading @ shared + noise**2
         surprise = math.log2(max(seconds, 1e-9)) - reading @ self._mean
@@ -49,22 +49,24 @@ class CostCurve:
         self._mean += shared * (surprise / variance)
         covariance -= np.outer(shared, shared) / variance
 
-    def relative(self, sequences: int, widths: ArrayLike) -> Floats:
+    def relative(self, sequences: int, widths: Sequence[float]) -> list[float]:
         """The cost of a pass with each of `widths` tokens per sequence, in plain rounds of that batch."""
         return _relative(self._mean[1:], sequences, widths)
 
-    def plausible(self, sequences: int, widths: ArrayLike) -> Floats:
+    def plausible(self, sequences: int, widths: Sequence[float]) -> list[float]:
         """The same, drawn from all that the measurements allow: acting on it tries out what is still in doubt."""
         doubt = np.linalg.cholesky(self._covariance[1:, 1:]) @ self._random.standard_normal(len(_DOUBLINGS))
         return _relative(self._mean[1:] + doubt, sequences, widths)
 
 
-def _doublings(tokens: ArrayLike) -> Floats:
+def _doublings(tokens: float) -> list[float]:
     """How much of each doubling it takes to get from one token to `tokens`."""
-    covered: Floats = np.clip(np.log2(tokens)[..., None] - _DOUBLINGS, 0, 1)
-    return covered
+    whole, part = divmod(math.log2(tokens), 1)
+    return [*[1.0] * int(whole), part, *[0.0] * len(_DOUBLINGS)][: len(_DOUBLINGS)]
 
 
-def _relative(slopes: Floats, sequences: int, widths: ArrayLike) -> Floats:
-    cost: Floats = 2 ** ((_doublings(np.multiply(sequences, widths)) - _doublings(sequences)) @ slopes.clip(*_SLOPES))
-    return cost
+def _relative(slopes: NDArray[np.float64], sequences: int, widths: Sequence[float]) -> list[float]:
+    """In lists: a pass has just emptied the processor's caches, and then each call of NumPy's costs more than this."""
+    bounded = [min(max(slope, _SLOPES[0]), _SLOPES[1]) for slope in slopes.tolist()]
+    plain, *levels = (sum(map(mul, bounded, _doublings(sequences * width))) for width in (1, *widths))
+    return [2 ** (level - plain) for level in levels]

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, zip_longest
 from statistics import fmean
 
-import numpy as np
-
 from drafthead.inference.adaptive.account import Account
-from drafthead.inference.adaptive.cost import CostCurve, Floats
+from drafthead.inference.adaptive.cost import CostCurve
 from drafthead.inference.adaptive.trust import Trust
 from drafthead.inference.policy import NO_DRAFTS, Allowance, Budget, Outcome, Policy
 from drafthead.model.tree import DraftTree, Node
@@ -36,16 +35,17 @@ class AdaptivePolicy(Policy):
         cheaper, dearer = self._cost.relative(sequences, [1 + usual / 2, 2 + usual])
         price = account.speedup * (dearer - cheaper) / (1 + usual / 2)
         budget = replace(self.ceiling, nodes=nodes, depth=min(self.ceiling.depth, nodes))
-        return Allowance(budget, max(float(price) / self._trust.ratio(), _LEAST_PRICE))
+        return Allowance(budget, max(price / self._trust.ratio(), _LEAST_PRICE))
 
     def trim(self, tree: DraftTree) -> DraftTree:
         """Trees are padded to one width, so all sequences keep the same number of nodes, each its likeliest."""
         trees = tree.nodes
         tokens = self._expected_tokens(trees)
         most = len(tokens) - 1
-        sizes = np.array([*(size for size in _SIZES if size < most), most])
-        costs = self._cost.plausible(len(trees), 1 + tree.most_guesses + sizes)
-        size = int(sizes[np.argmax(tokens[sizes] - self._account(len(trees)).speedup * costs)])
+        sizes, worth = [*(size for size in _SIZES if size < most), most], self._account(len(trees)).speedup
+        besides = 1 + tree.most_guesses
+        costs = self._cost.plausible(len(trees), [besides + size for size in sizes])
+        size, _ = max(zip(sizes, costs, strict=True), key=lambda option: tokens[option[0]] - worth * option[1])
         return tree if size == most else DraftTree([_first(nodes, size) for nodes in trees])
 
     def learn(self, outcome: Outcome) -> None:
@@ -61,10 +61,10 @@ class AdaptivePolicy(Policy):
         # Tokens that were to be expected, not those that came: luck would end many a trial that pays.
         tokens = self._expected_tokens(trees)
         size = min(max(outcome.width - 1 - outcome.proposed.most_guesses, 0), len(tokens) - 1)
-        verifying = float(self._cost.relative(sequences, outcome.width))
+        (verifying,) = self._cost.relative(sequences, [outcome.width])
         plain_seconds = passing / verifying
         account.charge(self._unbilled_seconds.pop(account, 0.0) / plain_seconds)
-        account.drafted(float(tokens[size]), size, (seconds.draft + seconds.observe) / plain_seconds, verifying)
+        account.drafted(tokens[size], size, (seconds.draft + seconds.observe) / plain_seconds, verifying)
 
     def charge(self, sequences: int, seconds: float) -> None:
         account = self._account(sequences)
@@ -79,14 +79,10 @@ class AdaptivePolicy(Policy):
             self._accounts[load] = Account(2**load, resting=bool(lighter) and self._accounts[max(lighter)].pays_little)
         return self._accounts[load]
 
-    def _expected_tokens(self, trees: Sequence[Sequence[Node]]) -> Floats:
+    def _expected_tokens(self, trees: Sequence[Sequence[Node]]) -> list[float]:
         """Per sequence, if each tree keeps its first 0, 1, 2, ... candidates."""
-        chances = [self._trust.chances(nodes) for nodes in trees]
-        by_rank = np.zeros(1 + max(map(len, chances)))
-        for row in chances:
-            by_rank[1 : 1 + len(row)] += row
-        tokens: Floats = 1 + by_rank.cumsum() / len(trees)
-        return tokens
+        by_rank = zip_longest(*map(self._trust.chances, trees), fillvalue=0.0)
+        return list(accumulate((sum(chances) / len(trees) for chances in by_rank), initial=1.0))
 
 
 def _first(nodes: Sequence[Node], size: int) -> list[Node]:
