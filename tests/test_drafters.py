@@ -9,7 +9,7 @@ from test_tree import paths
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.growing import TreeGrower
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
-from drafthead.inference.drafters.merged import merge
+from drafthead.inference.drafters.merged import MergedDrafter, merge
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.inference.drafters.suffix import SuffixDrafter
@@ -146,7 +146,7 @@ def overlapping_trees(draw):
 
 @given(st.lists(overlapping_trees(), min_size=2, max_size=3), st.integers(0, 30), st.integers(0, 6))
 def test_merging_keeps_each_proposed_path_once_within_the_budget(trees, size, depth):
-    merged = merge(trees, Budget(size, depth))
+    merged = merge(trees[:1], trees[1:], Budget(size, depth))
     proposed = {path for nodes in trees for path in paths(nodes) if len(path) - 1 <= depth}
     assert paths(merged).keys() <= proposed and len(paths(merged)) == len(merged) == min(size + 1, len(proposed))
     for index, node in enumerate(merged):
@@ -157,7 +157,7 @@ def test_merging_keeps_each_proposed_path_once_within_the_budget(trees, size, de
 def test_agreement_raises_a_chance_and_carries_it_on_and_guesses_ride_along():
     head = [Node(9), Node(1, 0, math.log(0.5))]
     lookup = [Node(9), Node(1, 0, math.log(0.2)), Node(7, 0, candidate=False), Node(2, 1, math.log(0.1))]
-    merged = merge([head, [*lookup, Node(8, 2, candidate=False)]], Budget(2, 2))
+    merged = merge([head, [*lookup, Node(8, 2, candidate=False)]], [], Budget(2, 2))
     assert [(node.token, node.parent, node.candidate) for node in merged[1:]] == [
         (1, 0, True),
         (2, 1, True),
@@ -165,3 +165,85 @@ def test_agreement_raises_a_chance_and_carries_it_on_and_guesses_ride_along():
         (8, 3, False),
     ]
     assert [math.exp(node.score) for node in merged[1:3]] == pytest.approx([0.6, 0.3])
+
+
+def chain(*steps):
+    """Of (token, chance) below the root 9."""
+    nodes = [Node(9)]
+    for token, chance in steps:
+        nodes.append(Node(token, len(nodes) - 1, nodes[-1].score + math.log(chance)))
+    return nodes
+
+
+@pytest.mark.parametrize(
+    ("model", "copy", "expected"),
+    [
+        (2 / 3, 0.5, 0.5**3),  # an unsure copy loses its place to the model's second thoughts
+        (0.2, 0.8, 0.8**1.6),
+        (1e-9, 0.5, 0.5),  # a model without an opinion takes nothing from it
+    ],
+)
+def test_a_copy_counts_for_less_the_surer_a_model_is_of_other_tokens(model, copy, expected):
+    merged = paths(merge([chain((1, model))], [chain((2, copy), (3, 0.9))], Budget(8, 8)))
+    chances = {path: math.exp(score) for path, score in merged.items()}
+    assert chances == pytest.approx({(9,): 1, (9, 1): model, (9, 2): expected, (9, 2, 3): 0.9 * expected})
+
+
+class Counting:
+    """A sure model of text that counts modulo 6."""
+
+    layers, levels = (), 1
+
+    def observe(self, commit):
+        pass
+
+    def propose(self, stems):
+        following = 9.0 * torch.eye(6).roll(1, 1)
+
+        def expand(frontier):
+            self.levels += 1
+            return following[frontier.tokens]
+
+        roots = torch.tensor([[stem.root] for stem in stems])
+        return TreeGrower(torch.arange(6), [1.0], math.isqrt).grow(stems, following[roots], expand)
+
+
+@pytest.mark.parametrize(("length", "least_chance", "levels"), [(30, 0.1, 1), (30, 0.0, 8), (3, 0.1, 8)])
+def test_when_time_counts_a_model_does_not_draft_what_a_long_match_already_gives(length, least_chance, levels):
+    text, model = [at % 6 for at in range(length)], Counting()
+    drafter = MergedDrafter([model, NgramDrafter()])
+    drafter.observe(Commit([0], [text], {}))
+    tree = drafter.propose([Stem(0, text[-1], length - 1, Sampling(), Budget(8, 8), least_chance=least_chance)])
+    assert model.levels == levels
+    assert [node.token for node in tree.nodes[0]] == [at % 6 for at in range(length - 1, length + 8)]
+
+
+def test_a_model_still_drafts_where_long_matches_disagree():
+    opening, model = [*range(10, 30), 1], Counting()
+    text, drafter = [*opening, 2, 7, 8, *opening, 2, 9, 8, *opening], MergedDrafter([model, NgramDrafter()])
+    drafter.observe(Commit([0], [text], {}))
+    drafter.propose([Stem(0, text[-1], len(text) - 1, Sampling(), Budget(16, 8), least_chance=0.05)])
+    assert model.levels == 8
+
+
+@pytest.mark.parametrize(("level_cost", "depth"), [(0.0, 8), (0.1, 5), (0.5, 1)])
+def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(level_cost, depth):
+    logits = torch.tensor([[[0.75, 0.25]]]).log()  # a level needs 0.6 * 0.75 ** depth >= 1.8 * level_cost
+    grower = TreeGrower(torch.arange(2), [1.0], lambda _: 1, level_cost=level_cost)
+    (nodes,) = grower.grow(
+        [Stem(0, 0, 0, Sampling(), Budget(30, 8), least_chance=1e-6)], logits, lambda _: logits
+    ).nodes
+    assert max(depths_of(nodes)) == depth
+
+
+@given(st.integers(0, 99), st.integers(0, 12), st.integers(0, 5), st.integers(1, 4), st.sampled_from([0.0, 0.05]))
+def test_a_grown_tree_is_connected_ordered_and_within_its_budget(seed, size, depth, width, least_chance):
+    logits = torch.randint(3, (6, 6), generator=torch.Generator().manual_seed(seed)) * 20.0  # with ties, and sure steps
+    stem = Stem(0, 0, 0, Sampling(), Budget(size, depth), least_chance=least_chance)
+    grower = TreeGrower(torch.arange(6), [1.0], lambda _: width)
+    (nodes,) = grower.grow([stem], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
+    assert len(paths(nodes)) == len(nodes) <= size + 1 and max(depths_of(nodes)) <= depth
+    assert [node.score for node in nodes] == sorted((node.score for node in nodes), reverse=True)
+    for index, node in enumerate(nodes[1:], start=1):
+        step = float(logits[nodes[node.parent].token].log_softmax(0)[node.token])
+        assert node.parent < index and node.score == pytest.approx(nodes[node.parent].score + step, abs=1e-4)

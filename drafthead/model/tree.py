@@ -5,7 +5,8 @@ tokens, R rows, H hidden width, V vocabulary, D draft vocabulary, A query heads,
 d head size.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -43,6 +44,9 @@ class Node(NamedTuple):
     parent: int = 0
     score: float = 0.0  # log chance of being accepted; never above the parent's
     candidate: bool = True  # a guess is run for the target's choice after it, but never accepted
+
+
+TokenPath = tuple[int, ...]  # from below the root down to a node
 
 
 class Draft(NamedTuple):
@@ -98,3 +102,18 @@ def depths_of(nodes: Sequence[Node]) -> list[int]:
     for node in nodes[1:]:
         depths.append(depths[node.parent] + 1)
     return depths
+
+
+def steps_of(nodes: Sequence[Node]) -> Iterator[tuple[int, float]]:
+    """Each candidate, and the chance that its drafter gives it once its parent stands."""
+    for index, node in enumerate(nodes):
+        if index and node.candidate:
+            yield index, math.exp(node.score - nodes[node.parent].score)
+
+
+def path_to(nodes: Sequence[Node], index: int) -> TokenPath:
+    tokens = []
+    while index:
+        tokens.append(nodes[index].token)
+        index = nodes[index].parent
+    return tuple(reversed(tokens))

@@ -1,9 +1,8 @@
 """How far a drafter's confidence can be believed, by what the target has lately chosen."""
 
-import math
 from collections.abc import Iterator, Sequence
 
-from drafthead.model.tree import Node
+from drafthead.model.tree import Node, steps_of
 
 _MEMORY = 200  # steps down a tree
 _BENEFIT_OF_THE_DOUBT = 1.0  # as if this many drafts had been promised, and accepted
@@ -46,9 +45,8 @@ class Trust:
 
 
 def _steps(nodes: Sequence[Node]) -> Iterator[tuple[int, float, bool]]:
-    """Each candidate, the chance that the drafter gives it once its parent stands, and whether it is the first."""
+    """As `steps_of`, and whether each is its parent's first."""
     parents = set()
-    for index, node in enumerate(nodes):
-        if index and node.candidate:
-            yield index, math.exp(node.score - nodes[node.parent].score), node.parent not in parents
-            parents.add(node.parent)
+    for index, step in steps_of(nodes):
+        yield index, step, nodes[index].parent not in parents
+        parents.add(nodes[index].parent)

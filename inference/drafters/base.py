@@ -1,13 +1,13 @@
 """What the engine asks of a drafter."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling
 from drafthead.model.target import Features
-from drafthead.model.tree import DraftTree
+from drafthead.model.tree import DraftTree, TokenPath
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Stem:
     budget: Budget
     guess_depth: int = 0  # how deep nodes that are no candidates may go
     least_chance: float = 0.0  # a hint: less likely nodes are not worth looking for
+    # Another: how surely a cheaper drafter already has the token after a path.
+    foreseen: Mapping[TokenPath, float] = field(default_factory=dict)
 
 
 class Drafter(Protocol):

@@ -17,13 +17,13 @@ from drafthead.model.view import CacheView
 
 
 class BlockDrafter:
-    def __init__(self, head: BlockHead, target: Target) -> None:
+    def __init__(self, head: BlockHead, target: Target, lossy: bool = False) -> None:
         self._dtype, self._device = head_dtype(target.dtype), target.device
-        self._head, self._embed = head.freeze(self._dtype, self._device), target.embed
+        self._head, self._embed = head.freeze(self._dtype, self._device, lossy), target.embed
         self.layers, shape = head.taps, head.shape
         self.cache = KVCache(CacheLayout(head.cache_layers, shape.kv_heads, shape.head_size, self._dtype, self._device))
         # Levels cost no pass, so every node that could have a child in the tree gets some: the tree is the best one.
-        self._grower = TreeGrower(head.vocabulary, head.sharpness, width=lambda nodes: nodes, worth_a_level=0.0)
+        self._grower = TreeGrower(head.vocabulary, head.sharpness, lambda nodes: nodes, worth_a_level=0, level_cost=0)
         self._last: dict[int, Features] = {}
 
     def observe(self, commit: Commit) -> None:

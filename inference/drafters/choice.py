@@ -20,7 +20,7 @@ from drafthead.inference.drafters.model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.stepwise import StepwiseDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
-from drafthead.model.device import dtype_name, head_dtype, pick_device
+from drafthead.model.device import dtype_name, pick_device
 from drafthead.model.loading import load_target
 from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
@@ -39,11 +39,10 @@ _COSTLY_DRAFT_STEP = 0.1  # of a target pass
 
 
 def head_drafter(head: Head, target: Target, lossy: bool = False) -> Drafter:
-    head.freeze(head_dtype(target.dtype), target.device, lossy)
     if isinstance(head, BlockHead):
-        return BlockDrafter(head, target)
+        return BlockDrafter(head, target, lossy)
     assert isinstance(head, StepwiseHead)
-    return StepwiseDrafter(head, target)
+    return StepwiseDrafter(head, target, lossy)
 
 
 class DrafterChoice:
@@ -122,7 +121,7 @@ class DrafterChoice:
                 f"A step of the draft model {name} costs {cost:.0%} of a target pass. Above "
                 f"{_COSTLY_DRAFT_STEP:.0%} it may well slow decoding down: measure it, or train a head."
             )
-        return lambda _: ModelDrafter(model, target, stored.sharpness)
+        return lambda _: ModelDrafter(model, target, stored.sharpness, cost)
 
 
 def _open(name: str) -> Stored:

@@ -11,10 +11,11 @@ from torch import Tensor
 from drafthead.inference.drafters.base import Stem
 from drafthead.inference.sampling import distribution, perturb
 from drafthead.kernels.rows import top
-from drafthead.model.tree import Block, DraftTree, Node
+from drafthead.model.tree import Block, DraftTree, Node, path_to
 
 _LEAST_SCORE = -1e4
 _USUAL_STEP = 0.6  # the chance of a likely node's best child, given the node
+_USUAL_SPEEDUP = 1.8  # so the tokens that a target pass's time is worth
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _Sapling:
     """One sequence's tree while it grows."""
 
     def __init__(self, stem: Stem, expanded: int) -> None:
-        self.budget = stem.budget
+        self.budget, self._foreseen = stem.budget, stem.foreseen
         self._expanded, self.children = (1, 1) if stem.budget.chain else (expanded, stem.budget.nodes)
         self._nodes, self._best = [Node(stem.root)], list[float]()  # the scores of those within the budget
         # The nodes that get children next, each with its parent's place in the frontier before.
@@ -67,10 +68,11 @@ class _Sapling:
         return self._best[-1] if self._best and len(self._best) == self.budget.nodes else -math.inf
 
     def promise(self, least_chance: float) -> float:
-        """Drop the frontier's less likely nodes, and return the chance of the rest together."""
+        """Drop the frontier's less likely nodes, and return the chance that the rest lead to anything new."""
         chances = [chance for node, _ in self.frontier if (chance := math.exp(self._nodes[node].score)) >= least_chance]
         del self.frontier[len(chances) :]
-        return sum(chances)
+        foreseen = [self._foreseen.get(path_to(self._nodes, node), 0.0) for node, _ in self.frontier]
+        return sum(chance * (1 - known) for chance, known in zip(chances, foreseen, strict=True))
 
     def padded_frontier(self, width: int) -> list[list[int]]:
         padding = [0] * (width - len(self.frontier))
@@ -89,7 +91,8 @@ class TreeGrower:
     vocabulary: Tensor  # [D]: the target's id for each logit
     sharpness: Sequence[float]  # by depth; the last serves all deeper levels
     width: Callable[[int], int]  # nodes expanded per level, for a node budget
-    worth_a_level: float = 0.1  # a level costs a pass: it is not run for nodes that are, together, less likely
+    worth_a_level: float = 0.1  # under a fixed budget, none is run for nodes that are, together, less likely
+    level_cost: float = 0.1  # in target passes; it counts instead when the stems state a least chance
 
     def grow(self, stems: Sequence[Stem], logits: Tensor, expand: Callable[[Frontier], Tensor]) -> DraftTree:
         """`logits`, [B, 1, D], follow the roots. `expand` gives those that follow a frontier, [B, W or 1, D].
@@ -117,7 +120,8 @@ class TreeGrower:
         promises = [sapling.promise(least_chance) for sapling in saplings]
         for sapling, promise in zip(saplings, promises, strict=True):
             if least_chance:  # all rows pay for a level, and for the nodes that it adds
-                goes_on = sum(promises) / len(promises) >= self.worth_a_level + least_chance / _USUAL_STEP
+                price = _USUAL_SPEEDUP * self.level_cost + least_chance
+                goes_on = _USUAL_STEP * sum(promises) / len(promises) >= price
             else:
                 goes_on = sapling.budget.chain or promise >= self.worth_a_level
             if not goes_on or depth >= sapling.budget.depth:

@@ -1,14 +1,22 @@
 """Several drafters' proposals in one tree, under one node budget."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from drafthead.inference.drafters.base import Commit, Drafter, Stem
+from drafthead.inference.drafters.lookahead import LookaheadDrafter
+from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.inference.policy import Budget
-from drafthead.model.tree import DraftTree, Node
+from drafthead.model.tree import DraftTree, Node, TokenPath, path_to, steps_of
+
+_COPYING = (NgramDrafter, LookaheadDrafter)
+# A model has read the text that is copied from, so beside its choices only a sure copy is news: a copied step's
+# chance is raised to the power of 1 plus this, times the chance that the model's choices have together.
+_DOUBT_OF_A_COPY = 3.0
+
+Trees = Sequence[Sequence[Node]]
 
 
 class MergedDrafter:
@@ -23,10 +31,19 @@ class MergedDrafter:
             drafter.observe(commit)
 
     def propose(self, stems: Sequence[Stem]) -> DraftTree:
+        """Copying is nearly free, so it goes first and may spare the models some levels."""
+
+        def by_stem(copying: bool) -> list[Trees]:
+            asked = [each.propose(stems).nodes for each in self.drafters if isinstance(each, _COPYING) == copying]
+            return [[trees[row] for trees in asked] for row in range(len(stems))]
+
         # Choosing among sampled drafts would break the rejection rule, so the members make fixed choices.
         stems = [replace(stem, budget=replace(stem.budget, sampled=False)) for stem in stems]
-        proposals = zip(*(drafter.propose(stems).nodes for drafter in self.drafters), strict=True)
-        return DraftTree([merge(trees, stem.budget) for trees, stem in zip(proposals, stems, strict=True)])
+        copied = by_stem(copying=True)
+        if any(stem.least_chance for stem in stems):  # or else only the nodes count, not the time to draft them
+            stems = [replace(stem, foreseen=_foreseen(trees)) for stem, trees in zip(stems, copied, strict=True)]
+        rows = zip(by_stem(copying=False), copied, stems, strict=True)
+        return DraftTree([merge(modelled, copies, stem.budget) for modelled, copies, stem in rows])
 
     def release(self, slot: int) -> None:
         for drafter in self.drafters:
@@ -39,22 +56,42 @@ def members(drafter: Drafter) -> list[Drafter]:
     return [drafter]
 
 
-def merge(trees: Sequence[Sequence[Node]], budget: Budget) -> list[Node]:
+def _foreseen(copied: Trees) -> dict[TokenPath, float]:
+    """Squared, since a model would still add much beside a copy that is unsure, or beside two that disagree."""
+    foreseen: dict[TokenPath, float] = {}
+    for nodes in copied:
+        by_parent = defaultdict(list)
+        for index, step in steps_of(nodes):
+            by_parent[nodes[index].parent].append(step)
+        for parent, steps in by_parent.items():
+            path, chance = path_to(nodes, parent), sum(step**2 for step in steps) / max(sum(steps), 1.0) ** 2
+            foreseen[path] = max(foreseen.get(path, 0.0), chance)
+    return foreseen
+
+
+def merge(modelled: Trees, copied: Trees, budget: Budget) -> list[Node]:
     """A step down the tree fails only if every drafter that proposed it is wrong.
 
     Combining step by step, not path by path, lets one drafter's confidence in a beginning carry over to the
     continuation that only another one knows.
     """
+    trees = [*modelled, *copied]
     merged = PathTree(trees[0][0].token)
     all_wrong: dict[int, dict[int, float]] = defaultdict(dict)  # by parent, then by child
-    for nodes in trees:
+
+    def add(nodes: Sequence[Node], claimed: Mapping[int, float]) -> None:
         places = {0: 0}
-        for index, node in enumerate(nodes):
-            if index and node.candidate:
-                parent = places[node.parent]
-                child = places[index] = merged.offer(parent, node.token, 0.0)
-                step = math.exp(node.score - nodes[node.parent].score)
-                all_wrong[parent][child] = all_wrong[parent].get(child, 1.0) * (1 - step)
+        for index, step in steps_of(nodes):
+            parent = places[nodes[index].parent]
+            child = places[index] = merged.offer(parent, nodes[index].token, 0.0)
+            step **= 1 + _DOUBT_OF_A_COPY * claimed.get(parent, 0.0)
+            all_wrong[parent][child] = all_wrong[parent].get(child, 1.0) * (1 - step)
+
+    for nodes in modelled:
+        add(nodes, {})
+    claimed = {parent: min(len(wrong) - sum(wrong.values()), 1.0) for parent, wrong in all_wrong.items()}
+    for nodes in copied:
+        add(nodes, claimed)
     for parent in sorted(all_wrong):
         total = max(sum(1 - wrong for wrong in all_wrong[parent].values()), 1.0)  # only one child can be right
         for child, wrong in all_wrong[parent].items():

@@ -24,11 +24,12 @@ class ModelDrafter:
 
     layers: Collection[int] = ()
 
-    def __init__(self, model: Target, target: Target, sharpness: Sequence[float] = (1.0,)) -> None:
+    def __init__(self, model: Target, target: Target, sharpness: Sequence[float] = (1.0,), cost: float = 0.1) -> None:
+        """`cost` is that of the model's pass, in the target's."""
         self._model, self.cache = model, model.new_cache()
         self._shared = min(model.vocab_size, target.vocab_size)  # the rest are padding rows
         vocabulary = torch.arange(self._shared, device=model.device)
-        self._grower = TreeGrower(vocabulary, sharpness, math.isqrt, _WORTH_A_LEVEL)
+        self._grower = TreeGrower(vocabulary, sharpness, math.isqrt, _WORTH_A_LEVEL, cost)
         self._root_states: dict[int, Tensor] = {}
 
     def observe(self, commit: Commit) -> None:

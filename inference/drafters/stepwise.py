@@ -16,9 +16,9 @@ from drafthead.model.tree import Block, DraftTree
 
 
 class StepwiseDrafter:
-    def __init__(self, head: StepwiseHead, target: Target) -> None:
+    def __init__(self, head: StepwiseHead, target: Target, lossy: bool = False) -> None:
         self._dtype, self._device = head_dtype(target.dtype), target.device
-        self._head, self._embed = head.freeze(self._dtype, self._device), head.embedder(target.embed)
+        self._head, self._embed = head.freeze(self._dtype, self._device, lossy), head.embedder(target.embed)
         self.layers = head.taps
         self.cache = KVCache(CacheLayout(1, head.shape.kv_heads, head.shape.head_size, self._dtype, self._device))
         self._grower = TreeGrower(head.vocabulary, head.sharpness, width=math.isqrt)
