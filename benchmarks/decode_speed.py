@@ -9,8 +9,11 @@ A rival with several modes is represented by its fastest.
 """
 
 import argparse
+import json
 import statistics
+import time
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,7 +23,7 @@ from rivals import Arm, llama_cpp_arms, transformers_arms
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.request import Request
 from drafthead.model.target import Target
-from drafthead.runtime.progress import Progress
+from drafthead.runtime.progress import Progress, say
 
 Run = dict[str, list[float]]  # each arm's tokens a second on each workload
 
@@ -30,7 +33,7 @@ def parse() -> argparse.Namespace:
     arguments.add_argument("--drafter", nargs="+", required=True, help="one arm each; a+b merges")
     arguments.add_argument("--data", nargs="+", type=Path, required=True)
     arguments.add_argument("--nodes", nargs="+", default=["adaptive"], help="numbers or `adaptive`; one arm each")
-    arguments.add_argument("--lookup", nargs="*", type=int, default=[10], help="transformers' prompt lookup lengths")
+    arguments.add_argument("--lookup", nargs="*", type=int, default=[3, 10], help="transformers' prompt lookup lengths")
     arguments.add_argument("--assistant", help="a smaller model, for transformers' assisted generation")
     arguments.add_argument("--gguf", nargs="*", default=[], help="the target, for llama.cpp")
     arguments.add_argument("--gguf-head", help="what `drafthead export --format llamacpp` wrote")
@@ -48,11 +51,19 @@ def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
     engine = plan.engine(target, measuring=True)
 
     def decode(request: Request) -> tuple[int, float]:
-        before = engine.decode_seconds
-        (reply,) = engine.run([request])
-        return len(reply.tokens) - 1, engine.decode_seconds - before
+        """By the clock, as the rivals are: the engine's own count leaves out its work between rounds."""
+        reply = engine.add(request)
+        times = [time.perf_counter() for advanced in engine.steps([reply]) if advanced]
+        return len(reply.tokens) - 1, times[-1] - times[0]
 
     return decode
+
+
+def warm_up(arms: dict[str, Arm], target: Target, learners: Collection[str]) -> None:
+    """An adaptive arm gets a whole reply, in which it learns what a pass costs."""
+    prompt = target.source.chat().prompt([{"role": "user", "content": "Tell me a story."}])
+    for name, decode in arms.items():
+        decode(Request(prompt, 128 if name in learners else 24))
 
 
 def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Progress) -> Run:
@@ -65,6 +76,7 @@ def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Prog
             progress.advance()
         for name, each in timings.items():
             speeds[name].append(sum(tokens for tokens, _ in each) / sum(seconds for _, seconds in each))
+    say(json.dumps({name: [round(speed, 1) for speed in each] for name, each in speeds.items()}))
     return speeds
 
 
@@ -87,12 +99,12 @@ def main() -> None:
     options = parse()
     target = start(options)
     generate, assisted = transformers_arms(target, options.lookup, options.assistant)
-    arms = {"transformers": generate, **assisted, "plain": engine_arm(target, [], 0)}
-    rivals = [["transformers"], list(assisted), ["plain"]]
+    rivals, own = [["transformers"], list(assisted), ["plain"]], {}
     for drafter in options.drafter:
         for size in options.nodes:
             nodes, name = (int(size), f"{size} nodes") if size != "adaptive" else (None, size)
-            arms[f"{drafter}, {name}"] = engine_arm(target, drafter.split("+"), nodes)
+            own[f"{drafter}, {name}"] = engine_arm(target, drafter.split("+"), nodes)
+    arms = {"transformers": generate, **assisted, "plain": engine_arm(target, [], 0), **own}
     arms["control"] = engine_arm(target, [], 0)
     needed, length = options.runs * options.prompts, options.max_new_tokens
     workloads = [[Request(prompt, length) for prompt in prompts(path, target, needed)] for path in options.data]
@@ -101,8 +113,7 @@ def main() -> None:
         for gguf in options.gguf:
             modes = llama_cpp_arms(servers, options.llama_cpp, gguf, options.gguf_head, chains)
             arms, rivals = arms | modes, [*rivals, list(modes)]
-        for decode in arms.values():
-            decode(Request(target.source.chat().prompt([{"role": "user", "content": "Tell me a story."}]), length))
+        warm_up(arms, target, learners=own)
         with Progress("Timing", needed * len(workloads), "prompts") as progress:
             shares = ([each[run :: options.runs] for each in workloads] for run in range(options.runs))
             runs = [one_run(arms, share, progress) for share in shares]

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from common import parser, prompts, start
-from decode_speed import engine_arm, one_run, report
+from decode_speed import engine_arm, one_run, report, warm_up
 from rivals import Arm
 
 from drafthead.heads.base import Head
@@ -22,7 +22,7 @@ from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress
 
-ALL = "all of them"
+ALL, MERGED = "all of them", "drafthead.inference.drafters.merged"
 
 
 def under(change: Callable[[], AbstractContextManager[object]], make: Callable[[], Arm]) -> Arm:
@@ -56,16 +56,18 @@ def main() -> None:
     arms = {
         ALL: best(),
         "without the CPU kernels": under(partial(patch, "drafthead.kernels.library._opened", lambda: None), reloaded),
-        "16 nodes, not adaptive": engine_arm(target, both, 16),
+        **{f"{nodes} nodes, not adaptive": engine_arm(target, both, nodes) for nodes in (4, 16)},
         "without the head": engine_arm(target, ["suffix"], None),
         "without suffix": engine_arm(target, [options.drafter], None),
+        "copies counted as independent": under(partial(patch, f"{MERGED}._DOUBT_OF_A_COPY", 0), best),
+        "drafting what suffix has too": under(partial(patch, f"{MERGED}._foreseen", lambda _: {}), best),
         "the head unrounded": under(partial(patch, "drafthead.inference.drafters.choice.head_drafter", exact), best),
         "logits for every node": under(partial(patch, "drafthead.inference.logits._CPU_FREE_ROWS", MAX_NODES), best),
+        "control: all of them again": best(),
     }
     length = options.max_new_tokens
     workloads = [[Request(prompt, length) for prompt in prompts(path, target, options.runs)] for path in options.data]
-    for decode in arms.values():
-        decode(Request(target.source.chat().prompt([{"role": "user", "content": "Tell me a story."}]), length))
+    warm_up(arms, target, learners=arms)
     with Progress("Timing", options.runs * len(workloads), "prompts") as progress:
         runs = [one_run(arms, [[each[run]] for each in workloads], progress) for run in range(options.runs)]
     report(runs, [[ALL]])

@@ -1,6 +1,6 @@
 """Writing a shard of replies, against transformers' batched `generate` and its `generate_batch`.
 
-All arms answer the same prompts, prefill included. Ours is a run's own writer, which also keeps the target's features.
+All arms answer the same one-turn prompts, prefill included. Ours is a run's own writer, which also keeps features.
 Replies are greedy unless --temperature is given, so that all arms write the same tokens.
 
     python benchmarks/reply_writing.py --data runs/eagle3/prompts/00000.jsonl [--batch-sizes 32 128]
@@ -23,6 +23,7 @@ from drafthead.data.replies import ReplyWriter
 from drafthead.data.settings import DataSettings
 from drafthead.heads.taps import default_taps
 from drafthead.model.loading import load_stock_model
+from drafthead.runtime.progress import say
 
 PAGE = 32  # tokens in a block of `generate_batch`'s cache
 
@@ -89,6 +90,7 @@ def main() -> None:
         for name in names:
             spent = seconds(lambda name=name: tokens.update({name: arms[name]()}), target.device)
             speeds[name].append(tokens[name] / spent)
+            say(f"{name}: {speeds[name][-1]:.0f} tokens/s")
         names = [names[0], max(names[1:], key=lambda name: speeds[name][0])]
     lines = []
     for name, each in speeds.items():

@@ -4,6 +4,7 @@
     python benchmarks/training_techniques.py curve runs/eagle3 --out variants --shards 1 2 4
 
 Acceptance length is that on the run's held-out prompts. The heads stay in --out, for acceptance.py to measure and plot.
+The seconds are the steps' alone, and with another tap they include running the target, whose features were not kept.
 """
 
 import argparse
@@ -60,11 +61,12 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every arm")
     options = parser.parse_args()
     arms, rows = WITHOUT if options.what == "techniques" else {options.recipe: []}, []
+    target = json.loads((options.run / "run.json").read_text())["target"]["name"]
     for count in options.shards:
         replies = first_shards(options.run, count, options.out / f"replies-{count}")
         for name, overrides in arms.items():
             output = options.out / "-".join([options.what, str(count), *overrides])
-            rows.append([name, *train(options.recipe, replies, output, [*options.set, *overrides])])
+            rows.append([name, *train(options.recipe, replies, output, [f"target={target}", *options.set, *overrides])])
     table(["Head", "Reply tokens", "Held-out acceptance length", "Seconds of training"], rows)
 
 
