@@ -104,7 +104,7 @@ def _verdicts(rows: Rows) -> list[str]:
             verdicts.setdefault(verdict, []).append(name)
     notes = [f"{verdict} plain decoding on {', '.join(names)}." for verdict, names in verdicts.items()]
     if verdicts.keys() - {"Faster than"}:
-        notes[-1] += " Another tree may do better: see drafthead tune."
+        notes[-1] += " Another tree may do better: see drafthead tune. generate and serve size theirs as they go."
     return notes
 
 
