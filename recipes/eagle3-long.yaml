@@ -13,7 +13,7 @@ head:
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
-  token_budget: 650000  # reply tokens in all
+  token_budget: 600000  # reply tokens in all
   max_new_tokens: 160
   max_length: 1024
   feature_cache_gb: 16  # they take about 10 in float32; computing them again would double the time of training
