@@ -31,7 +31,7 @@ def _opened() -> ctypes.CDLL | None:
         return open_library(built.result()) if (built := start_building()) else None
     except (BuildError, OSError) as error:
         warn(
-            f"The CPU kernels are off ({error}), so decoding is about half as fast. "
+            f"The CPU kernels are off ({error}), so decoding is about a third as fast. "
             f"Install g++ or mend that to get them, or set {SWITCH}=0 to hide this."
         )
         return None
