@@ -5,6 +5,7 @@ import pytest
 from conftest import DEFAULT_TARGET
 
 from drafthead.pipeline.recipe import load_recipe
+from drafthead.pipeline.recipe_file import RecipeFile
 from drafthead.runtime.errors import InputError
 
 BUNDLED = sorted(path.name for path in files("drafthead.recipes").iterdir() if path.name.endswith(".yaml"))
@@ -98,3 +99,15 @@ def test_a_bad_override_is_refused_by_name(override, words):
 def test_a_bad_recipe_is_refused_with_its_line(text, words, written):
     with pytest.raises(InputError, match=words):
         load_recipe(written(text))
+
+
+def test_an_entry_says_whether_the_file_or_the_command_line_set_it(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("target: a/b\ndata:\n  prompts: 5\n  max_length: 64\n")
+    entries = RecipeFile(str(path)).entries(["data.prompts=7", "output=out"])
+    assert {key: entry.from_file for key, entry in entries.items()} == {
+        "target": True,
+        "data.max_length": True,
+        "data.prompts": False,
+        "output": False,
+    }

@@ -30,6 +30,7 @@ _NULL_TAG = "tag:yaml.org,2002:null"
 class Entry:
     node: yaml.Node
     where: str = ""
+    from_file: bool = False  # False for a value that the command line set
 
     @classmethod
     def from_command_line(cls, text: str) -> "Entry":
@@ -94,7 +95,7 @@ class RecipeFile:
             if isinstance(node, yaml.MappingNode) and key != _FREE_FORM and node.value:
                 yield from self._flatten(node, f"{key}.")
             elif key not in _SECTIONS or (node.value and node.tag != _NULL_TAG):  # an empty section is fine
-                yield key, Entry(node, f" ({self.path}, line {name.start_mark.line + 1})")
+                yield key, Entry(node, f" ({self.path}, line {name.start_mark.line + 1})", from_file=True)
 
 
 def _normalise(key: str) -> str:
