@@ -257,7 +257,7 @@ class Engine:
         positions = [generation.position + len(path) for generation, path in zip(batch, accepted, strict=True)]
         logits = logits.float()
         for row, (generation, path) in enumerate(zip(batch, accepted, strict=True)):
-            if (penalty := samplings[row].repetition_penalty or self.target.source.repetition_penalty) != 1:
+            if (penalty := samplings[row].repetition_penalty or self.target.source.generation.repetition_penalty) != 1:
                 penalise(logits[row], [*generation.request.prompt, *generation.tokens, *path], penalty)
         tokens = self.rule(Decision(logits, samplings, positions, drafts))
         if NOT_FINITE in tokens:

@@ -3,7 +3,7 @@ from dataclasses import astuple, replace
 import pytest
 from conftest import by_default
 from doubles import HEADS, Oracle, random_head
-from tiny import ARCHITECTURES, END, RECURRENT, random_tokens, reference_reply, save_model, stock_model
+from tiny import ARCHITECTURES, END, RECURRENT, make_tokenizer, random_tokens, reference_reply, save_model, stock_model
 
 from drafthead.inference import engine as engine_module
 from drafthead.inference.drafters.choice import head_drafter
@@ -139,6 +139,16 @@ def test_all_end_tokens_of_the_generation_config_count(tmp_path):
     assert (reply.tokens, reply.finish_reason) == (reference_reply(model, PROMPT, 20), "stop")
 
 
+def test_a_reply_ends_at_an_end_token_that_only_the_tokenizer_names(tmp_path):
+    model, tokenizer = stock_model(save_model(tmp_path, "qwen3")), make_tokenizer()
+    unended = reference_reply(model, PROMPT, 20)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(unended[5])
+    tokenizer.save_pretrained(tmp_path)
+    (reply,) = Engine(load_target(TargetSource(str(tmp_path)), device="cpu")).run([Request(PROMPT, 20)])
+    assert reply.tokens == reference_reply(model, PROMPT, 20, eos_token_id=[END, unended[5]]) != unended
+    assert reply.finish_reason == "stop"
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_prompt_near_the_end_of_the_context_shrinks_the_tree(name, target_of, model_folder, monkeypatch):
     monkeypatch.setattr(engine_module, "PREFILL_TOKENS", 50)  # and it is prefilled in chunks
@@ -181,12 +191,6 @@ def test_the_targets_own_repetition_penalty_applies_along_each_path(tmp_path):
     (reply,) = engine_for(target, Oracle(PROMPT + expected), nodes=12).run([Request(PROMPT, 30)])
     assert reply.tokens == expected != unpenalised and max(reply.accepted) > 3
     assert Engine(target).run([Request(PROMPT, 30, Sampling(repetition_penalty=1))])[0].tokens == unpenalised
-
-
-def test_generation_settings_that_are_not_applied_are_named(tmp_path):
-    (save_model(tmp_path) / "generation_config.json").write_text('{"no_repeat_ngram_size": 3, "num_beams": 1}')
-    with pytest.warns(UserWarning, match="sets no_repeat_ngram_size for"):
-        TargetSource(str(tmp_path))
 
 
 def test_logits_that_overflow_stop_decoding(target, monkeypatch):

@@ -40,7 +40,7 @@ def open_server(
     if settings.endpoint_probe:
         _check_model(server, source, questions, load_target, workers)
     share = max(settings.endpoint_concurrency // workers.shards, 1)
-    limits = {"repetition_penalty": source.repetition_penalty, "vocab_size": source.config.vocab_size}
+    limits = {"repetition_penalty": source.generation.repetition_penalty, "vocab_size": source.config.vocab_size}
     return replace(server, settings=replace(settings, endpoint_concurrency=share), **limits)
 
 

@@ -10,32 +10,17 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
 from drafthead.model.chat import Chat
+from drafthead.model.generation import GenerationSettings
 from drafthead.model.limits import check_verifiable, is_recurrent, usable_context
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
-from drafthead.runtime.progress import warn
-
-# Settings of generation_config.json that would change even greedy output, with the value that turns each off.
-_UNAPPLIED = {
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "num_beams": 1,
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "bad_words_ids": [],
-    "sequence_bias": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "stop_strings": [],
-}
 
 
 @dataclass(frozen=True)
@@ -79,16 +64,14 @@ class TargetSource:
         self.context = usable_context(self.config)
         self.chains_only = is_recurrent(self.config)
         with self.reading("generation settings"):
-            folder = self._folder_with("generation_config.json")
-            if (folder / "generation_config.json").is_file():
-                generation = GenerationConfig.from_pretrained(folder)
-            else:
-                generation = GenerationConfig.from_model_config(whole)
-        self.repetition_penalty: float = generation.repetition_penalty or 1.0
-        if ignored := [key for key, off in _UNAPPLIED.items() if getattr(generation, key, None) not in (None, off)]:
-            warn(f"{name} sets {', '.join(ignored)} for generation. drafthead decodes as if it did not.")
-        ends = generation.eos_token_id
-        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+            self.generation = GenerationSettings.read(self._folder_with("generation_config.json"), whole)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Many chat models name the end of a turn only in their tokenizer. vLLM and SGLang stop there too."""
+        token = self.tokenizer.eos_token_id
+        is_writable = token is not None and token < self.config.vocab_size
+        return self.generation.end_tokens | ({token} if is_writable else set())
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -147,7 +130,9 @@ class TargetSource:
         settings = read_json(self.folder / "config.json", "configuration")
         return {
             "the target's weights": self.identity.weights,
-            "the target's configuration": digest(settings, sorted(self.end_tokens), self.repetition_penalty),
+            "the target's configuration": digest(
+                settings, sorted(self.generation.end_tokens), self.generation.repetition_penalty
+            ),
             "the target's tokenizer": self.tokenizer_hash,
             "the target's chat template": digest(self.tokenizer.chat_template),
         }
