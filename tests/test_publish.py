@@ -12,6 +12,7 @@ from hub_stand_in import OWNER, TOKEN, Hub, Repository
 from huggingface_hub import ModelCard, constants
 from layouts import LLAMA, eagle_shapes, random_tensors, write
 
+from drafthead.model.source import TargetSource
 from drafthead.pipeline import repository
 from drafthead.pipeline.recipe import load_recipe
 
@@ -108,6 +109,14 @@ def test_a_foreign_head_and_its_target_are_found_on_the_hub(hub, cli, decode, mo
     card = ModelCard(hub.repositories[REPO].files["README.md"].decode())
     assert card.data.base_model == "they/model" and "--model-path they/model" in card.text
     assert decode(REPO) == decode(theirs)
+
+
+def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub, model_folder):
+    files = {path.name: path.read_bytes() for path in model_folder().iterdir()}
+    hub.repositories["they/model"] = Repository(False, {"a" * 40: files})
+    hub.faults = [("/tree/aaaa", 404)] * 100
+    source = TargetSource("they/model")
+    assert source.weight_files and {path.name: path.read_bytes() for path in source.folder.iterdir()} == files
 
 
 def test_a_run_publishes_last_and_nothing_planted_goes_up(hub, run, cli, jsonl, model_folder, tmp_path):

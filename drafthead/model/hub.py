@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, metadata_load, snapshot_download
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, constants, errors, metadata_load, snapshot_download
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 from drafthead.runtime.errors import InputError, first_line, require
@@ -96,14 +96,35 @@ def download_weights(name: str, role: str, revision: str, files: Sequence[str] =
         _download(name, role, revision, files, Relay)
 
 
+def _snapshot(name: str, commit: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
+    api, (repo_id, asked) = HfApi(), split_revision(name)
+    wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
+    if unlisted := _unlisted_commit(api, repo_id, commit or asked):
+        for file in filter_repo_objects(api.list_repo_files(repo_id, revision=asked), **wanted):
+            api.hf_hub_download(repo_id, file, revision=unlisted, tqdm_class=bars)
+    return Path(snapshot_download(repo_id, revision=commit or asked, tqdm_class=bars, **wanted))
+
+
+def _unlisted_commit(api: HfApi, repo_id: str, revision: str | None) -> str | None:
+    """The revision's commit, if the endpoint is a mirror that lists files by branch but not by commit.
+
+    `snapshot_download` then fetches nothing, and returns whichever files happen to be cached. Any other failure is
+    left for it to explain, or to answer from the cache.
+    """
+    commit = None
+    try:
+        if not constants.HF_HUB_OFFLINE:
+            commit = api.resolve_revision(repo_id, revision=revision).resolved
+            next(iter(api.list_repo_tree(repo_id, revision=commit, recursive=True)), None)
+    except Exception as error:
+        return commit if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404 else None
+    return None
+
+
 def _download(name: str, role: str, revision: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
     repo_id, asked = split_revision(name)
     try:
-        return Path(
-            snapshot_download(
-                repo_id, revision=revision or asked, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=bars
-            )
-        )
+        return _snapshot(name, revision, files, bars)
     except errors.GatedRepoError:
         raise InputError(
             f"The {role} {name} is gated. Accept its terms at https://huggingface.co/{repo_id}, "
