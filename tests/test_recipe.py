@@ -2,6 +2,7 @@ from dataclasses import replace
 from importlib.resources import files
 
 import pytest
+import yaml
 from conftest import DEFAULT_TARGET
 
 from drafthead.pipeline.recipe import load_recipe
@@ -31,9 +32,9 @@ def test_a_bundled_recipe_loads_and_would_launch(name):
 def test_a_recipe_reads_the_same_however_it_was_saved(written):
     expected = load_recipe("eagle3")
     assert load_recipe(written(TEXT.replace("\n", "\r\n"), "utf-8-sig")) == expected
-    assert load_recipe(written(TEXT.replace("train:", "Train:").replace("muon", "Muon"), "utf-16")) == expected
+    assert load_recipe(written(TEXT.replace("train:", "Train:").replace("muon", "Muon"))) == expected
     plain = f"target: {DEFAULT_TARGET}\ndata:\neval.timing: true\ntrain: {{}}\n"
-    assert load_recipe(written(plain)) == load_recipe(written(f"target: {DEFAULT_TARGET}"))
+    assert load_recipe(written(plain, "utf-16")) == load_recipe(written(f"target: {DEFAULT_TARGET}"))
 
 
 @pytest.mark.parametrize("text", [TEXT + "output: x\n", "---\n" + TEXT, TEXT.replace("seed: 0", "output: a'''b")])
@@ -92,6 +93,7 @@ def test_a_bad_override_is_refused_by_name(override, words):
         ("target:\u00a0a\nseed: 1\n", "no-break spaces"),
         ("target: &a [x]\noutput: *a\n", "alias"),
         ("target: a\ndata:\n  template_args: !!python/object/apply:os.getcwd []\n", "Cannot read a value"),
+        ("target: a\ndata:\n  template_args: {n: !!bool maybe}\n", "Cannot read a value.*line 3"),
         ("seed: 1\n", "no target"),
         ("", "key: value"),
     ],
@@ -111,3 +113,47 @@ def test_an_entry_says_whether_the_file_or_the_command_line_set_it(tmp_path):
         "data.prompts": False,
         "output": False,
     }
+
+
+def test_a_recipe_in_utf16_loads_although_python_could_not_launch_it(written):
+    with pytest.warns(UserWarning, match="accelerate launch.*UTF-8"):
+        assert load_recipe(written(TEXT.replace("\n", "\r\n"), "utf-16")) == load_recipe("eagle3")
+    with pytest.raises(InputError, match="no-break spaces"):
+        load_recipe(written("target:\u00a0a\nseed: 1\n", "utf-16"))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        load_recipe(written("target: café\n", "cp1252"))
+
+
+@pytest.mark.parametrize("opening", ["[", "{a: ", "- ", "? "])
+def test_deep_nesting_is_refused_without_reading_on(opening, written, monkeypatch):
+    scanned, fetch = [], yaml.SafeLoader.fetch_more_tokens
+    monkeypatch.setattr(yaml.SafeLoader, "fetch_more_tokens", lambda loader: scanned.append(fetch(loader)))
+    with pytest.raises(InputError, match="more than 32 levels deep on line 3"):
+        load_recipe(written("target: a\noutput:\n  " + opening * 2000))
+    assert len(scanned) < 200
+
+
+def test_an_override_has_the_same_depth_limit():
+    assert load_recipe("eagle3", ["data.template_args.x=" + "[" * 32 + "]" * 32]).data.template_args
+    with pytest.raises(InputError, match="more than 32 levels") as refusal:
+        load_recipe("eagle3", ["data.template_args.x=" + "[" * 2000])
+    assert len(str(refusal.value)) < 200
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("? " + "k" * 5000 + "\n: {a: 1, b: 2}\n", "line 1.*longer than 200 characters"),
+        ("target: a\ndata.template_args:\n  n: " + "1:" * 5000 + "1\n", "number of more than 1,000.*line 3"),
+        ("".join(f"k{n}: 1\n" for n in range(6000)), "more than 10,000 keys and values"),
+    ],
+    ids=["key", "number", "count"],
+)
+def test_what_would_be_slow_to_read_is_refused(text, words, written):
+    with pytest.raises(InputError, match=words):
+        load_recipe(written(text))
+
+
+def test_a_launch_line_that_is_too_deep_for_python_gets_the_warning(written):
+    with pytest.warns(UserWarning, match="accelerate launch"):
+        assert load_recipe(written("launch: " + "-" * 20_000 + "1\ntarget: a\n")).target == "a"

@@ -11,10 +11,14 @@ from typing import Any
 import yaml
 
 from drafthead.runtime.errors import InputError, first_line, nearest, require
-from drafthead.runtime.files import is_valid_text, open_text, read_json, user_path
+from drafthead.runtime.files import read_json, user_path
 from drafthead.runtime.progress import warn
 
-MAX_RECIPE_CHARACTERS = 200_000
+MAX_RECIPE_BYTES = 200_000
+MAX_DEPTH = 32  # levels of lists and mappings
+MAX_NODES = 10_000  # keys and values
+MAX_KEY_CHARACTERS = 200  # with the names of the sections around the key
+_MAX_NUMBER_CHARACTERS = 1000
 _BUNDLED = Path(str(files("drafthead.recipes")))
 _SECTIONS = ("head", "data", "train", "distributed", "eval", "publish", "wandb")
 _FREE_FORM = "data.template_args"  # its keys are the chat template's, not ours
@@ -24,6 +28,7 @@ _PASTED = {
     "```": "Remove the lines with ``` around it.",
 }
 _NULL_TAG = "tag:yaml.org,2002:null"
+_NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Entry:
     @classmethod
     def from_command_line(cls, text: str) -> "Entry":
         if text.startswith(("[", "{")):
-            return cls(_compose(text, f"The value {text}"))
+            return cls(_compose(text, f"The value {_shortened(text)}"))
         tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
         return cls(yaml.ScalarNode(tag, text))
 
@@ -46,36 +51,38 @@ class Entry:
         constructor = yaml.constructor.BaseConstructor() if as_text else yaml.constructor.SafeConstructor()
         try:
             return constructor.construct_object(self.node, deep=True)
-        except (yaml.YAMLError, ValueError) as error:
+        except Exception as error:  # PyYAML lets any error through when a value does not fit its tag
             raise InputError(f"Cannot read a value{self.where}: {first_line(error)}.") from error
 
 
 class RecipeFile:
     def __init__(self, name: str) -> None:
         self.path = _find(name)
-        with open_text(self.path, "recipe") as file:
-            self._text = file.read(MAX_RECIPE_CHARACTERS + 1)
+        try:
+            with self.path.open("rb") as file:
+                self._content = file.read(MAX_RECIPE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read the recipe {self.path}: {error.strerror}.") from error
         require(
-            len(self._text) <= MAX_RECIPE_CHARACTERS,
-            f"{self.path} is longer than {MAX_RECIPE_CHARACTERS:,} characters. Is it a recipe?",
+            len(self._content) <= MAX_RECIPE_BYTES,
+            f"{self.path} is larger than {MAX_RECIPE_BYTES:,} bytes. Is it a recipe?",
         )
-        require(is_valid_text(self._text), f"The recipe {self.path} is not UTF-8 text. Save it as UTF-8.")
 
     @classmethod
     def bundled(cls, name: str) -> "RecipeFile":
         return cls(str(_BUNDLED / f"{name}.yaml"))
 
     def entries(self, overrides: Sequence[str]) -> dict[str, Entry]:
-        root = _compose(self._text, f"The recipe {self.path}")
+        root = _compose(self._content, f"The recipe {self.path}")
         require(isinstance(root, yaml.MappingNode), f"The recipe {self.path} must hold `key: value` lines.")
         entries: dict[str, Entry] = {}
         for key, entry in self._flatten(root, ""):
             require(key not in entries, f"The key {key} is set twice{entry.where}. Remove one.")
             entries[key] = entry
-        if entries.pop("launch", None) and not _launches(self._text):
+        if entries.pop("launch", None) and not _launches(self._content):
             warn(
-                f"`accelerate launch {self.path}` would not run this recipe: keep its `launch` line first and "
-                "its `drafthead.launch` line last, with no three quotes in a row between them."
+                f"`accelerate launch {self.path}` would not run this recipe: save it as UTF-8, and keep its `launch` "
+                "line first and its `drafthead.launch` line last, with no three quotes in a row between them."
             )
         for override in overrides:
             key, equals, text = override.partition("=")
@@ -92,27 +99,74 @@ class RecipeFile:
     def _flatten(self, mapping: yaml.Node, prefix: str) -> Iterator[tuple[str, Entry]]:
         for name, node in mapping.value:
             key = prefix + _normalise(name.value if isinstance(name, yaml.ScalarNode) else "?")
+            where = f" ({self.path}, line {name.start_mark.line + 1})"
+            require(
+                len(key) <= MAX_KEY_CHARACTERS,
+                f"The key {_shortened(key)}{where} is longer than {MAX_KEY_CHARACTERS} characters. Check its name.",
+            )
             if isinstance(node, yaml.MappingNode) and key != _FREE_FORM and node.value:
                 yield from self._flatten(node, f"{key}.")
             elif key not in _SECTIONS or (node.value and node.tag != _NULL_TAG):  # an empty section is fine
-                yield key, Entry(node, f" ({self.path}, line {name.start_mark.line + 1})", from_file=True)
+                yield key, Entry(node, where, from_file=True)
 
 
 def _normalise(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def _compose(text: str, what: str) -> Any:
-    try:
+def _shortened(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:60]}..."
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses, as soon as it meets them, the forms of YAML that make a short text expensive to read."""
+
+    def __init__(self, content: str | bytes, what: str) -> None:
+        super().__init__(content)
+        self._what, self._depth, self._nodes = what, 0, 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
         # An alias can make a short text stand for an enormous value, and recipes have no use for one.
-        aliased = any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader))
-        require(not aliased, f"{what} uses a YAML alias (*name). Write the value out.")
-        return yaml.compose(text, yaml.SafeLoader)
+        if self.check_event(yaml.AliasEvent):  # type: ignore[no-untyped-call]
+            raise InputError(f"{self._what} uses a YAML alias (*name). Write the value out.")
+        self._check_depth(self._depth)
+        self._nodes += 1
+        require(self._nodes <= MAX_NODES, f"{self._what} has more than {MAX_NODES:,} keys and values. Shorten it.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # YAML reads 1:2:3 as a number in base 60, in time that is quadratic in its length.
+        if node and node.tag in _NUMBER_TAGS and len(node.value) > _MAX_NUMBER_CHARACTERS:
+            raise InputError(
+                f"{self._what} has a number of more than {_MAX_NUMBER_CHARACTERS:,} characters on line "
+                f"{node.start_mark.line + 1}. Put it in quotes if it is text."
+            )
+        return node
+
+    def fetch_flow_collection_start(self, token_class: type) -> None:
+        # The scanner runs ahead of the composer, and looks at every open bracket again for each token.
+        self._check_depth(self.flow_level)
+        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"{self._what} is nested more than {MAX_DEPTH} levels deep on line {self.line + 1}. "
+                "Check its brackets and indentation."
+            )
+
+
+def _compose(content: str | bytes, what: str) -> Any:
+    try:
+        return _Loader(content, what).get_single_node()
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        mark = error.problem_mark
+        line, text = (f", line {mark.line + 1}", mark.buffer or "") if mark else ("", "")
         hint = next((f" {fix}" for sign, fix in _PASTED.items() if sign in text), "")
         raise InputError(f"{what} is not valid YAML{line}: {error.problem}.{hint}") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
+        if isinstance(error.__context__, UnicodeDecodeError):
+            raise InputError(f"{what} is not UTF-8 text. Save it as UTF-8.") from error
         raise InputError(f"{what} is not valid YAML: {first_line(error)}.") from error
 
 
@@ -139,12 +193,12 @@ def bundled_target(name: str) -> Path | None:
     return next((path.parent for path in configs if read_json(path, "configuration")["_name_or_path"] == name), None)
 
 
-def _launches(text: str) -> bool:
+def _launches(content: bytes) -> bool:
     """As Python, a recipe must be one string, an import and a call. It is parsed here, never run."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(text).body
-    except (SyntaxError, ValueError):
+            statements = ast.parse(content).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two for very deep expressions
         return False
     shape = [type(statement) for statement in statements]
     return shape == [ast.AnnAssign, ast.Import, ast.Expr] and isinstance(
