@@ -40,11 +40,37 @@ FIRST_CALL_ONLY = TOOLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"
 CALL_OR_TEXT = TOOLS.replace("{{ m.content }}", "{% if not m.tool_calls %}{{ m.content }}{% endif %}")
 SHORT_IDS = TOOLS.replace("call {{", "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}call {{")
 
+# The role tokens end the turns: <|end|> opens the user's, and <|turn|> a tool's result.
+ROLE_ENDS = (
+    "{% for m in messages %}{{ {'user': '<|end|>', 'tool': '<|turn|>', 'assistant': '<s>'}[m.role] }}{{ m.content }}"
+    + _CALLS
+    + "{{ gap }}{% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
+)
+# The prompt opens the reasoning, and `empty` is what a finished reply with no reasoning starts with.
+OPENS_BLOCK = TOOLS.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}{{ opening }}{{ m.reasoning_content }}{{ closing }}"
+    "{% elif m.role == 'assistant' %}{{ empty }}{% endif %}{{ m.content }}",
+).replace("assistant\n{% endif", "assistant\n{{ opening }}{% endif")
+_LATEST = (
+    "{% set ns = namespace(reply=-1, question=-1) %}{% for m in messages %}"
+    "{% if m.role == 'assistant' %}{% set ns.reply = loop.index %}{% endif %}"
+    "{% if m.role == 'user' %}{% set ns.question = loop.index %}{% endif %}{% endfor %}"
+)
+LATEST_REPLY_THINKS = _LATEST + TOOLS.replace(
+    "{{ m.content }}",
+    "{% if m.thinking and loop.index == ns.reply %}<think>{{ m.thinking }}</think>{% endif %}{{ m.content }}",
+)
+LATEST_REPLY_KEEPS_TAGS = _LATEST + PLAIN.replace(
+    "m.content", "m.content if loop.index == ns.reply else m.content.split('</think>')[-1]"
+)
+THINKS_SINCE_QUESTION = LATEST_REPLY_THINKS.replace("== ns.reply", "> ns.question")
+
 _TOKENIZER = make_tokenizer()
 
 
-def chat_with(template, **arguments):
-    return Chat(_TOKENIZER, frozenset({END}), {"chat_template": template, **arguments})
+def chat_with(template, ends=(END,), **arguments):
+    return Chat(_TOKENIZER, frozenset(ends), {"chat_template": template, **arguments})
 
 
 def system(text="Be brief."):

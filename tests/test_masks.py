@@ -1,9 +1,11 @@
 """Which tokens carry loss, and what comes before them, under templates with the habits of real ones."""
 
+import re
+
 import pytest
 import templates as t
 from templates import assistant, call, chat_with, result, system, user
-from tiny import BOS, END, make_tokenizer
+from tiny import BOS, END, TURN, make_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -78,6 +80,62 @@ def test_a_reply_keeps_its_reasoning_and_the_next_prompt_loses_it(template, argu
     one, two = marked(chat_with(template, **arguments), messages)
     assert one == f"<s>|user\na$\n|assistant\n{first}"
     assert two.startswith("<s>|user\na$\n|assistant\nb$")
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_reply_ends_with_the_role_token_of_whoever_speaks_next(gap):
+    chat, made = chat_with(t.ROLE_ENDS, (END, TURN), gap=gap), 'call add({"a": 1.5})'
+    assert marked(chat, TOOL_USE) == [f"$a{gap}<s>«{made}{gap}|»2.5{gap}<s>«d{gap}$»"]
+    assert marked(chat, TOOL_USE[:2]) == [f"$a{gap}<s>«{made}{gap}|»"]
+    assert marked(chat, [user("a"), {**TOOL_USE[1], "finish_reason": "length"}]) == [f"$a{gap}<s>«{made}»"]
+
+
+def test_a_role_token_ends_a_call_even_if_answers_have_an_end_token_of_their_own():
+    template = t.ROLE_ENDS.replace("{{ gap }}", "{{ '<|end|>' if m.role == 'assistant' and not m.tool_calls }}")
+    assert marked(chat_with(template, (END, TURN)), TOOL_USE) == ['$a<s>«call add({"a": 1.5})|»2.5<s>«d$»']
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing", "empty", "expected"),
+    [
+        ("<think>\n", "\n</think>\n", "<think></think>", "</think>"),
+        ("<think>", "</think>", "</think>", "</think>"),
+        ("<think>\n", "\n</think>\n", "", "\n</think>\n"),
+        ("<think>\n", "</think>", "<think>\n", "</think>"),
+        ("[THINK]", "[/THINK]", "", "[/THINK]"),
+        ("<|plan|>\n", "<|say|>", "<|plan|><|say|>", "<|say|>"),
+        ("Notes:\n", "\nReply: ", "", "\nReply: "),
+    ],
+    ids=range(7),
+)
+def test_reasoning_that_the_prompt_opens_is_closed_before_the_answer(opening, closing, empty, expected):
+    chat = chat_with(t.OPENS_BLOCK, opening=opening, closing=closing, empty=empty)
+    first, second = marked(chat, TOOL_USE)
+    assert first.endswith(f'assistant\n{opening}«{expected}call add({{"a": 1.5}})$»')
+    assert second.endswith(f"assistant\n{opening}«{expected}d$»")
+    (reasoned,) = marked(chat, [user("a"), assistant("b", reasoning_content="hm")])
+    assert reasoned.endswith(f"assistant\n{opening}«hm{closing}b$»")
+
+
+@pytest.mark.parametrize("tag", ["think", "thought"])
+def test_it_is_closed_too_if_the_template_strips_all_reasoning(tag):
+    (sample,) = marked(chat_with(t.OPENS_THINKING.replace("think", tag)), [user("a"), assistant("b")])
+    assert sample.endswith(f"assistant\n<{tag}>\n«\n</{tag}>\n\nb$»")
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [
+        (t.LATEST_REPLY_THINKS, "<think>{}</think>"),
+        (t.LATEST_REPLY_THINKS.replace("m.thinking", "m.reasoning"), "<think>{}</think>"),
+        (t.LATEST_REPLY_KEEPS_TAGS, "<think>\n{}\n</think>\n\n"),
+    ],
+    ids=range(3),
+)
+def test_every_reply_keeps_its_reasoning_if_the_template_shows_only_the_latest(template, form):
+    messages = [each for n in "123" for each in (user(f"q{n}"), assistant(f"a{n}", reasoning_content=f"r{n}"))]
+    replies = re.findall("«(.*?)»", "".join(marked(chat_with(template), messages)), re.DOTALL)
+    assert replies == [form.format(f"r{n}") + f"a{n}$" for n in "123"]
 
 
 def test_think_tags_in_the_content_are_reasoning_too():

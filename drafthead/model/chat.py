@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from drafthead.model.messages import Message
-from drafthead.model.reply_text import END_THINK, unfinished_reasoning, written_text
-from drafthead.model.template import MARK, Inexpressible, Template
+from drafthead.model.reply_text import unfinished_reasoning, written_text
+from drafthead.model.template import END_THINK, MARK, Inexpressible, Template
 from drafthead.runtime.errors import require
 
 __all__ = ["OVERRIDE", "Chat", "Message"]
@@ -90,8 +90,11 @@ class Chat:
             return self.continuation(prompt, self._enough(thought, limit), finished)
         closing, trailer = self._template.ending
         written = self._enough(written_text(self._template, messages, reply, prompt).removesuffix(trailer), limit)
-        if finished and reply.get("tool_calls") and not written.endswith(closing):
-            return self._closed(self._encode_after(prompt, written), None)  # a call may have an end token of its own
+        if finished and reply.get("tool_calls"):
+            if opener := self._template.result_opener:
+                return self._closed(self._encode_after(prompt, written.rstrip() + opener), None)
+            if not written.endswith(closing):  # a call may have an end token of its own
+                return self._closed(self._encode_after(prompt, written), None)
         return self.continuation(prompt, written.removesuffix(closing), finished)
 
     def continuation(self, prompt: str, text: str, finished: bool) -> list[int]:

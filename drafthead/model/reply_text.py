@@ -6,8 +6,6 @@ from typing import NamedTuple
 from drafthead.model.messages import Message
 from drafthead.model.template import MARK, Inexpressible, Template
 
-THINK, END_THINK = "<think>", "</think>"
-
 
 class _Parts(NamedTuple):
     reasoning: str  # in its think tags, with the space that follows them
@@ -16,21 +14,27 @@ class _Parts(NamedTuple):
 
 def written_text(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str:
     """All that follows `prompt`, to the end of the conversation."""
-    parts = _split(reply)
-    written = _after(template.render([*messages, reply], False), prompt)
-    if written is None or (parts.reasoning and template.strips_think_tags):
-        is_open, is_closed = (prompt.rstrip().endswith(tag) for tag in (THINK, END_THINK))
-        if is_open or is_closed or template.strips_think_tags:
-            written = ("" if is_closed else _unopened(parts.reasoning, prompt)) + _answer(
-                template, messages, reply, parts.answer, prompt
-            )
+    parts, (opening, closing) = _split(template, reply), template.think_tags
+    is_open, is_closed = (prompt.rstrip().endswith(tag) for tag in (opening, closing))
+    written = _rendered(template, messages, reply, prompt)
+    is_lost = bool(parts.reasoning) and _loses_reasoning(template, reply)
+    if written is None or is_lost or (is_open and closing not in written):
+        if is_open:
+            answer = _answer(template, messages, reply, parts.answer, prompt)
+            if answer.lstrip().startswith(closing):  # the template has closed an empty reasoning block itself
+                answer = answer.partition(closing)[2].lstrip("\n")
+            written = (_unopened(parts.reasoning, opening) or template.after_no_reasoning) + answer
+        elif is_closed or is_lost:
+            written = ("" if is_closed else parts.reasoning) + _answer(template, messages, reply, parts.answer, prompt)
         else:
             written = _answer(template, messages, reply, reply["content"], prompt)
     if calls := reply.get("tool_calls"):
         if parts.answer.strip() not in written:
             raise Inexpressible("text and a tool call in one reply")
-        if any(isinstance(text := call["function"]["arguments"], str) and text not in written for call in calls):
-            raise Inexpressible("tool arguments that are not valid JSON")
+        position = 0
+        for arguments in (call["function"]["arguments"] for call in calls):
+            if isinstance(arguments, str) and (position := written.find(arguments, position)) < 0:
+                raise Inexpressible("tool arguments that are not valid JSON")
     return written
 
 
@@ -38,14 +42,36 @@ def unfinished_reasoning(template: Template, messages: Sequence[Message], reply:
     """The text of a reply that was cut off in the middle of its reasoning, which a template would close."""
     content, thought = reply["content"], reply.get("reasoning_content", "").strip()
     if thought and not content and "tool_calls" not in reply:
-        opening, found, _ = written_text(template, messages, reply, prompt).partition(thought)
-        return opening + found if found else None
-    return _unopened(content, prompt) if content.lstrip().startswith(THINK) and END_THINK not in content else None
+        before, found, _ = written_text(template, messages, reply, prompt).partition(thought)
+        return before + found if found else None
+    opening, closing = template.think_tags
+    if not content.lstrip().startswith(opening) or closing in content:
+        return None
+    return _unopened(content, opening) if prompt.rstrip().endswith(opening) else content
 
 
-def _unopened(reasoning: str, prompt: str) -> str:
-    """Less the think tag, if the prompt ends with it."""
-    return reasoning.lstrip().removeprefix(THINK).lstrip("\n") if prompt.rstrip().endswith(THINK) else reasoning
+def _loses_reasoning(template: Template, reply: Message) -> bool:
+    """Whether the template leaves out reasoning in the form that this reply has it, although the target writes some."""
+    if "reasoning_content" in reply:
+        return not template.after_reasoning and template.knows_think_tags
+    return template.strips_think_tags
+
+
+def _unopened(reasoning: str, opening: str) -> str:
+    return reasoning.lstrip().removeprefix(opening).lstrip("\n")
+
+
+def _rendered(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str | None:
+    """What the template adds to the prompt for this reply, or None if it opens a finished reply in another way."""
+    if (written := _after(template.render([*messages, reply], False), prompt)) is not None:
+        return written
+    # A new reply can change how earlier messages are written, as when only the latest one keeps its reasoning.
+    # A mark at the end of the last message lets us compare only what follows the history.
+    marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + MARK}]
+    _, found, header = template.render(marked, True).rpartition(MARK)
+    if not found or not prompt.endswith(header):
+        return None
+    return _after(template.render([*marked, reply], False).rpartition(MARK)[2], header)
 
 
 def _answer(template: Template, messages: Sequence[Message], reply: Message, content: str, prompt: str) -> str:
@@ -63,14 +89,15 @@ def _answer(template: Template, messages: Sequence[Message], reply: Message, con
     return written
 
 
-def _split(reply: Message) -> _Parts:
-    content = reply["content"]
+def _split(template: Template, reply: Message) -> _Parts:
+    content, (opening, closing) = reply["content"], template.think_tags
     if reasoning := reply.get("reasoning_content"):
-        return _Parts(f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n", content.lstrip("\n"))
-    if END_THINK in content:
-        answer = content.rpartition(END_THINK)[2].lstrip("\n")
+        separator = template.after_reasoning if closing in template.after_reasoning else f"\n{closing}\n\n"
+        return _Parts(f"{opening}\n{reasoning.strip()}{separator}", content.lstrip("\n"))
+    if closing in content:
+        answer = content.rpartition(closing)[2].lstrip("\n")
         return _Parts(content[: len(content) - len(answer)], answer)
-    return _Parts(content, "") if content.lstrip().startswith(THINK) else _Parts("", content)
+    return _Parts(content, "") if content.lstrip().startswith(opening) else _Parts("", content)
 
 
 def _after(text: str, start: str) -> str | None:

@@ -1,14 +1,22 @@
 """A chat template, and what it does with a conversation, found out by rendering marks. No model is known by name."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 from drafthead.model.messages import Message, call_id
 from drafthead.runtime.errors import InputError, first_line
 
 MARK, _OTHER_MARK = "DRAFTHEADMARK", "DRAFTHEADOTHER"
+THINK, END_THINK = "<think>", "</think>"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
+_ANSWER: Message = {"role": "assistant", "content": MARK}
+_REASONED: Message = {**_ANSWER, "reasoning_content": _OTHER_MARK}
+_LAST_THINK_TAG = re.compile(r"[<\[][\w:]*(think|thought|reason)\w*[>\]]$", re.IGNORECASE)
+_LAST_MARKER = re.compile(r"[<\[]?[^\s<\[]*$")
+_LONGEST_TAG = 64
 
 Outline = tuple[tuple[str, int], ...]  # each message's role and number of tool calls
 
@@ -52,12 +60,11 @@ class Template:
     @cached_property
     def ending(self) -> tuple[str, str]:
         """What follows a last reply's text: the part that the target writes, and the part after it has stopped."""
-        exchange = [_QUESTION, {"role": "assistant", "content": MARK}]
+        exchange = [_QUESTION, _ANSWER]
         last = self.render(exchange, False).partition(MARK)[2]
         earlier = self.render([*exchange, _QUESTION], True).partition(MARK)[2]
         if not last.strip():  # the turn ends with the token that opens the next
-            opener = next((text for text in self._end_texts if earlier.lstrip().startswith(text)), "")
-            return opener, last
+            return self._leading_end(earlier), last
         stop = len(last) - len(last.lstrip()) + len(last.split()[0])
         if ends := [last.index(text) + len(text) for text in self._end_texts if text in last]:
             # One that comes later and only after the last turn closes the whole text, and no model writes it.
@@ -65,16 +72,67 @@ class Template:
         return last[:stop], last[stop:]
 
     @cached_property
+    def result_opener(self) -> str:
+        """The end token that opens a tool's result, with any space before it, if a call has no end token of its own."""
+        call = {"id": call_id(0), "type": "function", "function": {"name": MARK, "arguments": {}}}
+        exchange = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        result = {"role": "tool", "content": _OTHER_MARK, "tool_call_id": call_id(0)}
+        try:
+            last = self.render(exchange, False).partition(MARK)[2].rstrip()
+            earlier = self.render([*exchange, result], True).partition(MARK)[2]
+        except Inexpressible:
+            return ""
+        if not earlier.startswith(last) or any(text in last for text in self._end_texts):
+            return ""
+        return self._leading_end(earlier[len(last) :])
+
+    @cached_property
     def after_reasoning(self) -> str:
         """What stands between a reply's reasoning and its answer; empty if the template has no place for reasoning."""
-        reply = {"role": "assistant", "content": MARK, "reasoning_content": _OTHER_MARK}
-        return self.render([_QUESTION, reply], False).partition(_OTHER_MARK)[2].rpartition(MARK)[0]
+        return self.render([_QUESTION, _REASONED], False).partition(_OTHER_MARK)[2].rpartition(MARK)[0]
+
+    @cached_property
+    def think_tags(self) -> tuple[str, str]:
+        """The markers around reasoning. They are the usual ones, unless the prompt opens the reasoning with another."""
+        prompt, separator = self.render([_QUESTION], True), self.after_reasoning.strip()
+        end = prompt.rstrip()[-_LONGEST_TAG:]
+        if tag := _LAST_THINK_TAG.search(end):
+            closing = f"{tag[0][0]}/{tag[0][1:]}"
+            return tag[0], separator if separator and closing not in separator else closing
+        # Whatever it is called, a marker opens the reasoning if that follows it and a plain answer cannot.
+        before_reasoning = self.render([_QUESTION, _REASONED], False).partition(_OTHER_MARK)[0]
+        before_answer = self.render([_QUESTION, _ANSWER], False).partition(MARK)[0]
+        opens = before_reasoning.rstrip() == prompt.rstrip() != before_answer.rstrip()
+        if separator and opens and (marker := _LAST_MARKER.search(end)):
+            return marker[0], separator
+        return THINK, END_THINK
+
+    @cached_property
+    def after_no_reasoning(self) -> str:
+        """What closes the reasoning that a prompt has opened, when the reply has none."""
+        closing = self.think_tags[1]
+        _, found, space = self.render([_QUESTION, _ANSWER], False).partition(MARK)[0].rpartition(closing)
+        return closing + space if found and not space.strip() else self.after_reasoning or f"\n{closing}\n\n"
 
     @cached_property
     def strips_think_tags(self) -> bool:
         """Even from the last reply, although the target writes them."""
-        reply = {"role": "assistant", "content": f"<think>{_OTHER_MARK}</think>{MARK}"}
-        return _OTHER_MARK not in self.render([_QUESTION, reply], False)
+        return self._strips_think_tags([])
+
+    @cached_property
+    def knows_think_tags(self) -> bool:
+        """A template that strips them from earlier replies expects the target to write them."""
+        return self._strips_think_tags([_QUESTION, _ANSWER])
+
+    def _strips_think_tags(self, later: Sequence[Message]) -> bool:
+        opening, closing = self.think_tags
+        reply = {"role": "assistant", "content": f"{opening}{_OTHER_MARK}{closing}{MARK}"}
+        return _OTHER_MARK not in self.render([_QUESTION, reply, *later], False)
+
+    def _leading_end(self, text: str) -> str:
+        """The start of `text` up to and with an end token, if only space comes before that token."""
+        end = next((end for end in self._end_texts if text.lstrip().startswith(end)), None)
+        return text[: text.index(end) + len(end)] if end else ""
 
     @cached_property
     def _has_system_role(self) -> bool:
@@ -113,11 +171,15 @@ class Template:
                 return None  # rendering the real messages will say why
             what = "these tool calls and results" if most < 2 else "these tool calls, several in one reply"
             return f"{what} ({first_line(error.__cause__ or error)})"
-        return next((what for text, what in marks.items() if text not in rendered), None)
+        shown = set(re.findall(rf"{MARK}\d+X", rendered))
+        return next((what for text, what in marks.items() if text not in shown), None)
 
     def _apply(self, messages: Sequence[Message], for_reply: bool) -> str:
-        # gpt-oss knows reasoning as `thinking`, and only recent releases of transformers fill that in.
-        named = [{**m, "thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+        # Templates know reasoning by three names, and only recent releases of transformers fill in any of the others.
+        named = [
+            {**m, **dict.fromkeys(("thinking", "reasoning"), m["reasoning_content"])} if "reasoning_content" in m else m
+            for m in messages
+        ]
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -133,14 +195,14 @@ class Template:
 
 def _alternating(messages: Sequence[Message], keep_first: bool = False) -> list[Message]:
     """System text becomes the user's, and the user's messages in a row become one."""
+    first = next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages)) if keep_first else 0
+    renamed = [{**m, "role": "user"} if m["role"] == "system" and at >= first else m for at, m in enumerate(messages)]
     joined: list[Message] = []
-    for message in messages:
-        before = joined[-1]["role"] if joined else None
-        if message["role"] == "system" and not (keep_first and before in (None, "system")):
-            message = {**message, "role": "user"}
-        if message["role"] == before and before in ("system", "user"):
-            message = {**message, "content": f"{joined.pop()['content']}\n\n{message['content']}"}
-        joined.append(message)
+    for role, group in groupby(renamed, lambda message: message["role"]):
+        run = list(group)
+        if role in ("system", "user"):
+            run = [{**run[-1], "content": "\n\n".join(message["content"] for message in run)}]
+        joined += run
     return joined
 
 
