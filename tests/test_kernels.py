@@ -174,12 +174,9 @@ def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path, monkeypatc
 def test_a_built_library_is_found_again_and_a_broken_compiler_is_named(tmp_path, monkeypatch):
     built = build.start_building().result()
     written = built.stat().st_mtime_ns
-    assert build.build(built.parents[1]) == built and built.stat().st_mtime_ns == written
+    assert build.start_building.__wrapped__().result() == built and built.stat().st_mtime_ns == written
     with pytest.raises(build.BuildError, match=r"g\+\+ failed.*no-such-option"):
         build.build(tmp_path, ["-fno-such-option"])
-    (tmp_path / "drafthead").touch()
-    with pytest.raises(build.BuildError, match="XDG_CACHE_HOME"):
-        build.build(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(build.BuildError, match=r"no g\+\+"):
         build.build(tmp_path)

@@ -5,12 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from drafthead.kernels.cache import cached_library
 from drafthead.runtime.files import user_path
 
 SWITCH = "DRAFTHEAD_KERNELS"
@@ -44,21 +44,16 @@ def start_building() -> Future[Path] | None:
 def build(caches: Path, more_flags: Sequence[str] = ()) -> Path:
     """The library, from the cache if it is there. Machines that share a home folder each find their own."""
     if not (compiler := shutil.which("g++")):
-        raise BuildError("there is no g++")
+        raise BuildError("there is no g++; install it")
     command = [compiler, *_FLAGS.split(), *more_flags]
     machine = _run([*command, "-E", "-dM", "-x", "c++", os.devnull])  # names the compiler and every instruction set
     sources = [path.read_bytes() for pattern in ("*.cpp", "*.h") for path in sorted(_SOURCES.glob(pattern))]
     key = hashlib.sha256(repr((command, sorted(machine.splitlines()), sources)).encode()).hexdigest()[:24]
-    library = caches / "drafthead" / f"kernels-{key}.so"
+    command.append(str(_SOURCES / "library.cpp"))
     try:
-        if not library.is_file():
-            library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:  # other processes may be at it too
-                _run([*command, str(_SOURCES / "library.cpp"), "-o", f"{scratch}/kernels.so"])
-                Path(scratch, "kernels.so").replace(library)
+        return cached_library(caches, f"kernels-{key}.so", lambda library: _run([*command, "-o", str(library)]))
     except OSError as error:
-        raise BuildError(f"{library.parent} cannot be written; XDG_CACHE_HOME names another place") from error
-    return library
+        raise BuildError(f"no folder for them can be written: {error}; set TMPDIR to one") from error
 
 
 def _run(command: Sequence[str]) -> str:

@@ -30,10 +30,7 @@ def _opened() -> ctypes.CDLL | None:
     try:
         return open_library(built.result()) if (built := start_building()) else None
     except (BuildError, OSError) as error:
-        warn(
-            f"The CPU kernels are off ({error}), so decoding is about a third as fast. "
-            f"Install g++ or mend that to get them, or set {SWITCH}=0 to hide this."
-        )
+        warn(f"The CPU kernels are off ({error}), so decoding is about a third as fast. {SWITCH}=0 hides this.")
         return None
 
 
