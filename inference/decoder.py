@@ -12,6 +12,7 @@ from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.merged import members
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
+from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.limits import Limits
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
 from drafthead.inference.request import Request
@@ -78,6 +79,7 @@ class DecoderPlan:
         workload: str | None = None,
     ) -> None:
         """With `adaptive`, trees follow the load unless `nodes`, `chain`, the rule or a tuning fixes their size."""
+        check_generation_config(source)
         self.source, self.budget = source, fixed_budget(nodes, depth, chain, rule)
         require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
         require(

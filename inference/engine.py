@@ -9,13 +9,14 @@ from torch import Tensor
 
 from drafthead.inference.backlog import Backlog
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
+from drafthead.inference.generation_config import processor_chain, stop_criterion
 from drafthead.inference.limits import CacheRoom, Limits
 from drafthead.inference.logits import TreeLogits
 from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Outcome, Policy, fixed_budget
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
+from drafthead.inference.processors import ProcessorChain
 from drafthead.inference.request import Generation, Request
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
-from drafthead.inference.sampling import penalise
 from drafthead.inference.scheduler import Scheduler
 from drafthead.inference.streaming import TextStream
 from drafthead.inference.timing import RoundSeconds, Stopwatch
@@ -50,8 +51,12 @@ class Engine:
         self.room = CacheRoom(target, self.cache, self.policy.ceiling.nodes)
         if self.limits.cache_bytes is not None:
             self.room.set_aside(self.limits.cache_bytes, self.drafter, batch_size)
+        # By slot. They are built at a request's first token, since a long queue of them could fill the memory.
+        processors: dict[int, ProcessorChain | None] = {}
+        self._processors, self._stop_criterion = processors, stop_criterion(target.source)
         # It gets no method of the engine's: a cycle would keep a dropped engine's cache until the collector comes.
-        self.scheduler = Scheduler(batch_size, self.room, (self.cache.release, self.backlog.release))
+        releases = (self.cache.release, self.backlog.release, lambda slot: processors.pop(slot, None))
+        self.scheduler = Scheduler(batch_size, self.room, releases)
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
         self.in_pass: Sequence[Generation] = ()  # of the latest pass
@@ -86,7 +91,8 @@ class Engine:
         end_tokens = source.end_tokens if request.end_tokens is None else request.end_tokens
         if request.stop and not text:
             text = TextStream(source.chat(), request.stop)
-        generation = Generation(request, limit, end_tokens, next(self._slots), text)
+        criterion = self._stop_criterion if request.end_tokens is None else None
+        generation = Generation(request, limit, end_tokens, next(self._slots), text, criterion)
         self.scheduler.waiting.append(generation)
         return generation
 
@@ -257,8 +263,10 @@ class Engine:
         positions = [generation.position + len(path) for generation, path in zip(batch, accepted, strict=True)]
         logits = logits.float()
         for row, (generation, path) in enumerate(zip(batch, accepted, strict=True)):
-            if (penalty := samplings[row].repetition_penalty or self.target.source.generation.repetition_penalty) != 1:
-                penalise(logits[row], [*generation.request.prompt, *generation.tokens, *path], penalty)
+            if generation.slot not in self._processors:
+                self._processors[generation.slot] = processor_chain(self.target.source, generation, logits.device)
+            if process := self._processors[generation.slot]:
+                logits[row], samplings[row] = process(logits[row], generation.tokens, path, samplings[row])
         tokens = self.rule(Decision(logits, samplings, positions, drafts))
         if NOT_FINITE in tokens:
             raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")

@@ -1,14 +1,17 @@
 """A request to the engine, and its state while it is decoded."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from drafthead.inference.processors import LogitsProcessor
 from drafthead.inference.sampling import Sampling
 from drafthead.inference.streaming import TextStream
 from drafthead.runtime.errors import require
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+StopCriterion = Callable[["Generation"], bool]  # whether the latest token ends the reply
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,9 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
-    end_tokens: frozenset[int] | None = None  # None: the target's own
+    end_tokens: frozenset[int] | None = None  # None: the target's own, and its stop_strings too
     stop: tuple[str, ...] = ()
+    logits_processors: tuple[LogitsProcessor, ...] = ()  # they run after the target's own, before the temperature
 
     def check(self, context: int) -> None:
         require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
@@ -37,6 +41,7 @@ class Generation:
     end_tokens: frozenset[int]
     slot: int = -1
     text: TextStream | None = None  # watches for stop strings, and feeds `read_text`
+    stop_criterion: StopCriterion | None = None
     tokens: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
     refused: list[bool] = field(default_factory=list)  # whether each round ended at a node that had children
@@ -74,7 +79,8 @@ class Generation:
             self.tokens.append(token)
             if self.text:
                 self._unread_text += self.text.add(token)
-            if token in self.end_tokens or (self.text and self.text.stopped):
+            at_stop_string = (self.text and self.text.stopped) or (self.stop_criterion and self.stop_criterion(self))
+            if token in self.end_tokens or at_stop_string:
                 self.finish_reason = "stop"
             elif len(self.tokens) >= self.limit:
                 self.finish_reason = "length"

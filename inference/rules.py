@@ -21,7 +21,7 @@ NOT_FINITE = -1  # in place of a token, for logits that have overflowed
 class Decision:
     """R nodes at which the target is to choose."""
 
-    logits: Tensor  # [R, V] float32, after penalties
+    logits: Tensor  # [R, V] float32, after the logits processors
     samplings: Sequence[Sampling]
     positions: Sequence[int]
     drafts: Sequence[Draft | None]  # each node's child, where it was sampled

@@ -42,12 +42,6 @@ class Sampling:
         )
 
 
-def penalise(logits: Tensor, history: Sequence[int], penalty: float) -> None:
-    """Make the tokens of `history` less likely in [V] logits, in place and as transformers does."""
-    seen = torch.tensor(list(set(history)), device=logits.device)
-    logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-
-
 def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
     """Set to -inf what top-k, top-p and min-p, in turn, rule out of [..., V] logits. Ties at the edge all stay."""
     if 0 < sampling.top_k < logits.shape[-1]:
@@ -62,7 +56,7 @@ def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
 
 def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
     """The lowest logit in the nucleus. Nuclei are mostly small, so this sorts only as much as it must."""
-    probabilities = _softmax(logits, sampling.temperature)
+    probabilities = _scale(logits, sampling.temperature).softmax(-1)
     size = _NUCLEUS_GUESS
     while True:
         best, tokens = top(logits, min(size, logits.shape[-1]))
@@ -74,12 +68,17 @@ def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
 
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     """What `perturb` draws from."""
-    return _softmax(truncate(logits.float(), sampling), sampling.temperature)
+    return warp(logits.float(), sampling).softmax(-1)
 
 
-def _softmax(logits: Tensor, temperature: float) -> Tensor:
+def warp(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Apply the temperature and the filters, like transformers' sampling warpers."""
+    return _scale(truncate(logits, sampling), sampling.temperature)
+
+
+def _scale(logits: Tensor, temperature: float) -> Tensor:
     floor = torch.finfo(logits.dtype).tiny  # a temperature may be too small for float32
-    return ((logits - logits.amax(-1, keepdim=True)) / max(temperature, floor)).softmax(-1)
+    return (logits - logits.amax(-1, keepdim=True)) / max(temperature, floor)
 
 
 def perturb(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int], tokens: Tensor) -> Tensor:

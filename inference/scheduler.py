@@ -12,7 +12,7 @@ _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the 
 class Scheduler:
     """First come, first served. When replies outgrow the cache, the youngest gives way and is prefilled again later."""
 
-    def __init__(self, batch_size: int, room: CacheRoom, releases: Sequence[Callable[[int], None]]) -> None:
+    def __init__(self, batch_size: int, room: CacheRoom, releases: Sequence[Callable[[int], object]]) -> None:
         self.batch_size, self._room, self._releases = batch_size, room, releases
         self.waiting: deque[Generation] = deque()
         self.prefilling: list[Generation] = []

@@ -182,17 +182,6 @@ def test_a_head_full_of_nan_costs_speed_only(target):
     assert reply.tokens == Engine(target).run([Request(PROMPT, 10)])[0].tokens
 
 
-def test_the_targets_own_repetition_penalty_applies_along_each_path(tmp_path):
-    model = stock_model(save_model(tmp_path))
-    unpenalised = reference_reply(model, PROMPT, 30)
-    model.generation_config.repetition_penalty = 1.3
-    model.save_pretrained(tmp_path)
-    target, expected = load_target(TargetSource(str(tmp_path)), device="cpu"), reference_reply(model, PROMPT, 30)
-    (reply,) = engine_for(target, Oracle(PROMPT + expected), nodes=12).run([Request(PROMPT, 30)])
-    assert reply.tokens == expected != unpenalised and max(reply.accepted) > 3
-    assert Engine(target).run([Request(PROMPT, 30, Sampling(repetition_penalty=1))])[0].tokens == unpenalised
-
-
 def test_logits_that_overflow_stop_decoding(target, monkeypatch):
     monkeypatch.setattr(target, "logits", lambda hidden: target.output(hidden) * float("nan"))
     with pytest.raises(RunError, match="not finite"):

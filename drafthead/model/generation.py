@@ -38,25 +38,29 @@ _OFF = {
 
 @dataclass(frozen=True)
 class GenerationSettings:
+    file: str  # the name of the file that holds them
     end_tokens: frozenset[int]  # as the file names them; `TargetSource.end_tokens` adds the tokenizer's
     options: dict[str, Any]  # every other setting that is turned on and changes the output, as JSON values
 
     @classmethod
     def read(cls, folder: Path, model_config: Any) -> "GenerationSettings":
         """A setting that a later transformers adds counts as one that changes the output."""
-        if (folder / "generation_config.json").is_file():
+        if (folder / (file := "generation_config.json")).is_file():
             config = GenerationConfig.from_pretrained(folder)
         else:
             # Older models keep these settings in config.json, and AutoConfig drops all of them but the token ids.
-            config = GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+            file = "config.json"
+            config = GenerationConfig.from_pretrained(folder, config_file_name=file, _from_model_config=True)
             config.eos_token_id = GenerationConfig.from_model_config(model_config).eos_token_id
         stored = json.loads(config.to_json_string(use_diff=False))
         keys = vars(GenerationConfig()).keys() - _SET_BY_THE_REQUEST - _WITHOUT_EFFECT - {"eos_token_id"}
         if config.min_new_tokens is not None:
             keys.remove("min_length")  # transformers lets min_new_tokens win
+        if config.top_k in (0, 1):
+            keys.remove("penalty_alpha")  # contrastive search needs several candidates
         options = {key: stored[key] for key in sorted(keys) if stored.get(key) not in (None, [], _OFF.get(key))}
         ends = config.eos_token_id
-        return cls(frozenset([ends] if isinstance(ends, int) else ends or ()), options)
+        return cls(file, frozenset([ends] if isinstance(ends, int) else ends or ()), options)
 
     @property
     def repetition_penalty(self) -> float:

@@ -1,0 +1,117 @@
+"""Apply a target's generation_config.json with transformers' own logits processors, or refuse it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StopStringCriteria
+
+from drafthead.inference.processors import LogitsProcessor, ProcessorChain
+from drafthead.inference.request import Generation, StopCriterion
+from drafthead.model.source import TargetSource
+from drafthead.runtime.errors import InputError, first_line
+
+_UNSUPPORTED = {
+    "num_beams": "beam search",
+    "constraints": "constrained beam search",
+    "force_words_ids": "constrained beam search",
+    "penalty_alpha": "contrastive search",
+    "dola_layers": "DoLa decoding",
+    "guidance_scale": "classifier-free guidance",
+    "token_healing": "token healing",
+}
+_TRIAL_PROMPT_TOKENS = 16
+
+
+def check_generation_config(source: TargetSource) -> None:
+    """Refuse a setting that would change transformers' output and cannot be applied here. It needs no weights."""
+    for key, value in source.generation.options.items():
+        if problem := _problem(source, key, value):
+            raise InputError(
+                f"The target {source.name} sets {key} in its {source.generation.file}, {problem}. "
+                f"Remove {key} from that file, in a local copy if the model is on the Hub."
+            )
+
+
+def processor_chain(source: TargetSource, generation: Generation, device: torch.device) -> ProcessorChain | None:
+    """The target's processors and the request's own, in the order in which `generate` runs them."""
+    request, options = generation.request, dict(source.generation.options)
+    if penalty := request.sampling.repetition_penalty:
+        options["repetition_penalty"] = penalty
+    before: list[LogitsProcessor] = []
+    after: list[LogitsProcessor] = []
+    if options:
+        before, after = _build(source, options, request.prompt, generation.limit, generation.end_tokens, device)
+    before += request.logits_processors
+    return ProcessorChain(request.prompt, before, after, device) if before or after else None
+
+
+def stop_criterion(source: TargetSource) -> StopCriterion | None:
+    """Unlike a request's stop strings, these also match special tokens, and they stay in the text."""
+    if not (strings := source.generation.options.get("stop_strings")):
+        return None
+    criteria = StopStringCriteria(source.tokenizer, strings)
+
+    def is_met(generation: Generation) -> bool:
+        end = generation.position
+        ids = torch.tensor([generation.span(max(end - criteria.maximum_token_len, 0), end)])
+        return bool(criteria(ids, None))
+
+    return is_met
+
+
+def _problem(source: TargetSource, key: str, value: Any) -> str | None:
+    if key in _UNSUPPORTED:
+        return f"which asks for {_UNSUPPORTED[key]}, and drafthead does not support that"
+    if key == "watermarking_config" and "ngram_len" in value:
+        return "which asks for SynthID, and drafthead does not support processors that keep state between tokens"
+    try:
+        if key == "stop_strings":
+            stop_criterion(source)
+            return None
+        # Some processors check their token ids only when they first run.
+        ids, scores = torch.zeros(1, _TRIAL_PROMPT_TOKENS, dtype=torch.long), torch.zeros(1, source.config.vocab_size)
+        before, after = _build(source, {key: value}, ids[0].tolist(), 1, [0], ids.device)
+        for processor in (*before, *after):
+            processor(ids, scores)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        return f"and transformers rejects its value: {first_line(error)}"
+    return None if before or after else "which is not a logits processor, so drafthead cannot apply it"
+
+
+class _Builder(GenerationMixin):  # type: ignore[misc]
+    """Building the processors needs only a model's configuration, and the fused backend keeps no model."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+
+def _build(
+    source: TargetSource,
+    options: Mapping[str, Any],
+    prompt: Sequence[int],
+    max_new_tokens: int,
+    end_tokens: Collection[int],
+    device: torch.device,
+) -> tuple[list[LogitsProcessor], list[LogitsProcessor]]:
+    """The processors that `generate` would run before its sampling warpers, and those that it would run after."""
+    config = GenerationConfig(**options, max_length=len(prompt) + max_new_tokens)
+    if config.repetition_penalty is not None:
+        config.repetition_penalty = float(config.repetition_penalty)  # transformers rejects a whole number
+    if end_tokens:
+        config.eos_token_id = sorted(end_tokens)
+    else:
+        config.exponential_decay_length_penalty = None  # it has no end token to favour
+    builder: Any = _Builder(source.config)
+    builder._prepare_special_tokens(config, device=device)
+    # transformers puts a caller's processors just before the warpers, so a marker finds that place in its list.
+    marker = object()
+    processors = builder._get_logits_processor(
+        config,
+        input_ids_seq_length=len(prompt),
+        encoder_input_ids=torch.tensor([prompt], device=device),
+        logits_processor=LogitsProcessorList([marker]),
+        device=device,
+    )
+    warpers_at = processors.index(marker)
+    return processors[:warpers_at], processors[warpers_at + 1 :]
