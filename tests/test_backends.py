@@ -141,7 +141,8 @@ def test_missing_weights_are_refused_and_pickles_never_read(tmp_path):
 @pytest.mark.parametrize(
     ("where", "fast", "stored", "expected"),
     [
-        ("cpu", True, torch.bfloat16, torch.bfloat16),
+        ("cpu", True, torch.bfloat16, torch.float32),
+        ("cuda", True, torch.bfloat16, torch.bfloat16),
         ("cpu", False, torch.bfloat16, torch.float32),
         ("cpu", True, torch.float16, torch.float32),
         ("cuda", True, torch.float32, torch.float32),

@@ -5,8 +5,14 @@ from itertools import product
 
 import pytest
 import torch
+from doubles import Oracle
+from tiny import random_tokens, reference_reply, save_model, stock_model
 
 import drafthead
+from drafthead.inference.engine import Engine
+from drafthead.inference.request import Request
+from drafthead.model.loading import load_target
+from drafthead.model.source import TargetSource
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
 
@@ -29,3 +35,35 @@ def test_a_seed_gives_the_cpus_tokens_wherever_target_and_draft_model_run(device
     decoder = drafthead.load(folder, [folder, "lookahead"], device=device, draft_device=draft_device)
     reply, plain = decoder.generate("Hi", **options), drafthead.load(folder, device="cpu").generate("Hi", **options)
     assert reply.token_ids == plain.token_ids and reply.rounds < plain.rounds
+
+
+@pytest.fixture
+def bfloat16_checkpoint(tmp_path, monkeypatch):
+    """On a CPU that is fast in bfloat16."""
+    monkeypatch.setattr("drafthead.model.device.has_fast_bfloat16", lambda _: True)
+
+    def save(name):
+        folder = save_model(tmp_path / name, name)
+        stock_model(folder).bfloat16().save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
+def test_by_default_a_cpu_gives_a_bfloat16_checkpoint_its_float32_tokens(name, bfloat16_checkpoint):
+    folder = bfloat16_checkpoint(name)
+    target, model = load_target(TargetSource(str(folder)), device="cpu"), stock_model(folder)
+    for prompt in (random_tokens(20, seed) for seed in range(3)):
+        expected = reference_reply(model, prompt, 60)
+        assert Engine(target, Oracle(prompt + expected, 0.8)).run([Request(prompt, 60)])[0].tokens == expected
+
+
+def test_a_run_on_a_cpu_trains_in_bfloat16_and_evaluates_in_float32(bfloat16_checkpoint, run, tmp_path):
+    overrides = f"target={bfloat16_checkpoint('llama')}", "train.max_steps=2"
+    assert "target in float32" in run(*overrides, "--plan").out
+    assert run(*overrides).status == 0
+    stages = json.loads((tmp_path / "run" / "run.json").read_text())["stages"]
+    report = json.loads((tmp_path / "run" / "eval" / "report.json").read_text())
+    assert (stages["train"]["dtype"], report["environment"]["dtype"]) == ("bfloat16", "float32")
+    assert "Evaluation is done" in run(*overrides).out

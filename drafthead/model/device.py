@@ -47,11 +47,20 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     )
 
 
-def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None) -> torch.dtype:
-    """`auto` keeps the checkpoint's 16-bit type where the device is fast in it, and never halves float32."""
+def pick_dtype(
+    name: str, device: torch.device, stored: torch.dtype | None, *, verifies_drafts: bool = True
+) -> torch.dtype:
+    """`auto` keeps the checkpoint's 16-bit type where the device is fast in it, and never halves float32.
+
+    A CPU verifies drafts in float32, because in bfloat16 the size of a pass decides near-ties on most of its paths.
+    The kernels still store bfloat16 weights as such, so a pass reads no more bytes. Work that has no drafter, which
+    is a run's reply writing and training, may use bfloat16 there.
+    """
     if name != "auto":
         require(name in _DTYPES, f"Unknown dtype {name!r}. Use auto, {', '.join(_DTYPES)}.")
         return _DTYPES[name]
+    if device.type == "cpu" and verifies_drafts:
+        return torch.float32
     if stored == torch.bfloat16 and has_fast_bfloat16(device):
         return torch.bfloat16
     if stored in (torch.bfloat16, torch.float16) and device.type != "cpu":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
 from drafthead.model.loading import pick_backend
 from drafthead.model.source import TargetSource
@@ -23,23 +24,24 @@ _ADVICE = {
     "replies": "Lower data.batch_size or data.max_length, or raise distributed.target_parallel.",
     "train": "Lower train.micro_batch_tokens or data.max_length, set train.activation_checkpointing=true, or raise "
     "distributed.zero_stage or distributed.target_parallel.",
+    "eval": "Set dtype=bfloat16.",
 }
 
 
 def show_plan(recipe: Recipe) -> None:
     spread, train = recipe.distributed, recipe.train
     source = TargetSource(str(bundled_target(recipe.target) or recipe.target))
+    check_generation_config(source)
     if spread.planned_gpus:
         ranks, room, place = spread.planned_gpus, spread.planned_gpu_memory_gb * 1e9 * _USABLE, "GPU"
         stored = source.stored_dtype or torch.float32
         dtype = stored if recipe.dtype == "auto" else pick_dtype(recipe.dtype, torch.device("cpu"), stored)
+        eval_dtype = dtype
     else:
         device, ranks = pick_device(recipe.device), launched_ranks()
-        dtype, place, room = (
-            pick_dtype(recipe.dtype, device, source.stored_dtype),
-            "process",
-            available_memory() / ranks,
-        )
+        place, room = "process", available_memory() / ranks
+        dtype = pick_dtype(recipe.dtype, device, source.stored_dtype, verifies_drafts=False)
+        eval_dtype = pick_dtype(recipe.dtype, device, source.stored_dtype)
         if device.type == "cuda":
             place, room = "GPU", torch.cuda.get_device_properties(device).total_memory * _USABLE
     require(
@@ -49,6 +51,11 @@ def show_plan(recipe: Recipe) -> None:
     )
     pick_backend(source, recipe.backend, spread.target_parallel)
     plan = Plan(recipe, source, dtype, ranks, zero_stage(zero_config(spread, train)))
+    memory = plan.memory()
+    if eval_dtype != dtype:
+        memory["eval"] = {
+            f"target in {dtype_name(eval_dtype)}": plan.target_bytes / dtype.itemsize * eval_dtype.itemsize
+        }
 
     groups = f"; each {plan.shards} share a target" if plan.shards > 1 else ""
     spreading = f"ZeRO-{plan.zero_stage}" if plan.zero_stage else "DDP" if ranks > 1 else "not distributed"
@@ -60,10 +67,7 @@ def show_plan(recipe: Recipe) -> None:
         "Data": f"{recipe.data.token_budget:,} reply tokens, about {plan.tokens:,.0f} with their prompts",
         "Steps": f"about {plan.steps:,} of {plan.step_tokens:,} tokens{limit}; each rank takes {plan.rounds} x up "
         f"to {plan.tokens_at_once:,}",
-        **{
-            f"Memory, {stage}": f"{_sum(parts)} per {place} at most" + _parts(parts)
-            for stage, parts in plan.memory().items()
-        },
+        **{f"Memory, {stage}": f"{_sum(parts)} per {place} at most" + _parts(parts) for stage, parts in memory.items()},
         "Disk": _sum(plan.disk()) + _parts(plan.disk()) + f", and {_gb(plan.target_parameters * 2)} for the target",
         "Features": "kept on disk"
         if plan.keeps_features
@@ -74,7 +78,7 @@ def show_plan(recipe: Recipe) -> None:
         say(f"{title:<17}{text}")
     say("Calculated from the configurations. Lengths of prompts and replies are assumed.")
 
-    for stage, parts in plan.memory().items():
+    for stage, parts in memory.items():
         if stage in recipe.stages and sum(parts.values()) > room:
             warn(f"The stage {stage} will not fit: it may take {_sum(parts)} per {place}. {_ADVICE[stage]}")
     output = user_path(recipe.output or "").absolute()

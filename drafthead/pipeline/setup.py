@@ -4,6 +4,9 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
+import torch
+
+from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_dtype
 from drafthead.model.loading import load_target, pick_backend
 from drafthead.model.source import TargetSource
@@ -17,14 +20,26 @@ class Setup:
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
         self.recipe, self.ranks, self.output = recipe, ranks, user_path(recipe.output or "")
         self.source = TargetSource(recipe.target)
-        self.dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype)
+        if recipe.runs_target:
+            check_generation_config(self.source)
+        # Writing replies and training verify no drafts, and on a CPU with AMX they are much faster in bfloat16.
+        self.dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype, verifies_drafts=False)
+        self.eval_dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype)
         self.backend = pick_backend(self.source, recipe.backend, ranks.group_size).backend
 
     @cached_property
     def target(self) -> Target:
-        return load_target(
-            self.source, dtype_name(self.dtype), str(self.ranks.device), self.backend, self.ranks.group_size
-        )
+        return self._load(self.dtype)
+
+    def eval_target(self) -> Target:
+        """The target in the type that `generate` and `serve` will use. All ranks must ask for it together."""
+        if self.eval_dtype == self.dtype:
+            return self.target
+        vars(self).pop("target", None)  # two copies may not fit in memory
+        return self._load(self.eval_dtype)
+
+    def _load(self, dtype: torch.dtype) -> Target:
+        return load_target(self.source, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.group_size)
 
 
 def section(name: str, settings: Any, leaving_out: tuple[str, ...] = ()) -> dict[str, Any]:
