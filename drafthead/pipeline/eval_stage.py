@@ -48,12 +48,12 @@ class EvalStage:
             setup.source, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
         )
         earlier = setup.ranks.by_leader(lambda: read_report(self.folder))
-        where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.dtype)}
+        where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.eval_dtype)}
         same_place = earlier and where.items() <= earlier.get("environment", {}).items()
         if earlier and same_place and earlier.get("settings") == describe(plan, workloads, settings, seed):
             say(f"Evaluation is done: the report is in {self.folder}.")
             return earlier
         make_folder(self.folder, "output")
-        report = evaluate(plan, setup.target, workloads, settings, seed, self.folder, prompts_from, setup.ranks)
+        report = evaluate(plan, setup.eval_target(), workloads, settings, seed, self.folder, prompts_from, setup.ranks)
         log(metrics(report))
         return report
