@@ -31,6 +31,7 @@ class Conversation:
     kind: Kind = "chat"
     shape: str = field(default="", compare=False)  # how its row was read
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
+    unused_columns: tuple[str, ...] = field(default=(), compare=False)
 
     @cached_property
     def id(self) -> str:

@@ -22,7 +22,7 @@ from drafthead.runtime.errors import InputError, RunError, require
 from drafthead.runtime.files import atomic
 from drafthead.runtime.hashing import digest, file_digest
 
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2  # raise it whenever the same source is read into other rows, so that older indexes are built again
 _STREAMED_PER_NEEDED, _FEWEST_STREAMED = 10, 1000
 
 
@@ -33,7 +33,9 @@ class Corpus:
         self._screen = Screen(chat, max_length, "keep" if settings.replies == "keep" else "generate", settings.overlong)
         enough = max(_STREAMED_PER_NEEDED * settings.fewest_prompts, _FEWEST_STREAMED)
         self._sources = [bounded(Source.of(spec), enough) for spec in settings.sources]
-        self._files = [file for source in self._sources if not source.hub_id for file in find_files(source)]
+        found = [find_files(source) for source in self._sources if not source.hub_id]
+        self._files = [file for each in found for file in each.files]
+        self._passed_over = [name for each in found for name in each.passed_over]
         for source in self._sources:
             if not source.hub_id:
                 read_conversations(source, 1, self._screen, quietly=True)
@@ -46,6 +48,7 @@ class Corpus:
         screen, chat, held_out = self._screen, self._screen.chat, self._settings.held_out_prompts
         made_from = digest(
             [[asdict(source) for source in self._sources], [(str(file), _content(file)) for file in self._files]],
+            self._passed_over,
             [vocabulary, chat.tokenizer.chat_template, chat.template_args, sorted(chat.end_tokens)],
             [screen.max_length, screen.replies, screen.overlong],
             [self._seed, held_out, sorted(evaluated)],

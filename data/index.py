@@ -62,7 +62,7 @@ def fill_index(
 
     for number, source in enumerate(sources):
         drops, usable = Drops(), 0
-        for count, (file, line, content) in enumerate(read_rows(source), start=1):
+        for count, (file, line, content) in enumerate(read_rows(source, summary.warnings.append), start=1):
             if count % _SAY_EVERY == 0:
                 say(f"Reading {source.path}: {count:,} rows")
             try:

@@ -1,22 +1,26 @@
 """The one reader of training, `eval` and `inspect`. A bad row costs that row only, and is reported by its line."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from drafthead.data.cells import AmbiguousRow, look_up
+from drafthead.data.columns import known_columns, named_paths
 from drafthead.data.conversation import Conversation
-from drafthead.data.rows import LEADING_COLUMNS, parse_row
+from drafthead.data.rows import parse_row
 from drafthead.data.sources.arrow import hub_records
-from drafthead.data.sources.files import file_records, find_files
-from drafthead.data.sources.records import BadRow, Record
+from drafthead.data.sources.files import local_records
+from drafthead.data.sources.records import MOST_LISTED, BadRow, Notice, Record, listed
 from drafthead.data.sources.spec import Source, SourceSpec
-from drafthead.model.messages import field_name
-from drafthead.runtime.errors import require
-from drafthead.runtime.progress import warn
+from drafthead.model.messages import NOT_UTF8, field_name, read_fields
+from drafthead.runtime.errors import InputError, nearest, require
+from drafthead.runtime.progress import say, warn
 
 _LINES_NAMED, _REASONS_NAMED = 5, 10
+_HUB_ROWS_SEARCHED = 10_000  # for a column that was named, since a stream may have no end
+_UNDECODABLE = "it has bytes that are not valid UTF-8; name the file's encoding, as in ::encoding=cp1252"
 _EXAMPLE = '{"messages": [{"role": "user", "content": "..."}]} or {"prompt": "..."}'
 
 
@@ -56,15 +60,18 @@ class Drops:
         require(kept, f"The data source {source.path} {problem}. A row is an object such as {_EXAMPLE}.")
 
 
-def read_rows(source: Source) -> Iterator[Row]:
-    """Every row in turn, with one in memory at a time."""
-    for file, line, value in islice(_records(source), source.limit):
+def read_rows(source: Source, notify: Callable[[str], object] = warn) -> Iterator[Row]:
+    """Every row in turn, with one in memory at a time. `notify` is told of files passed over and guesses made."""
+    _check_named_columns(source)
+    for file, line, value in islice(_records(source, notify), source.limit):
         try:
             if isinstance(value, BadRow):
                 raise value
             conversation = parse_row(value, source.columns, source.logged)
+        except AmbiguousRow as doubt:
+            raise InputError(f"Cannot tell how to read {file}, line {line:,}: {doubt}.") from None
         except BadRow as reason:
-            yield Row(file, line, reason)
+            yield Row(file, line, BadRow(_UNDECODABLE) if str(reason) == NOT_UTF8 else reason)
         else:
             workload = conversation.columns.get("workload") or source.name
             yield Row(file, line, replace(conversation, workload=workload, origin=f"{file}, line {line}"))
@@ -75,11 +82,12 @@ def read_conversations(
     limit: int | None = None,
     check: Callable[[Conversation], object] | None = None,
     quietly: bool = False,
+    used_columns: Collection[str] = (),
 ) -> list[Conversation]:
-    """The first `limit` usable rows. `check` may drop a row by raising BadRow."""
+    """The first `limit` usable rows. `check` may drop a row by raising BadRow. The caller reads `used_columns`."""
     source, drops = Source.of(spec), Drops()
     conversations: list[Conversation] = []
-    for file, line, content in read_rows(source):
+    for file, line, content in read_rows(source, _ignore if quietly else warn):
         try:
             if isinstance(content, BadRow):
                 raise content
@@ -94,14 +102,44 @@ def read_conversations(
     if drops.total and not quietly:
         reasons = "; ".join(drops.describe(source.path))
         warn(f"Skipped {drops.total:,} of {drops.total + len(conversations):,} rows in {source.path} ({reasons}).")
+    unused = dict.fromkeys(name for row in conversations for name in row.unused_columns if name not in used_columns)
+    if unused and not quietly:
+        say(f"Unused columns of {source.path}: {listed(list(unused))}")
     return conversations
 
 
-def _records(source: Source) -> Iterator[Record]:
-    if source.hub_id:
-        yield from hub_records(source)
+def _ignore(notice: str) -> None:
+    pass
+
+
+def _check_named_columns(source: Source) -> None:
+    """Rows may lack a column that others have, so only one that no row has is taken to be misspelt."""
+    missing, seen = named_paths(source.columns), dict[str, None]()
+    if not missing:
         return
-    named = [name for ours, name in source.columns.items() if ours in LEADING_COLUMNS - {"input"}]
-    known = {field_name(form) for name in named for form in (name, name.partition(".")[0])} or LEADING_COLUMNS
-    for path in find_files(source):
-        yield from file_records(path, source, known)
+    for _, _, row in islice(_records(source, _ignore), _HUB_ROWS_SEARCHED if source.hub_id else None):
+        if not isinstance(row, dict | list):
+            continue
+        row = {"messages": row} if isinstance(row, list) else row
+        names, fields = set(map(field_name, row)), read_fields(row, "the row")
+        missing = [
+            (ours, path) for ours, path in missing if field_name(path) not in names and look_up(fields, path) is None
+        ]
+        if not missing:
+            return
+        seen |= dict.fromkeys(row if len(seen) < MOST_LISTED else ())
+    if seen:
+        ours, path = missing[0]
+        guess = nearest(path, seen)
+        raise InputError(
+            f"No row of {source.path} has the column {path}, which ::{ours}= names. Its columns are "
+            f"{listed(list(seen))}. {f'Did you mean {listed([guess])}?' if guess else 'Name one of those.'}"
+        )
+
+
+def _records(source: Source, notify: Callable[[str], object]) -> Iterator[Record]:
+    for item in hub_records(source) if source.hub_id else local_records(source, known_columns(source.columns)):
+        if isinstance(item, Notice):
+            notify(item.text)
+        else:
+            yield item

@@ -1,104 +1,89 @@
 """One record to a conversation. Its shape is told from its own keys, so a file may mix them."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeGuard
 
-from drafthead.data.conversation import Conversation
-from drafthead.data.sources.records import JSON, TOO_DEEP, BadRow, is_too_deep
+from drafthead.data.cells import AmbiguousRow, Cells, Fields, is_empty, structured
+from drafthead.data.columns import MESSAGES, PROMPTS, REPLIES, REQUESTS, SYSTEMS, TEXTS
+from drafthead.data.conversation import Conversation, Turn
+from drafthead.data.prompt_columns import check_nothing_left_out, joined_prompt, named_inputs
+from drafthead.data.sources.records import TOO_DEEP, BadRow, is_too_deep
 from drafthead.data.turns import split_turns
 from drafthead.model.messages import (
     FAILED_ENDINGS,
     field_name,
     first_of,
+    is_message,
     read_fields,
     read_json_value,
+    read_messages,
     read_role,
     read_text,
     read_tools,
 )
 from drafthead.runtime.errors import InputError, require
 
-Fields = dict[str, Any]
-
-# Each in the order of preference.
-_MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
-_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user_prompt", "user_message", "input", "inputs")
-_REPLIES = ("reply", "completion", "response", "output", "answer", "solution", "assistant", "chosen", "targets")
 _PAIRS = (("user", "assistant"), ("request", "response"))  # prompts only in such company
-_SYSTEMS = ("system", "system_prompt", "system_message")
-_TEXTS = ("text", "content", "document")
-_REQUESTS = ("body", "request", "request_body")
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
+_SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
-
-LEADING_COLUMNS = frozenset((*_MESSAGES, "turns", *_PROMPTS, *_TEXTS, *_REQUESTS, "user"))  # a row needs one of them
+_MESSAGES_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content)["']\s*:""")
 
 
 def parse_row(row: Any, columns: Mapping[str, str] | None = None, logged: bool = False) -> Conversation:
-    """`columns` maps our names to the row's. Raises BadRow."""
+    """`columns` maps our names to the row's. Raises BadRow or AmbiguousRow."""
     try:
-        fields = read_fields({"messages": row} if isinstance(row, list) else row, "the row")
-        conversation = _detect(_mapped(fields, columns) if columns else fields, logged)
-        return replace(conversation, columns=_scalars(fields))
+        cells = Cells({"messages": row} if isinstance(row, list) else row, columns)
+        conversation = _detect(cells, logged)
+        return replace(conversation, columns=cells.scalars(), unused_columns=tuple(cells.unused()))
     except InputError as error:
         raise BadRow(str(error)) from None
     except RecursionError:  # in JSON that was stored as text
         raise BadRow(TOO_DEEP) from None
 
 
-def _mapped(fields: Fields, columns: Mapping[str, str]) -> Fields:
-    found = {ours: _look_up(fields, theirs) for ours, theirs in columns.items()}
-    for ours in found.keys() & {"prompt", "messages", "turns", "text"}:
-        require(found[ours] is not None, f'it has no "{columns[ours]}"')
-        fields = {key: value for key, value in fields.items() if key not in LEADING_COLUMNS and key != "context"}
-    if "reply" in found:
-        fields = {key: value for key, value in fields.items() if key not in _REPLIES}
-    if "input" in found:
-        found["instruction"] = found.pop("prompt", None) or first_of(fields, *_PROMPTS)
-    return fields | {ours: value for ours, value in found.items() if value is not None}
-
-
-def _look_up(fields: Fields, path: str) -> Any:
-    """A column, or a dotted path into one."""
-    if field_name(path) in fields:
-        return fields[field_name(path)]
-    value: Any = fields
-    for step in path.split("."):
-        value = _structured(value)
-        if isinstance(value, list):
-            value = {str(index): item for index, item in enumerate(value)}
-        value = read_fields(value, path).get(field_name(step)) if isinstance(value, dict) else None
-    return value
-
-
-def _detect(fields: Fields, logged: bool) -> Conversation:
-    for key in _REQUESTS:
-        if request := _request_in(fields.get(key)):
-            return _request(request, fields)
-    lists = {key: value for key in (*_MESSAGES, "turns") if isinstance(value := _structured(fields.get(key)), list)}
+def _detect(cells: Cells, logged: bool) -> Conversation:
+    for key in REQUESTS:
+        if request := _request_in(cells.fields.get(key)):
+            cells.take(key)  # a request holds all that was sent, so no other column belongs to its prompt
+            return _with_inputs(_request(Cells(request), cells), cells)
+    lists = {key: items for key in (*MESSAGES, "turns") if (items := _list_in(cells.fields.get(key)))}
     require(not lists.keys() >= {"messages", "turns"}, 'it has both "messages" and "turns"')
     if lists:
         key, items = next(iter(lists.items()))
-        if all(not isinstance(item, dict) for item in items):
-            has_replies = key != "turns"
-            return _conversation(_plain_messages(items, has_replies), fields, key, logged and has_replies)
-        if key == "messages" and _looks_logged(fields, items):
-            return _request(fields, fields)
-        return _conversation(items, fields, key, logged)
-    return _from_columns(fields, logged)
+        conversation = _with_inputs(_from_list(cells, key, items, logged), cells)
+        option = "turns" if key == "turns" else "messages"
+    elif prompt_key := _prompt_key(cells):
+        key, option, conversation = prompt_key, "prompt", _from_prompt(cells, prompt_key, logged)
+    else:
+        key, conversation = _from_text(cells, logged)
+        option, conversation = "text" if conversation.kind == "text" else "messages", _with_inputs(conversation, cells)
+    check_nothing_left_out(cells, conversation, f"{option}={key}")
+    return conversation
+
+
+def _list_in(value: Any) -> list[Any]:
+    return items if isinstance(items := structured(value), list) else []
 
 
 def _request_in(value: Any) -> Fields | None:
     """A request's body, which a log may wrap with its URL and headers."""
-    if not isinstance(value := _structured(value), dict):
+    if not isinstance(value := structured(value), dict):
         return None
     fields = read_fields(value, "the request")
     return fields if fields.keys() & {"messages", "input", "prompt"} else _request_in(fields.get("body"))
+
+
+def _from_list(cells: Cells, key: str, items: list[Any], logged: bool) -> Conversation:
+    cells.take(key)
+    if all(not isinstance(item, dict) for item in items):
+        has_replies = key != "turns"
+        return _conversation(_plain_messages(items, has_replies), cells, key, logged and has_replies)
+    if key == "messages" and _looks_logged(cells, items):
+        return _request(cells, cells)
+    return _conversation(items, cells, key, logged)
 
 
 def _plain_messages(texts: list[Any], alternate: bool) -> list[Fields]:
@@ -111,69 +96,120 @@ def _exchange(prompt: Any, reply: Any) -> list[Fields]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
 
 
-def _looks_logged(fields: Fields, items: list[Any]) -> bool:
+def _looks_logged(cells: Cells, items: list[Any]) -> bool:
     """A data set may name a model too, but its conversations end in a reply."""
     ends_in_reply = read_role(read_fields(items[-1], "a message")) in ("assistant", "call")
-    return not ends_in_reply and bool(fields.keys() & {"model", "choices", "response", "completion", "reply"})
+    is_marked = cells.fields.keys() & {"model", "response", "completion", "reply"} or _has_response_choices(cells)
+    return not ends_in_reply and bool(is_marked)
 
 
-def _from_columns(fields: Fields, logged: bool) -> Conversation:
-    asking = (*_PROMPTS, *(ask for ask, answer in _PAIRS if answer in fields and isinstance(fields.get(ask), str)))
-    key = next((key for key in asking if key in fields), None)
-    reply_key = next((key for key in _REPLIES if key in fields), None)
-    reply = fields.get(reply_key or "")
-    if key is None:
-        return _from_text(fields, logged)
-    shape = f"{key} and {reply_key}" if reply_key else key
-    if _are_messages(prompt := fields[key]):
-        replies = reply if _are_messages(reply) else _reply_messages(reply)
-        return _conversation(replies if replies[: len(prompt)] == prompt else prompt + replies, fields, shape, logged)
-    if "choices" in fields and "model" in fields:
-        return _request(fields, fields)
+def _has_response_choices(cells: Cells) -> bool:
+    """`choices` holds the replies of an OpenAI response, or else the options of a multiple-choice question."""
+    choices = _list_in(cells.fields.get("choices"))
+    keys = choices[0].keys() if choices and isinstance(choices[0], dict) else set()
+    return bool(keys & {"message", "finish_reason"}) or (
+        "model" in cells.fields and "text" in keys and "label" not in keys
+    )
+
+
+def _prompt_key(cells: Cells) -> str | None:
+    """An empty one only if the row has no other, for the sake of the message."""
+    fields = cells.fields
+    names = (*PROMPTS, *(ask for ask, answer in _PAIRS if answer in fields and isinstance(fields.get(ask), str)))
+    if key := cells.find(*names) or next((name for name in names if name in fields), None):
+        return key
+    return "input" if cells.inputs and not cells.find(*TEXTS) else None
+
+
+def _from_prompt(cells: Cells, key: str, logged: bool) -> Conversation:
+    prompt = cells.fields.get(key)
+    if isinstance(inner := structured(prompt), dict) and _messages_in(inner.get("messages")):
+        cells.take(key)
+        return _with_inputs(_request(Cells(inner), cells), cells)
+    messages = _messages_in(prompt)
+    if not messages and key in ("prompt", "input") and _has_response_choices(cells):
+        return _with_inputs(_request(cells, cells), cells)
+    reply_key = cells.find(*REPLIES) or next((name for name in REPLIES if name in cells.fields), None)
+    reply, shape = cells.take(reply_key), f" and {reply_key}" if reply_key else ""
+    if messages:
+        cells.take(key)
+        replies = _messages_in(reply) or _reply_messages(reply)
+        items = replies if replies[: len(messages)] == messages else messages + replies
+        return _with_inputs(_conversation(items, cells, key + shape, logged), cells)
+    is_broken = isinstance(inner, str) and _MESSAGES_OPENING.match(inner)
+    require(not is_broken, f'its "{key}" opens a list of messages that is not valid JSON')
     require(not isinstance(prompt, dict | list), f'its "{key}" is neither text nor a list of messages')
-    extra = first_of(fields, "input", "context") if key in ("instruction", "question") else None
-    if isinstance(extra, dict | list):
-        extra = json.dumps(extra, ensure_ascii=False, default=str) if extra else None
-    parts = [read_text(part) for part in (prompt, extra)]
-    require(any(part.strip() for part in parts), f'its "{key}" is empty')
-    history = _structured(fields.get("history"))
-    pairs = [pair for pair in history if isinstance(pair, list) and len(pair) == 2] if isinstance(history, list) else []
-    earlier = history if _are_messages(history) else [message for pair in pairs for message in _exchange(*pair)]
-    asked = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-    return _conversation([*earlier, asked, *_reply_messages(reply)], fields, shape, logged)
+    require(not is_empty(prompt) or named_inputs(cells), f'its "{key}" is empty')
+    parts = joined_prompt(cells, key, reply)
+    asked = {"role": "user", "content": "\n\n".join(parts.values())}
+    replies = _reply_messages(_messages_in(reply) or reply)
+    return _conversation([*_history(cells), asked, *replies], cells, " + ".join(parts) + shape, logged)
 
 
-def _from_text(fields: Fields, logged: bool) -> Conversation:
-    if _are_messages(fields.get("chosen")):
-        return _conversation(fields["chosen"], fields, "chosen", logged)
-    key = next((key for key in _TEXTS if key in fields), None)
+def _history(cells: Cells) -> list[Any]:
+    """Messages, or pairs of a prompt and its reply. In any other form it is left unused, and so refused."""
+    history = _list_in(cells.fields.get("history"))
+    if history and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [message for pair in history for message in _exchange(*pair)]
+    if not _are_messages(history):
+        return []
+    cells.take("history")
+    return history
+
+
+def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
+    """Also returns the column that was read."""
+    fields = cells.fields
+    _check_is_no_message(cells)
+    if messages := _messages_in(fields.get("chosen")):
+        cells.take("chosen")
+        return "chosen", _conversation(messages, cells, "chosen", logged)
+    key = cells.find(*TEXTS) or next((name for name in TEXTS if name in fields), None)
     if key is None:
-        for name in fields.keys() & {*_MESSAGES, "turns"}:
-            raise InputError(f'its "{name}" is not a list')
+        for name in fields.keys() & {*MESSAGES, "turns"}:
+            raise InputError(f'its "{name}" is {"empty" if is_empty(structured(fields[name])) else "not a list"}')
         require("custom_id" not in fields or "response" not in fields, "it is a response without its request")
         raise InputError(
             'it has no "messages", "conversations", "turns", "prompt", "instruction", "question" or "text"; '
             "name the column with ::prompt=COLUMN"
         )
-    require(read_text(fields[key]).strip(), f'its "{key}" is empty')
-    return Conversation(split_turns([{"role": "user", "content": fields[key]}]), kind="text", shape=key)
+    text = cells.take(key)
+    if messages := _messages_in(text):
+        return key, _conversation(messages, cells, key, logged)
+    require(read_text(text).strip(), f'its "{key}" is empty')
+    if "system" in cells.named:  # a document has no system prompt, so this text is a user's
+        return key, _conversation([{"role": "user", "content": text}], cells, key, logged)
+    return key, Conversation(split_turns([{"role": "user", "content": text}]), kind="text", shape=key)
 
 
-def _request(request: Fields, row: Fields) -> Conversation:
+def _check_is_no_message(cells: Cells) -> None:
+    """Read as rows of text, the system's and the assistant's messages would become prompts."""
+    speaker = next((name for name in _SPEAKERS if read_role({"role": cells.fields.get(name)})), None)
+    content = cells.find(*TEXTS, "value", "message")
+    if speaker and content and not cells.is_settled:
+        raise AmbiguousRow(
+            f"it is one message ({speaker}, {content}), so the source seems to have one message per row. Save each "
+            f'conversation as one row, with a list of "messages", or add ::prompt={content} if every row is a prompt'
+        )
+
+
+def _request(request: Cells, row: Cells) -> Conversation:
     """OpenAI's chat, responses and completions requests, alone, in a batch file, or logged with their response."""
-    require("embeddings" not in str(row.get("url", "")), "it asks for an embedding, not a reply")
-    response = first_of(row, "response", "response_body", "completion", "reply")
-    if isinstance(stored := _structured(response), dict) and stored.keys() & {"choices", "body", "error"}:
+    require("embeddings" not in str(row.fields.get("url", "")), "it asks for an embedding, not a reply")
+    response = row.take("response", "response_body", "completion", "reply")
+    if isinstance(stored := structured(response), dict) and stored.keys() & {"choices", "body", "error"}:
         response = stored  # any other JSON in a text is what the model wrote
-    replies = (
-        [] if _has_failed_status(row) else _reply_messages(row if response is None and "choices" in row else response)
-    )
-    asked = _structured(request["messages"]) if "messages" in request else request.get("input")
+    if response is None and _has_response_choices(row):
+        response = {**row.fields, "choices": structured(row.take("choices"))}
+    replies = [] if _has_failed_status(row.fields) else _reply_messages(response)
+    request.fields |= {key: row.named[key] for key in ("system", "tools") if key in row.named}
+    asked = structured(request.take("messages")) if "messages" in request.fields else request.take("input")
+    if asked is None and request.find(*SYSTEMS):  # then its prompt was put into a template too, as Ollama does
+        asked = request.take("prompt")
     if asked is not None:
         items = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
-        options = {**request, "system": first_of(request, *_SYSTEMS, "instructions")}
-        return _conversation([*items, *replies], options, "logged request", logged=True)
-    prompt = request.get("prompt")
+        return _conversation([*items, *replies], request, "logged request", True, (*SYSTEMS, "instructions"))
+    prompt = request.take("prompt")
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     require(isinstance(prompt, str), 'its request has no "messages", and no "prompt" that is one text')
     turns = split_turns([{"role": "user", "content": prompt}, *replies], logged=True)
@@ -206,19 +242,49 @@ def _has_failed_status(fields: Fields) -> bool:
     return any(_FAILED_STATUS.match(str(fields.get(key))) for key in ("status_code", "status"))
 
 
-def _conversation(items: list[Any], fields: Fields, shape: str, logged: bool = False) -> Conversation:
+def _conversation(
+    items: list[Any], cells: Cells, shape: str, logged: bool = False, systems: tuple[str, ...] = SYSTEMS
+) -> Conversation:
     turns = split_turns(items, logged)
-    system = first_of(fields, *_SYSTEMS)
-    if system and turns[0].messages[0]["role"] != "system":
-        turns = split_turns([{"role": "system", "content": system}, *items], logged)
-    given = first_of(fields, *_TEMPLATE_ARGS)
+    if system := cells.take(*systems):
+        turns = _with_system(turns, system)
+    given = cells.take(*_TEMPLATE_ARGS)
     arguments = read_json_value(given, "chat_template_kwargs") if given else {}
     require(isinstance(arguments, dict), "its chat_template_kwargs are not a JSON object")
-    if isinstance(fields.get("reasoning_effort"), str) and fields["reasoning_effort"]:
-        arguments.setdefault("reasoning_effort", read_text(fields["reasoning_effort"]))
-    tools = read_tools(first_of(fields, "tools", "functions"))
+    if isinstance(effort := cells.take("reasoning_effort"), str):
+        arguments.setdefault("reasoning_effort", read_text(effort))
+    tools = read_tools(cells.take("tools", "functions"))
     require(not is_too_deep([tools, arguments]), TOO_DEEP)
     return Conversation(turns, tools=tuple(tools), template_args=arguments, shape=shape)
+
+
+def _with_system(turns: tuple[Turn, ...], system: Any) -> tuple[Turn, ...]:
+    """If the messages have a system prompt of their own, the column's goes before it, unless it is a copy."""
+    (message,), messages = read_messages([{"role": "system", "content": system}]), turns[0].messages
+    if messages[0]["role"] == "system":
+        own, messages = messages[0]["content"], messages[1:]
+        message["content"] = own if message["content"].strip() in own else f"{message['content']}\n\n{own}".strip()
+    return (replace(turns[0], messages=(message, *messages)), *turns[1:])
+
+
+def _with_inputs(conversation: Conversation, cells: Cells) -> Conversation:
+    """The columns of the option `input` follow the last user message before the first reply."""
+    if not (inputs := named_inputs(cells)):
+        return conversation
+    first, *later = conversation.turns
+    messages = list(first.messages)
+    at = max(at for at, message in enumerate(messages) if message["role"] == "user")
+    messages[at] = {**messages[at], "content": "\n\n".join([messages[at]["content"], *inputs.values()])}
+    return replace(conversation, turns=(replace(first, messages=tuple(messages)), *later))
+
+
+def _messages_in(value: Any) -> list[Any]:
+    """The messages in a cell, which may hold them as text. Empty if it holds anything else."""
+    if not isinstance(value, str):
+        return value if _are_messages(value) else []
+    items = structured(value)
+    items = items if isinstance(items, list) else [items]
+    return items if all(map(is_message, items)) else []
 
 
 def _are_messages(value: Any) -> TypeGuard[list[Any]]:
@@ -227,26 +293,3 @@ def _are_messages(value: Any) -> TypeGuard[list[Any]]:
         and bool(value)
         and all(isinstance(item, dict) and {"role", "from"} & set(map(field_name, item)) for item in value)
     )
-
-
-def _structured(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as a Python literal."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    try:
-        return JSON.decode(value)
-    except ValueError:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return read_json_value(ast.literal_eval(value), "it")
-        except (ValueError, SyntaxError, TypeError, MemoryError, InputError):
-            return value
-
-
-def _scalars(fields: Fields) -> dict[str, str]:
-    flat = dict(fields)
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}.{name}": item for name, item in read_fields(value, key).items()}
-    texts = {key: str(value) for key, value in flat.items() if not isinstance(value, dict | list | bytes)}
-    return {key: text.encode(errors="replace").decode() for key, text in texts.items()}

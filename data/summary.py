@@ -8,6 +8,7 @@ from typing import Any
 from drafthead.data.conversation import Conversation
 from drafthead.data.reader import Drops
 from drafthead.data.screening import Screened
+from drafthead.data.sources.records import MOST_LISTED, listed
 from drafthead.runtime.errors import require
 
 _REMOVALS = {
@@ -20,12 +21,14 @@ _REMOVALS = {
 
 @dataclass
 class Summary:
-    """Its size is bounded by the length limit and the number of sources, never by the number of rows."""
+    """Its size is bounded by the length limit and the number of files, never by the number of rows."""
 
     kept: Counter[str] = field(default_factory=Counter)  # by source
     removed: Counter[str] = field(default_factory=Counter)
     shapes: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    unused_columns: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = field(default_factory=list)
     prompt_lengths: Counter[int] = field(default_factory=Counter)
     reply_lengths: Counter[int] = field(default_factory=Counter)
     drops: Drops = field(default_factory=Drops)
@@ -39,6 +42,9 @@ class Summary:
         self.shapes[conversation.shape] += 1
         for note in screened.notes:
             self.notes[note] += 1
+        for name in conversation.unused_columns:
+            if name in self.unused_columns or len(self.unused_columns) < MOST_LISTED:
+                self.unused_columns[name] += 1
         for exchange in screened.exchanges:
             self.prompt_lengths[len(exchange.prompt)] += 1
             if exchange.reply:
@@ -52,6 +58,8 @@ class Summary:
             "sources": dict(self.kept),
             "shapes": dict(self.shapes),
             "notes": dict(self.notes),
+            "unused_columns": dict(self.unused_columns),
+            "warnings": self.warnings,
             "lengths": {"prompt": _spread(self.prompt_lengths), "reply": _spread(self.reply_lengths)},
         }
 
@@ -63,13 +71,18 @@ def summary_lines(figures: dict[str, Any]) -> list[str]:
         lines.append(f"  Sources: {_counts(figures['sources'])}")
     if figures["shapes"]:
         lines.append(f"  Read as: {_counts(figures['shapes'])}")
+    if figures["unused_columns"]:
+        lines.append(
+            f"  Unused columns: {listed(list(figures['unused_columns']))}. To join one to the prompt: ::input=NAME"
+        )
     for part, spread in figures["lengths"].items():
         if spread:
             lines.append(
                 f"  {part.capitalize()} tokens: median {spread['median']:,}, 95% up to {spread['p95']:,}, "
                 f"longest {spread['max']:,}, {spread['total']:,} in all"
             )
-    return lines + [f"  {count:,} of the rows {note}." for note, count in figures["notes"].items()]
+    lines += [f"  {count:,} of the rows {note}." for note, count in figures["notes"].items()]
+    return lines + [f"  {warning}" for warning in figures["warnings"]]
 
 
 def check_usable(figures: dict[str, Any], max_unusable: float) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from drafthead.data.columns import roots
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.data.sources.spec import Source, SourceSpec
@@ -36,7 +37,8 @@ def read_workloads(settings: EvalSettings) -> Workloads:
             f"Two data sources are named {source.name}, and a workload takes its source's name. "
             "Rename one, or add ::name=OTHER to it.",
         )
-        workloads[source.name] = [_first_turns(row, settings) for row in read_conversations(source, limit)]
+        rows = read_conversations(source, limit, used_columns=roots(settings.by) if settings.by else ())
+        workloads[source.name] = [_first_turns(row, settings) for row in rows]
     if settings.by and workloads:
         _check_column(workloads, settings.by)
     return workloads

@@ -9,6 +9,7 @@ import pytest
 from templates import PLAIN, THINKS_LAST, assistant, call, chat_with, result, user
 
 from drafthead.data.corpus import Corpus
+from drafthead.data.index import connect
 from drafthead.data.overlap import trained_prompts
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
@@ -56,6 +57,17 @@ def test_the_order_and_the_fingerprint_are_those_that_stored_runs_record(corpus,
     fingerprint, held_out, training = corpus(path, replies=replies)
     assert [row.id for row in held_out + training] == order
     assert fingerprint == digest([(each, [digest([ids[each]] if replies == "keep" else [])]) for each in order])
+
+
+def test_an_index_that_an_older_reader_built_is_not_reused(jsonl, tmp_path):
+    settings = DataSettings(sources=(str(jsonl([{"query": "Who?", "context": "Ann did."}])),))
+    built = Corpus(tmp_path / "index.sqlite", settings, chat_with(PLAIN), 200, seed=0)
+    built.build(set())
+    with connect(tmp_path / "index.sqlite", writing=True) as database:
+        database.execute("UPDATE about SET value = '1' WHERE name = 'format'")
+        database.execute("UPDATE contents SET row = ?", (json.dumps({"workload": "rows", "prompt": "Who?"}),))
+    built.build(set())
+    assert [first_text(row) for row in next(built.shards())] == ["Who?\n\nAnn did."]
 
 
 def test_requests_that_extend_one_another_stay_on_one_side(corpus, jsonl):

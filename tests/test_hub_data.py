@@ -20,6 +20,7 @@ SETS = {
         "main": {"train": rows("train", 12), "test": rows("test")},
         "other": {"a": rows("a"), "b": rows("b")},
     },
+    "acme/quiz": {"main": {"train": [{"query": "Who?", "context": "Ann did.", "input": float("nan"), "note": None}]}},
     "acme/chat@v1": {"main": {"train": rows("old")}},
 }
 
@@ -47,6 +48,7 @@ def test_parquet_keeps_its_text_and_gains_no_nulls(tmp_path):
         read_conversations(path)
 
 
+@pytest.mark.filterwarnings("ignore:Passed over")
 def test_a_data_set_that_was_saved_to_disk_is_a_folder_of_rows(tmp_path):
     from datasets import Dataset
 
@@ -73,6 +75,12 @@ def test_a_hub_set_is_read_by_configuration_split_and_revision(go_offline):
             read_conversations(spec)
     go_offline()
     assert prompts(test_split) == ["test 0", "test 1", "test 2"]
+
+
+def test_a_hub_set_has_its_columns_joined_and_its_named_ones_checked(go_offline):
+    assert prompts("acme/quiz") == prompts("acme/quiz::streaming=true::system=note") == ["Who?\n\nAnn did."]
+    with pytest.raises(InputError, match="Did you mean note"):
+        prompts("acme/quiz::streaming=true::system=notes")
 
 
 def test_after_fetch_a_run_needs_no_hub_even_for_a_stream(go_offline, run, tmp_path):

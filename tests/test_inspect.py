@@ -51,3 +51,14 @@ def test_bad_input_is_refused(inspect, jsonl):
     inspect("missing.jsonl").refused("does not exist")
     inspect(jsonl([""])).refused("is empty")
     inspect(jsonl(ROWS), "--chat-template", "{% for m in messages %}").refused("chat template")
+
+
+def test_the_summary_names_the_columns_and_files_that_were_not_read(inspect, run, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    rows = "".join(f"Why {number}?,Ann left.,{number},faq,,news\n" for number in range(4))
+    (folder / "a.csv").write_text(f"query,context,ticket,workload,blank,category\n{rows}")
+    (folder / "b.ods").write_text("")
+    found = json.loads(inspect(folder, "--json").out)
+    assert found["unused_columns"] == {"ticket": 4} and found["warnings"] == [f"Passed over in {folder}: b.ods."]
+    for out in (inspect(folder).out, run(f"data.sources={folder}", "stages=[fetch]").out):
+        assert "Read as: query + context (4)" in out and "Unused columns: ticket." in out and out.count("b.ods") == 1

@@ -12,13 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from drafthead.data.columns import known_columns
 from drafthead.data.reader import read_conversations, read_rows
-from drafthead.data.sources import json_records, records
+from drafthead.data.sources import encoding, json_records, records
 from drafthead.data.sources.records import BadRow
 from drafthead.data.sources.spec import Source
 from drafthead.data.sources.tables import table_records
 from drafthead.runtime.errors import InputError
 
+KNOWN = known_columns({})
 PROMPTS = ["Ça va?", 'Say "hi", then\nstop', "a\u2028b"]
 ROWS = [{"id": number, "prompt": prompt} for number, prompt in enumerate(PROMPTS)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -52,7 +54,6 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, text):
         text.replace("\n", "\r"),
         text.rstrip(),
         f"\n{text}\n \n\n",
-        f"```{name[2:]}\n{text}\n```\n",
         text.replace("prompt", "Prompt "),
     ):
         assert read(name, saved) == PROMPTS
@@ -66,7 +67,6 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, text):
         JSONL.replace("\n", ",\n"),
         JSONL.replace("\n", "\n\ufeff"),
         JSONL.replace("}\n", "}"),
-        f"// exported\n{JSONL}",
         json.dumps(ROWS),
         json.dumps(PROMPTS),
         json.dumps({"version": 2, "data": ROWS}, indent=1),
@@ -100,7 +100,7 @@ def test_what_looks_like_a_number_a_date_or_nothing_stays_the_text_that_was_type
     typed = ["NA", "null", "007", "1.50", "1e3", "2024-01-05", "true", "NaN", "=1+1", "None"]
     assert read("a.csv", "\n".join(["prompt", *typed])) == read("a.txt", "\n".join(typed)) == typed
     assert read("a.jsonl", "\n".join(json.dumps({"prompt": text}) for text in typed)) == typed
-    bare = ["1.50", "1e3", "12", "true", "NaN"]
+    bare = ["1.50", "1e3", "12", "true"]
     assert read("a.jsonl", "\n".join(f'{{"prompt": {text}}}' for text in bare)) == bare
 
 
@@ -136,7 +136,10 @@ def test_a_broken_line_costs_that_line_and_is_named(read, broken, reason, at):
 
 def test_a_broken_row_of_an_array_or_a_table_costs_that_row(read):
     first, _, last = PROMPTS
-    assert read("a.json", ARRAY.replace('"id": 1,', '"id": 1')) == [first, (6, "it is not valid JSON"), last]
+    one_a_line = "[\n" + ",\n".join(f"  {json.dumps(row)}" for row in ROWS) + "\n]"
+    assert read("a.json", one_a_line.replace('"id": 1,', '"id": 1')) == [first, (3, "it is not valid JSON"), last]
+    with pytest.raises(InputError, match="line 6, column 3"):
+        read("a.json", ARRAY.replace('"id": 1,', '"id": 1'))
     found = read("a.csv", CSV.replace("1,", '9,"never closed\n9,one,too many\n1,'))
     assert [found[0], *found[3:]] == PROMPTS and [line for line, _ in found[1:3]] == [3, 4]
     with pytest.warns(UserWarning, match="cut short"):
@@ -171,6 +174,7 @@ def test_columns_encodings_and_limits_can_be_named(read):
     assert read("a.jsonl", row, "::prompt=log.asked.0.q") == ["deep"]
 
 
+@pytest.mark.filterwarnings("ignore:Passed over")
 def test_folders_patterns_and_archives_give_all_their_files(tmp_path):
     folder = tmp_path / "logs [1]"
     (folder / "old").mkdir(parents=True)
@@ -211,6 +215,109 @@ def test_skipped_rows_are_summed_up_and_a_file_of_none_is_refused(jsonl):
         read_conversations(jsonl([""]))
 
 
+@pytest.mark.parametrize(
+    ("name", "row"), [("a.csv", "%s"), ("a.txt", "%s"), ("a.jsonl", '{"prompt": "%s"}')], ids=["csv", "txt", "jsonl"]
+)
+@pytest.mark.parametrize("ascii_rows", [0, 1500])
+def test_a_windows_file_is_read_wherever_its_first_accent_is(read, name, row, ascii_rows):
+    texts = [*["plain " * 200 + "text"] * ascii_rows, "Où est l\u2019hôtel ?"]
+    content = "prompt\n" * (name == "a.csv") + "\n".join(row % text for text in texts)
+    with pytest.warns(UserWarning, match="read as cp1252.*::encoding"):
+        assert read(name, content.encode("cp1252")) == texts
+
+
+def test_bytes_that_do_not_decode_cost_their_row_and_name_the_option(read, monkeypatch):
+    plain = [f"An ordinary English question, number {number}." for number in range(400)]
+    *found, (line, reason) = read("a.txt", "\n".join(["Café", *plain, "caf"]).encode() + b"\xe9")
+    assert found == ["Café", *plain] and line == 402 and "::encoding" in reason
+    russian = "Привет, как дела? Всё хорошо."
+    assert "::encoding" in read("a.txt", russian.encode("cp1251"))[0][1]
+    assert read("a.txt", russian.encode("cp1251"), "::encoding=cp1251") == [russian]
+    monkeypatch.setattr(encoding, "_BLOCK_BYTES", 8)  # the accent then lies past all that is searched
+    assert "::encoding" in read("a.txt", "\n".join([*plain, "Café"]).encode("cp1252"))[-1][1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-16"])
+def test_a_character_that_the_sample_cuts_in_two_misleads_nobody(read, monkeypatch, saved_as):
+    monkeypatch.setattr(encoding, "_BLOCK_BYTES", 16)
+    for text in ("x" * length + "😀é" for length in range(20)):
+        assert read("a.txt", text.encode(saved_as)) == [text]
+
+
+def test_fences_and_comments_are_lines_like_any_other(read):
+    assert read("a.jsonl", f"# exported\n{JSONL}") == [(1, "it is not valid JSON"), *PROMPTS]
+    assert read("a.csv", "prompt\n```\n") == ["```"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Kind,Summary\nQuestion,Lost card\nFault,No sound\n",
+        "Kind,Summary\n\nQuestion,Lost card\n\nFault,No sound\n",
+        ",Summary\n0,Question\n1,No sound\n",
+        "Summary\nQuestion\nNo sound\n",
+        'Kind,Summary\nFault,"Hello\n\nQuestion\nNo sound"\n',
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(read, text):
+    with pytest.raises(InputError, match=r"Line 1 has .*Summary.*::prompt=COLUMN"):
+        read("a.csv", text)
+    assert read("a.csv", text, "::prompt=summary")[-1].endswith("No sound")
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", ";", ", "])
+def test_stray_quotes_do_not_join_rows(read, separator):
+    texts = ['"Quote me', "Next", 'A pipe of 3"', "Last"]
+    table = "".join(f"{cell}{separator}{text}\n" for cell, text in [("id", "prompt"), *enumerate(texts)])
+    with pytest.raises(InputError, match=r"Line 2 .* line 4.*::quoting=false"):
+        read("a.csv", table)
+    assert read("a.csv", table, "::quoting=false") == texts
+    assert len(read("a.csv", table, "::quoting=true")) == 2
+
+
+def test_a_cell_of_several_lines_is_not_taken_for_stray_quotes(read):
+    assert read("a.csv", 'id,prompt\n1,"Dear Ann\nThanks, Bob"\n') == ["Dear Ann\nThanks, Bob"]
+    assert read("a.tsv", 'id\tprompt\n1\t"def f():\n\tpass"\n') == ["def f():\n\tpass"]
+    assert read("a.csv", 'id,prompt\n1,"a, b"\n2,"f(a)\ng(a,b)"\n') == ["a, b", "f(a)\ng(a,b)"]
+    with pytest.warns(UserWarning, match="closes on line 3.*::quoting=false"):
+        assert read("a.csv", 'prompt\n"one\ntwo"\n') == ["one\ntwo"]
+
+
+def test_a_table_in_which_every_line_opens_a_quote_is_refused_in_linear_time(read, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ROW_CHARACTERS", 10_000)
+    with pytest.raises(InputError, match="::quoting=false"):
+        read("a.csv", "id,prompt\n" + 'a","b\n' * 1000)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_row_with_a_list_is_not_taken_for_a_wrapper_around_rows(read, indent):
+    items = [{"input": "shown"}, {"input": "also shown"}]
+    for row in ({"question": "Asked", "items": items}, {"items": items, "question": "Asked"}):
+        assert read("a.json", json.dumps(row, indent=indent)) == ["Asked"]
+    with pytest.raises(InputError, match="system beside its list"):
+        read("a.json", json.dumps({"data": items, "system": "Be brief."}, indent=indent))
+
+
+def test_an_array_of_messages_is_one_conversation(read):
+    said = [("assistant", "Welcome"), ("user", "Hi"), ("assistant", "Hello")]
+    assert read("a.json", json.dumps([{"role": role, "content": text} for role, text in said])) == ["Hi"]
+
+
+def test_every_file_that_is_passed_over_is_named(tmp_path):
+    (tmp_path / "set" / ".git").mkdir(parents=True)
+    for name in ("a.jsonl", "b.jsonl.bak", "README.md", ".git/c.jsonl"):
+        (tmp_path / "set" / name).write_text(JSONL, encoding="utf-8")
+    (tmp_path / "set" / "more").symlink_to(tmp_path)
+    with pytest.warns(UserWarning, match=r": \.git, README\.md, b\.jsonl\.bak, more\.$"):
+        assert len(read_conversations(tmp_path / "set")) == 3
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        archive.writestr("a.csv", CSV)
+        archive.writestr("b.xls", "")
+    with pytest.warns(UserWarning, match=r"set\.zip: b\.xls"):
+        assert len(read_conversations(tmp_path / "set.zip")) == 3
+
+
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff"), max_size=12)
 
 
@@ -222,14 +329,14 @@ def test_json_rows_come_back_whole_wherever_the_window_ends(rows, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_CHUNK", data.draw(st.integers(32, 64)))
         patch.setattr(json_records, "_LOOKAHEAD", 32)
-        assert [record.value for record in json_records.json_records(io.StringIO(text), "a")] == rows
+        assert [record.value for record in json_records.json_records(io.StringIO(text), "a", KNOWN)] == rows
 
 
 @given(st.lists(st.tuples(TEXTS, TEXTS).filter(lambda row: row[0].strip()), max_size=5), st.sampled_from(",;\t"))
 def test_cells_come_back_as_the_csv_module_wrote_them(rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows([("prompt", "reply"), *rows])
-    found = table_records(io.StringIO(text.getvalue()), "a", {"prompt"})
+    found = table_records(io.StringIO(text.getvalue()), "a", KNOWN, quoting=True)
     assert [[cell.strip(" ") for cell in record.value.values()] for record in found] == [
         [cell.strip(" ") for cell in row] for row in rows
     ]
@@ -239,5 +346,5 @@ def test_cells_come_back_as_the_csv_module_wrote_them(rows, separator):
 @given(st.text('{}[]",: \\apt1/', min_size=1, max_size=12))
 def test_no_garbage_in_the_middle_of_jsonl_costs_another_line(garbage):
     lines = JSONL.split("\n")
-    found = json_records.json_records(io.StringIO("\n".join([lines[0], garbage, *lines[1:]])), "a")
+    found = json_records.json_records(io.StringIO("\n".join([lines[0], garbage, *lines[1:]])), "a", KNOWN)
     assert [record.value for record in found if record.line != 2] == ROWS

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from templates import assistant, call, result, system, user
 
+from drafthead.data.cells import AmbiguousRow
 from drafthead.data.conversation import Turn
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.records import BadRow
@@ -166,6 +167,7 @@ def test_an_unusable_row_says_why(row, reason):
 
 KEYS = "messages turns role content text prompt input request body response choices message tools tool_calls type"
 KEYS += " function name arguments output history weight chat_template_kwargs model finish_reason"
+KEYS += " instruction question context options label system a b c"
 WORDS = st.sampled_from([*KEYS.split(), "user", "assistant", "system", "tool", "length", "", "[", "{}"])
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(0, 1) | WORDS,
@@ -185,7 +187,7 @@ LOGS = st.fixed_dictionaries({"request": MESSAGES | st.just({"prompt": "a"}), "r
 def test_any_json_is_a_bad_row_or_a_conversation_that_survives_being_stored(row):
     try:
         conversation = parse_row(row)
-    except BadRow:
+    except (BadRow, AmbiguousRow):
         return
     assert all(isinstance(message["content"], str) for turn in conversation.turns for message in turn.messages)
     assert parse_row(json.loads(json.dumps(conversation.as_row()))) == conversation

@@ -64,7 +64,8 @@ def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
         if is_too_deep(row):
             yield Record(name, number, BadRow(TOO_DEEP))
         else:
-            yield Record(name, number, BadRow(TOO_LARGE) if _size(row) > records.MAX_ROW_CHARACTERS else _present(row))
+            cells = {column: _present(value) for column, value in row.items()}
+            yield Record(name, number, BadRow(TOO_LARGE) if _size(row) > records.MAX_ROW_CHARACTERS else cells)
 
 
 def _size(value: Any) -> int:

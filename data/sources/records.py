@@ -1,8 +1,7 @@
 """A row as its file holds it, and the limits on one."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import IO, Any, NamedTuple, Self
 
 from drafthead.runtime.errors import require
@@ -13,7 +12,7 @@ MAX_LINE_CHARACTERS = 100_000_000  # a longer line is not even skipped, so a com
 
 TOO_LARGE = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
-CODE_FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from a chat
+MOST_LISTED = 100  # names in one message
 
 
 class BadRow(Exception):
@@ -24,6 +23,20 @@ class Record(NamedTuple):
     file: str
     line: int  # where the row starts; its number, where there are no lines
     value: Any  # a BadRow if it could not be read
+
+
+class Notice(NamedTuple):
+    """Something that the user should know about how a file was read."""
+
+    text: str
+
+
+class KnownColumns(NamedTuple):
+    """What a reader must know of the columns to tell a header from data, or a row from a wrapper around rows."""
+
+    leading: Collection[str]  # a row has one of these
+    named: tuple[str, ...]  # those of them that the user named, as typed
+    matters: Callable[[str], bool]  # whether a column may reach the prompt or the reply
 
 
 class _Typed(float):
@@ -41,6 +54,12 @@ class _Typed(float):
 
 
 JSON = json.JSONDecoder(parse_float=_Typed, parse_constant=_Typed, strict=False)
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names that come from the data, made safe for a terminal."""
+    shown = ", ".join(name[:200] if name.isprintable() else ascii(name[:200]) for name in names[:MOST_LISTED])
+    return f"{shown} and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else shown
 
 
 def is_too_deep(value: Any) -> bool:

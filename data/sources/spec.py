@@ -20,10 +20,11 @@ FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     ".txt": "lines",
+    ".xlsx": "xlsx",
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-_FORMATS = ("json", "csv", "lines", "paragraphs", "document", "parquet", "arrow")
+_FORMATS = ("json", "csv", "lines", "paragraphs", "document", "xlsx", "parquet", "arrow")
 _HUB_OPTIONS = ("config", "split", "revision", "streaming")
 _UNSET = (None, "", "null", "~")  # a recipe hands values over as they were typed
 _HUB_PREFIX = re.compile(r"hf:(//datasets/)?")
@@ -42,6 +43,8 @@ class Source:
     weight: float | None = None
     format: str | None = None
     encoding: str | None = None
+    quoting: bool | None = None  # whether a table's quotes enclose cells; by default, unless that is in doubt
+    sheet: str | None = None
     logged: bool = False  # every row is a request, whatever it looks like
     columns: Mapping[str, str] = field(default_factory=dict)
 
@@ -105,8 +108,8 @@ def _encoding(text: str) -> str:
 
 
 _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
-    **dict.fromkeys(("name", "config", "split", "revision"), (str, "text")),
-    **dict.fromkeys(("streaming", "logged"), (_flag, "true or false")),
+    **dict.fromkeys(("name", "config", "split", "revision", "sheet"), (str, "text")),
+    **dict.fromkeys(("streaming", "logged", "quoting"), (_flag, "true or false")),
     "limit": (lambda text: int(_positive(str(int(text)))), "a whole number above 0"),
     "weight": (_positive, "a number above 0"),
     "format": (_format, f"one of {', '.join(_FORMATS)}"),

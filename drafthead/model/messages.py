@@ -1,6 +1,7 @@
 """Messages and tools as APIs and data sets write them, brought to the one form that chat templates take."""
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ Message = Mapping[str, Any]
 
 MAX_MESSAGES = 2000
 FAILED_ENDINGS = ("abort", "error", "content_filter")  # values of `finish_reason`
+NOT_UTF8 = "its text is not valid UTF-8"
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -24,6 +26,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     "function_call_output": "tool",
 }
+_CONTENT = ("content", "value", "text", "parts", "output")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -33,10 +36,15 @@ def field_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().lower())
 
 
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN where other programs write null."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def read_fields(value: Any, what: str) -> dict[str, Any]:
-    """An object's members that are not null."""
+    """An object's members that have a value."""
     require(isinstance(value, Mapping), f"{what} is not a JSON object")
-    return {field_name(key): item for key, item in value.items() if item is not None}
+    return {field_name(key): item for key, item in value.items() if not is_missing(item)}
 
 
 def first_of(fields: Mapping[str, Any], *names: str) -> Any:
@@ -46,8 +54,8 @@ def first_of(fields: Mapping[str, Any], *names: str) -> Any:
 def read_text(value: Any) -> str:
     """A number, a date or a truth value where text belongs is the text that spells it."""
     require(not isinstance(value, Mapping | list | bytes), "a message's content is not text")
-    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-    require(is_valid_text(text), "its text is not valid UTF-8")
+    text = "" if is_missing(value) else json.dumps(value) if isinstance(value, bool) else str(value)
+    require(is_valid_text(text), NOT_UTF8)
     return text
 
 
@@ -103,10 +111,18 @@ def read_role(fields: Mapping[str, Any]) -> str | None:
     return _ROLES.get(field_name(str(first_of(fields, "role", "from", "speaker", "type"))[:40]).rstrip(".:"))
 
 
+def is_message(value: Any) -> bool:
+    """A role alone is not enough, since a row of prompts may say who they are from."""
+    if not isinstance(value, Mapping):
+        return False
+    fields = {field_name(key): item for key, item in value.items()}
+    return bool(read_role(fields) and fields.keys() & {*_CONTENT, "tool_calls", "function_call", "arguments"})
+
+
 def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
     role = read_role(fields)
     require(role, "a message's role is not system, developer, user, assistant or tool")
-    content = first_of(fields, "content", "value", "text", "parts", "output")
+    content = first_of(fields, *_CONTENT)
     if role == "call":
         return {"role": "assistant", "content": "", "tool_calls": _read_calls(fields if content is None else content)}
     if role == "tool" and isinstance(content, Mapping | list) and not _are_text_parts(content):
