@@ -1,8 +1,11 @@
 """A row's values by column, with the source's column options applied and a record of which ones were used."""
 
 import ast
+import io
+import tokenize
 import warnings
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from drafthead.data.columns import GROUPS, LEADING, LEADING_OPTIONS, REPLIES, SYSTEMS, named_paths, roots
@@ -11,6 +14,8 @@ from drafthead.model.messages import field_name, is_missing, read_fields, read_j
 from drafthead.runtime.errors import InputError, require
 
 Fields = dict[str, Any]
+
+_MOST_LITERAL_ITEMS = 100_000  # Python's parser takes a kilobyte of memory for each
 
 
 class AmbiguousRow(Exception):
@@ -91,8 +96,18 @@ def structured(value: Any) -> Any:
     try:
         return JSON.decode(value)
     except (ValueError, RecursionError):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return read_json_value(ast.literal_eval(value), "it")
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, InputError):
+        if value.count(",") > _MOST_LITERAL_ITEMS:
             return value
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            literal = read_json_value(ast.literal_eval(value), "it")
+        return value if _lacks_commas(value) else literal
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, tokenize.TokenError, InputError):
+        return value
+
+
+def _lacks_commas(literal: str) -> bool:
+    """NumPy prints ['a' 'b'], which Python would read as the one text 'ab'."""
+    tokens = tokenize.generate_tokens(io.StringIO(literal).readline)
+    kinds = (token.type for token in tokens if token.type != tokenize.NL)
+    return (tokenize.STRING, tokenize.STRING) in pairwise(kinds)

@@ -14,6 +14,7 @@ PROMPTS = ("instruction", "prompt", *QUESTIONS, *INPUTS)
 CONTEXTS = ("context", "contexts", "passage", "passages", "paragraph", "article")
 CHOICES = ("choices", "options", "answer_choices", "answer_options")
 REPLIES = ("reply", "completion", "response", "output", "answer", "solution", "assistant", "chosen", "targets")
+PAIRS = (("user", "assistant"), ("request", "response"))  # each first one is a prompt only beside the second
 SYSTEMS = ("system", "system_prompt", "system_message")
 TEXTS = ("text", "content", "document")
 REQUESTS = ("body", "request", "request_body")
@@ -30,7 +31,8 @@ _PROMPT_WORDS = (
 )
 _MAY_BE_PROMPT = re.compile(
     rf"(?!(?:has|is|n|num|use)_)(?:\w+_)?(?:{_PROMPT_WORDS})s?(?:_(?:text|body|content|title|[a-j])|_?\d+)?"
-    r"|(?:source_|src_|user_)?(?:text|content|body|message|code)s?|starter_code|table|ctx|endings?\d?|op[a-d]"
+    r"|(?:source_|src_|user_)?(?:text|content|body|message|code)s?|starter_code|table|ctx|human"
+    r"|endings?\d?|(?:op|answer_?)?[a-d]"
 )
 
 

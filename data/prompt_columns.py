@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from drafthead.data.cells import AmbiguousRow, Cells, is_empty, structured
-from drafthead.data.columns import CHOICE, CHOICES, CONTEXTS, INPUTS, QUESTIONS, may_be_prompt
+from drafthead.data.columns import CHOICE, CHOICES, CONTEXTS, INPUTS, PAIRS, QUESTIONS, may_be_prompt
 from drafthead.data.conversation import Conversation
 from drafthead.data.sources.records import listed
 from drafthead.model.messages import first_of, read_fields, read_text
@@ -20,22 +20,37 @@ _MOST_COMPARED = 50  # columns of one row, each of which is searched for in its 
 def joined_prompt(cells: Cells, lead: str, reply: Any) -> dict[str, str]:
     """The text of each column in the prompt, in order. `lead` is the column by which the row was recognised."""
     names = [lead] if cells.is_settled else [lead, "prompt", cells.find(*QUESTIONS), *INPUTS, *CONTEXTS]
-    parts = {name: _as_text(cells.fields[name]) for name in filter(None, names) if cells.find(name)}
-    whole = parts.get("prompt", "")
-    if lead == "instruction" and parts.get(lead, "\0") in whole and isinstance(reply, str) and reply.strip() in whole:
-        del parts["prompt"]  # it is the whole example in a template, answer included
+    present = [name for name in filter(None, names) if cells.find(name) and _is_plain(name, cells.fields[name], lead)]
+    parts = {name: _as_text(cells.fields[name]) for name in present}
+    if lead == "instruction" and _is_whole_example(parts, "input" in cells.fields, reply):
+        del parts["prompt"]
     # `prompt` is often the other columns in a template, and they are then not repeated after it.
     whole = parts.get("prompt", "")
     is_template = any(text in whole for name, text in parts.items() if name in ("instruction", *QUESTIONS))
     for name, text in list(parts.items()):
         cells.take(name)
-        if name != "prompt" and text in whole and (is_template or text == whole or len(text) >= _SHORTEST_QUOTE):
+        is_quoted = name != "prompt" and text in whole and (is_template or len(text) >= _SHORTEST_QUOTE)
+        if is_quoted or name != next(first for first in parts if parts[first] == text):
             del parts[name]
     parts |= named_inputs(cells)
     if not cells.is_settled and (choices := _choices(cells)):
         is_shown = is_template and len(choices) <= _MOST_COMPARED and all(text in whole for _, text in choices)
         parts |= {} if is_shown else {"choices": _listing(choices)}
     return parts
+
+
+def _is_plain(name: str, value: Any, lead: str) -> bool:
+    """In a log, `context` may hold a trace's details or token ids."""
+    if name not in CONTEXTS or isinstance(value, str) or lead in ("instruction", "question"):
+        return True
+    return isinstance(value, list) and not isinstance(value[0], int)
+
+
+def _is_whole_example(parts: dict[str, str], has_input: bool, reply: Any) -> bool:
+    """Copies of Alpaca often have a `prompt` that is the other columns in a template, the answer included."""
+    whole, answer = parts.get("prompt", ""), reply.strip() if isinstance(reply, str) else ""
+    has_answer = answer in whole if has_input else len(answer) >= _SHORTEST_QUOTE and whole.rstrip().endswith(answer)
+    return bool(answer) and has_answer and all(text in whole for text in parts.values())
 
 
 def named_inputs(cells: Cells) -> dict[str, str]:
@@ -91,7 +106,7 @@ def _listing(choices: list[tuple[str, str]]) -> str:
 
 def check_nothing_left_out(cells: Cells, conversation: Conversation, option: str) -> None:
     """Refuse an unused column that may belong to the prompt. `option` names the column that was read."""
-    doubtful = [name for name in cells.unused() if may_be_prompt(name) and name in cells.fields]
+    doubtful = [name for name in cells.unused() if name in cells.fields and _is_doubtful(name, cells)]
     if cells.is_settled or not doubtful:
         return
     messages = [each for turn in conversation.turns for each in (*turn.messages, turn.reply) if each]
@@ -112,12 +127,18 @@ def check_nothing_left_out(cells: Cells, conversation: Conversation, option: str
         )
 
 
+def _is_doubtful(name: str, cells: Cells) -> bool:
+    return may_be_prompt(name) or any(name == ask and answer in cells.fields for ask, answer in PAIRS)
+
+
 def _texts(value: Any) -> Iterator[str]:
+    """A number counts only in a list. Alone or under a key it is a count or a setting."""
     if isinstance(value, dict):
-        value = [item for key, item in value.items() if key not in ("role", "from")]
-    if isinstance(value, list):
+        for key, item in value.items():
+            yield from () if key in ("role", "from") else _texts(item)
+    elif isinstance(value, list):
         for item in value:
-            yield from _texts(item)
+            yield from _texts(str(item) if isinstance(item, int | float) else item)
     elif isinstance(value, str):
         yield value
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeGuard
 
 from drafthead.data.cells import AmbiguousRow, Cells, Fields, is_empty, structured
-from drafthead.data.columns import MESSAGES, PROMPTS, REPLIES, REQUESTS, SYSTEMS, TEXTS
+from drafthead.data.columns import MESSAGES, PAIRS, PROMPTS, REPLIES, REQUESTS, SYSTEMS, TEXTS
 from drafthead.data.conversation import Conversation, Turn
 from drafthead.data.prompt_columns import check_nothing_left_out, joined_prompt, named_inputs
 from drafthead.data.sources.records import TOO_DEEP, BadRow, is_too_deep
@@ -25,7 +25,6 @@ from drafthead.model.messages import (
 )
 from drafthead.runtime.errors import InputError, require
 
-_PAIRS = (("user", "assistant"), ("request", "response"))  # prompts only in such company
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
 _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
@@ -115,7 +114,7 @@ def _has_response_choices(cells: Cells) -> bool:
 def _prompt_key(cells: Cells) -> str | None:
     """An empty one only if the row has no other, for the sake of the message."""
     fields = cells.fields
-    names = (*PROMPTS, *(ask for ask, answer in _PAIRS if answer in fields and isinstance(fields.get(ask), str)))
+    names = (*PROMPTS, *(ask for ask, answer in PAIRS if answer in fields and isinstance(fields.get(ask), str)))
     if key := cells.find(*names) or next((name for name in names if name in fields), None):
         return key
     return "input" if cells.inputs and not cells.find(*TEXTS) else None

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from drafthead.data.endpoint.address import check_address
+from drafthead.data.sources.encoding import decoded, detect_encoding
 from drafthead.data.sources.spec import Source, SourceSpec
-from drafthead.runtime.errors import require, require_at_least
-from drafthead.runtime.files import is_valid_text, open_text, user_path
+from drafthead.runtime.errors import InputError, require, require_at_least
+from drafthead.runtime.files import is_valid_text, user_path
 
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 
@@ -67,8 +69,7 @@ class DataSettings:
             return dict(self.template_args)
         template = self.chat_template
         if "{{" not in template and "{%" not in template:
-            with open_text(user_path(template), "chat template") as file:
-                template = file.read(MAX_TEMPLATE_CHARACTERS + 1)
+            template = _read_template(user_path(template))
         require(
             len(template) <= MAX_TEMPLATE_CHARACTERS and is_valid_text(template) and "messages" in template,
             "The chat template must be Jinja text that reads `messages`, "
@@ -93,3 +94,15 @@ class DataSettings:
     def held_out_prompts(self) -> int:
         """Fewer for a small budget, so that a quick trial stays quick."""
         return min(self.held_out, max(self.fewest_prompts // 4, 4))
+
+
+def _read_template(path: Path) -> str:
+    """A file past the limit comes cut short, though still past the limit."""
+    try:
+        require(path.is_file(), f"The chat template {path} does not exist, or is not a file. Check the path.")
+        with path.open("rb") as stream:
+            encoding = detect_encoding(stream)
+        with decoded(path.open("rb"), encoding) as file:
+            return file.read(MAX_TEMPLATE_CHARACTERS + 2).removeprefix("\ufeff")
+    except OSError as error:
+        raise InputError(f"Cannot read the chat template {path}: {error.strerror}.") from error

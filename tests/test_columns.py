@@ -55,6 +55,9 @@ def asked(spec):
         ({"instruction": "", "question": "Why?"}, "Why?"),
         ({"prompt": "Q: Why? (Ann left.)", "question": "Why?", "context": "Ann left."}, "Q: Why? (Ann left.)"),
         ({"instruction": "Add.", "input": "1 2", "output": "3", "prompt": "# Add.\n# 1 2\n# 3"}, "Add.\n\n1 2"),
+        ({"instruction": "Find it", "prompt": "Find it in: a cat sat", "output": "a cat"}, "Find it in: a cat sat"),
+        ({"instruction": "Why?", "question": "Why?"}, "Why?"),
+        ({"question": "Which?", "choices": "['x' 'y']"}, "Which?\n\n['x' 'y']"),
         ({"prompt": [user("Is it late?")]}, "Is it late?"),
         ({"text": json.dumps([user("Is it late?")])}, "Is it late?"),
         ({"prompt": '[{"from": "Bob", "subject": "Hi"}]'}, '[{"from": "Bob", "subject": "Hi"}]'),
@@ -73,6 +76,7 @@ def test_what_plainly_belongs_to_the_prompt_is_in_it_once(save, row, prompt):
         ({"question": "Fix it.", "query": "x = ("}, "query", "prompt=question"),
         ({"question": "Fix it.", "retrieved_context": "x = ("}, "retrieved_context", "prompt=question"),
         ({"question": "Fix it.", "history": "x = ("}, "history", "prompt=question"),
+        ({"instruction": "Fix it.", "user": "x = (", "assistant": "Done"}, "user", "prompt=instruction"),
         ({"messages": [user("Fix it.")], "context": "x = ("}, "context", "messages=messages"),
         ({"turns": ["Fix it."], "document": "x = ("}, "document", "turns=turns"),
     ],
@@ -107,6 +111,12 @@ def test_a_named_column_that_only_a_late_row_has_is_not_misspelt(jsonl):
 def test_an_empty_column_hides_no_other(save):
     row = {"messages": [], "system": "", "system_prompt": "Be brief.", "prompt": "Q", "completion": "", "response": "A"}
     assert read_conversations(save(row))[0].turns == (Turn((system(), user("Q")), assistant("A")),)
+
+
+@pytest.mark.parametrize("context", [[128006, 882], {"trace": "a1"}])
+def test_the_context_of_a_log_is_not_taken_for_text(jsonl, context):
+    with pytest.raises(InputError, match="::prompt=prompt"):
+        asked(jsonl([{"prompt": "Q", "context": context}]))
 
 
 def test_nan_is_no_value(jsonl):

@@ -3,6 +3,10 @@ import json
 import pytest
 from templates import THINKS_LAST, assistant, user
 
+from drafthead.data import reader
+from drafthead.eval.settings import EvalSettings
+from drafthead.eval.workloads import read_workloads
+
 ROWS = [
     {"messages": [user("a"), assistant("b"), user("c"), assistant("d")]},
     "{broken",
@@ -62,3 +66,10 @@ def test_the_summary_names_the_columns_and_files_that_were_not_read(inspect, run
     assert found["unused_columns"] == {"ticket": 4} and found["warnings"] == [f"Passed over in {folder}: b.ods."]
     for out in (inspect(folder).out, run(f"data.sources={folder}", "stages=[fetch]").out):
         assert "Read as: query + context (4)" in out and "Unused columns: ticket." in out and out.count("b.ods") == 1
+
+
+def test_an_evaluation_lists_the_unused_columns_but_not_those_that_group_its_rows(jsonl, monkeypatch):
+    monkeypatch.setattr(reader, "say", (said := []).append)
+    path = jsonl([{"prompt": "Q", "category": "sums", "workload": "faq", "Level": "easy", "ticket": 7}])
+    read_workloads(EvalSettings(data=(str(path),), by="level"))
+    assert said == [f"Unused columns of {path}: ticket"]

@@ -7,7 +7,6 @@ import openpyxl
 import pytest
 
 from drafthead.data.reader import read_conversations
-from drafthead.data.sources import workbooks
 from drafthead.runtime.errors import InputError
 
 
@@ -56,11 +55,10 @@ def test_one_sheet_is_read_and_the_choice_is_never_a_guess(workbook):
         prompts(f"{path}::sheet=Dev")
 
 
-def test_a_workbook_that_is_damaged_or_unpacks_too_far_is_refused(workbook, monkeypatch):
+def test_a_workbook_that_is_damaged_or_unpacks_too_far_is_refused(workbook):
     path = workbook(Rows=[["prompt"], ["a"]])
-    monkeypatch.setattr(workbooks, "MAX_UNPACKED_BYTES", 100_000)
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/padding.xml", " " * 100_000)
+        archive.writestr("xl/padding.xml", " " * 3_000_000)
     with pytest.raises(InputError, match="unpacks to"):
         prompts(path)
     path.write_bytes(path.read_bytes()[:-30])

@@ -14,7 +14,8 @@ from drafthead.data.sources.header import HEADER_WITHIN, Line, TableRow, find_he
 from drafthead.data.sources.records import TOO_LARGE, BadRow, KnownColumns, Notice, Record, listed
 from drafthead.runtime.errors import InputError, first_line, require
 
-MAX_UNPACKED_BYTES = 200_000_000  # openpyxl holds all of a workbook's strings in memory
+_MAX_UNPACKED_BYTES = 200_000_000  # openpyxl holds all of a workbook's strings in memory
+_MAX_COMPRESSION, _SMALL_BYTES = 100, 2_000_000  # real sheets shrink about tenfold, and a zip bomb a thousandfold
 _MAX_SHEET_ROWS = 1 << 20  # Excel's own limit
 
 
@@ -48,10 +49,8 @@ def _check_size(path: Path) -> None:
     """`zipfile` never gives more of a member than its declared size."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
-    require(
-        size <= MAX_UNPACKED_BYTES,
-        f"{path} unpacks to {size:,} bytes, and a workbook may have {MAX_UNPACKED_BYTES:,}. Save its sheet as CSV.",
-    )
+    limit = min(_MAX_UNPACKED_BYTES, max(_SMALL_BYTES, _MAX_COMPRESSION * path.stat().st_size))
+    require(size <= limit, f"{path} unpacks to {size:,} bytes, past its limit of {limit:,}. Save its sheet as CSV.")
 
 
 def _load(path: Path, stack: ExitStack, data_only: bool) -> Any:
