@@ -1,25 +1,36 @@
 """A conversation as tokens: each reply after exactly the prompt that the target would have read."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from drafthead.data.conversation import Conversation, Dialogue, Turn
-from drafthead.model.chat import Chat, Message
+from drafthead.data.turn_prompts import turn_prompts
+from drafthead.model.chat import Chat
 from drafthead.runtime.errors import InputError
 
 _SHORTEST_REPLY = 2
 
 
 class Exchange(NamedTuple):
+    """A prompt and its reply. To keep a long conversation small, a prefix of the previous prompt may be left out."""
+
     prompt: list[int]
     reply: list[int]
-    messages: tuple[Message, ...] = ()  # those of the prompt
+    text: str = ""  # the prompt as the template renders it
     was_cut: bool = False  # to fit the length limit
+    shared_tokens: int = 0  # left out of `prompt`
+    shared_characters: int = 0  # left out of `text`
+
+    @property
+    def prompt_length(self) -> int:
+        return self.shared_tokens + len(self.prompt)
 
     def begins(self, prompt: list[int]) -> bool:
-        """Whether the template left this exchange's ids as they were in a later prompt."""
+        """Whether the template left this exchange's ids as they were in a later prompt. Both must be whole."""
         return prompt[: len(self.prompt) + len(self.reply)] == self.prompt + self.reply
 
 
@@ -43,11 +54,12 @@ def askable(conversation: Conversation, chat: Chat, max_length: int) -> Conversa
     if conversation.kind == "text" and not (chat.has_template and prompt_within(dialogue, max_length)):
         opening = chat.text(chat.document(dialogue.messages[0]["content"], max_length)[: max_length // 2])
         return replace(conversation, turns=(Turn(({"role": "user", "content": opening},)),))
+    turns = 0
     with suppress(InputError):
-        while not dialogue.finished:
-            dialogue.prompt(max_length)
-            dialogue.answer([])
-    return replace(conversation, turns=conversation.turns[: max(dialogue.turn, 1)])
+        ends = _walk(dialogue, len(conversation.turns), lambda: dialogue.answer([]))
+        for _ in turn_prompts(dialogue.chat, dialogue.messages, ends, limit=sys.maxsize):
+            turns += 1
+    return replace(conversation, turns=conversation.turns[: max(turns, 1)])
 
 
 def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> Iterator[Exchange]:
@@ -55,24 +67,53 @@ def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> I
     dialogue = Dialogue(conversation, chat)
     if conversation.kind == "text":
         tokens = chat.document(dialogue.messages[0]["content"], max_length)
-        yield Exchange(tokens[:1], tokens[1:max_length], (), len(tokens) > max_length)
+        yield Exchange(tokens[:1], tokens[1:max_length], was_cut=len(tokens) > max_length)
         return
-    for turn in conversation.turns:
-        if not turn.reply or not (prompt := prompt_within(dialogue, max_length)):
+    replies = list(takewhile(bool, (turn.reply or {} for turn in conversation.turns)))
+    ends = _walk(dialogue, len(replies), lambda: dialogue.go_on(replies[dialogue.turn]))
+    prompts = turn_prompts(dialogue.chat, dialogue.messages, ends, max_length - _SHORTEST_REPLY)
+    for turn, given, prompt in zip(conversation.turns, replies, prompts, strict=False):
+        room = max_length - prompt.shared_tokens - len(prompt.tokens)
+        if room == max_length or room < _SHORTEST_REPLY:  # the prompt is empty, or too long
             return
-        room = max_length - len(prompt)
-        reply = dialogue.chat.reply(dialogue.messages, turn.reply, not turn.cut_off, max_length)
-        if not reply:
+        if not (reply := dialogue.chat.reply(prompt.messages, given, not turn.cut_off, max_length)):
             return
-        yield Exchange(prompt, reply[:room], tuple(dialogue.messages), len(reply) > room)
-        dialogue.go_on(turn.reply)
+        was_cut = len(reply) > room
+        yield Exchange(
+            prompt.tokens, reply[:room], prompt.text, was_cut, prompt.shared_tokens, prompt.shared_characters
+        )
 
 
-def join_exchanges(exchanges: Sequence[Exchange]) -> list[Masked]:
+def _walk(dialogue: Dialogue, turns: int, answer: Callable[[], None]) -> list[int]:
+    """Answer the first `turns` turns, and return the number of messages in the prompt of each."""
+    ends = []
+    for _ in range(turns):
+        ends.append(len(dialogue.messages))
+        answer()
+    return ends
+
+
+def join_exchanges(exchanges: Sequence[Exchange]) -> Iterator[Masked]:
     """Turns share a sample where they can, so that the target reads their history once."""
-    samples: list[Masked] = []
-    for number, (prompt, reply, *_) in enumerate(exchanges):
-        earlier = samples.pop().supervised if number and exchanges[number - 1].begins(prompt) else []
-        supervised = earlier + [False] * (len(prompt) - len(earlier)) + [True] * len(reply)
-        samples.append(Masked(prompt + reply, supervised, number))
-    return samples
+    tokens: list[int] = []
+    supervised: list[bool] = []
+    for number, exchange in enumerate(exchanges):
+        shared = exchange.shared_tokens
+        if tokens[shared:] != exchange.prompt[: len(tokens) - shared]:
+            yield Masked(tokens, supervised, number - 1)
+            tokens, supervised = tokens[:shared], []
+        tokens[shared:] = exchange.prompt + exchange.reply
+        supervised += [False] * (exchange.prompt_length - len(supervised)) + [True] * len(exchange.reply)
+    if exchanges:
+        yield Masked(tokens, supervised, len(exchanges) - 1)
+
+
+def rendered_prompt(exchanges: Sequence[Exchange]) -> str:
+    """The whole text of the last exchange's prompt."""
+    end = exchanges[-1].shared_characters
+    pieces = [exchanges[-1].text]
+    for exchange in reversed(exchanges):
+        if exchange.shared_characters < end:
+            pieces.append(exchange.text[: end - exchange.shared_characters])
+            end = exchange.shared_characters
+    return "".join(reversed(pieces))

@@ -4,17 +4,17 @@ import sqlite3
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.corpus import bounded
-from drafthead.data.exchanges import join_exchanges
+from drafthead.data.exchanges import join_exchanges, rendered_prompt
 from drafthead.data.index import connect, conversations, fill_index
 from drafthead.data.screening import Screen
 from drafthead.data.sources.spec import Source
+from drafthead.model.chat import Chat
 
 _STREAMED_ROWS = 1000
 
@@ -22,11 +22,16 @@ _STREAMED_ROWS = 1000
 class Shown(NamedTuple):
     origin: str
     prompt: str  # as the template renders it, before the last reply
-    pieces: list[tuple[str, bool]]  # the sample's text in runs, and whether each carries loss
     tokens: int
+    runs: list[tuple[list[int], bool]]  # the sample's tokens in runs, and whether each carries loss
+    chat: Chat
+
+    @property
+    def pieces(self) -> list[tuple[str, bool]]:
+        return [(self.chat.spell(run), carries_loss) for run, carries_loss in self.runs]
 
     def as_json(self) -> dict[str, Any]:
-        supervised = [text for text, carries_loss in self.pieces if carries_loss]
+        supervised = [self.chat.spell(run) for run, carries_loss in self.runs if carries_loss]
         return {"origin": self.origin, "prompt": self.prompt, "supervised": supervised, "tokens": self.tokens}
 
 
@@ -45,13 +50,23 @@ class Inspection:
         """All samples of the first `rows` rows that were kept."""
         selection = "SELECT number FROM rows WHERE NOT overlaps ORDER BY number LIMIT ?"
         for conversation in conversations(self._database, selection, rows):
-            chat, exchanges = Dialogue(conversation, self._screen.chat).chat, self._screen(conversation).exchanges
+            dialogue, exchanges = Dialogue(conversation, self._screen.chat), self._screen(conversation).exchanges
+            chat = dialogue.chat
             for tokens, supervised, last in join_exchanges(exchanges):
-                runs = groupby(zip(tokens, supervised, strict=True), lambda pair: pair[1])
-                pieces = [(chat.spell([token for token, _ in run]), carries_loss) for carries_loss, run in runs]
-                prompt, _, messages, _ = exchanges[last]
-                rendered = chat.render(messages) if messages and chat.has_template else chat.spell(prompt)
-                yield Shown(conversation.origin, rendered, pieces, len(tokens))
+                exchange = exchanges[last]
+                prompt = rendered_prompt(exchanges[: last + 1]) if exchange.reply else chat.render(dialogue.messages)
+                if not (prompt and chat.has_template):
+                    prompt = chat.spell(tokens[: exchange.prompt_length])
+                yield Shown(conversation.origin, prompt, len(tokens), list(_runs(tokens, supervised)), chat)
+
+
+def _runs(tokens: list[int], supervised: list[bool]) -> Iterator[tuple[list[int], bool]]:
+    flags, start = bytes(supervised), 0
+    while start < len(tokens):
+        change = flags.find(not supervised[start], start)
+        end = len(tokens) if change < 0 else change
+        yield tokens[start:end], supervised[start]
+        start = end
 
 
 @contextmanager

@@ -53,7 +53,7 @@ class Screen:
     def _asked(self, dialogue: Dialogue) -> Screened:
         if not (prompt := prompt_within(dialogue, self.max_length)):
             raise self._too_long("its prompt leaves no room for a reply in")
-        return Screened([Exchange(prompt, [], tuple(dialogue.messages))], [])
+        return Screened([Exchange(prompt, [])], [])
 
     def _kept(self, dialogue: Dialogue) -> Screened:
         conversation = dialogue.conversation

@@ -46,7 +46,7 @@ class Summary:
             if name in self.unused_columns or len(self.unused_columns) < MOST_LISTED:
                 self.unused_columns[name] += 1
         for exchange in screened.exchanges:
-            self.prompt_lengths[len(exchange.prompt)] += 1
+            self.prompt_lengths[exchange.prompt_length] += 1
             if exchange.reply:
                 self.reply_lengths[len(exchange.reply)] += 1
 

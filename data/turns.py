@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from typing import Any
 
 from drafthead.data.conversation import Turn
@@ -15,7 +16,7 @@ def split_turns(items: Any, logged: bool = False) -> tuple[Turn, ...]:
     """In a logged request only a reply at the very end is one; all before it is history."""
     messages = read_messages(items)
     last_asked = max((at for at, message in enumerate(messages) if message["role"] in _ASKING), default=0)
-    turns: list[Turn] = []
+    answered: list[tuple[Turn, list[Message]]] = []  # each turn, and the messages that make up its reply
     said: list[Message] = []
     asked = False
     for at, (item, message) in enumerate(zip(items, messages, strict=True)):
@@ -26,12 +27,13 @@ def split_turns(items: Any, logged: bool = False) -> tuple[Turn, ...]:
         marks = read_fields(item, "a message")
         is_history = marks.get("weight") in (0, "0") or (logged and at < last_asked)
         if asked and not is_history:
-            turns.append(Turn(tuple(said), _unless_empty(message), marks.get("finish_reason") == "length"))
+            answered.append((Turn(tuple(said), cut_off=marks.get("finish_reason") == "length"), [message]))
             said, asked = [], False
-        elif turns and not said and not is_history:  # one reply in several messages, such as text and then a call
-            turns[-1] = replace(turns[-1], reply=_unless_empty(_joined(turns[-1].reply, message)))
+        elif answered and not said and not is_history:  # one reply in several messages, such as text and then a call
+            answered[-1][1].append(message)
         else:  # a greeting that answers nobody is history too
             said.append(message)
+    turns = [replace(turn, reply=_joined(parts)) for turn, parts in answered]
     if asked and said[-1]["role"] != "assistant":
         turns.append(Turn(tuple(said)))
     require(turns and _has_role(turns[0].messages, "user"), "it has no user turn")
@@ -45,12 +47,14 @@ def _has_role(messages: Sequence[Message], role: str) -> bool:
     return any(message["role"] == role for message in messages)
 
 
-def _unless_empty(reply: Message) -> Message | None:
-    return reply if reply["content"].strip() or reply.keys() - {"role", "content"} else None
+def _is_empty(reply: Message) -> bool:
+    return not reply["content"].strip() and not reply.keys() - {"role", "content"}
 
 
-def _joined(first: Message | None, second: Message) -> Message:
-    replies = [first or {}, second]
+def _joined(parts: Sequence[Message]) -> Message | None:
+    replies = list(dropwhile(_is_empty, parts))
+    if len(replies) <= 1:
+        return replies[0] if replies else None
     joined: dict[str, Any] = {"role": "assistant", "content": ""}
     for key in ("content", "reasoning_content"):
         if texts := [reply[key] for reply in replies if reply.get(key)]:

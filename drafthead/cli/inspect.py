@@ -95,7 +95,7 @@ def _show(found: "Inspection", rows: int) -> None:
         for piece, carries_loss in sample.pieces:
             shown = _printable(_shortened(piece))
             text.append(*((f"[[{shown}]]", _SUPERVISED) if carries_loss else (shown, "dim")))
-        if not any(carries_loss for _, carries_loss in sample.pieces):
+        if not any(carries_loss for _, carries_loss in sample.runs):
             text.append("[[the reply that the target will write]]", f"{_SUPERVISED} italic")
         say(text)
 

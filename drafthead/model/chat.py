@@ -70,13 +70,19 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """Here and below, tokens past `limit` may be missing or wrong, but the result is then longer than it."""
-        return self._encode_rendered(self._enough(self.render(messages), limit))
+        return self.encode_prompt(self.render(messages), limit)
+
+    def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
+        """The tokens of a rendered prompt. A template writes its own start token, and raw text may hold one too."""
+        start = self.tokenizer.bos_token
+        adds_start = not self._template and not (start and text.startswith(start))
+        return self._encode(self._enough(text, limit), add_special_tokens=adds_start)
 
     def user_opening(self, text: str) -> list[int]:
         """A conversation cut off inside its first user turn, for the target to go on as the user."""
         rendered = self.render([{"role": "user", "content": MARK}])
         require(MARK in rendered, "The target's chat template leaves out the user's text.")
-        return self._encode_rendered(rendered.partition(MARK)[0] + text)
+        return self.encode_prompt(rendered.partition(MARK)[0] + text)
 
     def reply(
         self, messages: Sequence[Message], reply: Message, finished: bool = True, limit: int | None = None
@@ -167,11 +173,6 @@ class Chat:
         anchor = prompt[-_ANCHOR_CHARACTERS:]
         before, both = self._encode(anchor), self._encode(anchor + text)
         return both[len(before) :] if both[: len(before)] == before else self._encode(text)
-
-    def _encode_rendered(self, text: str) -> list[int]:
-        """A template writes its own start token, and raw text may hold one too."""
-        start = self.tokenizer.bos_token
-        return self._encode(text, add_special_tokens=not self._template and not (start and text.startswith(start)))
 
 
 def _refuse_reserved(template_args: Mapping[str, Any], reserved: frozenset[str]) -> None:
