@@ -125,9 +125,9 @@ class _Loader(yaml.SafeLoader):
         super().__init__(content)
         self._what, self._depth, self._nodes = what, 0, 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         # An alias can make a short text stand for an enormous value, and recipes have no use for one.
-        if self.check_event(yaml.AliasEvent):  # type: ignore[no-untyped-call]
+        if self.check_event(yaml.AliasEvent):
             raise InputError(f"{self._what} uses a YAML alias (*name). Write the value out.")
         self._check_depth(self._depth)
         self._nodes += 1
@@ -136,7 +136,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         # YAML reads 1:2:3 as a number in base 60, in time that is quadratic in its length.
-        if node and node.tag in _NUMBER_TAGS and len(node.value) > _MAX_NUMBER_CHARACTERS:
+        if node.tag in _NUMBER_TAGS and len(node.value) > _MAX_NUMBER_CHARACTERS:
             raise InputError(
                 f"{self._what} has a number of more than {_MAX_NUMBER_CHARACTERS:,} characters on line "
                 f"{node.start_mark.line + 1}. Put it in quotes if it is text."
@@ -146,7 +146,7 @@ class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token_class: type) -> None:
         # The scanner runs ahead of the composer, and looks at every open bracket again for each token.
         self._check_depth(self.flow_level)
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token_class)
 
     def _check_depth(self, depth: int) -> None:
         if depth > MAX_DEPTH:
