@@ -42,9 +42,7 @@ def finish(words: list[str], output: Path, ranks: int) -> str:
 def written(output: Path, stage: str) -> set[str]:
     """Whole files, with their sizes: the evaluation appends to one."""
     try:
-        return {
-            f"{path.name} {path.stat().st_size}" for path in (output / stage).iterdir() if path.suffix != ".partial"
-        }
+        return {f"{path.name} {path.stat().st_size}" for path in (output / stage).iterdir() if path.is_file()}
     except FileNotFoundError:
         return set()
 

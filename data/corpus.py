@@ -56,7 +56,7 @@ class Corpus:
         with suppress(RunError):  # damaged, or not there
             if (self._about("format"), self._about("made_from")) == (INDEX_FORMAT, made_from):
                 return
-        with atomic(self._path) as scratch, connect(scratch, writing=True) as database:
+        with atomic(self._path, private=True) as scratch, connect(scratch, writing=True) as database:
             summary, useless = fill_index(database, self._sources, screen, self._seed, evaluated)
             for source, drops in useless:
                 drops.refuse_all(source, kept=0)

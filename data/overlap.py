@@ -1,18 +1,20 @@
 """When two rows ask the same thing: for the split, for keeping evaluation prompts out, and for flagging them later."""
 
 import hashlib
+import os
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from drafthead.data.conversation import Conversation
 from drafthead.model.messages import Message
-from drafthead.runtime.errors import InputError, first_line
-from drafthead.runtime.files import atomic, check_format
+from drafthead.runtime.errors import InputError, first_line, require
+from drafthead.runtime.files import check_format
+from drafthead.runtime.tensor_files import is_intact, write_tensors
 
 TRAINED_PROMPTS = "trained-prompts.safetensors"
 _FORMAT = 1
@@ -68,15 +70,16 @@ class TrainedPrompts:
         return bool(at < len(self._keys) and self._keys[at] == key)
 
     def write(self, folder: Path) -> None:
-        with atomic(folder / TRAINED_PROMPTS) as scratch:
-            scratch.write_bytes(save({"keys": self._keys}, {"format": str(_FORMAT)}))
+        tensors = {"keys": torch.from_numpy(self._keys)}
+        write_tensors(folder / TRAINED_PROMPTS, tensors, {"format": str(_FORMAT)}, private=True)
 
 
 def trained_prompts(head: Path) -> TrainedPrompts | None:
     """From the head's folder or its run's, or None. They could reveal a prompt, so a run keeps them out of its head."""
     folders = [head, head.resolve().parent] if head.resolve().name in ("head", "replies") else [head]
     for path in (folder / TRAINED_PROMPTS for folder in folders):
-        if path.is_file():
+        if os.access(path, os.R_OK):  # anyone may measure the head, but only its owner may read this
+            require(is_intact(path), f"{path} is damaged. Delete it.")
             try:
                 with safe_open(path, "np") as file:
                     check_format(int(file.metadata()["format"]), _FORMAT, path)

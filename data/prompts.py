@@ -26,4 +26,4 @@ class PromptSource(Protocol):
 
 
 def write_conversations(path: Path, conversations: Sequence[Conversation]) -> None:
-    write_text(path, "".join(json.dumps(conversation.as_row()) + "\n" for conversation in conversations))
+    write_text(path, "".join(json.dumps(conversation.as_row()) + "\n" for conversation in conversations), private=True)

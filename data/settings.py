@@ -35,7 +35,7 @@ class DataSettings:
     endpoint: str | None = None
     endpoint_model: str | None = None
     endpoint_api: EndpointApi = "auto"
-    endpoint_key_env: str = "OPENAI_API_KEY"
+    endpoint_key_env: str | None = None  # with none, no key is sent
     endpoint_concurrency: int = 16
     endpoint_timeout: float = 60.0
     endpoint_attempts: int = 10

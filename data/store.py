@@ -13,11 +13,13 @@ from torch import Tensor
 from drafthead.data.conversation import Conversation
 from drafthead.data.prompts import HELD_OUT, write_conversations
 from drafthead.data.reader import read_conversations
-from drafthead.model.source import TargetIdentity, TargetSource
+from drafthead.model.identity import TargetIdentity
+from drafthead.model.source import TargetSource
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import await_file, check_format, is_whole_tensor_file, read_json, write_json, write_tensors
-from drafthead.runtime.progress import warn
+from drafthead.runtime.files import await_file, check_format, read_json, write_json
+from drafthead.runtime.progress import say, warn
+from drafthead.runtime.tensor_files import has_checksum, is_intact, write_tensors
 
 STORE_FORMAT = 1
 
@@ -45,6 +47,7 @@ class ReplyStore:
         self.folder = folder
         self.feature_folder = folder / "features"
         self.features_apply = True  # false for a target other than the one that computed them
+        self._intact_features: dict[str, bool] = {}  # by shard, once it has been read
         self._manifest = folder / "store.json"
         self._held_out_prompts = folder / f"{HELD_OUT}.jsonl"
 
@@ -53,7 +56,7 @@ class ReplyStore:
         captured = [sample.features for sample in samples if sample.features]
         if captured:
             features = {str(layer): torch.cat([each[layer] for each in captured]) for layer in captured[0]}
-            write_tensors(self._features(name), features, {"format": str(STORE_FORMAT)})
+            write_tensors(self._features(name), features, {"format": str(STORE_FORMAT)}, private=True)
         else:
             self._features(name).unlink(missing_ok=True)
         tensors = {
@@ -62,10 +65,10 @@ class ReplyStore:
             "offsets": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
             "cut_off": torch.tensor([sample.cut_off for sample in samples], dtype=torch.bool),
         }
-        write_tensors(self._tokens(name), tensors, {"format": str(STORE_FORMAT)})
+        write_tensors(self._tokens(name), tensors, {"format": str(STORE_FORMAT)}, private=True)
 
     def has_shard(self, name: str) -> bool:
-        return is_whole_tensor_file(self._tokens(name))
+        return is_intact(self._tokens(name))
 
     def await_shard(self, name: str) -> None:
         await_file(self._tokens(name))
@@ -85,7 +88,7 @@ class ReplyStore:
     def finish(self, shards: Sequence[str], held_out: Sequence[Conversation], about: dict[str, Any]) -> None:
         if held_out:
             write_conversations(self._held_out_prompts, held_out)
-        write_json(self._manifest, {"format": STORE_FORMAT, **about, "shards": list(shards)})
+        write_json(self._manifest, {"format": STORE_FORMAT, **about, "shards": list(shards)}, private=True)
 
     @property
     def is_finished(self) -> bool:
@@ -120,11 +123,18 @@ class ReplyStore:
             return file.get_slice("tokens")[span], file.get_slice("supervised")[span]
 
     def read_features(self, ref: SampleRef, layers: Collection[int]) -> Features | None:
-        """None if they were not kept, or were kept for other layers: the target then computes them again."""
-        if not self.features_apply:
+        """None if they were not kept, were kept for other layers or are damaged: the target then computes them."""
+        path = self._features(ref.shard)
+        if not self.features_apply or not path.exists():
+            return None
+        if ref.shard not in self._intact_features:
+            self._intact_features[ref.shard] = is_intact(path) and not _has_zeroed_states(path)
+            if not self._intact_features[ref.shard]:
+                warn(f"{path} is damaged, so the target computes those features again.")
+        if not self._intact_features[ref.shard]:
             return None
         try:
-            with safe_open(self._features(ref.shard), "pt") as file:
+            with safe_open(path, "pt") as file:
                 return {layer: file.get_slice(str(layer))[ref.start : ref.end] for layer in layers}
         except (OSError, SafetensorError):
             return None
@@ -136,18 +146,28 @@ class ReplyStore:
         return self.feature_folder / f"{name}.safetensors"
 
 
+def _has_zeroed_states(path: Path) -> bool:
+    """Not every file has a checksum, but no hidden state past the embedding is ever all zeros."""
+    with safe_open(path, "pt") as file:
+        layers = [] if has_checksum(path) else set(file.keys()) - {"0"}
+        return not all(file.get_tensor(layer).any(-1).all() for layer in layers)
+
+
 def borrow_store(folder: Path, source: TargetSource) -> ReplyStore:
     """Another run's store, named by its own folder or by the run's."""
     stores = [store for store in map(ReplyStore, (folder, folder / "replies")) if store.is_finished]
     require(stores, f"data.replies must be generate, keep or a run with finished replies, and {folder} is none.")
     store = stores[0]
-    written_by = TargetIdentity(**store.manifest()["target"])
+    manifest = store.manifest()
+    written_by = TargetIdentity(**manifest["target"])
     require(
         written_by.tokenizer == source.tokenizer_hash,
         f"The replies in {folder} are in the tokens of {written_by.name}, which {source.name} does not share. "
         "Use data.replies=generate.",
     )
-    if written_by.weights != source.identity.weights:
+    store.features_apply = manifest.get("target_fingerprint") == source.fingerprint
+    if not written_by.has_weights_of(source.identity):
         warn(f"The replies in {folder} are those of {written_by.name}. A head learns best from its own target's.")
-        store.features_apply = False
+    elif not store.features_apply and store.feature_bytes():
+        say(f"The features in {folder} may be those of another version of the target, so training computes them anew.")
     return store

@@ -9,7 +9,7 @@ import numpy as np
 
 from drafthead.eval.figures import COUNTS, speedup
 from drafthead.eval.intervals import Array, bootstrap, by_prompt
-from drafthead.eval.report import Report, open_report
+from drafthead.eval.report import Report, differing_settings, open_report
 from drafthead.runtime.errors import InputError, first_line, require
 
 COMPARISON_FORMAT = 1
@@ -68,7 +68,7 @@ def _cautions(baseline: Report, report: Report) -> list[str]:
     if alone := sorted(baseline["workloads"].keys() ^ report["workloads"].keys()):
         notes.append(f"In one report only, and left out: {', '.join(alone)}.")
     deciding = (*_DECIDE_REPLIES, "template_args", "models", *["seed", "sampled"] * bool(first.get("temperature")))
-    if changed := [key for key in deciding if first.get(key) != second.get(key)]:
+    if changed := [key for key in deciding if key in differing_settings(first, second)]:
         notes.append(f"The reports differ in {', '.join(changed)}, so they measured different replies.")
     loads = [each.get("batch_size") or each.get("concurrency", [1])[0] for each in (first, second)]
     if baseline.get("environment") != report.get("environment") or loads[0] != loads[1]:

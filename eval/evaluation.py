@@ -22,6 +22,7 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import Workloads, fingerprints, groups, spread
 from drafthead.formats.engines import serving_commands
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
@@ -66,9 +67,7 @@ def evaluate(
     workers: Workers = ALONE,
 ) -> Report:
     setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
-    # Without the threads, which change with the number of workers.
-    fingerprint = digest(setup["settings"], setup["environment"] | {"threads": None}, plan.source.behaviour())
-    journal = Journal(folder, workers.by_leader(lambda: fingerprint), workers)
+    journal = _journal(plan, setup["settings"], setup["environment"], folder, workers)
     bench = Bench(plan, target, settings, seed)
     measured = _measure(bench, plan, workloads, settings.batch_size, journal, workers)
     everything = [row for rows in measured.values() for row in rows]
@@ -98,6 +97,15 @@ def evaluate(
         return report
 
     return workers.by_leader(write)
+
+
+def _journal(
+    plan: DecoderPlan, settings: dict[str, Any], where: dict[str, Any], folder: Path, workers: Workers
+) -> Journal:
+    """Its name leaves out the threads, which change with the number of workers."""
+    settings = settings | {"target": without_full_hash(settings["target"])}
+    name = digest(settings, where | {"threads": None}, plan.source.basic_behaviour())
+    return Journal(folder, workers.by_leader(lambda: name), workers, plan.source.fingerprint)
 
 
 def _measure(

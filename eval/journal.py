@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from drafthead.runtime.files import PRIVATE
 from drafthead.runtime.progress import say
 from drafthead.runtime.workers import ALONE, Workers
 
@@ -16,8 +17,9 @@ Entries = dict[str, Any]
 class Journal:
     """Each worker appends to a file of its own, and any number of workers can go on from them."""
 
-    def __init__(self, folder: Path, fingerprint: str, workers: Workers = ALONE) -> None:
-        self._folder, self._stem, self._workers = folder, f"unfinished-{fingerprint}", workers
+    def __init__(self, folder: Path, name: str, workers: Workers = ALONE, target: str | None = None) -> None:
+        """`name` is a hash of the settings. Lines that state another `target` fingerprint are passed over."""
+        self._folder, self._stem, self._workers, self._target = folder, f"unfinished-{name}", workers, target
         self.earlier = workers.by_leader(self._read)
         self._added: Entries = {}
         if self.earlier:
@@ -26,8 +28,11 @@ class Journal:
     def add(self, key: str, entry: Any) -> None:
         self._added[key] = entry
         if self._workers.writes:
-            with (self._folder / f"{self._stem}-{self._workers.shard}.jsonl").open("a") as file:
-                file.write("\n" + json.dumps({"format": JOURNAL_FORMAT, "key": key, "entry": entry}))
+            path = self._folder / f"{self._stem}-{self._workers.shard}.jsonl"
+            path.touch(PRIVATE)  # it holds replies
+            line = {"format": JOURNAL_FORMAT, "target": self._target, "key": key, "entry": entry}
+            with path.open("a") as file:
+                file.write("\n" + json.dumps(line))
 
     def of_all_workers(self) -> Entries:
         return self.earlier | {key: each for added in self._workers.gather(self._added) for key, each in added.items()}
@@ -37,13 +42,14 @@ class Journal:
             path.unlink()
 
     def _files(self) -> list[Path]:
-        return sorted(self._folder.glob(f"{self._stem}*.jsonl"))
+        found = self._folder.glob(f"{self._stem}-*.jsonl")
+        return sorted(path for path in found if path.stem.removeprefix(f"{self._stem}-").isdecimal())
 
     def _read(self) -> Entries:
         entries = {}
         for line in (line for path in self._files() for line in path.read_bytes().splitlines()):
             with suppress(ValueError):  # a line that a kill cut short
                 stored = json.loads(line)
-                if stored["format"] == JOURNAL_FORMAT:
+                if stored["format"] == JOURNAL_FORMAT and stored.get("target", self._target) == self._target:
                     entries[stored["key"]] = stored["entry"]
         return entries

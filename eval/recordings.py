@@ -16,9 +16,10 @@ from drafthead.inference.request import Request
 from drafthead.model.device import dtype_name
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import is_whole_tensor_file, make_folder, write_tensors
+from drafthead.runtime.files import make_folder
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import say
+from drafthead.runtime.tensor_files import is_intact, write_tensors
 
 RECORDING_FORMAT = 1
 _TOKENS = "tokens"
@@ -34,7 +35,7 @@ class Recorder:
             make_folder(folder, "--replay")
             for middle in (USUAL_MIDDLE, Eagle3Settings.middle_tap):  # so that one recording serves most heads
                 self._layers |= set(default_taps(target.last_layer, middle))
-        self._made_by = digest(RECORDING_FORMAT, target.source.behaviour(), dtype_name(target.dtype))
+        self._made_by = digest(RECORDING_FORMAT, target.source.fingerprint, dtype_name(target.dtype))
 
     def check_room(self, requests: Sequence[Request]) -> None:
         """State what the missing recordings can take on disk, and refuse them if it is not there."""
@@ -58,7 +59,7 @@ class Recorder:
         return [kept or self._save(next(fresh)) for kept in found]
 
     def _load(self, request: Request) -> Recording | None:
-        if not self._folder or not is_whole_tensor_file(path := self._path(request)):
+        if not self._folder or not is_intact(path := self._path(request)):
             return None
         tensors = load_file(path)
         tokens = tensors.pop(_TOKENS).tolist()
@@ -73,7 +74,7 @@ class Recorder:
             tensors = {str(layer): states for layer, states in recording.features.items()}
             tensors[_TOKENS] = torch.tensor(recording.tokens)
             own = self._folder / secrets.token_hex(8)  # another process may be recording the same prompt
-            write_tensors(own, tensors, {"drafthead_format": str(RECORDING_FORMAT)})
+            write_tensors(own, tensors, {"drafthead_format": str(RECORDING_FORMAT)}, private=True)
             own.replace(self._path(recording.request))
         return recording
 

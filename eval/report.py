@@ -1,6 +1,6 @@
 """A report on disk. Fields are only ever added to a format, and those that an older report lacks read as None."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from drafthead.eval.output.document import Document, Sample
 from drafthead.eval.output.endpoints import endpoints_document
 from drafthead.eval.output.files import write_result
 from drafthead.eval.output.text import show
+from drafthead.model.identity import without_full_hash
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import check_format, read_json
 
 REPORT_FORMAT = 1
 REPORT_FILE = "report.json"
+HELD_OUT_ROWS = "held-out rows of data.sources"  # a value of `prompts_from`
 
 Report = dict[str, Any]
 
@@ -46,6 +48,13 @@ def read_report(folder: Path) -> Report | None:
     with suppress(InputError):
         return open_report(folder)
     return None
+
+
+def differing_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
+    """Of two reports. Targets are compared by the hashes that both have."""
+    if not all("all_weights" in each.get("target", {}) for each in (first, second)):
+        first, second = ({**each, "target": without_full_hash(each.get("target", {}))} for each in (first, second))
+    return {key for key in first.keys() | second.keys() if first.get(key) != second.get(key)}
 
 
 def write_report(report: Report, folder: Path, samples: Sequence[Sample] = ()) -> None:

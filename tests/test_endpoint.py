@@ -83,7 +83,7 @@ def settings(jsonl):
 @pytest.fixture
 def fetch(run, settings, monkeypatch):
     monkeypatch.setattr(client, "FIRST_DELAY", 0.001)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("DRAFTHEAD_ENDPOINT_KEY", KEY)
 
     def call(stand_in, *more):
         if stand_in is None:
@@ -115,6 +115,31 @@ def test_token_ids_from_a_server_make_the_store_that_the_target_would(api, fetch
     assert f"({api} API)" in fetch(StandIn(model_folder(), api)).out
     assert stored(tmp_path / "run") == local
     assert counts(tmp_path / "run") == {"requests": 15, "failed": 0, "replies_as_ids": 15, "replies_as_text": 0}
+
+
+@pytest.mark.parametrize(
+    ("in_recipe", "typed", "sent"),
+    [
+        (["endpoint"], [], None),
+        (["endpoint", "endpoint_key_env"], [], None),
+        (["endpoint_key_env"], ["endpoint"], "DRAFTHEAD_ENDPOINT_KEY"),
+        (["endpoint"], ["endpoint_key_env"], "CLOUD_SECRET"),
+    ],
+)
+def test_only_the_command_line_gets_a_key_sent(
+    in_recipe, typed, sent, run, settings, model_folder, tmp_path, monkeypatch
+):
+    for variable in ("OPENAI_API_KEY", "DRAFTHEAD_ENDPOINT_KEY", "CLOUD_SECRET"):
+        monkeypatch.setenv(variable, variable.lower())
+    with serving(stand_in := StandIn(model_folder())) as url:
+        values = {"endpoint": url, "endpoint_key_env": "CLOUD_SECRET"}
+        (recipe := tmp_path / "theirs.yaml").write_text(json.dumps({"data": {key: values[key] for key in in_recipe}}))
+        words = [*settings, "stages=[replies]", *(f"data.{key}={values[key]}" for key in typed)]
+        outcomes = [run(*words, *plan, recipe=recipe) for plan in (["--plan"], [])]
+    assert stand_in.keys == {sent and f"Bearer {sent.lower()}"}
+    for outcome in outcomes:
+        assert f"Prompts will be sent to {url}/v1, with {f'the key in {sent}' if sent else 'no key'}." in outcome.out
+        assert ("add data.endpoint_key_env=CLOUD_SECRET" in outcome.out) == ("endpoint_key_env" in in_recipe)
 
 
 @pytest.mark.parametrize(("ranks", "group"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.thorough)])

@@ -58,8 +58,13 @@ def measure(cli, servers, jsonl, tmp_path):
     return lambda *options, rows=ROWS: cli("eval", "--data", jsonl(rows), "--out", tmp_path / "out", *urls, *options)
 
 
-def test_both_servers_get_the_same_requests_and_the_counters_are_read(cli, measure, servers, tmp_path, monkeypatch):
+def test_a_key_for_another_service_is_not_sent(measure, servers, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "planted-key")
+    assert measure("--turns", 1).status == 0 and servers[0].keys == servers[1].keys == {None}
+
+
+def test_both_servers_get_the_same_requests_and_the_counters_are_read(cli, measure, servers, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTHEAD_ENDPOINT_KEY", "planted-key")
     outcome = measure("--concurrency", "1,2", "--temperature", 0.5, "--fail-under", 2.5)
     assert outcome.status == 0, outcome
     head, baseline = (sorted(map(json.dumps, server.bodies)) for server in servers)
@@ -100,14 +105,14 @@ def test_requests_really_go_out_together(measure, servers):
 
 
 def test_a_failure_is_named_and_finished_requests_are_kept(measure, servers, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "planted-key")
+    monkeypatch.setenv("DRAFTHEAD_ENDPOINT_KEY", "planted-key")
     servers[0].fail_at = (5, 503)  # after the warm-up and a wave of four
     failed = measure("--turns", 1, "--concurrency", "1,2")
     assert failed.status == 1 and "line 5" in failed.err and "503" in failed.err and "planted-key" not in failed.err
     servers[0].fail_at = None
     assert measure("--turns", 1).status == 0 and len(servers[0].bodies) == 5 + 2
     servers[0].fail_at = (7, 401)
-    measure().refused("OPENAI_API_KEY")
+    measure().refused("DRAFTHEAD_ENDPOINT_KEY")
     servers[0].fail_at = (8, 400)
     measure().refused("line 1", "400")
 

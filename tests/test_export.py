@@ -200,14 +200,10 @@ def test_an_export_that_reads_back_differently_is_not_kept(export, monkeypatch):
         assert {path.name: path.read_bytes() for path in out.iterdir()} == before
 
 
-def test_only_an_earlier_export_is_overwritten(cli, finished_run, tmp_path):
-    (tmp_path / "target.gguf").write_text("mine")
-    for engine in ("trtllm", "llamacpp"):  # the run's folder leads to its local target
-        assert cli("export", finished_run / "head", "--format", engine, "--out", tmp_path).status == 0
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "head.gguf", "target.gguf"]
-    cli("export", finished_run, "--format", "vllm", "--out", finished_run / "head").refused(
-        "not from an earlier export"
-    )
+def test_a_trained_head_is_not_overwritten_by_an_export(cli, finished_run, tmp_path):
+    other = shutil.copytree(finished_run / "head", tmp_path / "other")
+    cli("export", finished_run, "--format", "vllm", "--out", other).refused("config.json", "--out")
+    cli("export", finished_run, "--format", "vllm", "--out", finished_run / "head").refused("being exported")
 
 
 def test_a_head_away_from_its_local_target_needs_it_named_only_for_some_formats(cli, finished_run, tmp_path):
@@ -218,8 +214,8 @@ def test_a_head_away_from_its_local_target_needs_it_named_only_for_some_formats(
         tmp_path / "out",
         "--format",
     )
-    assert "in place of llama" in cli(*start, "vllm").out
     cli(*start, "llamacpp").refused("--target")
+    assert "in place of llama" in cli(*start, "vllm").out
     cli(*start, "vllm", "--target", save_model(tmp_path / "other", hidden_size=48)).refused("hidden size of 32")
 
 
@@ -253,12 +249,12 @@ def test_an_export_for_sglang_leads_on_to_vllm_but_not_into_its_own_folder(expor
 def test_a_draft_model_is_copied_or_converted(cli, model_folder, tmp_path):
     start = ("export", model_folder("qwen3"), "--target", model_folder(), "--out", tmp_path, "--format")
     (tmp_path / "tokenizer.json").write_text("mine")
-    cli(*start, "sglang").refused("tokenizer.json is not from an earlier export")
+    cli(*start, "sglang").refused("tokenizer.json", "did not write")
     (tmp_path / "tokenizer.json").unlink()
     assert "STANDALONE" in command_of(cli(*start, "sglang"))
     assert_close(stock_model(tmp_path).state_dict(), stock_model(model_folder("qwen3")).state_dict())
-    assert "draft-simple" in command_of(cli(*start, "llamacpp"))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "head.gguf"]
+    assert "draft-simple" in command_of(cli(*start, "llamacpp", "--out", tmp_path / "gguf"))
+    assert sorted(path.name for path in (tmp_path / "gguf").iterdir()) == ["config.json", "head.gguf"]
     cli(*start, "tgi").refused("head.type=medusa")
 
 

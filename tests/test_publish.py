@@ -12,9 +12,11 @@ from hub_stand_in import OWNER, TOKEN, Hub, Repository
 from huggingface_hub import ModelCard, constants
 from layouts import LLAMA, eagle_shapes, random_tensors, write
 
+from drafthead.data.sources.spec import Source
 from drafthead.model.source import TargetSource
 from drafthead.pipeline import repository
 from drafthead.pipeline.recipe import load_recipe
+from drafthead.pipeline.sharing import shared_recipe
 
 REPO = f"{OWNER}/head"
 FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
@@ -91,7 +93,7 @@ def test_another_format_replaces_the_files_and_a_revision_finds_the_old_ones(hub
     published = hub.repositories[REPO]
     first = published.at()[0]
     hub.faults = [("/commit/", "drop after")]
-    assert cli("publish", bare_head, REPO, "--format", "llamacpp", "--target", model_folder()).status == 0
+    assert cli("publish", bare_head, REPO, "--format", "llamacpp", "--target", model_folder(), "--public").status == 0
     assert not published.private and len(published.commits) == 2
     assert published.files.keys() == {"README.md", "config.json", "head.gguf", "recipe.yaml"}
     assert decode(REPO) == decode(f"{REPO}@{first}") == decode(bare_head)
@@ -158,9 +160,90 @@ def test_a_token_that_got_into_a_head_stops_the_upload(hub, cli, bare_head):
     assert not hub.requests
 
 
-def test_another_model_in_the_repository_is_not_replaced(hub, cli, bare_head):
-    hub.repositories[REPO] = Repository(True, {"a" * 40: {"config.json": b"{}"}})
-    cli("publish", bare_head, REPO).refused("did not publish")
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "README.md", "model.safetensors"])
+def test_a_repository_with_the_users_own_files_is_left_alone(name, hub, cli, run, bare_head):
+    hub.repositories[REPO] = Repository(True, {"a" * 40: {name: b'{"note": "drafthead"}', ".gitattributes": b""}})
+    cli("publish", bare_head, REPO).refused("did not publish", name)
+    run(f"publish.repo_id={REPO}").refused("did not publish")
+    assert len(hub.repositories[REPO].commits) == 1
+
+
+def test_files_that_the_user_added_or_edited_on_the_hub_stay(hub, cli, bare_head, model_folder):
+    assert cli("publish", bare_head, REPO).status == 0
+    files = hub.repositories[REPO].files
+    files |= (mine := {"tokenizer.json": b"mine", "Modelfile": b"mine", "report.json": b"mine"})
+    assert cli("publish", bare_head, REPO, "--format", "llamacpp", "--target", model_folder()).status == 0
+    files = hub.repositories[REPO].files
+    assert mine.items() <= files.items() and "model.safetensors" not in files
+    files["README.md"] += b"A paragraph of my own."
+    cli("publish", bare_head, REPO).refused("README.md", "changed")
+    assert hub.repositories[REPO].files is files
+
+
+def test_a_publication_without_a_list_of_its_files_is_replaced(hub, cli, bare_head):
+    assert cli("publish", bare_head, REPO).status == 0
+    files = hub.repositories[REPO].files
+    config = json.loads(files["config.json"])
+    del config["drafthead"]["files"]
+    files |= {"config.json": json.dumps(config).encode(), "tokenizer.json": b"mine"}
+    assert cli("publish", bare_head, REPO, "--license", "mit").status == 0
+    assert b"license: mit" in hub.repositories[REPO].files["README.md"]
+    assert hub.repositories[REPO].files["tokenizer.json"] == b"mine"
+
+
+def test_nothing_goes_to_a_public_repository_unasked(hub, cli, run, bare_head):
+    hub.repositories[REPO] = Repository(False)
+    cli("publish", bare_head, REPO).refused("is public", "--public")
+    run(f"publish.repo_id={REPO}").refused("is public", "publish.public")
+    hub.faults = [("/auth-check", 404), (f"/api/models/{REPO}", 404)]
+    cli("publish", bare_head, REPO).refused("does not say")
+    assert not hub.repositories[REPO].commits
+
+
+def test_a_dry_run_says_who_would_see_the_head(hub, cli, bare_head, monkeypatch):
+    def last_line():
+        outcome = cli("publish", bare_head, REPO, "--dry-run")
+        assert outcome.status == 0
+        return outcome.out.splitlines()[-1]
+
+    assert "would be created as private" in last_line()
+    hub.repositories[REPO] = Repository(True)
+    assert last_line() == f"{REPO} exists and is private."
+    hub.repositories[REPO].private = False
+    assert "is public. Publishing would be refused" in last_line()
+    hub.faults = [("/api/", "drop")]
+    assert "does not know" in last_line()
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert "does not know" in last_line()
+    assert all(request.startswith("GET") for request in hub.requests)
+
+
+def test_the_values_of_the_workload_column_are_not_published(hub, run, jsonl):
+    rows = [{"prompt": f"question {number}", "workload": f"PLANTED-{number % 2}"} for number in range(16)]
+    outcome = run(f"data.sources={jsonl(rows)}", "train.max_steps=1", f"publish.repo_id={REPO}")
+    files = hub.repositories[REPO].files
+    assert "PLANTED" in outcome.out and not any(b"PLANTED" in content for content in files.values())
+    assert all(name.startswith("held-out") for name in json.loads(files["report.json"])["workloads"])
+
+
+def test_the_card_says_what_a_head_started_from_and_whether_training_changed_it(hub, run, cli, finished_run, tmp_path):
+    assert cli("publish", finished_run, REPO).status == 0
+    settings = [f"data.replies={finished_run}", "stages=train", "train.max_steps=3", "train.warmup_steps=1"]
+    assert "weights of step 0" in run(*settings, f"head.init={REPO}", "train.learning_rate=1").out
+    card = (tmp_path / "run/head/README.md").read_text()
+    assert f"| Started from | {REPO} |" in card and "starting head" in card
+    assert "3 steps" not in card and "reply tokens" not in card
+
+    assert run(*settings, f"head.init={finished_run}", "train.replay_prompts=0", f"output={tmp_path / 'b'}").status == 0
+    card = (tmp_path / "b/head/README.md").read_text()
+    start = json.loads((finished_run / "eval/report.json").read_text())["settings"]["drafter"]["weights"]
+    assert f"a local drafter with the hash {start}" in card and "| 3 steps |" in card
+
+
+def test_a_shared_recipe_reads_a_data_set_in_the_same_way():
+    source = "owner/logs::logged=true::split=test::limit=9::prompt=asked"
+    (shared,) = shared_recipe(load_recipe("eagle3", [f"data.sources={source}"]), {})["data"]["sources"]
+    assert Source.of(shared) == Source.of(source)
 
 
 def test_a_dry_run_shows_all_and_sends_nothing(hub, cli, finished_run, monkeypatch):
@@ -168,6 +251,7 @@ def test_a_dry_run_shows_all_and_sends_nothing(hub, cli, finished_run, monkeypat
     outcome = cli("publish", finished_run, REPO, "--dry-run")
     assert outcome.status == 0 and not hub.requests
     assert all(f"  {name} (" in outcome.out for name in FILES) and "## Acceptance" in outcome.out
+    assert "does not know" in outcome.out.splitlines()[-1]
 
 
 def test_only_the_heads_own_report_is_published(hub, cli, finished_run, bare_head):

@@ -168,12 +168,6 @@ def test_bad_input_is_refused_before_any_work(run, jsonl, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_folder_with_a_strangers_head_is_refused(run, tmp_path):
-    (tmp_path / "run" / "head").mkdir(parents=True)
-    (tmp_path / "run" / "head" / "notes.txt").touch()
-    run().refused("did not write")
-
-
 @pytest.mark.parametrize(
     ("where", "key"), [((Engine, "_round"), "data.batch_size"), ((Trainer, "_step"), "train.micro_batch_tokens")]
 )
@@ -205,11 +199,6 @@ def test_ctrl_c_under_accelerate_writes_a_checkpoint(model_folder, tmp_path):
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does
         assert "Finished work is kept" in job.stdout.read()
     assert len(list((tmp_path / "run" / "train").glob("step-*.safetensors"))) == 1
-
-
-def test_a_damaged_head_is_saved_again_from_the_last_checkpoint(run, finished, finished_run):
-    (finished / "head" / "model.safetensors").write_bytes(b"")
-    assert run().status == 0 and weights(finished) == weights(finished_run)
 
 
 def test_a_report_from_another_backend_is_not_reused(run, finished):

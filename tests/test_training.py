@@ -119,19 +119,6 @@ def test_a_shortlisted_loss_is_that_of_a_head_with_no_other_tokens(target):
     assert_close(found, Objective(head, target)(packed, features))
 
 
-def test_a_run_from_before_a_key_came_is_held_to_what_it_then_did(run, tmp_path):
-    earlier = {"head.copying": False, "head.mlp_share": 1.0, "head.middle_tap": 0.5}
-    earlier |= {"train.momentum": 0.95, "train.muon_rows": None, "train.loss_tokens": None}
-    quick = ["data.token_budget=100", "train.max_steps=1", "stages=replies,train"]
-    as_then = [f"{key}={json.dumps(value)}" for key, value in earlier.items()]
-    assert run(*quick, *as_then).status == 0
-    record = json.loads((path := tmp_path / "run" / "run.json").read_text())
-    record["stages"]["train"] = {key: value for key, value in record["stages"]["train"].items() if key not in earlier}
-    path.write_text(json.dumps(record))
-    run(*quick).refused(*(f"{key} was {json.dumps(value)}" for key, value in earlier.items()))
-    assert run(*quick, *as_then).status == 0
-
-
 def test_the_rate_warms_up_holds_and_falls():
     settings = TrainSettings(learning_rate=1.0, warmup_steps=2, decay_share=0.5)
     assert [settings.rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]

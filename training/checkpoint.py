@@ -1,5 +1,6 @@
 """Training checkpoints: whole weights and optimizer state in one safetensors file, whatever ranks wrote it."""
 
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features
-from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, is_whole_tensor_file, write_tensors
+from drafthead.runtime.files import STAGING_PREFIX, check_format
 from drafthead.runtime.progress import warn
+from drafthead.runtime.tensor_files import is_intact, write_tensors
 from drafthead.training.optimizer import MOMENTS
 from drafthead.training.replicas import Replicas
 
@@ -86,15 +88,15 @@ class Checkpoints:
     def save(self, step: int, tensors: dict[str, Tensor], seconds: float) -> None:
         """Older ones go only once this one is whole, so a full disk loses nothing."""
         write_tensors(self.folder / f"step-{step:08d}.safetensors", tensors, _about(step=step, seconds=seconds))
-        for leftover in {*self.folder.glob(f"*{PARTIAL_SUFFIX}"), *self.folder.glob(".tmp*")}:  # of killed saves
-            leftover.unlink()
+        for leftover in self.folder.glob(f"{STAGING_PREFIX}*"):  # of killed saves
+            shutil.rmtree(leftover)
         earlier = [path for path in self._files() if _step_of(path) <= step]
-        for old in set(earlier) - set([*filter(is_whole_tensor_file, earlier)][-self._kept :]):
+        for old in set(earlier) - set([*filter(is_intact, earlier)][-self._kept :]):
             old.unlink()
 
     def newest(self) -> Path | None:
         for path in reversed(self._files()):
-            if is_whole_tensor_file(path):
+            if is_intact(path):
                 return path
             warn(f"The checkpoint {path} is damaged, so training goes on from before it.")
         return None
@@ -104,7 +106,11 @@ class Checkpoints:
             write_tensors(self._best, tensors, _about(step=step, acceptance=acceptance))
 
     def best(self) -> Checkpoint | None:
-        return Checkpoint(self._best) if is_whole_tensor_file(self._best) else None
+        if is_intact(self._best):
+            return Checkpoint(self._best)
+        if self._best.exists():
+            warn(f"{self._best} is damaged, so the best weights are chosen among later steps.")
+        return None
 
     def _files(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("step-*.safetensors") if path.stem[5:].isdigit())

@@ -6,13 +6,15 @@ from urllib.parse import urlsplit
 
 from drafthead.runtime.errors import InputError, require
 
+KEY_VARIABLE = "DRAFTHEAD_ENDPOINT_KEY"  # for an endpoint that the command line names
+
 _ROUTE = re.compile(r"(/(chat/)?completions|/models)?/*$")
 
 
-def check_address(url: str, key_variable: str, option: str = "data.endpoint") -> None:
+def check_address(url: str, key_variable: str | None, option: str = "data.endpoint") -> None:
     """No message repeats either value, since a key may have been put there."""
     require(
-        re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable),
+        key_variable is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable),
         f"{option}_key_env takes the name of an environment variable, in capitals, and not the key itself.",
     )
     example = "such as http://localhost:8000/v1"
@@ -24,7 +26,7 @@ def check_address(url: str, key_variable: str, option: str = "data.endpoint") ->
     require(is_url and url.isprintable() and " " not in url, f"{option} must be a URL with http or https, {example}.")
     require(
         "@" not in parts.netloc and not parts.query and not parts.fragment,
-        f"{option} must hold no password and no query. Put the key in the environment variable {key_variable}.",
+        f"{option} must hold no password and no query. {key_advice(key_variable)}",
     )
 
 
@@ -40,7 +42,13 @@ def is_local(url: str) -> bool:
     return host in ("localhost", "::1", "0.0.0.0") or bool(re.fullmatch(r"127(\.\d+){3}", host))
 
 
-def read_key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
+def key_advice(variable: str | None) -> str:
+    if variable:
+        return f"Put its key in the environment variable {variable}."
+    return f"Put its key in {KEY_VARIABLE}, and add data.endpoint_key_env={KEY_VARIABLE} to the command line."
+
+
+def read_key(variable: str | None) -> str:
+    key = os.environ.get(variable, "").strip() if variable else ""
     require(key.isascii() and key.isprintable(), f"{variable} holds characters that no key has. Set it again.")
     return key

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from drafthead.data.endpoint.address import api_root, is_local, read_key
+from drafthead.data.endpoint.address import api_root, is_local, key_advice, read_key
 from drafthead.data.settings import DataSettings
 from drafthead.runtime.errors import InputError, RunError, first_line
 
@@ -113,7 +113,7 @@ class Client:
         if status in (401, 403):
             raise InputError(
                 f"The server at {self.root} {'refuses the key' if self._key else 'wants a key'} (status {status}). "
-                f"Put its key in the environment variable {self._settings.endpoint_key_env}."
+                + key_advice(self._settings.endpoint_key_env)
             )
         said = "".join(filter(str.isprintable, " ".join(self.hide_key(text).split())[:200]))
         if status == _NOT_IMPLEMENTED or (status < 500 and status not in (408, 409, 425, 429)):
@@ -129,6 +129,15 @@ class Client:
                 "Finished replies are kept: run the same command after that to go on."
             )
         self._not_before = max(self._not_before, time.monotonic() + seconds)
+
+
+def endpoint_notice(settings: DataSettings) -> str | None:
+    """Where the prompts will go, and with which key."""
+    if not settings.endpoint:
+        return None
+    variable = settings.endpoint_key_env
+    key = f"the key in {variable}" if read_key(variable) else "no key"
+    return f"Prompts will be sent to {api_root(settings.endpoint)}, with {key}."
 
 
 def _retry_after(header: str) -> float:

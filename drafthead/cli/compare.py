@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from drafthead.cli import process
-from drafthead.runtime.files import make_folder
 
 
 def compare(
@@ -24,12 +23,13 @@ def compare(
     from drafthead.eval.output import comparison, files, text
 
     result = comparing.compare(reports)
+    if out:
+        files.prepare_result(out / comparing.COMPARISON_FILE)
     document = comparison.comparison_document(result)
     if as_json:
         print(json.dumps(result))
     else:
         text.show(document)
     if out:
-        make_folder(out, "--out")
         files.write_result(out / comparing.COMPARISON_FILE, result, document)
         files.say_where(out / comparing.COMPARISON_FILE)

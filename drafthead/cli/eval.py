@@ -9,7 +9,6 @@ from typer import Option
 from drafthead.cli import measuring, options, process
 from drafthead.eval.gate import check_floors, floors
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import make_folder
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.tracking import WandbSettings, tracking
 
@@ -77,7 +76,7 @@ def evaluate(
     process.start(sys.stdout, shares_work=endpoint is None)
     from drafthead.eval import evaluation, report
     from drafthead.eval.endpoint.evaluation import EndpointEvaluation, connect
-    from drafthead.eval.output.files import say_where
+    from drafthead.eval.output.files import prepare_result, say_where
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.workloads import check_prompts, read_workloads
     from drafthead.inference.decoder import DecoderPlan
@@ -109,7 +108,7 @@ def evaluate(
     with ExitStack() as held:
         if endpoint is not None:
             servers = held.enter_context(connect(endpoint, baseline_endpoint, target))
-            make_folder(out, "--out")
+            prepare_result(out / report.REPORT_FILE)
             log = held.enter_context(tracking(logging, out, {}))
             result = EndpointEvaluation(servers, settings, seed or 0, arguments or {}).run(
                 workloads, concurrencies, out
@@ -120,7 +119,7 @@ def evaluate(
             plan = DecoderPlan(source, drafters or (), nodes, depth, chain, arguments, rule, draft_device)
             evaluation.check_replayable(plan, settings)
             check_prompts(workloads, plan.chat, source.context)
-            make_folder(out, "--out")
+            prepare_result(out / report.REPORT_FILE)
             described = evaluation.describe(plan, workloads, settings, seed or 0)
             log = held.enter_context(tracking(logging if ranks.leads else WandbSettings(), out, described))
             loaded = load_target(source, dtype, str(ranks.device), backend)

@@ -14,7 +14,7 @@ def publish(
     head: Head,
     repo_id: Annotated[str, Argument(help="OWNER/NAME on the Hugging Face Hub.", show_default=False)],
     engine: Annotated[str | None, Option("--format", help="As for export; by default drafthead's own.")] = None,
-    public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
+    public: Annotated[bool, Option("--public", help="Make a new repository public, or allow one that is.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show all that would go up, and send nothing.")] = False,
     licence: Annotated[str | None, Option("--license", help="Such as apache-2.0; by default the target's.")] = None,
     report: Annotated[

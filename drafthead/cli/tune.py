@@ -8,7 +8,6 @@ from typer import Option
 
 from drafthead.cli import measuring, options, process
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import make_folder
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 
@@ -83,7 +82,7 @@ def tune(
     plan = DecoderPlan(source, drafters or (), nodes, depth, chain, arguments, draft_device=draft_device)
     budgets = grid(plan.budget)
     check_prompts(workloads, plan.chat, source.context)
-    make_folder(out, "--out")
+    files.prepare_result(out / TUNING_FILE)
     loaded = load_target(source, dtype, device, backend)
     with memory_advice("tuning", "Lower --batch-sizes or --nodes."):
         result = Tuner(plan, loaded, budgets, settings, seed or 0).tune(workloads, sizes, repeats)

@@ -51,7 +51,7 @@ class StoredDraftModel:
         return DraftModel(settings, model, target.config.vocab_size)
 
     def fingerprint(self) -> str:
-        return digest(self.source.behaviour(), self.sharpness)
+        return digest(self.source.basic_behaviour(), self.sharpness)
 
     def save(self, head: Head, folder: Path, about: Mapping[str, Any]) -> None:
         """`head` is this model, distilled."""

@@ -1,16 +1,16 @@
 """Write a head for an engine, read it back as a stranger's, and keep it only if the two agree."""
 
+import filecmp
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from drafthead.formats.contents import FILES_OF_A_MODEL, list_files, listed_files
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, Engine, Serving
 from drafthead.formats.head import CONFIG, HEAD_FORMAT, SPECIAL_TOKENS, about_head, head_config, head_tensors
@@ -27,22 +27,18 @@ from drafthead.formats.portability import (
 from drafthead.formats.readback import check_head_files, check_same_tensors
 from drafthead.formats.stored import Stored
 from drafthead.formats.stored_head import StoredHead
-from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS
+from drafthead.formats.template_args import public_template_args
 from drafthead.heads.base import Head
 from drafthead.heads.block import BlockHead
 from drafthead.model.limits import MAX_NODES
 from drafthead.runtime.errors import InputError, RunError, require
-from drafthead.runtime.files import make_folder, read_json, write_json, write_tensors, write_text
-from drafthead.runtime.hashing import file_digest
+from drafthead.runtime.files import make_folder, read_json, staging, write_json, write_text
+from drafthead.runtime.ownership import FILES, Checksums, is_ours, move_in, read_index, refuse_foreign
+from drafthead.runtime.progress import warn
+from drafthead.runtime.tensor_files import write_tensors
 
 DEFAULT_CHAIN = 3
 MERGED_TARGET = "MERGED_TARGET"
-_TAKEN = "{} is not from an earlier export, so it is not overwritten. Change --out."
-_FILES_OF_A_HEAD = (CONFIG, WEIGHTS, MEDUSA_WEIGHTS, GGUF_FILE, "Modelfile", "spec.yaml")
-_FILES_OF_A_MODEL = (
-    *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
-)
 
 
 @dataclass(frozen=True)
@@ -82,10 +78,15 @@ class Export:
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        """The `drafthead` entry. A head from elsewhere gains one."""
-        if self.stored.about or not self.head:
-            return {key: value for key, value in self.stored.about.items() if key != "layout"}
-        return about_head(self.head, self.origin.source, {}, {}) | {"imported": True}
+        """The `drafthead` entry, without the user's own text. A head from elsewhere gains one."""
+        if self.head and not self.stored.about:
+            return about_head(self.head, self.origin.source, {}, {}) | {"imported": True}
+        about = {key: value for key, value in self.stored.about.items() if key not in ("layout", FILES)}
+        arguments = about.get("template_args", {})
+        about["template_args"] = public_template_args(arguments)
+        if withheld := sorted(arguments.keys() - about["template_args"].keys()):
+            about["withheld_template_args"] = withheld
+        return about
 
     def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> Serving:
         """What is to be `shared` names no local target."""
@@ -116,25 +117,32 @@ class Export:
 
     def write(self, out: Path, serving: Serving, about: Mapping[str, Any] | None = None) -> list[Path]:
         """An earlier export in `out` is replaced, once the new one has passed. Nothing else there is touched."""
-        earlier = _earlier_export(out)
         require(
             out.resolve() != self.stored.folder.resolve(), f"{out} is the head that is being exported. Change --out."
         )
         make_folder(out, "--out")
+        earlier = _earlier_export(out, self.engine)
         about = {**(self.about if about is None else about), **({"layout": self.engine.name} if self.engine else {})}
-        with tempfile.TemporaryDirectory(dir=out, prefix=".export-") as name:
-            scratch = Path(name)
+        if withheld := about.get("withheld_template_args"):
+            warn(
+                f"The template arguments {', '.join(withheld)} hold text, so they are left out of the files. "
+                "Whoever uses those must give the same arguments to their engine, or to drafthead's --template-args."
+            )
+        with staging(out / CONFIG) as staged:
             if isinstance(self.stored, StoredDraftModel):
-                self._write_model(self.stored, scratch, about)
+                self._write_model(self.stored, staged, about)
             else:
-                self._write_head(scratch, serving, about)
+                self._write_head(staged, serving, about)
             for file, text in (self.engine.files(serving) if self.engine else {}).items():
-                write_text(scratch / file, text)
-            for path in (out / new.name for new in scratch.iterdir()):
-                require(path in earlier or not path.exists(), _TAKEN.format(path))
-            for path in earlier:
-                path.unlink()
-            return [path.replace(out / path.name) for path in sorted(scratch.iterdir())]
+                write_text(staged / file, text)
+            list_files(staged)
+            # Nothing is lost by replacing a file with the very same bytes, whoever wrote it.
+            differing = (path for path in staged.iterdir() if not _is_same_file(path, out / path.name))
+            refuse_foreign([out / path.name for path in differing], earlier, "--out")
+            for name in earlier.keys() - {CONFIG}:
+                if is_ours(out / name, earlier):
+                    (out / name).unlink()
+            return move_in(staged, out, CONFIG)
 
     def _write_head(self, folder: Path, serving: Serving, about: Mapping[str, Any]) -> None:
         head, engine, origin = self.head, self.engine, self.origin
@@ -154,7 +162,7 @@ class Export:
 
             write_head(folder / GGUF_FILE, head.settings.type, written.config, written.tensors, origin.source)
         else:
-            write_tensors(folder / written.file, written.tensors, {"format": "pt"})
+            write_tensors(folder / written.file, written.tensors, {"format": "pt"}, checksum=False)
         check_head_files(folder, head.settings.type, served)
 
     def _write_model(self, model: StoredDraftModel, folder: Path, about: Mapping[str, Any]) -> None:
@@ -170,9 +178,13 @@ class Export:
             check_same_tensors(GgufFile(folder / GGUF_FILE).weights(NAMES), tensors)
             return
         assert model.source.weight_files  # which downloads them
-        for path in {path for pattern in _FILES_OF_A_MODEL for path in model.folder.glob(pattern)}:
-            if file_digest(Path(shutil.copyfile(path, folder / path.name))) != file_digest(path):
+        for path in {path for pattern in FILES_OF_A_MODEL for path in model.folder.glob(pattern)}:
+            if not _is_same_file(path, Path(shutil.copyfile(path, folder / path.name))):
                 raise RunError(f"The copy of {path} differs from it. Check the disk.")
+
+
+def _is_same_file(path: Path, other: Path) -> bool:
+    return other.is_file() and not other.is_symlink() and filecmp.cmp(path, other, shallow=False)
 
 
 def _narrowest(head: Head) -> torch.dtype:
@@ -181,16 +193,14 @@ def _narrowest(head: Head) -> torch.dtype:
     return next(exact, torch.float32)
 
 
-def is_of_an_export(name: str, with_models: bool = True) -> bool:
-    return any(fnmatch(name, pattern) for pattern in (*_FILES_OF_A_HEAD, *(_FILES_OF_A_MODEL if with_models else ())))
-
-
-def _earlier_export(out: Path) -> list[Path]:
-    """Its files, which may be replaced."""
-    if not (out / CONFIG).exists():
-        return []
-    about = read_json(out / CONFIG, "configuration").get("drafthead")
-    require(isinstance(about, dict) and "layout" in about, _TAKEN.format(out / CONFIG))
-    assert isinstance(about, dict)
-    is_model = about.get("type") == StoredDraftModel.kind
-    return [path for path in out.iterdir() if path.is_file() and is_of_an_export(path.name, is_model)]
+def _earlier_export(out: Path, engine: Engine | None) -> Checksums:
+    """The files in `out` that an export in the same format wrote. A head that was trained there is no export."""
+    config = read_index(out / CONFIG)
+    about = config.get("drafthead")
+    if not (engine and isinstance(about, dict) and "layout" in about):
+        return {}
+    require(
+        about["layout"] == engine.name,
+        f"{out} holds an export in the format {about['layout']}, which this one would remove. Change --out.",
+    )
+    return listed_files(config, [path.name for path in out.iterdir()])

@@ -1,6 +1,7 @@
 """Does a head belong to this target?"""
 
-from drafthead.model.source import TargetIdentity, TargetSource
+from drafthead.model.identity import TargetIdentity
+from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import warn
 
@@ -30,7 +31,7 @@ def check_sizes(head: str, source: TargetSource, hidden: int, layers: int | None
 
 def warn_of_other_weights(head: str, trained_on: TargetIdentity | None, source: TargetSource) -> None:
     """Apart from `check_fits`, because this downloads the target's weights."""
-    if trained_on and trained_on.weights != source.identity.weights:
+    if trained_on and not trained_on.has_weights_of(source.identity):
         warn(
             f"The head {head} was trained on {trained_on.name}, and {source.name} has other weights. The output "
             "stays exact, but fewer drafts may be accepted: measure with `drafthead eval`."

@@ -12,7 +12,8 @@ from drafthead.heads.base import Head
 from drafthead.model.device import dtype_name
 from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import write_json, write_tensors
+from drafthead.runtime.files import write_json
+from drafthead.runtime.tensor_files import write_tensors
 
 HEAD_FORMAT = 1
 CONFIG = "config.json"
@@ -52,7 +53,7 @@ def save_head(
 ) -> None:
     """`more` joins the `drafthead` entry."""
     head.fold_scales()
-    write_tensors(folder / WEIGHTS, head_tensors(head, torch.bfloat16), {"format": "pt"})
+    write_tensors(folder / WEIGHTS, head_tensors(head, torch.bfloat16), {"format": "pt"}, checksum=False)
     tokens = {key: getattr(source.config, key, None) for key in SPECIAL_TOKENS}
     about = about_head(head, source, template_args, training) | more
     write_json(folder / CONFIG, {**head_config(head, torch.bfloat16), **tokens, "drafthead": about})

@@ -19,7 +19,8 @@ from drafthead.heads.eagle import EagleSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import USUAL_MIDDLE, TapSettings
-from drafthead.model.source import TargetIdentity, TargetSource
+from drafthead.model.identity import TargetIdentity
+from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import warn

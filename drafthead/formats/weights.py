@@ -13,8 +13,9 @@ from torch import Tensor
 
 from drafthead.formats.engines import GGUF_FILE
 from drafthead.runtime.errors import InputError, first_line, require
-from drafthead.runtime.files import is_whole_tensor_file, read_json
+from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest, file_digest
+from drafthead.runtime.tensor_files import is_whole_tensor_file
 
 WEIGHTS, MEDUSA_WEIGHTS = "model.safetensors", "medusa_lm_head.safetensors"
 _INDEX = ".index.json"

@@ -11,8 +11,9 @@ from torch import nn
 
 from drafthead.model import hub
 from drafthead.runtime.errors import InputError, require
-from drafthead.runtime.files import is_whole_tensor_file, read_json, user_path
+from drafthead.runtime.files import read_json, user_path
 from drafthead.runtime.hashing import digest, file_digest
+from drafthead.runtime.tensor_files import is_whole_tensor_file
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Settings under which an adapter is more than a change of the base model's weights.
@@ -72,6 +73,12 @@ class Adapter:
             f"The adapter {name} has no whole {_WEIGHTS}. Pickled weights are not read: save it with safetensors.",
         )
         return folder / _WEIGHTS
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its configuration, without the keys that can differ between two saves of one adapter."""
+        unstable = ("base_model_name_or_path", "revision", "peft_version", "target_modules")
+        return {key: value for key, value in self._config.items() if key not in unstable}
 
     def fingerprint(self) -> str:
         scaling = {key: self._config.get(key) for key in ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")}

@@ -1,40 +1,24 @@
 """A target before its weights are loaded: enough to refuse bad input quickly."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
 from drafthead.model.chat import Chat
 from drafthead.model.generation import GenerationSettings
+from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
 from drafthead.model.limits import check_verifiable, is_recurrent, usable_context
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
-
-
-@dataclass(frozen=True)
-class TargetIdentity:
-    """What a head records of its target. It holds no local path, since heads get shared."""
-
-    name: str
-    revision: str | None
-    model_type: str
-    hidden_size: int
-    layers: int
-    vocab_size: int
-    tokenizer: str  # a hash of which text each id stands for
-    weights: str  # a hash of a sample of every stored tensor
 
 
 class TargetSource:
@@ -109,7 +93,10 @@ class TargetSource:
 
     @cached_property
     def identity(self) -> TargetIdentity:
-        named = self.adapter.named if self.adapter else [self.base]
+        named, files = self.adapter.named if self.adapter else [self.base], self.weight_files
+        with self.reading("weights"):
+            first_rows, everything = first_row_hashes(files), full_hashes(files)
+        adapter = [self.adapter.fingerprint()] if self.adapter else []
         return TargetIdentity(
             name="+".join(part.public_name for part in named),
             revision=named[-1].revision if all(part.revision for part in named) else None,
@@ -118,15 +105,23 @@ class TargetSource:
             layers=self.config.num_hidden_layers,
             vocab_size=self.config.vocab_size,
             tokenizer=self.tokenizer_hash,
-            weights=self._hash_weights(),
+            weights=digest(first_rows, *adapter),
+            all_weights=digest(everything, *adapter, self.adapter and self.adapter.settings),
         )
 
     @cached_property
     def tokenizer_hash(self) -> str:
         return digest(self.tokenizer.get_vocab())
 
-    def behaviour(self) -> dict[str, str]:
-        """Hashes of all that decides what the target writes."""
+    def behaviour(self) -> dict[str, Any]:
+        """Hashes of all that decides what the target writes, each under the name that a message gives it."""
+        return self.basic_behaviour() | {
+            "the target's weights in full": self.identity.all_weights,
+            "the target's generation settings": digest(self.generation.describe(), sorted(self.end_tokens)),
+        }
+
+    def basic_behaviour(self) -> dict[str, str]:
+        """The hashes that every stored record has. Stored names are derived from them, so they must not change."""
         settings = read_json(self.folder / "config.json", "configuration")
         return {
             "the target's weights": self.identity.weights,
@@ -137,17 +132,10 @@ class TargetSource:
             "the target's chat template": digest(self.tokenizer.chat_template),
         }
 
-    def _hash_weights(self) -> str:
-        """Reads each tensor's first row only: any fine-tuning moves it, and it is quick at any size."""
-        samples = {}
-        for path in self.weight_files:
-            with self.reading("weights"), safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    stored = file.get_slice(name)
-                    sample = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
-                    raw = sample.reshape(-1).view(torch.uint8).numpy()
-                    samples[name] = hashlib.sha256(raw).hexdigest()
-        return digest(samples, self.adapter.fingerprint()) if self.adapter else digest(samples)
+    @cached_property
+    def fingerprint(self) -> str:
+        """Replies and features are reused only under the fingerprint that they were made with."""
+        return digest(self.behaviour())
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:

@@ -71,9 +71,14 @@ class Card:
             metadata["model-index"] = [{"name": self.name.rpartition("/")[2], "results": results}]
         return metadata
 
+    @property
+    def _kept_its_start(self) -> bool:
+        """No training step beat `head.init` on held-out prompts, so these weights have seen none of the run's data."""
+        return bool(self.about.get("training", {}).get("best_step") == 0)
+
     def _datasets(self) -> list[str]:
         sources = self.about.get("recipe", {}).get("data", {}).get("sources", [])
-        return list(dict.fromkeys(source["path"] for source in sources))
+        return [] if self._kept_its_start else list(dict.fromkeys(source["path"] for source in sources))
 
     def _acceptance(self) -> list[str]:
         if not self.report:
@@ -91,35 +96,40 @@ class Card:
         ]
 
     def _facts(self) -> dict[str, str | None]:
-        training, recipe, head = self.about.get("training", {}), self.about.get("recipe"), self.export.head
-        authors = {"keep": ", as given in the data", "generate": ", written by the target"}.get(
-            training.get("replies"), ""
-        )
-        budget, withheld = (recipe or {}).get("data", {}).get("token_budget"), self.about.get("withheld_template_args")
-
-        def count(key: str, unit: str) -> str | None:
-            return f"{training[key]:,} {unit}" if isinstance(training.get(key), int) else None
-
+        training, recipe, head = self.about.get("training", {}), self.about.get("recipe") or {}, self.export.head
+        withheld = self.about.get("withheld_template_args") or []
+        arguments = [f"{key}={value}" for key, value in self.about.get("template_args", {}).items()]
         return {
             "Target's revision": self.about.get("target", {}).get("revision"),
-            "Prompts": self._prompts(training, recipe or {}),
-            "Training data": count("reply_tokens", f"reply tokens{authors}") or "not recorded",
-            "Budget": f"{budget:,} reply tokens" if budget else None,
-            "Training": count("steps", "steps"),
-            "Longest sample": count("longest_sample", "tokens"),
+            "Started from": _start(training, recipe),
+            **self._training_facts(training, recipe),
             "Held-out accuracy by draft step": ", ".join(f"{s:.1%}" for s in training.get("held_out_accuracy") or ()),
             "Draft vocabulary in training": head
             and f"{head.shape.draft_vocab_size:,} of {head.shape.vocab_size:,} tokens",
             "Taps (inputs of the target's layers)": head and ", ".join(map(str, head.taps)),
             "Template arguments": ", ".join(
-                [
-                    f"{key}={value}"
-                    for key, value in self.about.get("template_args", {}).items()
-                    if key != "chat_template"
-                ]
-                + [f"{key} (not published)" for key in withheld or ()]
+                arguments + [f"{key} (not published)" for key in withheld if key != "chat_template"]
             ),
-            "Chat template": "its own" if "chat_template" in self.about.get("template_args", {}) else None,
+            "Chat template": "its own (not published)" if "chat_template" in withheld else None,
+        }
+
+    def _training_facts(self, training: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, str | None]:
+        if self._kept_its_start:
+            return {"Training": "none: these are the starting head's weights, which did best on held-out prompts"}
+        authors = {"keep": ", as given in the data", "generate": ", written by the target"}
+        budget, kept = recipe.get("data", {}).get("token_budget"), training.get("best_step")
+        best = f"; the weights are those of step {kept:,}" if kept not in (None, training.get("steps")) else ""
+
+        def count(key: str, unit: str) -> str | None:
+            return f"{training[key]:,} {unit}" if isinstance(training.get(key), int) else None
+
+        tokens = count("reply_tokens", f"reply tokens{authors.get(training.get('replies', ''), '')}")
+        return {
+            "Prompts": self._prompts(training, recipe),
+            "Training data": tokens or "not recorded",
+            "Budget": f"{budget:,} reply tokens" if budget else None,
+            "Training": count("steps", f"steps{best}"),
+            "Longest sample": count("longest_sample", "tokens"),
         }
 
     def _prompts(self, training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
@@ -157,6 +167,15 @@ class Card:
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
 
 
+def _start(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
+    """`head.init` by its Hub id. A local one's path is private, so it goes by the hash that its reports state."""
+    if hub_id := recipe.get("head", {}).get("init"):
+        return str(hub_id)
+    if "head.init" not in recipe.get("withheld", ()):
+        return None
+    return "a local drafter" + (f" with the hash {training['init']}" if training.get("init") else "")
+
+
 def _at(row: Mapping[str, Any], length: int) -> float | None:
     return next((chain["acceptance_length"] for chain in row.get("chains") or () if chain["length"] == length), None)
 
@@ -182,7 +201,7 @@ def _method(report: Report) -> str:
     choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
     prompts = "" if report["prompts_from"] == "files" else f" on {report['prompts_from']}"
     return (
-        f"Measured as trained, by drafthead{prompts}: {shape}, {choice}, up to {settings['max_new_tokens']} new "
+        f"Measured in its own layout, by drafthead{prompts}: {shape}, {choice}, up to {settings['max_new_tokens']} new "
         f"tokens, batch {settings['batch_size']}, {where['dtype']}, on {where['hardware']}. Acceptance length is "
         "tokens per pass of the target, so plain decoding scores 1. Speedup is over plain decoding there. Serving "
         "engines draft a chain. All figures are in report.json."

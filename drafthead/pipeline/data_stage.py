@@ -22,6 +22,7 @@ from drafthead.data.sources.spec import Source
 from drafthead.data.store import ReplyStore, borrow_store
 from drafthead.data.summary import check_usable
 from drafthead.eval.benchmarks import find_benchmark
+from drafthead.eval.report import HELD_OUT_ROWS
 from drafthead.eval.workloads import read_workloads
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.setup import Setup, section
@@ -122,7 +123,7 @@ class DataStage:
         held_out = self.store.held_out_prompts()
         if self.store.manifest()["self_prompts"] or not held_out:
             return held_out or self._self_prompts.held_out(), "held-out self-prompts"
-        return [askable(row, self.chat, self._max_length) for row in held_out], "held-out rows of data.sources"
+        return [askable(row, self.chat, self._max_length) for row in held_out], HELD_OUT_ROWS
 
     def _kept_out(self, has_begun: bool) -> set[int]:
         """The keys of the evaluation's prompts. They are fixed with the first reply, so eval.data can change later."""
@@ -141,12 +142,13 @@ class DataStage:
             else:
                 rows = read_conversations(source, quietly=True)
             keys.update(map(prompt_key, rows))
-        write_json(path, {"format": _KEPT_OUT_FORMAT, "keys": sorted(keys)})
+        write_json(path, {"format": _KEPT_OUT_FORMAT, "keys": sorted(keys)}, private=True)
         return keys
 
     def _finish(self, shards: list[str], tokens: int, held_out: list[Conversation]) -> None:
         about = {
             "target": asdict(self._setup.source.identity),
+            "target_fingerprint": self._setup.source.fingerprint,
             "replies": self._settings.replies,
             "self_prompts": not self._corpus,
             "template_args": self.chat.template_args,

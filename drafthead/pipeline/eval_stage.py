@@ -4,7 +4,8 @@ from pathlib import Path
 
 from drafthead.eval.evaluation import describe, evaluate
 from drafthead.eval.gate import check_floors
-from drafthead.eval.report import Report, metrics, read_report
+from drafthead.eval.output.files import check_result
+from drafthead.eval.report import REPORT_FILE, Report, differing_settings, metrics, read_report
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.model.device import dtype_name
@@ -31,6 +32,9 @@ class EvalStage:
     def needs_replies(self) -> bool:
         return not self._workloads
 
+    def check_folder(self) -> None:
+        check_result(self.folder / REPORT_FILE, "output")
+
     def evaluate(self, head: Path, log: Log) -> Report:
         """A head that falls short of `eval.fail_under` stops the run here, so that it is not published."""
         report = self._report(head, log)
@@ -50,9 +54,14 @@ class EvalStage:
         earlier = setup.ranks.by_leader(lambda: read_report(self.folder))
         where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.eval_dtype)}
         same_place = earlier and where.items() <= earlier.get("environment", {}).items()
-        if earlier and same_place and earlier.get("settings") == describe(plan, workloads, settings, seed):
+        if (
+            earlier
+            and same_place
+            and not differing_settings(earlier["settings"], describe(plan, workloads, settings, seed))
+        ):
             say(f"Evaluation is done: the report is in {self.folder}.")
             return earlier
+        setup.ranks.by_leader(self.check_folder)
         make_folder(self.folder, "output")
         report = evaluate(plan, setup.eval_target(), workloads, settings, seed, self.folder, prompts_from, setup.ranks)
         log(metrics(report))

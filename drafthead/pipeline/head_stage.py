@@ -1,11 +1,13 @@
 """The head of a run: what it starts as, and how it is saved."""
 
-import shutil
+import os
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from drafthead.formats.contents import list_files
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG, about_head, save_head
@@ -22,7 +24,10 @@ from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.setup import Setup, section
 from drafthead.pipeline.sharing import shared_recipe
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import atomic, is_whole_tensor_file, write_text
+from drafthead.runtime.files import staging, sync, write_text
+from drafthead.runtime.ownership import FILES, free_number, is_ours, move_in, read_index
+from drafthead.runtime.progress import say
+from drafthead.runtime.tensor_files import is_whole_tensor_file
 from drafthead.training.trainer import Trained
 
 
@@ -58,11 +63,17 @@ class HeadStage:
 
     def dependencies(self) -> dict[str, Any]:
         """Naming the weights of `head.init` fetches them."""
-        return {**section("head", self.settings), "head.init": self._init.fingerprint() if self._init else None}
+        depends = {**section("head", self.settings), "head.init": self._init.fingerprint() if self._init else None}
+        if isinstance(self._init, StoredDraftModel):
+            depends["head.init's weights in full"] = self._init.source.identity.all_weights
+        return depends
 
     @property
     def is_saved(self) -> bool:
-        return (self.folder / CONFIG).exists() and is_whole_tensor_file(self.folder / WEIGHTS)
+        about, weights = read_index(self.folder / CONFIG).get("drafthead"), self.folder / WEIGHTS
+        if not (isinstance(about, dict) and is_whole_tensor_file(weights)):
+            return False
+        return FILES not in about or is_ours(weights, about[FILES])
 
     def initial(self) -> Head:
         settings, source = self.settings, self._setup.source
@@ -75,6 +86,7 @@ class HeadStage:
     def save(self, head: Head, trained: Trained, data: DataStage) -> None:
         setup, source, manifest = self._setup, self._setup.source, data.store.manifest()
         training = asdict(trained) | {key: manifest[key] for key in ("replies", "self_prompts")}
+        training["init"] = self._init.fingerprint() if self._init else None
         record = (source, data.chat.template_args, training)
         owner = self._init.source if isinstance(self._init, StoredDraftModel) else source  # of the licence
         more: dict[str, Any] = {
@@ -84,11 +96,29 @@ class HeadStage:
             "adapter": source.adapter is not None,
         }
         note_target(setup.output, source)
-        shutil.rmtree(self.folder, ignore_errors=True)  # what is left of a damaged head
-        with atomic(self.folder) as scratch:
+        with staging(self.folder) as staged:
+            (new := staged / self.folder.name).mkdir()
             if isinstance(self._init, StoredDraftModel):
-                self._init.save(head, scratch, about_head(head, *record) | more)
+                self._init.save(head, new, about_head(head, *record) | more)
             else:
-                save_head(head, scratch, *record, **more)
-            saved = open_stored(str(scratch))
-            write_text(scratch / CARD, Card(Export(saved, Origin(saved), None), saved.about).text())
+                save_head(head, new, *record, **more)
+            saved = open_stored(str(new))
+            export = Export(saved, Origin(saved), None)
+            write_text(new / CARD, Card(export, export.about).text())
+            list_files(new)
+            self._put_in_place(new)
+
+    def _put_in_place(self, new: Path) -> None:
+        """Files of the same names are kept under a number: a damaged head cannot be told from one that was edited."""
+        if not self.folder.exists():
+            for path in new.iterdir():
+                sync(path)
+            new.replace(self.folder)
+            return
+        if taken := [self.folder / path.name for path in new.iterdir() if os.path.lexists(self.folder / path.name)]:
+            kept = self.folder.with_suffix(f".{free_number(self.folder.parent, ['head.{}'])}")
+            kept.mkdir()
+            for path in taken:
+                path.rename(kept / path.name)
+            say(f"{self.folder} held a head that is damaged or was changed. Its files are now in {kept}.")
+        move_in(new, self.folder, CONFIG)

@@ -1,31 +1,55 @@
-"""What each stage's results were made with, so that changed settings never reuse or overwrite them."""
+"""A run's record: which files in its folder are its own, and what each stage's results were made with."""
 
 import json
+import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from drafthead.runtime.errors import InputError, require
-from drafthead.runtime.files import PARTIAL_SUFFIX, check_format, read_json, write_json
+from drafthead.runtime.files import check_format, write_json
+from drafthead.runtime.ownership import FILES, in_the_way, read_index
 
 LEDGER_FORMAT = 1
 
+# What each stage may write. Reports and exports are not here, since they list their own files.
+_WRITTEN_BY = {
+    "fetch": ("data/index.sqlite", "data/kept-out.json"),
+    "prompts": ("prompts",),
+    "replies": ("prompts", "replies", "trained-prompts.safetensors"),
+    "train": ("train", "head", "metrics.jsonl", "metrics.png", "target.json"),
+    "eval": ("prompts",),
+    "publish": (),
+}
 # In order: each stage's results are made from those of the ones before.
 _FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
-# What a run did whose record is older than these keys.
-_UNLESS_RECORDED: dict[str, Any] = {"head.copying": False, "head.mlp_share": 1.0, "head.middle_tap": 0.5}
-_UNLESS_RECORDED |= {"train.momentum": 0.95, "train.muon_rows": None, "train.loss_tokens": None}
 
 
 class Ledger:
     def __init__(self, output: Path) -> None:
         self._output, self._path = output, output / "run.json"
-        self._stages: dict[str, Any] = {}
-        if self._path.exists():
-            content = read_json(self._path, "run's record")
-            check_format(content.get("format"), LEDGER_FORMAT, self._path)
-            self._stages = content["stages"]
+        self._content: dict[str, Any] = {"format": LEDGER_FORMAT, FILES: [], "stages": {}}
+        if os.path.lexists(self._path):
+            content = read_index(self._path)
+            if "format" not in content or not isinstance(content.get("stages"), dict):
+                raise in_the_way([self._path], "choose another output")
+            check_format(content["format"], LEDGER_FORMAT, self._path)
+            self._content = {FILES: _names(_WRITTEN_BY)} | content  # a record without the list claims them all
+        self._stages: dict[str, Any] = self._content["stages"]
+
+    def check_free(self, stages: Iterable[str]) -> None:
+        """Refuse if the user has anything under a name that these stages write and the run has not claimed."""
+        unclaimed = (self._output / name for name in _names(["fetch", *stages]) if name not in self._content[FILES])
+        if taken := [path for path in unclaimed if _holds_anything(path)]:
+            raise in_the_way(taken, "choose another output")
+
+    def claim(self, stages: Iterable[str]) -> None:
+        """Record those names as the run's own, before anything is written under them."""
+        stages = list(stages)
+        self.check_free(stages)
+        self._content[FILES] = sorted({*self._content[FILES], *_names(["fetch", *stages])})
+        write_json(self._path, self._content)
 
     def record(self, wanted: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any], may_redo: bool) -> None:
         """Write down what each stage depends on, unless it already has results that were made otherwise."""
@@ -35,12 +59,12 @@ class Ledger:
                 self._check(stage, depends, may_redo)
                 stages[stage] = self._stages[stage] | depends
         self._stages |= stages
-        write_json(self._path, {"format": LEDGER_FORMAT, "target": target, "stages": self._stages})
+        write_json(self._path, self._content | {"target": target})
 
     def _check(self, stage: str, depends: Mapping[str, Any], may_redo: bool) -> None:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
-        before = _UNLESS_RECORDED | self._stages[stage]
+        before = self._stages[stage]
         # A key that one side lacks does not matter to it, or came later with a default that changes nothing.
         changed = [key for key in depends if key in before and before[key] != depends[key]]
         if not changed:
@@ -59,8 +83,13 @@ class Ledger:
 
     def _folders_with_results(self, stage: str) -> list[Path]:
         folders = [self._output / name for name in _FOLDERS[stage]]
-        return [
-            folder
-            for folder in folders
-            if any(path.is_file() and path.suffix != PARTIAL_SUFFIX for path in folder.glob("*"))
-        ]
+        return [folder for folder in folders if any(path.is_file() for path in folder.glob("*"))]
+
+
+def _names(stages: Iterable[str]) -> list[str]:
+    return sorted({name for stage in stages for name in _WRITTEN_BY[stage]})
+
+
+def _holds_anything(path: Path) -> bool:
+    """An empty folder does not, so a link to one on a larger disk can be made beforehand."""
+    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)

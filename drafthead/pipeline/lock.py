@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import make_folder, writing
 from drafthead.runtime.hashing import digest
+from drafthead.runtime.ownership import in_the_way
 from drafthead.runtime.progress import say
 from drafthead.runtime.ranks import Ranks
 from drafthead.runtime.supervision import end_now
@@ -50,6 +51,14 @@ class _Lease:
             return dict(json.loads(self.path.read_text()))
         return {}
 
+    def check_is_ours(self) -> None:
+        """A kill can leave a lease empty, but never with other content."""
+        if self.path.parent.is_file():
+            raise in_the_way([self.path.parent], "choose another output")
+        with suppress(OSError):
+            if (content := self.path.read_bytes().strip(b"\0")) and not content.startswith(b'{"host": '):
+                raise in_the_way([self.path], "choose another output")
+
     def write(self, token: str, beat: int) -> None:
         """In place and at one length, so that it is never seen empty and needs no room on a full disk."""
         text = json.dumps({"host": socket.gethostname(), "token": token, "beat": beat}).ljust(512)
@@ -62,9 +71,8 @@ def _held(output: Path) -> Iterator[str]:
     """On one host the system's lock decides at once. Across hosts such locks may not hold, or outlive their owner."""
     make_folder(output, "output")
     lease, host, token = _Lease(output), socket.gethostname(), os.urandom(8).hex()
+    lease.check_is_ours()
     with writing(lease.path):
-        if lease.path.parent.is_file():  # the plain lock of a run that knew one host only
-            lease.path.parent.unlink()
         lease.path.parent.mkdir(exist_ok=True)
     try:
         lock = FileLock(lease.path.with_name(digest(host))).acquire(timeout=_LOCK_SECONDS)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
 from drafthead.model.loading import pick_backend
@@ -77,6 +78,8 @@ def show_plan(recipe: Recipe) -> None:
     for title, text in lines.items():
         say(f"{title:<17}{text}")
     say("Calculated from the configurations. Lengths of prompts and replies are assumed.")
+    if notice := endpoint_notice(recipe.data):
+        say(notice)
 
     for stage, parts in memory.items():
         if stage in recipe.stages and sum(parts.values()) > room:

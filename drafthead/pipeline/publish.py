@@ -10,8 +10,9 @@ from typing import Any
 import yaml
 
 from drafthead.eval.report import REPORT_FILE, Report, read_report
+from drafthead.formats.contents import list_files
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.export import Export, is_of_an_export
+from drafthead.formats.export import Export
 from drafthead.formats.origin import Origin
 from drafthead.formats.stored import open_stored
 from drafthead.model import hub
@@ -37,18 +38,14 @@ def publish(
     with tempfile.TemporaryDirectory() as scratch:
         files = _gather(export, settings, _report_of(export, report), Path(scratch))
         check_holds_no_secret(files, [stored.folder, Path.home(), Path.cwd()])
-        if dry_run:
-            _show(files, settings)
-            return
         repository = Repository(settings.repo_id, settings.public)
-        say(f"Uploading {_listing(files)}.")
-        repository.commit(files, _is_replaced, f"Publish the {stored.kind} drafter")
-    visibility = {True: " (private)", False: " (public)", None: ""}[repository.is_private]
-    say(f"Published: {repository.url}{visibility}")
-
-
-def _is_replaced(name: str) -> bool:
-    return name in (REPORT_FILE, PLOT) or is_of_an_export(name)
+        if dry_run:
+            _show(files, repository)
+            return
+        url = repository.open()
+        repository.commit(files, f"Publish the {stored.kind} drafter")
+        say(f"It holds {_listing(files)}.")
+    say(f"Published: {url} ({repository.visibility})")
 
 
 def _license(export: Export) -> str | None:
@@ -91,6 +88,7 @@ def _gather(export: Export, settings: PublishSettings, report: Report | None, fo
         (folder / PLOT).write_bytes(acceptance_png(report))
     licence = settings.license or about.get("license") or _license(export)
     write_text(folder / CARD, Card(export, about, settings.repo_id, report, licence).text())
+    list_files(folder)
     return sorted(folder.iterdir())
 
 
@@ -114,11 +112,11 @@ def _listing(files: list[Path]) -> str:
     return ", ".join(f"{path.name} ({path.stat().st_size:,} bytes)" for path in files)
 
 
-def _show(files: list[Path], settings: PublishSettings) -> None:
+def _show(files: list[Path], repository: Repository) -> None:
     for path in files:
         if path.suffix not in (".safetensors", ".gguf", ".png") and path.stat().st_size <= _LONGEST_SHOWN:
             say(f"===== {path.name} =====\n{path.read_text(encoding='utf-8')}")
-    visibility = "public" if settings.public else "private"
-    say(f"Dry run: nothing was sent. One commit to {settings.repo_id} ({visibility} if new) would hold:")
+    say(f"Dry run: nothing was sent. One commit to {repository.id} would hold:")
     for path in files:
         say(f"  {_listing([path])}")
+    say(repository.preview([path.name for path in files]))

@@ -27,7 +27,7 @@ class PublishStage:
     def check_access(self) -> None:
         """On the leading process, before any long work."""
         if self._settings.repo_id:
-            Repository(self._settings.repo_id, self._settings.public)
+            Repository(self._settings.repo_id, self._settings.public).open()
 
     def publish(self) -> None:
         """On the leading process."""

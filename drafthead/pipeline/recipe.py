@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from drafthead.data.endpoint.address import KEY_VARIABLE, check_address
 from drafthead.data.settings import DataSettings
 from drafthead.eval.settings import EvalSettings
 from drafthead.heads.base import HeadSettings
@@ -20,10 +21,12 @@ from drafthead.pipeline.recipe_file import Entry, RecipeFile
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest
+from drafthead.runtime.progress import warn
 from drafthead.runtime.tracking import WandbSettings
 from drafthead.training.settings import DistributedSettings, TrainSettings
 
 RECIPE_FORMAT = 1
+_KEY_VARIABLE = "data.endpoint_key_env"
 
 Stage = Literal["fetch", "prompts", "replies", "train", "eval", "publish"]
 
@@ -72,8 +75,25 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         if key not in known:
             raise InputError(f"Unknown key {key}{entry.where}. {_suggestion(key, list(known))}")
         values[key] = _convert(key, entry, known[key])
+    values[_KEY_VARIABLE] = _key_variable(entries, values)
     recipe: Recipe = _build(Recipe, "", values, head_settings)
     return replace(recipe, output=recipe.output or _default_output(file.path.stem, recipe))
+
+
+def _key_variable(entries: Mapping[str, Entry], values: Mapping[str, Any]) -> str | None:
+    """A recipe may be a stranger's, so only the command line can have a key sent."""
+    typed = {key for key, entry in entries.items() if not entry.from_file}
+    named: str | None = values.get(_KEY_VARIABLE)
+    if _KEY_VARIABLE in typed:
+        return named
+    used = KEY_VARIABLE if "data.endpoint" in typed else None
+    if named and named != used and values.get("data.endpoint"):
+        check_address(values["data.endpoint"], named)  # the message below must not repeat a key
+        warn(
+            f"The recipe's {_KEY_VARIABLE} is passed over, since a recipe file never gets a key sent. "
+            f"To send that one, add {_KEY_VARIABLE}={named} to the command line."
+        )
+    return used
 
 
 def _sections(kind: type, head_settings: type) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from drafthead.runtime.errors import InputError, first_line, nearest, require
-from drafthead.runtime.files import read_json, user_path
+from drafthead.runtime.files import read_bytes, read_json, user_path
 from drafthead.runtime.progress import warn
 
 MAX_RECIPE_BYTES = 200_000
@@ -58,11 +58,7 @@ class Entry:
 class RecipeFile:
     def __init__(self, name: str) -> None:
         self.path = _find(name)
-        try:
-            with self.path.open("rb") as file:
-                self._content = file.read(MAX_RECIPE_BYTES + 1)
-        except OSError as error:
-            raise InputError(f"Cannot read the recipe {self.path}: {error.strerror}.") from error
+        self._content = read_bytes(self.path, "recipe", MAX_RECIPE_BYTES + 1)
         require(
             len(self._content) <= MAX_RECIPE_BYTES,
             f"{self.path} is larger than {MAX_RECIPE_BYTES:,} bytes. Is it a recipe?",

@@ -2,53 +2,119 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token, hf_hub_url
+from huggingface_hub.errors import RepositoryNotFoundError
 
+from drafthead.eval.report import REPORT_FILE
+from drafthead.formats.contents import listed_files
+from drafthead.formats.head import CONFIG
 from drafthead.model import hub
+from drafthead.pipeline.card import CARD, PLOT, RECIPE
 from drafthead.runtime.errors import InputError, RunError, first_line, require
+from drafthead.runtime.hashing import file_digest
+from drafthead.runtime.ownership import in_the_way, read_index
 from drafthead.runtime.progress import say, warn
 
 T = TypeVar("T")
 
 WAITS = (1.0, 2.0, 4.0, 8.0)  # seconds before each further attempt
-_LONGEST_WAIT = 300.0
+_LONGEST_WAIT, _PREVIEW_SECONDS = 300.0, 10.0
+_BESIDE_THE_HEAD = (CARD, RECIPE, REPORT_FILE, PLOT)
 _BUSY = (408, 429, 500, 502, 503, 504)
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
 class Repository:
     def __init__(self, repo_id: str, public: bool) -> None:
-        """Creates it if need be: only that shows that the token and the name will do."""
-        require(get_token(), f"Publishing to {repo_id} needs a Hugging Face token, and there is none. {_LOG_IN}")
-        self.id, self._api = repo_id, HfApi()
-        self.url = str(self._call(lambda: self._api.create_repo(repo_id, private=not public, exist_ok=True)))
+        self.id, self._public, self._api = repo_id, public, HfApi()
+        self.is_private = not public
+        self._files: set[str] = set()
+        self._ours: set[str] = set()  # those that drafthead published, and that nobody has changed since
+
+    def open(self) -> str:
+        """Create it if need be, which alone shows that the token and the name will do. Returns its URL."""
+        require(get_token(), f"Publishing to {self.id} needs a Hugging Face token, and there is none. {_LOG_IN}")
+        url = str(self._call(lambda: self._api.create_repo(self.id, private=not self._public, exist_ok=True)))
         # One that already exists gets through the above even if it is somebody else's.
-        self._call(lambda: _if_offered(lambda: self._api.auth_check(repo_id, write=True)))
-        info = self._call(lambda: _if_offered(lambda: self._api.model_info(repo_id)))
-        self.is_private: bool | None = info.private if info else None
-        self._files = {file.rfilename for file in (info.siblings if info else None) or ()}
-        if "config.json" in self._files:
-            require(
-                self._call(lambda: _if_offered(self._holds_a_drafter)) is not False,
-                f"{repo_id} holds a model that drafthead did not publish, and it would be replaced. Name another.",
-            )
-        if self.is_private == public:
-            warn(f"{repo_id} exists and keeps its visibility: it is {'private' if public else 'PUBLIC'}.")
+        self._call(lambda: _if_offered(lambda: self._api.auth_check(self.id, write=True)))
+        info = self._call(lambda: _if_offered(lambda: self._api.model_info(self.id)))
+        require(
+            info and info.private is not None and info.siblings is not None,
+            f"The Hub does not say whether {self.id} is private and what it holds, so nothing is uploaded. "
+            "Check HF_ENDPOINT: a mirror may not be able to tell.",
+        )
+        self._call(lambda: self._examine(info))
+        if self.is_private and self._public:
+            warn(f"{self.id} exists and keeps its visibility: it is private.")
+        return url
 
-    def _holds_a_drafter(self) -> bool:
-        with tempfile.TemporaryDirectory() as folder:
-            config = self._api.hf_hub_download(self.id, "config.json", cache_dir=folder)
-            return b'"drafthead"' in Path(str(config)).read_bytes()
+    def preview(self, names: Collection[str]) -> str:
+        """What publishing these files would meet, in a sentence. It only reads, and no failure is an error."""
+        unknown = f"drafthead does not know whether {self.id} exists, or whether it is public"
+        if not get_token():
+            return f"Without a Hugging Face token, {unknown}."
+        try:
+            self._examine(self._api.model_info(self.id, timeout=_PREVIEW_SECONDS))
+            self._refuse_foreign(names)
+        except InputError as refusal:
+            return f"{self.id} exists and is {self.visibility}. Publishing would be refused: {refusal}"
+        except RepositoryNotFoundError as error:
+            if _status(error) != 404:
+                return f"The Hub does not accept the token, so {unknown}."
+            return f"{self.id} does not exist, as far as this token can see. It would be created as {self.visibility}."
+        except Exception as error:
+            return f"The Hub did not answer ({first_line(error)}), so {unknown}."
+        return f"{self.id} exists and is {self.visibility}."
 
-    def commit(self, files: Sequence[Path], is_replaced: Callable[[str], bool], message: str) -> None:
-        """One commit, or none if nothing differs. Files for which `is_replaced` holds go, unless they come again."""
-        stale = sorted(set(filter(is_replaced, self._files)) - {path.name for path in files})
+    @property
+    def visibility(self) -> str:
+        return "private" if self.is_private else "public"
+
+    def _examine(self, info: Any) -> None:
+        self.is_private, self._files = bool(info.private), {file.rfilename for file in info.siblings}
+        require(
+            self.is_private or self._public,
+            f"{self.id} is public, so everyone would see this head. Add --public (publish.public=true in a run), "
+            "or name a private repository.",
+        )
+        with tempfile.TemporaryDirectory() as cache:
+
+            def download(name: str) -> Path:
+                return Path(str(self._api.hf_hub_download(self.id, name, cache_dir=cache))).resolve()
+
+            def is_unchanged(name: str, checksum: str) -> bool:
+                """A large file's ETag is its SHA-256, which saves the download."""
+                etag = self._api.get_hf_file_metadata(url=hf_hub_url(self.id, name)).etag or ""
+                return etag.startswith(checksum) or file_digest(download(name)) == checksum
+
+            config = read_index(download(CONFIG)) if CONFIG in self._files else {}
+            listed = listed_files(config, self._files, unrecorded=_BESIDE_THE_HEAD)
+            self._ours = {name for name, checksum in listed.items() if not checksum or is_unchanged(name, checksum)}
+        # Even without a clash of names, a config.json beside another model or an adapter changes how that loads.
+        others = sorted(name for name in self._files if not name.startswith((".", "LICENSE")))
+        require(
+            "drafthead" in config or not others,
+            f"{self.id} holds files that drafthead did not publish, such as {''.join(others[:1])}. "
+            "Name a new or an empty repository.",
+        )
+        self._refuse_foreign(listed.keys() | {CONFIG, CARD, RECIPE})
+
+    def _refuse_foreign(self, names: Collection[str]) -> None:
+        if taken := sorted(self._files.intersection(names) - self._ours):
+            raise in_the_way((f"{self.id}/{name}" for name in taken), "name another repository")
+
+    def commit(self, files: Sequence[Path], message: str) -> None:
+        """One commit, or none if nothing differs. Files of the earlier publication go, unless they come again."""
+        self._refuse_foreign([path.name for path in files])
+        if stale := sorted(self._ours - {path.name for path in files}):
+            say(f"Removing {', '.join(stale)} of the earlier publication. The repository's history keeps them.")
+        say(f"Uploading {sum(path.stat().st_size for path in files) / 1e6:,.1f} MB.")
 
         def attempt() -> None:
             operations: list[Any] = [CommitOperationAdd(path.name, path) for path in files]
@@ -72,6 +138,8 @@ class Repository:
         for wait in (*WAITS, None):
             try:
                 return request()
+            except InputError:
+                raise
             except Exception as error:
                 trouble = self._trouble(error)
                 if wait is None or (wait := max(wait, _asked_wait(error))) > _LONGEST_WAIT:
@@ -117,7 +185,7 @@ def _asked_wait(error: BaseException) -> float:
 
 
 def _if_offered(request: Callable[[], T]) -> T | None:
-    """A mirror need not answer what only tells more about a repository."""
+    """None if the endpoint, such as a mirror, lacks that route."""
     try:
         return request()
     except Exception as error:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
+from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.eval.report import Report
 from drafthead.model.device import dtype_name, pick_device
 from drafthead.pipeline.data_stage import DataStage
@@ -54,6 +55,7 @@ class Run:
             self._data = DataStage(setup)
             self.evaluation = EvalStage(setup, self._data)
         self.output = setup.output
+        Ledger(self.output).check_free(recipe.stages)
         if zero and "train" in recipe.stages:
             check_deepspeed(zero, ranks)
 
@@ -83,9 +85,15 @@ class Run:
     def _begin(self) -> None:
         setup, stages, ranks = self._setup, self.recipe.stages, self._ranks
         self._check_inputs_of_stages()
+        ledger = Ledger(self.output)
+        ledger.claim(stages)
+        if "eval" in stages and not self.head.is_saved:
+            self.evaluation.check_folder()  # now, and not after hours of training
         where = ranks.device if ranks.size == 1 else f"{ranks.size} {ranks.device.type} ranks"
         how = f", {dtype_name(setup.dtype)} on {where}" if self.recipe.runs_target else ""
         say(f"Target {setup.source.name}{how}. Results go to {self.output}.")
+        if "replies" in stages and (notice := endpoint_notice(self.recipe.data)):
+            say(notice)
         if self.recipe.runs_target:
             warn_of_launcher_precision(dtype_name(setup.dtype))
         # Naming the weights fetches them, so every stage begins with `fetch`.
@@ -94,7 +102,7 @@ class Run:
         depends["train"] = depends["replies"] | self._training.dependencies()
         for stage in depends.values() if not self.recipe.runs_target else ():
             del stage["dtype"]  # `auto` means another type here than on the nodes that do the work
-        Ledger(self.output).record(depends, asdict(setup.source.identity), not set(stages) <= {"eval", "publish"})
+        ledger.record(depends, asdict(setup.source.identity), not set(stages) <= {"eval", "publish"})
         if "publish" in stages:
             self._publishing.check_access()
         self._say_expected_hours()

@@ -8,22 +8,18 @@ from typing import Any
 from huggingface_hub import constants, get_token
 
 from drafthead.data.sources.spec import Source
-from drafthead.eval.report import Report, shareable
+from drafthead.eval.report import HELD_OUT_ROWS, Report, shareable
 from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
+from drafthead.formats.template_args import holds_no_text, public_template_args
 from drafthead.model import hub
 from drafthead.pipeline.recipe import Recipe
 from drafthead.runtime.errors import require
-from drafthead.runtime.progress import warn
+from drafthead.runtime.ownership import FILES
 
 _RECIPE_SECTIONS = ("head", "data", "train", "distributed", "eval")
 _RECIPE_WORDS = {"head.type", "train.optimizer", "eval.rule", "data.overlong"}  # each is one of a few choices
 _REPORT_WORDS = {"prompts_from", "environment", "drafter", "rule", "target"}
-_TEMPLATE_WORDS = {"low", "medium", "high", "minimal", "none", "auto", "on", "off"}
 _SHORTEST_SECRET = 12  # a shorter one could stand in any file by chance
-
-
-def _is_wordless(value: Any) -> bool:
-    return all(map(_is_wordless, value)) if isinstance(value, list | tuple) else not isinstance(value, str | Mapping)
 
 
 def shared_recipe(recipe: Recipe, template_args: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,42 +45,24 @@ def shared_recipe(recipe: Recipe, template_args: Mapping[str, Any]) -> dict[str,
 
 
 def _shared_value(key: str, value: Any) -> Any:
-    if _is_wordless(value) or key in _RECIPE_WORDS or (key == "data.replies" and value in ("generate", "keep")):
+    if holds_no_text(value) or key in _RECIPE_WORDS or (key == "data.replies" and value in ("generate", "keep")):
         return value
     if key == "head.init":
         return value if hub.is_id(value) else None
     if key == "data.sources":
         return [_shared_source(source) for source in map(Source.of, value) if source.hub_id] or None
-    return _shared_template_args(value) if key == "data.template_args" else None
+    return public_template_args(value) if key == "data.template_args" else None
 
 
 def _shared_source(source: Source) -> dict[str, Any]:
-    options = {key: getattr(source, key) for key in ("config", "split", "revision", "streaming", "limit", "weight")}
-    return {"path": source.hub_id, **{key: value for key, value in options.items() if value}, **source.columns}
-
-
-def _shared_template_args(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in arguments.items()
-        if _is_wordless(value) or (isinstance(value, str) and value in _TEMPLATE_WORDS)
-    }
+    """Every option but the name, which is the user's own text and changes no result."""
+    options = {key: value for key, value in asdict(source).items() if value and key not in ("path", "name", "columns")}
+    return {"path": source.hub_id, **options, **source.columns}
 
 
 def shared_about(about: Mapping[str, Any], target: str) -> dict[str, Any]:
-    """A head's `drafthead` entry. `target` is a Hub id, or `LOCAL_TARGET`."""
-    shared = dict(about)
-    if "target" in about:
-        shared["target"] = _named(about["target"], target)
-    arguments = about.get("template_args", {})
-    shared["template_args"] = _shared_template_args(arguments)
-    if withheld := sorted(arguments.keys() - shared["template_args"].keys()):
-        warn(
-            f"The template arguments {', '.join(withheld)} hold text, so they are not published. "
-            "Whoever uses the head must give them with --template-args."
-        )
-        shared["withheld_template_args"] = withheld
-    return shared
+    """An export's `drafthead` entry. `target` is a Hub id, or `LOCAL_TARGET`."""
+    return {**about, "target": _named(about["target"], target)} if "target" in about else dict(about)
 
 
 def _named(identity: Mapping[str, Any], target: str) -> dict[str, Any]:
@@ -101,15 +79,25 @@ def shared_report(report: Report, target: str) -> Report:
         return None if isinstance(value, str) else value
 
     report = shareable(report)
-    rows = {name: without_text(row) for name, row in report["workloads"].items()}  # whose names are not keys of ours
+    names = _public_names(report)
+    rows = {names[name]: without_text(row) for name, row in report["workloads"].items()}
     shared: Report = without_text(report) | {"workloads": rows}
+    shared.pop(FILES, None)
     settings = report["settings"]
     shared["settings"] |= {
         "target": _named(settings["target"], target),
-        "template_args": _shared_template_args(settings["template_args"]),
+        "template_args": public_template_args(settings["template_args"]),
         "data": None,
     }
     return shared
+
+
+def _public_names(report: Report) -> dict[str, str]:
+    """Held-out rows are grouped by the user's `workload` column, so those groups are numbered instead."""
+    names = list(report["workloads"])
+    if report["prompts_from"] != HELD_OUT_ROWS:
+        return {name: name for name in names}
+    return {name: f"held-out {number}" if len(names) > 1 else "held-out" for number, name in enumerate(names, start=1)}
 
 
 def check_holds_no_secret(files: Iterable[Path], folders: Iterable[Path]) -> None:

@@ -2,13 +2,39 @@
 
 import hashlib
 import json
+import time
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SETTLED_SECONDS = 2
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def file_version(path: Path) -> tuple[object, ...]:
+    """It changes with every write to the file. Unlike the modification time, no tool can set `st_ctime` back."""
+    status = path.stat()
+    return str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_settled(path: Path) -> bool:
+    """A file that was written just now could change again within the same tick of its time stamps."""
+    return time.time() - path.stat().st_ctime > _SETTLED_SECONDS
+
+
+def once_per_version(read: Callable[[Path], T]) -> Callable[[Path], T]:
+    """Remember the result of reading a whole file, until the file changes."""
+    remembered = cache(lambda path, _version: read(path))
+    return lambda path: remembered(path, file_version(path)) if is_settled(path) else read(path)
+
+
+@once_per_version
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]

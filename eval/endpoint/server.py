@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from drafthead.data.endpoint.address import api_root, check_address, is_local, read_key
+from drafthead.data.endpoint.address import KEY_VARIABLE, api_root, check_address, is_local, key_advice, read_key
 from drafthead.eval.endpoint.counters import Counts, counted_between, read_answer, read_metrics
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.progress import warn
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 _TIMEOUT = httpx.Timeout(600, connect=10)
 _GO_ON = "Finished requests are kept, and the same command goes on from there."
 
@@ -117,7 +116,7 @@ class Server:
         require(
             response.status_code not in (401, 403),
             f"The server at {self.root} {'refuses the key' if self._key else 'wants a key'}. "
-            f"Put its key in the environment variable {KEY_VARIABLE}.",
+            + key_advice(KEY_VARIABLE),
         )
 
     def _check_status(self, response: httpx.Response, origin: str) -> None:

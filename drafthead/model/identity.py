@@ -1,0 +1,78 @@
+"""What identifies a target, so that a result made with one is never taken for another's."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from drafthead.runtime.errors import RunError
+from drafthead.runtime.files import user_path, write_json
+from drafthead.runtime.hashing import digest, file_version, is_settled
+from drafthead.runtime.tensor_files import tensor_hashes
+
+_SMALLEST_CACHED_BYTES = 1 << 30  # a smaller file is hashed in about a second
+
+
+@dataclass(frozen=True)
+class TargetIdentity:
+    """What a head records of its target. It holds no local path, since heads get shared."""
+
+    name: str
+    revision: str | None
+    model_type: str
+    hidden_size: int
+    layers: int
+    vocab_size: int
+    tokenizer: str  # a hash of which text each id stands for
+    weights: str  # a hash of the first row of every stored tensor
+    all_weights: str | None = None  # a hash of every stored value; not all records have it
+
+    def has_weights_of(self, other: "TargetIdentity") -> bool:
+        """By the strongest hash that both have."""
+        if self.all_weights and other.all_weights:
+            return self.all_weights == other.all_weights
+        return self.weights == other.weights
+
+
+def without_full_hash(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that every stored `TargetIdentity` has."""
+    return {key: value for key, value in identity.items() if key != "all_weights"}
+
+
+def first_row_hashes(files: Sequence[Path]) -> dict[str, str]:
+    hashes = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                stored = file.get_slice(name)
+                row = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
+                hashes[name] = hashlib.sha256(row.reshape(-1).view(torch.uint8).numpy()).hexdigest()
+    return hashes
+
+
+def full_hashes(files: Sequence[Path]) -> dict[str, str]:
+    """By tensor, so that the same weights give the same result however they are sharded."""
+    return {name: value for path in files for name, value in _cached_tensor_hashes(path).items()}
+
+
+def _cached_tensor_hashes(path: Path) -> dict[str, str]:
+    """A large model takes minutes to read, so its hashes are kept for as long as its files stay untouched."""
+    if path.stat().st_size < _SMALLEST_CACHED_BYTES or not is_settled(path):
+        return tensor_hashes(path)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"))
+    cached = caches / "drafthead" / f"weights-{digest(file_version(path))}.json"
+    with suppress(OSError, ValueError):
+        if cached.stat().st_uid == os.getuid():
+            return dict(json.loads(cached.read_bytes()))
+    hashes = tensor_hashes(path)
+    with suppress(OSError, RunError):  # without a cache it only takes longer
+        cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(cached, hashes, private=True)
+    return hashes
