@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,9 @@ from drafthead.runtime.tensor_files import is_intact, write_tensors
 
 TRAINED_PROMPTS = "trained-prompts.safetensors"
 _FORMAT = 1
+_PIECES = re.compile(
+    r".{1,1000}(?![^\x00-\x7f])|.{1,1000}", re.DOTALL
+)  # they end before an ASCII character if they can
 
 
 def prompt_key(conversation: Conversation) -> int:
@@ -44,7 +48,12 @@ def history_keys(conversation: Conversation) -> list[int]:
 
 def _asked(messages: Iterable[Message]) -> list[str]:
     texts = (message["content"] for message in messages if message["role"] == "user")
-    return [" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts]
+    return [" ".join(_normalised(text).casefold().split()) for text in texts]
+
+
+def _normalised(text: str) -> str:
+    """In pieces, because normalising is quadratic in a run of combining marks."""
+    return "".join(unicodedata.normalize("NFKC", piece) for piece in _PIECES.findall(text))
 
 
 def _running_keys(texts: Iterable[str]) -> Iterator[int]:

@@ -7,6 +7,7 @@ changes do not add up to the same text, so is every other one.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -55,6 +56,7 @@ class _PromptBuilder:
     def __init__(self, chat: Chat, messages: Sequence[Message], limit: int) -> None:
         self._chat, self._messages, self._limit = chat, messages, limit
         self._users = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        self._asked = Counter(messages[at]["content"] for at in self._users)
         # The previous turn's prompt, and the number of messages in it.
         self._text, self._end = "", 0
         self._tokens: list[int] = []
@@ -63,7 +65,7 @@ class _PromptBuilder:
     def prompts(self, ends: Sequence[int], use_windows: bool) -> Iterator[TurnPrompt]:
         for end in ends:
             prompt = None
-            if use_windows and self._end > _SHORT_CONVERSATION and end != ends[-1]:
+            if use_windows and self._end > _SHORT_CONVERSATION and end != ends[-1] and not self._moves_tools(end):
                 with suppress(InputError):  # the whole conversation decides what the template can express
                     prompt = self._from_window(end)
             if prompt and prompt.shared_tokens + len(prompt.tokens) <= self._limit:
@@ -75,6 +77,11 @@ class _PromptBuilder:
             yield prompt
             if len(self._tokens) > self._limit:
                 return
+
+    def _moves_tools(self, end: int) -> bool:
+        """Some templates list the tools before every message that equals the last question, however far back it is."""
+        questions = {self._messages[self._last_user(at)]["content"] for at in (self._end, end)}
+        return self._chat.shows_tools and any(self._asked[question] > 1 for question in questions)
 
     def _from_all(self, end: int) -> TurnPrompt:
         if not self._is_verified:

@@ -1,5 +1,6 @@
 """Long conversations and odd token streams cost work in proportion to their length. Work is counted, never timed."""
 
+import unicodedata
 from collections import Counter
 
 import pytest
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from drafthead.data.exchanges import askable, join_exchanges, kept_exchanges, rendered_prompt
+from drafthead.data.overlap import prompt_key
 from drafthead.data.rows import parse_row
 from drafthead.data.screening import Screen
 from drafthead.data.sources.records import BadRow
@@ -118,6 +120,26 @@ def test_screening_a_conversation_is_linear_in_its_turns(name, work):
         assert len(Screen(chat_with(template), NO_LIMIT, "keep")(row).exchanges) == turns
 
     assert growth(work, screen, 40) < 6
+
+
+def test_a_repeated_question_moves_the_tools_as_in_the_whole_rendering():
+    last = "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+    template = last + t.PLAIN.replace("<|turn|>{{ m.role }}", "{{ tools if m == last }}<|turn|>{{ m.role }}")
+    messages = conversation(40)
+    messages[61] = messages[3]
+    chat = chat_with(template).with_options(tools=[{"type": "function", "function": {"name": "f"}}])
+    assert_equal_to_whole_prompts(chat, as_read(messages))
+
+
+def test_normalising_a_prompt_is_bounded_and_joins_each_accent_to_its_letter(monkeypatch):
+    def key(text):
+        return prompt_key(parse_row({"prompt": text}))
+
+    assert key("x" + "e\u0301" * 2000) == key("x" + "\u00e9" * 2000)
+    lengths, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(unicodedata, "normalize", lambda form, text: lengths.append(len(text)) or normalize(form, text))
+    key("e" + "\u0301\u0316" * 5000)
+    assert max(lengths) <= 1000
 
 
 def test_exchanges_hold_a_long_history_once():

@@ -94,6 +94,7 @@ def test_a_bad_override_is_refused_by_name(override, words):
         ("target: &a [x]\noutput: *a\n", "alias"),
         ("target: a\ndata:\n  template_args: !!python/object/apply:os.getcwd []\n", "Cannot read a value"),
         ("target: a\ndata:\n  template_args: {n: !!bool maybe}\n", "Cannot read a value.*line 3"),
+        ("target: a\ndata:\n  template_args: {2026-01-01: x}\n", "keys should be text"),
         ("seed: 1\n", "no target"),
         ("", "key: value"),
     ],

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import unicodedata
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -87,17 +88,16 @@ def read_messages(items: Any) -> list[dict[str, Any]]:
     require(isinstance(items, list), "its messages are not a list")
     require(len(items) <= MAX_MESSAGES, f"it has more messages than the limit of {MAX_MESSAGES:,}")
     messages = [_read_message(read_fields(item, "a message")) for item in items]
-    due: list[str] = []
+    due: OrderedDict[str, None] = OrderedDict()  # the ids of unanswered calls
     calls = 0
     for message in messages:
         if message["role"] == "user":
-            due = []
+            due.clear()
         for call in message.get("tool_calls", ()):
             calls += 1
-            due.append(call.setdefault("id", call_id(calls)))
+            due[call.setdefault("id", call_id(calls))] = None
         if message["role"] == "tool" and due:
-            answered = message.setdefault("tool_call_id", due[0])
-            due = [each for each in due if each != answered]
+            due.pop(message.setdefault("tool_call_id", next(iter(due))), None)
     return messages
 
 

@@ -136,7 +136,10 @@ def _convert(key: str, entry: Entry, hint: Any) -> Any:
     options = (hint, *get_args(hint))
     if get_origin(hint) is dict:
         value = entry.value(as_text=False) or {}
-        return json.loads(json.dumps(value, default=str)) if isinstance(value, dict) else _refuse(key, entry)
+        try:
+            return json.loads(json.dumps(value, default=str)) if isinstance(value, dict) else _refuse(key, entry)
+        except TypeError:
+            return _refuse(key, entry, "its keys should be text")
     value = entry.value(as_text=True)
     if any(get_origin(option) is tuple for option in options) and not isinstance(value, list):
         value = _listed(value) if value is not None or type(None) not in options else None
