@@ -50,7 +50,7 @@ def bfloat16_checkpoint(tmp_path, monkeypatch):
     return save
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "phi", "lfm2"])
 def test_by_default_a_cpu_gives_a_bfloat16_checkpoint_its_float32_tokens(name, bfloat16_checkpoint):
     folder = bfloat16_checkpoint(name)
     target, model = load_target(TargetSource(str(folder)), device="cpu"), stock_model(folder)
