@@ -25,9 +25,9 @@ from drafthead.formats.stored import open_stored
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.replay import Recording, Replay
-from drafthead.inference.request import Generation
+from drafthead.inference.sequence import Generation
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.runtime.progress import say
 

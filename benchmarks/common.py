@@ -19,8 +19,8 @@ from drafthead.eval.environment import environment
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.families import family
 from drafthead.model.device import synchronize
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.training.settings import TrainSettings
 

@@ -34,9 +34,9 @@ def peak_megabytes() -> float:
 
 
 def measure(target: str, count: int) -> dict[str, float]:
-    from drafthead.data.corpus import Corpus
+    from drafthead.data.prompt_index import Corpus
     from drafthead.data.settings import DataSettings
-    from drafthead.model.source import TargetSource
+    from drafthead.model.info import TargetSource
 
     with TemporaryDirectory() as name:
         rows, index = Path(name) / "rows.jsonl", Path(name) / "index.sqlite"

@@ -21,7 +21,7 @@ from common import median_and_range, parser, prompts, start, table
 from rivals import Arm, llama_cpp_arms, transformers_arms
 
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress, say
 

@@ -16,8 +16,8 @@ from rivals import Arm
 from drafthead.heads.base import Head
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.request import Request
-from drafthead.model.limits import MAX_NODES
+from drafthead.inference.sequence import Request
+from drafthead.model.architecture import MAX_NODES
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress

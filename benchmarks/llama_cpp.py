@@ -14,9 +14,9 @@ from typing import Any
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
+from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.engines import ENGINES, Serving
-from drafthead.model.source import TargetSource
-from drafthead.pipeline.llama_server import find_server, llama_server
+from drafthead.model.info import TargetSource
 
 Timings = list[dict[str, Any]]  # llama.cpp's own, one per prompt
 

@@ -21,9 +21,9 @@ from drafthead.eval.workloads import read_workloads, spread
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.pipeline.recipe import load_recipe
 
 BUDGETS = [fixed_budget(nodes, depth) for nodes in (4, 8, 16, 32) for depth in (2, 3, min(nodes, 8))]

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.engines import ENGINES, Serving
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.model.device import synchronize
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_stock_model
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
-from drafthead.pipeline.llama_server import find_server, llama_server
 
 Arm = Callable[[Request], tuple[int, float]]  # tokens after the first pass's, and the seconds that they took
 

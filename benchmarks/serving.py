@@ -41,10 +41,10 @@ from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.limits import Limits
 from drafthead.inference.policy import fixed_budget
-from drafthead.inference.request import Generation, Request
+from drafthead.inference.sequence import Generation, Request
 from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import load_recipe
 

@@ -19,14 +19,14 @@ import torch
 
 from drafthead.data.store import ReplyStore
 from drafthead.heads.families import family
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
+from drafthead.training.ddp import Replicas
 from drafthead.training.objective import Objective
-from drafthead.training.replicas import Replicas
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from dense import dense_loss

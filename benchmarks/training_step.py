@@ -18,8 +18,8 @@ from drafthead.model.linear import library_product
 from drafthead.model.packed import Packed
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
+from drafthead.training.ddp import Replicas
 from drafthead.training.objective import Objective
-from drafthead.training.replicas import Replicas
 from drafthead.training.shortlist import Shortlist
 
 PROMPT, REPLY = 78, 132  # tokens in the default run's average sample

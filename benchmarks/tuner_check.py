@@ -21,9 +21,9 @@ from drafthead.eval.workloads import read_workloads, spread
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.pipeline.recipe import load_recipe
 
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+from drafthead.chat.messages import field_name, is_missing, read_fields, read_json_value
 from drafthead.data.columns import GROUPS, LEADING, LEADING_OPTIONS, REPLIES, SYSTEMS, named_paths, roots
 from drafthead.data.sources.records import JSON
-from drafthead.model.messages import field_name, is_missing, read_fields, read_json_value
 from drafthead.runtime.errors import InputError, require
 
 Fields = dict[str, Any]

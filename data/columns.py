@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from drafthead.chat.messages import field_name
 from drafthead.data.sources.records import KnownColumns
-from drafthead.model.messages import field_name
 
 MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
 QUESTIONS = ("question", "query", "problem", "user_prompt", "user_message")

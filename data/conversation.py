@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from drafthead.model.chat import Chat, Message
+from drafthead.chat.chat import Chat, Message
 from drafthead.runtime.hashing import digest
 
 # A completion's prompt is continued with no template. Text is a prompt to a chat model, and else a document.

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue, Turn
 from drafthead.data.turn_prompts import turn_prompts
-from drafthead.model.chat import Chat
 from drafthead.runtime.errors import InputError
 
 _SHORTEST_REPLY = 2

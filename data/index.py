@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from drafthead.data.conversation import Conversation
+from drafthead.data.filtering import Screen, TooLong
 from drafthead.data.overlap import asked_keys, history_keys
 from drafthead.data.reader import Drops, read_rows
 from drafthead.data.rows import parse_row
-from drafthead.data.screening import Screen, TooLong
 from drafthead.data.sources.records import BadRow
 from drafthead.data.sources.spec import Source
 from drafthead.data.summary import Summary

@@ -8,13 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Dialogue
-from drafthead.data.corpus import bounded
 from drafthead.data.exchanges import join_exchanges, rendered_prompt
+from drafthead.data.filtering import Screen
 from drafthead.data.index import connect, conversations, fill_index
-from drafthead.data.screening import Screen
+from drafthead.data.prompt_index import bounded
 from drafthead.data.sources.spec import Source
-from drafthead.model.chat import Chat
 
 _STREAMED_ROWS = 1000
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
+from drafthead.chat.messages import Message
 from drafthead.data.conversation import Conversation
-from drafthead.model.messages import Message
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import check_format
 from drafthead.runtime.tensor_files import is_intact, write_tensors

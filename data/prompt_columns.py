@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from string import ascii_uppercase
 from typing import Any
 
+from drafthead.chat.messages import first_of, read_fields, read_text
 from drafthead.data.cells import AmbiguousRow, Cells, is_empty, structured
 from drafthead.data.columns import CHOICE, CHOICES, CONTEXTS, INPUTS, PAIRS, QUESTIONS, may_be_prompt
 from drafthead.data.conversation import Conversation
 from drafthead.data.sources.records import listed
-from drafthead.model.messages import first_of, read_fields, read_text
 
 _LABELLED = re.compile(r"\(?[A-Za-z0-9][.):] ")
 _SHORTEST_QUOTE = 20  # characters; a shorter input may stand in the prompt by chance

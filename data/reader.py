@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from drafthead.chat.messages import NOT_UTF8, field_name, read_fields
 from drafthead.data.cells import AmbiguousRow, look_up
 from drafthead.data.columns import known_columns, named_paths
 from drafthead.data.conversation import Conversation
@@ -14,7 +15,6 @@ from drafthead.data.sources.arrow import hub_records
 from drafthead.data.sources.files import local_records
 from drafthead.data.sources.records import MOST_LISTED, BadRow, Notice, Record, listed
 from drafthead.data.sources.spec import Source, SourceSpec
-from drafthead.model.messages import NOT_UTF8, field_name, read_fields
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.progress import say, warn
 

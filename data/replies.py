@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.endpoint.apis import Question
 from drafthead.data.endpoint.server import Server
@@ -12,9 +13,8 @@ from drafthead.data.settings import DataSettings
 from drafthead.data.store import Sample
 from drafthead.inference.engine import Engine
 from drafthead.inference.replay import FeatureRecorder
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
-from drafthead.model.chat import Chat
+from drafthead.inference.sequence import Request
 from drafthead.model.target import Features, Target
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.hashing import derive_seed

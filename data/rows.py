@@ -5,13 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeGuard
 
-from drafthead.data.cells import AmbiguousRow, Cells, Fields, is_empty, structured
-from drafthead.data.columns import MESSAGES, PAIRS, PROMPTS, REPLIES, REQUESTS, SYSTEMS, TEXTS
-from drafthead.data.conversation import Conversation, Turn
-from drafthead.data.prompt_columns import check_nothing_left_out, joined_prompt, named_inputs
-from drafthead.data.sources.records import TOO_DEEP, BadRow, is_too_deep
-from drafthead.data.turns import split_turns
-from drafthead.model.messages import (
+from drafthead.chat.messages import (
     FAILED_ENDINGS,
     field_name,
     first_of,
@@ -23,6 +17,12 @@ from drafthead.model.messages import (
     read_text,
     read_tools,
 )
+from drafthead.data.cells import AmbiguousRow, Cells, Fields, is_empty, structured
+from drafthead.data.columns import MESSAGES, PAIRS, PROMPTS, REPLIES, REQUESTS, SYSTEMS, TEXTS
+from drafthead.data.conversation import Conversation, Turn
+from drafthead.data.prompt_columns import check_nothing_left_out, joined_prompt, named_inputs
+from drafthead.data.sources.records import TOO_DEEP, BadRow, is_too_deep
+from drafthead.data.turns import split_turns
 from drafthead.runtime.errors import InputError, require
 
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Turn
 from drafthead.data.openings import draw_opening
 from drafthead.data.prompts import HELD_OUT, shard_name, write_conversations
 from drafthead.data.reader import read_conversations
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
-from drafthead.model.chat import Chat
+from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.runtime.files import await_file
 from drafthead.runtime.hashing import derive_seed

@@ -14,7 +14,7 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.prompts import HELD_OUT, write_conversations
 from drafthead.data.reader import read_conversations
 from drafthead.model.identity import TargetIdentity
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import await_file, check_format, read_json, write_json

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from drafthead.data.conversation import Conversation
+from drafthead.data.filtering import Screened
 from drafthead.data.reader import Drops
-from drafthead.data.screening import Screened
 from drafthead.data.sources.records import MOST_LISTED, listed
 from drafthead.runtime.errors import require
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from drafthead.model.chat import Chat, Message
+from drafthead.chat.chat import Chat, Message
 from drafthead.runtime.errors import InputError
 
 _SHORT_CONVERSATION = 32  # messages; up to here every prompt is rendered from all of them

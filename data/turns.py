@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
 
+from drafthead.chat.messages import Message, read_fields, read_messages
 from drafthead.data.conversation import Turn
-from drafthead.model.messages import Message, read_fields, read_messages
 from drafthead.runtime.errors import require
 
 _ASKING = ("user", "tool")

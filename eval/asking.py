@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.eval.settings import EvalSettings
-from drafthead.inference.request import Request
-from drafthead.model.chat import Chat
+from drafthead.inference.sequence import Request
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import warn
 

@@ -14,7 +14,7 @@ from drafthead.inference.drafters.base import Stem
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.policy import Budget, FixedPolicy, fixed_budget
 from drafthead.inference.replay import Recording, Replay, Wrapper
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from drafthead.eval.figures import COUNTS, speedup
 from drafthead.eval.intervals import Array, bootstrap, by_prompt
+from drafthead.eval.metrics import COUNTS, speedup
 from drafthead.eval.report import Report, differing_settings, open_report
 from drafthead.runtime.errors import InputError, first_line, require
 

@@ -14,7 +14,7 @@ from drafthead.inference.drafters.base import Drafter, Stem
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import NO_DRAFTS, Budget, FixedPolicy
 from drafthead.inference.replay import Wrapper
-from drafthead.inference.request import Generation, Request
+from drafthead.inference.sequence import Generation, Request
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
 

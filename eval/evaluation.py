@@ -12,9 +12,9 @@ from drafthead.data.overlap import trained_prompts
 from drafthead.eval.chains import chain_budgets
 from drafthead.eval.costs import Costs, halfway, measure_costs
 from drafthead.eval.environment import environment
-from drafthead.eval.figures import Figures, figures, prompt_counts
+from drafthead.eval.evaluator import Bench
 from drafthead.eval.journal import Journal
-from drafthead.eval.measure import Bench
+from drafthead.eval.metrics import Figures, figures, prompt_counts
 from drafthead.eval.outcome import Measured, Outcome
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
 from drafthead.eval.samples import samples

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from drafthead.heads.eagle3 import Eagle3Settings
 from drafthead.heads.taps import USUAL_MIDDLE, default_taps
 from drafthead.inference.replay import Recording, record
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.model.device import dtype_name
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require

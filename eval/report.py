@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from drafthead.eval.figures import figures
+from drafthead.eval.metrics import figures
 from drafthead.eval.output.acceptance import acceptance_document
 from drafthead.eval.output.document import Document, Sample
 from drafthead.eval.output.endpoints import endpoints_document

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
+from drafthead.chat.chat import Chat
 from drafthead.eval.outcome import Measured, Outcome
 from drafthead.eval.output.document import Sample
 from drafthead.eval.workloads import Workloads, groups
-from drafthead.inference.streaming import TextStream
-from drafthead.model.chat import Chat
+from drafthead.inference.detokenizer import TextStream
 
 _PER_WORKLOAD, _MOST_GROUPS, _PROMPT_CHARACTERS = 3, 16, 600
 

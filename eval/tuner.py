@@ -21,7 +21,7 @@ from drafthead.eval.sweep import Rounds, Sweep
 from drafthead.eval.workloads import Workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import Budget, fixed_budget
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.inference.tuned import TUNING_FORMAT
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from drafthead.chat.chat import Chat
+from drafthead.chat.messages import field_name
 from drafthead.data.columns import roots
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.eval.benchmarks import BENCHMARKS, DEFAULT_ROWS, fetch, find_benchmark
 from drafthead.eval.settings import EvalSettings
-from drafthead.inference.request import Request
-from drafthead.model.chat import Chat
-from drafthead.model.messages import field_name
+from drafthead.inference.sequence import Request
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest

@@ -7,7 +7,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
+from drafthead.chat.chat import OVERRIDE, Chat, Message
 from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
+from drafthead.inference.detokenizer import TextStream
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.merged import members
 from drafthead.inference.drafters.suffix import SuffixDrafter
@@ -15,15 +17,13 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.limits import Limits
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
-from drafthead.inference.request import Request
 from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import Sampling
-from drafthead.inference.streaming import TextStream
+from drafthead.inference.sequence import Request
 from drafthead.inference.tuned import load_tuning
-from drafthead.model.chat import OVERRIDE, Chat, Message
 from drafthead.model.device import dtype_name
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import is_valid_text

@@ -7,7 +7,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from drafthead.inference.backlog import Backlog
+from drafthead.inference.deferred_prefill import Backlog
+from drafthead.inference.detokenizer import TextStream
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
 from drafthead.inference.generation_config import processor_chain, stop_criterion
 from drafthead.inference.limits import CacheRoom, Limits
@@ -15,10 +16,9 @@ from drafthead.inference.logits import TreeLogits
 from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Outcome, Policy, fixed_budget
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.processors import ProcessorChain
-from drafthead.inference.request import Generation, Request
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
 from drafthead.inference.scheduler import Scheduler
-from drafthead.inference.streaming import TextStream
+from drafthead.inference.sequence import Generation, Request
 from drafthead.inference.timing import RoundSeconds, Stopwatch
 from drafthead.inference.verify import Walk, verify
 from drafthead.model.device import synchronize

@@ -7,8 +7,8 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StopStringCriteria
 
 from drafthead.inference.processors import LogitsProcessor, ProcessorChain
-from drafthead.inference.request import Generation, StopCriterion
-from drafthead.model.source import TargetSource
+from drafthead.inference.sequence import Generation, StopCriterion
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import InputError, first_line
 
 _UNSUPPORTED = {

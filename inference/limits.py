@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from drafthead.inference.backlog import caches_of
+from drafthead.inference.deferred_prefill import caches_of
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.lookahead import GUESSES
 from drafthead.model.cache import KVCache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from drafthead.inference.timing import RoundSeconds
-from drafthead.model.limits import MAX_NODES
+from drafthead.model.architecture import MAX_NODES
 from drafthead.model.tree import DraftTree
 from drafthead.runtime.errors import require
 

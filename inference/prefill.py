@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from drafthead.inference.request import Generation
+from drafthead.inference.sequence import Generation
 
 _LEAST_SHARED = 8  # a shorter common opening would not repay a pass of its own
 _MOST_PADDING = 64  # a prompt that would need more gets a pass of its own

@@ -15,7 +15,7 @@ from torch import Tensor
 from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import Policy
-from drafthead.inference.request import Generation, Request
+from drafthead.inference.sequence import Generation, Request
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target

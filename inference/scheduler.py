@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from drafthead.inference.limits import CacheRoom
-from drafthead.inference.request import Generation
+from drafthead.inference.sequence import Generation
 
 _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the cache grows if its reply does
 

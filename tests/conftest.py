@@ -14,8 +14,8 @@ from tiny import save_model
 
 from drafthead.cli.main import main
 from drafthead.data import self_prompts
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.runtime.progress import show_on
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

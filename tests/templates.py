@@ -2,7 +2,7 @@
 
 from tiny import CHAT_TEMPLATE, END, make_tokenizer
 
-from drafthead.model.chat import Chat
+from drafthead.chat.chat import Chat
 
 PLAIN = CHAT_TEMPLATE
 ENDS_TWICE = PLAIN + "{% if not add_generation_prompt %}<|end|>{% endif %}"

@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from test_training import weights
 from tiny import make_tokenizer, reference_reply, save_model, stock_model
 
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 
 
 def save_adapter(folder, base, seed=0, **options):

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from drafthead.model import device
 from drafthead.model.attention import additive_mask, grouped_attention
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 from drafthead.model.tree import Block, DraftTree, Node
 from drafthead.model.view import CacheView
 from drafthead.runtime.errors import InputError

@@ -11,14 +11,14 @@ from tiny import random_tokens
 
 from drafthead.inference import scheduler
 from drafthead.inference.adaptive.policy import AdaptivePolicy
-from drafthead.inference.backlog import caches_of
+from drafthead.inference.deferred_prefill import caches_of
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.limits import Limits
 from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Policy, fixed_budget
-from drafthead.inference.request import Request
 from drafthead.inference.rules import rejection
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
 from drafthead.model import view
 from drafthead.runtime.errors import InputError, RunError
 

@@ -4,12 +4,12 @@ import pytest
 from doubles import random_head, saved_head
 from tiny import random_tokens
 
+from drafthead.engine_check.agreement import Transcript, compare_drafts
+from drafthead.engine_check.llamacpp import read_drafts
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.request import Request
-from drafthead.pipeline.agreement import Transcript, compare_drafts
-from drafthead.pipeline.engine_check import read_drafts
+from drafthead.inference.sequence import Request
 
 
 def transcript(head, target, chain):

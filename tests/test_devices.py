@@ -10,9 +10,9 @@ from tiny import random_tokens, reference_reply, save_model, stock_model
 
 import drafthead
 from drafthead.inference.engine import Engine
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
 

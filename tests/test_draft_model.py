@@ -18,12 +18,12 @@ from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.request import Request
 from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 
 PROMPT = random_tokens(12)
 

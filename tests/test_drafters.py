@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from test_tree import paths
 
 from drafthead.inference.drafters.base import Commit, Stem
-from drafthead.inference.drafters.growing import TreeGrower
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter, merge
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.inference.drafters.suffix import SuffixDrafter
+from drafthead.inference.drafters.tree_builder import TreeGrower
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling, perturb
 from drafthead.inference.verify import verify

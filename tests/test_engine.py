@@ -6,20 +6,20 @@ from doubles import HEADS, Oracle, random_head
 from tiny import ARCHITECTURES, END, RECURRENT, make_tokenizer, random_tokens, reference_reply, save_model, stock_model
 
 from drafthead.inference import engine as engine_module
+from drafthead.inference.drafters.autoregressive import StepwiseDrafter
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.stepwise import StepwiseDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError, RunError
 
 PROMPT = random_tokens(7) * 3

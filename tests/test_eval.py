@@ -4,7 +4,7 @@ import sys
 import pytest
 from conftest import EVAL_ROWS as ROWS
 
-from drafthead.eval.measure import Bench
+from drafthead.eval.evaluator import Bench
 from drafthead.eval.output.plots import acceptance_png
 from drafthead.eval.report import metrics, read_report, shareable, show_report
 from drafthead.inference.engine import Engine

@@ -6,15 +6,15 @@ from doubles import Oracle
 from tiny import random_tokens
 
 from drafthead.eval.chains import Reach, count_rounds
-from drafthead.eval.figures import figures, is_repetitive
 from drafthead.eval.intervals import bootstrap
+from drafthead.eval.metrics import figures, is_repetitive
 from drafthead.eval.outcome import Measured, Outcome, Timed
 from drafthead.eval.parts import token_parts
 from drafthead.eval.samples import pieces
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
 
 FIRST = Outcome(
     prompt_tokens=124,

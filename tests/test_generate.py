@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tiny import CHAT_TEMPLATE, END, VOCAB, make_tokenizer, reference_reply, save_model, stock_model
 
 import drafthead
-from drafthead.inference.streaming import TextStream
-from drafthead.model.chat import Chat
+from drafthead.chat.chat import Chat
+from drafthead.inference.detokenizer import TextStream
 
 CHAT = Chat(make_tokenizer(), frozenset({END}), {})
 

@@ -24,10 +24,10 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.policy import FixedPolicy, fixed_budget
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.request import Request
 from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import Sampling
-from drafthead.model.source import TargetSource
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import InputError, RunError
 
 TOKENIZER = make_tokenizer()

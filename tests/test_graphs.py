@@ -7,10 +7,10 @@ from tiny import random_tokens, reference_reply, stock_model
 
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.model import graphs
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 
 PROMPT = random_tokens(9)
 

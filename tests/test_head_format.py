@@ -14,8 +14,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 import drafthead
 from drafthead.formats.head import save_head
 from drafthead.formats.stored import open_stored
+from drafthead.model.info import TargetSource
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError
 
 

@@ -11,7 +11,7 @@ from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
 from drafthead.heads.taps import default_taps
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.drafters.growing import Frontier, TreeGrower
+from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
 from drafthead.inference.policy import Budget
 from drafthead.inference.sampling import Sampling
 from drafthead.model.packed import Packed

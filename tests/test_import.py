@@ -24,12 +24,12 @@ from tiny import VOCAB, random_tokens, save_model, stock_model
 from torch.testing import assert_close
 
 import drafthead
-from drafthead.formats.foreign import restate
+from drafthead.formats.importers import restate
 from drafthead.formats.stored import open_stored
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 
 TOKENS, ROOT = random_tokens(40), 30
 EAGLE3 = {**LLAMA, "architectures": ["LlamaForCausalLM"], "draft_vocab_size": 100}

@@ -14,15 +14,15 @@ from tiny import random_tokens, save_model
 from torch.testing import assert_close
 
 from drafthead.inference.engine import Engine
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
 from drafthead.kernels import build, library, rows
 from drafthead.kernels.attention import CachedAttention
 from drafthead.kernels.panels import Panels
 from drafthead.model import linear
+from drafthead.model.info import TargetSource
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 
 needs_kernels = pytest.mark.skipif(not library.takes(torch.zeros(1)), reason="no kernels on this machine")
 TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -12,13 +12,13 @@ from tiny import BOS, END, TURN, VOCAB
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from drafthead.chat.chat import Chat
 from drafthead.data.exchanges import askable, join_exchanges, kept_exchanges, rendered_prompt
+from drafthead.data.filtering import Screen
 from drafthead.data.overlap import prompt_key
 from drafthead.data.rows import parse_row
-from drafthead.data.screening import Screen
 from drafthead.data.sources.records import BadRow
-from drafthead.inference.streaming import TextStream
-from drafthead.model.chat import Chat
+from drafthead.inference.detokenizer import TextStream
 
 NO_LIMIT = 10**7
 CHAT = chat_with(t.PLAIN)

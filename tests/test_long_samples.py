@@ -18,14 +18,14 @@ from torch.utils._pytree import tree_leaves
 
 from drafthead.data import packing
 from drafthead.data.store import ReplyStore, Sample, SampleRef
-from drafthead.model import fused, stock
+from drafthead.model import fused, hf
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
+from drafthead.training.ddp import Replicas
 from drafthead.training.objective import Objective
-from drafthead.training.replicas import Replicas
 from drafthead.training.schedule import Schedule
 from drafthead.training.settings import TrainSettings
 
@@ -98,7 +98,7 @@ def test_a_block_head_keeps_to_the_same_bound_and_recomputing_changes_no_gradien
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt2", "qwen3_5"])
 def test_a_targets_features_in_pieces_equal_those_of_one_pass(name, target_of, model_folder, monkeypatch):
-    for backend in (fused, stock):
+    for backend in (fused, hf):
         monkeypatch.setattr(backend, "QUERIES_AT_ONCE", 12)
     samples = [sample(41, 3), sample(9, 3, seed=1), sample(25, 3, seed=2)]
     found, model = target_of(name).features(Packed.of(samples, 75, CPU), [2, 4]), stock_model(model_folder(name))

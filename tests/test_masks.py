@@ -9,12 +9,12 @@ from tiny import BOS, END, TURN, make_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Dialogue
 from drafthead.data.exchanges import join_exchanges
+from drafthead.data.filtering import Screen, TooLong
 from drafthead.data.rows import parse_row
-from drafthead.data.screening import Screen, TooLong
 from drafthead.data.sources.records import BadRow
-from drafthead.model.chat import Chat
 from drafthead.runtime.errors import InputError
 
 TWO_TURNS = [system(), user("a"), assistant("b"), user("c"), assistant("d")]

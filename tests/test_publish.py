@@ -13,10 +13,10 @@ from huggingface_hub import ModelCard, constants
 from layouts import LLAMA, eagle_shapes, random_tensors, write
 
 from drafthead.data.sources.spec import Source
-from drafthead.model.source import TargetSource
-from drafthead.pipeline import repository
+from drafthead.model.info import TargetSource
 from drafthead.pipeline.recipe import load_recipe
-from drafthead.pipeline.sharing import shared_recipe
+from drafthead.publishing import repository
+from drafthead.publishing.privacy import shared_recipe
 
 REPO = f"{OWNER}/head"
 FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}

@@ -6,8 +6,8 @@ from tiny import reference_reply, stock_model
 
 from drafthead.cli.main import main
 from drafthead.inference.decoder import Decoder, DecoderPlan
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 
 pytestmark = pytest.mark.real_model
 

@@ -14,8 +14,8 @@ from drafthead.formats.head import save_head
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
 
 # Greedy and seeded. Hot sampling leaves the choice to the noise, which even a random head then guesses.
 REQUESTS = [Request(random_tokens(6, 1) * 2, 12), Request(random_tokens(6, 1) * 3, 16, Sampling(3.0, seed=1))]

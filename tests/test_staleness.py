@@ -12,7 +12,7 @@ from tiny import save_model
 
 from drafthead.eval.journal import Journal
 from drafthead.model import identity
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime import hashing
 
 

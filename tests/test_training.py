@@ -17,7 +17,7 @@ from drafthead.heads.families import FAMILIES
 from drafthead.model.packed import Packed
 from drafthead.runtime.ranks import Ranks
 from drafthead.training import loss as loss_module
-from drafthead.training.feed import Feed
+from drafthead.training.loader import Feed
 from drafthead.training.loss import distillation_loss
 from drafthead.training.objective import Objective
 from drafthead.training.optimizer import ElementwiseOptimizer, Muon

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from drafthead.heads.autoregressive import StepwiseHead
 from drafthead.heads.base import Head
-from drafthead.heads.block import BlockHead
 from drafthead.heads.layers import Attention, RMSNorm
-from drafthead.heads.stepwise import StepwiseHead
+from drafthead.heads.parallel import BlockHead
 from drafthead.model.device import head_dtype
 from drafthead.training.loss import ROWS_PER_CHUNK
 from drafthead.training.optimizer import blocks_of, parameter_groups

@@ -14,8 +14,8 @@ from drafthead.model.target import Features
 from drafthead.runtime.files import STAGING_PREFIX, check_format
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import is_intact, write_tensors
+from drafthead.training.ddp import Replicas
 from drafthead.training.optimizer import MOMENTS
-from drafthead.training.replicas import Replicas
 
 CHECKPOINT_FORMAT = 1
 

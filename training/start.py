@@ -9,7 +9,7 @@ from drafthead.data.packing import Batch, split
 from drafthead.data.vocabulary import commonest_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.hashing import derive_seed
-from drafthead.training.feed import Feed
+from drafthead.training.loader import Feed
 from drafthead.training.schedule import Schedule
 
 _TYPICAL_TOKENS = 2048

@@ -21,10 +21,10 @@ from drafthead.runtime.interrupts import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
 from drafthead.training.checkpoint import Checkpoint, Checkpoints, all_tensors, head_tensors, load_head
-from drafthead.training.feed import Feed
+from drafthead.training.ddp import Replicas
+from drafthead.training.loader import Feed
 from drafthead.training.metrics import Metrics, peak_memory
 from drafthead.training.objective import Objective
-from drafthead.training.replicas import Replicas
 from drafthead.training.schedule import Schedule
 from drafthead.training.settings import TrainSettings
 from drafthead.training.shortlist import Shortlist

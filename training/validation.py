@@ -16,11 +16,11 @@ from drafthead.heads.draft_model import DraftModel
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.policy import FixedPolicy, fixed_budget
 from drafthead.inference.replay import Recording, Replay, record
-from drafthead.inference.request import Request
+from drafthead.inference.sequence import Request
 from drafthead.model.device import head_dtype
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
-from drafthead.training.feed import Feed
+from drafthead.training.loader import Feed
 from drafthead.training.loss import chunks
 from drafthead.training.objective import mixed_precision
 from drafthead.training.settings import TrainSettings

@@ -13,8 +13,8 @@ from drafthead.model.packed import Packed
 from drafthead.model.target import Features
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.ranks import Ranks
+from drafthead.training.ddp import Replicas
 from drafthead.training.objective import Objective
-from drafthead.training.replicas import Replicas
 from drafthead.training.settings import TrainSettings
 from drafthead.training.zero_config import zero_stage
 

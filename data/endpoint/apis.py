@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from drafthead.chat.chat import OVERRIDE, Message
+from drafthead.chat.messages import FAILED_ENDINGS, read_messages
 from drafthead.data.conversation import Dialogue
 from drafthead.data.endpoint.client import Failed
-from drafthead.model.chat import OVERRIDE, Message
-from drafthead.model.messages import FAILED_ENDINGS, read_messages
 from drafthead.runtime.errors import InputError
 
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import torch
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue, Turn
 from drafthead.data.endpoint.apis import Question
 from drafthead.data.endpoint.server import Server
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
-from drafthead.model.chat import Chat
+from drafthead.inference.sequence import Request
+from drafthead.model.info import TargetSource
 from drafthead.model.packed import SHAPE_STEP, Packed
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import say, warn

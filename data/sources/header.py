@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from drafthead.chat.messages import field_name
 from drafthead.data.sources.records import BadRow, KnownColumns, Notice, Record, listed
-from drafthead.model.messages import field_name
 from drafthead.runtime.errors import InputError, nearest, require
 
 HEADER_WITHIN = 30  # lines

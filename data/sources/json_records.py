@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 from typing import IO, Any
 
+from drafthead.chat.messages import field_name, is_message, read_fields, read_role
 from drafthead.data.sources import records
 from drafthead.data.sources.records import (
     JSON,
@@ -18,7 +19,6 @@ from drafthead.data.sources.records import (
     is_too_deep,
     listed,
 )
-from drafthead.model.messages import field_name, is_message, read_fields, read_role
 from drafthead.runtime.errors import require
 
 _CHUNK = 1 << 16

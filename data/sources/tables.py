@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO
 
+from drafthead.chat.messages import field_name
 from drafthead.data.sources import records
 from drafthead.data.sources.header import HEADER_WITHIN, Line, TableRow, find_header, no_header, records_below
 from drafthead.data.sources.records import TOO_LARGE, BadRow, KnownColumns, Notice, Record, numbered_lines
-from drafthead.model.messages import field_name
 from drafthead.runtime.errors import InputError, require
 
 _SEPARATORS = ",\t;|"

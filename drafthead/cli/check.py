@@ -13,7 +13,7 @@ from drafthead.runtime.errors import RunError, require
 from drafthead.runtime.progress import say
 
 if TYPE_CHECKING:
-    from drafthead.pipeline.agreement import Agreement
+    from drafthead.engine_check.agreement import Agreement
 
 _SHOWN = 5  # differences of each kind
 
@@ -34,7 +34,7 @@ def check(
 ) -> None:
     """Serve a head with llama.cpp, and compare its drafts with ours round by round."""
     process.start(sys.stdout)
-    from drafthead.pipeline.llama_server import find_server
+    from drafthead.engine_check.llama_server import find_server
 
     chosen = find_engine(engine)
     require(chosen.name == "llamacpp", f"check cannot run {chosen.title}. Use --engine llamacpp.")
@@ -43,10 +43,10 @@ def check(
         require(file.is_file(), f"{file} is not a file. Check the path.")
     program = find_server(llama_cpp)
 
+    from drafthead.engine_check.llamacpp import check_llama_cpp, read_prompts
     from drafthead.formats.export import Export
     from drafthead.formats.origin import Origin
     from drafthead.formats.stored import open_stored
-    from drafthead.pipeline.engine_check import check_llama_cpp, read_prompts
 
     stored = open_stored(head)
     job = Export(stored, Origin(stored, target), chosen, chain)

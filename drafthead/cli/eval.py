@@ -81,8 +81,8 @@ def evaluate(
     from drafthead.eval.workloads import check_prompts, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.model.device import pick_device
+    from drafthead.model.info import TargetSource
     from drafthead.model.loading import load_target
-    from drafthead.model.source import TargetSource
     from drafthead.runtime.ranks import joined
 
     settings = EvalSettings(

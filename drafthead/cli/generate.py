@@ -43,8 +43,8 @@ def generate(
     if device in ("auto", "cpu"):
         start_building()  # the first time, the compiler works while PyTorch is imported
     from drafthead.inference.decoder import DecoderPlan, Stream
+    from drafthead.model.info import TargetSource
     from drafthead.model.loading import load_target
-    from drafthead.model.source import TargetSource
 
     arguments = options.parse_template_args(template_args)
     plan = DecoderPlan(

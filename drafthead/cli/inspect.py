@@ -45,13 +45,13 @@ def inspect(
 ) -> None:
     """Show how data will be read, and which tokens will carry loss."""
     process.start(sys.stderr if as_json else sys.stdout)
+    from drafthead.data.filtering import Screen
     from drafthead.data.inspection import inspect_sources
     from drafthead.data.overlap import prompt_key
     from drafthead.data.reader import read_conversations
-    from drafthead.data.screening import Screen
     from drafthead.data.settings import DataSettings
     from drafthead.data.sources.spec import Source
-    from drafthead.model.source import TargetSource
+    from drafthead.model.info import TargetSource
 
     named = [replace(source, limit=limit or source.limit) for source in map(Source.of, sources)]
     settings = DataSettings(template_args=options.parse_template_args(template_args) or {}, chat_template=chat_template)

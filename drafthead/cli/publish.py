@@ -24,9 +24,9 @@ def publish(
 ) -> None:
     """Upload a head to the Hugging Face Hub, with its recipe, its report and a model card."""
     process.start(sys.stdout)
-    from drafthead.pipeline.publish_settings import PublishSettings
+    from drafthead.publishing.settings import PublishSettings
 
     settings = PublishSettings(repo_id, engine, public, licence)
-    from drafthead.pipeline import publish as publishing
+    from drafthead.publishing import publish as publishing
 
     publishing.publish(head, settings, target, report, dry_run)

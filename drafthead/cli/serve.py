@@ -78,8 +78,8 @@ def serve(
     from drafthead.inference.server.request_log import RequestLog
     from drafthead.inference.server.running import Server, bind
     from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
+    from drafthead.model.info import TargetSource
     from drafthead.model.loading import load_target
-    from drafthead.model.source import TargetSource
 
     keep_few_kernels()
     settings = ServerSettings(

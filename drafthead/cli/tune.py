@@ -59,8 +59,8 @@ def tune(
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.tuned import TUNING_FILE
     from drafthead.model.device import pick_device
+    from drafthead.model.info import TargetSource
     from drafthead.model.loading import load_target
-    from drafthead.model.source import TargetSource
 
     settings = EvalSettings(
         data=tuple(data),

@@ -10,8 +10,8 @@ import torch
 from drafthead.formats.head import read_sharpness
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_stock_model
-from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
 

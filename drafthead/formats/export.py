@@ -29,8 +29,8 @@ from drafthead.formats.stored import Stored
 from drafthead.formats.stored_head import StoredHead
 from drafthead.formats.template_args import public_template_args
 from drafthead.heads.base import Head
-from drafthead.heads.block import BlockHead
-from drafthead.model.limits import MAX_NODES
+from drafthead.heads.parallel import BlockHead
+from drafthead.model.architecture import MAX_NODES
 from drafthead.runtime.errors import InputError, RunError, require
 from drafthead.runtime.files import make_folder, read_json, staging, write_json, write_text
 from drafthead.runtime.ownership import FILES, Checksums, is_ours, move_in, read_index, refuse_foreign

@@ -1,7 +1,7 @@
 """Does a head belong to this target?"""
 
 from drafthead.model.identity import TargetIdentity
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import warn
 

@@ -15,10 +15,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.formats.weights import Tensors
 from drafthead.heads.shape import HeadShape
-from drafthead.model.limits import rope_parameters
+from drafthead.model.architecture import rope_parameters
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_stock_model
 from drafthead.model.rotary import STATIC_ROPE_TYPES
-from drafthead.model.source import TargetSource
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import atomic
 

@@ -10,7 +10,7 @@ from drafthead.formats.gguf_file import NAMES, GgufFile, add_weights, new_gguf
 from drafthead.formats.weights import Tensors
 from drafthead.heads.eagle3 import TAPS_KEY
 from drafthead.heads.shape import HeadShape
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 
 _NAMES = {
     "eagle3": NAMES | {"hidden_norm": "attn_norm_2", "input_norm": "enc.output_norm"},

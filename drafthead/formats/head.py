@@ -10,7 +10,7 @@ import torch
 from drafthead.formats.weights import WEIGHTS, Tensors
 from drafthead.heads.base import Head
 from drafthead.model.device import dtype_name
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import write_json
 from drafthead.runtime.tensor_files import write_tensors

@@ -8,7 +8,7 @@ from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.stored import Stored
 from drafthead.formats.stored_head import StoredHead
 from drafthead.model import hub
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, read_json, user_path, write_json
 

@@ -12,7 +12,7 @@ from drafthead.heads.eagle3 import Eagle3Settings
 from drafthead.heads.medusa import MedusaSettings
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings, default_taps
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import InputError, require
 
 _ALL_BUT_LLAMA_CPP = tuple(name for name, engine in ENGINES.items() if not engine.reads_gguf)

@@ -1,8 +1,8 @@
 """Tell a head from a draft model, in a folder or on the Hub."""
 
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.foreign import has_tensors_of_a_head, names_a_head
 from drafthead.formats.head import CONFIG, HEAD_FORMAT
+from drafthead.formats.importers import has_tensors_of_a_head, names_a_head
 from drafthead.formats.stored_head import StoredHead
 from drafthead.formats.weights import WeightFiles
 from drafthead.model import hub

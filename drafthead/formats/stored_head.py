@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from drafthead.formats.fit import check_fits, check_sizes
-from drafthead.formats.foreign import Restated, restate
 from drafthead.formats.head import CONFIG, read_sharpness
+from drafthead.formats.importers import Restated, restate
 from drafthead.formats.target_rows import are_copies, embedding_of, output_rows_of
 from drafthead.formats.weights import Tensors, WeightFiles
 from drafthead.heads.base import Head, HeadSettings
@@ -20,7 +20,7 @@ from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import USUAL_MIDDLE, TapSettings
 from drafthead.model.identity import TargetIdentity
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import warn

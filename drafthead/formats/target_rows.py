@@ -4,8 +4,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_stock_model
-from drafthead.model.source import TargetSource
 
 _EMBEDDING = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
 _OUTPUT = ("lm_head.weight", "embed_out.weight")

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.block import BlockHead, OpenBlock
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, join
+from drafthead.heads.parallel import BlockHead, OpenBlock
 from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from drafthead.heads.autoregressive import StepwiseHead
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, join
 from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.stepwise import StepwiseHead
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require_at_least

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drafthead.heads import copying
+from drafthead.heads import induction
+from drafthead.heads.autoregressive import StepwiseHead
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.stepwise import StepwiseHead
 from drafthead.heads.taps import TapSettings
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
@@ -45,7 +45,7 @@ class Eagle3Settings(TapSettings):
         if self.mlp_share != 1:
             steps = max(round(self.mlp_share * shape.intermediate_size / _MLP_STEP), 1)
             shape = replace(shape, intermediate_size=steps * _MLP_STEP)
-        return copying.with_room_to_copy(shape) if self.copying else shape
+        return induction.with_room_to_copy(shape) if self.copying else shape
 
 
 class _Layer(nn.Module):
@@ -108,7 +108,7 @@ class Eagle3(StepwiseHead):
         typical = torch.cat(found, dim=1)
         if not (typical.numel() and typical.isfinite().all()):  # training will stop at those features, and say why
             return
-        copying.prime(self.midlayer.self_attn, *typical)
+        induction.prime(self.midlayer.self_attn, *typical)
         # Logits start with a spread of 1, since a confident guess from a random state is a large, noisy error.
         self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.base import HeadSettings
-from drafthead.heads.block import BlockHead, OpenBlock
 from drafthead.heads.layers import join
+from drafthead.heads.parallel import BlockHead, OpenBlock
 from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from drafthead.heads.autoregressive import StepwiseHead
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.layers import Context, DecoderLayer, RMSNorm, join
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.stepwise import StepwiseHead
 from drafthead.model.target import Features
 
 

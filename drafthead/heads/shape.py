@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from drafthead.model.limits import rope_parameters
+from drafthead.model.architecture import rope_parameters
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 
 _DEFAULT_THETA = 10000.0

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from drafthead.kernels.build import switched_off
 from drafthead.kernels.rows import rms_norm
+from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
-from drafthead.model.limits import attention_kinds, rope_parameters
+from drafthead.model.info import TargetSource
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.packed import Packed
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
-from drafthead.model.source import TargetSource
 from drafthead.model.target import QUERIES_AT_ONCE, Embed, Features, Target
 from drafthead.model.tree import Block
 from drafthead.model.view import CacheView

@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, why_not_fused
+from drafthead.model.hf import StockTarget
+from drafthead.model.info import TargetSource
 from drafthead.model.probe import Probe
 from drafthead.model.recurrent import RecurrentTarget
 from drafthead.model.sharding import check_shardable, make_ends_whole, sharding_config
-from drafthead.model.source import TargetSource
-from drafthead.model.stock import StockTarget
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice

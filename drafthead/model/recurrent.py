@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import DynamicCache
 
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.stock import StockTarget
+from drafthead.model.hf import StockTarget
 from drafthead.model.target import Features
 from drafthead.model.tree import Block
 

@@ -7,7 +7,7 @@ import transformers
 from packaging.version import Version
 from torch import nn
 
-from drafthead.model.source import TargetSource
+from drafthead.model.info import TargetSource
 from drafthead.runtime.errors import require
 
 _TESTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

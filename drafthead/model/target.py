@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.model.cache import KVCache
+from drafthead.model.info import TargetSource
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 from drafthead.model.tree import Block
 
 # Hidden states by layer, numbered as transformers numbers `hidden_states`: entry i is the input of layer i,

@@ -7,15 +7,15 @@ from itertools import chain, islice
 from typing import Any
 
 from drafthead.data.conversation import Conversation
-from drafthead.data.corpus import Corpus
 from drafthead.data.endpoint.counts import describe_counts, total_counts
 from drafthead.data.endpoint.probe import open_server
 from drafthead.data.exchanges import askable
-from drafthead.data.filling import Filling
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
+from drafthead.data.prompt_index import Corpus
 from drafthead.data.prompts import HELD_OUT, PromptSource
 from drafthead.data.reader import read_conversations
 from drafthead.data.replies import ReplyWriter
+from drafthead.data.reply_generation import Filling
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.sources.spec import Source

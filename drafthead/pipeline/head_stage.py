@@ -19,10 +19,10 @@ from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model import hub
 from drafthead.model.device import head_dtype
-from drafthead.pipeline.card import CARD, Card
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.setup import Setup, section
-from drafthead.pipeline.sharing import shared_recipe
+from drafthead.publishing.card import CARD, Card
+from drafthead.publishing.privacy import shared_recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import staging, sync, write_text
 from drafthead.runtime.ownership import FILES, free_number, is_ours, move_in, read_index

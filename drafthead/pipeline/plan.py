@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from drafthead.data.filling import stored_tokens
+from drafthead.data.reply_generation import stored_tokens
 from drafthead.formats.stored import open_stored
 from drafthead.formats.stored_head import StoredHead
 from drafthead.heads.base import Head
@@ -17,8 +17,8 @@ from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model.device import synchronize
+from drafthead.model.info import TargetSource
 from drafthead.model.linear import library_product
-from drafthead.model.source import TargetSource
 from drafthead.pipeline.head_stage import check_init_type
 from drafthead.pipeline.recipe import Recipe
 from drafthead.training.budget import HeadCost

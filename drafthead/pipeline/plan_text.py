@@ -8,8 +8,8 @@ import torch
 from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import pick_backend
-from drafthead.model.source import TargetSource
 from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.recipe_file import bundled_target

@@ -5,9 +5,9 @@ from drafthead.formats.origin import Origin
 from drafthead.formats.portability import check_kind, check_output_layer, check_portable, loses_vocabulary
 from drafthead.formats.stored import open_stored
 from drafthead.pipeline.head_stage import HeadStage
-from drafthead.pipeline.publish import publish
-from drafthead.pipeline.repository import Repository
 from drafthead.pipeline.setup import Setup
+from drafthead.publishing.publish import publish
+from drafthead.publishing.repository import Repository
 from drafthead.runtime.progress import say, warn
 
 

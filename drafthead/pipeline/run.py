@@ -11,8 +11,8 @@ from drafthead.model.device import dtype_name, pick_device
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.eval_stage import EvalStage
 from drafthead.pipeline.head_stage import HeadStage
-from drafthead.pipeline.ledger import Ledger
 from drafthead.pipeline.lock import claim
+from drafthead.pipeline.manifest import Ledger
 from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.publish_stage import PublishStage
 from drafthead.pipeline.recipe import Recipe

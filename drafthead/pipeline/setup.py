@@ -8,8 +8,8 @@ import torch
 
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_dtype
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target, pick_backend
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import Recipe
 from drafthead.runtime.files import user_path

@@ -14,7 +14,7 @@ from drafthead.runtime.memory import check_memory
 from drafthead.runtime.progress import say
 from drafthead.runtime.tracking import Log
 from drafthead.training.budget import HeadCost
-from drafthead.training.feed import Feed
+from drafthead.training.loader import Feed
 from drafthead.training.trainer import Trainer
 from drafthead.training.zero_config import zero_stage
 

@@ -12,8 +12,8 @@ from drafthead.data.endpoint.apis import wire_message
 from drafthead.eval.asking import turn_seed
 from drafthead.eval.endpoint.figures import BASELINE, HEAD, Wave, common_figures, level_figures, prompt_sums
 from drafthead.eval.endpoint.server import Question, Server
-from drafthead.eval.figures import COUNTS
 from drafthead.eval.journal import Journal
+from drafthead.eval.metrics import COUNTS
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import Workloads, fingerprints

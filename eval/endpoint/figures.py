@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from drafthead.eval.endpoint.counters import acceptance
-from drafthead.eval.figures import speedup
 from drafthead.eval.intervals import Array, bootstrap, by_prompt, percentile, ratio
+from drafthead.eval.metrics import speedup
 
 HEAD, BASELINE = "head", "baseline"
 

@@ -9,20 +9,20 @@ from typing import Any
 from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.stored import Stored, open_stored
 from drafthead.formats.stored_head import StoredHead
+from drafthead.heads.autoregressive import StepwiseHead
 from drafthead.heads.base import Head
-from drafthead.heads.block import BlockHead
-from drafthead.heads.stepwise import StepwiseHead
+from drafthead.heads.parallel import BlockHead
+from drafthead.inference.drafters.autoregressive import StepwiseDrafter
 from drafthead.inference.drafters.base import Drafter, NoDrafter
-from drafthead.inference.drafters.block import BlockDrafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.stepwise import StepwiseDrafter
+from drafthead.inference.drafters.parallel import BlockDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.model.device import dtype_name, pick_device
+from drafthead.model.info import TargetSource
 from drafthead.model.loading import load_target
-from drafthead.model.source import TargetSource
 from drafthead.model.target import Target
 from drafthead.runtime.errors import nearest, require
 from drafthead.runtime.progress import warn

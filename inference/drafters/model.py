@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.base import Commit, Stem
-from drafthead.inference.drafters.growing import Frontier, TreeGrower
+from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
 from drafthead.model.device import synchronize
 from drafthead.model.target import Target
 from drafthead.model.tree import Block, DraftTree

@@ -17,7 +17,7 @@ from drafthead.inference.server.errors import ApiError, ClientLeft
 from drafthead.inference.server.fields import parse_body
 from drafthead.inference.server.guards import check_key, read_body
 from drafthead.inference.server.job import Job
-from drafthead.inference.server.orders import OrderReader
+from drafthead.inference.server.protocol import OrderReader
 from drafthead.inference.server.request_log import RequestLog
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.inference.server.worker import Worker

@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from drafthead.inference.request import Generation
+from drafthead.inference.sequence import Generation
 from drafthead.inference.server.errors import ApiError
-from drafthead.inference.server.orders import Order
+from drafthead.inference.server.protocol import Order
 
 
 @dataclass(frozen=True)

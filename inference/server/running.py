@@ -11,13 +11,13 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from drafthead.chat.chat import Chat
 from drafthead.inference.engine import Engine
 from drafthead.inference.server.app import make_app
-from drafthead.inference.server.orders import OrderReader
+from drafthead.inference.server.protocol import OrderReader
 from drafthead.inference.server.request_log import RequestLog
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.inference.server.worker import Worker
-from drafthead.model.chat import Chat
 from drafthead.runtime.errors import InputError, RunError, first_line
 from drafthead.runtime.progress import say, warn
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from drafthead.chat.chat import Chat
+from drafthead.inference.detokenizer import TextStream
 from drafthead.inference.engine import Engine
-from drafthead.inference.request import Generation, Request
+from drafthead.inference.sequence import Generation, Request
 from drafthead.inference.server.errors import ApiError
 from drafthead.inference.server.job import Job, Piece
 from drafthead.inference.server.metrics import Metrics
-from drafthead.inference.streaming import TextStream
-from drafthead.model.chat import Chat
 from drafthead.model.tree import Block
 from drafthead.runtime.errors import RunError, first_line
 from drafthead.runtime.memory import is_out_of_memory

@@ -12,9 +12,9 @@ from doubles import draft_logits, saved_head
 from tiny import VOCAB, random_tokens, reference_reply, stock_model
 from torch.testing import assert_close
 
+from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.gguf_file import write_model
 from drafthead.formats.stored import open_stored
-from drafthead.pipeline.llama_server import find_server, llama_server
 
 pytestmark = pytest.mark.engine
 

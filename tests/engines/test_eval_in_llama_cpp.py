@@ -7,8 +7,8 @@ import pytest
 import torch
 from conftest import EVAL_ROWS as ROWS
 
+from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.gguf_file import write_model
-from drafthead.pipeline.llama_server import find_server, llama_server
 
 pytestmark = pytest.mark.engine
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from drafthead.heads.stepwise import StepwiseHead
+from drafthead.heads.autoregressive import StepwiseHead
 from drafthead.inference.drafters.base import Commit, Stem
-from drafthead.inference.drafters.growing import Frontier, TreeGrower
+from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.device import head_dtype
 from drafthead.model.target import Target

@@ -13,7 +13,7 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.replay import FeatureRecorder, Recording, Replay
-from drafthead.inference.request import Generation, Request
+from drafthead.inference.sequence import Generation, Request
 from drafthead.model.target import Target
 from drafthead.runtime.files import user_path
 

@@ -8,16 +8,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation
+from drafthead.data.filtering import Screen
 from drafthead.data.index import connect, conversations, fill_index
 from drafthead.data.reader import read_conversations
-from drafthead.data.screening import Screen
 from drafthead.data.settings import DataSettings
 from drafthead.data.sources.files import find_files
 from drafthead.data.sources.spec import Source
 from drafthead.data.split import fingerprint, split_rows
 from drafthead.data.summary import summary_lines
-from drafthead.model.chat import Chat
 from drafthead.runtime.errors import InputError, RunError, require
 from drafthead.runtime.files import atomic
 from drafthead.runtime.hashing import digest, file_digest

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from drafthead.model.messages import Message
-from drafthead.model.template import MARK, Inexpressible, Template
+from drafthead.chat.messages import Message
+from drafthead.chat.template import MARK, Inexpressible, Template
 
 
 class _Parts(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from drafthead.inference.detokenizer import TextStream
 from drafthead.inference.processors import LogitsProcessor
 from drafthead.inference.sampling import Sampling
-from drafthead.inference.streaming import TextStream
 from drafthead.runtime.errors import require
 
 FinishReason = Literal["stop", "length", "abort", "error"]

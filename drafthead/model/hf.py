@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from drafthead.model.architecture import attention_kinds
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.limits import attention_kinds
+from drafthead.model.info import TargetSource
 from drafthead.model.packed import Packed
-from drafthead.model.source import TargetSource
 from drafthead.model.target import QUERIES_AT_ONCE, Features, Target
 from drafthead.model.tree import Block
 from drafthead.model.view import CacheView

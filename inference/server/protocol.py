@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from drafthead.chat.chat import OVERRIDE, Chat
+from drafthead.chat.messages import read_messages, read_tools
 from drafthead.inference.engine import Engine
-from drafthead.inference.request import Request
 from drafthead.inference.sampling import Sampling
+from drafthead.inference.sequence import Request
 from drafthead.inference.server.conversations import read_conversation
 from drafthead.inference.server.errors import ApiError
 from drafthead.inference.server.fields import Fields
 from drafthead.inference.server.settings import ServerSettings
-from drafthead.model.chat import OVERRIDE, Chat
-from drafthead.model.messages import read_messages, read_tools
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.hashing import derive_seed
 

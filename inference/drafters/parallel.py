@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.heads.block import BlockHead
+from drafthead.heads.parallel import BlockHead
 from drafthead.inference.drafters.base import Commit, Stem
-from drafthead.inference.drafters.growing import Frontier, TreeGrower
+from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.device import head_dtype
 from drafthead.model.target import Features, Target

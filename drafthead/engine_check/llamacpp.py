@@ -11,11 +11,11 @@ import torch
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
+from drafthead.engine_check.agreement import Agreement, Transcript, compare_drafts
+from drafthead.engine_check.llama_server import llama_server
 from drafthead.formats.export import Export
 from drafthead.formats.gguf_file import why_not_written, write_model
 from drafthead.model.loading import load_target
-from drafthead.pipeline.agreement import Agreement, Transcript, compare_drafts
-from drafthead.pipeline.llama_server import llama_server
 from drafthead.runtime.errors import RunError, require
 from drafthead.runtime.progress import Progress, say
 

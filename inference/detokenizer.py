@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from drafthead.model.chat import Chat
+from drafthead.chat.chat import Chat
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer makes of a character whose bytes have not all come
 _CHARACTER_BYTES = 4  # the most that a character has in UTF-8, and so the most tokens that it can span

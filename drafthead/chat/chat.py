@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from drafthead.model.messages import Message
-from drafthead.model.reply_text import unfinished_reasoning, written_text
-from drafthead.model.template import END_THINK, MARK, Inexpressible, Template
+from drafthead.chat.messages import Message
+from drafthead.chat.reply_text import unfinished_reasoning, written_text
+from drafthead.chat.template import END_THINK, MARK, Inexpressible, Template
 from drafthead.runtime.errors import require
 
 __all__ = ["OVERRIDE", "Chat", "Message"]

@@ -4,11 +4,11 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from drafthead.chat.chat import Chat
+from drafthead.chat.template import Inexpressible
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.exchanges import Exchange, kept_exchanges, prompt_within
 from drafthead.data.sources.records import BadRow
-from drafthead.model.chat import Chat
-from drafthead.model.template import Inexpressible
 from drafthead.runtime.errors import InputError
 
 Replies = Literal["generate", "keep", "given"]  # `given` keeps those that there are, and else shows the prompt

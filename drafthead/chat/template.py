@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
 
-from drafthead.model.messages import Message, call_id
+from drafthead.chat.messages import Message, call_id
 from drafthead.runtime.errors import InputError, first_line
 
 MARK, _OTHER_MARK = "DRAFTHEADMARK", "DRAFTHEADOTHER"

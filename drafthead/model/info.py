@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
+from drafthead.chat.chat import Chat
 from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
-from drafthead.model.chat import Chat
-from drafthead.model.generation import GenerationSettings
+from drafthead.model.architecture import check_verifiable, is_recurrent, usable_context
+from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
-from drafthead.model.limits import check_verifiable, is_recurrent, usable_context
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
-from drafthead.heads.block import BlockHead
+from drafthead.heads.parallel import BlockHead
 from drafthead.inference.drafters.base import Commit, Stem
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.policy import fixed_budget

@@ -15,7 +15,7 @@ from drafthead.eval.report import REPORT_FILE
 from drafthead.formats.contents import listed_files
 from drafthead.formats.head import CONFIG
 from drafthead.model import hub
-from drafthead.pipeline.card import CARD, PLOT, RECIPE
+from drafthead.publishing.card import CARD, PLOT, RECIPE
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.hashing import file_digest
 from drafthead.runtime.ownership import in_the_way, read_index

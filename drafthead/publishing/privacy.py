@@ -12,7 +12,6 @@ from drafthead.eval.report import HELD_OUT_ROWS, Report, shareable
 from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
 from drafthead.formats.template_args import holds_no_text, public_template_args
 from drafthead.model import hub
-from drafthead.pipeline.recipe import Recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.ownership import FILES
 
@@ -22,8 +21,8 @@ _REPORT_WORDS = {"prompts_from", "environment", "drafter", "rule", "target"}
 _SHORTEST_SECRET = 12  # a shorter one could stand in any file by chance
 
 
-def shared_recipe(recipe: Recipe, template_args: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings as a recipe, and under `withheld` the keys that were set but cannot be shown."""
+def shared_recipe(recipe: Any, template_args: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a `Recipe` as a mapping, and under `withheld` the keys that were set but cannot be shown."""
     whole, withheld = asdict(recipe), []
     shared = {key: whole[key] for key in ("format", "seed", "dtype")}
     shared["target"] = recipe.target if is_on_hub(recipe.target) else LOCAL_TARGET

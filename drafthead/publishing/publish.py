@@ -16,10 +16,10 @@ from drafthead.formats.export import Export
 from drafthead.formats.origin import Origin
 from drafthead.formats.stored import open_stored
 from drafthead.model import hub
-from drafthead.pipeline.card import CARD, PLOT, RECIPE, Card
-from drafthead.pipeline.publish_settings import PublishSettings
-from drafthead.pipeline.repository import Repository
-from drafthead.pipeline.sharing import check_holds_no_secret, shared_about, shared_report
+from drafthead.publishing.card import CARD, PLOT, RECIPE, Card
+from drafthead.publishing.privacy import check_holds_no_secret, shared_about, shared_report
+from drafthead.publishing.repository import Repository
+from drafthead.publishing.settings import PublishSettings
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import write_json, write_text
 from drafthead.runtime.progress import say, warn

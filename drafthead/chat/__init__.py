@@ -1,0 +1,1 @@
+"""Chat messages, and the target's chat template that turns them into tokens."""

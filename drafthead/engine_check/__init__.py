@@ -1,0 +1,1 @@
+"""Serving an export with a real engine, and comparing its drafts with ours."""
