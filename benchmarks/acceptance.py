@@ -16,7 +16,7 @@ from common import DEFAULT_TARGET, table
 from matplotlib.figure import Figure
 
 from drafthead.cli import process
-from drafthead.eval.asking import Asker
+from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.environment import environment
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.settings import EvalSettings
@@ -25,8 +25,8 @@ from drafthead.formats.stored import open_stored
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.replay import Recording, Replay
-from drafthead.inference.sequence import Generation
-from drafthead.model.info import TargetSource
+from drafthead.inference.sequence import SequenceState
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.progress import say
@@ -34,7 +34,7 @@ from drafthead.runtime.progress import say
 BATCH_SIZE = 40
 
 
-def decode(plan: DecoderPlan, target: Target, recordings: list[Recording]) -> list[Generation]:
+def decode(plan: DecoderPlan, target: Target, recordings: list[Recording]) -> list[SequenceState]:
     if not plan.drafter.replayable:
         return plan.engine(target, BATCH_SIZE, measuring=True).run(recording.request for recording in recordings)
     size = 1 if plan.drafter.remembers_replies else BATCH_SIZE  # one by one, as `drafthead eval` goes
@@ -73,11 +73,14 @@ def main() -> None:
     options = parser.parse_args()
     process.start(sys.stderr)
 
-    target = load_target(TargetSource(options.target), "float32")
+    target = load_target(ModelInfo(options.target), "float32")
     settings = EvalSettings(tuple(options.data), max_new_tokens=options.max_new_tokens, temperature=options.temperature)
-    asker, workloads = Asker(target.source.chat(), target.source.context, settings, seed=0), read_workloads(settings)
+    asker, workloads = (
+        RequestBuilder(target.model_info.chat(), target.model_info.context, settings, seed=0),
+        read_workloads(settings),
+    )
     plans = {
-        name: DecoderPlan(target.source, name.split("+"), options.nodes, options.depth, options.chain)
+        name: DecoderPlan(target.model_info, name.split("+"), options.nodes, options.depth, options.chain)
         for name in options.drafter
     }
     layers = {layer for plan in plans.values() for layer in plan.drafter.build(target).layers}

@@ -19,7 +19,7 @@ from drafthead.eval.environment import environment
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.families import family
 from drafthead.model.device import synchronize
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.training.settings import TrainSettings
@@ -37,7 +37,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def start(options: argparse.Namespace) -> Target:
     process.start(sys.stderr)
-    target = load_target(TargetSource(options.target), options.dtype, options.device)
+    target = load_target(ModelInfo(options.target), options.dtype, options.device)
     print(json.dumps(environment(target)), end="\n\n")
     return target
 
@@ -49,7 +49,7 @@ def bundled_recipe(name: str) -> tuple[HeadSettings, TrainSettings]:
 
 def prompts(path: Path, target: Target, count: int) -> list[list[int]]:
     """First turns from all over the file, since files are sorted by category."""
-    rows, chat = read_conversations(path), target.source.chat()
+    rows, chat = read_conversations(path), target.model_info.chat()
     return [Dialogue(rows[index * len(rows) // count], chat).prompt() for index in range(count)]
 
 

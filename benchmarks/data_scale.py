@@ -34,14 +34,14 @@ def peak_megabytes() -> float:
 
 
 def measure(target: str, count: int) -> dict[str, float]:
-    from drafthead.data.prompt_index import Corpus
+    from drafthead.data.prompt_index import PromptIndex
     from drafthead.data.settings import DataSettings
-    from drafthead.model.info import TargetSource
+    from drafthead.model.info import ModelInfo
 
     with TemporaryDirectory() as name:
         rows, index = Path(name) / "rows.jsonl", Path(name) / "index.sqlite"
         write_rows(rows, count)
-        corpus = Corpus(index, DataSettings(sources=(str(rows),)), TargetSource(target).chat(), 1024, seed=0)
+        corpus = PromptIndex(index, DataSettings(sources=(str(rows),)), ModelInfo(target).chat(), 1024, seed=0)
         before, started = peak_megabytes(), time.process_time()
         corpus.build(set())
         seconds, figures = time.process_time() - started, corpus.figures

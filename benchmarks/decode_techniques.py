@@ -48,9 +48,9 @@ def main() -> None:
     best = partial(engine_arm, target, both, None)
 
     def reloaded() -> Arm:
-        return engine_arm(load_target(target.source, options.dtype, options.device), both, None)
+        return engine_arm(load_target(target.model_info, options.dtype, options.device), both, None)
 
-    def exact(head: Head, target: Target, lossy: bool) -> Drafter:
+    def exact(head: Head, target: Target, int8: bool) -> Drafter:
         return head_drafter(head, target)
 
     arms = {

@@ -16,7 +16,7 @@ from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.engines import ENGINES, Serving
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 
 Timings = list[dict[str, Any]]  # llama.cpp's own, one per prompt
 
@@ -49,7 +49,7 @@ def speed(timings: Timings) -> float:
 
 def main() -> None:
     options = parse()
-    program, chat = find_server(options.llama_cpp), TargetSource(options.target).chat()
+    program, chat = find_server(options.llama_cpp), ModelInfo(options.target).chat()
     prompts = {
         name: [Dialogue(row, chat).prompt() for row in read_conversations(name)[:: options.every]]
         for name in options.data

@@ -16,16 +16,16 @@ from common import bundled_recipe, in_turns, parser, start, table
 from torch import Tensor
 
 from drafthead.heads.families import family
-from drafthead.inference.drafters.base import Commit, Stem
+from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.policy import fixed_budget
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.policy import fixed_tree
+from drafthead.inference.sampling import SamplingParams
 from drafthead.kernels.library import takes
 from drafthead.kernels.panels import Panels
 from drafthead.model.linear import library_product
-from drafthead.model.loading import load_stock_model
+from drafthead.model.loading import load_hf_model
 from drafthead.model.target import Target
-from drafthead.model.tree import Block, DraftTree, Node
+from drafthead.model.tree import DraftTree, ForwardBatch, Node
 
 LEVELS = 3
 
@@ -61,7 +61,7 @@ def products_alone(products: list[Callable[[Tensor], Tensor]], weights: list[Ten
 
 def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]:
     cache, last = target.new_cache(), target.last_layer
-    target.extend(Block.of_runs([0], [range(3, 3 + context)], target.device), cache, ())
+    target.extend(ForwardBatch.of_runs([0], [range(3, 3 + context)], target.device), cache, ())
     cache.commit([0], [range(context)])
     tree = DraftTree([[Node(5 + index, index // 2) for index in range(1 + nodes)]])
     return lambda: target.logits(target.extend(tree.block([0], target.device), cache, [last])[last])
@@ -69,19 +69,19 @@ def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]
 
 def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:
     settings, _ = bundled_recipe(recipe)
-    head = family(settings.type)(settings, settings.shape_for(target.source.config))
-    drafter = head_drafter(head, target, lossy=True)
+    head = family(settings.type)(settings, settings.shape_for(target.model_info.config))
+    drafter = head_drafter(head, target, int8=True)
 
-    def commit(tokens: int) -> Commit:
+    def commit(tokens: int) -> AcceptedTokens:
         states = torch.randn(1, tokens, head.shape.hidden_size).to(target.device, target.dtype)
-        return Commit([0], [range(1 + tokens)], dict.fromkeys(head.taps, states))
+        return AcceptedTokens([0], [range(1 + tokens)], dict.fromkeys(head.taps, states))
 
     drafter.observe(commit(context))
     accepted = commit(LEVELS)
 
     def run() -> None:
         drafter.observe(accepted)
-        drafter.propose([Stem(0, 5, context, Sampling(), fixed_budget(chain=LEVELS))])
+        drafter.propose([DraftRequest(0, 5, context, SamplingParams(), fixed_tree(chain=LEVELS))])
 
     return run
 
@@ -95,10 +95,10 @@ def main() -> None:
     arguments.add_argument("--turns", type=int, default=25)
     options = arguments.parse_args()
     target = start(options)
-    weights = matrices(load_stock_model(target.source, target.dtype, target.device))
+    weights = matrices(load_hf_model(target.model_info, target.dtype, target.device))
     kernels: dict[str, Any] = {"PyTorch's": [library_product(weight) for weight in weights]}
     if takes(weights[0]):
-        kernels["our"] = [Panels(weight, None, None, 0.0, gated=False, lossy=False) for weight in weights]
+        kernels["our"] = [Panels(weight, None, None, 0.0, gated=False, int8=False) for weight in weights]
     rows = []
     for nodes in options.nodes:
         draft = drafting(target, options.context, options.recipe)

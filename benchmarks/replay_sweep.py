@@ -12,7 +12,7 @@ import sys
 import time
 
 from drafthead.cli import process
-from drafthead.eval.asking import Asker
+from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.environment import environment
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.settings import EvalSettings
@@ -20,13 +20,13 @@ from drafthead.eval.sweep import Sweep
 from drafthead.eval.workloads import read_workloads, spread
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
 
-BUDGETS = [fixed_budget(nodes, depth) for nodes in (4, 8, 16, 32) for depth in (2, 3, min(nodes, 8))]
+BUDGETS = [fixed_tree(nodes, depth) for nodes in (4, 8, 16, 32) for depth in (2, 3, min(nodes, 8))]
 
 
 def main() -> None:
@@ -40,10 +40,10 @@ def main() -> None:
     options = parser.parse_args()
     process.start(sys.stderr)
 
-    target = load_target(TargetSource(options.target), "float32")
-    plan = DecoderPlan(target.source, options.drafter.split("+"))
+    target = load_target(ModelInfo(options.target), "float32")
+    plan = DecoderPlan(target.model_info, options.drafter.split("+"))
     settings = EvalSettings(tuple(options.data), max_new_tokens=options.max_new_tokens, temperature=options.temperature)
-    asker = Asker(plan.chat, target.source.context, settings, seed=0)
+    asker = RequestBuilder(plan.chat, target.model_info.context, settings, seed=0)
     rows = [row for rows in read_workloads(settings).values() for row in spread(rows, options.prompts)]
     engines = [Engine(target, plan.drafter.build(target, measuring=True), FixedPolicy(each)) for each in BUDGETS]
     sweep, recorder = Sweep(plan.drafter, target, BUDGETS), Recorder(target, engines[0].drafter.layers, batch_size=1)

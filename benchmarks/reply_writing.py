@@ -22,7 +22,7 @@ from drafthead.data.reader import read_conversations
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.settings import DataSettings
 from drafthead.heads.taps import default_taps
-from drafthead.model.loading import load_stock_model
+from drafthead.model.loading import load_hf_model
 from drafthead.runtime.progress import say
 
 PAGE = 32  # tokens in a block of `generate_batch`'s cache
@@ -64,9 +64,9 @@ def main() -> None:
     arguments.add_argument("--runs", type=int, default=3, help="after the first, only the fastest baseline runs")
     options = arguments.parse_args()
     target = start(options)
-    chat, rows = target.source.chat(), read_conversations(options.data)[: options.prompts]
+    chat, rows = target.model_info.chat(), read_conversations(options.data)[: options.prompts]
     prompts = [Dialogue(row, chat).prompt() for row in rows]
-    model, ends = load_stock_model(target.source, target.dtype, target.device), sorted(target.source.end_tokens)
+    model, ends = load_hf_model(target.model_info, target.dtype, target.device), sorted(target.model_info.end_tokens)
     sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
     config = transformers.GenerationConfig(
         max_new_tokens=options.max_new_tokens, eos_token_id=ends, pad_token_id=ends[0], **sampling

@@ -13,8 +13,8 @@ from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.engines import ENGINES, Serving
 from drafthead.inference.sequence import Request
 from drafthead.model.device import synchronize
-from drafthead.model.info import TargetSource
-from drafthead.model.loading import load_stock_model
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_hf_model
 from drafthead.model.target import Target
 
 Arm = Callable[[Request], tuple[int, float]]  # tokens after the first pass's, and the seconds that they took
@@ -37,7 +37,7 @@ class _Clock:
 
 def transformers_arms(target: Target, lookups: list[int], assistant: str | None) -> tuple[Arm, dict[str, Arm]]:
     """Plain `generate`, and its assisted modes."""
-    model = load_stock_model(target.source, target.dtype, target.device)
+    model = load_hf_model(target.model_info, target.dtype, target.device)
 
     def arm(**assistance: Any) -> Arm:
         def decode(request: Request) -> tuple[int, float]:
@@ -50,7 +50,7 @@ def transformers_arms(target: Target, lookups: list[int], assistant: str | None)
 
     assisted = {f"transformers, prompt lookup of {size}": arm(prompt_lookup_num_tokens=size) for size in lookups}
     if assistant:
-        helper = load_stock_model(TargetSource(assistant), target.dtype, target.device)
+        helper = load_hf_model(ModelInfo(assistant), target.dtype, target.device)
         assisted["transformers, assistant"] = arm(assistant_model=helper)
     return arm(), assisted
 

@@ -40,10 +40,10 @@ from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.limits import Limits
-from drafthead.inference.policy import fixed_budget
-from drafthead.inference.sequence import Generation, Request
+from drafthead.inference.policy import fixed_tree
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import load_recipe
@@ -70,8 +70,8 @@ class Timings:
 
 class Arm:
     def __init__(self, engine: Engine, requests: Sequence[Request], clients: int) -> None:
-        self.engine, self.timings, self.replies = engine, Timings(), list[Generation]()
-        self._unsent, self._clients, self._sent_at = deque(requests), clients, dict[Generation, float]()
+        self.engine, self.timings, self.replies = engine, Timings(), list[SequenceState]()
+        self._unsent, self._clients, self._sent_at = deque(requests), clients, dict[SequenceState, float]()
         self._most_tokens = sum(request.max_new_tokens for request in requests)
 
     @property
@@ -124,7 +124,7 @@ def untrained(name: str, target: Target) -> Drafter:
     """The same head, with its layers' weights drawn afresh."""
     stored = open_stored(name)
     assert isinstance(stored, StoredHead), "--drafter must be a head"
-    head = stored.load(target.source)
+    head = stored.load(target.model_info)
     torch.manual_seed(0)
     for module in head.modules():
         if isinstance(module, torch.nn.Linear) and module is not head.lm_head:
@@ -132,21 +132,21 @@ def untrained(name: str, target: Target) -> Drafter:
     return head_drafter(head, target)
 
 
-def compare_policies(options: argparse.Namespace, source: TargetSource, loads: dict[int, list[Request]]) -> None:
-    target, batch = load_target(source, options.dtype, options.device), max(loads)
-    settings = ServerSettings(source.name)
+def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: dict[int, list[Request]]) -> None:
+    target, batch = load_target(model_info, options.dtype, options.device), max(loads)
+    settings = ServerSettings(model_info.name)
     limits = Limits(settings.cache_bytes(target.device), settings.prefill_chunk)
 
     def engine(drafters: list[str], nodes: int | None = None) -> Engine:
-        return DecoderPlan(source, drafters, nodes, adaptive=True).engine(target, batch, limits=limits)
+        return DecoderPlan(model_info, drafters, nodes, adaptive=True).engine(target, batch, limits=limits)
 
     engines = {"plain": engine([]), "control": engine([])}
     engines |= {f"fixed, {nodes} nodes": engine([options.drafter], nodes) for nodes in options.nodes}
     engines["adaptive"] = engine([options.drafter])
-    policy = AdaptivePolicy(fixed_budget(MOST_NODES))
+    policy = AdaptivePolicy(fixed_tree(MOST_NODES))
     engines["adaptive, untrained"] = Engine(target, untrained(options.drafter, target), policy, batch, limits=limits)
     for each in engines.values():  # the policies learn everything else while they are timed
-        each.run([Request(source.chat().prompt([{"role": "user", "content": "Tell me a story."}]), 4)])
+        each.run([Request(model_info.chat().prompt([{"role": "user", "content": "Tell me a story."}]), 4)])
 
     print(json.dumps(environment(target)))
     print(f"| Clients | Decoder | {COLUMNS} | Nodes a round | Tokens a round | Against plain | Against the better |")
@@ -223,10 +223,10 @@ def compare_servers(options: argparse.Namespace, loads: dict[int, list[Request]]
                 print(f"| {clients} | {name} | {ask_all(client, requests, clients).cells()} |", flush=True)
 
 
-def requests_by_load(options: argparse.Namespace, source: TargetSource) -> dict[int, list[Request]]:
+def requests_by_load(options: argparse.Namespace, model_info: ModelInfo) -> dict[int, list[Request]]:
     """No prompt comes twice, and replies are cut at different lengths, so that they do not all end together."""
     counts = {clients: max(round(clients * options.per_client), options.least) for clients in options.clients}
-    files, chat = [read_conversations(path) for path in options.data], source.chat()
+    files, chat = [read_conversations(path) for path in options.data], model_info.chat()
     needed = -(-sum(counts.values()) // len(files))
     rows = (rows[index * len(rows) // needed] for index in range(needed) for rows in files)
     shares = (0.75, 1.0, 1.25)
@@ -257,10 +257,10 @@ def main() -> None:
     options = parser.parse_args()
     process.start(sys.stderr)
     keep_few_kernels()
-    source = TargetSource(options.target)
-    loads = requests_by_load(options, source)
+    model_info = ModelInfo(options.target)
+    loads = requests_by_load(options, model_info)
     if options.what == "policies":
-        compare_policies(options, source, loads)
+        compare_policies(options, model_info, loads)
     else:
         compare_servers(options, loads)
 

@@ -19,13 +19,13 @@ import torch
 
 from drafthead.data.store import ReplyStore
 from drafthead.heads.families import family
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
-from drafthead.training.ddp import Replicas
+from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -48,13 +48,13 @@ def memory(device: torch.device, reset: bool = False) -> int:
 def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, float]:
     """Bytes above the loaded target, the plan's figure for them, and the loss. Every token but two is a reply's."""
     recipe = load_recipe("eagle3", [*overrides, *["train.activation_checkpointing=false"] * (arm != ARMS[1])])
-    target = load_target(TargetSource(recipe.target), "float32", recipe.device)
+    target = load_target(ModelInfo(recipe.target), "float32", recipe.device)
     for parameter in (target.output.weight, target.embed(torch.arange(target.vocab_size, device=target.device))):
         parameter.sum()  # weights that are mapped from disk count once they are touched
     del parameter
     before = memory(target.device, reset=True)
     torch.manual_seed(0)
-    shape = recipe.head.shape_for(target.source.config)
+    shape = recipe.head.shape_for(target.model_info.config)
     head = family(recipe.head.type)(recipe.head, shape).to(target.device)
     sample = torch.randint(shape.vocab_size, (tokens,)), torch.arange(tokens) >= 2
     packed = Packed.of([sample], tokens, target.device)
@@ -62,7 +62,7 @@ def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, flo
     features = {
         layer: torch.randn(tokens, shape.hidden_size).to(target.device) for layer in {*head.taps, target.last_layer}
     }
-    replicas = Replicas(Objective(head, target, recipe.train.recomputes(tokens)), recipe.train, Ranks(target.device))
+    replicas = DDPStrategy(Objective(head, target, recipe.train.recomputes(tokens)), recipe.train, Ranks(target.device))
     if arm == ARMS[0]:
         loss = dense_loss(head, target, packed.tokens, packed.supervised, features) / tokens
         loss.backward()

@@ -18,9 +18,9 @@ from drafthead.model.linear import library_product
 from drafthead.model.packed import Packed
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
-from drafthead.training.ddp import Replicas
+from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective
-from drafthead.training.shortlist import Shortlist
+from drafthead.training.shortlist import SampledSoftmax
 
 PROMPT, REPLY = 78, 132  # tokens in the default run's average sample
 
@@ -33,7 +33,7 @@ def main() -> None:
     options = arguments.parse_args()
     target = start(options)
     (settings, train), device = bundled_recipe(options.recipe), target.device
-    head = family(settings.type)(settings, settings.shape_for(target.source.config)).to(device)
+    head = family(settings.type)(settings, settings.shape_for(target.model_info.config)).to(device)
 
     count, length = (options.batch_tokens or train.batch_tokens) // (PROMPT + REPLY), PROMPT + REPLY
     samples = [(torch.randint(head.shape.draft_vocab_size, [length]), torch.arange(length) >= PROMPT)] * count
@@ -41,8 +41,8 @@ def main() -> None:
     features = target.features(packed, {*head.taps, target.last_layer})
     typical = {layer: states[packed.supervised] for layer, states in features.items()}
     head.initialise(head.vocabulary, target.output, typical | {0: target.embed(packed.tokens)})
-    shortlist = Shortlist(head.vocabulary.cpu(), torch.ones(target.vocab_size), train.loss_tokens)
-    replicas = Replicas(Objective(head, target), train, Ranks(device))
+    shortlist = SampledSoftmax(head.vocabulary.cpu(), torch.ones(target.vocab_size), train.loss_tokens)
+    replicas = DDPStrategy(Objective(head, target), train, Ranks(device))
 
     def step() -> None:
         scored = shortlist.rows(samples[0][0], seed=0)

@@ -13,7 +13,7 @@ import sys
 from collections import Counter
 
 from drafthead.cli import process
-from drafthead.eval.asking import Asker
+from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.environment import environment
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.tuner import Tuner, grid
@@ -22,7 +22,7 @@ from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
 
@@ -54,8 +54,8 @@ def main() -> None:
     options = parser.parse_args()
     process.start(sys.stderr)
 
-    target, size = load_target(TargetSource(options.target), options.dtype), options.batch_size
-    plan = DecoderPlan(target.source, options.drafter.split("+"), options.nodes)
+    target, size = load_target(ModelInfo(options.target), options.dtype), options.batch_size
+    plan = DecoderPlan(target.model_info, options.drafter.split("+"), options.nodes)
     settings = EvalSettings(tuple(options.data), turns=1, max_new_tokens=options.max_new_tokens, replay=options.cache)
     rows, budgets = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.budget)
     tuner = Tuner(plan, target, budgets, settings, seed=0)
@@ -69,7 +69,7 @@ def main() -> None:
     arms = {name: Engine(target, batch_size=size) for name in ("plain", "control")}
     for tree, budget in zip(tuned["trees"], budgets, strict=True):
         arms[name_of(tree)] = Engine(target, plan.drafter.build(target, measuring=True), FixedPolicy(budget), size)
-    asker = Asker(plan.chat, target.source.context, settings, seed=0)
+    asker = RequestBuilder(plan.chat, target.model_info.context, settings, seed=0)
     measured = speedups(arms, [asker.first_request(row) for row in spread(rows[1::2], options.prompts)], size)
 
     print(json.dumps(environment(target)))

@@ -24,7 +24,7 @@ class Screened(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Screen:
+class SampleFilter:
     chat: Chat
     max_length: int
     replies: Replies

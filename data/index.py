@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from drafthead.data.conversation import Conversation
-from drafthead.data.filtering import Screen, TooLong
+from drafthead.data.filtering import SampleFilter, TooLong
 from drafthead.data.overlap import asked_keys, history_keys
 from drafthead.data.reader import Drops, read_rows
 from drafthead.data.rows import parse_row
@@ -50,7 +50,7 @@ def connect(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
 
 
 def fill_index(
-    database: sqlite3.Connection, sources: Sequence[Source], screen: Screen, seed: int, evaluated: Set[int]
+    database: sqlite3.Connection, sources: Sequence[Source], screen: SampleFilter, seed: int, evaluated: Set[int]
 ) -> tuple[Summary, list[tuple[Source, Drops]]]:
     """Also returns the sources of which no row was usable. `evaluated` holds the keys of prompts to keep out."""
     database.executescript(_SCHEMA)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Dialogue
 from drafthead.data.exchanges import join_exchanges, rendered_prompt
-from drafthead.data.filtering import Screen
+from drafthead.data.filtering import SampleFilter
 from drafthead.data.index import connect, conversations, fill_index
 from drafthead.data.prompt_index import bounded
 from drafthead.data.sources.spec import Source
@@ -39,7 +39,7 @@ class Shown(NamedTuple):
 class Inspection:
     figures: dict[str, Any]
     _database: sqlite3.Connection
-    _screen: Screen
+    _screen: SampleFilter
 
     def dropped(self, by_reason: bool = False) -> Iterator[tuple[str, int, str]]:
         """File, line and reason."""
@@ -71,7 +71,7 @@ def _runs(tokens: list[int], supervised: list[bool]) -> Iterator[tuple[list[int]
 
 @contextmanager
 def inspect_sources(
-    sources: Sequence[Source], screen: Screen, evaluated: Set[int] = frozenset()
+    sources: Sequence[Source], screen: SampleFilter, evaluated: Set[int] = frozenset()
 ) -> Iterator[Inspection]:
     sources = [bounded(source, _STREAMED_ROWS) for source in sources]
     with TemporaryDirectory() as folder, connect(Path(folder) / "index.sqlite", writing=True) as database:

@@ -10,7 +10,7 @@ from typing import Any
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation
-from drafthead.data.filtering import Screen
+from drafthead.data.filtering import SampleFilter
 from drafthead.data.index import connect, conversations, fill_index
 from drafthead.data.reader import read_conversations
 from drafthead.data.settings import DataSettings
@@ -26,11 +26,13 @@ INDEX_FORMAT = 2  # raise it whenever the same source is read into other rows, s
 _STREAMED_PER_NEEDED, _FEWEST_STREAMED = 10, 1000
 
 
-class Corpus:
+class PromptIndex:
     def __init__(self, path: Path, settings: DataSettings, chat: Chat, max_length: int, seed: int) -> None:
         """Refuses a file that is not there or has no usable row, but reads no further yet."""
         self._path, self._settings, self._seed = path, settings, seed
-        self._screen = Screen(chat, max_length, "keep" if settings.replies == "keep" else "generate", settings.overlong)
+        self._screen = SampleFilter(
+            chat, max_length, "keep" if settings.replies == "keep" else "generate", settings.overlong
+        )
         enough = max(_STREAMED_PER_NEEDED * settings.fewest_prompts, _FEWEST_STREAMED)
         self._sources = [bounded(Source.of(spec), enough) for spec in settings.sources]
         found = [find_files(source) for source in self._sources if not source.hub_id]

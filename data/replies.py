@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue
-from drafthead.data.endpoint.apis import Question
-from drafthead.data.endpoint.server import Server
+from drafthead.data.endpoint.apis import ReplyRequest
+from drafthead.data.endpoint.server import ReplyEndpoint
 from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, prompt_within
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import Sample
 from drafthead.inference.engine import Engine
 from drafthead.inference.replay import FeatureRecorder
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Features, Target
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.hashing import derive_seed
 
 Advance = Callable[[int], None]
-Answer = Callable[[Sequence[Question]], Iterable[tuple[list[int], Features | None]]]
+Answer = Callable[[Sequence[ReplyRequest]], Iterable[tuple[list[int], Features | None]]]
 
 
 @dataclass
@@ -38,9 +38,9 @@ class ReplyWriter:
         recorder = FeatureRecorder(layers)
         engine = Engine(target, recorder, batch_size=self.settings.batch_size)
 
-        def answer(questions: Sequence[Question]) -> Iterable[tuple[list[int], Features | None]]:
+        def answer(questions: Sequence[ReplyRequest]) -> Iterable[tuple[list[int], Features | None]]:
             generations = [
-                engine.add(Request(each.prompt, each.max_tokens, Sampling(each.temperature, seed=each.seed)))
+                engine.add(Request(each.prompt, each.max_tokens, SamplingParams(each.temperature, seed=each.seed)))
                 for each in questions
             ]
             for advanced in engine.steps(generations):
@@ -50,7 +50,7 @@ class ReplyWriter:
         return self._converse(shard, answer)
 
     def fetch(
-        self, shard: Sequence[Conversation], server: Server, counts: Counter[str], advance: Advance
+        self, shard: Sequence[Conversation], server: ReplyEndpoint, counts: Counter[str], advance: Advance
     ) -> list[Sample]:
         return self._converse(shard, lambda asked: ((reply, None) for reply in server.answer(asked, counts, advance)))
 
@@ -80,7 +80,7 @@ class ReplyWriter:
                     dialogues.append(question.dialogue)
         return [sample for each, turns in answered.items() for sample in self._samples(each.conversation, turns)]
 
-    def _next_question(self, dialogue: Dialogue) -> Question | None:
+    def _next_question(self, dialogue: Dialogue) -> ReplyRequest | None:
         try:
             prompt = None if dialogue.finished else prompt_within(dialogue, self.max_length)
         except InputError:  # first turns were checked on reading; the template refuses a later one
@@ -90,7 +90,7 @@ class ReplyWriter:
         seed = derive_seed(self.seed, "reply", dialogue.conversation.id, dialogue.turn)
         temperature = self.settings.temperatures[seed % len(self.settings.temperatures)]
         length = min(self.settings.max_new_tokens, self.max_length - len(prompt))
-        return Question(dialogue, prompt, length, temperature, seed)
+        return ReplyRequest(dialogue, prompt, length, temperature, seed)
 
     def _samples(self, conversation: Conversation, turns: Sequence[tuple[Exchange, Features | None]]) -> list[Sample]:
         if len(turns) < len(conversation.turns):

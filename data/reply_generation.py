@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.endpoint.counts import write_counts
-from drafthead.data.endpoint.server import Server
+from drafthead.data.endpoint.server import ReplyEndpoint
 from drafthead.data.prompts import HELD_OUT, PromptSource, shard_name
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.store import ReplyStore
@@ -28,7 +28,7 @@ class _Written(NamedTuple):
 
 
 @dataclass
-class Filling:
+class ReplyGenerator:
     """Workers take shards in turns. The store is the fewest first shards that meet the budget, however many work."""
 
     store: ReplyStore
@@ -38,7 +38,7 @@ class Filling:
     load_target: Callable[[], Target]
     layers: Collection[int]  # whose features are kept, if they fit
     feature_bytes_per_token: int
-    server: Server | None = None  # writes the replies in the target's place
+    server: ReplyEndpoint | None = None  # writes the replies in the target's place
 
     def fill(self) -> tuple[list[str], int]:
         """Returns the training shards and their reply tokens."""

@@ -12,7 +12,7 @@ from drafthead.data.prompts import HELD_OUT, shard_name, write_conversations
 from drafthead.data.reader import read_conversations
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.runtime.files import await_file
@@ -93,12 +93,14 @@ class SelfPrompts:
         seeds = [derive_seed(self._seed, "prompt", name, row) for row in range(size)]
         first = 0 if name == HELD_OUT else int(name) * size
         openings = [draw_opening(first + row, seed) for row, seed in enumerate(seeds)]
-        room = min(self._settings.max_length, engine.target.source.context)
+        room = min(self._settings.max_length, engine.target.model_info.context)
         generations = []
         for (_, opening), seed in zip(openings, seeds, strict=True):
             start = chat.user_opening(opening)
             length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
-            generations.append(engine.add(Request(start, length, Sampling(1.0, 50, seed=seed), chat.control_tokens)))
+            generations.append(
+                engine.add(Request(start, length, SamplingParams(1.0, 50, seed=seed), chat.control_tokens))
+            )
         for advanced in engine.steps(generations):
             advance(sum(generation.finish_reason is not None for generation in advanced))
         conversations = []

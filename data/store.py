@@ -14,7 +14,7 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.prompts import HELD_OUT, write_conversations
 from drafthead.data.reader import read_conversations
 from drafthead.model.identity import TargetIdentity
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import await_file, check_format, read_json, write_json
@@ -153,7 +153,7 @@ def _has_zeroed_states(path: Path) -> bool:
         return not all(file.get_tensor(layer).any(-1).all() for layer in layers)
 
 
-def borrow_store(folder: Path, source: TargetSource) -> ReplyStore:
+def borrow_store(folder: Path, model_info: ModelInfo) -> ReplyStore:
     """Another run's store, named by its own folder or by the run's."""
     stores = [store for store in map(ReplyStore, (folder, folder / "replies")) if store.is_finished]
     require(stores, f"data.replies must be generate, keep or a run with finished replies, and {folder} is none.")
@@ -161,12 +161,12 @@ def borrow_store(folder: Path, source: TargetSource) -> ReplyStore:
     manifest = store.manifest()
     written_by = TargetIdentity(**manifest["target"])
     require(
-        written_by.tokenizer == source.tokenizer_hash,
-        f"The replies in {folder} are in the tokens of {written_by.name}, which {source.name} does not share. "
+        written_by.tokenizer == model_info.tokenizer_hash,
+        f"The replies in {folder} are in the tokens of {written_by.name}, which {model_info.name} does not share. "
         "Use data.replies=generate.",
     )
-    store.features_apply = manifest.get("target_fingerprint") == source.fingerprint
-    if not written_by.has_weights_of(source.identity):
+    store.features_apply = manifest.get("target_fingerprint") == model_info.fingerprint
+    if not written_by.has_weights_of(model_info.identity):
         warn(f"The replies in {folder} are those of {written_by.name}. A head learns best from its own target's.")
     elif not store.features_apply and store.feature_bytes():
         say(f"The features in {folder} may be those of another version of the target, so training computes them anew.")

@@ -26,7 +26,7 @@ def turn_seed(seed: int, conversation: Conversation, turn: int) -> int:
 
 
 @dataclass(frozen=True)
-class Asker:
+class RequestBuilder:
     chat: Chat
     context: int
     settings: EvalSettings

@@ -10,9 +10,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from drafthead.eval.sweep import Sweep
-from drafthead.inference.drafters.base import Stem
+from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.choice import DrafterChoice
-from drafthead.inference.policy import Budget, FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree
 from drafthead.inference.replay import Recording, Replay, Wrapper
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
@@ -43,10 +43,10 @@ class _Probe(Wrapper):
     """Notes how far each chain is right and then withholds it, so that the engine visits every position."""
 
     def start(self, text: Sequence[int], longest: int) -> None:
-        self._text, self._budget = text, fixed_budget(chain=longest)
+        self._text, self._budget = text, fixed_tree(chain=longest)
         self.reaches: dict[int, Reach] = {}  # by the root's position
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         chains = super().propose([replace(stem, budget=self._budget) for stem in stems]).nodes
         for stem, (_, *chain) in zip(stems, chains, strict=True):
             pairs = zip(chain, self._text[stem.position + 1 :][: len(chain)], strict=False)
@@ -55,8 +55,8 @@ class _Probe(Wrapper):
         return DraftTree.of_roots([stem.root for stem in stems])
 
 
-def chain_budgets(longest: int) -> list[Budget]:
-    return [fixed_budget(chain=length) for length in range(1, longest + 1)]
+def chain_budgets(longest: int) -> list[TreeConfig]:
+    return [fixed_tree(chain=length) for length in range(1, longest + 1)]
 
 
 def chain_counter(choice: DrafterChoice, target: Target, longest: int) -> Callable[[Recording], Counts]:
@@ -71,7 +71,7 @@ class _NestedChains:
 
     def __init__(self, choice: DrafterChoice, target: Target, longest: int) -> None:
         self._probe, self._longest = _Probe(choice.build(target, measuring=True)), longest
-        self._replay = Replay(target, self._probe, FixedPolicy(fixed_budget(chain=1)), _MOST_PIECES)
+        self._replay = Replay(target, self._probe, FixedPolicy(fixed_tree(chain=1)), _MOST_PIECES)
         self._most_pieces = 1 if choice.remembers_replies else _MOST_PIECES
 
     def count(self, recording: Recording) -> Counts:

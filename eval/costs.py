@@ -10,11 +10,11 @@ import numpy as np
 
 from drafthead.eval.intervals import Array
 from drafthead.eval.sweep import tree_shapes, widest
-from drafthead.inference.drafters.base import Drafter, Stem
+from drafthead.inference.drafters.base import Drafter, DraftRequest
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import NO_DRAFTS, Budget, FixedPolicy
+from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, TreeConfig
 from drafthead.inference.replay import Wrapper
-from drafthead.inference.sequence import Generation, Request
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
 
@@ -87,7 +87,7 @@ class _FullTrees(Wrapper):
 
     budget = NO_DRAFTS
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         stems = [replace(stem, budget=self.budget.no_deeper_than(stem.budget.depth)) for stem in stems]
         tree = super().propose(stems) if self.budget.nodes else DraftTree.of_roots([stem.root for stem in stems])
         self.proposed, self.verified = tree, self.budget.nodes + tree.most_guesses
@@ -97,17 +97,19 @@ class _FullTrees(Wrapper):
 class _FullBatch:
     """Keeps the engine's batch full of prompts of typical lengths, and times one round at a time."""
 
-    def __init__(self, target: Target, drafter: Drafter, prompts: Sequence[Request], size: int, most: Budget) -> None:
+    def __init__(
+        self, target: Target, drafter: Drafter, prompts: Sequence[Request], size: int, most: TreeConfig
+    ) -> None:
         self._drafter, self._size = _FullTrees(drafter), size
         self._engine = Engine(target, self._drafter, FixedPolicy(most), size)
-        self._going: list[Generation] = []
+        self._going: list[SequenceState] = []
         by_length = sorted(prompts, key=lambda request: len(request.prompt))
         typical = [by_length[(2 * row + 1) * len(prompts) // (2 * size)] for row in range(size)]
-        context = target.source.context
+        context = target.model_info.context
         kept = max(context - _ROOM_TO_REPLY, context // 2)
         self._requests = cycle([Request(each.prompt[-kept:], context, each.sampling, frozenset()) for each in typical])
 
-    def time(self, budget: Budget) -> Timing:
+    def time(self, budget: TreeConfig) -> Timing:
         engine, before = self._engine, self._engine.round_seconds
         self._drafter.budget = budget
         while engine.round_seconds == before:  # a step may be a prefill
@@ -128,7 +130,7 @@ def measure_costs(
     target: Target,
     drafter: Drafter,
     prompts: Sequence[Request],
-    budgets: Sequence[Budget],
+    budgets: Sequence[TreeConfig],
     batch_size: int,
     repeats: int,
     hopeless: float | None = None,

@@ -12,10 +12,10 @@ from drafthead.data.overlap import trained_prompts
 from drafthead.eval.chains import chain_budgets
 from drafthead.eval.costs import Costs, halfway, measure_costs
 from drafthead.eval.environment import environment
-from drafthead.eval.evaluator import Bench
+from drafthead.eval.evaluator import Evaluator
 from drafthead.eval.journal import Journal
 from drafthead.eval.metrics import Figures, figures, prompt_counts
-from drafthead.eval.outcome import Measured, Outcome
+from drafthead.eval.outcome import Measured, ReplyRecord
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
 from drafthead.eval.samples import samples
 from drafthead.eval.settings import EvalSettings
@@ -36,7 +36,7 @@ def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, se
     """All that the figures depend on, apart from where the target runs. It holds no path."""
     options = {key: value for key, value in asdict(settings).items() if key not in ("data", "fail_under")}
     return {
-        "target": asdict(plan.source.identity),
+        "target": asdict(plan.model_info.identity),
         "drafter": plan.drafter.description,
         **options,
         "stop": list(settings.stop),
@@ -68,7 +68,7 @@ def evaluate(
 ) -> Report:
     setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
     journal = _journal(plan, setup["settings"], setup["environment"], folder, workers)
-    bench = Bench(plan, target, settings, seed)
+    bench = Evaluator(plan, target, settings, seed)
     measured = _measure(bench, plan, workloads, settings.batch_size, journal, workers)
     everything = [row for rows in measured.values() for row in rows]
 
@@ -104,12 +104,12 @@ def _journal(
 ) -> Journal:
     """Its name leaves out the threads, which change with the number of workers."""
     settings = settings | {"target": without_full_hash(settings["target"])}
-    name = digest(settings, where | {"threads": None}, plan.source.basic_behaviour())
-    return Journal(folder, workers.by_leader(lambda: name), workers, plan.source.fingerprint)
+    name = digest(settings, where | {"threads": None}, plan.model_info.basic_behaviour())
+    return Journal(folder, workers.by_leader(lambda: name), workers, plan.model_info.fingerprint)
 
 
 def _measure(
-    bench: Bench, plan: DecoderPlan, workloads: Workloads, size: int, journal: Journal, workers: Workers
+    bench: Evaluator, plan: DecoderPlan, workloads: Workloads, size: int, journal: Journal, workers: Workers
 ) -> dict[str, list[Measured]]:
     batches = {
         name: {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
@@ -136,7 +136,7 @@ def _measure(
 
     def measured(row: Conversation, stored: list[dict[str, Any]]) -> Measured:
         seen = any(row in prompts for prompts in known) if known else None
-        return Measured(row.id, list(map(Outcome.from_json, stored)), len(row.turns) - len(stored), seen)
+        return Measured(row.id, list(map(ReplyRecord.from_json, stored)), len(row.turns) - len(stored), seen)
 
     return {
         name: [each for key, batch in keyed.items() for each in map(measured, batch, entries[key])]
@@ -145,7 +145,11 @@ def _measure(
 
 
 def _chain_costs(
-    bench: Bench, plan: DecoderPlan, target: Target, settings: EvalSettings, rows: list[tuple[Conversation, Measured]]
+    bench: Evaluator,
+    plan: DecoderPlan,
+    target: Target,
+    settings: EvalSettings,
+    rows: list[tuple[Conversation, Measured]],
 ) -> Costs:
     some = spread(rows, _PROMPTS_FOR_COSTS)
     prompts = [halfway(bench.asker.first_request(row), measured.replies[0].tokens) for row, measured in some]
@@ -166,5 +170,5 @@ def _with_best_chain(row: Figures, costs: Costs | None) -> Figures:
 def _serving(plan: DecoderPlan, chain: int | None) -> dict[str, str] | None:
     if not chain:
         return None
-    target = plan.source.name if plan.source.revision else "TARGET"
+    target = plan.model_info.name if plan.model_info.revision else "TARGET"
     return serving_commands(plan.drafter.description["type"], chain, target, taps=plan.drafter.taps)

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
 from drafthead.data.conversation import Conversation
-from drafthead.eval.asking import Asker
+from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.chains import Counts, chain_counter
-from drafthead.eval.outcome import Outcome, Timed
+from drafthead.eval.outcome import ReplyRecord, Timed
 from drafthead.eval.parts import token_parts
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.settings import EvalSettings
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.replay import FeatureRecorder, Recording, Replay
-from drafthead.inference.sequence import Generation, Request
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.target import Target
 from drafthead.runtime.files import user_path
 
@@ -28,10 +28,10 @@ def counts_chains(plan: DecoderPlan, settings: EvalSettings) -> bool:
     return bool(settings.longest_chain) and alone and plan.drafter.replayable and not plan.budget.sampled
 
 
-class Bench:
+class Evaluator:
     def __init__(self, plan: DecoderPlan, target: Target, settings: EvalSettings, seed: int) -> None:
         self._plan, self._target, self._settings = plan, target, settings
-        self.asker = Asker(plan.chat, plan.source.context, settings, seed)
+        self.asker = RequestBuilder(plan.chat, plan.model_info.context, settings, seed)
         self._plain = Engine(target, batch_size=settings.batch_size) if settings.times_plain_decoding else None
         self._warm, self._plain_first = bool(settings.replay), False
         self.start_workload()
@@ -53,16 +53,16 @@ class Bench:
             self._features = FeatureRecorder([target.last_layer], engine.drafter, on_host=False)
             self._engine = Engine(target, self._features, engine.policy, settings.batch_size)
 
-    def measure(self, conversations: Sequence[Conversation]) -> list[list[Outcome]]:
+    def measure(self, conversations: Sequence[Conversation]) -> list[list[ReplyRecord]]:
         """A later turn follows the drafter's run's own replies, and both engines get the same prompts."""
         return self.asker.converse(conversations, self._replayed if self.recorder else self._decoded)
 
-    def _replayed(self, requests: Sequence[Request]) -> list[Outcome]:
+    def _replayed(self, requests: Sequence[Request]) -> list[ReplyRecord]:
         assert self.recorder and isinstance(self._engine, Replay)
         recordings = self.recorder.recordings(requests)
         return list(map(self._outcome, self._engine.replay(recordings), recordings))
 
-    def _decoded(self, requests: Sequence[Request]) -> list[Outcome]:
+    def _decoded(self, requests: Sequence[Request]) -> list[ReplyRecord]:
         self._warm_up(requests)
         self._plain_first = not self._plain_first  # so that neither always finds the machine as the other left it
         arms = [self._engine, *filter(None, [self._plain])]
@@ -77,10 +77,10 @@ class Bench:
             outcomes.append(outcome)
         return outcomes
 
-    def _outcome(self, reply: Generation, recording: Recording) -> Outcome:
+    def _outcome(self, reply: SequenceState, recording: Recording) -> ReplyRecord:
         prompt, tokenizer = reply.request.prompt, self._plan.chat.tokenizer
         chains = self._count_chains(recording) if self._count_chains else []
-        outcome = Outcome(len(prompt), reply.tokens, reply.accepted, reply.refused, [], chains)
+        outcome = ReplyRecord(len(prompt), reply.tokens, reply.accepted, reply.refused, [], chains)
         pieces = tokenizer.batch_decode([[token] for token in reply.tokens])
         parts = token_parts(tokenizer.decode(prompt[-_PROMPT_END:]), pieces)
         return replace(outcome, parts=[parts[start] for start in outcome.starts])
@@ -94,7 +94,7 @@ class Bench:
             self.start_workload()
 
 
-def _timed(engine: Engine, requests: Sequence[Request]) -> list[tuple[Generation, Timed]]:
+def _timed(engine: Engine, requests: Sequence[Request]) -> list[tuple[SequenceState, Timed]]:
     before = engine.round_seconds
     replies = engine.run(requests)
     seconds, rounds = asdict(engine.round_seconds - before), max(sum(len(reply.accepted) for reply in replies), 1)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from drafthead.eval.intervals import bootstrap, by_prompt, percentile, ratio
-from drafthead.eval.outcome import Measured, Outcome
+from drafthead.eval.outcome import Measured, ReplyRecord
 from drafthead.eval.parts import PARTS
 
 Figures = dict[str, Any]
@@ -58,14 +58,14 @@ def is_repetitive(tokens: Sequence[int]) -> bool:
     return bool(runs) and len(runs) - len(set(runs)) >= _REPEATED_SHARE * len(runs)
 
 
-def _counts(reply: Outcome) -> list[float]:
+def _counts(reply: ReplyRecord) -> list[float]:
     # Each round also yields a token of the target's own. The prefill's token is left out.
     rounds, timed, plain = len(reply.accepted), reply.timed, reply.plain
     seconds = timed.total if timed else 0
     return [rounds + sum(reply.accepted), rounds, seconds, plain.tokens if plain else 0, plain.total if plain else 0]
 
 
-def _length(replies: Iterable[Outcome]) -> float | None:
+def _length(replies: Iterable[ReplyRecord]) -> float | None:
     length: float | None = _pooled([drafts for reply in replies for drafts in reply.accepted])["acceptance_length"]
     return length
 
@@ -93,7 +93,7 @@ def _totals(rows: Sequence[Measured]) -> Figures:
     }
 
 
-def _by_depth(replies: Sequence[Outcome], depth: int) -> Figures:
+def _by_depth(replies: Sequence[ReplyRecord], depth: int) -> Figures:
     ends = Counter(drafts for reply in replies for drafts in reply.accepted)
     refusals = Counter(
         drafts for reply in replies for drafts, refused in zip(reply.accepted, reply.refused, strict=True) if refused
@@ -111,7 +111,7 @@ def _by_depth(replies: Sequence[Outcome], depth: int) -> Figures:
     }
 
 
-def _by_context(replies: Sequence[Outcome]) -> list[Figures]:
+def _by_context(replies: Sequence[ReplyRecord]) -> list[Figures]:
     """By the tokens of prompt and reply before the round, in ranges that double."""
     ranges = defaultdict(list)
     for reply in replies:
@@ -123,17 +123,17 @@ def _by_context(replies: Sequence[Outcome]) -> list[Figures]:
     ]
 
 
-def _by_part(replies: Sequence[Outcome]) -> dict[str, Figures]:
+def _by_part(replies: Sequence[ReplyRecord]) -> dict[str, Figures]:
     rounds = [pair for reply in replies for pair in zip(reply.parts, reply.accepted, strict=True)]
     return {part: _pooled([drafts for began_in, drafts in rounds if began_in == part]) for part in PARTS}
 
 
-def _coverage(replies: Sequence[Outcome], vocabulary: Collection[int] | None) -> float | None:
+def _coverage(replies: Sequence[ReplyRecord], vocabulary: Collection[int] | None) -> float | None:
     tokens = [token for reply in replies for token in reply.tokens[1:]]
     return None if vocabulary is None else ratio(sum(token in vocabulary for token in tokens), len(tokens))
 
 
-def _timing(replies: Sequence[Outcome]) -> Figures:
+def _timing(replies: Sequence[ReplyRecord]) -> Figures:
     timed, plain = [each.timed for each in replies if each.timed], [each.plain for each in replies if each.plain]
     compared = [reply.differs for reply in replies if reply.differs is not None]
     rounds = sum(len(reply.accepted) for reply in replies)

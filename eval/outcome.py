@@ -20,7 +20,7 @@ class Timed:
 
 
 @dataclass
-class Outcome:
+class ReplyRecord:
     prompt_tokens: int
     tokens: list[int]
     accepted: list[int]  # drafts accepted in each round
@@ -47,6 +47,6 @@ class Measured:
     """One row of a workload."""
 
     id: str
-    replies: list[Outcome]
+    replies: list[ReplyRecord]
     skipped_turns: int = 0
     trained_on: bool | None = None

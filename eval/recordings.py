@@ -35,7 +35,7 @@ class Recorder:
             make_folder(folder, "--replay")
             for middle in (USUAL_MIDDLE, Eagle3Settings.middle_tap):  # so that one recording serves most heads
                 self._layers |= set(default_taps(target.last_layer, middle))
-        self._made_by = digest(RECORDING_FORMAT, target.source.fingerprint, dtype_name(target.dtype))
+        self._made_by = digest(RECORDING_FORMAT, target.model_info.fingerprint, dtype_name(target.dtype))
 
     def check_room(self, requests: Sequence[Request]) -> None:
         """State what the missing recordings can take on disk, and refuse them if it is not there."""
@@ -43,7 +43,7 @@ class Recorder:
         if not (self._folder and missing):
             return
         tokens = sum(len(request.prompt) + request.max_new_tokens for request in missing)
-        size = tokens * len(self._layers) * self._target.source.config.hidden_size * self._target.dtype.itemsize
+        size = tokens * len(self._layers) * self._target.model_info.config.hidden_size * self._target.dtype.itemsize
         free = shutil.disk_usage(self._folder).free
         require(
             size < free,

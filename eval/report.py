@@ -7,7 +7,7 @@ from typing import Any
 
 from drafthead.eval.metrics import figures
 from drafthead.eval.output.acceptance import acceptance_document
-from drafthead.eval.output.document import Document, Sample
+from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
 from drafthead.eval.output.files import write_result
 from drafthead.eval.output.text import show
@@ -57,7 +57,7 @@ def differing_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> s
     return {key for key in first.keys() | second.keys() if first.get(key) != second.get(key)}
 
 
-def write_report(report: Report, folder: Path, samples: Sequence[Sample] = ()) -> None:
+def write_report(report: Report, folder: Path, samples: Sequence[ExampleReply] = ()) -> None:
     write_result(folder / REPORT_FILE, report, _document(report, samples))
 
 
@@ -65,7 +65,7 @@ def show_report(report: Report) -> None:
     show(_document(report))
 
 
-def _document(report: Report, samples: Sequence[Sample] = ()) -> Document:
+def _document(report: Report, samples: Sequence[ExampleReply] = ()) -> Document:
     return endpoints_document(report) if "concurrency" in report["settings"] else acceptance_document(report, samples)
 
 

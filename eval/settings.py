@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from drafthead.data.sources.spec import SourceSpec
 from drafthead.eval.gate import floors
-from drafthead.inference.policy import fixed_budget
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.policy import fixed_tree
+from drafthead.inference.sampling import SamplingParams
 from drafthead.runtime.errors import require, require_at_least
 
 DEFAULT_LONGEST_CHAIN, _MOST_CHAINS = 6, 32
@@ -36,7 +36,7 @@ class EvalSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, "The evaluation's ", self, "limit", "turns", "batch_size", "max_new_tokens")
-        fixed_budget(self.nodes, self.depth, self.chain, self.rule)
+        fixed_tree(self.nodes, self.depth, self.chain, self.rule)
         self.sampling(seed=0)
         require(
             0 <= self.longest_chain <= _MOST_CHAINS,
@@ -51,8 +51,8 @@ class EvalSettings:
             "fail-under names a speedup, which is not measured with replay, without timing or with no baseline.",
         )
 
-    def sampling(self, seed: int) -> Sampling:
-        return Sampling(self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty, seed)
+    def sampling(self, seed: int) -> SamplingParams:
+        return SamplingParams(self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty, seed)
 
     @property
     def times_plain_decoding(self) -> bool:

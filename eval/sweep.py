@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from drafthead.inference.drafters.base import Drafter, Stem
+from drafthead.inference.drafters.base import Drafter, DraftRequest
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import Budget, FixedPolicy
+from drafthead.inference.policy import FixedPolicy, TreeConfig
 from drafthead.inference.replay import Recording, Replay, Wrapper
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, depths_of
@@ -24,7 +24,7 @@ class Rounds(NamedTuple):
     shapes: list[Shape]
 
 
-def widest(budgets: Sequence[Budget]) -> Budget:
+def widest(budgets: Sequence[TreeConfig]) -> TreeConfig:
     return replace(budgets[0], nodes=max(each.nodes for each in budgets), depth=max(each.depth for each in budgets))
 
 
@@ -35,11 +35,11 @@ def tree_shapes(tree: DraftTree) -> list[Shape]:
 class _OwnBudgets(Wrapper):
     """Gives the sequences their budgets in the order in which they were added."""
 
-    def start(self, budgets: Sequence[Budget], first_slot: int) -> None:
+    def start(self, budgets: Sequence[TreeConfig], first_slot: int) -> None:
         self._budgets = dict(enumerate(budgets, start=first_slot))
         self.shapes: dict[int, list[Shape]] = {slot: [] for slot in self._budgets}
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         # The engine has cut each stem's depth to what the length limit leaves.
         stems = [replace(stem, budget=self._budgets[stem.slot].no_deeper_than(stem.budget.depth)) for stem in stems]
         tree = super().propose(stems)
@@ -51,7 +51,7 @@ class _OwnBudgets(Wrapper):
 class _Lane:
     """One drafter that serves several budgets side by side."""
 
-    def __init__(self, target: Target, drafter: Drafter, budgets: Sequence[Budget], live: bool) -> None:
+    def __init__(self, target: Target, drafter: Drafter, budgets: Sequence[TreeConfig], live: bool) -> None:
         self._drafter, self._budgets, self._slots = _OwnBudgets(drafter), budgets, 0
         self._engine = (Engine if live else Replay)(target, self._drafter, FixedPolicy(widest(budgets)), len(budgets))
 
@@ -73,7 +73,7 @@ class _Lane:
 class Sweep:
     """A drafter that cannot be replayed is run live, on the same requests."""
 
-    def __init__(self, choice: DrafterChoice, target: Target, budgets: Sequence[Budget]) -> None:
+    def __init__(self, choice: DrafterChoice, target: Target, budgets: Sequence[TreeConfig]) -> None:
         # Serving several budgets, a drafter that remembers replies would see each of them many times.
         groups = [[budget] for budget in budgets] if choice.remembers_replies else [budgets]
         self._lanes = [_Lane(target, choice.build(target, True), group, not choice.replayable) for group in groups]

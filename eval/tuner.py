@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from drafthead.data.conversation import Conversation
-from drafthead.eval.asking import Asker
+from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.chains import chain_budgets
 from drafthead.eval.costs import Costs, halfway, measure_costs
 from drafthead.eval.environment import environment
@@ -20,7 +20,7 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import Rounds, Sweep
 from drafthead.eval.workloads import Workloads
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.policy import Budget, fixed_budget
+from drafthead.inference.policy import TreeConfig, fixed_tree
 from drafthead.inference.sequence import Request
 from drafthead.inference.tuned import TUNING_FORMAT
 from drafthead.model.target import Target
@@ -37,7 +37,7 @@ _PLAIN_DECODING = {"nodes": 0, "depth": 0, "chain": False, "acceptance_length": 
 _NOT_USED = ("batch_size", "timing", "by", "longest_chain", "rule", "sampled")
 
 
-def grid(most: Budget) -> list[Budget]:
+def grid(most: TreeConfig) -> list[TreeConfig]:
     """Every chain up to `most`, or trees whose sizes double up to it, each at a few depths that double."""
     require(most.nodes, "There is nothing to tune with no nodes. Raise --nodes, --depth or --chain.")
     if most.chain:
@@ -45,7 +45,7 @@ def grid(most: Budget) -> list[Budget]:
     budgets = []
     for nodes in _doubling(most.nodes):
         depths = _doubling(min(nodes, most.depth))
-        budgets += [fixed_budget(nodes, depth) for depth in depths[len(depths) > 2 :][-3:]]
+        budgets += [fixed_tree(nodes, depth) for depth in depths[len(depths) > 2 :][-3:]]
     return budgets
 
 
@@ -58,15 +58,15 @@ class _Replayed:
     """One workload under every budget."""
 
     prompts: list[Request] = field(default_factory=list)  # halfway through their replies
-    rounds: dict[Budget, list[list[Rounds]]] = field(default_factory=dict)  # by conversation and turn
+    rounds: dict[TreeConfig, list[list[Rounds]]] = field(default_factory=dict)  # by conversation and turn
     costs: dict[int, Costs] = field(default_factory=dict)  # by batch size
 
-    def counts(self, budget: Budget) -> list[tuple[int, int]]:
+    def counts(self, budget: TreeConfig) -> list[tuple[int, int]]:
         """Tokens and rounds of each conversation."""
         accepted = [[drafts for turn in turns for drafts in turn.accepted] for turns in self.rounds[budget]]
         return [(len(each) + sum(each), len(each)) for each in accepted]
 
-    def round_costs(self, budget: Budget, batch_size: int) -> tuple[float, float, float]:
+    def round_costs(self, budget: TreeConfig, batch_size: int) -> tuple[float, float, float]:
         """The mean nodes, drafting and verifying of a round. A batch pays for its largest and its deepest tree."""
         shapes = np.array([shape for turns in self.rounds[budget] for turn in turns for shape in turn.shapes], float)
         if batch_size > 1:
@@ -77,10 +77,10 @@ class _Replayed:
 
 class Tuner:
     def __init__(
-        self, plan: DecoderPlan, target: Target, budgets: Sequence[Budget], settings: EvalSettings, seed: int
+        self, plan: DecoderPlan, target: Target, budgets: Sequence[TreeConfig], settings: EvalSettings, seed: int
     ) -> None:
         self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
-        self._asker, self._budgets = Asker(plan.chat, plan.source.context, settings, seed), budgets
+        self._asker, self._budgets = RequestBuilder(plan.chat, plan.model_info.context, settings, seed), budgets
 
     def tune(self, workloads: Workloads, batch_sizes: Sequence[int], repeats: int) -> Result:
         with Progress("Replaying", sum(map(len, workloads.values())), "prompts") as progress:
@@ -167,7 +167,7 @@ def _length(counts: Sequence[tuple[int, int]]) -> float:
     return sum(tokens for tokens, _ in counts) / sum(rounds for _, rounds in counts)
 
 
-def _prediction(workloads: Sequence[_Replayed], budget: Budget, batch_size: int, alpha: float) -> Result:
+def _prediction(workloads: Sequence[_Replayed], budget: TreeConfig, batch_size: int, alpha: float) -> Result:
     counts = [each for workload in workloads for each in workload.counts(budget)]
     rounds = [sum(rounds for _, rounds in workload.counts(budget)) for workload in workloads]
     costs = [workload.round_costs(budget, batch_size) for workload in workloads]

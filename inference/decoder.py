@@ -9,20 +9,20 @@ from typing import Any, TypedDict, Unpack
 
 from drafthead.chat.chat import OVERRIDE, Chat, Message
 from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
-from drafthead.inference.detokenizer import TextStream
+from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.merged import members
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.limits import Limits
-from drafthead.inference.policy import FixedPolicy, Policy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree
 from drafthead.inference.rules import keyed, rejection
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.inference.tuned import load_tuning
 from drafthead.model.device import dtype_name
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError, require
@@ -65,7 +65,7 @@ class DecoderPlan:
 
     def __init__(
         self,
-        source: TargetSource,
+        model_info: ModelInfo,
         drafters: Sequence[str] = (),
         nodes: int | None = None,
         depth: int | None = None,
@@ -79,8 +79,8 @@ class DecoderPlan:
         workload: str | None = None,
     ) -> None:
         """With `adaptive`, trees follow the load unless `nodes`, `chain`, the rule or a tuning fixes their size."""
-        check_generation_config(source)
-        self.source, self.budget = source, fixed_budget(nodes, depth, chain, rule)
+        check_generation_config(model_info)
+        self.model_info, self.budget = model_info, fixed_tree(nodes, depth, chain, rule)
         require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
         require(
             not tuned or (nodes, depth, chain, rule) == (None, None, None, "keyed"),
@@ -90,14 +90,14 @@ class DecoderPlan:
         drafts = bool(set(drafters) - {"none"})
         self.adaptive = adaptive and drafts and nodes is None and not self.budget.chain and not tuned
         if self.adaptive:
-            self.budget = fixed_budget(MOST_NODES, depth)
-        self.drafter = DrafterChoice(drafters, source, draft_device)
-        self.chat = source.chat(self._template_args(template_args))
-        if source.chains_only and not self.budget.chain:
+            self.budget = fixed_tree(MOST_NODES, depth)
+        self.drafter = DrafterChoice(drafters, model_info, draft_device)
+        self.chat = model_info.chat(self._template_args(template_args))
+        if model_info.chains_only and not self.budget.chain:
             self.budget = self.budget.as_chain()
             if drafts and not tuned:
                 warn(
-                    f"{source.name} has recurrent layers, which cannot verify a tree, so it decodes with chains of "
+                    f"{model_info.name} has recurrent layers, which cannot verify a tree, so it decodes with chains of "
                     f"{'up to ' * self.adaptive}{self.budget.depth}. Set chain to choose their length."
                 )
 
@@ -109,10 +109,10 @@ class DecoderPlan:
         stop: str | Sequence[str] = (),
         **options: Any,
     ) -> Request:
-        sampling = Sampling(seed=secrets.randbits(32) if seed is None else seed, **options)
+        sampling = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **options)
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, sampling, stop=stops)
-        request.check(self.source.context)
+        request.check(self.model_info.context)
         return request
 
     def engine(
@@ -141,7 +141,7 @@ class DecoderPlan:
         if not self._tuned:
             return AdaptivePolicy(self.budget) if self.adaptive else FixedPolicy(self.budget)
         self._tuned.warn_of_differences(
-            target=self.source.identity.weights,
+            target=self.model_info.identity.weights,
             drafter=self.drafter.description,
             device=target.device.type,
             dtype=dtype_name(target.dtype),
@@ -199,7 +199,7 @@ class Stream(Iterator[str]):
 
 
 def _decode(engine: Engine, chat: Chat, request: Request, outcome: list[Reply]) -> Generator[str, None, None]:
-    generation, started, text = engine.add(request, TextStream(chat, request.stop)), engine.decode_seconds, ""
+    generation, started, text = engine.add(request, Detokenizer(chat, request.stop)), engine.decode_seconds, ""
     with closing(engine.steps([generation])) as steps:
         finished = False
         while not finished:
@@ -230,11 +230,11 @@ def load(
     template_args: Mapping[str, Any] | None = None,
 ) -> Decoder:
     """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`."""
-    source = TargetSource(os.fspath(target))
+    model_info = ModelInfo(os.fspath(target))
     names = [os.fspath(name) for name in ([drafter] if isinstance(drafter, str | os.PathLike) else drafter)]
     tuning = None if tuned is None else os.fspath(tuned)
     plan = DecoderPlan(
-        source,
+        model_info,
         names,
         nodes,
         depth,
@@ -246,4 +246,4 @@ def load(
         tuned=tuning,
         workload=workload,
     )
-    return Decoder(plan, load_target(source, dtype, device, backend))
+    return Decoder(plan, load_target(model_info, dtype, device, backend))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from drafthead.inference.drafters.base import Commit, Drafter
+from drafthead.inference.drafters.base import AcceptedTokens, Drafter
 from drafthead.inference.drafters.merged import members
 from drafthead.model.cache import KVCache
 
@@ -25,13 +25,13 @@ class _Unseen:
     states: list[Tensor] = field(default_factory=list)  # each [tokens, layers, H]
 
 
-class Backlog:
+class DeferredPrefill:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter, self._layers = drafter, tuple(drafter.layers)
         self._runs_a_model = bool(caches_of(drafter))  # the others observe at next to no cost
         self.unseen: dict[int, _Unseen] = {}  # by slot
 
-    def put_off(self, commit: Commit) -> None:
+    def put_off(self, commit: AcceptedTokens) -> None:
         if not self._runs_a_model:
             self._drafter.observe(commit)
             return
@@ -56,7 +56,7 @@ class Backlog:
         count = min(most, len(unseen.run) - 1)
         states = [torch.cat(unseen.states)] if unseen.states else []
         features = {layer: states[0][None, :count, at] for at, layer in enumerate(self._layers)}
-        self._drafter.observe(Commit([slot], [unseen.run[: count + 1]], features))
+        self._drafter.observe(AcceptedTokens([slot], [unseen.run[: count + 1]], features))
         if count < len(unseen.run) - 1:
             self.unseen[slot] = _Unseen(unseen.run[count:], [each[count:] for each in states])
         return count

@@ -9,7 +9,7 @@ _CHARACTER_BYTES = 4  # the most that a character has in UTF-8, and so the most 
 _MOST_PENDING = 32  # tokens
 
 
-class TextStream:
+class Detokenizer:
     """tokenizers' DecodeStream raises on bytes that never become a character, which sampling can produce."""
 
     def __init__(self, chat: Chat, stop: Sequence[str] = (), after: Sequence[int] = ()) -> None:

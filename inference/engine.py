@@ -7,23 +7,23 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from drafthead.inference.deferred_prefill import Backlog
-from drafthead.inference.detokenizer import TextStream
-from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
+from drafthead.inference.deferred_prefill import DeferredPrefill
+from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest, NoDrafter
 from drafthead.inference.generation_config import processor_chain, stop_criterion
-from drafthead.inference.limits import CacheRoom, Limits
+from drafthead.inference.limits import KVBudget, Limits
 from drafthead.inference.logits import TreeLogits
-from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Outcome, Policy, fixed_budget
+from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Policy, RoundResult, fixed_tree
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.processors import ProcessorChain
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
 from drafthead.inference.scheduler import Scheduler
-from drafthead.inference.sequence import Generation, Request
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.timing import RoundSeconds, Stopwatch
-from drafthead.inference.verify import Walk, verify
+from drafthead.inference.verify import AcceptedPath, verify
 from drafthead.model.device import synchronize
 from drafthead.model.target import Features, Target
-from drafthead.model.tree import Block, Draft, DraftTree
+from drafthead.model.tree import Draft, DraftTree, ForwardBatch
 from drafthead.runtime.errors import RunError, require
 
 PREFILL_TOKENS = 1024  # in one pass, padding included
@@ -45,21 +45,21 @@ class Engine:
         require(batch_size >= 1, f"The batch size must be 1 or more, not {batch_size}.")
         self.target, self.rule, self.limits = target, rule, limits or Limits()
         self.drafter = drafter or NoDrafter()
-        self.policy = policy or FixedPolicy(fixed_budget())
-        self.cache, self.backlog = target.new_cache(), Backlog(self.drafter)
+        self.policy = policy or FixedPolicy(fixed_tree())
+        self.cache, self.backlog = target.new_cache(), DeferredPrefill(self.drafter)
         self.round_seconds = RoundSeconds()  # of all rounds so far; prefill is left out
-        self.room = CacheRoom(target, self.cache, self.policy.ceiling.nodes)
+        self.room = KVBudget(target, self.cache, self.policy.ceiling.nodes)
         if self.limits.cache_bytes is not None:
-            self.room.set_aside(self.limits.cache_bytes, self.drafter, batch_size)
+            self.room.preallocate(self.limits.cache_bytes, self.drafter, batch_size)
         # By slot. They are built at a request's first token, since a long queue of them could fill the memory.
         processors: dict[int, ProcessorChain | None] = {}
-        self._processors, self._stop_criterion = processors, stop_criterion(target.source)
+        self._processors, self._stop_criterion = processors, stop_criterion(target.model_info)
         # It gets no method of the engine's: a cycle would keep a dropped engine's cache until the collector comes.
         releases = (self.cache.release, self.backlog.release, lambda slot: processors.pop(slot, None))
         self.scheduler = Scheduler(batch_size, self.room, releases)
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
-        self.in_pass: Sequence[Generation] = ()  # of the latest pass
+        self.in_pass: Sequence[SequenceState] = ()  # of the latest pass
         self._round_is_due = False  # chunks of prompts and rounds take turns
 
     @property
@@ -67,12 +67,12 @@ class Engine:
         return self.round_seconds.total
 
     @property
-    def running(self) -> list[Generation]:
+    def running(self) -> list[SequenceState]:
         return self.scheduler.running
 
     def check(self, request: Request) -> None:
         """Refuse what could never be decoded. Any thread may ask."""
-        context, longest = self.target.source.context, self.room.longest
+        context, longest = self.target.model_info.context, self.room.longest
         request.check(context)
         require(
             min(request.prompt) >= 0 and max(request.prompt) < self.target.vocab_size,
@@ -83,28 +83,28 @@ class Engine:
             f"The prompt and its reply need {length:,} tokens, but the cache holds {longest:,}. Ask for fewer.",
         )
 
-    def add(self, request: Request, text: TextStream | None = None) -> Generation:
+    def add(self, request: Request, text: Detokenizer | None = None) -> SequenceState:
         """With `text`, which must watch for the request's stop strings, the generation's text can be read."""
-        source = self.target.source
+        model_info = self.target.model_info
         self.check(request)
-        limit = min(request.max_new_tokens, source.context - len(request.prompt))
-        end_tokens = source.end_tokens if request.end_tokens is None else request.end_tokens
+        limit = min(request.max_new_tokens, model_info.context - len(request.prompt))
+        end_tokens = model_info.end_tokens if request.end_tokens is None else request.end_tokens
         if request.stop and not text:
-            text = TextStream(source.chat(), request.stop)
+            text = Detokenizer(model_info.chat(), request.stop)
         criterion = self._stop_criterion if request.end_tokens is None else None
-        generation = Generation(request, limit, end_tokens, next(self._slots), text, criterion)
+        generation = SequenceState(request, limit, end_tokens, next(self._slots), text, criterion)
         self.scheduler.waiting.append(generation)
         return generation
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: SequenceState) -> None:
         generation.finish_reason = generation.finish_reason or "abort"
         self.scheduler.remove(generation)
 
     @torch.inference_mode()
-    def step(self) -> list[Generation]:
+    def step(self) -> list[SequenceState]:
         """Prefill what there is room for, or run one round. Returns those that gained tokens."""
         scheduler = self.scheduler
-        scheduler.make_way()
+        scheduler.preempt()
         width = scheduler.admit()
         self.in_pass = scheduler.admitted
         if width:
@@ -133,7 +133,7 @@ class Engine:
             generation.suspect = True
         self.scheduler.evict(suspects)  # the pass may have stopped halfway through their caches
 
-    def steps(self, generations: Iterable[Generation]) -> Generator[list[Generation], None, None]:
+    def steps(self, generations: Iterable[SequenceState]) -> Generator[list[SequenceState], None, None]:
         """Step until `generations` are done. If the caller fails or leaves, their slots come back."""
         unfinished = set(generations)
         try:
@@ -143,15 +143,15 @@ class Engine:
             for generation in unfinished:
                 self.abort(generation)
 
-    def run(self, requests: Iterable[Request]) -> list[Generation]:
+    def run(self, requests: Iterable[Request]) -> list[SequenceState]:
         generations = [self.add(request) for request in requests]
         for _ in self.steps(generations):
             pass
         return generations
 
-    def _prefill(self) -> list[Generation]:
-        scheduler, may_share = self.scheduler, not self.target.source.chains_only
-        advanced: list[Generation] = []
+    def _prefill(self) -> list[SequenceState]:
+        scheduler, may_share = self.scheduler, not self.target.model_info.chains_only
+        advanced: list[SequenceState] = []
         left = self.limits.prefill_chunk or math.inf
         most = int(min(left, PREFILL_TOKENS))
         while scheduler.prefilling:
@@ -162,13 +162,15 @@ class Engine:
         synchronize(self.target.device)
         return advanced
 
-    def _read(self, chunks: Chunks) -> list[Generation]:
+    def _read(self, chunks: Chunks) -> list[SequenceState]:
         """Run prompt chunks. Returns those whose prompt ended there, and which now have their first token."""
         target, (group, start, end, shared) = self.target, chunks
         self.in_pass, slots = group, [generation.slot for generation in group]
         run_for = group[:1] if shared else group
         read = [generation.span(start, min(end, prefill_end(generation))) for generation in run_for]
-        features = target.extend(Block.of_runs(slots[: len(read)], read, target.device), self.cache, self._layers)
+        features = target.extend(
+            ForwardBatch.of_runs(slots[: len(read)], read, target.device), self.cache, self._layers
+        )
         self.cache.commit(slots[: len(read)], [range(len(run)) for run in read])
         if shared:
             self.cache.fork(slots)
@@ -181,13 +183,13 @@ class Engine:
             for generation, token in zip(answered, tokens, strict=True):
                 generation.take([token])
         runs = [generation.span(start, start + len(run) + 1) for generation, run in zip(group, read, strict=True)]
-        self._show_prompts(group, Commit(slots, runs, features))
+        self._show_prompts(group, AcceptedTokens(slots, runs, features))
         for generation in group:
             if prefill_end(generation) <= end:
                 self.scheduler.start(generation)
         return answered
 
-    def _show_prompts(self, group: Sequence[Generation], commit: Commit) -> None:
+    def _show_prompts(self, group: Sequence[SequenceState], commit: AcceptedTokens) -> None:
         sequences = len(self.scheduler.admitted)
         will_draft = self.policy.allowance(sequences).budget.nodes and any(each.limit > 1 for each in group)
         if not will_draft or any(slot in self.backlog.unseen for slot in commit.slots):
@@ -208,7 +210,7 @@ class Engine:
         self.round_seconds += RoundSeconds(observe=seconds)
         return allowance if ready else Allowance(NO_DRAFTS)
 
-    def _round(self, batch: Sequence[Generation]) -> None:
+    def _round(self, batch: Sequence[SequenceState]) -> None:
         self.in_pass, target, slots = batch, self.target, [generation.slot for generation in batch]
         allowance = self._allowance(slots)
         watch = Stopwatch(target.device)
@@ -222,7 +224,7 @@ class Engine:
         guessed = logits.after_guesses()
         passing = watch.lap()
 
-        def choose(walks: Sequence[Walk]) -> list[int]:
+        def choose(walks: Sequence[AcceptedPath]) -> list[int]:
             reached = logits.take([(walk.row, walk.path[-1]) for walk in walks])
             drafts = [tree.sampled_child(walk.row, walk.path[-1]) for walk in walks]
             return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks], drafts)
@@ -239,24 +241,28 @@ class Engine:
         verifying = watch.lap()
         read = _along(paths, {layer: features[layer] for layer in self.drafter.layers})
         observe = self.drafter.observe if proposed else self.backlog.put_off
-        observe(Commit(slots, runs, read, guessed))
+        observe(AcceptedTokens(slots, runs, read, guessed))
         seconds = RoundSeconds(drafting, passing, verifying, watch.lap())
         self.round_seconds += seconds
-        self.policy.learn(Outcome(proposed, tree.width, [walk.tokens for walk in walks], seconds))
+        self.policy.learn(RoundResult(proposed, tree.width, [walk.tokens for walk in walks], seconds))
         batch[0].suspect = False  # a suspect runs alone
 
-    def _stem(self, generation: Generation, allowance: Allowance) -> Stem:
-        source, position, sampling = self.target.source, generation.position - 1, generation.request.sampling
-        budget = allowance.budget.as_chain() if source.chains_only else allowance.budget
+    def _stem(self, generation: SequenceState, allowance: Allowance) -> DraftRequest:
+        model_info, position, sampling = self.target.model_info, generation.position - 1, generation.request.sampling
+        budget = allowance.budget.as_chain() if model_info.chains_only else allowance.budget
         # A round also yields a token of the target's own, so drafts stop one short of the limit.
         budget = budget.no_deeper_than(generation.limit - len(generation.tokens) - 1)
-        guess_depth = 0 if source.chains_only else source.context - 1 - position
-        return Stem(
-            generation.slot, generation.tokens[-1], position, sampling, budget, guess_depth, allowance.least_chance
+        guess_depth = 0 if model_info.chains_only else model_info.context - 1 - position
+        return DraftRequest(
+            generation.slot, generation.tokens[-1], position, sampling, budget, guess_depth, allowance.min_probability
         )
 
     def _choose(
-        self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]], drafts: Sequence[Draft | None]
+        self,
+        logits: Tensor,
+        batch: Sequence[SequenceState],
+        accepted: Sequence[list[int]],
+        drafts: Sequence[Draft | None],
     ) -> list[int]:
         """The target's token from each row of [R, V] logits, which follow this round's `accepted` tokens."""
         samplings = [generation.request.sampling for generation in batch]
@@ -264,7 +270,7 @@ class Engine:
         logits = logits.float()
         for row, (generation, path) in enumerate(zip(batch, accepted, strict=True)):
             if generation.slot not in self._processors:
-                self._processors[generation.slot] = processor_chain(self.target.source, generation, logits.device)
+                self._processors[generation.slot] = processor_chain(self.target.model_info, generation, logits.device)
             if process := self._processors[generation.slot]:
                 logits[row], samplings[row] = process(logits[row], generation.tokens, path, samplings[row])
         tokens = self.rule(Decision(logits, samplings, positions, drafts))

@@ -7,8 +7,8 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StopStringCriteria
 
 from drafthead.inference.processors import LogitsProcessor, ProcessorChain
-from drafthead.inference.sequence import Generation, StopCriterion
-from drafthead.model.info import TargetSource
+from drafthead.inference.sequence import SequenceState, StopCriterion
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, first_line
 
 _UNSUPPORTED = {
@@ -23,36 +23,36 @@ _UNSUPPORTED = {
 _TRIAL_PROMPT_TOKENS = 16
 
 
-def check_generation_config(source: TargetSource) -> None:
+def check_generation_config(model_info: ModelInfo) -> None:
     """Refuse a setting that would change transformers' output and cannot be applied here. It needs no weights."""
-    for key, value in source.generation.options.items():
-        if problem := _problem(source, key, value):
+    for key, value in model_info.generation.options.items():
+        if problem := _problem(model_info, key, value):
             raise InputError(
-                f"The target {source.name} sets {key} in its {source.generation.file}, {problem}. "
+                f"The target {model_info.name} sets {key} in its {model_info.generation.file}, {problem}. "
                 f"Remove {key} from that file, in a local copy if the model is on the Hub."
             )
 
 
-def processor_chain(source: TargetSource, generation: Generation, device: torch.device) -> ProcessorChain | None:
+def processor_chain(model_info: ModelInfo, generation: SequenceState, device: torch.device) -> ProcessorChain | None:
     """The target's processors and the request's own, in the order in which `generate` runs them."""
-    request, options = generation.request, dict(source.generation.options)
+    request, options = generation.request, dict(model_info.generation.options)
     if penalty := request.sampling.repetition_penalty:
         options["repetition_penalty"] = penalty
     before: list[LogitsProcessor] = []
     after: list[LogitsProcessor] = []
     if options:
-        before, after = _build(source, options, request.prompt, generation.limit, generation.end_tokens, device)
+        before, after = _build(model_info, options, request.prompt, generation.limit, generation.end_tokens, device)
     before += request.logits_processors
     return ProcessorChain(request.prompt, before, after, device) if before or after else None
 
 
-def stop_criterion(source: TargetSource) -> StopCriterion | None:
+def stop_criterion(model_info: ModelInfo) -> StopCriterion | None:
     """Unlike a request's stop strings, these also match special tokens, and they stay in the text."""
-    if not (strings := source.generation.options.get("stop_strings")):
+    if not (strings := model_info.generation.options.get("stop_strings")):
         return None
-    criteria = StopStringCriteria(source.tokenizer, strings)
+    criteria = StopStringCriteria(model_info.tokenizer, strings)
 
-    def is_met(generation: Generation) -> bool:
+    def is_met(generation: SequenceState) -> bool:
         end = generation.position
         ids = torch.tensor([generation.span(max(end - criteria.maximum_token_len, 0), end)])
         return bool(criteria(ids, None))
@@ -60,18 +60,21 @@ def stop_criterion(source: TargetSource) -> StopCriterion | None:
     return is_met
 
 
-def _problem(source: TargetSource, key: str, value: Any) -> str | None:
+def _problem(model_info: ModelInfo, key: str, value: Any) -> str | None:
     if key in _UNSUPPORTED:
         return f"which asks for {_UNSUPPORTED[key]}, and drafthead does not support that"
     if key == "watermarking_config" and "ngram_len" in value:
         return "which asks for SynthID, and drafthead does not support processors that keep state between tokens"
     try:
         if key == "stop_strings":
-            stop_criterion(source)
+            stop_criterion(model_info)
             return None
         # Some processors check their token ids only when they first run.
-        ids, scores = torch.zeros(1, _TRIAL_PROMPT_TOKENS, dtype=torch.long), torch.zeros(1, source.config.vocab_size)
-        before, after = _build(source, {key: value}, ids[0].tolist(), 1, [0], ids.device)
+        ids, scores = (
+            torch.zeros(1, _TRIAL_PROMPT_TOKENS, dtype=torch.long),
+            torch.zeros(1, model_info.config.vocab_size),
+        )
+        before, after = _build(model_info, {key: value}, ids[0].tolist(), 1, [0], ids.device)
         for processor in (*before, *after):
             processor(ids, scores)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
@@ -87,7 +90,7 @@ class _Builder(GenerationMixin):  # type: ignore[misc]
 
 
 def _build(
-    source: TargetSource,
+    model_info: ModelInfo,
     options: Mapping[str, Any],
     prompt: Sequence[int],
     max_new_tokens: int,
@@ -102,7 +105,7 @@ def _build(
         config.eos_token_id = sorted(end_tokens)
     else:
         config.exponential_decay_length_penalty = None  # it has no end token to favour
-    builder: Any = _Builder(source.config)
+    builder: Any = _Builder(model_info.config)
     builder._prepare_special_tokens(config, device=device)
     # transformers puts a caller's processors just before the warpers, so a marker finds that place in its list.
     marker = object()

@@ -18,17 +18,19 @@ class Limits:
     prefill_chunk: int | None = None  # prompt tokens between two rounds
 
 
-class CacheRoom:
+class KVBudget:
     """The tokens that the target's cache and each of the drafter's may hold."""
 
     def __init__(self, target: Target, cache: KVCache, most_nodes: int) -> None:
         self._target, self._cache, self._for_a_tree = target, cache, most_nodes + GUESSES
         self.tokens: int | None = None
-        self.longest = target.source.context  # of one request, prompt and reply together
+        self.longest = target.model_info.context  # of one request, prompt and reply together
 
-    def set_aside(self, budget: int, drafter: Drafter, batch_size: int) -> None:
+    def preallocate(self, budget: int, drafter: Drafter, batch_size: int) -> None:
         caches, target = [self._cache, *caches_of(drafter)], self._target
-        unseen_bytes = len(drafter.layers) * target.source.config.hidden_size * target.dtype.itemsize  # the backlog's
+        unseen_bytes = (
+            len(drafter.layers) * target.model_info.config.hidden_size * target.dtype.itemsize
+        )  # the backlog's
         token_bytes = max(sum(cache.token_bytes for cache in caches) + unseen_bytes, 1)
         self.tokens = min(budget // token_bytes, batch_size * self.width_for(self.longest))
         require(
@@ -39,7 +41,7 @@ class CacheRoom:
         bucket = self._cache.whole_buckets(1)
         self.longest = min(self.longest, self.tokens // bucket * bucket - self._for_a_tree)
         for cache in caches:
-            cache.set_aside(self.tokens)
+            cache.preallocate(self.tokens)
 
     def width_for(self, length: int) -> int:
         """What a sequence of this length takes in a round."""

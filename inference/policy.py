@@ -15,30 +15,30 @@ RULES = ("keyed", "rejection")
 
 
 @dataclass(frozen=True)
-class Budget:
+class TreeConfig:
     nodes: int  # candidates, the root not counted
     depth: int
     chain: bool = False  # one child per node
     sampled: bool = False  # a chain drawn from the drafter's distribution, for the rejection rule
 
-    def as_chain(self) -> "Budget":
+    def as_chain(self) -> "TreeConfig":
         length = self.depth if self.chain else min(self.depth, DEFAULT_CHAIN)
         return replace(self, nodes=length, depth=length, chain=True)
 
-    def no_deeper_than(self, depth: int) -> "Budget":
+    def no_deeper_than(self, depth: int) -> "TreeConfig":
         return self if depth >= self.depth else replace(self, depth=depth, nodes=self.nodes if depth else 0)
 
 
-NO_DRAFTS = Budget(0, 0)
+NO_DRAFTS = TreeConfig(0, 0)
 
 
 class Allowance(NamedTuple):
-    budget: Budget
-    least_chance: float = 0.0  # a less likely node will hardly be verified, so drafters need not look for it
+    budget: TreeConfig
+    min_probability: float = 0.0  # a less likely node will hardly be verified, so drafters need not look for it
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundResult:
     """Of one round."""
 
     proposed: DraftTree | None  # before it was trimmed; None if the drafter was not asked
@@ -50,7 +50,7 @@ class Outcome:
 class Policy(ABC):
     """What the engine asks before and after drafting."""
 
-    def __init__(self, ceiling: Budget) -> None:
+    def __init__(self, ceiling: TreeConfig) -> None:
         self.ceiling = ceiling  # the most that it ever allows
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Policy(ABC):
         """The part of a proposal that is worth verifying."""
         return tree
 
-    def learn(self, outcome: Outcome) -> None:  # noqa: B027 (optional)
+    def learn(self, outcome: RoundResult) -> None:  # noqa: B027 (optional)
         """Called after every round."""
 
     def charge(self, sequences: int, seconds: float) -> None:  # noqa: B027 (optional)
@@ -73,19 +73,19 @@ class FixedPolicy(Policy):
         return Allowance(self.ceiling)
 
 
-def fixed_budget(
+def fixed_tree(
     nodes: int | None = None, depth: int | None = None, chain: int | None = None, rule: str = "keyed"
-) -> Budget:
+) -> TreeConfig:
     """From the options as users give them."""
     for name, value in (("nodes", nodes), ("depth", depth), ("chain", chain)):
         require(value is None or 0 <= value <= MAX_NODES, f"{name} must be from 0 to {MAX_NODES}, not {value}.")
     require(rule in RULES, f"Unknown rule {rule!r}. Use {' or '.join(RULES)}.")
     if rule == "rejection":
         require(nodes is None and depth is None, "The rejection rule verifies chains: give chain, not nodes or depth.")
-        return replace(fixed_budget(chain=DEFAULT_CHAIN if chain is None else chain), sampled=True)
+        return replace(fixed_tree(chain=DEFAULT_CHAIN if chain is None else chain), sampled=True)
     if chain is not None:
         require(nodes is None and depth is None, "A chain sets its own size: give chain, or nodes and depth.")
-        return Budget(chain, chain, chain=True)
+        return TreeConfig(chain, chain, chain=True)
     nodes = DEFAULT_NODES if nodes is None else nodes
     depth = min(DEFAULT_DEPTH if depth is None else depth, nodes)
-    return Budget(nodes if depth else 0, depth)
+    return TreeConfig(nodes if depth else 0, depth)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from drafthead.inference.sequence import Generation
+from drafthead.inference.sequence import SequenceState
 
 _LEAST_SHARED = 8  # a shorter common opening would not repay a pass of its own
 _MOST_PADDING = 64  # a prompt that would need more gets a pass of its own
@@ -13,7 +13,7 @@ _MOST_PADDING = 64  # a prompt that would need more gets a pass of its own
 class Chunks(NamedTuple):
     """The tokens from `start` to at most `end` of each generation in `group`."""
 
-    group: Sequence[Generation]
+    group: Sequence[SequenceState]
     start: int
     end: int
     shared: bool = False  # they are the same for all, so they are run once
@@ -24,12 +24,12 @@ class Chunks(NamedTuple):
         return (self.end - self.start) * (1 if self.shared else len(self.group))
 
 
-def prefill_end(generation: Generation) -> int:
+def prefill_end(generation: SequenceState) -> int:
     """After an eviction the reply is read again too, up to its last token, which is the next round's root."""
     return max(len(generation.request.prompt), generation.position - 1)
 
 
-def next_chunks(queue: Sequence[Generation], cached: Mapping[int, int], most: int, may_share: bool) -> Chunks:
+def next_chunks(queue: Sequence[SequenceState], cached: Mapping[int, int], most: int, may_share: bool) -> Chunks:
     """At most `most` tokens: what the whole queue begins with, or its first few prompts, or part of the first."""
     start = cached.get(queue[0].slot, 0)
     alike = list(takewhile(lambda each: cached.get(each.slot, 0) == start and not each.suspect, queue))

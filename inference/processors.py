@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from drafthead.inference.sampling import Sampling, warp
+from drafthead.inference.sampling import SamplingParams, warp
 from drafthead.runtime.errors import RunError
 
 # As in transformers: [1, T] token ids and [1, V] float32 scores give new scores. The result must depend on these
@@ -28,8 +28,8 @@ class ProcessorChain:
         self._committed = torch.tensor([prompt], device=device)
 
     def __call__(
-        self, logits: Tensor, reply: Sequence[int], path: Sequence[int], sampling: Sampling
-    ) -> tuple[Tensor, Sampling]:
+        self, logits: Tensor, reply: Sequence[int], path: Sequence[int], sampling: SamplingParams
+    ) -> tuple[Tensor, SamplingParams]:
         """Process the [V] logits that follow the prompt, the `reply` so far and a node's `path` in its tree.
 
         Returns the new logits, and the sampling parameters that are still to be applied to them.
@@ -44,7 +44,7 @@ class ProcessorChain:
                 "Loosen the bans in the target's generation_config.json."
             )
         if self._after and sampling.temperature:
-            scores, sampling = warp(scores, sampling), Sampling(temperature=1.0, seed=sampling.seed)
+            scores, sampling = warp(scores, sampling), SamplingParams(temperature=1.0, seed=sampling.seed)
         for processor in self._after:
             scores = processor(history, scores)
         return scores[0], sampling

@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.inference.drafters.base import Commit, Drafter, NoDrafter, Stem
+from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest, NoDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import Policy
-from drafthead.inference.sequence import Generation, Request
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
-from drafthead.model.tree import Block, Draft, DraftTree
+from drafthead.model.tree import Draft, DraftTree, ForwardBatch
 
 
 class Wrapper:
@@ -28,10 +28,10 @@ class Wrapper:
     def __init__(self, drafter: Drafter) -> None:
         self.drafter, self.layers = drafter, drafter.layers
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         self.drafter.observe(commit)
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         return self.drafter.propose(stems)
 
     def release(self, slot: int) -> None:
@@ -48,7 +48,7 @@ class FeatureRecorder(Wrapper):
         self._on_host = on_host
         self._rows: dict[int, list[Tensor]] = {}
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         super().observe(commit)
         if self.layers:
             states = torch.stack([commit.features[layer] for layer in self.layers], dim=2)
@@ -89,7 +89,7 @@ class _RecordedTarget(Target):
     def new_cache(self) -> KVCache:
         return KVCache(CacheLayout(0, 1, 1, self.dtype, self.device))  # it only counts tokens
 
-    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         positions = cache.reserve(block).positions.cpu()
         rows = [(self.recordings[slot].features, at) for slot, at in zip(block.slots, positions, strict=True)]
         return {
@@ -110,7 +110,7 @@ class Replay(Engine):
         self._recorded = _RecordedTarget(target)
         super().__init__(self._recorded, drafter, policy, batch_size)
 
-    def replay(self, recordings: Sequence[Recording]) -> list[Generation]:
+    def replay(self, recordings: Sequence[Recording]) -> list[SequenceState]:
         generations = [self.add(recording.request) for recording in recordings]
         self._recorded.recordings = {g.slot: recording for g, recording in zip(generations, recordings, strict=True)}
         for _ in self.steps(generations):
@@ -118,7 +118,11 @@ class Replay(Engine):
         return generations
 
     def _choose(
-        self, logits: Tensor, batch: Sequence[Generation], accepted: Sequence[list[int]], drafts: Sequence[Draft | None]
+        self,
+        logits: Tensor,
+        batch: Sequence[SequenceState],
+        accepted: Sequence[list[int]],
+        drafts: Sequence[Draft | None],
     ) -> list[int]:
         replies = [self._recorded.recordings[generation.slot].tokens for generation in batch]
         return [

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.inference.sampling import Sampling, distribution, gumbel, perturb
+from drafthead.inference.sampling import SamplingParams, distribution, gumbel, perturb
 from drafthead.kernels.rows import top
 from drafthead.model.tree import Draft
 from drafthead.runtime.hashing import derive_seed
@@ -22,7 +22,7 @@ class Decision:
     """R nodes at which the target is to choose."""
 
     logits: Tensor  # [R, V] float32, after the logits processors
-    samplings: Sequence[Sampling]
+    samplings: Sequence[SamplingParams]
     positions: Sequence[int]
     drafts: Sequence[Draft | None]  # each node's child, where it was sampled
 

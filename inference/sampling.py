@@ -22,7 +22,7 @@ _NOISE_ELEMENTS = 1 << 17  # per slice of work, so that the hash's temporaries s
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -42,7 +42,7 @@ class Sampling:
         )
 
 
-def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
+def truncate(logits: Tensor, sampling: SamplingParams) -> Tensor:
     """Set to -inf what top-k, top-p and min-p, in turn, rule out of [..., V] logits. Ties at the edge all stay."""
     if 0 < sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < top(logits, sampling.top_k)[0][..., -1:], -math.inf)
@@ -54,7 +54,7 @@ def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits
 
 
-def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
+def _nucleus_floor(logits: Tensor, sampling: SamplingParams) -> Tensor:
     """The lowest logit in the nucleus. Nuclei are mostly small, so this sorts only as much as it must."""
     probabilities = _scale(logits, sampling.temperature).softmax(-1)
     size = _NUCLEUS_GUESS
@@ -66,12 +66,12 @@ def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
         size *= 8
 
 
-def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+def distribution(logits: Tensor, sampling: SamplingParams) -> Tensor:
     """What `perturb` draws from."""
     return warp(logits.float(), sampling).softmax(-1)
 
 
-def warp(logits: Tensor, sampling: Sampling) -> Tensor:
+def warp(logits: Tensor, sampling: SamplingParams) -> Tensor:
     """Apply the temperature and the filters, like transformers' sampling warpers."""
     return _scale(truncate(logits, sampling), sampling.temperature)
 
@@ -81,7 +81,7 @@ def _scale(logits: Tensor, temperature: float) -> Tensor:
     return (logits - logits.amax(-1, keepdim=True)) / max(temperature, floor)
 
 
-def perturb(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int], tokens: Tensor) -> Tensor:
+def perturb(logits: Tensor, samplings: Sequence[SamplingParams], positions: Sequence[int], tokens: Tensor) -> Tensor:
     """Float32 scores whose argmax is the sample. `logits` is [B, N, D], over the target ids in `tokens`.
 
     Row b's N distributions are all for position `positions[b]`, so they share its noise.
@@ -98,8 +98,8 @@ def perturb(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[i
     return scores
 
 
-def _alike(samplings: Sequence[Sampling]) -> Iterable[tuple[Sampling, list[int]]]:
-    groups: dict[Sampling, list[int]] = {}
+def _alike(samplings: Sequence[SamplingParams]) -> Iterable[tuple[SamplingParams, list[int]]]:
+    groups: dict[SamplingParams, list[int]] = {}
     for row, sampling in enumerate(samplings):
         groups.setdefault(sampling, []).append(row)
     return groups.items()

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from drafthead.inference.limits import CacheRoom
-from drafthead.inference.sequence import Generation
+from drafthead.inference.limits import KVBudget
+from drafthead.inference.sequence import SequenceState
 
 _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the cache grows if its reply does
 
@@ -12,15 +12,15 @@ _EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the 
 class Scheduler:
     """First come, first served. When replies outgrow the cache, the youngest gives way and is prefilled again later."""
 
-    def __init__(self, batch_size: int, room: CacheRoom, releases: Sequence[Callable[[int], object]]) -> None:
+    def __init__(self, batch_size: int, room: KVBudget, releases: Sequence[Callable[[int], object]]) -> None:
         self.batch_size, self._room, self._releases = batch_size, room, releases
-        self.waiting: deque[Generation] = deque()
-        self.prefilling: list[Generation] = []
-        self.running: list[Generation] = []  # in the order of the cache's rows
+        self.waiting: deque[SequenceState] = deque()
+        self.prefilling: list[SequenceState] = []
+        self.running: list[SequenceState] = []  # in the order of the cache's rows
         self.evictions = 0
 
     @property
-    def admitted(self) -> list[Generation]:
+    def admitted(self) -> list[SequenceState]:
         return self.running + self.prefilling
 
     def admit(self) -> int:
@@ -28,7 +28,7 @@ class Scheduler:
         if not self.waiting:
             return 0
         seated, longest = len(self.admitted), max(map(_expected_length, self.admitted), default=0)
-        newcomers: list[Generation] = []
+        newcomers: list[SequenceState] = []
         while self.waiting and seated < self.batch_size:
             with_next = max(longest, _expected_length(self.waiting[0]))
             if not self._room.fits(seated + 1, with_next):
@@ -38,32 +38,32 @@ class Scheduler:
         self.prefilling += sorted(newcomers, key=lambda generation: -generation.position)  # like lengths share a pass
         return self._room.width_for(longest) if newcomers else 0
 
-    def make_way(self) -> None:
+    def preempt(self) -> None:
         """Evict until the next round fits. The oldest fits alone, so it always gets on."""
         while admitted := self.admitted:
             if self._room.fits(len(admitted), max(generation.position for generation in admitted)):
                 return
             self.evict([max(admitted, key=lambda generation: generation.slot)])
 
-    def evict(self, generations: Sequence[Generation]) -> None:
+    def evict(self, generations: Sequence[SequenceState]) -> None:
         for generation in sorted(generations, key=lambda generation: -generation.slot):
             self.remove(generation)
             self.waiting.appendleft(generation)
             self.evictions += 1
 
-    def next_round(self) -> list[Generation]:
+    def next_round(self) -> list[SequenceState]:
         suspects = [generation for generation in self.running if generation.suspect]
         return suspects[:1] or list(self.running)
 
-    def start(self, generation: Generation) -> None:
+    def start(self, generation: SequenceState) -> None:
         self.prefilling.remove(generation)
         self.running.append(generation)
 
-    def _release(self, generation: Generation) -> None:
+    def _release(self, generation: SequenceState) -> None:
         for release in self._releases:
             release(generation.slot)
 
-    def remove(self, generation: Generation) -> None:
+    def remove(self, generation: SequenceState) -> None:
         if generation in self.running:
             # The last one takes its place, so the caches move one sequence instead of all that follow.
             self.running[self.running.index(generation)] = self.running[-1]
@@ -76,5 +76,5 @@ class Scheduler:
             self.waiting.remove(generation)
 
 
-def _expected_length(generation: Generation) -> int:
+def _expected_length(generation: SequenceState) -> int:
     return generation.position + min(generation.limit - len(generation.tokens), _EXPECTED_REPLY)

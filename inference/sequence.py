@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from drafthead.inference.detokenizer import TextStream
+from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.processors import LogitsProcessor
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.runtime.errors import require
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-StopCriterion = Callable[["Generation"], bool]  # whether the latest token ends the reply
+StopCriterion = Callable[["SequenceState"], bool]  # whether the latest token ends the reply
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     max_new_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     end_tokens: frozenset[int] | None = None  # None: the target's own, and its stop_strings too
     stop: tuple[str, ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()  # they run after the target's own, before the temperature
@@ -35,12 +35,12 @@ class Request:
 
 
 @dataclass(eq=False)
-class Generation:
+class SequenceState:
     request: Request
     limit: int  # new tokens allowed, by the request and by the context
     end_tokens: frozenset[int]
     slot: int = -1
-    text: TextStream | None = None  # watches for stop strings, and feeds `read_text`
+    text: Detokenizer | None = None  # watches for stop strings, and feeds `read_text`
     stop_criterion: StopCriterion | None = None
     tokens: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round

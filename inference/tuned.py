@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drafthead.inference.policy import Allowance, Budget, Policy, fixed_budget
+from drafthead.inference.policy import Allowance, Policy, TreeConfig, fixed_tree
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import check_format, read_json, user_path
 from drafthead.runtime.progress import warn
@@ -15,12 +15,12 @@ TUNING_FILE = "tuning.json"
 class TunedPolicy(Policy):
     """Between two tuned batch sizes it takes the larger one's tree, which is the safer of the two."""
 
-    def __init__(self, by_batch_size: Mapping[int, Budget], tuned_for: Mapping[str, Any]) -> None:
+    def __init__(self, by_batch_size: Mapping[int, TreeConfig], tuned_for: Mapping[str, Any]) -> None:
         """A budget has no nodes where speculation does not pay."""
         super().__init__(max(by_batch_size.values(), key=lambda budget: budget.nodes))
         self.by_batch_size, self.tuned_for = by_batch_size, tuned_for
 
-    def budget(self, batch_size: int) -> Budget:
+    def budget(self, batch_size: int) -> TreeConfig:
         sizes = self.by_batch_size
         return sizes[min((size for size in sizes if size >= batch_size), default=max(sizes))]
 
@@ -53,6 +53,6 @@ def load_tuning(name: str, workload: str | None = None) -> TunedPolicy:
     return TunedPolicy(budgets, tuned_for)
 
 
-def _budget(best: Mapping[str, Any]) -> Budget:
+def _budget(best: Mapping[str, Any]) -> TreeConfig:
     nodes, depth = int(best["nodes"]), int(best["depth"])
-    return fixed_budget(chain=depth) if best["chain"] else fixed_budget(nodes, depth)
+    return fixed_tree(chain=depth) if best["chain"] else fixed_tree(nodes, depth)

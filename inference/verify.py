@@ -7,7 +7,7 @@ from drafthead.model.tree import DraftTree
 
 
 @dataclass
-class Walk:
+class AcceptedPath:
     row: int
     candidates: int  # in its tree
     path: list[int] = field(default_factory=lambda: [0])  # the root and the accepted nodes
@@ -17,15 +17,15 @@ class Walk:
 
 # The target's token after the last node of each walk. It is asked only for nodes that a walk reaches,
 # which spares a CPU the sampling of all the others.
-Choose = Callable[[Sequence[Walk]], Sequence[int]]
+Choose = Callable[[Sequence[AcceptedPath]], Sequence[int]]
 
 
-def verify(tree: DraftTree, choose: Choose) -> list[Walk]:
+def verify(tree: DraftTree, choose: Choose) -> list[AcceptedPath]:
     children = [
         {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.candidate}
         for nodes in tree.nodes
     ]
-    walking = walks = [Walk(row, len(edges)) for row, edges in enumerate(children)]
+    walking = walks = [AcceptedPath(row, len(edges)) for row, edges in enumerate(children)]
     while walking:
         going_on = []
         for walk, token in zip(walking, choose(walking), strict=True):

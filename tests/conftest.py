@@ -14,7 +14,7 @@ from tiny import save_model
 
 from drafthead.cli.main import main
 from drafthead.data import self_prompts
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.runtime.progress import show_on
 
@@ -65,7 +65,7 @@ def model_folder(tmp_path_factory):
 def target_of(model_folder):
     @cache
     def load(name="llama", backend="auto"):
-        return load_target(TargetSource(str(model_folder(name))), "float32", "cpu", backend)
+        return load_target(ModelInfo(str(model_folder(name))), "float32", "cpu", backend)
 
     return load
 
@@ -110,7 +110,7 @@ def no_kernels(monkeypatch):
 def no_plots(monkeypatch):
     """Drawing takes longer than a tiny evaluation. The page's own tests draw."""
     monkeypatch.setattr("drafthead.eval.output.page._image", lambda _: "")
-    monkeypatch.setattr("drafthead.training.metrics.Metrics.plot", lambda _: None)
+    monkeypatch.setattr("drafthead.training.metrics.MetricsLog.plot", lambda _: None)
 
 
 @pytest.fixture

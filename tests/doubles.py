@@ -52,7 +52,7 @@ def random_head(target, name="eagle3", draft_vocab_size=200, **settings):
     kind, settings = HEADS[name][0], HEADS[name][1] | settings
     head_class = family(kind)
     checked = head_class.Settings(type=kind, draft_vocab_size=draft_vocab_size, **settings)
-    head = head_class(checked, shape := checked.shape_for(target.source.config))
+    head = head_class(checked, shape := checked.shape_for(target.model_info.config))
     torch.manual_seed(1)
     vocabulary = torch.randperm(shape.vocab_size)[: shape.draft_vocab_size].sort().values
     spread = torch.rand(shape.hidden_size) * 4 + 0.5
@@ -66,7 +66,7 @@ def random_head(target, name="eagle3", draft_vocab_size=200, **settings):
 
 
 def saved_head(target, folder, name="eagle3", **settings):
-    save_head(random_head(target, name, **settings), folder, target.source, {}, {})
+    save_head(random_head(target, name, **settings), folder, target.model_info, {}, {})
     return folder
 
 

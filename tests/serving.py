@@ -9,7 +9,7 @@ import openai
 
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.limits import Limits
-from drafthead.inference.server.running import Server, bind
+from drafthead.inference.server.running import HttpServer, bind
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError
 
@@ -40,11 +40,11 @@ class Served:
 def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_replies=False, **options):
     settings, plan = (
         ServerSettings("tiny", port=0, **options),
-        DecoderPlan(target.source, drafters, nodes, adaptive=True),
+        DecoderPlan(target.model_info, drafters, nodes, adaptive=True),
     )
     limits = Limits(cache_bytes, settings.prefill_chunk)
     engine = plan.engine(target, settings.max_batch, limits=limits, share_replies=share_replies)
-    server, listener = Server(engine, plan.chat, settings, log), bind(settings)
+    server, listener = HttpServer(engine, plan.chat, settings, log), bind(settings)
     listener.listen()
     served = Served(server, listener.getsockname()[1], settings.api_key)
 

@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from test_training import weights
 from tiny import make_tokenizer, reference_reply, save_model, stock_model
 
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 
 
 def save_adapter(folder, base, seed=0, **options):
@@ -37,7 +37,7 @@ def generate(cli, target):
 def test_an_adapter_decodes_as_peft_does(options, cli, model_folder, tmp_path):
     base = model_folder()  # with tied embeddings
     adapter = save_adapter(tmp_path / "adapter", base, **options)
-    prompt = TargetSource(str(base)).chat().prompt([{"role": "user", "content": "the sum?"}])
+    prompt = ModelInfo(str(base)).chat().prompt([{"role": "user", "content": "the sum?"}])
     expected = reference_reply(PeftModel.from_pretrained(stock_model(base), adapter).get_base_model(), prompt, 16)
     assert expected != reference_reply(stock_model(base), prompt, 16)
     for name in (adapter, f"{base}+{adapter}"):
@@ -60,7 +60,7 @@ def test_a_head_is_adapted_to_a_fine_tuned_target(run, cli, finished_run, model_
 def test_a_template_saved_beside_the_adapter_wins(model_folder, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", model_folder())
     make_tokenizer("Q: {{ messages[0].content }}").save_pretrained(adapter)
-    chat = TargetSource(str(adapter)).chat()
+    chat = ModelInfo(str(adapter)).chat()
     assert chat.text(chat.prompt([{"role": "user", "content": "why"}])) == "Q: why"
 
 

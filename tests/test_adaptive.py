@@ -7,10 +7,10 @@ import random
 import pytest
 from conftest import thorough
 
-from drafthead.inference.adaptive.cost import CostCurve
+from drafthead.inference.adaptive.cost import LatencyModel
 from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.policy import FixedPolicy, Outcome, fixed_budget
+from drafthead.inference.policy import FixedPolicy, RoundResult, fixed_tree
 from drafthead.inference.timing import RoundSeconds
 from drafthead.model.tree import DraftTree, Node
 
@@ -37,7 +37,7 @@ class World:
             self.rounds += 1
             pace = (1 + 0.2 * math.sin(self.rounds / 30)) * self.luck.lognormvariate(0, 0.05)
             pace *= 3 if self.luck.random() < 0.01 else 1
-            self.policy.learn(Outcome(proposed, width, chosen, RoundSeconds(*(part * pace for part in parts))))
+            self.policy.learn(RoundResult(proposed, width, chosen, RoundSeconds(*(part * pace for part in parts))))
             tokens, seconds, nodes = tokens + sum(map(len, chosen)), seconds + sum(parts), nodes + width - 1
         self.nodes = nodes / rounds
         return tokens / seconds / (sequences / self.cost(sequences))
@@ -48,7 +48,7 @@ class World:
 
 
 def adaptive(device):
-    return World(AdaptivePolicy(fixed_budget(MOST_NODES)), device)
+    return World(AdaptivePolicy(fixed_tree(MOST_NODES)), device)
 
 
 def best_speedup(device, sequences, accuracy):
@@ -86,7 +86,7 @@ def test_it_stops_for_a_drafter_that_has_turned_bad_and_probes_until_it_is_good_
 
 def test_one_stall_of_the_drafter_does_not_end_its_trial():
     world, sure = adaptive("cpu"), DraftTree([[Node(0), Node(0, 0, -0.1)]])
-    world.policy.learn(Outcome(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
+    world.policy.learn(RoundResult(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
     assert world.speedup(50, 1, 0.65) > 1.3
 
 
@@ -99,7 +99,7 @@ def test_what_a_drafter_spends_on_prompts_counts_against_it():
 
 
 def test_a_machine_that_slows_down_is_not_taken_for_a_dear_tree():
-    curve = CostCurve()
+    curve = LatencyModel()
     for turn in range(200):  # the wide passes come mostly in the slow half
         width = 8 if (turn % 5 == 0) == (turn < 100) else 1
         curve.record(2, width, DEVICES["cpu"](2 * width) * (1 + min(max(turn - 90, 0), 20) / 20))
@@ -108,7 +108,7 @@ def test_a_machine_that_slows_down_is_not_taken_for_a_dear_tree():
 
 def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses():
     policy, guesses = (
-        AdaptivePolicy(fixed_budget(MOST_NODES)),
+        AdaptivePolicy(fixed_tree(MOST_NODES)),
         [Node(7, 0, candidate=False), Node(8, 4, candidate=False)],
     )
     sure = [Node(0), *(Node(5, at, -0.01 * (at + 1)) for at in range(3))]
@@ -130,7 +130,7 @@ def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses(
     ],
 )
 def test_trees_adapt_unless_their_size_is_given(options, kind, target):
-    policy = DecoderPlan(target.source, ["ngram"], **options).engine(target).policy
+    policy = DecoderPlan(target.model_info, ["ngram"], **options).engine(target).policy
     assert type(policy) is kind and policy.ceiling.depth <= options.get("depth", 16)
 
 

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 from drafthead.model import device
 from drafthead.model.attention import additive_mask, grouped_attention
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
-from drafthead.model.tree import Block, DraftTree, Node
+from drafthead.model.tree import DraftTree, ForwardBatch, Node
 from drafthead.model.view import CacheView
 from drafthead.runtime.errors import InputError
 
@@ -27,7 +27,7 @@ def test_a_tree_pass_equals_a_plain_pass_per_path_before_and_after_a_commit(name
 
 @pytest.mark.parametrize("name", FUSED)
 def test_so_does_the_fused_pass_as_a_gpu_runs_it(name, model_folder, no_kernels):
-    target = load_target(TargetSource(str(model_folder(name))), "float32", "cpu")
+    target = load_target(ModelInfo(str(model_folder(name))), "float32", "cpu")
     check_tree_passes(target, stock_model(model_folder(name)))
 
 
@@ -35,7 +35,7 @@ def test_so_does_the_fused_pass_as_a_gpu_runs_it(name, model_folder, no_kernels)
 def check_tree_passes(target, model):
     cache, layers = target.new_cache(), range(target.last_layer + 1)
     texts = [random_tokens(3 * WINDOW), random_tokens(3, seed=1)]
-    target.extend(Block.of_runs([0, 1], texts, CPU), cache, ())
+    target.extend(ForwardBatch.of_runs([0, 1], texts, CPU), cache, ())
     cache.commit([0, 1], [range(len(text)) for text in texts])
     parents, paths = [0, 0, 0, 1, 1, 2, 5], [[0, 1, 3], [0, 1, 4], [0, 2, 5, 6]]  # by hand
     for seed in (2, 3):
@@ -82,16 +82,16 @@ def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):
     assert {target_of(name).backend for name in STOCK} == {"transformers"}
     dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     for reason, change in {"gelu": {"hidden_act": "gelu"}, "dynamic": {"rope_parameters": dynamic}}.items():
-        source = TargetSource(str(save_model(tmp_path / reason, **change)))
-        assert load_target(source, device="cpu").backend == "transformers"
+        model_info = ModelInfo(str(save_model(tmp_path / reason, **change)))
+        assert load_target(model_info, device="cpu").backend == "transformers"
         with pytest.raises(InputError, match=reason):
-            load_target(source, backend="fused")
+            load_target(model_info, backend="fused")
 
 
 def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(model_folder, monkeypatch, no_kernels):
     """What a CUDA graph needs: no wait for the host inside the pass, and shapes that do not follow the length."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
-    target, graphs = load_target(TargetSource(str(model_folder())), "float32", "cpu"), []
+    target, graphs = load_target(ModelInfo(str(model_folder())), "float32", "cpu"), []
 
     def one_pass(block, view):
         return target.over_cache(block, view, [target.last_layer])[target.last_layer]
@@ -112,18 +112,18 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
 def test_a_model_that_ignores_the_tree_mask_is_refused_at_load(dtype, model_folder, monkeypatch):
     monkeypatch.setattr(CacheView, "mask", lambda self, window=None, chunk=None: None)
     with pytest.raises(InputError, match="cannot be verified"):
-        load_target(TargetSource(str(model_folder("gemma2"))), dtype, "cpu")
+        load_target(ModelInfo(str(model_folder("gemma2"))), dtype, "cpu")
 
 
 @pytest.mark.parametrize(("name", "context"), [("llama", 20), ("granite", 20), ("mistral", 256), ("gemma2", 256)])
 def test_a_window_that_the_architecture_lacks_ends_the_context(name, context, tmp_path):
-    assert TargetSource(str(save_model(tmp_path, name, sliding_window=20))).context == context
+    assert ModelInfo(str(save_model(tmp_path, name, sliding_window=20))).context == context
 
 
 def test_alibi_is_refused_from_the_configuration(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mpt"}))
     with pytest.raises(InputError, match="ALiBi"):
-        TargetSource(str(tmp_path))
+        ModelInfo(str(tmp_path))
 
 
 def test_missing_weights_are_refused_and_pickles_never_read(tmp_path):
@@ -131,11 +131,11 @@ def test_missing_weights_are_refused_and_pickles_never_read(tmp_path):
     tensors = load_file(weights)
     save_file({name: t for name, t in tensors.items() if name != "model.norm.weight"}, weights, {"format": "pt"})
     with pytest.raises(InputError, match=r"model\.norm\.weight"):
-        load_target(TargetSource(str(tmp_path)))
+        load_target(ModelInfo(str(tmp_path)))
     weights.unlink()
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="Pickled"):
-        load_target(TargetSource(str(tmp_path)))
+        load_target(ModelInfo(str(tmp_path)))
 
 
 @pytest.mark.parametrize(

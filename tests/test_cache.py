@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from test_tree import ancestors, trees
 
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.tree import Block, DraftTree
+from drafthead.model.tree import DraftTree, ForwardBatch
 
 CPU = torch.device("cpu")
 
@@ -41,4 +41,4 @@ def test_each_slot_holds_its_committed_paths_whatever_the_others_do(data):
 def test_a_cache_that_cannot_fit_is_refused_before_it_is_touched():
     cache = KVCache(CacheLayout(1000, 1000, 100_000, torch.float32, CPU))
     with pytest.raises(MemoryError, match="KV cache"):
-        cache.reserve(Block.of_runs([0], [[1]], CPU))
+        cache.reserve(ForwardBatch.of_runs([0], [[1]], CPU))

@@ -8,7 +8,7 @@ from drafthead.engine_check.agreement import Transcript, compare_drafts
 from drafthead.engine_check.llamacpp import read_drafts
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.sequence import Request
 
 
@@ -22,7 +22,7 @@ def transcript(head, target, chain):
         return tree
 
     drafter.propose = recording
-    engine = Engine(target, drafter, FixedPolicy(fixed_budget(chain=chain)))
+    engine = Engine(target, drafter, FixedPolicy(fixed_tree(chain=chain)))
     (generation,) = engine.run([Request(prompt, 20, end_tokens=frozenset())])
     return Transcript(prompt, generation.tokens, drafts)
 
@@ -74,7 +74,14 @@ def test_drafts_are_read_from_the_log_by_request_and_round():
 
 
 def test_a_missing_or_failing_server_is_explained(cli, target, tmp_path):
-    start = ("check", saved_head(target, tmp_path / "head"), "--target", target.source.folder, "--llama-cpp", tmp_path)
+    start = (
+        "check",
+        saved_head(target, tmp_path / "head"),
+        "--target",
+        target.model_info.folder,
+        "--llama-cpp",
+        tmp_path,
+    )
     cli(*start).refused("no llama-server")
     cli(*start, "--engine", "vllm").refused("cannot run vLLM")
     (tmp_path / "llama-server").write_text("#!/bin/sh\necho 'error: invalid argument: --spec-type'\nexit 1\n")

@@ -10,7 +10,7 @@ from templates import PLAIN, THINKS_LAST, assistant, call, chat_with, result, us
 
 from drafthead.data.index import connect
 from drafthead.data.overlap import trained_prompts
-from drafthead.data.prompt_index import Corpus
+from drafthead.data.prompt_index import PromptIndex
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.inference.decoder import DecoderPlan
@@ -34,7 +34,7 @@ def corpus(tmp_path):
 
     def build(*sources, **options):
         settings = DataSettings(sources=tuple(map(str, sources)), shard_size=7, **options)
-        built = Corpus(tmp_path / f"{next(numbers)}.sqlite", settings, chat_with(PLAIN), 200, seed=0)
+        built = PromptIndex(tmp_path / f"{next(numbers)}.sqlite", settings, chat_with(PLAIN), 200, seed=0)
         built.build(set())
         return built.fingerprint, built.held_out(), [row for shard in built.shards() for row in shard]
 
@@ -61,7 +61,7 @@ def test_the_order_and_the_fingerprint_are_those_that_stored_runs_record(corpus,
 
 def test_an_index_that_an_older_reader_built_is_not_reused(jsonl, tmp_path):
     settings = DataSettings(sources=(str(jsonl([{"query": "Who?", "context": "Ann did."}])),))
-    built = Corpus(tmp_path / "index.sqlite", settings, chat_with(PLAIN), 200, seed=0)
+    built = PromptIndex(tmp_path / "index.sqlite", settings, chat_with(PLAIN), 200, seed=0)
     built.build(set())
     with connect(tmp_path / "index.sqlite", writing=True) as database:
         database.execute("UPDATE about SET value = '1' WHERE name = 'format'")
@@ -144,5 +144,5 @@ def test_a_template_override_and_its_arguments_are_stored_with_the_head(run, tar
     assert run(*settings).status == 0
     template.write_text(PLAIN)
     run(*settings).refused("data.chat_template")
-    chat = DecoderPlan(target.source, [str(tmp_path / "run" / "head")]).chat
+    chat = DecoderPlan(target.model_info, [str(tmp_path / "run" / "head")]).chat
     assert chat.render([user("a")]).endswith("assistant\n<think></think>")

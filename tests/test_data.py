@@ -31,7 +31,7 @@ def supervised_runs(sample):
 
 
 def test_each_reply_is_the_targets_own_after_its_own_earlier_ones(target, model_folder):
-    chat, model = target.source.chat(), stock_model(model_folder())
+    chat, model = target.model_info.chat(), stock_model(model_folder())
     writer = ReplyWriter(DataSettings(max_new_tokens=9, temperatures=(0.0,)), chat, 200, seed=0)
     samples = writer.generate([CHAT], target, (), lambda _: None)
     messages, expected = [SYSTEM], []
@@ -81,7 +81,7 @@ def test_self_prompts_span_the_workloads_and_follow_the_seed(target, tmp_path):
 
     def first_shard(folder, seed):
         settings = DataSettings(shard_size=6, held_out=2)
-        return next(SelfPrompts(tmp_path / folder, settings, target.source.chat(), lambda: target, seed).shards())
+        return next(SelfPrompts(tmp_path / folder, settings, target.model_info.chat(), lambda: target, seed).shards())
 
     assert first_shard("a", 0) == first_shard("b", 0) != first_shard("c", 1)
 

@@ -11,7 +11,7 @@ from tiny import random_tokens, reference_reply, save_model, stock_model
 import drafthead
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
@@ -53,7 +53,7 @@ def bfloat16_checkpoint(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "phi", "lfm2"])
 def test_by_default_a_cpu_gives_a_bfloat16_checkpoint_its_float32_tokens(name, bfloat16_checkpoint):
     folder = bfloat16_checkpoint(name)
-    target, model = load_target(TargetSource(str(folder)), device="cpu"), stock_model(folder)
+    target, model = load_target(ModelInfo(str(folder)), device="cpu"), stock_model(folder)
     for prompt in (random_tokens(20, seed) for seed in range(3)):
         expected = reference_reply(model, prompt, 60)
         assert Engine(target, Oracle(prompt + expected, 0.8)).run([Request(prompt, 60)])[0].tokens == expected

@@ -20,7 +20,7 @@ from tiny import save_model
 from drafthead.data.store import ReplyStore
 from drafthead.eval.output import page
 from drafthead.pipeline import lock
-from drafthead.training.metrics import Metrics
+from drafthead.training.metrics import MetricsLog
 from drafthead.training.trainer import Trainer
 
 # Two or three samples of unlike lengths a step, so shards are uneven and a third rank often has none.
@@ -28,7 +28,7 @@ SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", 
 
 
 def skip_plots(_rank):
-    Metrics.plot = lambda _: None
+    MetricsLog.plot = lambda _: None
     page._image = lambda _: ""
 
 

@@ -17,11 +17,11 @@ from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.rules import keyed, rejection
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 
@@ -32,8 +32,8 @@ PROMPT = random_tokens(12)
 @pytest.mark.parametrize(("rule", "name_of_rule"), [(keyed, "keyed"), (rejection, "rejection")])
 def test_a_target_that_drafts_for_itself_is_always_right(rule, name_of_rule, name, target_of, monkeypatch):
     monkeypatch.setattr("drafthead.inference.engine.PREFILL_TOKENS", 5)
-    target, policy = target_of(name), FixedPolicy(fixed_budget(chain=4, rule=name_of_rule))
-    requests = [Request(PROMPT[:length], 26, Sampling(0.8, 30, seed=1), frozenset()) for length in (12, 3)]
+    target, policy = target_of(name), FixedPolicy(fixed_tree(chain=4, rule=name_of_rule))
+    requests = [Request(PROMPT[:length], 26, SamplingParams(0.8, 30, seed=1), frozenset()) for length in (12, 3)]
     for reply in Engine(target, ModelDrafter(target, target), policy, 2, rule).run(requests):
         assert reply.accepted == [4] * 5
 
@@ -59,14 +59,14 @@ def test_another_vocabulary_is_refused_by_name(cli, model_folder, tmp_path):
 
 
 def test_a_draft_model_with_a_shorter_context_costs_speed_only(target, tmp_path):
-    short = load_target(TargetSource(str(save_model(tmp_path, "gpt2", max_position_embeddings=16))), device="cpu")
+    short = load_target(ModelInfo(str(save_model(tmp_path, "gpt2", max_position_embeddings=16))), device="cpu")
     (reply,) = Engine(target, ModelDrafter(short, target)).run([Request(PROMPT, 20)])
     assert reply.tokens == Engine(target).run([Request(PROMPT, 20)])[0].tokens
 
 
 @pytest.mark.parametrize(("seconds", "warned"), [(0.11, True), (0.09, False)])
 def test_a_draft_step_above_a_tenth_of_a_pass_gets_a_warning(seconds, warned, cli, model_folder, monkeypatch):
-    monkeypatch.setattr(choice, "seconds_per_pass", lambda model: 1.0 if model.source.role == "target" else seconds)
+    monkeypatch.setattr(choice, "seconds_per_pass", lambda model: 1.0 if model.model_info.role == "target" else seconds)
     options = ["--target", model_folder(), "--drafter", model_folder("qwen3"), "--max-new-tokens", 2]
     assert ("11% of a target pass" in cli("generate", "--prompt", "Hi", *options).err) == warned
 
@@ -76,7 +76,7 @@ def test_a_draft_step_above_a_tenth_of_a_pass_gets_a_warning(seconds, warned, cl
 @torch.no_grad()
 def test_the_merged_model_gives_the_logits_that_were_trained(name, target, model_folder, tmp_path):
     stored = open_stored(str(model_folder(name)))
-    head = stored.load_for_training(target.source, DraftModelSettings("draft_model", "base"), torch.float32)
+    head = stored.load_for_training(target.model_info, DraftModelSettings("draft_model", "base"), torch.float32)
     for parameter in head.parameters():
         if parameter.requires_grad:
             parameter.normal_(std=0.05)
@@ -113,8 +113,8 @@ def test_a_head_is_no_base_for_a_draft_model(run, finished_run):
 
 
 def test_merging_under_the_rejection_rule_keeps_what_a_drafter_guesses(target):
-    drafter, budget = MergedDrafter([ModelDrafter(target, target), NgramDrafter()]), fixed_budget(rule="rejection")
-    request = Request(PROMPT, 41, Sampling(1.0, seed=1), frozenset())
+    drafter, budget = MergedDrafter([ModelDrafter(target, target), NgramDrafter()]), fixed_tree(rule="rejection")
+    request = Request(PROMPT, 41, SamplingParams(1.0, seed=1), frozenset())
     (reply,) = Engine(target, drafter, FixedPolicy(budget), rule=rejection).run([request])
     assert sum(reply.accepted) > 2 * len(reply.accepted)
 
@@ -126,8 +126,8 @@ def test_a_draft_model_trains_on_samples_longer_than_its_context(run, tmp_path):
 
 def test_the_order_of_drafters_never_changes_the_prompt(target, model_folder, tmp_path):
     for mood in ("calm", "wild"):
-        save_head(random_head(target), tmp_path / mood, target.source, {"mood": mood}, {})
+        save_head(random_head(target), tmp_path / mood, target.model_info, {"mood": mood}, {})
     names = [str(model_folder()), str(tmp_path / "calm"), str(tmp_path / "wild")]
-    assert DecoderPlan(target.source, names[:2]).chat.template_args == {"mood": "calm"}
+    assert DecoderPlan(target.model_info, names[:2]).chat.template_args == {"mood": "calm"}
     with pytest.raises(drafthead.InputError, match="different template arguments"):
-        DecoderPlan(target.source, names)
+        DecoderPlan(target.model_info, names)

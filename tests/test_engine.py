@@ -6,7 +6,7 @@ from doubles import HEADS, Oracle, random_head
 from tiny import ARCHITECTURES, END, RECURRENT, make_tokenizer, random_tokens, reference_reply, save_model, stock_model
 
 from drafthead.inference import engine as engine_module
-from drafthead.inference.drafters.autoregressive import StepwiseDrafter
+from drafthead.inference.drafters.autoregressive import AutoregressiveDrafter
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
@@ -14,11 +14,11 @@ from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.runtime.errors import InputError, RunError
 
@@ -34,7 +34,7 @@ DRAFTERS = {
 
 
 def engine_for(target, drafter, batch_size=1, **budget):
-    return Engine(target, drafter, FixedPolicy(fixed_budget(**budget)), batch_size)
+    return Engine(target, drafter, FixedPolicy(fixed_tree(**budget)), batch_size)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def engine_for(target, drafter, batch_size=1, **budget):
 )
 def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model_folder):
     """Greedy tokens are those of `generate`, sampled ones those of plain decoding, far past the sliding window."""
-    target, sampled = target_of(name), Request(PROMPT, 20, Sampling(0.9, 50, 0.95, seed=3))
+    target, sampled = target_of(name), Request(PROMPT, 20, SamplingParams(0.9, 50, 0.95, seed=3))
     expected = [
         (Request(PROMPT, 20), reference_reply(stock_model(model_folder(name)), PROMPT, 20)),
         (sampled, Engine(target).run([sampled])[0].tokens),
@@ -65,7 +65,12 @@ def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model
 )
 def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of):
     target = target_of(name)
-    samplings = [Sampling(), Sampling(0.7, seed=1), Sampling(0.7, seed=2), Sampling(1.2, top_k=5, seed=1)]
+    samplings = [
+        SamplingParams(),
+        SamplingParams(0.7, seed=1),
+        SamplingParams(0.7, seed=2),
+        SamplingParams(1.2, top_k=5, seed=1),
+    ]
     requests = [Request(random_tokens(3 + 9 * i % 40, i) * 2, 1 + 7 * i % 30, samplings[i % 4]) for i in range(11)]
     alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
     engine = engine_for(target, DRAFTERS[kind](target), batch_size=4)
@@ -77,7 +82,7 @@ def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of
 @pytest.mark.parametrize(("name", "kind"), [("llama", "eagle3"), ("mistral", "dflash"), ("gemma2", "ngram")])
 def test_prompts_that_begin_alike_share_that_pass_and_decode_the_same(name, kind, target_of, monkeypatch):
     target, passes = target_of(name), []
-    requests = [Request(PROMPT + random_tokens(i % 4 * 3, i), 5 + 3 * i, Sampling(0.5, seed=i)) for i in range(7)]
+    requests = [Request(PROMPT + random_tokens(i % 4 * 3, i), 5 + 3 * i, SamplingParams(0.5, seed=i)) for i in range(7)]
     alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
     extend = target.extend
     monkeypatch.setattr(
@@ -90,9 +95,9 @@ def test_prompts_that_begin_alike_share_that_pass_and_decode_the_same(name, kind
 
 @pytest.mark.parametrize("kind", ["ngram", "eagle3", "dflash", "medusa"])
 def test_replay_gives_the_live_decoders_rounds(kind, target):
-    requests = [Request(random_tokens(9, i) * 2, 40, Sampling(i % 2 * 0.8, seed=i)) for i in range(6)]
+    requests = [Request(random_tokens(9, i) * 2, 40, SamplingParams(i % 2 * 0.8, seed=i)) for i in range(6)]
     live = engine_for(target, DRAFTERS[kind](target), nodes=30).run(requests)
-    replay = Replay(target, DRAFTERS[kind](target), FixedPolicy(fixed_budget(30)), batch_size=4)
+    replay = Replay(target, DRAFTERS[kind](target), FixedPolicy(fixed_tree(30)), batch_size=4)
     replayed = replay.replay(record(target, requests, range(4), batch_size=3))
     assert [(g.tokens, g.accepted) for g in replayed] == [(g.tokens, g.accepted) for g in live]
     assert sum(sum(g.accepted) for g in live) > 0
@@ -108,7 +113,7 @@ def test_a_perfect_chain_of_k_scores_k_plus_one_and_a_useless_one_scores_one(tar
 
 
 def test_any_end_token_or_limit_stops_inside_an_accepted_run(target):
-    request = Request(PROMPT, 12, Sampling(1.0, seed=5))
+    request = Request(PROMPT, 12, SamplingParams(1.0, seed=5))
     text = Engine(target).run([request])[0].tokens
     for at, token in enumerate(text):
         engine = engine_for(target, Oracle(PROMPT + text), chain=5)
@@ -135,7 +140,7 @@ def test_all_end_tokens_of_the_generation_config_count(tmp_path):
     model = stock_model(save_model(tmp_path, "qwen3"))
     model.generation_config.eos_token_id = [END, reference_reply(model, PROMPT, 6)[-1]]
     model.save_pretrained(tmp_path)
-    (reply,) = Engine(load_target(TargetSource(str(tmp_path)), device="cpu")).run([Request(PROMPT, 20)])
+    (reply,) = Engine(load_target(ModelInfo(str(tmp_path)), device="cpu")).run([Request(PROMPT, 20)])
     assert (reply.tokens, reply.finish_reason) == (reference_reply(model, PROMPT, 20), "stop")
 
 
@@ -144,7 +149,7 @@ def test_a_reply_ends_at_an_end_token_that_only_the_tokenizer_names(tmp_path):
     unended = reference_reply(model, PROMPT, 20)
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(unended[5])
     tokenizer.save_pretrained(tmp_path)
-    (reply,) = Engine(load_target(TargetSource(str(tmp_path)), device="cpu")).run([Request(PROMPT, 20)])
+    (reply,) = Engine(load_target(ModelInfo(str(tmp_path)), device="cpu")).run([Request(PROMPT, 20)])
     assert reply.tokens == reference_reply(model, PROMPT, 20, eos_token_id=[END, unended[5]]) != unended
     assert reply.finish_reason == "stop"
 
@@ -178,7 +183,7 @@ def test_an_aborted_request_gives_back_its_slot_and_disturbs_no_other(target):
 def test_a_head_full_of_nan_costs_speed_only(target):
     head = random_head(target)
     head.fc.weight.data.fill_(float("nan"))
-    (reply,) = engine_for(target, StepwiseDrafter(head, target)).run([Request(PROMPT, 10)])
+    (reply,) = engine_for(target, AutoregressiveDrafter(head, target)).run([Request(PROMPT, 10)])
     assert reply.tokens == Engine(target).run([Request(PROMPT, 10)])[0].tokens
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 from conftest import EVAL_ROWS as ROWS
 
-from drafthead.eval.evaluator import Bench
+from drafthead.eval.evaluator import Evaluator
 from drafthead.eval.output.plots import acceptance_png
 from drafthead.eval.report import metrics, read_report, shareable, show_report
 from drafthead.inference.engine import Engine
@@ -102,7 +102,7 @@ def test_a_reply_that_differs_from_plain_decoding_is_counted(evaluate, jsonl, mo
 
 def test_an_interrupted_evaluation_keeps_its_finished_prompts(evaluate, jsonl, tmp_path, monkeypatch):
     options = ["--data", jsonl(ROWS), "--drafter", "ngram", "--no-timing", "--turns", 1]
-    whole, original, measured = evaluate(*options, out="whole"), Bench.measure, []
+    whole, original, measured = evaluate(*options, out="whole"), Evaluator.measure, []
 
     def interrupted(self, batch):
         measured.append(batch)
@@ -110,7 +110,7 @@ def test_an_interrupted_evaluation_keeps_its_finished_prompts(evaluate, jsonl, t
             raise KeyboardInterrupt
         return original(self, batch)
 
-    monkeypatch.setattr(Bench, "measure", interrupted)
+    monkeypatch.setattr(Evaluator, "measure", interrupted)
     with pytest.raises(AssertionError, match="Interrupted"):
         evaluate(*options)
     (journal,) = (tmp_path / "out").iterdir()

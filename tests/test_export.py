@@ -45,7 +45,9 @@ def export(cli, target, tmp_path):
 
     def call(name, engine, *options, **settings):
         head, out = save(name, **settings), tmp_path / f"for {engine}"
-        return cli("export", head, "--format", engine, "--out", out, "--target", target.source.folder, *options), out
+        return cli(
+            "export", head, "--format", engine, "--out", out, "--target", target.model_info.folder, *options
+        ), out
 
     return call
 
@@ -75,7 +77,7 @@ def test_each_engine_gets_the_same_head_or_a_refusal_that_names_a_setting(name, 
             continue
         assert outcome.status == 0, outcome
         ours, theirs = (
-            draft_logits(open_stored(str(folder)).load(target.source), target, TOKENS, ROOT)
+            draft_logits(open_stored(str(folder)).load(target.model_info), target, TOKENS, ROOT)
             for folder in (tmp_path / "head", out)
         )
         drafted = ours.isfinite()
@@ -84,7 +86,7 @@ def test_each_engine_gets_the_same_head_or_a_refusal_that_names_a_setting(name, 
 
 
 def test_eagle3_commands_carry_the_chain_and_each_engines_count_of_the_taps(export, target):
-    folder = str(target.source.folder)
+    folder = str(target.model_info.folder)
     outcome, out = export("eagle3", "vllm", "--chain", 5)
     *start, settings = command_of(outcome)
     assert start == ["vllm", "serve", folder, "--speculative-config"]
@@ -131,7 +133,7 @@ def test_dflash_and_dspark_follow_their_layouts(rank, export, target, model_fold
     assert config["sample_from_anchor"] is False and "draft_vocab_size" not in config
     reference = Reference(stock_model(model_folder()), config, tensors, TOKENS, ROOT)
     expected = torch.stack(list(reference.dflash([1, 3], 5, keys["mask_token_id"])))
-    ours = draft_logits(open_stored(str(out.parent / "head")).load(target.source), target, TOKENS, ROOT)
+    ours = draft_logits(open_stored(str(out.parent / "head")).load(target.model_info), target, TOKENS, ROOT)
     assert_close(ours[ours.isfinite()], expected[ours.isfinite()], atol=0.05, rtol=0)
 
 
@@ -140,7 +142,7 @@ def test_medusa_follows_the_layouts_of_tgi_and_vllm(export, target):
     config, tensors = files_of(out, "medusa_lm_head.safetensors")
     assert command_of(outcome) == ["text-generation-launcher", "--model-id", str(out), "--speculate", "4"]
     assert shapes_of(tensors) == medusa_shapes(4, outputs=False) and "architectures" not in config
-    assert config["base_model_name_or_path"] == str(target.source.folder)
+    assert config["base_model_name_or_path"] == str(target.model_info.folder)
     export("medusa", "tgi", own_outputs=True, num_layers=2, draft_vocab_size=VOCAB)
     assert shapes_of(load_file(out / "medusa_lm_head.safetensors")) == medusa_shapes(4, 2)
     config, tensors = files_of(export("medusa", "vllm")[1])
@@ -241,7 +243,7 @@ def test_an_imported_output_layer_is_never_dropped(cli, run, finished_run, model
 
 def test_an_export_for_sglang_leads_on_to_vllm_but_not_into_its_own_folder(export, cli, target, tmp_path):
     out = export("eagle", "sglang")[1]
-    start = ("export", out, "--target", target.source.folder, "--format", "vllm", "--out")
+    start = ("export", out, "--target", target.model_info.folder, "--format", "vllm", "--out")
     cli(*start, out).refused("being exported")
     assert cli(*start, tmp_path / "on").status == 0
 

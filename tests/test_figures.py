@@ -8,15 +8,15 @@ from tiny import random_tokens
 from drafthead.eval.chains import Reach, count_rounds
 from drafthead.eval.intervals import bootstrap
 from drafthead.eval.metrics import figures, is_repetitive
-from drafthead.eval.outcome import Measured, Outcome, Timed
+from drafthead.eval.outcome import Measured, ReplyRecord, Timed
 from drafthead.eval.parts import token_parts
 from drafthead.eval.samples import pieces
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.policy import FixedPolicy, fixed_tree
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 
-FIRST = Outcome(
+FIRST = ReplyRecord(
     prompt_tokens=124,
     tokens=[1, 2, 3, 4, 5, 6],
     accepted=[3, 0],
@@ -27,7 +27,7 @@ FIRST = Outcome(
     plain=Timed(5, {"draft": 0.0, "target": 2.0}, 0.2),
     differs=False,
 )
-SECOND = Outcome(
+SECOND = ReplyRecord(
     prompt_tokens=10,
     tokens=[7] * 6,
     accepted=[1, 2],
@@ -99,19 +99,21 @@ def test_figures_worked_out_by_hand():
 )
 def test_an_end_token_or_the_limit_inside_an_accepted_run_cuts_its_count(ending, tokens, by_position, target):
     """A perfect chain of 4: the prefill gives token 0, the first round tokens 1 to 5, the second 6 to 10."""
-    prompt, sampling = random_tokens(9), Sampling(3.0, seed=5)
+    prompt, sampling = random_tokens(9), SamplingParams(3.0, seed=5)
     text = Engine(target).run([Request(prompt, 12, sampling, frozenset())])[0].tokens
     assert len(set(text[:8])) == 8
     ends = frozenset({text[ending["end"]]} if "end" in ending else ())
-    engine = Engine(target, Oracle(prompt + text), FixedPolicy(fixed_budget(chain=4)))
+    engine = Engine(target, Oracle(prompt + text), FixedPolicy(fixed_tree(chain=4)))
     (reply,) = engine.run([Request(prompt, ending.get("max_new_tokens", 12), sampling, ends)])
-    row = figures([Measured("a", [Outcome(9, reply.tokens, reply.accepted, reply.refused, ["answer"] * 2)])], depth=4)
+    row = figures(
+        [Measured("a", [ReplyRecord(9, reply.tokens, reply.accepted, reply.refused, ["answer"] * 2)])], depth=4
+    )
     assert (row["tokens"], row["rounds"], row["acceptance_length"]) == (tokens, 2, tokens / 2)
     assert (row["acceptance_by_position"], row["acceptance_rate"]) == (by_position, 1)
 
 
 def test_replies_of_one_token_have_no_acceptance():
-    row = figures([Measured(name, [Outcome(5, [2], [], [], [])]) for name in "ab"], depth=0)
+    row = figures([Measured(name, [ReplyRecord(5, [2], [], [], [])]) for name in "ab"], depth=0)
     assert (row["tokens"], row["acceptance_length"], row["acceptance_length_interval"]) == (0, None, None)
 
 
@@ -131,7 +133,7 @@ def test_the_interval_of_a_mean_is_the_textbook_one():
 
 
 def test_repeats_of_a_prompt_do_not_narrow_the_interval():
-    rows = [Measured(str(n), [Outcome(5, [0] * (n + 2), [n], [True], ["answer"])]) for n in range(6)]
+    rows = [Measured(str(n), [ReplyRecord(5, [0] * (n + 2), [n], [True], ["answer"])]) for n in range(6)]
     assert figures(rows * 5, 5)["acceptance_length_interval"] == figures(rows, 5)["acceptance_length_interval"]
 
 
@@ -159,8 +161,8 @@ def test_the_parts_of_a_reply(prompt_end, marked):
 
 
 def test_a_sample_marks_the_accepted_drafts_and_splits_no_character(target):
-    chat = target.source.chat()
+    chat = target.model_info.chat()
     tokens = [token for text in "abcé!" for token in chat.tokenizer.encode(text, add_special_tokens=False)]
     assert len(tokens) == 6  # é takes two
-    reply = Outcome(1, tokens, [1, 2], [True, True], [])
+    reply = ReplyRecord(1, tokens, [1, 2], [True, True], [])
     assert pieces(reply, chat) == [("a", False), ("b", True), ("c", False), ("é", True), ("!", False)]

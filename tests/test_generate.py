@@ -12,13 +12,13 @@ from tiny import CHAT_TEMPLATE, END, VOCAB, make_tokenizer, reference_reply, sav
 
 import drafthead
 from drafthead.chat.chat import Chat
-from drafthead.inference.detokenizer import TextStream
+from drafthead.inference.detokenizer import Detokenizer
 
 CHAT = Chat(make_tokenizer(), frozenset({END}), {})
 
 
 def pieces(tokens):
-    stream = TextStream(CHAT)
+    stream = Detokenizer(CHAT)
     return [*map(stream.add, tokens), stream.flush()]
 
 
@@ -141,7 +141,7 @@ def test_code_in_a_models_folder_is_never_run(cli, tmp_path):
 
 @given(st.text("abé日 ", max_size=30), st.lists(st.text("abé日", min_size=1, max_size=3), min_size=1, max_size=2))
 def test_a_stream_ends_before_the_first_stop_string_to_be_completed(text, stops):
-    stream, shown, tokens = TextStream(CHAT, stops), "", []
+    stream, shown, tokens = Detokenizer(CHAT, stops), "", []
     for token in CHAT.tokenizer.encode(text):
         if not stream.stopped:
             shown, tokens = shown + stream.add(token), [*tokens, token]
@@ -176,7 +176,7 @@ def test_repeated_drafters_merge_and_the_rejection_rule_is_greedy_at_temperature
 
 
 def test_a_stop_string_counts_even_if_its_token_ends_in_half_a_character():
-    stream = TextStream(CHAT, ["a"])
+    stream = Detokenizer(CHAT, ["a"])
     stray = CHAT.tokenizer.encode("é", add_special_tokens=False)[0]
     stream._pending = CHAT.tokenizer.encode("ba", add_special_tokens=False)  # as if one token held all three bytes
     assert stream.add(stray) == "b" and stream.stopped

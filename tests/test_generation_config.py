@@ -22,12 +22,12 @@ from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
 from drafthead.inference.rules import keyed, rejection
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, RunError
 
 TOKENIZER = make_tokenizer()
@@ -76,7 +76,7 @@ def with_settings(model_folder, target, tmp_path):
         folder = shutil.copytree(model_folder(), tmp_path / "model", dirs_exist_ok=True)
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END, **settings}))
         changed = copy.copy(target)
-        changed.source = TargetSource(str(folder))
+        changed.model_info = ModelInfo(str(folder))
         return changed, stock_model(folder)
 
     return make
@@ -91,7 +91,7 @@ def test_each_setting_gives_the_tokens_of_generate_in_batches_trees_and_chains(k
     beside = BESIDE.get(key, {})
     without = references(with_settings(beside)[1])
     target, model = with_settings(beside | {key: SETTINGS[key](without[0])})
-    check_generation_config(target.source)
+    check_generation_config(target.model_info)
     expected, requests = references(model), [Request(prompt, LENGTH) for prompt in PROMPTS]
     assert expected != without
     assert [reply.tokens for reply in Engine(target, batch_size=2).run(requests)] == expected
@@ -108,14 +108,14 @@ def test_each_setting_gives_the_tokens_of_generate_in_batches_trees_and_chains(k
 def test_no_drafter_changes_greedy_or_sampled_tokens(name, with_settings):
     target, model = with_settings(SEVERAL)
     requests = [Request(prompt, LENGTH) for prompt in PROMPTS]
-    sampled = [Request(prompt, LENGTH, Sampling(0.8, top_p=0.7, seed=len(prompt))) for prompt in PROMPTS]
+    sampled = [Request(prompt, LENGTH, SamplingParams(0.8, top_p=0.7, seed=len(prompt))) for prompt in PROMPTS]
     expected = references(model) + [Engine(target).run([request])[0].tokens for request in sampled]
     replies = engine_for(target, DRAFTERS[name](target), batch_size=4, nodes=12).run(requests + sampled)
     assert [reply.tokens for reply in replies] == expected
 
 
 @pytest.mark.parametrize(
-    ("rule", "budget"), [thorough(keyed, fixed_budget(3)), (rejection, fixed_budget(rule="rejection"))]
+    ("rule", "budget"), [thorough(keyed, fixed_tree(3)), (rejection, fixed_tree(rule="rejection"))]
 )
 def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, budget, with_settings):
     target, model = with_settings({"watermarking_config": {"bias": 1.5}, "repetition_penalty": 1.5})
@@ -130,21 +130,21 @@ def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, budget, w
             after = probabilities(torch.cat([ids, torch.tensor([[first]])], dim=1)).tolist()
             expected |= {(first, second): p * q for second, q in enumerate(after) if q}
     engine = Engine(target, ModelDrafter(target, target), FixedPolicy(budget), 20, rule)
-    replies = engine.run(Request(PROMPTS[0], 3, Sampling(**options, seed=seed)) for seed in range(300))
+    replies = engine.run(Request(PROMPTS[0], 3, SamplingParams(**options, seed=seed)) for seed in range(300))
     assert any(sum(reply.accepted) for reply in replies)
     assert p_value(Counter(tuple(reply.tokens[:2]) for reply in replies), expected) > 0.001
 
 
 def test_the_server_replay_and_reply_writing_give_the_tokens_of_generate(with_settings):
     target, model = with_settings(SEVERAL)
-    chat, message = target.source.chat(), {"role": "user", "content": "Hello"}
+    chat, message = target.model_info.chat(), {"role": "user", "content": "Hello"}
     prompt = chat.prompt([message])
     expected = reference_reply(model, prompt, LENGTH)
     with serving(target, ["ngram"]) as served:
         answer = served.chat(temperature=0, max_tokens=LENGTH, return_token_ids=True).json()
     assert answer["choices"][0]["token_ids"] == expected
     recordings = record(target, [Request(prompt, LENGTH)], (), 1)
-    assert Replay(target, NgramDrafter(), FixedPolicy(fixed_budget())).replay(recordings)[0].tokens == expected
+    assert Replay(target, NgramDrafter(), FixedPolicy(fixed_tree())).replay(recordings)[0].tokens == expected
     writer = ReplyWriter(DataSettings(max_new_tokens=LENGTH, temperatures=(0.0,)), chat, 200, seed=0)
     (sample,) = writer.generate([Conversation((Turn((message,)),))], target, (), lambda _: None)
     assert sample.tokens == prompt + expected
@@ -168,7 +168,7 @@ def test_a_request_brings_its_own_penalty_and_processors(with_settings):
     prompt = PROMPTS[0]
     cases = [
         (Request(prompt, LENGTH), {}),
-        (Request(prompt, LENGTH, Sampling(repetition_penalty=1)), {"repetition_penalty": 1.0}),
+        (Request(prompt, LENGTH, SamplingParams(repetition_penalty=1)), {"repetition_penalty": 1.0}),
         (Request(prompt, LENGTH, logits_processors=(favour_the_next_id,)), {"logits_processor": [favour_the_next_id]}),
     ]
     expected = [reference_reply(model, prompt, LENGTH, **options) for _, options in cases]
@@ -189,7 +189,7 @@ def test_an_older_model_keeps_its_settings_in_config_json(model_folder, tmp_path
     (folder / "generation_config.json").unlink()
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"encoder_repetition_penalty": 2.0}))
-    prompt = TargetSource(str(folder)).chat().prompt([{"role": "user", "content": "Hello"}])
+    prompt = ModelInfo(str(folder)).chat().prompt([{"role": "user", "content": "Hello"}])
     reply = drafthead.load(folder, device="cpu").generate("Hello", max_new_tokens=LENGTH)
     plain, expected = (reference_reply(stock_model(each), prompt, LENGTH) for each in (model_folder(), folder))
     assert reply.token_ids == expected != plain
@@ -227,7 +227,7 @@ def test_what_cannot_be_applied_is_refused_by_name(key, value, model_folder, tmp
 
 @pytest.mark.filterwarnings("ignore:A step of the draft model")
 def test_only_commands_that_decode_with_the_target_refuse_it(with_settings, cli, run, jsonl, model_folder, tmp_path):
-    beams, rows = with_settings({"num_beams": 2})[0].source.folder, jsonl([{"prompt": "Hi"}])
+    beams, rows = with_settings({"num_beams": 2})[0].model_info.folder, jsonl([{"prompt": "Hi"}])
     cli("generate", "--target", beams, "--prompt", "Hi").refused("num_beams")
     cli("serve", "--target", beams, "--port", 0).refused("num_beams")
     cli("eval", "--target", beams, "--data", rows, "--out", tmp_path / "out").refused("num_beams")
@@ -240,4 +240,4 @@ def test_only_commands_that_decode_with_the_target_refuse_it(with_settings, cli,
 def test_settings_that_are_off_or_the_requests_own_change_nothing(with_settings):
     off = {"num_beams": 1, "guidance_scale": 1.0, "bad_words_ids": [], "no_repeat_ngram_size": 0, "length_penalty": 2}
     target, _ = with_settings(off | {"do_sample": True, "temperature": 0.6, "max_length": 9, "chat_format": "chatml"})
-    assert target.source.generation.describe() == {"eos_token_id": [END]}
+    assert target.model_info.generation.describe() == {"eos_token_id": [END]}

@@ -6,10 +6,10 @@ from doubles import Oracle
 from tiny import random_tokens, reference_reply, stock_model
 
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.sequence import Request
 from drafthead.model import graphs
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 
 PROMPT = random_tokens(9)
@@ -31,7 +31,7 @@ def decode(model_folder, no_kernels):
     """Holds a lone reply and a batch to transformers', and returns how many passes were replayed."""
 
     def check(new_capture, device="cpu", name="mistral"):
-        target, replays = load_target(TargetSource(str(model_folder(name))), "float32", device), []
+        target, replays = load_target(ModelInfo(str(model_folder(name))), "float32", device), []
 
         def new_counting_capture():
             capture = new_capture()
@@ -46,7 +46,7 @@ def decode(model_folder, no_kernels):
         model = stock_model(model_folder(name))
         for prompts in ([PROMPT], [PROMPT[:4], PROMPT[2:], PROMPT[::-1]]):
             expected = [reference_reply(model, prompt, 60) for prompt in prompts]
-            engine = Engine(target, Oracle(PROMPT + expected[0], 0.7), FixedPolicy(fixed_budget(4)), batch_size=2)
+            engine = Engine(target, Oracle(PROMPT + expected[0], 0.7), FixedPolicy(fixed_tree(4)), batch_size=2)
             assert [reply.tokens for reply in engine.run(Request(prompt, 60) for prompt in prompts)] == expected
         return len(replays)
 

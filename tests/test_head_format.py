@@ -14,21 +14,21 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 import drafthead
 from drafthead.formats.head import save_head
 from drafthead.formats.stored import open_stored
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.packed import Packed
 from drafthead.runtime.errors import InputError
 
 
 @pytest.fixture
 def saved(target, tmp_path):
-    save_head(random_head(target), tmp_path / "head", target.source, {}, {})
+    save_head(random_head(target), tmp_path / "head", target.model_info, {}, {})
     return tmp_path / "head"
 
 
 def test_the_layout_is_the_portable_one(target_of, tmp_path):
     target = target_of("qwen3")  # heads x head size is not its width, and its rope is scaled
     head = random_head(target, taps=(1, 3, 4), copying=False, mlp_share=1.0)
-    save_head(head, tmp_path, target.source, {"enable_thinking": False}, {})
+    save_head(head, tmp_path, target.model_info, {"enable_thinking": False}, {})
     config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
     assert {name: list(tensor.shape) for name, tensor in tensors.items()} == {
         "fc.weight": [32, 96],
@@ -61,7 +61,7 @@ def test_the_layout_is_the_portable_one(target_of, tmp_path):
         "max_position_embeddings": 256,
         "rope_theta": 1e6,
         "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
-        "rope_parameters": target.source.config.rope_parameters,
+        "rope_parameters": target.model_info.config.rope_parameters,
         "eagle_aux_hidden_state_layer_ids": [1, 3, 4],
         "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 3]},
     }
@@ -72,9 +72,9 @@ def test_the_layout_is_the_portable_one(target_of, tmp_path):
 
 
 def test_a_whole_vocabulary_has_no_maps(target, tmp_path):
-    save_head(random_head(target, draft_vocab_size=8192), tmp_path, target.source, {}, {})
+    save_head(random_head(target, draft_vocab_size=8192), tmp_path, target.model_info, {}, {})
     assert not {"d2t", "t2d"} & load_file(tmp_path / "model.safetensors").keys()
-    assert open_stored(str(tmp_path)).load(target.source).vocabulary.tolist() == list(range(VOCAB))
+    assert open_stored(str(tmp_path)).load(target.model_info).vocabulary.tolist() == list(range(VOCAB))
 
 
 def engine_logits(folder, model, tokens, root, steps):
@@ -113,11 +113,11 @@ def test_the_files_compute_what_was_trained(name, target_of, model_folder, tmp_p
     packed = Packed.of([(torch.tensor(tokens), torch.arange(50) > root)], 64, target.device)
     features = target.features(packed, head.taps)
     trained = head(packed, features, target.embed)
-    save_head(head, tmp_path, target.source, {}, {})
+    save_head(head, tmp_path, target.model_info, {}, {})
     for step, logits in enumerate(engine_logits(tmp_path, stock_model(model_folder(name)), tokens, root, 3)):
         row = trained.predicted[step].tolist().index(root + 1 + step)
         assert_close(head.lm_head(trained.hidden[step, row]), logits, atol=2e-4, rtol=1e-4)
-    loaded = open_stored(str(tmp_path)).load(target.source)
+    loaded = open_stored(str(tmp_path)).load(target.model_info)
     assert_close(loaded(packed, features, target.embed).hidden, trained.hidden)
 
 
@@ -131,7 +131,7 @@ def test_the_files_compute_what_was_trained(name, target_of, model_folder, tmp_p
 )
 def test_a_target_of_another_shape_is_refused_by_name(change, words, saved, tmp_path):
     with pytest.raises(InputError, match=f"{words}.*trained on, llama"):
-        open_stored(str(saved)).load(TargetSource(str(save_model(tmp_path / "other", **change))))
+        open_stored(str(saved)).load(ModelInfo(str(save_model(tmp_path / "other", **change))))
 
 
 def test_another_tokenizer_is_refused_and_other_weights_get_a_warning(saved, tmp_path):
@@ -142,7 +142,7 @@ def test_another_tokenizer_is_refused_and_other_weights_get_a_warning(saved, tmp
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(other)
     with pytest.raises(InputError, match="another tokenizer"):
-        open_stored(str(saved)).load(TargetSource(str(other)))
+        open_stored(str(saved)).load(ModelInfo(str(other)))
 
 
 @pytest.mark.filterwarnings("error")
@@ -173,14 +173,14 @@ def test_a_damaged_head_is_refused(damage, words, saved, target):
     save_file(tensors, saved / "model.safetensors")
     (saved / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=words):
-        open_stored(str(saved)).load(target.source)
+        open_stored(str(saved)).load(target.model_info)
 
 
 def test_a_truncated_head_is_refused(saved, target):
     weights = saved / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged"):
-        open_stored(str(saved)).load(target.source)
+        open_stored(str(saved)).load(target.model_info)
 
 
 @pytest.mark.parametrize("kind", HEADS)
@@ -193,8 +193,8 @@ def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
     packed = Packed.of([(torch.tensor(random_tokens(30)), torch.arange(30) > 4)], 64, target.device)
     features = target.features(packed, head.taps)
     trained = head(packed, features, target.embed).hidden
-    save_head(head, tmp_path, target.source, {}, {})
-    loaded = open_stored(str(tmp_path)).load(target.source).eval()
+    save_head(head, tmp_path, target.model_info, {}, {})
+    loaded = open_stored(str(tmp_path)).load(target.model_info).eval()
     assert_close(loaded(packed, features, target.embed).hidden, trained, atol=1e-4, rtol=1e-4)
     assert_close(loaded.output(torch.float32).weight, head.output(torch.float32).weight)
     assert loaded.sharpness == [1.2, 1.4] and torch.equal(loaded.vocabulary, head.vocabulary)

@@ -9,11 +9,11 @@ from transformers import LlamaConfig
 
 from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
 from drafthead.heads.taps import default_taps
-from drafthead.inference.drafters.base import Commit, Stem
+from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
-from drafthead.inference.policy import Budget
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
+from drafthead.inference.policy import TreeConfig
+from drafthead.inference.sampling import SamplingParams
 from drafthead.model.packed import Packed
 from drafthead.model.target import OutputLayer
 
@@ -38,8 +38,8 @@ def forced_logits(monkeypatch):
                 origins = torch.tensor([[0, 0 if depth == 1 else 1]])
                 found.append(expand(Frontier(depth, torch.tensor([[7, token]]), origins))[0, -1])
 
-        monkeypatch.setattr(TreeGrower, "grow", follow)
-        drafter.propose([Stem(slot, root, position, Sampling(), Budget(16, 16))])
+        monkeypatch.setattr(DraftTreeBuilder, "grow", follow)
+        drafter.propose([DraftRequest(slot, root, position, SamplingParams(), TreeConfig(16, 16))])
         return found
 
     return draft
@@ -69,7 +69,7 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, name, target_
         seen = start
         for root in range(start + 8, end - 1, 3):  # a prompt, then accepted paths, with drafting in between
             committed = {layer: states[None, seen:root] for layer, states in features.items()}
-            drafter.observe(Commit([slot], [tokens[seen : root + 1]], committed))
+            drafter.observe(AcceptedTokens([slot], [tokens[seen : root + 1]], committed))
             seen, path = root, tokens[root + 1 : end - 1][: steps - 1]
             for step, logits in enumerate(forced_logits(drafter, slot, tokens[root], root - start, path)):
                 assert_close(logits, trained[step, root + 1 + step], **CLOSE)
@@ -125,7 +125,7 @@ def test_before_any_training_primed_attention_fetches_what_followed_the_same_tok
 
     typical = with_features(torch.randint(VOCAB, [4096]), 1)
     head.initialise(torch.arange(VOCAB), OutputLayer(embed.weight), typical[1])
-    head.prime([typical], embed)
+    head.init_induction_heads([typical], embed)
     head.midlayer.self_attn.register_forward_hook(lambda _module, _inputs, out: fetched.append(out[0]))
     text = torch.randperm(VOCAB)[:60].repeat(2)
     made = head(*with_features(text, 62), embed)

@@ -24,11 +24,11 @@ from tiny import VOCAB, random_tokens, save_model, stock_model
 from torch.testing import assert_close
 
 import drafthead
-from drafthead.formats.importers import restate
+from drafthead.formats.importers import convert_from
 from drafthead.formats.stored import open_stored
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 
 TOKENS, ROOT = random_tokens(40), 30
@@ -118,11 +118,11 @@ CASES = {
 def deep(tmp_path_factory):
     """Deep enough for the usual taps, and with another rope base than any head's."""
     folder = save_model(tmp_path_factory.mktemp("deep"), "qwen3", num_hidden_layers=8)
-    return load_target(TargetSource(str(folder)), "float32", "cpu"), stock_model(folder)
+    return load_target(ModelInfo(str(folder)), "float32", "cpu"), stock_model(folder)
 
 
 def assert_computes(folder, expected, target):
-    head = open_stored(str(folder)).load(target.source)
+    head = open_stored(str(folder)).load(target.model_info)
     assert_close(draft_logits(head, target, TOKENS, ROOT), torch.stack(list(expected)), atol=5e-4, rtol=1e-4)
     return head
 
@@ -141,15 +141,15 @@ SOME_CASES = [pytest.param(name, marks=() if name in SOME else pytest.mark.thoro
 
 @pytest.mark.parametrize("name", SOME_CASES)
 def test_a_missing_or_unknown_tensor_is_refused_by_name(name, deep, tmp_path):
-    (config, shapes, _, file, *_), source = CASES[name], deep[0].source
+    (config, shapes, _, file, *_), model_info = CASES[name], deep[0].model_info
     tensors = random_tensors(shapes)
     for missing in shapes.keys() - {"t2d", "fc.bias"} - {name for name in shapes if "confidence" in name}:
         write(tmp_path, config, {name: tensor for name, tensor in tensors.items() if name != missing}, file)
         with pytest.raises(drafthead.InputError, match=r"missing|should be absent|has no fc"):
-            open_stored(str(tmp_path)).load(source)
+            open_stored(str(tmp_path)).load(model_info)
     write(tmp_path, config, tensors | {"gate.weight": torch.ones(2)}, file)
     with pytest.raises(drafthead.InputError, match=r"gate\.weight should be absent"):
-        open_stored(str(tmp_path)).load(source)
+        open_stored(str(tmp_path)).load(model_info)
 
 
 @pytest.mark.parametrize("name", SOME_CASES)
@@ -161,12 +161,12 @@ def test_a_truncated_file_and_another_target_are_refused(name, deep, tmp_path, w
     weights = max((path for path in tmp_path.iterdir() if path.suffix != ".json"), key=str)
     weights.write_bytes(weights.read_bytes()[:-200])
     with pytest.raises(drafthead.InputError, match=f"{weights.name} are (truncated or )?damaged"):
-        open_stored(str(tmp_path)).load(deep[0].source)
+        open_stored(str(tmp_path)).load(deep[0].model_info)
 
 
 @pytest.fixture(scope="module")
 def wide_source(tmp_path_factory):
-    return TargetSource(str(save_model(tmp_path_factory.mktemp("wide"), hidden_size=48)))
+    return ModelInfo(str(save_model(tmp_path_factory.mktemp("wide"), hidden_size=48)))
 
 
 def test_an_embedding_is_dropped_if_it_is_the_targets_and_used_if_it_is_not(deep, tmp_path):
@@ -195,7 +195,7 @@ def test_a_draft_vocabulary_may_be_in_any_order_but_not_outside_the_targets(deep
     ):
         write(tmp_path, EAGLE3, tensors | {"d2t": offsets})
         with pytest.raises(drafthead.InputError, match=f"draft vocabulary.*{words}"):
-            open_stored(str(tmp_path)).load(target.source)
+            open_stored(str(tmp_path)).load(target.model_info)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_a_draft_vocabulary_may_be_in_any_order_but_not_outside_the_targets(deep
 def test_what_would_be_misread_is_refused(change, words, deep, tmp_path):
     write(tmp_path, EAGLE3 | change, random_tensors(eagle3_shapes(EAGLE3)))
     with pytest.raises(drafthead.InputError, match=words):
-        open_stored(str(tmp_path)).load(deep[0].source)
+        open_stored(str(tmp_path)).load(deep[0].model_info)
 
 
 def test_a_pickle_that_holds_code_is_not_run(cli, model_folder, tmp_path):
@@ -255,7 +255,7 @@ def test_a_published_configuration_builds_a_head_of_its_shapes(path, deep, tmp_p
     config = json.loads(path.read_text())
     kind, shapes_of = ("eagle3", eagle3_shapes) if "draft_vocab_size" in config else ("eagle", eagle_shapes)
     shapes = shapes_of(config)
-    ours = restate(path.stem, config, shapes)
+    ours = convert_from(path.stem, config, shapes)
     settings = family(ours.kind).Settings(type=ours.kind, **family(ours.kind).stored_settings(ours.config))
     with torch.device("meta"):
         head = family(ours.kind)(settings, HeadShape.from_config(ours.config, target_layers=32))

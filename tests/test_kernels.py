@@ -14,13 +14,13 @@ from tiny import random_tokens, save_model
 from torch.testing import assert_close
 
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.kernels import build, library, rows
 from drafthead.kernels.attention import CachedAttention
 from drafthead.kernels.panels import Panels
 from drafthead.model import linear
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.loading import load_target
 
@@ -90,7 +90,7 @@ def test_products_need_neither_the_kernels_nor_onednn(onednn, no_kernels, monkey
 def test_weights_are_narrowed_only_if_that_rounds_nothing(kernels):
     weight = torch.randn(40, 24).bfloat16().float()
     for expected in (torch.bfloat16, torch.float32):
-        panels = Panels(weight, None, None, 0, gated=False, lossy=False)
+        panels = Panels(weight, None, None, 0, gated=False, int8=False)
         assert panels.stored_dtype == expected and torch.equal(panels(torch.eye(24)), weight.T)
         weight[7, 3] *= 1 + 2**-20
 
@@ -101,7 +101,7 @@ def test_eight_bits_stay_close_where_inputs_differ_in_size(kernels, dtype):
     weight, x = (torch.randn(50, 70) / sizes).to(dtype), (torch.randn(9, 70) * sizes).to(dtype)
     weight[3], weight[:, 5] = 0, 0
     expected = x.double() @ weight.double().T
-    error = Panels(weight, None, None, 0, gated=False, lossy=True)(x) - expected
+    error = Panels(weight, None, None, 0, gated=False, int8=True)(x) - expected
     assert 0 < error.std() < 0.015 * expected.std()
 
 
@@ -159,9 +159,10 @@ def test_the_noise_is_that_of_pytorch(kernels, monkeypatch):
 @pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3"])
 def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path, monkeypatch):
     monkeypatch.setattr(linear, "_has_matrix_units", lambda _: False)
-    target = load_target(TargetSource(str(save_model(tmp_path, name, head_dim=16))), "bfloat16", "cpu")
+    target = load_target(ModelInfo(str(save_model(tmp_path, name, head_dim=16))), "bfloat16", "cpu")
     requests = [
-        Request(random_tokens(5 + 9 * seed, seed), 100, Sampling(seed % 2, seed=seed), frozenset()) for seed in range(4)
+        Request(random_tokens(5 + 9 * seed, seed), 100, SamplingParams(seed % 2, seed=seed), frozenset())
+        for seed in range(4)
     ]
     plain = [Engine(target).run([request])[0].tokens for request in requests]
     assert [reply.tokens for reply in Engine(target, batch_size=3).run(requests)] == plain

@@ -14,11 +14,11 @@ from transformers import PreTrainedTokenizerFast
 
 from drafthead.chat.chat import Chat
 from drafthead.data.exchanges import askable, join_exchanges, kept_exchanges, rendered_prompt
-from drafthead.data.filtering import Screen
+from drafthead.data.filtering import SampleFilter
 from drafthead.data.overlap import prompt_key
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.records import BadRow
-from drafthead.inference.detokenizer import TextStream
+from drafthead.inference.detokenizer import Detokenizer
 
 NO_LIMIT = 10**7
 CHAT = chat_with(t.PLAIN)
@@ -117,7 +117,7 @@ def test_screening_a_conversation_is_linear_in_its_turns(name, work):
 
     def screen(turns):
         row = parse_row({"messages": conversation(turns, question_every)})
-        assert len(Screen(chat_with(template), NO_LIMIT, "keep")(row).exchanges) == turns
+        assert len(SampleFilter(chat_with(template), NO_LIMIT, "keep")(row).exchanges) == turns
 
     assert growth(work, screen, 40) < 6
 
@@ -183,7 +183,7 @@ def test_so_it_does_if_tokens_merge_across_messages(runs):
 def test_what_the_template_leaves_out_late_in_a_conversation_is_still_named():
     messages = [*conversation(30), system("Now."), *conversation(30)[1:]]
     with pytest.raises(BadRow, match="second system message"):
-        Screen(chat_with(t.SYSTEM_LAST), NO_LIMIT, "keep")(parse_row({"messages": messages}))
+        SampleFilter(chat_with(t.SYSTEM_LAST), NO_LIMIT, "keep")(parse_row({"messages": messages}))
 
 
 def chat_of(pieces, decoder):
@@ -214,7 +214,7 @@ RUNS = {
 
 
 def streamed(chat, tokens, stop=()):
-    stream, pieces = TextStream(chat, stop), []
+    stream, pieces = Detokenizer(chat, stop), []
     for token in tokens:
         if not stream.stopped:
             pieces.append(stream.add(token))

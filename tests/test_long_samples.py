@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_leaves
 from drafthead.data import packing
 from drafthead.data.store import ReplyStore, Sample, SampleRef
 from drafthead.model import fused, hf
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.runtime.ranks import Ranks
 from drafthead.training.budget import HeadCost
-from drafthead.training.ddp import Replicas
+from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective
-from drafthead.training.schedule import Schedule
+from drafthead.training.schedule import BatchSampler
 from drafthead.training.settings import TrainSettings
 
 LENGTH, VOCABULARY = 1536, 1600
@@ -58,7 +58,7 @@ class Tensors(TorchDispatchMode):
 @pytest.fixture(scope="module")
 def long_target(tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("long"), "qwen2", max_position_embeddings=4096, vocab_size=VOCABULARY)
-    return load_target(TargetSource(str(folder)), "float32", "cpu")
+    return load_target(ModelInfo(str(folder)), "float32", "cpu")
 
 
 def loss_and_gradients(head, loss_of):
@@ -110,11 +110,11 @@ def test_a_targets_features_in_pieces_equal_those_of_one_pass(name, target_of, m
 @pytest.mark.parametrize(("kind", "optimizer"), [("eagle3", "muon"), ("medusa", "adamw"), ("dflash", "muon")])
 def test_the_plans_memory_formula_is_near_what_a_step_takes(kind, optimizer, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
-    target = load_target(TargetSource(str(save_model(tmp_path, **sizes))), "float32", "cpu")
+    target = load_target(ModelInfo(str(save_model(tmp_path, **sizes))), "float32", "cpu")
     settings, packed = TrainSettings(optimizer=optimizer), Packed.of([sample(256, 4)] * 2, 512, CPU)
     with Tensors() as seen:
         head = random_head(target, kind, 320)
-        replicas = Replicas(Objective(head, target), settings, Ranks(CPU))
+        replicas = DDPStrategy(Objective(head, target), settings, Ranks(CPU))
         for _ in range(2):
             replicas.accumulate(packed, target.features(packed, [*head.taps, 2]), 1.0, last=True)
             replicas.step(1e-3)
@@ -130,7 +130,7 @@ def test_going_through_ten_times_the_data_takes_no_more_memory_and_misses_no_sam
             store.write_shard(name, [Sample([5] * 9, [True] * 9, False)] * 400)
         store.finish(names, [], {})
         tracemalloc.start()
-        schedule = Schedule(store, TrainSettings(epochs=1), seed=0)
+        schedule = BatchSampler(store, TrainSettings(epochs=1), seed=0)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert sorted(chain.from_iterable(schedule.batches())) == store.samples(names)

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Dialogue
 from drafthead.data.exchanges import join_exchanges
-from drafthead.data.filtering import Screen, TooLong
+from drafthead.data.filtering import SampleFilter, TooLong
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.records import BadRow
 from drafthead.runtime.errors import InputError
@@ -25,7 +25,7 @@ TOOLS = [{"name": "add", "parameters": {"minimum": 0.5}}]
 def marked(chat, row, max_length=500, overlong="cut"):
     """Each sample's text, with the tokens that carry loss in «»."""
     row = {"messages": row} if isinstance(row, list) else row
-    exchanges = Screen(chat, max_length, "keep", overlong)(parse_row(row)).exchanges
+    exchanges = SampleFilter(chat, max_length, "keep", overlong)(parse_row(row)).exchanges
     return [
         "".join(
             f"«{chat.spell([token])}»" if on else chat.spell([token]) for token, on in zip(*sample[:2], strict=True)
@@ -229,7 +229,7 @@ def test_raw_text_has_no_template_and_one_start_token():
     assert marked(base, {"prompt": "the cat", "completion": " sat"}) == ["<s>the cat« sat$»"]
     log = {"request": {"prompt": "<s>the cat"}, "response": {"choices": [{"text": " sat"}]}}
     assert marked(chat_with(t.PLAIN), log) == ["<s>the cat« sat$»"]
-    (opening,) = Screen(base, 10, "generate")(parse_row({"text": "x" * 99})).exchanges
+    (opening,) = SampleFilter(base, 10, "generate")(parse_row({"text": "x" * 99})).exchanges
     assert len(opening.prompt) == 5 and opening.prompt[0] == BOS
 
 

@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard, constants
 from layouts import LLAMA, eagle_shapes, random_tensors, write
 
 from drafthead.data.sources.spec import Source
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.publishing import repository
 from drafthead.publishing.privacy import shared_recipe
@@ -117,8 +117,8 @@ def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub,
     files = {path.name: path.read_bytes() for path in model_folder().iterdir()}
     hub.repositories["they/model"] = Repository(False, {"a" * 40: files})
     hub.faults = [("/tree/aaaa", 404)] * 100
-    source = TargetSource("they/model")
-    assert source.weight_files and {path.name: path.read_bytes() for path in source.folder.iterdir()} == files
+    model_info = ModelInfo("they/model")
+    assert model_info.weight_files and {path.name: path.read_bytes() for path in model_info.folder.iterdir()} == files
 
 
 def test_a_run_publishes_last_and_nothing_planted_goes_up(hub, run, cli, jsonl, model_folder, tmp_path):
@@ -241,9 +241,9 @@ def test_the_card_says_what_a_head_started_from_and_whether_training_changed_it(
 
 
 def test_a_shared_recipe_reads_a_data_set_in_the_same_way():
-    source = "owner/logs::logged=true::split=test::limit=9::prompt=asked"
-    (shared,) = shared_recipe(load_recipe("eagle3", [f"data.sources={source}"]), {})["data"]["sources"]
-    assert Source.of(shared) == Source.of(source)
+    spec = "owner/logs::logged=true::split=test::limit=9::prompt=asked"
+    (shared,) = shared_recipe(load_recipe("eagle3", [f"data.sources={spec}"]), {})["data"]["sources"]
+    assert Source.of(shared) == Source.of(spec)
 
 
 def test_a_dry_run_shows_all_and_sends_nothing(hub, cli, finished_run, monkeypatch):

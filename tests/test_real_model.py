@@ -6,7 +6,7 @@ from tiny import reference_reply, stock_model
 
 from drafthead.cli.main import main
 from drafthead.inference.decoder import Decoder, DecoderPlan
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 
 pytestmark = pytest.mark.real_model
@@ -25,15 +25,15 @@ def decoders(tmp_path_factory):
         training = ["train.epochs=15", "train.warmup_steps=2", "train.batch_tokens=64", "head.draft_vocab_size=512"]
         main(["run", "eagle3", f"output={output}", "stages=[replies,train]", *settings, *training])
     assert not ending.value.code
-    target = load_target(TargetSource(DEFAULT_TARGET), "float32")
+    target = load_target(ModelInfo(DEFAULT_TARGET), "float32")
     assert target.backend == "fused"
     names = {kind: [kind] for kind in ("none", "ngram", "suffix", "lookahead")}
     names |= {"eagle3": [str(output / "head")], "merged": [str(output / "head"), "suffix"]}
-    return {kind: Decoder(DecoderPlan(target.source, name), target) for kind, name in names.items()}
+    return {kind: Decoder(DecoderPlan(target.model_info, name), target) for kind, name in names.items()}
 
 
 def test_greedy_tokens_equal_those_of_transformers_with_each_drafter(decoders):
-    model, tokenizer = stock_model(DEFAULT_TARGET), TargetSource(DEFAULT_TARGET).tokenizer
+    model, tokenizer = stock_model(DEFAULT_TARGET), ModelInfo(DEFAULT_TARGET).tokenizer
     saved_passes = dict.fromkeys(decoders, 0)
     for prompt in PROMPTS:
         ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)

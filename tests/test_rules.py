@@ -14,11 +14,11 @@ from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.rules import Decision, keyed, rejection
-from drafthead.inference.sampling import Sampling, distribution, perturb
+from drafthead.inference.sampling import SamplingParams, distribution, perturb
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.tree import Draft
 
@@ -52,7 +52,7 @@ def models(tmp_path_factory):
         model.lm_head.bias[: FEW.start] -= 80
         model.lm_head.bias[FEW.stop :] -= 80
         model.save_pretrained(folder)
-        found.append((load_target(TargetSource(str(folder)), "float32", "cpu"), model))
+        found.append((load_target(ModelInfo(str(folder)), "float32", "cpu"), model))
     (target, reference), (draft, _) = found
     return target, draft, reference
 
@@ -73,14 +73,14 @@ def fit(models, kind, rule, budget, settings):
     members = {"ngram": NgramDrafter(), "model": ModelDrafter(draft, target)}
     drafter = members.get(kind) or MergedDrafter(list(members.values()))
     engine = Engine(target, drafter, FixedPolicy(budget), 500, rule)
-    replies = engine.run(Request(PROMPT, 4, Sampling(**settings, seed=seed)) for seed in range(3000))
+    replies = engine.run(Request(PROMPT, 4, SamplingParams(**settings, seed=seed)) for seed in range(3000))
     assert sum(sum(reply.accepted) for reply in replies) > 200 and sum(reply.refusals for reply in replies) > 100
     return p_value(Counter(tuple(reply.tokens[:3]) for reply in replies), joint_distribution(reference, 3, **settings))
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("kind", by_default(["ngram", "model", "merged"], "ngram", "model"))
-@pytest.mark.parametrize(("rule", "budget"), [(keyed, fixed_budget(3)), (rejection, fixed_budget(rule="rejection"))])
+@pytest.mark.parametrize(("rule", "budget"), [(keyed, fixed_tree(3)), (rejection, fixed_tree(rule="rejection"))])
 def test_samples_follow_the_targets_joint_distribution(rule, budget, kind, settings, models):
     assert fit(models, kind, rule, budget, SETTINGS[settings]) > 0.001
 
@@ -101,12 +101,12 @@ def accepts_near_misses(decision):
 
 @pytest.mark.parametrize("wrong_rule", [forgets_the_residual, accepts_near_misses])
 def test_that_test_fails_on_a_wrong_rule(wrong_rule, models):
-    assert fit(models, "model", wrong_rule, fixed_budget(rule="rejection"), SETTINGS["plain"]) < 1e-6
+    assert fit(models, "model", wrong_rule, fixed_tree(rule="rejection"), SETTINGS["plain"]) < 1e-6
 
 
 def test_the_rejection_rule_passes_drafts_as_often_as_the_distributions_overlap():
     p, q, draws = torch.tensor([0.5, 0.25, 0.15, 0.1]), torch.tensor([0.2, 0.4, 0.3, 0.1]), 10_000
-    samplings, positions = [Sampling(1.0, seed=seed) for seed in range(draws)], [0] * draws
+    samplings, positions = [SamplingParams(1.0, seed=seed) for seed in range(draws)], [0] * draws
     drafts = perturb(q.log().expand(draws, 1, 4), samplings, positions, torch.arange(4)).argmax(-1)[:, 0]
     decision = Decision(p.log().expand(draws, 4), samplings, positions, [Draft(int(token), q) for token in drafts])
     tokens = torch.tensor(rejection(decision))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from drafthead.inference.sampling import Sampling, gumbel, perturb, truncate
+from drafthead.inference.sampling import SamplingParams, gumbel, perturb, truncate
 
 
 def warped(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -19,7 +19,7 @@ def warped(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
 @pytest.mark.parametrize("settings", list(product([0.5, 2.0], [0, 1, 40], [1.0, 0.9, 0.01], [0.0, 0.1])))
 def test_truncation_keeps_what_transformers_keeps(settings):
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0)) * 2
-    assert torch.equal(truncate(logits, Sampling(*settings)).isfinite(), warped(logits, *settings).isfinite())
+    assert torch.equal(truncate(logits, SamplingParams(*settings)).isfinite(), warped(logits, *settings).isfinite())
 
 
 def test_noise_depends_on_seed_position_and_token_alone():
@@ -45,7 +45,7 @@ def test_noise_is_the_documented_hash():
 
 def test_a_drafter_that_shares_the_noise_agrees_as_often_as_theory_says():
     draws = 20_000
-    samplings, positions = [Sampling(1.0, seed=seed) for seed in range(draws)], [0] * draws
+    samplings, positions = [SamplingParams(1.0, seed=seed) for seed in range(draws)], [0] * draws
     target, drafter = (
         perturb(torch.tensor(p).log().expand(draws, 1, 4), samplings, positions, torch.arange(4)).argmax(-1)
         for p in ([0.5, 0.25, 0.15, 0.1], [0.2, 0.4, 0.3, 0.1])
@@ -55,4 +55,4 @@ def test_a_drafter_that_shares_the_noise_agrees_as_often_as_theory_says():
 
 def test_a_vanishing_temperature_is_greedy():
     logits = torch.randn(1, 1, 500)
-    assert perturb(logits, [Sampling(1e-60, top_p=0.9)], [0], torch.arange(500)).argmax() == logits.argmax()
+    assert perturb(logits, [SamplingParams(1e-60, top_p=0.9)], [0], torch.arange(500)).argmax() == logits.argmax()

@@ -113,7 +113,7 @@ def test_refused_drafts_are_counted(served):
 
 
 def test_a_request_brings_its_own_template_arguments(served, target, monkeypatch):
-    monkeypatch.setattr(target.source.tokenizer, "chat_template", "{{ mood }}" + CHAT_TEMPLATE)
+    monkeypatch.setattr(target.model_info.tokenizer, "chat_template", "{{ mood }}" + CHAT_TEMPLATE)
     lengths = [
         served.chat(**body).json()["usage"]["prompt_tokens"] for body in ({"chat_template_kwargs": {"mood": "z"}}, {})
     ]

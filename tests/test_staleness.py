@@ -12,7 +12,7 @@ from tiny import save_model
 
 from drafthead.eval.journal import Journal
 from drafthead.model import identity
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime import hashing
 
 
@@ -89,7 +89,7 @@ def test_the_hash_follows_the_values_and_not_the_files(tmp_path, monkeypatch):
     folder = save_model(tmp_path / "model")
 
     def full_hash():
-        return TargetSource(str(folder)).identity.all_weights
+        return ModelInfo(str(folder)).identity.all_weights
 
     first = full_hash()
     with monkeypatch.context() as patch:

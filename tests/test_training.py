@@ -17,12 +17,12 @@ from drafthead.heads.families import FAMILIES
 from drafthead.model.packed import Packed
 from drafthead.runtime.ranks import Ranks
 from drafthead.training import loss as loss_module
-from drafthead.training.loader import Feed
+from drafthead.training.loader import BatchLoader
 from drafthead.training.loss import distillation_loss
 from drafthead.training.objective import Objective
 from drafthead.training.optimizer import ElementwiseOptimizer, Muon
 from drafthead.training.settings import TrainSettings
-from drafthead.training.shortlist import Shortlist
+from drafthead.training.shortlist import SampledSoftmax
 from drafthead.training.trainer import Trainer
 from drafthead.training.validation import count_hits
 
@@ -101,12 +101,12 @@ def test_with_muon_rows_each_block_moves_as_a_matrix_of_its_own(shape):
 
 def test_a_shortlist_has_the_steps_tokens_the_commonest_and_in_time_all_others():
     vocabulary, replies = torch.arange(0, 200, 2), torch.tensor([4, 4, 7, 10])
-    shortlist = Shortlist(vocabulary, counts=torch.arange(200), size=20)
+    shortlist = SampledSoftmax(vocabulary, counts=torch.arange(200), size=20)
     drawn = [set(vocabulary[shortlist.rows(replies, seed)].tolist()) for seed in range(400)]
     assert {len(tokens) for tokens in drawn} == {20}
     assert set.intersection(*drawn) == {4, 10, *range(170, 200, 2)} and set.union(*drawn) == set(range(0, 200, 2))
     assert shortlist.rows(torch.arange(60), seed=0).tolist() == list(range(30))
-    assert Shortlist(vocabulary, torch.arange(200), size=100).rows(replies, seed=0) is None
+    assert SampledSoftmax(vocabulary, torch.arange(200), size=100).rows(replies, seed=0) is None
 
 
 def test_a_shortlisted_loss_is_that_of_a_head_with_no_other_tokens(target):
@@ -193,13 +193,13 @@ def test_a_diverging_run_stops_with_its_cause_and_keeps_the_last_good_checkpoint
 
 
 def test_features_that_overflow_are_named_as_the_cause(run, monkeypatch):
-    original = Feed.whole
+    original = BatchLoader.whole
 
     def overflowing(*arguments):
         packed, features = original(*arguments)
         return packed, {layer: states * torch.inf for layer, states in features.items()}
 
-    monkeypatch.setattr(Feed, "whole", overflowing)
+    monkeypatch.setattr(BatchLoader, "whole", overflowing)
     outcome = run()
     assert outcome.status == 1 and "hidden states" in outcome.err and "dtype=float32" in outcome.err
 

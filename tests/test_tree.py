@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.inference.drafters.paths import PathTree
-from drafthead.inference.policy import Budget
+from drafthead.inference.policy import TreeConfig
 from drafthead.inference.verify import verify
 from drafthead.model.tree import DraftTree, Node, depths_of
 
@@ -43,7 +43,7 @@ def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
     tree = PathTree(nodes[0].token)
     for node in nodes[1:]:
         tree.offer(node.parent, node.token, math.exp(node.score))
-    kept = paths(tree.best(Budget(size, depth, chain)))
+    kept = paths(tree.best(TreeConfig(size, depth, chain)))
     allowed = [path for path in paths(nodes) if len(path) - 1 <= depth]
     assert kept.keys() <= set(allowed)
     if chain:

@@ -6,7 +6,7 @@ from conftest import EVAL_ROWS as ROWS
 
 from drafthead.eval import tuner
 from drafthead.eval.costs import Costs, Timing
-from drafthead.inference.policy import Budget, fixed_budget
+from drafthead.inference.policy import TreeConfig, fixed_tree
 from drafthead.inference.tuned import load_tuning
 from drafthead.runtime.errors import InputError
 
@@ -32,9 +32,9 @@ def test_a_wider_pass_never_comes_out_cheaper():
 
 
 def test_the_grid_stays_within_its_bounds():
-    trees = [(budget.nodes, budget.depth) for budget in tuner.grid(fixed_budget(6, 3))]
+    trees = [(budget.nodes, budget.depth) for budget in tuner.grid(fixed_tree(6, 3))]
     assert trees == [(1, 1), (2, 1), (2, 2), (4, 2), (4, 3), (6, 2), (6, 3)]
-    assert tuner.grid(fixed_budget(chain=2)) == [Budget(1, 1, chain=True), Budget(2, 2, chain=True)]
+    assert tuner.grid(fixed_tree(chain=2)) == [TreeConfig(1, 1, chain=True), TreeConfig(2, 2, chain=True)]
 
 
 @pytest.fixture

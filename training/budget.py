@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from drafthead.heads.autoregressive import StepwiseHead
+from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Attention, RMSNorm
-from drafthead.heads.parallel import BlockHead
+from drafthead.heads.parallel import ParallelHead
 from drafthead.model.device import head_dtype
 from drafthead.training.loss import ROWS_PER_CHUNK
 from drafthead.training.optimizer import blocks_of, parameter_groups
@@ -39,9 +39,9 @@ class HeadCost:
         steps, share = head.settings.steps, getattr(head.settings, "anchor_share", 1.0)
         self._predictions = steps * share  # per reply token
         self._passes = 1.0  # of each layer, per reply token
-        if isinstance(head, StepwiseHead):
+        if isinstance(head, AutoregressiveHead):
             self._passes = steps
-        elif isinstance(head, BlockHead) and head.cache_layers:
+        elif isinstance(head, ParallelHead) and head.cache_layers:
             self._passes = (steps + 1) * share
 
     def memory(self, tokens: int, ranks: int, zero_stage: int) -> Memory:

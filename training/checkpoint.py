@@ -14,13 +14,13 @@ from drafthead.model.target import Features
 from drafthead.runtime.files import STAGING_PREFIX, check_format
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import is_intact, write_tensors
-from drafthead.training.ddp import Replicas
+from drafthead.training.ddp import DDPStrategy
 from drafthead.training.optimizer import MOMENTS
 
 CHECKPOINT_FORMAT = 1
 
 
-def head_tensors(replicas: Replicas) -> Iterator[tuple[str, Tensor]]:
+def head_tensors(replicas: DDPStrategy) -> Iterator[tuple[str, Tensor]]:
     """Frozen weights are left out: the head starts with the same ones again."""
     for name, parameter in replicas.head.named_parameters():
         if parameter.requires_grad:
@@ -29,7 +29,7 @@ def head_tensors(replicas: Replicas) -> Iterator[tuple[str, Tensor]]:
         yield f"head/{name}", buffer
 
 
-def all_tensors(replicas: Replicas) -> Iterator[tuple[str, Tensor]]:
+def all_tensors(replicas: DDPStrategy) -> Iterator[tuple[str, Tensor]]:
     """One at a time, so that no device ever holds the whole state."""
     yield from head_tensors(replicas)
     for index in range(len(replicas.muon.matrices)):
@@ -39,7 +39,7 @@ def all_tensors(replicas: Replicas) -> Iterator[tuple[str, Tensor]]:
             yield f"{prefix}/{name}", replicas.moment(parameter, name)
 
 
-def _under_adamw(replicas: Replicas) -> Iterator[tuple[str, nn.Parameter]]:
+def _under_adamw(replicas: DDPStrategy) -> Iterator[tuple[str, nn.Parameter]]:
     for number, group in enumerate(replicas.groups):
         if group is not replicas.muon.matrices:
             yield from ((f"optimizer{number}/{index}", parameter) for index, parameter in enumerate(group))
@@ -67,7 +67,7 @@ class Checkpoint:
         names = self._file.keys()
         load_head(head, {name: self._file.get_tensor(name) for name in names if name.startswith("head/")})
 
-    def load_optimizer(self, replicas: Replicas, idle: tuple[Packed, Features]) -> None:
+    def load_optimizer(self, replicas: DDPStrategy, idle: tuple[Packed, Features]) -> None:
         """`idle` is any batch; it changes nothing."""
 
         def read(prefix: str, name: str) -> Tensor:

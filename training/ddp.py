@@ -15,7 +15,7 @@ from drafthead.training.optimizer import MOMENTS, ElementwiseOptimizer, Muon, pa
 from drafthead.training.settings import TrainSettings
 
 
-class Replicas:
+class DDPStrategy:
     """Every method is collective: all ranks call it together, and each gets whole tensors."""
 
     def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks) -> None:

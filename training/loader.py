@@ -17,7 +17,7 @@ from drafthead.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchLoader:
     store: ReplyStore
     target: Target
     layers: Collection[int]

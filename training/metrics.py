@@ -24,7 +24,7 @@ _PANELS = {
 }
 
 
-class Metrics:
+class MetricsLog:
     """For the leading process. What an interrupted attempt wrote after its last checkpoint is dropped."""
 
     def __init__(self, folder: Path, resumed_after: int, log: Log) -> None:

@@ -9,7 +9,7 @@ from drafthead.runtime.hashing import derive_seed
 from drafthead.training.settings import TrainSettings
 
 
-class Schedule:
+class BatchSampler:
     def __init__(self, store: ReplyStore, settings: TrainSettings, seed: int) -> None:
         self._store, self._settings, self._seed = store, settings, seed
         self.shards: list[str] = store.manifest()["shards"]

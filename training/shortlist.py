@@ -12,7 +12,7 @@ from drafthead.data.vocabulary import commonest_tokens
 _COMMON_SHARE = 0.75
 
 
-class Shortlist:
+class SampledSoftmax:
     """The step's own tokens, the commonest ones, and a random few, so that no token goes unscored for long."""
 
     def __init__(self, vocabulary: Tensor, counts: Tensor, size: int | None) -> None:

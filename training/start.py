@@ -9,13 +9,13 @@ from drafthead.data.packing import Batch, split
 from drafthead.data.vocabulary import commonest_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.hashing import derive_seed
-from drafthead.training.loader import Feed
-from drafthead.training.schedule import Schedule
+from drafthead.training.loader import BatchLoader
+from drafthead.training.schedule import BatchSampler
 
 _TYPICAL_TOKENS = 2048
 
 
-def start_head(head: Head, feed: Feed, schedule: Schedule, counts: Tensor, resuming: bool) -> None:
+def start_head(head: Head, feed: BatchLoader, schedule: BatchSampler, counts: Tensor, resuming: bool) -> None:
     samples, target = _first_samples(schedule), feed.target
     packed, features = feed.whole(samples)
     # Reply tokens only: the first token of a text carries activations thousands of times the usual size.
@@ -31,10 +31,10 @@ def start_head(head: Head, feed: Feed, schedule: Schedule, counts: Tensor, resum
     head.initialise(vocabulary.to(target.device), target.output, typical)
     if not resuming:  # a checkpoint replaces all trained weights
         pieces = (piece for step in schedule.batches(epochs=1) for (piece,) in split(step, 1, _TYPICAL_TOKENS))
-        head.prime(map(feed.whole, pieces), target.embed)
+        head.init_induction_heads(map(feed.whole, pieces), target.embed)
 
 
-def _first_samples(schedule: Schedule) -> Batch:
+def _first_samples(schedule: BatchSampler) -> Batch:
     samples: Batch = []
     room = min(_TYPICAL_TOKENS, 2 * schedule.step_tokens)
     for sample in chain.from_iterable(schedule.batches()):

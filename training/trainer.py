@@ -21,16 +21,16 @@ from drafthead.runtime.interrupts import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
 from drafthead.training.checkpoint import Checkpoint, Checkpoints, all_tensors, head_tensors, load_head
-from drafthead.training.ddp import Replicas
-from drafthead.training.loader import Feed
-from drafthead.training.metrics import Metrics, peak_memory
+from drafthead.training.ddp import DDPStrategy
+from drafthead.training.loader import BatchLoader
+from drafthead.training.metrics import MetricsLog, peak_memory
 from drafthead.training.objective import Objective
-from drafthead.training.schedule import Schedule
+from drafthead.training.schedule import BatchSampler
 from drafthead.training.settings import TrainSettings
-from drafthead.training.shortlist import Shortlist
+from drafthead.training.shortlist import SampledSoftmax
 from drafthead.training.start import start_head
 from drafthead.training.validation import Validation, Validator
-from drafthead.training.zero import ZeroReplicas
+from drafthead.training.zero import ZeroStrategy
 
 _STEPS_FOR_A_PACE = 5
 
@@ -56,15 +56,21 @@ class _Report(NamedTuple):
 
 class Trainer:
     def __init__(
-        self, head: Head, feed: Feed, settings: TrainSettings, output: Path, zero: Mapping[str, Any] | None, log: Log
+        self,
+        head: Head,
+        feed: BatchLoader,
+        settings: TrainSettings,
+        output: Path,
+        zero: Mapping[str, Any] | None,
+        log: Log,
     ) -> None:
         self.head, self.settings, self._feed, self._ranks = head, settings, feed, feed.ranks
-        self._schedule = Schedule(feed.store, settings, feed.seed)
+        self._schedule = BatchSampler(feed.store, settings, feed.seed)
         self._checkpoints = Checkpoints(output / "train", settings.keep_checkpoints)
         newest = self._ranks.by_leader(self._checkpoints.newest)
         resumed = Checkpoint(newest) if newest else None
         self._done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
-        self._metrics = Metrics(output, self._done, log) if self._ranks.leads else None
+        self._metrics = MetricsLog(output, self._done, log) if self._ranks.leads else None
 
         counts = count_tokens(map(feed.store.reply_tokens, self._schedule.shards), head.shape.vocab_size)
         start_head(head.to(self._ranks.device), feed, self._schedule, counts, resuming=bool(resumed))
@@ -72,9 +78,9 @@ class Trainer:
             resumed.load_head(head)
         # A copy trains, which DDP or ZeRO may take apart. `head` stays whole, to be validated and saved.
         objective = Objective(copy.deepcopy(head), feed.target, settings.recomputes(self._schedule.longest_sample))
-        self._shortlist = Shortlist(head.cpu().vocabulary, counts, settings.loss_tokens)
+        self._shortlist = SampledSoftmax(head.cpu().vocabulary, counts, settings.loss_tokens)
         parts = (objective, settings, self._ranks)
-        self._replicas = ZeroReplicas(*parts, zero) if zero else Replicas(*parts)
+        self._replicas = ZeroStrategy(*parts, zero) if zero else DDPStrategy(*parts)
         if resumed:
             resumed.load_optimizer(self._replicas, feed.whole(idle_batch(next(self._schedule.batches()))))
         self._validator = Validator(feed, settings)

@@ -14,13 +14,13 @@ from drafthead.data.store import SampleRef
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.policy import FixedPolicy, fixed_budget
+from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Recording, Replay, record
 from drafthead.inference.sequence import Request
 from drafthead.model.device import head_dtype
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
-from drafthead.training.loader import Feed
+from drafthead.training.loader import BatchLoader
 from drafthead.training.loss import chunks
 from drafthead.training.objective import mixed_precision
 from drafthead.training.settings import TrainSettings
@@ -40,7 +40,7 @@ class Validation:
 class Validator:
     """The workers share batches that do not depend on their number, so neither do the figures."""
 
-    def __init__(self, feed: Feed, settings: TrainSettings) -> None:
+    def __init__(self, feed: BatchLoader, settings: TrainSettings) -> None:
         self._feed, self._samples = feed, feed.store.samples([HELD_OUT])
         self._replayed = self._samples[: settings.replay_prompts]
 
@@ -58,9 +58,9 @@ class Validator:
         return Validation(accuracy, sharpness, None if isinstance(head, DraftModel) else self._acceptance(head))
 
     def _acceptance(self, head: Head) -> float | None:
-        target, drafter = self._feed.target, head_drafter(head, self._feed.target, lossy=True)
+        target, drafter = self._feed.target, head_drafter(head, self._feed.target, int8=True)
         replays = (
-            Replay(target, drafter, FixedPolicy(fixed_budget()), len(some)).replay(some) for some in self._recorded
+            Replay(target, drafter, FixedPolicy(fixed_tree()), len(some)).replay(some) for some in self._recorded
         )
         own = [accepted for replies in replays for reply in replies for accepted in reply.accepted]
         rounds = [accepted for each in self._feed.ranks.gather(own) for accepted in each]

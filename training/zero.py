@@ -13,13 +13,13 @@ from drafthead.model.packed import Packed
 from drafthead.model.target import Features
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.ranks import Ranks
-from drafthead.training.ddp import Replicas
+from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective
 from drafthead.training.settings import TrainSettings
 from drafthead.training.zero_config import zero_stage
 
 
-class ZeroReplicas(Replicas):
+class ZeroStrategy(DDPStrategy):
     _model: Any
 
     def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks, config: Mapping[str, Any]) -> None:

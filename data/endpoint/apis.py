@@ -14,7 +14,7 @@ from drafthead.runtime.errors import InputError
 
 
 @dataclass(frozen=True)
-class Question:
+class ReplyRequest:
     dialogue: Dialogue
     prompt: list[int]
     max_tokens: int
@@ -34,11 +34,11 @@ class NoTokenIds(Failed):
 
 class Api(NamedTuple):
     gives_ids: bool
-    request: Callable[[str, Question], tuple[str, dict[str, Any]]]  # from the API's root, to a URL and a body
-    read: Callable[[Question, Any], list[int]]
+    request: Callable[[str, ReplyRequest], tuple[str, dict[str, Any]]]  # from the API's root, to a URL and a body
+    read: Callable[[ReplyRequest, Any], list[int]]
 
 
-def _ask_vllm(root: str, question: Question) -> tuple[str, dict[str, Any]]:
+def _ask_vllm(root: str, question: ReplyRequest) -> tuple[str, dict[str, Any]]:
     """Every filter is named, or the server would take it from the model's generation_config.json."""
     filters = {"top_k": -1, "min_p": 0, "repetition_penalty": question.repetition_penalty}
     return f"{root}/completions", {
@@ -49,18 +49,18 @@ def _ask_vllm(root: str, question: Question) -> tuple[str, dict[str, Any]]:
     }
 
 
-def _ask_llamacpp(root: str, question: Question) -> tuple[str, dict[str, Any]]:
+def _ask_llamacpp(root: str, question: ReplyRequest) -> tuple[str, dict[str, Any]]:
     filters = {"top_k": 0, "min_p": 0, "repeat_penalty": question.repetition_penalty}
     filters["repeat_last_n"] = len(question.prompt) + question.max_tokens
     body = {"prompt": question.prompt, **question.standard(), **filters, "return_tokens": True}
     return f"{root.removesuffix('/v1')}/completion", body | {"n_predict": question.max_tokens}
 
 
-def _ask_completions(root: str, question: Question) -> tuple[str, dict[str, Any]]:
+def _ask_completions(root: str, question: ReplyRequest) -> tuple[str, dict[str, Any]]:
     return f"{root}/completions", {"prompt": question.prompt, **question.standard()}
 
 
-def _ask_chat(root: str, question: Question) -> tuple[str, dict[str, Any]]:
+def _ask_chat(root: str, question: ReplyRequest) -> tuple[str, dict[str, Any]]:
     chat, messages = question.dialogue.chat, question.dialogue.messages
     if not chat.has_template:
         return f"{root}/completions", {"prompt": chat.text(question.prompt), **question.standard()}
@@ -90,18 +90,18 @@ def _choice(answer: Any) -> dict[str, Any]:
     return choices[0]
 
 
-def _read_vllm(question: Question, answer: Any) -> list[int]:
+def _read_vllm(question: ReplyRequest, answer: Any) -> list[int]:
     choice = _choice(answer)
     return _checked(question, choice.get("token_ids"), choice.get("finish_reason") == "stop")
 
 
-def _read_llamacpp(question: Question, answer: Any) -> list[int]:
+def _read_llamacpp(question: ReplyRequest, answer: Any) -> list[int]:
     if not isinstance(answer, dict) or answer.get("error"):
         raise NoTokenIds("an answer with no reply")  # some answer a route that they lack with status 200
     return _checked(question, answer.get("tokens"), answer.get("stop_type") == "eos")
 
 
-def _checked(question: Question, tokens: Any, stopped: bool) -> list[int]:
+def _checked(question: ReplyRequest, tokens: Any, stopped: bool) -> list[int]:
     chat = question.dialogue.chat
     if tokens is None:
         raise NoTokenIds("an answer with no token ids")
@@ -115,7 +115,7 @@ def _checked(question: Question, tokens: Any, stopped: bool) -> list[int]:
     return list(tokens[: min(last + 1, question.max_tokens)])
 
 
-def _read_text(question: Question, answer: Any) -> list[int]:
+def _read_text(question: ReplyRequest, answer: Any) -> list[int]:
     choice, chat, messages = _choice(answer), question.dialogue.chat, question.dialogue.messages
     finished, given = choice.get("finish_reason") != "length", choice.get("message") or {"content": choice.get("text")}
     try:

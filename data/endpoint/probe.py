@@ -9,13 +9,13 @@ import torch
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue, Turn
-from drafthead.data.endpoint.apis import Question
-from drafthead.data.endpoint.server import Server
+from drafthead.data.endpoint.apis import ReplyRequest
+from drafthead.data.endpoint.server import ReplyEndpoint
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.packed import SHAPE_STEP, Packed
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
@@ -30,29 +30,37 @@ LEAST_AGREEMENT, _FULL_AGREEMENT = 0.8, 0.95  # between them lies the target qua
 
 
 def open_server(
-    settings: DataSettings, source: TargetSource, chat: Chat, load_target: Callable[[], Target], workers: Workers
-) -> Server:
+    settings: DataSettings, model_info: ModelInfo, chat: Chat, load_target: Callable[[], Target], workers: Workers
+) -> ReplyEndpoint:
     """Every worker calls it, since the target may be sharded. The leader alone asks the server."""
-    questions = [_question(text, chat, source) for text in _PROMPTS]
-    server = workers.by_leader(lambda: Server.find(settings, source.name, questions[0]))
+    questions = [_question(text, chat, model_info) for text in _PROMPTS]
+    server = workers.by_leader(lambda: ReplyEndpoint.find(settings, model_info.name, questions[0]))
     if not server.gives_ids:
         warn("The server gives no token ids. Its text is tokenised again, which may not give the tokens that it chose.")
     if settings.endpoint_probe:
-        _check_model(server, source, questions, load_target, workers)
+        _check_model(server, model_info, questions, load_target, workers)
     share = max(settings.endpoint_concurrency // workers.shards, 1)
-    limits = {"repetition_penalty": source.generation.repetition_penalty, "vocab_size": source.config.vocab_size}
+    limits = {
+        "repetition_penalty": model_info.generation.repetition_penalty,
+        "vocab_size": model_info.config.vocab_size,
+    }
     return replace(server, settings=replace(settings, endpoint_concurrency=share), **limits)
 
 
 def _check_model(
-    server: Server, source: TargetSource, questions: Sequence[Question], load: Callable[[], Target], workers: Workers
+    server: ReplyEndpoint,
+    model_info: ModelInfo,
+    questions: Sequence[ReplyRequest],
+    load: Callable[[], Target],
+    workers: Workers,
 ) -> None:
     replies = workers.by_leader(lambda: server.answer(questions, Counter()))
     share = agreement(load(), questions, replies, server.gives_ids)
     require(
         share >= LEAST_AGREEMENT,
-        f"The server's model does not seem to be the target: {source.name} would choose {share:.0%} of the tokens in "
-        f"its greedy replies, and {LEAST_AGREEMENT:.0%} are needed. Check data.endpoint and data.endpoint_model. "
+        f"The server's model does not seem to be the target: {model_info.name} would choose {share:.0%} of the "
+        f"tokens in its greedy replies, and {LEAST_AGREEMENT:.0%} are needed. "
+        "Check data.endpoint and data.endpoint_model. "
         "If it is the target, heavily quantized, set data.endpoint_probe=false.",
     )
     say(f"Replies come from the server ({server.api} API). The target agrees with {share:.0%} of its greedy tokens.")
@@ -60,14 +68,14 @@ def _check_model(
         warn("The server's model is near the target but not the same: it may be quantized, or fine-tuned from it.")
 
 
-def agreement(target: Target, questions: Sequence[Question], replies: Sequence[list[int]], as_ids: bool) -> float:
+def agreement(target: Target, questions: Sequence[ReplyRequest], replies: Sequence[list[int]], as_ids: bool) -> float:
     """The share of the server's tokens that are the target's choice, or nearly, after the server's earlier ones.
 
     Comparing whole replies would fail on the first near-tie.
     """
     scores = [_near_best(target, each.prompt, reply) for each, reply in zip(questions, replies, strict=True)]
     if not as_ids:  # the right text can come back in other tokens than the target's
-        greedy = Sampling(repetition_penalty=1.0)
+        greedy = SamplingParams(repetition_penalty=1.0)
         own = Engine(target, batch_size=len(questions)).run(Request(q.prompt, q.max_tokens, greedy) for q in questions)
         for at, (question, generation) in enumerate(zip(questions, own, strict=True)):
             text = question.dialogue.chat.text
@@ -76,10 +84,10 @@ def agreement(target: Target, questions: Sequence[Question], replies: Sequence[l
     return sum(map(sum, scores)) / max(sum(map(len, scores)), 1)
 
 
-def _question(text: str, chat: Chat, source: TargetSource) -> Question:
+def _question(text: str, chat: Chat, model_info: ModelInfo) -> ReplyRequest:
     dialogue = Dialogue(Conversation((Turn(({"role": "user", "content": text},)),)), chat)
     prompt = dialogue.prompt()
-    return Question(dialogue, prompt, min(_REPLY_TOKENS, source.context - len(prompt)), 0.0, 0)
+    return ReplyRequest(dialogue, prompt, min(_REPLY_TOKENS, model_info.context - len(prompt)), 0.0, 0)
 
 
 @torch.no_grad()

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from drafthead.data.endpoint.apis import APIS, NoTokenIds, Question
+from drafthead.data.endpoint.apis import APIS, NoTokenIds, ReplyRequest
 from drafthead.data.endpoint.client import Client, Refused, T
 from drafthead.data.settings import DataSettings
 from drafthead.runtime.errors import InputError, RunError, require
 
 
 @dataclass(frozen=True)
-class Server:
+class ReplyEndpoint:
     settings: DataSettings
     model: str
     api: str
@@ -23,7 +23,7 @@ class Server:
     vocab_size: float = math.inf
 
     @classmethod
-    def find(cls, settings: DataSettings, target: str, question: Question) -> "Server":
+    def find(cls, settings: DataSettings, target: str, question: ReplyRequest) -> "ReplyEndpoint":
         """Ask `question` in each way, best first, until the server takes one."""
         return asyncio.run(_find(settings, target, question))
 
@@ -32,11 +32,11 @@ class Server:
         return APIS[self.api].gives_ids
 
     def answer(
-        self, questions: Sequence[Question], counts: Counter[str], advance: Callable[[int], None] = lambda _: None
+        self, questions: Sequence[ReplyRequest], counts: Counter[str], advance: Callable[[int], None] = lambda _: None
     ) -> list[list[int]]:
         """One reply for each question, or an error and none. `counts` gains the requests, failures and replies."""
 
-        async def one(client: Client, question: Question) -> list[int]:
+        async def one(client: Client, question: ReplyRequest) -> list[int]:
             try:
                 reply = await self._ask(client, question, APIS[self.api].read)
             except Refused as refusal:
@@ -59,18 +59,18 @@ class Server:
 
         return asyncio.run(every())
 
-    async def _ask(self, client: Client, question: Question, read: Callable[[Question, Any], T]) -> T:
+    async def _ask(self, client: Client, question: ReplyRequest, read: Callable[[ReplyRequest, Any], T]) -> T:
         question = replace(question, repetition_penalty=self.repetition_penalty, vocab_size=self.vocab_size)
         url, body = APIS[self.api].request(client.root, question)
         return await client.ask(url, {"model": self.model, **body}, partial(read, question))
 
 
-async def _find(settings: DataSettings, target: str, question: Question) -> Server:
+async def _find(settings: DataSettings, target: str, question: ReplyRequest) -> ReplyEndpoint:
     async with Client(settings, Counter(), has_answered=False) as client:
         model = settings.endpoint_model or await _served_model(client, target)
         problem = ""
         for name in APIS if settings.endpoint_api == "auto" else [settings.endpoint_api]:
-            server = Server(settings, model, name)
+            server = ReplyEndpoint(settings, model, name)
             try:
                 if await server._ask(client, question, partial(_speaks, name)):
                     return server
@@ -85,7 +85,7 @@ async def _find(settings: DataSettings, target: str, question: Question) -> Serv
     )
 
 
-def _speaks(api: str, question: Question, answer: Any) -> bool:
+def _speaks(api: str, question: ReplyRequest, answer: Any) -> bool:
     try:
         APIS[api].read(question, answer)
     except NoTokenIds:

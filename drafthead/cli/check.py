@@ -53,7 +53,7 @@ def check(
     require(job.head, f"{head} is a draft model, which has no layout to get wrong. check compares heads.")
     prompts = read_prompts(job, data or (), limit, max_new_tokens)
     agreement = check_llama_cpp(job, program, prompts, max_new_tokens, target_gguf, head_gguf)
-    _show(agreement, job.origin.source.tokenizer, job.serving("").chain)
+    _show(agreement, job.origin.model_info.tokenizer, job.serving("").chain)
     if not all(difference.is_near_tie for difference in agreement.replies):
         raise RunError("llama.cpp's target writes other tokens than ours. Give the same model, in float32.")
     if agreement.incomplete:

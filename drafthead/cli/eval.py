@@ -81,7 +81,7 @@ def evaluate(
     from drafthead.eval.workloads import check_prompts, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.model.device import pick_device
-    from drafthead.model.info import TargetSource
+    from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
     from drafthead.runtime.ranks import joined
 
@@ -115,14 +115,14 @@ def evaluate(
             )
         else:
             ranks = held.enter_context(joined(pick_device(device)))
-            source = TargetSource(target or "")
-            plan = DecoderPlan(source, drafters or (), nodes, depth, chain, arguments, rule, draft_device)
+            model_info = ModelInfo(target or "")
+            plan = DecoderPlan(model_info, drafters or (), nodes, depth, chain, arguments, rule, draft_device)
             evaluation.check_replayable(plan, settings)
-            check_prompts(workloads, plan.chat, source.context)
+            check_prompts(workloads, plan.chat, model_info.context)
             prepare_result(out / report.REPORT_FILE)
             described = evaluation.describe(plan, workloads, settings, seed or 0)
             log = held.enter_context(tracking(logging if ranks.leads else WandbSettings(), out, described))
-            loaded = load_target(source, dtype, str(ranks.device), backend)
+            loaded = load_target(model_info, dtype, str(ranks.device), backend)
             with memory_advice("evaluating", "Lower --batch-size or --nodes."):
                 result = evaluation.evaluate(plan, loaded, workloads, settings, seed or 0, out, workers=ranks)
         log(report.metrics(result))

@@ -43,12 +43,12 @@ def generate(
     if device in ("auto", "cpu"):
         start_building()  # the first time, the compiler works while PyTorch is imported
     from drafthead.inference.decoder import DecoderPlan, Stream
-    from drafthead.model.info import TargetSource
+    from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
 
     arguments = options.parse_template_args(template_args)
     plan = DecoderPlan(
-        TargetSource(target),
+        ModelInfo(target),
         drafters or (),
         nodes,
         depth,
@@ -71,7 +71,7 @@ def generate(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
     )
-    loaded = load_target(plan.source, dtype, device, backend)
+    loaded = load_target(plan.model_info, dtype, device, backend)
     with memory_advice("decoding", "Shorten the prompt, or lower --nodes or --max-new-tokens."):
         stream = Stream(plan.engine(loaded), plan.chat, request)
         for piece in stream:

@@ -45,20 +45,20 @@ def inspect(
 ) -> None:
     """Show how data will be read, and which tokens will carry loss."""
     process.start(sys.stderr if as_json else sys.stdout)
-    from drafthead.data.filtering import Screen
+    from drafthead.data.filtering import SampleFilter
     from drafthead.data.inspection import inspect_sources
     from drafthead.data.overlap import prompt_key
     from drafthead.data.reader import read_conversations
     from drafthead.data.settings import DataSettings
     from drafthead.data.sources.spec import Source
-    from drafthead.model.info import TargetSource
+    from drafthead.model.info import ModelInfo
 
     named = [replace(source, limit=limit or source.limit) for source in map(Source.of, sources)]
     settings = DataSettings(template_args=options.parse_template_args(template_args) or {}, chat_template=chat_template)
-    model = TargetSource(target)
+    model = ModelInfo(target)
     chat = model.chat(settings.chat_arguments())
     chat.render([{"role": "user", "content": "Hello"}])  # a template that cannot be used is no fault of the rows
-    screen = Screen(chat, min(max_length or model.context, model.context), replies, overlong)
+    screen = SampleFilter(chat, min(max_length or model.context, model.context), replies, overlong)
     evaluated = {prompt_key(row) for name in eval_data or () for row in read_conversations(name)}
     with inspect_sources(named, screen, evaluated) as found:
         if as_json:

@@ -76,9 +76,9 @@ def serve(
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.limits import Limits
     from drafthead.inference.server.request_log import RequestLog
-    from drafthead.inference.server.running import Server, bind
+    from drafthead.inference.server.running import HttpServer, bind
     from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
-    from drafthead.model.info import TargetSource
+    from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
 
     keep_few_kernels()
@@ -99,19 +99,29 @@ def serve(
     names = ["ngram" if name == "[ngram]" else name for name in drafters or ()]  # as vLLM wrote it
     require("suffix" in names or not share_suffix_index, "--share-suffix-index needs --drafter suffix.")
     arguments = options.parse_template_args(template_args)
-    source = TargetSource(target)
+    model_info = ModelInfo(target)
     require(
-        (max_length or 0) <= source.context,
-        f"--max-length {max_length} is beyond the target's context of {source.context:,}. Lower it.",
+        (max_length or 0) <= model_info.context,
+        f"--max-length {max_length} is beyond the target's context of {model_info.context:,}. Lower it.",
     )
     plan = DecoderPlan(
-        source, names, nodes, depth, chain, arguments, rule, draft_device, adaptive=True, tuned=tuned, workload=workload
+        model_info,
+        names,
+        nodes,
+        depth,
+        chain,
+        arguments,
+        rule,
+        draft_device,
+        adaptive=True,
+        tuned=tuned,
+        workload=workload,
     )
     with ExitStack() as stack, memory_advice("starting the server", "Lower --cache-gb or --max-batch."):
         listener = stack.enter_context(bind(settings))
         log = None if log_requests is None else stack.enter_context(closing(RequestLog(user_path(log_requests))))
-        loaded = load_target(source, dtype, device, backend)
+        loaded = load_target(model_info, dtype, device, backend)
         plan.drafter.build(loaded)  # a draft model's weights come before the cache
         limits = Limits(settings.cache_bytes(loaded.device), prefill_chunk)
         engine = plan.engine(loaded, max_batch, limits=limits, share_replies=share_suffix_index)
-        Server(engine, plan.chat, settings, log).run(listener)
+        HttpServer(engine, plan.chat, settings, log).run(listener)

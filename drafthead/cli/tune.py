@@ -59,7 +59,7 @@ def tune(
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.tuned import TUNING_FILE
     from drafthead.model.device import pick_device
-    from drafthead.model.info import TargetSource
+    from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
 
     settings = EvalSettings(
@@ -78,12 +78,12 @@ def tune(
     if nodes is None and chain is None:
         nodes = _MOST_NODES_ON_A_CPU if pick_device(device).type == "cpu" else _MOST_NODES
     workloads = {name: spread(rows, prompts) for name, rows in read_workloads(settings).items()}
-    source, arguments = TargetSource(target), options.parse_template_args(template_args)
-    plan = DecoderPlan(source, drafters or (), nodes, depth, chain, arguments, draft_device=draft_device)
+    model_info, arguments = ModelInfo(target), options.parse_template_args(template_args)
+    plan = DecoderPlan(model_info, drafters or (), nodes, depth, chain, arguments, draft_device=draft_device)
     budgets = grid(plan.budget)
-    check_prompts(workloads, plan.chat, source.context)
+    check_prompts(workloads, plan.chat, model_info.context)
     files.prepare_result(out / TUNING_FILE)
-    loaded = load_target(source, dtype, device, backend)
+    loaded = load_target(model_info, dtype, device, backend)
     with memory_advice("tuning", "Lower --batch-sizes or --nodes."):
         result = Tuner(plan, loaded, budgets, settings, seed or 0).tune(workloads, sizes, repeats)
     document = tuning.tuning_document(result)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
-from drafthead.heads.parallel import BlockHead
-from drafthead.inference.drafters.base import Commit, Stem
+from drafthead.heads.parallel import ParallelHead
+from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.choice import head_drafter
-from drafthead.inference.policy import fixed_budget
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.policy import fixed_tree
+from drafthead.inference.sampling import SamplingParams
 from drafthead.model.packed import Packed
 from drafthead.model.target import Target
 
@@ -79,14 +79,14 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             if root >= len(text) - 1:
                 break
             read = {layer: features[layer][None, seen:root] for layer in head.taps}
-            drafter.observe(Commit([number], [text[seen : root + 1]], read))
+            drafter.observe(AcceptedTokens([number], [text[seen : root + 1]], read))
             scored.clear()
-            tree = drafter.propose([Stem(number, text[root], root, Sampling(), fixed_budget(chain=chain))])
+            tree = drafter.propose([DraftRequest(number, text[root], root, SamplingParams(), fixed_tree(chain=chain))])
             path = [node.token for node in tree.nodes[0]]
             depth = _common(path[1:], theirs)
             if depth < len(theirs):
                 logits = torch.cat(scored)[depth]
-                if isinstance(head, BlockHead):
+                if isinstance(head, ParallelHead):
                     logits = logits + head.bias_after(torch.tensor(path[depth], device=logits.device))
                 ours, other = path[depth + 1], theirs[depth]
                 gap = float(logits[rows[ours]] - logits[rows[other]]) if other in rows else float("inf")

@@ -38,15 +38,15 @@ _EVENTS = re.compile(r"(?P<request>launch_slot_.*processing task)|draft candidat
 
 
 def read_prompts(export: Export, files: Sequence[str], limit: int, max_new_tokens: int) -> list[list[int]]:
-    source = export.origin.source
-    chat = source.chat(export.stored.template_args)
+    model_info = export.origin.model_info
+    chat = model_info.chat(export.stored.template_args)
     rows = [row for name in files for row in read_conversations(name, limit)]
     prompts = [Dialogue(row, chat).prompt() for row in rows]
     prompts = prompts or [chat.prompt([{"role": "user", "content": text}]) for text in PROMPTS[:limit]]
     longest = max(map(len, prompts))
     require(
-        longest + max_new_tokens < source.context,
-        f"A prompt of {longest:,} tokens and its reply do not fit the target's context of {source.context:,}. "
+        longest + max_new_tokens < model_info.context,
+        f"A prompt of {longest:,} tokens and its reply do not fit the target's context of {model_info.context:,}. "
         "Lower --max-new-tokens, or use shorter prompts.",
     )
     return prompts
@@ -61,18 +61,18 @@ def check_llama_cpp(
     head_gguf: Path | None = None,
 ) -> Agreement:
     """`head_gguf` is served in place of a fresh export."""
-    source, engine, head = export.origin.source, export.engine, export.head
+    model_info, engine, head = export.origin.model_info, export.engine, export.head
     assert engine and head
     require(
-        target_gguf or not why_not_written(source),
-        f"Give {source.name} as --target-gguf, from llama.cpp's convert_hf_to_gguf.py with --outtype f32: "
-        f"{why_not_written(source)}.",
+        target_gguf or not why_not_written(model_info),
+        f"Give {model_info.name} as --target-gguf, from llama.cpp's convert_hf_to_gguf.py with --outtype f32: "
+        f"{why_not_written(model_info)}.",
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if not target_gguf:
             say("Writing the target as GGUF in float32.")
-            write_model(source, target_gguf := folder / "target.gguf", torch.float32)
+            write_model(model_info, target_gguf := folder / "target.gguf", torch.float32)
         serving = export.serving(name, str(target_gguf))
         command = [program, *engine.arguments(serving)[1:], *shlex.split(_EXACT)]
         if head_gguf:
@@ -96,7 +96,7 @@ def check_llama_cpp(
             "Use that release, and a --max-new-tokens of 3 or more."
         )
     transcripts = [Transcript(*parts) for parts in zip(prompts, replies, drafts, strict=True)]
-    return compare_drafts(head, load_target(source, "float32", "cpu"), serving.chain, transcripts)
+    return compare_drafts(head, load_target(model_info, "float32", "cpu"), serving.chain, transcripts)
 
 
 def read_drafts(log: str) -> list[list[list[int]]]:

@@ -10,8 +10,8 @@ import torch
 from drafthead.formats.head import read_sharpness
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
-from drafthead.model.info import TargetSource
-from drafthead.model.loading import load_stock_model
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_hf_model
 from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
 
@@ -21,18 +21,18 @@ class StoredDraftModel:
     is_imported = False  # it has no output layer to mistake for the target's
 
     def __init__(self, name: str, about: Mapping[str, Any]) -> None:
-        self.name, self.source = name, TargetSource(name, "draft model")
-        self.folder, self.about = self.source.folder, dict(about)
+        self.name, self.model_info = name, ModelInfo(name, "draft model")
+        self.folder, self.about = self.model_info.folder, dict(about)
         self.template_args: dict[str, Any] = dict(about.get("template_args", {}))
         self.sharpness = read_sharpness(about, name)
         require(
-            not self.source.chains_only,
+            not self.model_info.chains_only,
             f"The draft model {name} has recurrent layers, which cannot grow a tree. Use one with attention only.",
         )
 
-    def check_fits(self, target: TargetSource) -> None:
+    def check_fits(self, target: ModelInfo) -> None:
         """Only the tokenizers are compared: either model may pad its matrices with rows that stand for no text."""
-        ours, theirs = self.source.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+        ours, theirs = self.model_info.tokenizer.get_vocab(), target.tokenizer.get_vocab()
         differing = sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1])
         text = differing[0][0] if differing else ""
         require(
@@ -42,21 +42,21 @@ class StoredDraftModel:
             "Use a smaller model of the target's own family.",
         )
 
-    def settings_within(self, recipe: HeadSettings, target: TargetSource) -> HeadSettings:
-        return replace(recipe, draft_vocab_size=self.source.config.vocab_size)
+    def settings_within(self, recipe: HeadSettings, target: ModelInfo) -> HeadSettings:
+        return replace(recipe, draft_vocab_size=self.model_info.config.vocab_size)
 
-    def load_for_training(self, target: TargetSource, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:
+    def load_for_training(self, target: ModelInfo, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:
         assert isinstance(settings, DraftModelSettings)
-        model = load_stock_model(self.source, dtype, torch.device("cpu"))
+        model = load_hf_model(self.model_info, dtype, torch.device("cpu"))
         return DraftModel(settings, model, target.config.vocab_size)
 
     def fingerprint(self) -> str:
-        return digest(self.source.basic_behaviour(), self.sharpness)
+        return digest(self.model_info.basic_behaviour(), self.sharpness)
 
     def save(self, head: Head, folder: Path, about: Mapping[str, Any]) -> None:
         """`head` is this model, distilled."""
         assert isinstance(head, DraftModel)
-        model = head.merged(self.source.stored_dtype or torch.float32)
+        model = head.merged(self.model_info.stored_dtype or torch.float32)
         model.config.drafthead = dict(about)
         model.save_pretrained(folder)
-        self.source.tokenizer.save_pretrained(folder)
+        self.model_info.tokenizer.save_pretrained(folder)

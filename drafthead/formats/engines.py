@@ -28,7 +28,7 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class Engine:
+class ExportFormat:
     name: str  # as `--format` spells it
     title: str
     methods: Mapping[str, str]  # the kinds that it loads, each with the engine's own word for it
@@ -115,28 +115,28 @@ def _same(*kinds: str) -> dict[str, str]:
 
 _TAPPING = frozenset({"eagle3", "dflash", "dspark"})
 _ALL = (
-    Engine(
+    ExportFormat(
         "vllm",
         "vLLM",
         _same("eagle3", "eagle", "medusa", "dflash", "dspark", "draft_model", "ngram"),
         _vllm,
         reduced_vocabulary=frozenset({"eagle3", "dspark"}),  # DFlash goes as its authors write it, for any release
     ),
-    Engine(
+    ExportFormat(
         "sglang",
         "SGLang",
         {kind: kind.upper() for kind in ("eagle3", "eagle", "dflash", "dspark", "ngram")}
         | {"draft_model": "STANDALONE"},
         _sglang,
     ),
-    Engine(
+    ExportFormat(
         "trtllm",
         "TensorRT-LLM",
         {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark", "draft_model": "Draft_Target", "ngram": "NGram"},
         lambda serving, _: ["trtllm-serve", serving.target, "--config", f"{serving.head}/spec.yaml"],
         settings_file=("spec.yaml", _trtllm_settings),
     ),
-    Engine(
+    ExportFormat(
         "llamacpp",
         "llama.cpp",
         {kind: f"draft-{kind}" for kind in ("eagle3", "dflash", "dspark")}
@@ -145,7 +145,7 @@ _ALL = (
         reduced_vocabulary=_TAPPING,
         reads_gguf=True,
     ),
-    Engine(
+    ExportFormat(
         "ollama",
         "Ollama",
         _same("dflash"),
@@ -153,19 +153,19 @@ _ALL = (
         settings_file=("Modelfile", _modelfile),
         reads_gguf=True,
     ),
-    Engine(
+    ExportFormat(
         "speculators",
         "speculators",
         _same("eagle3", "dflash", "dspark"),
         _vllm,  # `vllm serve HEAD` alone would do, but only for a target on the Hub
         reduced_vocabulary=_TAPPING,
     ),
-    Engine("tgi", "TGI", _same("medusa", "ngram"), _tgi),
+    ExportFormat("tgi", "TGI", _same("medusa", "ngram"), _tgi),
 )
 ENGINES = {engine.name: engine for engine in _ALL}
 
 
-def find_engine(name: str) -> Engine:
+def find_engine(name: str) -> ExportFormat:
     """By the format's name or the engine's own, in any letter case."""
     known = ENGINES | {engine.title.lower(): engine for engine in _ALL}
     wanted, advice = name.strip().lower(), f"Use one of: {', '.join(ENGINES)}."

@@ -12,9 +12,9 @@ import torch
 
 from drafthead.formats.contents import FILES_OF_A_MODEL, list_files, listed_files
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, Engine, Serving
+from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, ExportFormat, Serving
 from drafthead.formats.head import CONFIG, HEAD_FORMAT, SPECIAL_TOKENS, about_head, head_config, head_tensors
-from drafthead.formats.layouts import Layout, as_served, spell
+from drafthead.formats.layouts import Layout, as_served, convert_to
 from drafthead.formats.origin import Origin
 from drafthead.formats.portability import (
     borrows_output,
@@ -29,7 +29,7 @@ from drafthead.formats.stored import Stored
 from drafthead.formats.stored_head import StoredHead
 from drafthead.formats.template_args import public_template_args
 from drafthead.heads.base import Head
-from drafthead.heads.parallel import BlockHead
+from drafthead.heads.parallel import ParallelHead
 from drafthead.model.architecture import MAX_NODES
 from drafthead.runtime.errors import InputError, RunError, require
 from drafthead.runtime.files import make_folder, read_json, staging, write_json, write_text
@@ -47,7 +47,7 @@ class Export:
 
     stored: Stored
     origin: Origin
-    engine: Engine | None
+    engine: ExportFormat | None
     chain: int | None = None
     dtype: torch.dtype | None = None  # by default the narrowest that rounds nothing
 
@@ -56,7 +56,7 @@ class Export:
         if self.engine and self.head:
             check_portable(self.engine, self.head.settings, self.head.shape, self.origin.model_type)
             if self.stored.is_imported:
-                check_output_layer(self.engine, self.head, self.origin.source)
+                check_output_layer(self.engine, self.head, self.origin.model_info)
         elif self.engine:
             check_kind(self.engine, self.stored.kind)
         copies_files = not self.head and not (self.engine and self.engine.reads_gguf)
@@ -70,17 +70,17 @@ class Export:
     def head(self) -> Head | None:
         if not isinstance(self.stored, StoredHead):
             return None
-        return self.stored.load(None if self.stored.is_native else self.origin.source)
+        return self.stored.load(None if self.stored.is_native else self.origin.model_info)
 
     @property
     def _block(self) -> int | None:
-        return self.head.settings.steps if isinstance(self.head, BlockHead) else None
+        return self.head.settings.steps if isinstance(self.head, ParallelHead) else None
 
     @cached_property
     def about(self) -> dict[str, Any]:
         """The `drafthead` entry, without the user's own text. A head from elsewhere gains one."""
         if self.head and not self.stored.about:
-            return about_head(self.head, self.origin.source, {}, {}) | {"imported": True}
+            return about_head(self.head, self.origin.model_info, {}, {}) | {"imported": True}
         about = {key: value for key, value in self.stored.about.items() if key not in ("layout", FILES)}
         arguments = about.get("template_args", {})
         about["template_args"] = public_template_args(arguments)
@@ -95,7 +95,7 @@ class Export:
         kind, taps = (engine_kind(self.head.settings), self.head.taps) if self.head else (self.stored.kind, ())
         return Serving(kind, self.chain or self._block or DEFAULT_CHAIN, target, head, taps, target_gguf)
 
-    def suits(self, engine: Engine) -> bool:
+    def suits(self, engine: ExportFormat) -> bool:
         try:
             if self.head:
                 check_portable(engine, self.head.settings, self.head.shape, self.origin.model_type)
@@ -151,33 +151,35 @@ class Export:
         tokens = {key: self.stored.config[key] for key in SPECIAL_TOKENS if key in self.stored.config}
         served = written = Layout(head_config(head, dtype) | tokens, head_tensors(head, dtype))
         if not self.stored.is_native:  # SGLang refuses a head whose context is shorter than its target's
-            longest = max(head.shape.max_positions, origin.source.context)
+            longest = max(head.shape.max_positions, origin.model_info.context)
             served = written = served.changed(max_position_embeddings=longest)
         if engine:
             served = as_served(served, engine, serving.kind, borrows_output(engine, head.settings, head.shape), origin)
-            written = served if engine.reads_gguf else spell(served, engine, serving, origin)
+            written = served if engine.reads_gguf else convert_to(served, engine, serving, origin)
         write_json(folder / CONFIG, {**written.config, "drafthead": about})
         if engine and engine.reads_gguf:
             from drafthead.formats.gguf_head import write_head
 
-            write_head(folder / GGUF_FILE, head.settings.type, written.config, written.tensors, origin.source)
+            write_head(folder / GGUF_FILE, head.settings.type, written.config, written.tensors, origin.model_info)
         else:
             write_tensors(folder / written.file, written.tensors, {"format": "pt"}, checksum=False)
         check_head_files(folder, head.settings.type, served)
 
     def _write_model(self, model: StoredDraftModel, folder: Path, about: Mapping[str, Any]) -> None:
-        require(not model.source.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first.")
+        require(
+            not model.model_info.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first."
+        )
         config = read_json(model.folder / CONFIG, "draft model's configuration")
         config.pop("_name_or_path", None)
         write_json(folder / CONFIG, {**config, "drafthead": {"format": HEAD_FORMAT, "type": model.kind, **about}})
         if self.engine and self.engine.reads_gguf:
             from drafthead.formats.gguf_file import NAMES, GgufFile, write_model
 
-            dtype = self.dtype or model.source.stored_dtype or torch.float32
-            tensors = write_model(model.source, folder / GGUF_FILE, dtype)
+            dtype = self.dtype or model.model_info.stored_dtype or torch.float32
+            tensors = write_model(model.model_info, folder / GGUF_FILE, dtype)
             check_same_tensors(GgufFile(folder / GGUF_FILE).weights(NAMES), tensors)
             return
-        assert model.source.weight_files  # which downloads them
+        assert model.model_info.weight_files  # which downloads them
         for path in {path for pattern in FILES_OF_A_MODEL for path in model.folder.glob(pattern)}:
             if not _is_same_file(path, Path(shutil.copyfile(path, folder / path.name))):
                 raise RunError(f"The copy of {path} differs from it. Check the disk.")
@@ -193,7 +195,7 @@ def _narrowest(head: Head) -> torch.dtype:
     return next(exact, torch.float32)
 
 
-def _earlier_export(out: Path, engine: Engine | None) -> Checksums:
+def _earlier_export(out: Path, engine: ExportFormat | None) -> Checksums:
     """The files in `out` that an export in the same format wrote. A head that was trained there is no export."""
     config = read_index(out / CONFIG)
     about = config.get("drafthead")

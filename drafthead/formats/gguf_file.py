@@ -16,8 +16,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from drafthead.formats.weights import Tensors
 from drafthead.heads.shape import HeadShape
 from drafthead.model.architecture import rope_parameters
-from drafthead.model.info import TargetSource
-from drafthead.model.loading import load_stock_model
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_hf_model
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import atomic
@@ -56,7 +56,7 @@ def regroup(name: str, tensor: Tensor, architecture: str, head_size: int, back: 
 
 
 @contextmanager
-def new_gguf(path: Path, architecture: str, shape: HeadShape, layers: int, source: TargetSource) -> Iterator[Any]:
+def new_gguf(path: Path, architecture: str, shape: HeadShape, layers: int, model_info: ModelInfo) -> Iterator[Any]:
     """Yields a writer that already has the sizes, the rope and the tokens."""
     with atomic(path) as scratch:
         writer = gguf.GGUFWriter(scratch, architecture)
@@ -71,7 +71,7 @@ def new_gguf(path: Path, architecture: str, shape: HeadShape, layers: int, sourc
         writer.add_layer_norm_rms_eps(shape.norm_eps)
         writer.add_vocab_size(shape.vocab_size)
         _add_rope(writer, shape)
-        _add_tokens(writer, source)
+        _add_tokens(writer, model_info)
         yield writer
         try:
             writer.write_header_to_file()
@@ -115,9 +115,9 @@ def _add_rope(writer: Any, shape: HeadShape) -> None:
         writer.add_tensor(ROPE_FACTORS, (plain / scaled).numpy())
 
 
-def _add_tokens(writer: Any, source: TargetSource) -> None:
+def _add_tokens(writer: Any, model_info: ModelInfo) -> None:
     """Enough for llama.cpp to load the file and match it with the target's. It never cuts text into these tokens."""
-    tokenizer = source.tokenizer
+    tokenizer = model_info.tokenizer
     texts = {index: text for text, index in tokenizer.get_vocab().items()}
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"] if hasattr(tokenizer, "backend_tokenizer") else {}
     added = {index: token.special for index, token in tokenizer.added_tokens_decoder.items()}
@@ -129,7 +129,7 @@ def _add_tokens(writer: Any, source: TargetSource) -> None:
             return int(gguf.TokenType.UNUSED)
         return int(gguf.TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", texts[index]) else gguf.TokenType.NORMAL)
 
-    indices = range(source.config.vocab_size)
+    indices = range(model_info.config.vocab_size)
     is_byte_level = model.get("merges") and not model.get("byte_fallback")
     writer.add_tokenizer_model("gpt2" if is_byte_level else "llama")
     writer.add_tokenizer_pre("default")
@@ -139,34 +139,35 @@ def _add_tokens(writer: Any, source: TargetSource) -> None:
         writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]])
     first = tokenizer.bos_token_id
     for key, token in (("bos", first), ("eos", tokenizer.eos_token_id)):
-        token = getattr(source.config, f"{key}_token_id", None) if token is None else token
+        token = getattr(model_info.config, f"{key}_token_id", None) if token is None else token
         if isinstance(token, int) and token in indices:
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
     writer.add_add_bos_token(first is not None and tokenizer.encode("a")[:1] == [first])
 
 
-def why_not_written(source: TargetSource) -> str | None:
+def why_not_written(model_info: ModelInfo) -> str | None:
     """What keeps `write_model` from a model, which llama.cpp's own converter may well take."""
-    config = source.config
+    config = model_info.config
     if config.model_type not in _WHOLE_MODELS:
         return f"it is a {config.model_type} model, and drafthead converts only {', '.join(_WHOLE_MODELS)}"
-    if source.is_quantized or getattr(config, "use_sliding_window", False) or config.hidden_act != "silu":
+    if model_info.is_quantized or getattr(config, "use_sliding_window", False) or config.hidden_act != "silu":
         return "it is quantized, or has sliding windows or an unusual activation"
     if (rope := rope_parameters(config).get("rope_type", "default")) not in STATIC_ROPE_TYPES:
         return f"it has the rope type {rope}"
     return None
 
 
-def write_model(source: TargetSource, path: Path, dtype: torch.dtype) -> Tensors:
+def write_model(model_info: ModelInfo, path: Path, dtype: torch.dtype) -> Tensors:
     """A whole Llama or Qwen model, to be fed token ids: as a draft model, or as the target of a check."""
     require(
-        not why_not_written(source),
-        f"{source.name} cannot be written as GGUF: {why_not_written(source)}. Use llama.cpp's convert_hf_to_gguf.py.",
+        not why_not_written(model_info),
+        f"{model_info.name} cannot be written as GGUF: {why_not_written(model_info)}. "
+        "Use llama.cpp's convert_hf_to_gguf.py.",
     )
-    model = load_stock_model(source, dtype, torch.device("cpu"))
+    model = load_hf_model(model_info, dtype, torch.device("cpu"))
     tensors = {name.removeprefix("model."): tensor for name, tensor in model.named_parameters()}  # tied ones once
-    shape = HeadShape.like_target(source.config, source.config.vocab_size)
-    with new_gguf(path, source.config.model_type, shape, shape.target_layers, source) as writer:
+    shape = HeadShape.like_target(model_info.config, model_info.config.vocab_size)
+    with new_gguf(path, model_info.config.model_type, shape, shape.target_layers, model_info) as writer:
         add_weights(writer, tensors, NAMES, shape.head_size, dtype)
     return tensors
 

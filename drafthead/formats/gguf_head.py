@@ -10,7 +10,7 @@ from drafthead.formats.gguf_file import NAMES, GgufFile, add_weights, new_gguf
 from drafthead.formats.weights import Tensors
 from drafthead.heads.eagle3 import TAPS_KEY
 from drafthead.heads.shape import HeadShape
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 
 _NAMES = {
     "eagle3": NAMES | {"hidden_norm": "attn_norm_2", "input_norm": "enc.output_norm"},
@@ -29,10 +29,10 @@ _SIZES = {
 _SWITCHES = {"eagle3": ("norm_before_residual", "norm_before_fc"), "dflash": ("sample_from_anchor",)}
 
 
-def write_head(path: Path, kind: str, config: Mapping[str, Any], tensors: Tensors, source: TargetSource) -> None:
+def write_head(path: Path, kind: str, config: Mapping[str, Any], tensors: Tensors, model_info: ModelInfo) -> None:
     """`config` and `tensors` are in our own layout. llama.cpp counts taps as we do, by layer input."""
-    shape = HeadShape.from_config(config, source.config.num_hidden_layers)
-    with new_gguf(path, kind, shape, config["num_hidden_layers"], source) as writer:
+    shape = HeadShape.from_config(config, model_info.config.num_hidden_layers)
+    with new_gguf(path, kind, shape, config["num_hidden_layers"], model_info) as writer:
         for switch in _SWITCHES[kind]:
             writer.add_bool(f"{kind}.{switch}", bool(config.get(switch)))
         if kind == "eagle3":

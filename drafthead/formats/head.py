@@ -10,7 +10,7 @@ import torch
 from drafthead.formats.weights import WEIGHTS, Tensors
 from drafthead.heads.base import Head
 from drafthead.model.device import dtype_name
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import write_json
 from drafthead.runtime.tensor_files import write_tensors
@@ -21,13 +21,13 @@ SPECIAL_TOKENS = ("bos_token_id", "eos_token_id")
 
 
 def about_head(
-    head: Head, source: TargetSource, template_args: Mapping[str, Any], training: Mapping[str, Any]
+    head: Head, model_info: ModelInfo, template_args: Mapping[str, Any], training: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The `drafthead` entry of config.json."""
     return {
         "format": HEAD_FORMAT,
         "type": head.settings.type,
-        "target": asdict(source.identity),
+        "target": asdict(model_info.identity),
         "template_args": dict(template_args),
         "sharpness": list(head.sharpness),
         "training": dict(training),
@@ -46,7 +46,7 @@ def read_sharpness(about: Mapping[str, Any], name: str) -> list[float]:
 def save_head(
     head: Head,
     folder: Path,
-    source: TargetSource,
+    model_info: ModelInfo,
     template_args: Mapping[str, Any],
     training: Mapping[str, Any],
     **more: Any,
@@ -54,8 +54,8 @@ def save_head(
     """`more` joins the `drafthead` entry."""
     head.fold_scales()
     write_tensors(folder / WEIGHTS, head_tensors(head, torch.bfloat16), {"format": "pt"}, checksum=False)
-    tokens = {key: getattr(source.config, key, None) for key in SPECIAL_TOKENS}
-    about = about_head(head, source, template_args, training) | more
+    tokens = {key: getattr(model_info.config, key, None) for key in SPECIAL_TOKENS}
+    about = about_head(head, model_info, template_args, training) | more
     write_json(folder / CONFIG, {**head_config(head, torch.bfloat16), **tokens, "drafthead": about})
 
 

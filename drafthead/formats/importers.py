@@ -38,7 +38,7 @@ _NO_LAYER = {
 
 
 @dataclass(frozen=True)
-class Restated:
+class Converted:
     kind: str
     config: Config
     rename: Callable[[Tensors], Tensors] = dict  # from the stored tensors to ours
@@ -55,7 +55,7 @@ def has_tensors_of_a_head(shapes: Shapes) -> bool:
     return "fc.weight" in _plainly_named(shapes) or norms == [False, True] or _is_mtp(shapes)
 
 
-def restate(name: str, config: Config, stored_shapes: Shapes) -> Restated:
+def convert_from(name: str, config: Config, stored_shapes: Shapes) -> Converted:
     shapes = _plainly_named(stored_shapes)
     if "medusa_num_heads" in config or config.get("model_type") == "medusa":
         return _medusa(config, shapes)
@@ -127,7 +127,7 @@ def _refuse(unsupported: object, name: str, what: str) -> None:
     require(not unsupported, f"The head {name} has {what}, which drafthead does not compute. Use or train another.")
 
 
-def _eagle3(name: str, config: Config, shapes: Shapes) -> Restated:
+def _eagle3(name: str, config: Config, shapes: Shapes) -> Converted:
     layer, nested = _layer(name, config), config.get("eagle_config") or {}
     _refuse(layer["num_hidden_layers"] != 1, name, f"{layer['num_hidden_layers']} EAGLE-3 layers, not one")
     _refuse("target_layer_ids" in config, name, "DeepSpec's form of EAGLE-3 (target_layer_ids)")
@@ -139,16 +139,16 @@ def _eagle3(name: str, config: Config, shapes: Shapes) -> Restated:
         TAPS_KEY: config.get(TAPS_KEY),
         "eagle_config": {TAPS_KEY: nested.get(TAPS_KEY)},
     }
-    return Restated("eagle3", ours, lambda tensors: _plainly_named(tensors, "midlayer."))
+    return Converted("eagle3", ours, lambda tensors: _plainly_named(tensors, "midlayer."))
 
 
-def _eagle(name: str, config: Config, shapes: Shapes) -> Restated:
+def _eagle(name: str, config: Config, shapes: Shapes) -> Converted:
     layer = _layer(name, config)
     _refuse(layer["num_hidden_layers"] != 1, name, f"{layer['num_hidden_layers']} EAGLE layers, not one")
-    return Restated("eagle", {**layer, "bias": config.get("bias", "fc.bias" in shapes)}, _plainly_named)
+    return Converted("eagle", {**layer, "bias": config.get("bias", "fc.bias" in shapes)}, _plainly_named)
 
 
-def _dflash(name: str, config: Config, shapes: Shapes) -> Restated:
+def _dflash(name: str, config: Config, shapes: Shapes) -> Converted:
     keys = {**config, **(config.get("dflash_config") or {})}
     _refuse(keys.get("use_swa"), name, "sliding-window attention")
     _refuse(keys.get("causal") or keys.get("is_causal"), name, "causal attention within a block")
@@ -166,10 +166,10 @@ def _dflash(name: str, config: Config, shapes: Shapes) -> Restated:
         "sample_from_anchor": keys.get("sample_from_anchor", keys.get("shift_label", from_anchor)),
         "dflash_config": {"target_layer_ids": layers, "mask_token_id": int(keys["mask_token_id"])},
     }
-    return Restated("dflash", ours, _plainly_named)
+    return Converted("dflash", ours, _plainly_named)
 
 
-def _medusa(config: Config, stored_shapes: Shapes) -> Restated:
+def _medusa(config: Config, stored_shapes: Shapes) -> Converted:
     shapes = _medusa_named(stored_shapes)
     blocks = [found for name in shapes if (found := re.fullmatch(r"(\d+)\.(\d+)\.linear\.weight", name))]
     # The authors' loader builds five heads whatever the configuration says, so their files may hold more.
@@ -203,7 +203,7 @@ def _medusa(config: Config, stored_shapes: Shapes) -> Restated:
 
         return {re.sub(r"^(\d+)\.(\d+)\.linear\.", block, name): tensor for name, tensor in found.items()}
 
-    return Restated("medusa", ours, rename)
+    return Converted("medusa", ours, rename)
 
 
 def _medusa_named(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drafthead.formats.engines import Engine, Serving
+from drafthead.formats.engines import ExportFormat, Serving
 from drafthead.formats.origin import Origin
 from drafthead.formats.stored_head import EMBEDDING, OUTPUT
 from drafthead.formats.target_rows import embedding_of, output_rows_of
@@ -36,7 +36,7 @@ class Layout:
         return replace(self, tensors=self.tensors | tensors)
 
 
-def as_served(ours: Layout, engine: Engine, kind: str, borrows_output: bool, origin: Origin) -> Layout:
+def as_served(ours: Layout, engine: ExportFormat, kind: str, borrows_output: bool, origin: Origin) -> Layout:
     """Still in our spelling, but with the output layer and the bias that the engine will use."""
     config, dtype = ours.config, ours.tensors[OUTPUT].dtype
     if borrows_output:
@@ -44,10 +44,10 @@ def as_served(ours: Layout, engine: Engine, kind: str, borrows_output: bool, ori
     if kind == "eagle" and engine.name == "sglang" and not config.get("bias"):  # it would leave one uninitialised
         ours = ours.changed(bias=True).adding({"fc.bias": torch.zeros(config["hidden_size"], dtype=dtype)})
     if kind == "medusa" and OUTPUT not in ours.tensors and (engine.name == "vllm" or config["medusa_num_layers"] > 1):
-        rows = output_rows_of(origin.source).to(dtype).repeat(1, config["medusa_num_heads"])
+        rows = output_rows_of(origin.model_info).to(dtype).repeat(1, config["medusa_num_heads"])
         ours = ours.changed(own_outputs=True).adding({OUTPUT: rows})
     if kind == "eagle3" and engine.name == "speculators" and EMBEDDING not in ours.tensors:
-        ours = ours.adding({EMBEDDING: embedding_of(origin.source)})  # it would take zeros for a missing one
+        ours = ours.adding({EMBEDDING: embedding_of(origin.model_info)})  # it would take zeros for a missing one
     return ours
 
 
@@ -62,7 +62,7 @@ def _with_the_targets_output(ours: Layout) -> Layout:
     return replace(ours.changed(draft_vocab_size=tokens), tensors=tensors)
 
 
-def spell(served: Layout, engine: Engine, serving: Serving, origin: Origin) -> Layout:
+def convert_to(served: Layout, engine: ExportFormat, serving: Serving, origin: Origin) -> Layout:
     if serving.kind == "medusa":
         return _medusa(served, engine, serving)
     if serving.kind == "eagle":
@@ -95,7 +95,7 @@ def _dflash(served: Layout, kind: str, target_layers: int) -> Layout:
     )
 
 
-def _medusa(served: Layout, engine: Engine, serving: Serving) -> Layout:
+def _medusa(served: Layout, engine: ExportFormat, serving: Serving) -> Layout:
     config, for_vllm = served.config, engine.name == "vllm"
     heads, depth, tensors = config["medusa_num_heads"], config["medusa_num_layers"], {}
     for name, tensor in served.tensors.items():

@@ -8,7 +8,7 @@ from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.stored import Stored
 from drafthead.formats.stored_head import StoredHead
 from drafthead.model import hub
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, read_json, user_path, write_json
 
@@ -26,9 +26,9 @@ def without_revisions(target: str) -> str:
     return "+".join(hub.split_revision(part)[0] for part in target.split("+"))
 
 
-def note_target(run_folder: Path, source: TargetSource) -> None:
+def note_target(run_folder: Path, model_info: ModelInfo) -> None:
     """A head gets shared, so it holds no local path. Its run's folder keeps the way to a local target."""
-    parts = source.adapter.named if source.adapter else [source.base]
+    parts = model_info.adapter.named if model_info.adapter else [model_info.base]
     if not all(part.revision for part in parts):
         names = [part.name if part.revision else str(part.folder.resolve()) for part in parts]
         write_json(run_folder / _NOTE, {"format": NOTE_FORMAT, "target": "+".join(names)})
@@ -43,9 +43,9 @@ class Origin:
         self.is_on_hub = self.is_found and is_on_hub(self.name)
         self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
         # Opening a given target also refuses a wrong one, even for a format that would only name it.
-        self.is_adapter = bool(self.source.adapter if given else stored.about.get("adapter"))
+        self.is_adapter = bool(self.model_info.adapter if given else stored.about.get("adapter"))
         if given and isinstance(stored, StoredHead):
-            warn_of_other_weights(stored.name, stored.target, self.source)
+            warn_of_other_weights(stored.name, stored.target, self.model_info)
 
     def _candidates(self) -> Iterator[str]:
         stored, name = self._stored, self._recorded.get("name")
@@ -64,25 +64,25 @@ class Origin:
                 yield named
 
     @cached_property
-    def source(self) -> TargetSource:
+    def model_info(self) -> ModelInfo:
         known = f"was trained on a local model, {self.name}, which is not in its place" if self._recorded else None
         require(
             self._found,
             f"This needs the target, and the head {self._stored.name} {known or 'does not name one'}. Give --target.",
         )
         assert self._found
-        source = TargetSource(self._found)
-        self._stored.check_fits(source)
-        return source
+        model_info = ModelInfo(self._found)
+        self._stored.check_fits(model_info)
+        return model_info
 
     @property
     def layers(self) -> int:
-        return int(self._recorded.get("layers") or self.source.config.num_hidden_layers)
+        return int(self._recorded.get("layers") or self.model_info.config.num_hidden_layers)
 
     @property
     def model_type(self) -> str:
-        return str(self._recorded.get("model_type") or self.source.config.model_type)
+        return str(self._recorded.get("model_type") or self.model_info.config.model_type)
 
     @property
     def architectures(self) -> list[str]:
-        return list(self.source.config.architectures or [])
+        return list(self.model_info.config.architectures or [])

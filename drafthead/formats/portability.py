@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from drafthead.formats.engines import ENGINES, Engine
+from drafthead.formats.engines import ENGINES, ExportFormat
 from drafthead.formats.target_rows import are_copies, output_rows_of
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.dflash import DFlashSettings
@@ -12,7 +12,7 @@ from drafthead.heads.eagle3 import Eagle3Settings
 from drafthead.heads.medusa import MedusaSettings
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings, default_taps
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, require
 
 _ALL_BUT_LLAMA_CPP = tuple(name for name, engine in ENGINES.items() if not engine.reads_gguf)
@@ -31,7 +31,7 @@ def engine_kind(settings: HeadSettings) -> str:
     return "dspark" if isinstance(settings, DFlashSettings) and settings.markov_rank else settings.type
 
 
-def check_kind(engine: Engine, kind: str) -> None:
+def check_kind(engine: ExportFormat, kind: str) -> None:
     if kind in engine.methods:
         return
     takers = ", ".join(other.name for other in ENGINES.values() if kind in other.methods)
@@ -43,7 +43,7 @@ def check_kind(engine: Engine, kind: str) -> None:
     raise InputError(f"{engine.title} cannot load {what}. {elsewhere}, or train one with {setting}.")
 
 
-def check_portable(engine: Engine, settings: HeadSettings, shape: HeadShape, target_type: str) -> None:
+def check_portable(engine: ExportFormat, settings: HeadSettings, shape: HeadShape, target_type: str) -> None:
     check_kind(engine, engine_kind(settings))
     lost = [
         trait for trait in _traits(settings, shape, target_type) if trait.present and engine.name not in trait.engines
@@ -56,24 +56,24 @@ def check_portable(engine: Engine, settings: HeadSettings, shape: HeadShape, tar
     )
 
 
-def borrows_output(engine: Engine, settings: HeadSettings, shape: HeadShape) -> bool:
+def borrows_output(engine: ExportFormat, settings: HeadSettings, shape: HeadShape) -> bool:
     """Whether the export leaves the output layer out, for the engine to use the target's."""
     kind, is_whole = engine_kind(settings), shape.draft_vocab_size == shape.vocab_size
     has_own = kind == "eagle3" or (isinstance(settings, MedusaSettings) and settings.own_outputs)
     return not has_own and (is_whole or kind not in engine.reduced_vocabulary)
 
 
-def check_output_layer(engine: Engine, head: Head, source: TargetSource) -> None:
+def check_output_layer(engine: ExportFormat, head: Head, model_info: ModelInfo) -> None:
     """For a head that began elsewhere. Ours take their output rows from the target and never train them."""
     if borrows_output(engine, head.settings, head.shape):
         require(
-            are_copies(head.lm_head.weight, output_rows_of(source)[head.vocabulary], up_to_scale=True),
+            are_copies(head.lm_head.weight, output_rows_of(model_info)[head.vocabulary], up_to_scale=True),
             f"{engine.title} would use the target's output layer, and this head has another in its lm_head. "
             "Train one with no head.init, or choose another format.",
         )
 
 
-def loses_vocabulary(engine: Engine, settings: HeadSettings, shape: HeadShape) -> str | None:
+def loses_vocabulary(engine: ExportFormat, settings: HeadSettings, shape: HeadShape) -> str | None:
     """A note for the user, if the engine will score tokens that the head was not trained to rank."""
     kind = engine_kind(settings)
     if shape.draft_vocab_size == shape.vocab_size or not borrows_output(engine, settings, shape):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drafthead.formats.fit import check_fits, check_sizes
 from drafthead.formats.head import CONFIG, read_sharpness
-from drafthead.formats.importers import Restated, restate
+from drafthead.formats.importers import Converted, convert_from
 from drafthead.formats.target_rows import are_copies, embedding_of, output_rows_of
 from drafthead.formats.weights import Tensors, WeightFiles
 from drafthead.heads.base import Head, HeadSettings
@@ -20,7 +20,7 @@ from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import USUAL_MIDDLE, TapSettings
 from drafthead.model.identity import TargetIdentity
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import warn
@@ -42,56 +42,57 @@ class StoredHead:
             self.is_native = bool(self.about) and "layout" not in self.about
             self.is_imported = not self.about or bool(self.about.get("imported"))  # or trained from one that is
             self._read = weights.tensors
-            self._restated = Restated(self.about["type"], config) if self.is_native else self._restate()
+            self._restated = Converted(self.about["type"], config) if self.is_native else self._restate()
             self.kind = self._restated.kind
             self._family = family(self.kind)
             self._fixed = self._family.stored_settings(self._restated.config)
             self._family.Settings(type=self.kind, **self._fixed)
 
-    def _restate(self) -> Restated:
+    def _restate(self) -> Converted:
         if self.about and self._weights.paths[0].suffix == ".gguf":
             from drafthead.formats.gguf_head import GgufHead  # only then is the gguf package needed
 
             file = GgufHead(self._weights.paths[0])
             self._read = file.tensors
-            return Restated(file.kind, file.config(self.config))
+            return Converted(file.kind, file.config(self.config))
         require(
             not (self.folder / "mask_embedding.pt").exists(),
             f"The head {self.name} has a mask_embedding.pt, which drafthead does not read. Use or train another.",
         )
-        return restate(self.name, self.config, self._weights.shapes)
+        return convert_from(self.name, self.config, self._weights.shapes)
 
-    def shape(self, source: TargetSource | None) -> HeadShape:
+    def shape(self, model_info: ModelInfo | None) -> HeadShape:
         if self.target:
             layers, tokens = self.target.layers, self.target.vocab_size
         else:
-            assert source
-            layers, tokens = source.config.num_hidden_layers, source.config.vocab_size
+            assert model_info
+            layers, tokens = model_info.config.num_hidden_layers, model_info.config.vocab_size
         unsaid = {} if self.is_native else {"vocab_size": tokens, "draft_vocab_size": tokens}
         with self._reading_config():
             return HeadShape.from_config({**unsaid, **self._restated.config}, layers)
 
-    def settings_within(self, recipe: HeadSettings | None, source: TargetSource | None) -> HeadSettings:
+    def settings_within(self, recipe: HeadSettings | None, model_info: ModelInfo | None) -> HeadSettings:
         """`recipe`, or the family's defaults, except for what the stored weights fix."""
         recipe = recipe or self._family.Settings(type=self.kind)
         if isinstance(recipe, TapSettings):
             recipe = replace(recipe, middle_tap=USUAL_MIDDLE)
         with self._reading_config():
-            return replace(recipe, draft_vocab_size=self.shape(source).draft_vocab_size, **self._fixed)
+            return replace(recipe, draft_vocab_size=self.shape(model_info).draft_vocab_size, **self._fixed)
 
-    def check_fits(self, source: TargetSource) -> None:
+    def check_fits(self, model_info: ModelInfo) -> None:
         if self.target:
-            check_fits(self.name, self.target, source)
+            check_fits(self.name, self.target, model_info)
             return
-        config, layers = self._restated.config, source.config.num_hidden_layers
-        fix = f"Use the target that it was trained on, or train a new head for {source.name}."
+        config, layers = self._restated.config, model_info.config.num_hidden_layers
+        fix = f"Use the target that it was trained on, or train a new head for {model_info.name}."
         check_sizes(
-            self.name, source, config["hidden_size"], config.get("num_target_layers"), config.get("vocab_size"), fix
+            self.name, model_info, config["hidden_size"], config.get("num_target_layers"), config.get("vocab_size"), fix
         )
         with self._reading_config():
             deepest = max(self._fixed.get("taps") or (0,))
             require(
-                deepest <= layers, f"The head {self.name} reads layer {deepest}, but {source.name} has {layers}. {fix}"
+                deepest <= layers,
+                f"The head {self.name} reads layer {deepest}, but {model_info.name} has {layers}. {fix}",
             )
 
     def fingerprint(self) -> str:
@@ -101,19 +102,19 @@ class StoredHead:
         """As stored, under our names."""
         return self._restated.rename(self._read())
 
-    def load(self, source: TargetSource | None, settings: HeadSettings | None = None) -> Head:
-        """In float32 on the CPU. A head in our own layout can do without `source`."""
-        if source:
-            self.check_fits(source)
-        shape, tensors = self.shape(source), self.tensors()
+    def load(self, model_info: ModelInfo | None, settings: HeadSettings | None = None) -> Head:
+        """In float32 on the CPU. A head in our own layout can do without `model_info`."""
+        if model_info:
+            self.check_fits(model_info)
+        shape, tensors = self.shape(model_info), self.tensors()
         if not settings:
-            settings = self.settings_within(None, source)
+            settings = self.settings_within(None, model_info)
             if isinstance(settings, EagleSettings) and "fc.bias" in tensors and not tensors["fc.bias"].any():
                 settings = replace(settings, fc_bias=False)  # as written for SGLang; it would bar the way to vLLM
                 del tensors["fc.bias"]
         if not self.is_native:
-            assert source
-            shape = self._borrow(tensors, shape, source)
+            assert model_info
+            shape = self._borrow(tensors, shape, model_info)
         self._check_tensors(tensors, settings, shape)
         head = self._family(settings, shape)
         head.vocabulary = self._take_vocabulary(tensors, shape)
@@ -121,10 +122,10 @@ class StoredHead:
         head.sharpness = self._sharpness
         return head
 
-    def _borrow(self, tensors: Tensors, shape: HeadShape, source: TargetSource) -> HeadShape:
+    def _borrow(self, tensors: Tensors, shape: HeadShape, model_info: ModelInfo) -> HeadShape:
         """Other layouts may leave the target's output layer out, and may bring a copy of its embedding."""
         if OUTPUT not in tensors and shape.draft_vocab_size == shape.vocab_size:
-            tensors[OUTPUT] = output_rows_of(source)
+            tensors[OUTPUT] = output_rows_of(model_info)
         if EMBEDDING not in tensors:
             return shape
         require(
@@ -132,12 +133,12 @@ class StoredHead:
             f"The {EMBEDDING} of {self.name} is all zeros, as speculators saves one that it never loaded. "
             "Remove that tensor, so that the target's is used.",
         )
-        theirs = embedding_of(source)
+        theirs = embedding_of(model_info)
         if tensors[EMBEDDING].shape == theirs.shape and are_copies(tensors[EMBEDDING], theirs):
             del tensors[EMBEDDING]
             return replace(shape, own_embedding=False)
         warn(
-            f"The head {self.name} has another embedding than {source.name}, and drafts with its own. Either its "
+            f"The head {self.name} has another embedding than {model_info.name}, and drafts with its own. Either its "
             "maker trained that too, or it is for another model: measure with `drafthead eval`."
         )
         return replace(shape, own_embedding=True)

@@ -4,34 +4,34 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from drafthead.model.info import TargetSource
-from drafthead.model.loading import load_stock_model
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_hf_model
 
 _EMBEDDING = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
 _OUTPUT = ("lm_head.weight", "embed_out.weight")
 _SAMPLED_ROWS = 2048
 
 
-def embedding_of(source: TargetSource) -> Tensor:
+def embedding_of(model_info: ModelInfo) -> Tensor:
     """[V, H], as stored."""
-    found = _stored(source, _EMBEDDING)
-    return _from_model(source, "get_input_embeddings") if found is None else found
+    found = _stored(model_info, _EMBEDDING)
+    return _from_model(model_info, "get_input_embeddings") if found is None else found
 
 
-def output_rows_of(source: TargetSource) -> Tensor:
+def output_rows_of(model_info: ModelInfo) -> Tensor:
     """[V, H], as stored."""
-    found = _stored(source, _OUTPUT)
-    if found is None and getattr(source.config, "tie_word_embeddings", False):
-        return embedding_of(source)
-    return _from_model(source, "get_output_embeddings") if found is None else found
+    found = _stored(model_info, _OUTPUT)
+    if found is None and getattr(model_info.config, "tie_word_embeddings", False):
+        return embedding_of(model_info)
+    return _from_model(model_info, "get_output_embeddings") if found is None else found
 
 
-def _stored(source: TargetSource, endings: tuple[str, ...]) -> Tensor | None:
-    if source.adapter:  # which may change them
+def _stored(model_info: ModelInfo, endings: tuple[str, ...]) -> Tensor | None:
+    if model_info.adapter:  # which may change them
         return None
-    wanted = [source.config.vocab_size, source.config.hidden_size]
-    for path in source.weight_files:
-        with source.reading("weights"), safe_open(path, "pt") as file:
+    wanted = [model_info.config.vocab_size, model_info.config.hidden_size]
+    for path in model_info.weight_files:
+        with model_info.reading("weights"), safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 if name.endswith(endings) and file.get_slice(name).get_shape() == wanted:
                     tensor: Tensor = file.get_tensor(name)
@@ -39,8 +39,8 @@ def _stored(source: TargetSource, endings: tuple[str, ...]) -> Tensor | None:
     return None
 
 
-def _from_model(source: TargetSource, getter: str) -> Tensor:
-    model = load_stock_model(source, source.stored_dtype or torch.float32, torch.device("cpu"))
+def _from_model(model_info: ModelInfo, getter: str) -> Tensor:
+    model = load_hf_model(model_info, model_info.stored_dtype or torch.float32, torch.device("cpu"))
     weight: Tensor = getattr(model, getter)().weight
     return weight
 

@@ -13,7 +13,7 @@ from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
 
 
-class StepwiseHead(Head):
+class AutoregressiveHead(Head):
     """Row i pairs the target's features at i with token i + 1, stands at position i, and predicts token i + 2.
 
     Each further step pairs the row's own output with the next token, one position on.

@@ -97,7 +97,7 @@ class Head(nn.Module, ABC):
     def fit_scales(self, typical: Features) -> None:
         """Fit each `Fusion` to [R, H] features of reply tokens: the taps, the embeddings (0) and the last."""
 
-    def prime(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
+    def init_induction_heads(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
         """After `initialise`, a family may improve on its random weights, from as many batches as it cares to read."""
 
     def fold_scales(self) -> None:
@@ -105,11 +105,11 @@ class Head(nn.Module, ABC):
             if isinstance(module, Fusion):
                 module.rescale(torch.ones_like(module.scale))
 
-    def freeze(self, dtype: torch.dtype, device: torch.device, lossy: bool = False) -> Self:
+    def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:
         """Make ready for drafting; a second call changes nothing. The head can then be neither trained nor saved.
 
-        `lossy` lets a CPU round its matrices to 8 bits, which may change a draft but never the output.
+        `int8` lets a CPU round its matrices to 8 bits, which may change a draft but never the output.
         """
         self.fold_scales()
-        freeze_linears(self.to(device, dtype).eval().requires_grad_(False), lossy)
+        freeze_linears(self.to(device, dtype).eval().requires_grad_(False), int8)
         return self

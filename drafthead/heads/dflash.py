@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, join
-from drafthead.heads.parallel import BlockHead, OpenBlock
+from drafthead.heads.parallel import OpenBlock, ParallelHead
 from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings
@@ -51,7 +51,7 @@ class _Markov(nn.Module):
         self.markov_w2 = nn.Linear(rank, shape.draft_vocab_size, bias=False)
 
 
-class DFlash(BlockHead):
+class DFlash(ParallelHead):
     Settings = DFlashSettings
     settings: DFlashSettings
 

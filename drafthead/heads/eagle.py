@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.autoregressive import StepwiseHead
+from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, join
 from drafthead.heads.predictions import Predictions
@@ -30,7 +30,7 @@ class EagleSettings(HeadSettings):
         require_at_least(0, "head.", self, "regression_weight", "noise")
 
 
-class Eagle(StepwiseHead):
+class Eagle(AutoregressiveHead):
     Settings = EagleSettings
     settings: EagleSettings
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads import induction
-from drafthead.heads.autoregressive import StepwiseHead
+from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.taps import TapSettings
@@ -66,7 +66,7 @@ class _Layer(nn.Module):
         return out
 
 
-class Eagle3(StepwiseHead):
+class Eagle3(AutoregressiveHead):
     Settings = Eagle3Settings
     settings: Eagle3Settings
 
@@ -95,7 +95,7 @@ class Eagle3(StepwiseHead):
         self.fc.fit_scale(self._joined(typical))
 
     @torch.no_grad()
-    def prime(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
+    def init_induction_heads(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
         if not self.settings.copying:
             return
         found, wanted = [], min(_ROWS_PER_CHANNEL * self.shape.hidden_size, _MOST_ROWS)
@@ -108,7 +108,7 @@ class Eagle3(StepwiseHead):
         typical = torch.cat(found, dim=1)
         if not (typical.numel() and typical.isfinite().all()):  # training will stop at those features, and say why
             return
-        induction.prime(self.midlayer.self_attn, *typical)
+        induction.init_induction_heads(self.midlayer.self_attn, *typical)
         # Logits start with a spread of 1, since a confident guess from a random state is a large, noisy error.
         self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
 

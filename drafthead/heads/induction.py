@@ -38,7 +38,7 @@ def with_room_to_copy(shape: HeadShape) -> HeadShape:
 
 
 @torch.no_grad()
-def prime(attention: Attention, states: Tensor, tokens: Tensor, next_states: Tensor) -> None:
+def init_induction_heads(attention: Attention, states: Tensor, tokens: Tensor, next_states: Tensor) -> None:
     """Each is [R, H], of typical rows: the state, the token that followed, and the state after that token."""
     size, width, state_size = attention.head_size, states.shape[1], float(states.square().mean().sqrt())
     q, k, v = (each.weight.unflatten(0, (-1, size)) for each in (attention.q_proj, attention.k_proj, attention.v_proj))

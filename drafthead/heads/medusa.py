@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.layers import join
-from drafthead.heads.parallel import BlockHead, OpenBlock
+from drafthead.heads.parallel import OpenBlock, ParallelHead
 from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
@@ -29,7 +29,7 @@ class MedusaSettings(HeadSettings):
         require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
 
 
-class Medusa(BlockHead):
+class Medusa(ParallelHead):
     """The heads read the state before the root, never the root. By default they share the target's output rows."""
 
     Settings = MedusaSettings

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from drafthead.heads.autoregressive import StepwiseHead
+from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.layers import Context, DecoderLayer, RMSNorm, join
 from drafthead.heads.shape import HeadShape
@@ -17,7 +17,7 @@ class MtpSettings(HeadSettings):
     step_decay: float = 0.6
 
 
-class Mtp(StepwiseHead):
+class Mtp(AutoregressiveHead):
     Settings = MtpSettings
 
     def __init__(self, settings: MtpSettings, shape: HeadShape) -> None:

@@ -13,7 +13,7 @@ from drafthead.model.target import Embed, Features
 OpenBlock = Callable[[Tensor], Context]
 
 
-class BlockHead(Head):
+class ParallelHead(Head):
     """With the root at position s, it knows the features before s and predicts tokens s + 1 to s + `steps`."""
 
     cache_layers = 0

@@ -22,17 +22,17 @@ class _Matrix(ctypes.Structure):
 
 class Panels:
     """Most checkpoints are bfloat16. Loaded as float32, their weights still fit that type exactly, and then a
-    pass reads half the bytes for the same products. Only a `lossy` matrix is ever rounded, to 8 bits.
+    pass reads half the bytes for the same products. Only a `int8` matrix is ever rounded, to 8 bits.
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, eps: float, gated: bool, lossy: bool
+        self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, eps: float, gated: bool, int8: bool
     ) -> None:
         """With `gain`, the input is RMS-normed first."""
         self._dtype, self._run = weight.dtype, library().run_linear
         self._inputs, self._outputs = weight.shape[1], len(weight) // (2 if gated else 1)
         input_gain, output_gain = None if gain is None else gain.float(), None
-        if lossy:
+        if int8:
             weight, per_input, output_gain = _quantised(weight.float())
             input_gain = per_input if input_gain is None else input_gain * per_input
         elif torch.equal(weight.bfloat16().to(weight.dtype), weight):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels import pages
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 from drafthead.runtime.memory import check_memory
 
@@ -47,7 +47,7 @@ class KVCache:
         self._memory = self._allocate(0)  # [layers, 2, tokens, G * d]
         self._store = self._shaped(0, 0)  # a view of it: [layers, 2, rows, G, capacity, d]
 
-    def set_aside(self, tokens: int) -> None:
+    def preallocate(self, tokens: int) -> None:
         """Take memory for this many tokens now, and from then on trade rows for length within it."""
         assert not self.lengths
         self._budget, self._memory, self._slot_in_row = tokens, self._allocate(tokens), []
@@ -62,7 +62,7 @@ class KVCache:
     def whole_buckets(self, tokens: int) -> int:
         return math.ceil(tokens / self._bucket) * self._bucket
 
-    def reserve(self, block: Block) -> CacheView:
+    def reserve(self, block: ForwardBatch) -> CacheView:
         """Open rows past each slot's end for `block`. They count for nothing until they are committed."""
         lengths = [self.lengths.setdefault(slot, 0) for slot in block.slots]
         widths = [self.whole_buckets(length + block.visible.shape[2]) for length in lengths]

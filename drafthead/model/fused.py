@@ -13,12 +13,12 @@ from drafthead.kernels.rows import rms_norm
 from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.packed import Packed
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.target import QUERIES_AT_ONCE, Embed, Features, Target
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
@@ -27,14 +27,14 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def why_not_fused(source: TargetSource) -> str | None:
+def why_not_fused(model_info: ModelInfo) -> str | None:
     """The first thing in the configuration that this backend does not compute, if there is one."""
-    config = source.config
+    config = model_info.config
     if config.model_type not in _FAMILIES:
         return f"its architecture is {config.model_type}"
     rope = rope_parameters(config)
     unsupported = {
-        "it is quantized": source.is_quantized,
+        "it is quantized": model_info.is_quantized,
         f"its activation is {config.hidden_act}": config.hidden_act != "silu",
         f"its rope type is {rope['rope_type']}": rope["rope_type"] not in STATIC_ROPE_TYPES,
         "it rotates part of each head": rope.get("partial_rotary_factor", 1.0) != 1.0,
@@ -91,7 +91,7 @@ class _Body:
             found[len(self._layers)] = rms_norm(x, *self._norm)
         return found
 
-    def over_cache(self, block: Block, view: CacheView, layers: Collection[int]) -> Features:
+    def over_cache(self, block: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
         return self(block.tokens, view.positions, view.attend, layers)
 
 
@@ -100,9 +100,9 @@ class FusedTarget(Target):
 
     backend = "fused"
 
-    def __init__(self, source: TargetSource, model: Any) -> None:
-        super().__init__(source, model)
-        config, body = source.config, model.model
+    def __init__(self, model_info: ModelInfo, model: Any) -> None:
+        super().__init__(model_info, model)
+        config, body = model_info.config, model.model
         head_size = body.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
         self._body, self._lm_head = _Body(body, config, head_size), frozen_linear(model.get_output_embeddings())
@@ -113,7 +113,7 @@ class FusedTarget(Target):
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)
 
-    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         return self.over_cache(block, cache.reserve(block), layers)
 
     @torch.no_grad()

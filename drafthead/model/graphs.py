@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from drafthead.model.target import Features
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 from drafthead.runtime.errors import first_line
 from drafthead.runtime.progress import warn
 
-Pass = Callable[[Block, CacheView, Collection[int]], Features]
+Pass = Callable[[ForwardBatch, CacheView, Collection[int]], Features]
 Capture = Callable[[Callable[[], Features]], Callable[[], Features]]  # the result repeats the work on the same memory
 
 _TIMES_BEFORE_CAPTURE = 3  # which costs about as much as that many passes
@@ -38,7 +38,7 @@ class GraphedPass:
         self._seen = Counter[Hashable]()
 
     @torch.inference_mode()
-    def __call__(self, block: Block, view: CacheView, layers: Collection[int]) -> Features:
+    def __call__(self, block: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
         store = view.store  # a graph holds its address, not the tensor, so a dropped cache is freed
         key = (store.data_ptr(), store.shape, store.stride(), block.visible.shape, frozenset(layers))
         if graph := self._graphs.get(key):
@@ -54,7 +54,7 @@ class GraphedPass:
             self._add(key, block, view, features)
         return features
 
-    def _add(self, key: Hashable, block: Block, view: CacheView, expected: Features) -> None:
+    def _add(self, key: Hashable, block: ForwardBatch, view: CacheView, expected: Features) -> None:
         if not self._capture:
             return
         held_tokens = sum(graph.inputs[0].numel() for graph in self._graphs.values())
@@ -76,7 +76,7 @@ class GraphedPass:
         self._graphs[key] = _Graph(inputs, replay)
 
 
-def _inputs(block: Block, view: CacheView) -> list[Tensor]:
+def _inputs(block: ForwardBatch, view: CacheView) -> list[Tensor]:
     return [block.tokens, block.depths, block.visible, view.lengths]
 
 

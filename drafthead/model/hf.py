@@ -12,10 +12,10 @@ from transformers.cache_utils import DynamicLayer
 
 from drafthead.model.architecture import attention_kinds
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.packed import Packed
 from drafthead.model.target import QUERIES_AT_ONCE, Features, Target
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 
 
@@ -30,11 +30,11 @@ class _ViewLayer(DynamicLayer):  # type: ignore[misc]
         return self._view.write(self._index, keys.transpose(1, 2), values.transpose(1, 2))
 
 
-class StockTarget(Target):
+class HFTarget(Target):
     backend = "transformers"
 
-    def __init__(self, source: TargetSource, model: Any) -> None:
-        super().__init__(source, model)
+    def __init__(self, model_info: ModelInfo, model: Any) -> None:
+        super().__init__(model_info, model)
         self.model = model
         accepted = inspect.signature(model.forward).parameters
         # The keyword was renamed, and a model swallows the one that it does not know.
@@ -49,7 +49,7 @@ class StockTarget(Target):
         heads, head_size = (max(plane.shape[axis] for plane in planes) for axis in (1, 3))
         return KVCache(CacheLayout(len(seen.layers), heads, head_size, self.dtype, self.device))
 
-    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.reserve(block)
         adapter = Cache(layers=[_ViewLayer(view, index) for index in range(cache.layout.layers)])
         return self.run(block.tokens, layers, adapter, attention_mask=self._mask(view), position_ids=view.positions)
@@ -79,7 +79,7 @@ class StockTarget(Target):
 
     def _mask(self, view: CacheView) -> Tensor | dict[str, Tensor]:
         """A model given a 4D mask applies no window of its own, so windows are built in here."""
-        config = self.source.config
+        config = self.model_info.config
         masks = {
             kind: view.mask(
                 window=config.sliding_window if kind == "sliding_attention" else None,

@@ -21,7 +21,7 @@ from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
 
 
-class TargetSource:
+class ModelInfo:
     def __init__(self, name: str, role: str = "target") -> None:
         self.name, self.role = name, role
         self.base, self.adapter = locate_parts(name, role)

@@ -22,17 +22,17 @@ class Norm(NamedTuple):
 Linear = Callable[..., Tensor]  # of an input and, if given, a residual to add
 
 
-def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = False, lossy: bool = False) -> Linear:
+def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = False, int8: bool = False) -> Linear:
     """One product for all `layers`, which read the same input, with the work before and after it.
 
-    `gated` takes a gate and an up projection, and gives silu(gate) * up. A `lossy` one may round its weights.
+    `gated` takes a gate and an up projection, and gives silu(gate) * up. A `int8` one may round its weights.
     The weights are laid out for the kernel, so they can be neither sliced nor trained through.
     """
     weight = torch.cat([layer.weight for layer in layers]).detach() if len(layers) > 1 else layers[0].weight.detach()
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).detach()
     if takes(weight) and not _has_matrix_units(weight.dtype):
         gain, eps = norm or (None, 0.0)
-        return Panels(weight, bias, gain, eps, gated, lossy)
+        return Panels(weight, bias, gain, eps, gated, int8)
     product = library_product(weight, bias)
 
     def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -58,13 +58,13 @@ class _Frozen(nn.Module):
         self.forward = linear
 
 
-def freeze_linears(module: nn.Module, lossy: bool = False) -> None:
+def freeze_linears(module: nn.Module, int8: bool = False) -> None:
     """Swap every linear layer inside `module` for its frozen twin; the module's forward is untouched."""
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
-            setattr(module, name, _Frozen(frozen_linear(child, lossy=lossy)))
+            setattr(module, name, _Frozen(frozen_linear(child, int8=int8)))
         else:
-            freeze_linears(child, lossy)
+            freeze_linears(child, int8)
 
 
 def _has_matrix_units(dtype: torch.dtype) -> bool:

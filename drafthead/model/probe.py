@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.model.target import Target
-from drafthead.model.tree import Block, DraftTree, Node
+from drafthead.model.tree import DraftTree, ForwardBatch, Node
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.memory import is_out_of_memory
 
@@ -33,7 +33,7 @@ class Probe:
 
     @torch.no_grad()
     def check(self, target: Target) -> None:
-        name = target.source.name
+        name = target.model_info.name
         require(
             self._expected.isfinite().all(),
             f"{name} gives logits that are not finite. Try the dtype float32, or check its weights.",
@@ -60,9 +60,9 @@ class Probe:
             block = DraftTree([list(nodes)]).block([0], target.device)
             return target.logits(target.extend(block, cache, [last])[last][0]).float()
 
-        target.extend(Block.of_runs([0], [self._prefix], target.device), cache, ())
+        target.extend(ForwardBatch.of_runs([0], [self._prefix], target.device), cache, ())
         cache.commit([0], [range(_PREFIX)])
-        if not target.source.chains_only:
+        if not target.model_info.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
         # The first path, then back to the root and down the second.
         first, second = ([self._nodes[node] for node in path] for path in _PATHS)

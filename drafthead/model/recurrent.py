@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from transformers import DynamicCache
 
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.hf import StockTarget
+from drafthead.model.hf import HFTarget
 from drafthead.model.target import Features
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 
 
 class RecurrentCache(KVCache):
@@ -41,7 +41,7 @@ class RecurrentCache(KVCache):
             by_slot.pop(slot, None)
 
 
-class RecurrentTarget(StockTarget):
+class RecurrentTarget(HFTarget):
     """Runs the sequences of a batch one by one: padding would enter the recurrent state."""
 
     def new_cache(self) -> KVCache:
@@ -52,7 +52,7 @@ class RecurrentTarget(StockTarget):
             self.model.config, self.device, sum(plane.nbytes for plane in planes if plane is not None)
         )
 
-    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         assert isinstance(cache, RecurrentCache)
         width, found = block.tokens.shape[1], []
         lengths = (block.depths.amax(1) + 1).tolist()

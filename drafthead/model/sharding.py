@@ -7,21 +7,21 @@ import transformers
 from packaging.version import Version
 from torch import nn
 
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
 
 _TESTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _LEAST_TRANSFORMERS = "5.27"
 
 
-def check_shardable(source: TargetSource, shards: int) -> None:
-    config, setting = source.config, f"distributed.target_parallel={shards}"
+def check_shardable(model_info: ModelInfo, shards: int) -> None:
+    config, setting = model_info.config, f"distributed.target_parallel={shards}"
     untested = {
         f"a {config.model_type} model, only with {', '.join(_TESTED_FAMILIES)}. Use a GPU that holds it whole": (
             config.model_type not in _TESTED_FAMILIES
         ),
-        "a quantized model. Use the unquantized one": source.is_quantized,
-        "an adapter. Merge it into its base with peft's merge_and_unload first": source.adapter,
+        "a quantized model. Use the unquantized one": model_info.is_quantized,
+        "an adapter. Merge it into its base with peft's merge_and_unload first": model_info.adapter,
         f"transformers {transformers.__version__}. Install {_LEAST_TRANSFORMERS} or newer": (
             Version(transformers.__version__) < Version(_LEAST_TRANSFORMERS)
         ),
@@ -31,11 +31,11 @@ def check_shardable(source: TargetSource, shards: int) -> None:
     heads = config.num_key_value_heads
     require(
         heads % shards == 0,
-        f"{setting} does not divide the {heads} key/value heads of {source.name}. Use a number that does.",
+        f"{setting} does not divide the {heads} key/value heads of {model_info.name}. Use a number that does.",
     )
 
 
-def sharding_config(source: TargetSource, shards: int) -> Any:
+def sharding_config(model_info: ModelInfo, shards: int) -> Any:
     from transformers.distributed import DistributedConfig
 
     class IndependentGroups(DistributedConfig):  # type: ignore[misc]
@@ -44,7 +44,7 @@ def sharding_config(source: TargetSource, shards: int) -> Any:
     # Whole heads already divide evenly, and the `unit_` styles would build their meshes across groups.
     plan = {
         f"model.{name}": style.removeprefix("unit_")
-        for name, style in source.config.base_model_tp_plan.items()
+        for name, style in model_info.config.base_model_tp_plan.items()
         if style.startswith("unit_")
     }
     return IndependentGroups(tp_size=shards, tp_plan=plan or None, dp_replicate_size=dist.get_world_size() // shards)

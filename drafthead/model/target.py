@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.model.cache import KVCache
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.packed import Packed
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 
 # Hidden states by layer, numbered as transformers numbers `hidden_states`: entry i is the input of layer i,
 # and the last, at `Target.last_layer`, has passed the final norm and is what the output layer reads.
@@ -50,19 +50,19 @@ class OutputLayer:
 class Target(ABC):
     backend: ClassVar[str]
 
-    def __init__(self, source: TargetSource, model: Any) -> None:
-        self.source = source
+    def __init__(self, model_info: ModelInfo, model: Any) -> None:
+        self.model_info = model_info
         self.embed: Embed = model.get_input_embeddings()
-        self.output = OutputLayer.of(model, source.config)
+        self.output = OutputLayer.of(model, model_info.config)
         self.device, self.dtype = self.output.weight.device, self.output.weight.dtype
-        self.last_layer: int = source.config.num_hidden_layers
+        self.last_layer: int = model_info.config.num_hidden_layers
         self.vocab_size = len(self.output.weight)
 
     @abstractmethod
     def new_cache(self) -> KVCache: ...
 
     @abstractmethod
-    def extend(self, block: Block, cache: KVCache, layers: Collection[int]) -> Features:
+    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         """Run prompt chunks or trees on top of `cache`. Returns [B, N, H] for each of `layers`."""
 
     @abstractmethod

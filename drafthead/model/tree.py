@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Block:
+class ForwardBatch:
     """New tokens for some cache slots. Each sees its slot's committed rows, and what `visible` marks."""
 
     slots: Sequence[int]
@@ -84,7 +84,7 @@ class DraftTree:
             return None
         return Draft(self.nodes[row][node + 1].token, self.q[row, node])
 
-    def block(self, slots: Sequence[int], device: torch.device) -> Block:
+    def block(self, slots: Sequence[int], device: torch.device) -> ForwardBatch:
         """A node sees itself and its ancestors. Padding sees only itself."""
         shape = len(self.nodes), self.width
         tokens, visible = np.zeros(shape, np.int64), np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
@@ -94,7 +94,7 @@ class DraftTree:
                 sees[index, :index] = sees[node.parent, :index]
         arrays = (tokens, visible.sum(2) - 1, visible)
         on_device = [torch.from_numpy(array).to(device) for array in arrays]
-        return Block(slots, on_device[0], on_device[1], on_device[2], tentative=True)
+        return ForwardBatch(slots, on_device[0], on_device[1], on_device[2], tentative=True)
 
 
 def depths_of(nodes: Sequence[Node]) -> list[int]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from drafthead.kernels.attention import CachedAttention, can_attend
 from drafthead.model.attention import additive_mask, grouped_attention
-from drafthead.model.tree import Block
+from drafthead.model.tree import ForwardBatch
 
 _WORTH_A_CALL = 1024  # padding, in tokens, that costs a CPU more than another call of attention
 
@@ -15,7 +15,7 @@ _WORTH_A_CALL = 1024  # padding, in tokens, that costs a CPU more than another c
 class CacheView:
     """The values in it are all in tensors, so a pass never waits for the host."""
 
-    def __init__(self, store: Tensor, lengths: Tensor, block: Block, widths: Sequence[int] = ()) -> None:
+    def __init__(self, store: Tensor, lengths: Tensor, block: ForwardBatch, widths: Sequence[int] = ()) -> None:
         """`store` is [layers, 2, B, G, S, d], and `widths` says how much of S each sequence needs."""
         self.store, self.lengths, self._visible = store, lengths, block.visible
         self.positions = lengths[:, None] + block.depths  # [B, N]

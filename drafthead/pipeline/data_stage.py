@@ -11,11 +11,11 @@ from drafthead.data.endpoint.counts import describe_counts, total_counts
 from drafthead.data.endpoint.probe import open_server
 from drafthead.data.exchanges import askable
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
-from drafthead.data.prompt_index import Corpus
+from drafthead.data.prompt_index import PromptIndex
 from drafthead.data.prompts import HELD_OUT, PromptSource
 from drafthead.data.reader import read_conversations
 from drafthead.data.replies import ReplyWriter
-from drafthead.data.reply_generation import Filling
+from drafthead.data.reply_generation import ReplyGenerator
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.sources.spec import Source
@@ -41,26 +41,28 @@ _ENDPOINT_KEYS = tuple(each.name for each in fields(DataSettings) if each.name.s
 class DataStage:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._settings = setup, setup.recipe.data
-        data, source = self._settings, setup.source
-        self.chat = source.chat(data.chat_arguments())
+        data, model_info = self._settings, setup.model_info
+        self.chat = model_info.chat(data.chat_arguments())
         greeting = self.chat.prompt([{"role": "user", "content": "Hello"}])
-        self._max_length = min(data.max_length, source.context)
+        self._max_length = min(data.max_length, model_info.context)
         self._folder = setup.output / "data"
-        self._corpus: Corpus | None = None
+        self._corpus: PromptIndex | None = None
         if data.borrows_replies:
-            self.store = borrow_store(user_path(data.replies), source)
+            self.store = borrow_store(user_path(data.replies), model_info)
             written_with = self.store.manifest()["template_args"]
             require(
                 self.chat.template_args in ({}, written_with),
                 f"The replies in {self.store.folder} were written with another template, or other arguments for it. "
                 "Remove data.template_args and data.chat_template, or use data.replies=generate.",
             )
-            self.chat = source.chat(written_with)
+            self.chat = model_info.chat(written_with)
             say(f"Using all replies in {self.store.folder}, as they are: the other data keys have no effect.")
             return
         self.store = ReplyStore(setup.output / "replies")
         if data.sources:
-            self._corpus = Corpus(self._folder / "index.sqlite", data, self.chat, self._max_length, setup.recipe.seed)
+            self._corpus = PromptIndex(
+                self._folder / "index.sqlite", data, self.chat, self._max_length, setup.recipe.seed
+            )
         else:
             needed = len(greeting) + _SHORTEST_EXCHANGE
             require(
@@ -74,7 +76,7 @@ class DataStage:
         if not self._corpus:
             return
         has_begun = self.store.has_shard(HELD_OUT)
-        self._corpus.build(self._kept_out(has_begun), self._setup.source.tokenizer_hash)
+        self._corpus.build(self._kept_out(has_begun), self._setup.model_info.tokenizer_hash)
         say("\n".join(self._corpus.describe()))
         if not has_begun:
             check_usable(self._corpus.figures, self._settings.max_unusable)
@@ -83,7 +85,7 @@ class DataStage:
         """After `fetch`. Only settings that change a stage's results: a batch size can be lowered mid-run."""
         setup, data = self._setup, self._settings
         prompts = {
-            **setup.source.behaviour(),
+            **setup.model_info.behaviour(),
             "dtype": dtype_name(setup.dtype),
             "seed": setup.recipe.seed,
             "data.sources": self._corpus.fingerprint if self._corpus else None,
@@ -107,12 +109,14 @@ class DataStage:
             say(f"Replies are done: {store.manifest()['reply_tokens']:,} tokens in {store.folder}.")
             return
         server = (
-            open_server(data, setup.source, self.chat, lambda: setup.target, setup.ranks) if data.endpoint else None
+            open_server(data, setup.model_info, self.chat, lambda: setup.target, setup.ranks) if data.endpoint else None
         )
         make_folder(store.folder, "output")
         writer = ReplyWriter(data, self.chat, self._max_length, setup.recipe.seed)
-        token_bytes = len(layers) * setup.source.config.hidden_size * setup.dtype.itemsize
-        filling = Filling(store, self._prompts, writer, setup.ranks, lambda: setup.target, layers, token_bytes, server)
+        token_bytes = len(layers) * setup.model_info.config.hidden_size * setup.dtype.itemsize
+        filling = ReplyGenerator(
+            store, self._prompts, writer, setup.ranks, lambda: setup.target, layers, token_bytes, server
+        )
         shards, tokens = filling.fill()
         self._record_trained_prompts(len(shards))
         held_out = self._prompts.held_out()
@@ -147,8 +151,8 @@ class DataStage:
 
     def _finish(self, shards: list[str], tokens: int, held_out: list[Conversation]) -> None:
         about = {
-            "target": asdict(self._setup.source.identity),
-            "target_fingerprint": self._setup.source.fingerprint,
+            "target": asdict(self._setup.model_info.identity),
+            "target_fingerprint": self._setup.model_info.fingerprint,
             "replies": self._settings.replies,
             "self_prompts": not self._corpus,
             "template_args": self.chat.template_args,

@@ -26,7 +26,7 @@ class EvalStage:
             "eval.replay cannot record a target that is sharded over processes. Remove it, or use drafthead eval.",
         )
         self._workloads = read_workloads(setup.recipe.eval)
-        check_prompts(self._workloads, data.chat, setup.source.context)
+        check_prompts(self._workloads, data.chat, setup.model_info.context)
 
     @property
     def needs_replies(self) -> bool:
@@ -49,7 +49,7 @@ class EvalStage:
             held_out, prompts_from = self._data.held_out()
             workloads = held_out_workloads(held_out, settings)
         plan = DecoderPlan(
-            setup.source, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
+            setup.model_info, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
         )
         earlier = setup.ranks.by_leader(lambda: read_report(self.folder))
         where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.eval_dtype)}

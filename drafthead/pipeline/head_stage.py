@@ -47,7 +47,7 @@ class HeadStage:
             # A head that cannot be built or loaded is refused now, not after the replies.
             with torch.device("cpu" if self._init else "meta"):
                 self.shape = self.initial().shape
-        last_layer = setup.source.config.num_hidden_layers
+        last_layer = setup.model_info.config.num_hidden_layers
         self.layers = sorted({*self.settings.layers(last_layer), last_layer})  # those that training reads
 
     def _settings_for_init(self) -> HeadSettings:
@@ -58,14 +58,14 @@ class HeadStage:
             init.folder.resolve() != self.folder.resolve(),
             f"head.init is {self.folder}, where this run would put its own head. Choose another output.",
         )
-        init.check_fits(self._setup.source)
-        return init.settings_within(wanted, self._setup.source)
+        init.check_fits(self._setup.model_info)
+        return init.settings_within(wanted, self._setup.model_info)
 
     def dependencies(self) -> dict[str, Any]:
         """Naming the weights of `head.init` fetches them."""
         depends = {**section("head", self.settings), "head.init": self._init.fingerprint() if self._init else None}
         if isinstance(self._init, StoredDraftModel):
-            depends["head.init's weights in full"] = self._init.source.identity.all_weights
+            depends["head.init's weights in full"] = self._init.model_info.identity.all_weights
         return depends
 
     @property
@@ -76,26 +76,26 @@ class HeadStage:
         return FILES not in about or is_ours(weights, about[FILES])
 
     def initial(self) -> Head:
-        settings, source = self.settings, self._setup.source
+        settings, model_info = self.settings, self._setup.model_info
         if isinstance(self._init, StoredDraftModel):
-            return self._init.load_for_training(source, settings, head_dtype(self._setup.dtype))
+            return self._init.load_for_training(model_info, settings, head_dtype(self._setup.dtype))
         if self._init:
-            return self._init.load(source, settings)
-        return family(settings.type)(settings, settings.shape_for(source.config))
+            return self._init.load(model_info, settings)
+        return family(settings.type)(settings, settings.shape_for(model_info.config))
 
     def save(self, head: Head, trained: Trained, data: DataStage) -> None:
-        setup, source, manifest = self._setup, self._setup.source, data.store.manifest()
+        setup, model_info, manifest = self._setup, self._setup.model_info, data.store.manifest()
         training = asdict(trained) | {key: manifest[key] for key in ("replies", "self_prompts")}
         training["init"] = self._init.fingerprint() if self._init else None
-        record = (source, data.chat.template_args, training)
-        owner = self._init.source if isinstance(self._init, StoredDraftModel) else source  # of the licence
+        record = (model_info, data.chat.template_args, training)
+        owner = self._init.model_info if isinstance(self._init, StoredDraftModel) else model_info  # of the licence
         more: dict[str, Any] = {
             "recipe": shared_recipe(replace(setup.recipe, head=self.settings), data.chat.template_args),
             "license": hub.license_of(*owner.base),
             "imported": self.is_imported,
-            "adapter": source.adapter is not None,
+            "adapter": model_info.adapter is not None,
         }
-        note_target(setup.output, source)
+        note_target(setup.output, model_info)
         with staging(self.folder) as staged:
             (new := staged / self.folder.name).mkdir()
             if isinstance(self._init, StoredDraftModel):

@@ -11,7 +11,7 @@ from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import check_format, write_json
 from drafthead.runtime.ownership import FILES, in_the_way, read_index
 
-LEDGER_FORMAT = 1
+MANIFEST_FORMAT = 1
 
 # What each stage may write. Reports and exports are not here, since they list their own files.
 _WRITTEN_BY = {
@@ -26,15 +26,15 @@ _WRITTEN_BY = {
 _FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
 
 
-class Ledger:
+class RunManifest:
     def __init__(self, output: Path) -> None:
         self._output, self._path = output, output / "run.json"
-        self._content: dict[str, Any] = {"format": LEDGER_FORMAT, FILES: [], "stages": {}}
+        self._content: dict[str, Any] = {"format": MANIFEST_FORMAT, FILES: [], "stages": {}}
         if os.path.lexists(self._path):
             content = read_index(self._path)
             if "format" not in content or not isinstance(content.get("stages"), dict):
                 raise in_the_way([self._path], "choose another output")
-            check_format(content["format"], LEDGER_FORMAT, self._path)
+            check_format(content["format"], MANIFEST_FORMAT, self._path)
             self._content = {FILES: _names(_WRITTEN_BY)} | content  # a record without the list claims them all
         self._stages: dict[str, Any] = self._content["stages"]
 

@@ -17,7 +17,7 @@ from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model.device import synchronize
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.linear import library_product
 from drafthead.pipeline.head_stage import check_init_type
 from drafthead.pipeline.recipe import Recipe
@@ -30,20 +30,26 @@ _USEFUL_SHARE = 0.5  # of the rate of one large product, which is about what the
 class Plan:
     """Prompts are taken to be half as long as the longest reply, and replies three quarters as long."""
 
-    def __init__(self, recipe: Recipe, source: TargetSource, dtype: torch.dtype, ranks: int, zero_stage: int) -> None:
-        self.recipe, self.source, self.dtype, self.ranks, self.zero_stage = recipe, source, dtype, ranks, zero_stage
+    def __init__(self, recipe: Recipe, model_info: ModelInfo, dtype: torch.dtype, ranks: int, zero_stage: int) -> None:
+        self.recipe, self.model_info, self.dtype, self.ranks, self.zero_stage = (
+            recipe,
+            model_info,
+            dtype,
+            ranks,
+            zero_stage,
+        )
         self.shards = recipe.distributed.target_parallel
-        self._shape = HeadShape.like_target(source.config, recipe.head.draft_vocab_size)
+        self._shape = HeadShape.like_target(model_info.config, recipe.head.draft_vocab_size)
         with torch.device("meta"):
-            target, head = _skeleton(source), self._head()
+            target, head = _skeleton(model_info), self._head()
         self.target_parameters: int = sum(parameter.numel() for parameter in target.parameters())
         ends = {layer.weight for layer in (target.get_input_embeddings(), target.get_output_embeddings())}
         self._ends = sum(weight.numel() for weight in ends)
         self.head = HeadCost(head, recipe.train, dtype)
-        self._layers = len({*head.taps, source.config.num_hidden_layers})
+        self._layers = len({*head.taps, model_info.config.num_hidden_layers})
 
         data, train = recipe.data, recipe.train
-        self.longest = min(data.max_length, source.context)
+        self.longest = min(data.max_length, model_info.context)
         self.tokens = stored_tokens(data.token_budget, data.max_new_tokens, data.max_new_tokens / 2)
         self.step_tokens = max(train.batch_tokens, min(self.longest, 2 * data.max_new_tokens))
         self._all_steps = math.ceil(train.epochs * self.tokens / self.step_tokens)
@@ -54,14 +60,14 @@ class Plan:
     def _head(self) -> Head:
         settings = self.recipe.head
         if isinstance(settings, DraftModelSettings):
-            base = _skeleton(TargetSource(settings.init or "", "draft model"))
-            return DraftModel(settings, base, self.source.config.vocab_size)
+            base = _skeleton(ModelInfo(settings.init or "", "draft model"))
+            return DraftModel(settings, base, self.model_info.config.vocab_size)
         if not settings.init:
-            return family(settings.type)(settings, settings.shape_for(self.source.config))
+            return family(settings.type)(settings, settings.shape_for(self.model_info.config))
         stored = open_stored(settings.init)
         check_init_type(stored, settings)
         assert isinstance(stored, StoredHead)
-        return family(settings.type)(stored.settings_within(settings, self.source), stored.shape(self.source))
+        return family(settings.type)(stored.settings_within(settings, self.model_info), stored.shape(self.model_info))
 
     @property
     def target_bytes(self) -> int:
@@ -127,6 +133,6 @@ class Plan:
         return sum(min(each, deadline) if stage == "train" else each for stage, each in seconds.items())
 
 
-def _skeleton(source: TargetSource) -> Any:
-    with source.reading("configuration"):
-        return AutoModelForCausalLM.from_config(source.config)
+def _skeleton(model_info: ModelInfo) -> Any:
+    with model_info.reading("configuration"):
+        return AutoModelForCausalLM.from_config(model_info.config)

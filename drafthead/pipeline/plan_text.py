@@ -8,7 +8,7 @@ import torch
 from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import pick_backend
 from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.recipe import Recipe
@@ -31,18 +31,18 @@ _ADVICE = {
 
 def show_plan(recipe: Recipe) -> None:
     spread, train = recipe.distributed, recipe.train
-    source = TargetSource(str(bundled_target(recipe.target) or recipe.target))
-    check_generation_config(source)
+    model_info = ModelInfo(str(bundled_target(recipe.target) or recipe.target))
+    check_generation_config(model_info)
     if spread.planned_gpus:
         ranks, room, place = spread.planned_gpus, spread.planned_gpu_memory_gb * 1e9 * _USABLE, "GPU"
-        stored = source.stored_dtype or torch.float32
+        stored = model_info.stored_dtype or torch.float32
         dtype = stored if recipe.dtype == "auto" else pick_dtype(recipe.dtype, torch.device("cpu"), stored)
         eval_dtype = dtype
     else:
         device, ranks = pick_device(recipe.device), launched_ranks()
         place, room = "process", available_memory() / ranks
-        dtype = pick_dtype(recipe.dtype, device, source.stored_dtype, verifies_drafts=False)
-        eval_dtype = pick_dtype(recipe.dtype, device, source.stored_dtype)
+        dtype = pick_dtype(recipe.dtype, device, model_info.stored_dtype, verifies_drafts=False)
+        eval_dtype = pick_dtype(recipe.dtype, device, model_info.stored_dtype)
         if device.type == "cuda":
             place, room = "GPU", torch.cuda.get_device_properties(device).total_memory * _USABLE
     require(
@@ -50,8 +50,8 @@ def show_plan(recipe: Recipe) -> None:
         f"distributed.target_parallel={spread.target_parallel} does not divide {ranks} ranks. "
         "Set distributed.planned_gpus to a multiple of it.",
     )
-    pick_backend(source, recipe.backend, spread.target_parallel)
-    plan = Plan(recipe, source, dtype, ranks, zero_stage(zero_config(spread, train)))
+    pick_backend(model_info, recipe.backend, spread.target_parallel)
+    plan = Plan(recipe, model_info, dtype, ranks, zero_stage(zero_config(spread, train)))
     memory = plan.memory()
     if eval_dtype != dtype:
         memory["eval"] = {

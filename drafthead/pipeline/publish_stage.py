@@ -18,9 +18,9 @@ class PublishStage:
         if engine := self._settings.engine:
             check_kind(engine, head.settings.type)
             if head.shape:
-                check_portable(engine, head.settings, head.shape, setup.source.config.model_type)
+                check_portable(engine, head.settings, head.shape, setup.model_info.config.model_type)
                 if head.is_imported:
-                    check_output_layer(engine, head.initial(), setup.source)
+                    check_output_layer(engine, head.initial(), setup.model_info)
                 if warning := loses_vocabulary(engine, head.settings, head.shape):
                     warn(warning)
 

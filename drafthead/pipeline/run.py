@@ -12,7 +12,7 @@ from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.eval_stage import EvalStage
 from drafthead.pipeline.head_stage import HeadStage
 from drafthead.pipeline.lock import claim
-from drafthead.pipeline.manifest import Ledger
+from drafthead.pipeline.manifest import RunManifest
 from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.publish_stage import PublishStage
 from drafthead.pipeline.recipe import Recipe
@@ -55,7 +55,7 @@ class Run:
             self._data = DataStage(setup)
             self.evaluation = EvalStage(setup, self._data)
         self.output = setup.output
-        Ledger(self.output).check_free(recipe.stages)
+        RunManifest(self.output).check_free(recipe.stages)
         if zero and "train" in recipe.stages:
             check_deepspeed(zero, ranks)
 
@@ -85,13 +85,13 @@ class Run:
     def _begin(self) -> None:
         setup, stages, ranks = self._setup, self.recipe.stages, self._ranks
         self._check_inputs_of_stages()
-        ledger = Ledger(self.output)
-        ledger.claim(stages)
+        manifest = RunManifest(self.output)
+        manifest.claim(stages)
         if "eval" in stages and not self.head.is_saved:
             self.evaluation.check_folder()  # now, and not after hours of training
         where = ranks.device if ranks.size == 1 else f"{ranks.size} {ranks.device.type} ranks"
         how = f", {dtype_name(setup.dtype)} on {where}" if self.recipe.runs_target else ""
-        say(f"Target {setup.source.name}{how}. Results go to {self.output}.")
+        say(f"Target {setup.model_info.name}{how}. Results go to {self.output}.")
         if "replies" in stages and (notice := endpoint_notice(self.recipe.data)):
             say(notice)
         if self.recipe.runs_target:
@@ -102,7 +102,7 @@ class Run:
         depends["train"] = depends["replies"] | self._training.dependencies()
         for stage in depends.values() if not self.recipe.runs_target else ():
             del stage["dtype"]  # `auto` means another type here than on the nodes that do the work
-        ledger.record(depends, asdict(setup.source.identity), not set(stages) <= {"eval", "publish"})
+        manifest.record(depends, asdict(setup.model_info.identity), not set(stages) <= {"eval", "publish"})
         if "publish" in stages:
             self._publishing.check_access()
         self._say_expected_hours()
@@ -111,7 +111,7 @@ class Run:
         setup, ahead = self._setup, {"prompts", "replies", "train"} & set(self.recipe.stages)
         if ahead and not self._data.store.is_finished:  # otherwise training gives its own pace within seconds
             with suppress(InputError):  # a model that cannot be built without its weights can still be run
-                plan = Plan(self.recipe, setup.source, setup.dtype, self._ranks.size, self._zero_stage)
+                plan = Plan(self.recipe, setup.model_info, setup.dtype, self._ranks.size, self._zero_stage)
                 expected = hours(plan.seconds(ahead, self._ranks.device))
                 say(f"Expected for the whole token budget, very roughly: {expected}.")
 

@@ -8,7 +8,7 @@ import torch
 
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_dtype
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target, pick_backend
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import Recipe
@@ -19,13 +19,13 @@ from drafthead.runtime.ranks import Ranks
 class Setup:
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
         self.recipe, self.ranks, self.output = recipe, ranks, user_path(recipe.output or "")
-        self.source = TargetSource(recipe.target)
+        self.model_info = ModelInfo(recipe.target)
         if recipe.runs_target:
-            check_generation_config(self.source)
+            check_generation_config(self.model_info)
         # Writing replies and training verify no drafts, and on a CPU with AMX they are much faster in bfloat16.
-        self.dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype, verifies_drafts=False)
-        self.eval_dtype = pick_dtype(recipe.dtype, ranks.device, self.source.stored_dtype)
-        self.backend = pick_backend(self.source, recipe.backend, ranks.group_size).backend
+        self.dtype = pick_dtype(recipe.dtype, ranks.device, self.model_info.stored_dtype, verifies_drafts=False)
+        self.eval_dtype = pick_dtype(recipe.dtype, ranks.device, self.model_info.stored_dtype)
+        self.backend = pick_backend(self.model_info, recipe.backend, ranks.group_size).backend
 
     @cached_property
     def target(self) -> Target:
@@ -39,7 +39,9 @@ class Setup:
         return self._load(self.eval_dtype)
 
     def _load(self, dtype: torch.dtype) -> Target:
-        return load_target(self.source, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.group_size)
+        return load_target(
+            self.model_info, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.group_size
+        )
 
 
 def section(name: str, settings: Any, leaving_out: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from drafthead.runtime.memory import check_memory
 from drafthead.runtime.progress import say
 from drafthead.runtime.tracking import Log
 from drafthead.training.budget import HeadCost
-from drafthead.training.loader import Feed
+from drafthead.training.loader import BatchLoader
 from drafthead.training.trainer import Trainer
 from drafthead.training.zero_config import zero_stage
 
@@ -52,6 +52,6 @@ class TrainStage:
         if ranks.device.type == "cpu":
             tokens = min(settings.micro_batch_tokens, settings.batch_tokens // ranks.size)
             check_memory(sum(HeadCost(head, settings, setup.dtype).memory(tokens, ranks.size, self._stage)), "a step")
-        feed = Feed(data.store, target, self._head.layers, ranks, seed, settings.micro_batch_tokens)
+        feed = BatchLoader(data.store, target, self._head.layers, ranks, seed, settings.micro_batch_tokens)
         trained = Trainer(head, feed, settings, setup.output, self._zero, log).train()
         ranks.by_leader(lambda: self._head.save(head, trained, data))

@@ -10,7 +10,7 @@ import yaml
 
 from drafthead.eval.output.text import escape_markdown
 from drafthead.eval.report import Report
-from drafthead.formats.engines import ENGINES, TARGET_GGUF, Engine
+from drafthead.formats.engines import ENGINES, TARGET_GGUF, ExportFormat
 from drafthead.formats.export import Export
 from drafthead.formats.origin import LOCAL_TARGET
 
@@ -138,14 +138,14 @@ class Card:
         has_own = {"data.sources", "data.replies"} & set(recipe.get("withheld", ()))
         return ", ".join([*self._datasets(), *(["data that is not published"] if has_own else [])])
 
-    def _engines(self) -> list[Engine]:
+    def _engines(self) -> list[ExportFormat]:
         return [
             engine
             for engine in ENGINES.values()
             if self.export.suits(engine) and (not self._is_gguf_model or self._loads(engine))
         ]
 
-    def _loads(self, engine: Engine) -> bool:
+    def _loads(self, engine: ExportFormat) -> bool:
         """Whether `engine` takes these files as they are."""
         ours = self.export.engine
         is_common = self.export.stored.kind in ("eagle3", "draft_model") and (not ours or ours.name in _LOAD_OUR_LAYOUT)

@@ -51,7 +51,7 @@ def publish(
 def _license(export: Export) -> str | None:
     """For a head that has recorded none."""
     with suppress(InputError):
-        owner = export.stored.source if isinstance(export.stored, StoredDraftModel) else export.origin.source
+        owner = export.stored.model_info if isinstance(export.stored, StoredDraftModel) else export.origin.model_info
         return hub.license_of(*owner.base)
     return None
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from drafthead.formats.engines import Engine, find_engine
+from drafthead.formats.engines import ExportFormat, find_engine
 from drafthead.model.hub import is_valid_id
 from drafthead.runtime.errors import require
 
@@ -28,5 +28,5 @@ class PublishSettings:
         _ = self.engine
 
     @property
-    def engine(self) -> Engine | None:
+    def engine(self) -> ExportFormat | None:
         return None if self.format is None else find_engine(self.format)

@@ -10,8 +10,8 @@ from typing import Any
 from drafthead.data.conversation import Conversation
 from drafthead.data.endpoint.apis import wire_message
 from drafthead.eval.asking import turn_seed
-from drafthead.eval.endpoint.figures import BASELINE, HEAD, Wave, common_figures, level_figures, prompt_sums
-from drafthead.eval.endpoint.server import Question, Server
+from drafthead.eval.endpoint.figures import BASELINE, HEAD, RequestBatch, common_figures, level_figures, prompt_sums
+from drafthead.eval.endpoint.server import TimedEndpoint, TimedRequest
 from drafthead.eval.journal import Journal
 from drafthead.eval.metrics import COUNTS
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
@@ -26,17 +26,17 @@ _SETTINGS = ("limit", "turns", "max_new_tokens", "temperature", "top_p", "top_k"
 
 
 @contextmanager
-def connect(url: str, baseline_url: str | None, model: str | None) -> Iterator[dict[str, Server]]:
+def connect(url: str, baseline_url: str | None, model: str | None) -> Iterator[dict[str, TimedEndpoint]]:
     with ExitStack() as held:
-        servers = {HEAD: held.enter_context(closing(Server(url, "--endpoint", model)))}
+        servers = {HEAD: held.enter_context(closing(TimedEndpoint(url, "--endpoint", model)))}
         if baseline_url is not None:
-            servers[BASELINE] = held.enter_context(closing(Server(baseline_url, "--baseline-endpoint", model)))
+            servers[BASELINE] = held.enter_context(closing(TimedEndpoint(baseline_url, "--baseline-endpoint", model)))
         yield servers
 
 
 class EndpointEvaluation:
     def __init__(
-        self, servers: Mapping[str, Server], settings: EvalSettings, seed: int, template_args: Mapping[str, Any]
+        self, servers: Mapping[str, TimedEndpoint], settings: EvalSettings, seed: int, template_args: Mapping[str, Any]
     ) -> None:
         self._servers, self._settings, self._seed, self._template_args = servers, settings, seed, template_args
         self._order = list(servers)
@@ -101,9 +101,9 @@ class EndpointEvaluation:
         is_chat = any(row.kind != "completion" for rows in workloads.values() for row in rows)
         prompt = {"messages": [{"role": "user", "content": _WARM_UP}]} if is_chat else {"prompt": _WARM_UP}
         for server in self._servers.values():
-            server.ask_all([Question("The warm-up", {**prompt, "max_tokens": 8})] * concurrency, concurrency)
+            server.ask_all([TimedRequest("The warm-up", {**prompt, "max_tokens": 8})] * concurrency, concurrency)
 
-    def _converse(self, conversations: Sequence[Conversation], concurrency: int) -> list[Wave]:
+    def _converse(self, conversations: Sequence[Conversation], concurrency: int) -> list[RequestBatch]:
         """A wave for each turn. Both servers get one history: the baseline's replies, where there is a baseline."""
         histories: list[list[Mapping[str, Any]]] = [[] for _ in conversations]
         waves = []
@@ -111,9 +111,9 @@ class EndpointEvaluation:
             going = [(row, said) for row, said in zip(conversations, histories, strict=True) if turn < len(row.turns)]
             for row, said in going:
                 said += map(wire_message, row.turns[turn].messages)
-            questions = [Question(row.origin, self._body(row, said, turn)) for row, said in going]
+            questions = [TimedRequest(row.origin, self._body(row, said, turn)) for row, said in going]
             self._order.reverse()
-            wave: Wave = {}
+            wave: RequestBatch = {}
             for arm in self._order:
                 answers, seconds, counts = self._servers[arm].ask_all(questions, concurrency)
                 kept = [asdict(answer) | {"id": row.id} for answer, (row, _) in zip(answers, going, strict=True)]

@@ -12,10 +12,10 @@ from drafthead.eval.metrics import speedup
 
 HEAD, BASELINE = "head", "baseline"
 
-Wave = dict[str, Any]  # by server: its `answers`, the `seconds` that they took, and its `counts` of drafts
+RequestBatch = dict[str, Any]  # by server: its `answers`, the `seconds` that they took, and its `counts` of drafts
 
 
-def level_figures(waves: Sequence[Wave], concurrency: int) -> dict[str, Any]:
+def level_figures(waves: Sequence[RequestBatch], concurrency: int) -> dict[str, Any]:
     arms = {arm: _arm([wave[arm] for wave in waves]) if arm in waves[0] else None for arm in (HEAD, BASELINE)}
     level: dict[str, Any] = {"concurrency": concurrency, **arms}
     level |= dict.fromkeys(("speedup", "request_speedup", "request_speedup_interval", "differing_replies"))
@@ -37,7 +37,7 @@ def _said(answer: Mapping[str, Any]) -> list[Any]:
     return [answer["message"] | {"tool_calls": None}, *calls]
 
 
-def prompt_sums(waves: Sequence[Wave]) -> dict[str, Array]:
+def prompt_sums(waves: Sequence[RequestBatch]) -> dict[str, Array]:
     """As in any report, but no engine counts rounds by request."""
     rows = []
     for wave in waves:

@@ -19,20 +19,20 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 _GO_ON = "Finished requests are kept, and the same command goes on from there."
 
 
-class Question(NamedTuple):
+class TimedRequest(NamedTuple):
     origin: str
     body: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Answer:
+class TimedResponse:
     message: dict[str, Any]
     tokens: int
     seconds: float
     drafts: Counts
 
 
-class Server:
+class TimedEndpoint:
     def __init__(self, url: str, option: str, model: str | None) -> None:
         check_address(url, KEY_VARIABLE, option)
         self.root, self._option, self._key = api_root(url), option, read_key(KEY_VARIABLE)
@@ -52,7 +52,7 @@ class Server:
     def close(self) -> None:
         self._http.close()
 
-    def ask_all(self, questions: Sequence[Question], concurrency: int) -> tuple[list[Answer], float, Counts]:
+    def ask_all(self, questions: Sequence[TimedRequest], concurrency: int) -> tuple[list[TimedResponse], float, Counts]:
         """The answers, the seconds that they took together, and the drafts that the engine counted meanwhile."""
         before, pool = self._metrics(), ThreadPoolExecutor(concurrency)
         started = time.perf_counter()
@@ -87,7 +87,7 @@ class Server:
             return read_metrics(response.text) if response.is_success else {}
         return {}
 
-    def _ask(self, question: Question) -> Answer:
+    def _ask(self, question: TimedRequest) -> TimedResponse:
         route = "chat/completions" if "messages" in question.body else "completions"
         body = {**question.body, **({"model": self.model} if self.model else {})}
         if self._is_llama_cpp:  # it filters unless told not to, and has its own word for the penalty
@@ -105,7 +105,7 @@ class Server:
             message = choice["message"] if "messages" in body else {"content": choice["text"]}
             reply = {"role": "assistant", "content": message.get("content") or ""}
             reply |= {key: message[key] for key in ("reasoning_content", "reasoning", "tool_calls") if message.get(key)}
-            return Answer(reply, int(answer["usage"]["completion_tokens"]), seconds, read_answer(answer))
+            return TimedResponse(reply, int(answer["usage"]["completion_tokens"]), seconds, read_answer(answer))
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise InputError(
                 f"The server at {self.root} answered without a reply and its usage.completion_tokens. "

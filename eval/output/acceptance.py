@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from drafthead.eval.output.document import Bars, Document, Lines, Row, Sample, Section, Table, cell, flat, shown
+from drafthead.eval.output.document import Bars, Document, ExampleReply, Lines, Row, Section, Table, cell, flat, shown
 from drafthead.eval.output.method import method_section, summary_line
 
 _COLUMNS = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acceptance_length", "acceptance_rate"]
@@ -20,7 +20,7 @@ _WHY_THEY_DIFFER = {
 Rows = list[tuple[str, Row]]
 
 
-def acceptance_document(report: Row, samples: Sequence[Sample] = ()) -> Document:
+def acceptance_document(report: Row, samples: Sequence[ExampleReply] = ()) -> Document:
     rows = _workloads(report)
     sections = [_summary(report), _groups(report), _chains(report), _positions(rows), _lengths(rows)]
     sections += [_contexts(rows), _replies(report), _time(rows), _samples(samples), method_section(report)]
@@ -234,6 +234,6 @@ def _time(rows: Rows) -> Section | None:
     return Section("Where the time goes", Table.of("Workload", timed, cells), [note], [plot])
 
 
-def _samples(samples: Sequence[Sample]) -> Section | None:
+def _samples(samples: Sequence[ExampleReply]) -> Section | None:
     note = "Tokens marked in blue were drafted and accepted. Each of the others took a pass of the target."
     return Section("Sample replies", notes=[note], samples=samples) if samples else None

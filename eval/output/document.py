@@ -44,7 +44,7 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ExampleReply:
     """Holds the user's text, so it goes into the page alone."""
 
     title: str
@@ -59,7 +59,7 @@ class Section:
     notes: Sequence[str] = ()
     plots: Sequence[Bars | Lines] = ()
     commands: Mapping[str, str] = field(default_factory=dict)
-    samples: Sequence[Sample] = ()
+    samples: Sequence[ExampleReply] = ()
     in_terminal: bool = False
 
 

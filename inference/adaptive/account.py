@@ -25,7 +25,7 @@ class _Round(NamedTuple):
     nodes: int
 
 
-class Account:
+class SpeculationGate:
     """What drafting has gained and lost at about one batch size, counted in plain rounds.
 
     After a trial that lost, the drafter rests for so long that the loss is a negligible share of the time.

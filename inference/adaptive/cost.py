@@ -18,7 +18,7 @@ _OUTLIER = 2.0  # a surprise counts for no more than this many standard deviatio
 _SLOPES = (0.01, 1.1)  # no token is quite free, and none costs much more than those before it
 
 
-class CostCurve:
+class LatencyModel:
     """log2(seconds) = level + a slope for each doubling of the tokens, tracked by a Kalman filter.
 
     The level may drift from round to round. It takes up whatever slows all passes alike, such as a busy machine

@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import accumulate, zip_longest
 from statistics import fmean
 
-from drafthead.inference.adaptive.account import Account
-from drafthead.inference.adaptive.cost import CostCurve
-from drafthead.inference.adaptive.trust import Trust
-from drafthead.inference.policy import NO_DRAFTS, Allowance, Budget, Outcome, Policy
+from drafthead.inference.adaptive.account import SpeculationGate
+from drafthead.inference.adaptive.cost import LatencyModel
+from drafthead.inference.adaptive.trust import AcceptanceCalibrator
+from drafthead.inference.policy import NO_DRAFTS, Allowance, Policy, RoundResult, TreeConfig
 from drafthead.model.tree import DraftTree, Node
 
 MOST_NODES = 63
@@ -19,11 +19,11 @@ _LEAST_PRICE = 0.002  # of a node, in tokens
 class AdaptivePolicy(Policy):
     """Tokens are counted per sequence and costs in plain rounds, so a round pays if its tokens exceed its cost."""
 
-    def __init__(self, ceiling: Budget) -> None:
+    def __init__(self, ceiling: TreeConfig) -> None:
         super().__init__(ceiling)
-        self._cost, self._trust = CostCurve(), Trust()
-        self._accounts: dict[int, Account] = {}
-        self._unbilled_seconds: dict[Account, float] = {}
+        self._cost, self._trust = LatencyModel(), AcceptanceCalibrator()
+        self._accounts: dict[int, SpeculationGate] = {}
+        self._unbilled_seconds: dict[SpeculationGate, float] = {}
 
     def allowance(self, sequences: int) -> Allowance:
         account = self._account(sequences)
@@ -48,7 +48,7 @@ class AdaptivePolicy(Policy):
         size, _ = max(zip(sizes, costs, strict=True), key=lambda option: tokens[option[0]] - worth * option[1])
         return tree if size == most else DraftTree([_first(nodes, size) for nodes in trees])
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: RoundResult) -> None:
         sequences, seconds = len(outcome.chosen), outcome.seconds
         account, passing = self._account(sequences), seconds.target + seconds.verify
         self._cost.record(sequences, outcome.width, passing)
@@ -70,13 +70,15 @@ class AdaptivePolicy(Policy):
         account = self._account(sequences)
         self._unbilled_seconds[account] = self._unbilled_seconds.get(account, 0.0) + seconds
 
-    def _account(self, sequences: int) -> Account:
+    def _account(self, sequences: int) -> SpeculationGate:
         """One for 1 sequence, one for 2, one for 3 and 4, and so on."""
         load = (sequences - 1).bit_length()
         if load not in self._accounts:
             lighter = [known for known in self._accounts if known < load]
             # What pays little under a lighter load is in no hurry to be tried under this one.
-            self._accounts[load] = Account(2**load, resting=bool(lighter) and self._accounts[max(lighter)].pays_little)
+            self._accounts[load] = SpeculationGate(
+                2**load, resting=bool(lighter) and self._accounts[max(lighter)].pays_little
+            )
         return self._accounts[load]
 
     def _expected_tokens(self, trees: Sequence[Sequence[Node]]) -> list[float]:

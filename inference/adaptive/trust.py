@@ -8,7 +8,7 @@ _MEMORY = 200  # steps down a tree
 _BENEFIT_OF_THE_DOUBT = 1.0  # as if this many drafts had been promised, and accepted
 
 
-class Trust:
+class AcceptanceCalibrator:
     """Drafts that came true over drafts that were promised, apart for a node's first choice and for its others.
 
     Every step along the target's own text tests the drafter, also where the draft was never verified.

@@ -6,34 +6,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from drafthead.heads.autoregressive import StepwiseHead
-from drafthead.inference.drafters.base import Commit, Stem
-from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
+from drafthead.heads.autoregressive import AutoregressiveHead
+from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.device import head_dtype
 from drafthead.model.target import Target
-from drafthead.model.tree import Block, DraftTree
+from drafthead.model.tree import DraftTree, ForwardBatch
 
 
-class StepwiseDrafter:
-    def __init__(self, head: StepwiseHead, target: Target, lossy: bool = False) -> None:
+class AutoregressiveDrafter:
+    def __init__(self, head: AutoregressiveHead, target: Target, int8: bool = False) -> None:
         self._dtype, self._device = head_dtype(target.dtype), target.device
-        self._head, self._embed = head.freeze(self._dtype, self._device, lossy), head.embedder(target.embed)
+        self._head, self._embed = head.freeze(self._dtype, self._device, int8), head.embedder(target.embed)
         self.layers = head.taps
         self.cache = KVCache(CacheLayout(1, head.shape.kv_heads, head.shape.head_size, self._dtype, self._device))
-        self._grower = TreeGrower(head.vocabulary, head.sharpness, width=math.isqrt)
+        self._grower = DraftTreeBuilder(head.vocabulary, head.sharpness, width=math.isqrt)
         self._root_states: dict[int, Tensor] = {}
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         """Drafted rows are never committed, accepted or not: these, from true features, take their place."""
         following = [run[1:] for run in commit.runs]
         state = self._head.first_state({layer: commit.features[layer].to(self._dtype) for layer in self.layers})
-        state = self._step(state, Block.of_runs(commit.slots, following, self._device))
+        state = self._step(state, ForwardBatch.of_runs(commit.slots, following, self._device))
         self.cache.commit(commit.slots, [range(len(run)) for run in following])
         for row, (slot, run) in enumerate(zip(commit.slots, following, strict=True)):
             self._root_states[slot] = state[row, len(run) - 1].clone()
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         slots = [stem.slot for stem in stems]
         state = torch.stack([self._root_states[slot] for slot in slots])[:, None]
         visible = torch.zeros(len(slots), 1, 0, dtype=torch.bool, device=self._device)
@@ -51,7 +51,7 @@ class StepwiseDrafter:
         self.cache.release(slot)
         self._root_states.pop(slot, None)
 
-    def _step(self, state: Tensor, block: Block) -> Tensor:
+    def _step(self, state: Tensor, block: ForwardBatch) -> Tensor:
         return self._head.step(state, self._embed(block.tokens).to(self._dtype), self.cache.reserve(block))
 
     def _logits(self, state: Tensor) -> Tensor:

@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from drafthead.inference.policy import Budget
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.policy import TreeConfig
+from drafthead.inference.sampling import SamplingParams
 from drafthead.model.target import Features
 from drafthead.model.tree import DraftTree, TokenPath
 
 
 @dataclass(frozen=True)
-class Commit:
+class AcceptedTokens:
     """Tokens that just entered the target's cache, from prompt chunks or from accepted paths.
 
     Each run has one token more than it has features: the one that follows, which the target has not read
@@ -25,16 +25,16 @@ class Commit:
 
 
 @dataclass(frozen=True)
-class Stem:
+class DraftRequest:
     """Where one tree is to grow."""
 
     slot: int
     root: int
     position: int  # the root's
-    sampling: Sampling
-    budget: Budget
+    sampling: SamplingParams
+    budget: TreeConfig
     guess_depth: int = 0  # how deep nodes that are no candidates may go
-    least_chance: float = 0.0  # a hint: less likely nodes are not worth looking for
+    min_probability: float = 0.0  # a hint: less likely nodes are not worth looking for
     # Another: how surely a cheaper drafter already has the token after a path.
     foreseen: Mapping[TokenPath, float] = field(default_factory=dict)
 
@@ -44,10 +44,10 @@ class Drafter(Protocol):
     def layers(self) -> Collection[int]:
         """The target's hidden states that `observe` reads. A drafter never calls the target itself."""
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         """Gets every committed token of a slot, at the latest before that slot's next proposal."""
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         """One tree per stem, within its budget, the likeliest nodes first."""
 
     def release(self, slot: int) -> None: ...
@@ -58,10 +58,10 @@ class NoDrafter:
 
     layers: Collection[int] = ()
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         pass
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         return DraftTree.of_roots([stem.root for stem in stems])
 
     def release(self, slot: int) -> None:

@@ -9,19 +9,19 @@ from typing import Any
 from drafthead.formats.fit import warn_of_other_weights
 from drafthead.formats.stored import Stored, open_stored
 from drafthead.formats.stored_head import StoredHead
-from drafthead.heads.autoregressive import StepwiseHead
+from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
-from drafthead.heads.parallel import BlockHead
-from drafthead.inference.drafters.autoregressive import StepwiseDrafter
+from drafthead.heads.parallel import ParallelHead
+from drafthead.inference.drafters.autoregressive import AutoregressiveDrafter
 from drafthead.inference.drafters.base import Drafter, NoDrafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.parallel import BlockDrafter
+from drafthead.inference.drafters.parallel import ParallelDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.model.device import dtype_name, pick_device
-from drafthead.model.info import TargetSource
+from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.errors import nearest, require
@@ -38,24 +38,24 @@ _BUILT_IN: dict[str, MakeDrafter] = {
 _COSTLY_DRAFT_STEP = 0.1  # of a target pass
 
 
-def head_drafter(head: Head, target: Target, lossy: bool = False) -> Drafter:
-    if isinstance(head, BlockHead):
-        return BlockDrafter(head, target, lossy)
-    assert isinstance(head, StepwiseHead)
-    return StepwiseDrafter(head, target, lossy)
+def head_drafter(head: Head, target: Target, int8: bool = False) -> Drafter:
+    if isinstance(head, ParallelHead):
+        return ParallelDrafter(head, target, int8)
+    assert isinstance(head, AutoregressiveHead)
+    return AutoregressiveDrafter(head, target, int8)
 
 
 class DrafterChoice:
     """Checked against the target before the target's weights are loaded. Several names are merged."""
 
-    def __init__(self, names: Sequence[str], source: TargetSource, draft_device: str | None = None) -> None:
+    def __init__(self, names: Sequence[str], model_info: ModelInfo, draft_device: str | None = None) -> None:
         self._names = [name for name in dict.fromkeys(names) if name != "none"] or ["none"]
         self._stored = {name: _open(name) for name in self._names if name not in _BUILT_IN}
         self._heads: dict[str, Head] = {}
         for name, stored in self._stored.items():
-            stored.check_fits(source)
+            stored.check_fits(model_info)
             if isinstance(stored, StoredHead):
-                self._heads[name] = stored.load(source)
+                self._heads[name] = stored.load(model_info)
         require(
             draft_device is None or len(self._heads) < len(self._stored),
             "draft-device is for a separate draft model. A head reads the target's features, so it runs beside them.",
@@ -68,7 +68,7 @@ class DrafterChoice:
         heads = list(self._heads.values())
         self.taps = heads[0].taps if len(heads) == 1 else ()
         # Whether a chain begins as any longer one does. The slots of a block that attends see where it ends.
-        self.chains_nest = not any(isinstance(head, BlockHead) and head.cache_layers for head in heads)
+        self.chains_nest = not any(isinstance(head, ParallelHead) and head.cache_layers for head in heads)
 
     @property
     def vocabulary(self) -> frozenset[int] | None:
@@ -111,11 +111,11 @@ class DrafterChoice:
             return _BUILT_IN[name]
         stored = self._stored[name]
         if isinstance(stored, StoredHead):
-            warn_of_other_weights(name, stored.target, target.source)
-            return lambda _: head_drafter(self._heads[name], target, lossy=True)
+            warn_of_other_weights(name, stored.target, target.model_info)
+            return lambda _: head_drafter(self._heads[name], target, int8=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
-        model = load_target(stored.source, dtype, str(device))
+        model = load_target(stored.model_info, dtype, str(device))
         if (cost := seconds_per_pass(model) / seconds_per_pass(target)) > _COSTLY_DRAFT_STEP:
             warn(
                 f"A step of the draft model {name} costs {cost:.0%} of a target pass. Above "

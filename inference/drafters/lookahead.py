@@ -8,7 +8,7 @@ n-gram for the pool, and becomes the grid's new last row. Pooled n-grams that st
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from drafthead.inference.drafters.base import Commit, Stem
+from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.model.tree import DraftTree, Node
 
@@ -37,7 +37,7 @@ class LookaheadDrafter:
     def __init__(self) -> None:
         self._states: dict[int, _State] = {}
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         for row, (slot, run) in enumerate(zip(commit.slots, commit.runs, strict=True)):
             state = self._states.setdefault(slot, _State())
             if commit.guessed and commit.guessed[row]:
@@ -51,13 +51,13 @@ class LookaheadDrafter:
                     state.remember(text[start : start + NGRAM])
                 state.recent = text[-WINDOW * NGRAM :]
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         return DraftTree([self._tree(stem) for stem in stems])
 
     def release(self, slot: int) -> None:
         self._states.pop(slot, None)
 
-    def _tree(self, stem: Stem) -> list[Node]:
+    def _tree(self, stem: DraftRequest) -> list[Node]:
         state, tree = self._states[stem.slot], PathTree(stem.root)
         for age, rest in enumerate(reversed(state.pool.get(stem.root, {}))):
             node = 0

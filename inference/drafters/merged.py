@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from drafthead.inference.drafters.base import Commit, Drafter, Stem
+from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.paths import PathTree
-from drafthead.inference.policy import Budget
+from drafthead.inference.policy import TreeConfig
 from drafthead.model.tree import DraftTree, Node, TokenPath, path_to, steps_of
 
 _COPYING = (NgramDrafter, LookaheadDrafter)
@@ -26,11 +26,11 @@ class MergedDrafter:
         self.drafters = drafters
         self.layers = {layer for drafter in drafters for layer in drafter.layers}
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         for drafter in self.drafters:
             drafter.observe(commit)
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         """Copying is nearly free, so it goes first and may spare the models some levels."""
 
         def by_stem(copying: bool) -> list[Trees]:
@@ -40,7 +40,7 @@ class MergedDrafter:
         # Choosing among sampled drafts would break the rejection rule, so the members make fixed choices.
         stems = [replace(stem, budget=replace(stem.budget, sampled=False)) for stem in stems]
         copied = by_stem(copying=True)
-        if any(stem.least_chance for stem in stems):  # or else only the nodes count, not the time to draft them
+        if any(stem.min_probability for stem in stems):  # or else only the nodes count, not the time to draft them
             stems = [replace(stem, foreseen=_foreseen(trees)) for stem, trees in zip(stems, copied, strict=True)]
         rows = zip(by_stem(copying=False), copied, stems, strict=True)
         return DraftTree([merge(modelled, copies, stem.budget) for modelled, copies, stem in rows])
@@ -69,7 +69,7 @@ def _foreseen(copied: Trees) -> dict[TokenPath, float]:
     return foreseen
 
 
-def merge(modelled: Trees, copied: Trees, budget: Budget) -> list[Node]:
+def merge(modelled: Trees, copied: Trees, budget: TreeConfig) -> list[Node]:
     """A step down the tree fails only if every drafter that proposed it is wrong.
 
     Combining step by step, not path by path, lets one drafter's confidence in a beginning carry over to the

@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.inference.drafters.base import Commit, Stem
-from drafthead.inference.drafters.tree_builder import Frontier, TreeGrower
+from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
 from drafthead.model.device import synchronize
 from drafthead.model.target import Target
-from drafthead.model.tree import Block, DraftTree
+from drafthead.model.tree import DraftTree, ForwardBatch
 
 # A level costs a whole pass of the model, so it takes likelier nodes to repay it than a head's does.
 _WORTH_A_LEVEL = 0.25
@@ -29,20 +29,20 @@ class ModelDrafter:
         self._model, self.cache = model, model.new_cache()
         self._shared = min(model.vocab_size, target.vocab_size)  # the rest are padding rows
         vocabulary = torch.arange(self._shared, device=model.device)
-        self._grower = TreeGrower(vocabulary, sharpness, math.isqrt, _WORTH_A_LEVEL, cost)
+        self._grower = DraftTreeBuilder(vocabulary, sharpness, math.isqrt, _WORTH_A_LEVEL, cost)
         self._root_states: dict[int, Tensor] = {}
 
-    def observe(self, commit: Commit) -> None:
+    def observe(self, commit: AcceptedTokens) -> None:
         runs = [
             [min(token, self._shared - 1) for token in (run[1:] if slot in self._root_states else run)]
             for slot, run in zip(commit.slots, commit.runs, strict=True)
         ]
-        states = self._run(Block.of_runs(commit.slots, runs, self._model.device))
+        states = self._run(ForwardBatch.of_runs(commit.slots, runs, self._model.device))
         self.cache.commit(commit.slots, [range(len(run)) for run in runs])
         for row, (slot, run) in enumerate(zip(commit.slots, runs, strict=True)):
             self._root_states[slot] = states[row, len(run) - 1].clone()
 
-    def propose(self, stems: Sequence[Stem]) -> DraftTree:
+    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         slots = [stem.slot for stem in stems]
         visible = torch.zeros(len(slots), 1, 0, dtype=torch.bool, device=self._model.device)
 
@@ -59,9 +59,9 @@ class ModelDrafter:
         self.cache.release(slot)
         self._root_states.pop(slot, None)
 
-    def _run(self, block: Block) -> Tensor:
+    def _run(self, block: ForwardBatch) -> Tensor:
         # Past the end of its own context the model stays at its last position: poor drafts, but no failure.
-        room = [[self._model.source.context - 1 - self.cache.lengths.get(slot, 0)] for slot in block.slots]
+        room = [[self._model.model_info.context - 1 - self.cache.lengths.get(slot, 0)] for slot in block.slots]
         block = replace(block, depths=block.depths.minimum(torch.tensor(room, device=block.depths.device)))
         return self._model.extend(block, self.cache, [self._model.last_layer])[self._model.last_layer]
 
@@ -74,7 +74,9 @@ def seconds_per_pass(model: Target) -> float:
     cache, timings = model.new_cache(), []
     for _ in range(_TIMED_PASSES):
         started = time.perf_counter()
-        model.logits(model.extend(Block.of_runs([0], [[0]], model.device), cache, [model.last_layer])[model.last_layer])
+        model.logits(
+            model.extend(ForwardBatch.of_runs([0], [[0]], model.device), cache, [model.last_layer])[model.last_layer]
+        )
         synchronize(model.device)
         timings.append(time.perf_counter() - started)
     return min(timings)

@@ -2,7 +2,7 @@
 
 import math
 
-from drafthead.inference.policy import Budget
+from drafthead.inference.policy import TreeConfig
 from drafthead.model.tree import Node
 
 LEAST_CHANCE = 0.02  # a less likely node would cost a CPU more than it brings
@@ -25,7 +25,7 @@ class PathTree:
         self.chances[node] = max(self.chances[node], chance)
         return node
 
-    def best(self, budget: Budget) -> list[Node]:
+    def best(self, budget: TreeConfig) -> list[Node]:
         """The likeliest nodes within `budget`. No node's chance may be above its parent's."""
         nodes, depths, kept = [Node(self._edges[0][1])], [0], {0: 0}
         for index in sorted(range(1, len(self._edges)), key=lambda index: -self.chances[index]):

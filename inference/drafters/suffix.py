@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from drafthead.inference.drafters.base import Stem
+from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.matching import INDEXED_LENGTHS, GrowingText, Match, MatchIndex, continuation_odds
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.paths import LEAST_CHANCE, PathTree
@@ -51,7 +51,7 @@ class SuffixDrafter(NgramDrafter):
             self._remembered -= len(oldest)
         super().release(slot)
 
-    def _look_up(self, stem: Stem) -> list[Node]:
+    def _look_up(self, stem: DraftRequest) -> list[Node]:
         text, tree = self._texts[stem.slot], PathTree(stem.root)
         if stem.slot not in self._prompts:
             self._prompts[stem.slot] = stem.position, digest(text.tokens[: stem.position])
@@ -65,7 +65,7 @@ class SuffixDrafter(NgramDrafter):
         return tree.best(stem.budget)
 
 
-def _count(tree: PathTree, text: GrowingText, matches: list[Match], matched: int, stem: Stem) -> None:
+def _count(tree: PathTree, text: GrowingText, matches: list[Match], matched: int, stem: DraftRequest) -> None:
     """Offer each continuation at its frequency among `matches`, discounted where they are few or short."""
     level = [(0, 1.0, matches)]
     for step in range(stem.budget.depth):

@@ -8,10 +8,10 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from drafthead.inference.drafters.base import Stem
+from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.sampling import distribution, perturb
 from drafthead.kernels.rows import top
-from drafthead.model.tree import Block, DraftTree, Node, path_to
+from drafthead.model.tree import DraftTree, ForwardBatch, Node, path_to
 
 _LEAST_SCORE = -1e4
 _USUAL_STEP = 0.6  # the chance of a likely node's best child, given the node
@@ -26,19 +26,19 @@ class Frontier:
     tokens: Tensor  # [B, W]
     origins: Tensor  # [B, W]: each one's parent, among the frontier before
 
-    def block(self, slots: Sequence[int], visible_before: Tensor) -> Block:
+    def block(self, slots: Sequence[int], visible_before: Tensor) -> ForwardBatch:
         """For a cache that has the root committed. `visible_before` is that of the frontier before."""
         batch, width = self.tokens.shape
         itself = torch.eye(width, dtype=torch.bool, device=self.tokens.device).expand(batch, -1, -1)
         ancestors = visible_before.take_along_dim(self.origins[..., None], 1)
         depths = torch.full_like(self.tokens, self.depth - 1)
-        return Block(slots, self.tokens, depths, torch.cat([ancestors, itself], dim=2))
+        return ForwardBatch(slots, self.tokens, depths, torch.cat([ancestors, itself], dim=2))
 
 
-class _Sapling:
+class _PartialTree:
     """One sequence's tree while it grows."""
 
-    def __init__(self, stem: Stem, expanded: int) -> None:
+    def __init__(self, stem: DraftRequest, expanded: int) -> None:
         self.budget, self._foreseen = stem.budget, stem.foreseen
         self._expanded, self.children = (1, 1) if stem.budget.chain else (expanded, stem.budget.nodes)
         self._nodes, self._best = [Node(stem.root)], list[float]()  # the scores of those within the budget
@@ -67,9 +67,11 @@ class _Sapling:
         """The score that a node must beat to get into the budget."""
         return self._best[-1] if self._best and len(self._best) == self.budget.nodes else -math.inf
 
-    def promise(self, least_chance: float) -> float:
+    def promise(self, min_probability: float) -> float:
         """Drop the frontier's less likely nodes, and return the chance that the rest lead to anything new."""
-        chances = [chance for node, _ in self.frontier if (chance := math.exp(self._nodes[node].score)) >= least_chance]
+        chances = [
+            chance for node, _ in self.frontier if (chance := math.exp(self._nodes[node].score)) >= min_probability
+        ]
         del self.frontier[len(chances) :]
         foreseen = [self._foreseen.get(path_to(self._nodes, node), 0.0) for node, _ in self.frontier]
         return sum(chance * (1 - known) for chance, known in zip(chances, foreseen, strict=True))
@@ -87,19 +89,19 @@ class _Sapling:
 
 
 @dataclass(frozen=True)
-class TreeGrower:
+class DraftTreeBuilder:
     vocabulary: Tensor  # [D]: the target's id for each logit
     sharpness: Sequence[float]  # by depth; the last serves all deeper levels
     width: Callable[[int], int]  # nodes expanded per level, for a node budget
     worth_a_level: float = 0.1  # under a fixed budget, none is run for nodes that are, together, less likely
     level_cost: float = 0.1  # in target passes; it counts instead when the stems state a least chance
 
-    def grow(self, stems: Sequence[Stem], logits: Tensor, expand: Callable[[Frontier], Tensor]) -> DraftTree:
+    def grow(self, stems: Sequence[DraftRequest], logits: Tensor, expand: Callable[[Frontier], Tensor]) -> DraftTree:
         """`logits`, [B, 1, D], follow the roots. `expand` gives those that follow a frontier, [B, W or 1, D].
 
         A row's tree does not depend on the other rows, unless the stems state a least chance.
         """
-        saplings = [_Sapling(stem, self.width(stem.budget.nodes)) for stem in stems]
+        saplings = [_PartialTree(stem, self.width(stem.budget.nodes)) for stem in stems]
         fan = min(max(1, *(sapling.children for sapling in saplings)), logits.shape[-1])
         sampled, drawn_from = all(stem.budget.sampled for stem in stems), []
         for depth in count(1):
@@ -108,7 +110,7 @@ class TreeGrower:
                 drawn_from.append(self._distributions(logits[:, 0], stems))
             for sapling, chances, tokens in zip(saplings, *self._likeliest(logits, stems, depth, fan), strict=True):
                 sapling.add_level(chances, tokens)
-            self._stop_the_unpromising(saplings, depth, min(stem.least_chance for stem in stems))
+            self._stop_the_unpromising(saplings, depth, min(stem.min_probability for stem in stems))
             if not (width := max(len(sapling.frontier) for sapling in saplings)):
                 break
             rows = torch.tensor([sapling.padded_frontier(width) for sapling in saplings], device=logits.device)
@@ -116,24 +118,24 @@ class TreeGrower:
         q = torch.stack(drawn_from, dim=1) if drawn_from else None
         return DraftTree([sapling.best_nodes() for sapling in saplings], q)
 
-    def _stop_the_unpromising(self, saplings: Sequence[_Sapling], depth: int, least_chance: float) -> None:
-        promises = [sapling.promise(least_chance) for sapling in saplings]
+    def _stop_the_unpromising(self, saplings: Sequence[_PartialTree], depth: int, min_probability: float) -> None:
+        promises = [sapling.promise(min_probability) for sapling in saplings]
         for sapling, promise in zip(saplings, promises, strict=True):
-            if least_chance:  # all rows pay for a level, and for the nodes that it adds
-                price = _USUAL_SPEEDUP * self.level_cost + least_chance
+            if min_probability:  # all rows pay for a level, and for the nodes that it adds
+                price = _USUAL_SPEEDUP * self.level_cost + min_probability
                 goes_on = _USUAL_STEP * sum(promises) / len(promises) >= price
             else:
                 goes_on = sapling.budget.chain or promise >= self.worth_a_level
             if not goes_on or depth >= sapling.budget.depth:
                 sapling.frontier = []
 
-    def _distributions(self, logits: Tensor, stems: Sequence[Stem]) -> Tensor:
+    def _distributions(self, logits: Tensor, stems: Sequence[DraftRequest]) -> Tensor:
         """Over the target's ids, up to the last that the drafter knows."""
         q = torch.stack([distribution(row, stem.sampling) for row, stem in zip(logits, stems, strict=True)])
         return q.new_zeros(len(q), int(self.vocabulary[-1]) + 1).index_copy_(1, self.vocabulary, q)
 
     def _likeliest(
-        self, logits: Tensor, stems: Sequence[Stem], depth: int, fan: int
+        self, logits: Tensor, stems: Sequence[DraftRequest], depth: int, fan: int
     ) -> tuple[list[list[list[float]]], list[list[list[int]]]]:
         """Log chances of being the target's token, and those tokens. It adds the noise that the target will."""
         samplings, positions = [stem.sampling for stem in stems], [stem.position + depth for stem in stems]

@@ -4,12 +4,12 @@ import time
 import uuid
 from typing import Any
 
-from drafthead.inference.server.job import Job, Piece
+from drafthead.inference.server.job import Delta, Job
 
 Json = dict[str, Any]
 
 
-class Answer:
+class CompletionResponse:
     def __init__(self, job: Job, model: str) -> None:
         self._job, self._order = job, job.order
         prefix = "chatcmpl" if job.order.is_chat else "cmpl"
@@ -32,7 +32,7 @@ class Answer:
         role = {"delta": {"role": "assistant", "content": ""}}
         return [self._chunk([_choice(index, role)]) for index in range(len(self._job.texts)) if self._order.is_chat]
 
-    def chunks(self, piece: Piece) -> list[Json]:
+    def chunks(self, piece: Delta) -> list[Json]:
         """Clients count on a chat's last chunk to hold no text."""
         is_chat, choices = self._order.is_chat, []
         ids = {"token_ids": piece.token_ids} if self._order.return_token_ids else {}

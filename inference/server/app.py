@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from drafthead.inference.server.answers import Answer
+from drafthead.inference.server.answers import CompletionResponse
 from drafthead.inference.server.errors import ApiError, ClientLeft
 from drafthead.inference.server.fields import parse_body
 from drafthead.inference.server.guards import check_key, read_body
@@ -42,7 +42,7 @@ def make_app(worker: Worker, orders: OrderReader, settings: ServerSettings, log:
         with worker.holding_a_place():
             async with parsers:
                 job = Job(await run_in_threadpool(lambda: orders.read(parse_body(raw), is_chat)))
-        answer = Answer(job, settings.model_name)
+        answer = CompletionResponse(job, settings.model_name)
 
         def keep_in_log() -> None:
             if log:
@@ -101,7 +101,7 @@ def make_app(worker: Worker, orders: OrderReader, settings: ServerSettings, log:
 class _JobResponse(Response):
     """Waits for a job, and cancels it however the waiting ends: most often because the client has left."""
 
-    def __init__(self, job: Job, answer: Answer, when_done: Callable[[], None]) -> None:
+    def __init__(self, job: Job, answer: CompletionResponse, when_done: Callable[[], None]) -> None:
         super().__init__()
         self._job, self._answer, self._when_done = job, answer, when_done
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from drafthead.inference.sequence import Generation
+from drafthead.inference.sequence import SequenceState
 from drafthead.inference.server.errors import ApiError
-from drafthead.inference.server.protocol import Order
+from drafthead.inference.server.protocol import CompletionRequest
 
 
 @dataclass(frozen=True)
-class Piece:
+class Delta:
     """What one choice has gained."""
 
     index: int
@@ -23,15 +23,15 @@ class Piece:
 class Job:
     """Its queue has no bound but the replies' length, so the engine never waits for a reader."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: CompletionRequest) -> None:
         self.order, self.received_at = order, time.perf_counter()
         self.loop = asyncio.get_running_loop()
-        self.events: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
-        self.generations: list[Generation] = []  # the engine's, until they have finished
+        self.events: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        self.generations: list[SequenceState] = []  # the engine's, until they have finished
         self.texts = [""] * len(order.requests)
         self.cancelled = False
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def pieces(self) -> AsyncIterator[Delta]:
         unfinished = len(self.texts)
         while unfinished:
             event = await self.events.get()

@@ -15,7 +15,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _LISTED_POSITIONS = 16  # from the start; deeper ones appear when they are reached
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, engine: Engine) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_EngineState(engine))

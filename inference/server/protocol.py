@@ -9,7 +9,7 @@ from typing import Any
 from drafthead.chat.chat import OVERRIDE, Chat
 from drafthead.chat.messages import read_messages, read_tools
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import Sampling
+from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.inference.server.conversations import read_conversation
 from drafthead.inference.server.errors import ApiError
@@ -58,7 +58,7 @@ _NEUTRAL: dict[str, Sequence[Any]] = {
 
 
 @dataclass(frozen=True)
-class Order:
+class CompletionRequest:
     """One HTTP request. Each of `requests` is a choice: all `n` of the first prompt, then those of the next."""
 
     is_chat: bool
@@ -79,7 +79,7 @@ class OrderReader:
         if name not in (None, served := self._settings.model_name):
             raise ApiError(404, f"This server has {served!r}, not the model {name!r}.", "model", "model_not_found")
 
-    def read(self, body: dict[str, Any], is_chat: bool) -> Order:
+    def read(self, body: dict[str, Any], is_chat: bool) -> CompletionRequest:
         fields = Fields(body)
         self.check_model(fields.get("model", str))
         most_choices = min(MOST_CHOICES, self._settings.capacity)
@@ -105,7 +105,7 @@ class OrderReader:
             requests += [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
             logged += [self._as_logged(each, prompt)] * n
             prompt_tokens += len(prompt)
-        return Order(is_chat, requests, logged, prompt_tokens, stream, include_usage, return_token_ids)
+        return CompletionRequest(is_chat, requests, logged, prompt_tokens, stream, include_usage, return_token_ids)
 
     def _as_logged(self, asked: dict[str, Any], prompt: list[int]) -> dict[str, Any]:
         """With the server's own template arguments, so that training renders the prompt that was served."""
@@ -145,7 +145,7 @@ class OrderReader:
         return limit or (room if is_chat else min(room, _COMPLETION_TOKENS))
 
     def _too_long(self, what: str, param: str) -> ApiError:
-        longest, context = self._engine.room.longest, self._engine.target.source.context
+        longest, context = self._engine.room.longest, self._engine.target.model_info.context
         bound = "cache" if self.max_length == longest < context else "context"
         message = f"{what}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
         return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")
@@ -160,9 +160,9 @@ def _blaming(param: str) -> Iterator[None]:
         raise ApiError(400, message, param) from error
 
 
-def _sampling(fields: Fields) -> Sampling:
+def _sampling(fields: Fields) -> SamplingParams:
     seed, top_k = fields.get("seed", int), fields.get("top_k", int)
-    sampling = Sampling(temperature=1.0, seed=secrets.randbits(63) if seed is None else seed)
+    sampling = SamplingParams(temperature=1.0, seed=secrets.randbits(63) if seed is None else seed)
     given: dict[str, Any] = {"top_k": 0 if top_k == -1 else top_k}  # vLLM's "off"
     given |= {name: fields.get(name, float) for name in ("temperature", "top_p", "min_p", "repetition_penalty")}
     if given["top_p"] == 0:  # the likeliest token alone

@@ -51,7 +51,7 @@ def _address_advice(settings: ServerSettings) -> Iterator[None]:
         raise InputError(f"Cannot listen on {where}: {first_line(error)}. Change --host or --port.") from error
 
 
-class Server:
+class HttpServer:
     """HTTP runs in a thread of its own, and the engine in the one that calls `run`.
 
     That should be the thread that loaded the weights: a second team of OpenMP threads would slow both down.

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from drafthead.chat.chat import Chat
-from drafthead.inference.detokenizer import TextStream
+from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
-from drafthead.inference.sequence import Generation, Request
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.server.errors import ApiError
-from drafthead.inference.server.job import Job, Piece
-from drafthead.inference.server.metrics import Metrics
-from drafthead.model.tree import Block
+from drafthead.inference.server.job import Delta, Job
+from drafthead.inference.server.metrics import ServerMetrics
+from drafthead.model.tree import ForwardBatch
 from drafthead.runtime.errors import RunError, first_line
 from drafthead.runtime.memory import is_out_of_memory
 from drafthead.runtime.progress import warn
@@ -29,7 +29,7 @@ _CONTEXT_TOKENS = 4  # of a raw prompt, which decide the space before its contin
 class _Choice:
     job: Job
     index: int
-    generation: Generation
+    generation: SequenceState
     tokens_sent: int = 0
     rounds_counted: int = 0
     drafts_counted: int = 0
@@ -37,7 +37,7 @@ class _Choice:
 
 class Worker:
     def __init__(self, engine: Engine, chat: Chat, capacity: int) -> None:
-        self.engine, self.metrics = engine, Metrics(engine)
+        self.engine, self.metrics = engine, ServerMetrics(engine)
         self._chat, self._capacity, self._batch_size = chat, capacity, engine.scheduler.batch_size
         self._arrivals: deque[Job] = deque()
         self._choices: list[_Choice] = []
@@ -109,7 +109,7 @@ class Worker:
             job = self._arrivals[0]
             for index, request in enumerate(job.order.requests):
                 after = () if job.order.is_chat else request.prompt[-_CONTEXT_TOKENS:]
-                job.generations.append(self.engine.add(request, TextStream(self._chat, request.stop, after)))
+                job.generations.append(self.engine.add(request, Detokenizer(self._chat, request.stop, after)))
                 self._choices.append(_Choice(job, index, job.generations[-1]))
             self._arrivals.popleft()
         for choice in self._choices:
@@ -133,12 +133,12 @@ class Worker:
     def _check_target(self) -> None:
         """If a pass over one token fails too, as after a device's error, it was not a request's fault."""
         target = self.engine.target
-        found = target.extend(Block.of_runs([0], [[0]], target.device), target.new_cache(), [target.last_layer])
+        found = target.extend(ForwardBatch.of_runs([0], [[0]], target.device), target.new_cache(), [target.last_layer])
         if not target.logits(found[target.last_layer]).isfinite().all():
             raise RunError("The target's logits are not finite for any prompt.")
 
     def _publish(self) -> None:
-        events: list[tuple[Job, Piece | ApiError]] = []
+        events: list[tuple[Job, Delta | ApiError]] = []
         for choice in self._choices:
             job, generation = choice.job, choice.generation
             tokens, reason = generation.tokens[choice.tokens_sent :], generation.finish_reason
@@ -147,7 +147,7 @@ class Worker:
             if reason == "error":
                 events.append((job, ApiError(500, "This request failed in the engine. The server's log says why.")))
             elif (tokens or reason) and reason != "abort":
-                events.append((job, Piece(choice.index, generation.read_text(), tokens, reason)))
+                events.append((job, Delta(choice.index, generation.read_text(), tokens, reason)))
         going_on = [choice for choice in self._choices if not choice.generation.finish_reason]
         with self._changed:
             self._unfinished -= len(self._choices) - len(going_on)
@@ -166,7 +166,7 @@ class Worker:
         choice.drafts_counted = generation.drafted
 
 
-def _deliver(events: Sequence[tuple[Job, Piece | ApiError]]) -> None:
+def _deliver(events: Sequence[tuple[Job, Delta | ApiError]]) -> None:
     """Wakes the event loop once for all of them."""
 
     def put() -> None:

@@ -37,7 +37,7 @@ def run_in(python, script, job):
 def exported(cli):
     def export(head, engine, target, *options):
         out = head.with_name(f"{head.name}-{engine}")
-        outcome = cli("export", head, "--format", engine, "--out", out, "--target", target.source.folder, *options)
+        outcome = cli("export", head, "--format", engine, "--out", out, "--target", target.model_info.folder, *options)
         assert outcome.status == 0, outcome
         return out, shlex.split(outcome.out.splitlines()[-1])
 
@@ -48,7 +48,7 @@ def exported(cli):
 def check(cli):
     folder = setting("DRAFTHEAD_LLAMA_CPP", "the folder of llama-server")
     options = ("--engine", "llamacpp", "--llama-cpp", folder, "--limit", 3, "--max-new-tokens", 24)
-    return lambda head, target, *more: cli("check", head, "--target", target.source.folder, *options, *more)
+    return lambda head, target, *more: cli("check", head, "--target", target.model_info.folder, *options, *more)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_llama_cpp_serves_the_file_for_ollama_which_has_no_output_layer(check, e
 
 def test_the_printed_command_serves_a_draft_model_in_llama_cpp(exported, target, model_folder, tmp_path):
     program = find_server(setting("DRAFTHEAD_LLAMA_CPP", "the folder of llama-server"))
-    write_model(target.source, tmp_path / "target.gguf", torch.float32)
+    write_model(target.model_info, tmp_path / "target.gguf", torch.float32)
     (tmp_path / "twin").symlink_to(model_folder())
     command = exported(tmp_path / "twin", "llamacpp", target, "--target-gguf", tmp_path / "target.gguf")[1]
     with llama_server([program, *command[1:], "-t", "1"], tmp_path / "log") as server:
@@ -106,11 +106,11 @@ def test_speculators_and_we_load_each_others_heads_with_equal_logits(exported, t
     heads = [saved_head(target, tmp_path / f"ours-{n}", name, **more) for n, (name, more) in enumerate(variants)]
     ours = {str(exported(head, "speculators", target)[0]): head for head in heads}
     theirs = {algorithm: str(tmp_path / algorithm) for algorithm in ("eagle3", "dflash", "dspark")}
-    job = {"target": str(target.source.folder), "tokens": TOKENS, "root": ROOT, "load": list(ours), "make": theirs}
+    job = {"target": str(target.model_info.folder), "tokens": TOKENS, "root": ROOT, "load": list(ours), "make": theirs}
     found = run_in(python, "speculators_logits.py", job)
     assert len(found) == 7
     for folder, logits in found.items():
-        head = open_stored(str(ours.get(folder, folder))).load(target.source)
+        head = open_stored(str(ours.get(folder, folder))).load(target.model_info)
         expected = draft_logits(head, target, TOKENS, ROOT)[:, head.vocabulary]
         assert_close(torch.tensor(logits), expected, atol=5e-4, rtol=1e-4, msg=lambda text, f=folder: f"{f}: {text}")
 
@@ -130,7 +130,7 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
     folders = [saved_head(target, tmp_path / f"head-{n}", name, **more) for n, (name, more, *_) in enumerate(cases)]
     commands = [exported(folder, case[2], target)[1] for folder, case in zip(folders, cases, strict=True)]
     for folder, case, found in zip(folders, cases, run_in(python, "vllm_loader.py", commands), strict=True):
-        head = open_stored(str(folder)).load(target.source)
+        head = open_stored(str(folder)).load(target.model_info)
         # vLLM puts in later what it borrows from the target. The mask's embedding is for a file that no export has.
         borrows_output = (case[0], case[2]) == ("dflash", "vllm")
         borrowed = {"model.embed_tokens.weight", "model.mask_embedding", *["lm_head.weight"] * borrows_output}

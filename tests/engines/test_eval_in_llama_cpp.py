@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engine
 def test_llama_cpps_counters_are_read(metrics, cli, target, jsonl, tmp_path):
     """The target drafts for itself, so each chain of 3 is accepted whole: 13 tokens are the first and 3 rounds."""
     folder = os.environ.get("DRAFTHEAD_LLAMA_CPP") or pytest.skip("set DRAFTHEAD_LLAMA_CPP to llama-server's folder")
-    write_model(target.source, model := tmp_path / "target.gguf", torch.float32)
+    write_model(target.model_info, model := tmp_path / "target.gguf", torch.float32)
     plain = [find_server(folder), "-m", str(model), "-t", "1", "-np", "2", "--ignore-eos", "--skip-chat-parsing"]
     plain += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", *metrics]
     drafting = [*plain, "-md", str(model), "--spec-type", "draft-simple", "--spec-draft-n-max", "3"]
