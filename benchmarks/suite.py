@@ -22,9 +22,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # so that a bare checkout will do
 from common import DEFAULT_TARGET  # noqa: E402
-from tiny import END, make_tokenizer  # noqa: E402
+from helpers.tiny import END, make_tokenizer  # noqa: E402
 
-DEVICE_TESTS = ("graphs", "devices", "kernels")
+DEVICE_TESTS = ("model/test_graphs.py", "model/test_devices.py", "kernels/test_kernels.py")
 SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
 SMALL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192}
 Job = tuple[str, list[str]]
@@ -47,7 +47,7 @@ def jobs(options: argparse.Namespace, scratch: Path) -> Iterator[Job]:
     def script(name: str, target: object, *more: object) -> list[str]:
         return [str(ROOT / "benchmarks" / f"{name}.py"), "--target", *map(str, (target, *more))]
 
-    tests = [str(ROOT / "tests" / f"test_{name}.py") for name in DEVICE_TESTS]
+    tests = [str(ROOT / "tests" / name) for name in DEVICE_TESTS]
     yield "Device tests", ["-m", "pytest", "-q", "-ra", "-o", "addopts=", "-m", "not thorough", *tests]
     prompts = scratch / "prompts.jsonl"
     rows = [{"prompt": f"What is the sum of {n} and the numbers? " * (1 + n % 5)} for n in range(128)]

@@ -29,7 +29,7 @@ from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from dense import dense_loss
+from helpers.dense import dense_loss
 
 ARMS = ("dense reference", "drafthead", "with activation checkpointing off")
 

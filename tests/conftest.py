@@ -9,8 +9,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from m
 
 import pytest
 from accelerate.state import AcceleratorState
+from helpers.common import TINY_BUDGET
+from helpers.tiny import save_model
 from hypothesis import settings
-from tiny import save_model
 
 from drafthead.cli.main import main
 from drafthead.data import self_prompts
@@ -22,21 +23,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 self_prompts._PROMPT_TOKENS = 24  # writing them would take a third of every tiny run
-
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
-TINY_BUDGET += ["head.draft_vocab_size=200", "train.loss_tokens=150"]
-TINY_BUDGET += ["eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
-EVAL_ROWS = [{"turns": [f"the cat sat on the mat {n} " * 3, "And the dog?"], "category": "ab"[n % 2]} for n in range(5)]
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
-
-
-def by_default(cases, *kept):
-    """The other cases are left to the thorough run."""
-    return [case if case in kept else thorough(case) for case in cases]
 
 
 def pytest_addoption(parser):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from doubles import draft_logits, saved_head
-from tiny import VOCAB, random_tokens, reference_reply, stock_model
+from helpers.doubles import draft_logits, saved_head
+from helpers.tiny import VOCAB, random_tokens, reference_reply, stock_model
 from torch.testing import assert_close
 
 from drafthead.engine_check.llama_server import find_server, llama_server

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from conftest import EVAL_ROWS as ROWS
+from helpers.common import EVAL_ROWS as ROWS
 
 from drafthead.engine_check.llama_server import find_server, llama_server
 from drafthead.formats.gguf_file import write_model

@@ -1,0 +1,163 @@
+import json
+import sys
+
+import pytest
+from helpers.common import EVAL_ROWS as ROWS
+
+from drafthead.eval.evaluator import Evaluator
+from drafthead.eval.output.plots import acceptance_png
+from drafthead.eval.report import metrics, read_report, shareable, show_report
+from drafthead.inference.engine import Engine
+from drafthead.model.fused import FusedTarget
+from drafthead.runtime.progress import show_on
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+FILE_TYPES = ("json", "csv", "md", "html")
+_TIMED = ("tokens_per_second", "first_token_seconds", "round_seconds")
+
+
+def counts(row):
+    return {key: value for key, value in row.items() if key not in (*_TIMED, "groups", "by_prompt")}
+
+
+def test_the_report_follows_the_contract(evaluate, jsonl, finished_run, tmp_path):
+    data = [jsonl(ROWS, "a"), jsonl(ROWS[3:], "b")]
+    report = evaluate("--data", *data, "--limit", 3, "--drafter", finished_run / "head", "--temperature", 2)
+    a, b, overall = *report["workloads"].values(), report["overall"]
+    assert report["format"] == 1 and list(report["workloads"]) == ["a", "b"]
+    assert (a["prompts"], a["replies"], b["prompts"], overall["rounds"]) == (3, 6, 2, a["rounds"] + b["rounds"])
+    assert overall["acceptance_length"] == overall["tokens"] / overall["rounds"] > 1
+    assert overall["acceptance_length"] == pytest.approx(1 + sum(overall["acceptance_by_position"]))
+    assert overall["speedup"] > 0 and overall["differing_replies"] == 0
+    assert overall["acceptance_length_interval"][0] < overall["acceptance_length"]
+    assert 0 < overall["vocabulary_coverage"] < 1 and overall["trained_on_prompts"] == 0
+    assert sum(overall["round_seconds"].values()) * overall["tokens_per_second"] == pytest.approx(
+        overall["acceptance_length"]
+    )
+    assert {name: row["prompts"] for name, row in a["groups"].items()} == {"a": 2, "b": 1}
+    assert sum(row["tokens"] for row in a["groups"].values()) == a["tokens"]
+    assert f'"num_speculative_tokens": {overall["best_chain"]}' in report["serving"]["vLLM"]
+    assert metrics(report)["eval/b/acceptance_length"] == b["acceptance_length"]
+    written = (tmp_path / "out" / "report.json").read_text()
+    assert not any(private in written for private in ("the cat", str(tmp_path), str(finished_run)))
+    assert not any(prompt in json.dumps(shareable(report)) for prompt in a["by_prompt"])
+
+
+def test_plain_decoding_scores_exactly_one_and_the_unmeasured_is_null(evaluate, jsonl):
+    overall = evaluate("--data", jsonl(ROWS), "--turns", 1, "--no-timing")["overall"]
+    assert (overall["acceptance_length"], overall["replies"], overall["tokens"]) == (1, 5, overall["rounds"])
+    unmeasured = ("speedup", "acceptance_rate", "differing_replies", "chains", "vocabulary_coverage")
+    assert {overall[key] for key in (*unmeasured, "trained_on_prompts")} == {None}
+
+
+def test_replies_of_one_token_still_make_a_report(evaluate, jsonl):
+    overall = evaluate("--data", jsonl(ROWS), "--drafter", "ngram", "--max-new-tokens", 1)["overall"]
+    assert (overall["rounds"], overall["acceptance_length"], overall["speedup"]) == (0, None, None)
+
+
+def test_counts_depend_on_neither_the_batch_size_nor_the_order_of_rows(evaluate, jsonl):
+    options = ["--drafter", "ngram", "--temperature", 0.3, "--seed", 4, "--no-timing"]
+    one = evaluate("--data", jsonl(ROWS), *options)["overall"]
+    three = evaluate("--data", jsonl(ROWS[::-1]), *options, "--batch-size", 3)["overall"]
+    assert counts(one) == counts(three)
+
+
+def test_replay_and_the_chain_figures_equal_live_runs(evaluate, jsonl, finished_run, target, tmp_path, monkeypatch):
+    options = ["--data", jsonl(ROWS[:2]), "--drafter", finished_run / "head", "--temperature", 2, "--no-timing"]
+    live, chain = evaluate(*options)["overall"], evaluate(*options, "--chain", 2)["overall"]
+    assert live["chains"][1]["acceptance_length"] == chain["acceptance_length"] > live["chains"][0]["acceptance_length"]
+    evaluate(*options, "--replay", tmp_path / "recordings", "--nodes", 1)
+    monkeypatch.setattr("drafthead.model.loading.load_target", lambda *_: target)  # loading probes it with a pass
+    for way_in in ("extend", "features"):
+        monkeypatch.setattr(FusedTarget, way_in, None)
+    replayed = evaluate(*options, "--replay", tmp_path / "recordings")["overall"]
+    assert counts(replayed) == counts(live) and replayed["tokens_per_second"] is None
+
+
+def test_prompts_that_the_head_was_trained_on_are_flagged(cli, tiny_options, jsonl, finished_run, tmp_path):
+    seen = (finished_run / "prompts" / "00000.jsonl").read_text().splitlines()[0]
+    options = ["--data", jsonl([seen, *ROWS[:2]]), "--drafter", finished_run / "head", "--no-timing", "--turns", 1]
+    assert "trained on 1 of the 3 prompts of rows" in cli("eval", *tiny_options, *options, "--out", tmp_path).out
+
+
+def test_a_breakdown_by_any_column(evaluate, tmp_path):
+    data = tmp_path / "rows.csv"
+    data.write_text("prompt,Team Name\nthe cat,007\nthe dog,\nthe mat,007\n")
+    groups = evaluate("--data", data, "--by", "team name", "--no-timing")["workloads"]["rows"]["groups"]
+    assert {name: row["prompts"] for name, row in groups.items()} == {"007": 2, "(none)": 1}
+
+
+def test_a_reply_that_differs_from_plain_decoding_is_counted(evaluate, jsonl, monkeypatch):
+    original = Engine.run
+
+    def faulty(self, requests):
+        replies = original(self, requests)
+        replies[0].tokens[-1] += type(self.drafter).__name__ == "NoDrafter"
+        return replies
+
+    monkeypatch.setattr(Engine, "run", faulty)
+    assert evaluate("--data", jsonl(ROWS), "--turns", 1, "--drafter", "ngram")["overall"]["differing_replies"] == 5
+
+
+def test_an_interrupted_evaluation_keeps_its_finished_prompts(evaluate, jsonl, tmp_path, monkeypatch):
+    options = ["--data", jsonl(ROWS), "--drafter", "ngram", "--no-timing", "--turns", 1]
+    whole, original, measured = evaluate(*options, out="whole"), Evaluator.measure, []
+
+    def interrupted(self, batch):
+        measured.append(batch)
+        if len(measured) == 4:
+            raise KeyboardInterrupt
+        return original(self, batch)
+
+    monkeypatch.setattr(Evaluator, "measure", interrupted)
+    with pytest.raises(AssertionError, match="Interrupted"):
+        evaluate(*options)
+    (journal,) = (tmp_path / "out").iterdir()
+    journal.write_bytes(journal.read_bytes()[:-9])  # as a kill in the middle of the third would leave it
+    assert counts(evaluate(*options)["overall"]) == counts(whole["overall"]) and len(measured) == 7
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {f"report.{kind}" for kind in FILE_TYPES}
+
+
+def test_fail_under_fails_on_any_workload_and_still_writes_the_reports(cli, tiny_options, jsonl, tmp_path):
+    options = [*tiny_options, "--data", jsonl(ROWS[:1]), "--out", tmp_path, "--no-timing", "--fail-under"]
+    failed = cli("eval", *options, 1.01)
+    assert failed.status == 1 and "acceptance_length of 'rows' is 1.0000, under 1.01" in failed.err
+    assert cli("eval", *options, 1).status == 0
+    assert {path.name for path in tmp_path.glob("report.1.*")} == {f"report.1.{kind}" for kind in FILE_TYPES}
+    assert "not measured" in cli("eval", *options, "acceptance_rate=0").err
+
+
+def test_a_report_with_only_the_first_fields_still_opens(finished_run, tmp_path, capsys):
+    report = json.loads((finished_run / "eval" / "report.json").read_text())
+    kept = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acceptance_length", "acceptance_rate"]
+    kept += ["acceptance_by_position", "tokens_per_second", "plain_tokens_per_second", "speedup", "differing_replies"]
+    report["overall"] = {key: report["overall"][key] for key in kept}
+    report["workloads"] = dict.fromkeys("ab", report["overall"])
+    for key in ("by", "replay", "longest_chain"):
+        del report["settings"][key]
+    del report["serving"]
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    show_on(sys.stdout)
+    show_report(read_report(tmp_path))
+    assert f"{report['overall']['acceptance_length']:.2f}" in capsys.readouterr().out
+    assert acceptance_png(read_report(tmp_path)).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--data", "{data}"], ["Rename"]),
+        (["--data", "gsm8"], ["Did you mean gsm8k"]),
+        (["--by", "topic"], ["topic", "category"]),
+        (["--fail-under", "nan"], ["fail-under", "2.0"]),
+        (["--fail-under", "speedup=1", "--no-timing"], ["speedup", "timing"]),
+        (["--replay", "{data}.kept", "--drafter", "lookahead"], ["lookahead", "--replay"]),
+        (["--replay", "{data}.kept", "--rule", "rejection"], ["rejection", "replay"]),
+        (["--longest-chain", "1000"], ["longest-chain"]),
+        (["--concurrency", "4"], ["--endpoint"]),
+    ],
+)
+def test_bad_options_are_refused(options, words, cli, jsonl, tiny_options, tmp_path):
+    options = [option.format(data=jsonl(ROWS)) for option in ["--data", "{data}", *options]]
+    cli("eval", *tiny_options, "--out", tmp_path, *options).refused(*words)

@@ -1,0 +1,213 @@
+"""The API, through the official client, against transformers and `drafthead.load`."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import openai
+import pytest
+from helpers.serving import CHAT, HELLO, serving
+from helpers.tiny import CHAT_TEMPLATE, make_tokenizer, reference_reply, stock_model
+from prometheus_client.parser import text_string_to_metric_families
+
+import drafthead
+from drafthead.data.reader import read_conversations
+
+TOKENIZER = make_tokenizer()
+HELLO_IDS = TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+WITH_IDS = {"return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def served(target):
+    with serving(target, ["ngram", "lookahead"], nodes=8) as served:
+        yield served
+
+
+def test_a_real_process_serves_the_official_client_logs_and_drains(model_folder, tmp_path):
+    folder, log, key = str(model_folder()), tmp_path / "logs" / "served.jsonl", "sk-secret"
+    as_in_vllm = ["--model", folder, "--speculative-model", "[ngram]", "--num-speculative-tokens", "3"]
+    as_in_vllm += ["--gpu-memory-utilization", "0.9", "--device", "cpu", "--port", "0"]
+    command = [sys.executable, "-m", "drafthead", "serve", *as_in_vllm, "--log-requests", log]
+    with subprocess.Popen(
+        command, env=os.environ | {"DRAFTHEAD_API_KEY": key}, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = next(found[1] for line in server.stderr if (found := re.search(r" at (http://127.0.0.1:\S+)", line)))
+            with pytest.raises(openai.AuthenticationError):
+                openai.OpenAI(base_url=url, api_key="sk-secreT").models.list()
+            client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
+            assert [model.id for model in client.models.list()] == [client.models.retrieve(folder).id] == [folder]
+            ask = {"model": folder, "messages": HELLO, "temperature": 0}
+            text = client.chat.completions.create(**ask, max_tokens=20).choices[0].message.content
+            assert text == TOKENIZER.decode(
+                reference_reply(stock_model(folder), HELLO_IDS, 20), skip_special_tokens=True
+            )
+
+            stream = client.chat.completions.create(**ask, max_tokens=100, stream=True, extra_body={"ignore_eos": True})
+            server.send_signal(signal.SIGTERM)
+            choices = [chunk.choices[0] for chunk in stream]
+            streamed = "".join(choice.delta.content or "" for choice in choices)
+            assert streamed.startswith(text.rstrip("\ufffd")) and choices[-1].finish_reason == "length"
+            assert server.wait(60) == 0 and key not in server.stderr.read() + log.read_text()
+        finally:
+            server.kill()
+    assert [row.turns[-1].reply["content"] for row in read_conversations(log)] == [text, streamed]
+    assert log.stat().st_mode & 0o077 == 0
+
+
+def test_streamed_and_whole_choices_agree_and_the_first_is_that_of_generate(served, model_folder):
+    ask = {"model": "tiny", "messages": HELLO, "temperature": 0.9, "seed": 4, "n": 3, "max_completion_tokens": 15}
+    whole = served.openai.chat.completions.create(**ask)
+    with served.openai.chat.completions.stream(**ask, stream_options={"include_usage": True}) as stream:
+        for _ in stream:
+            pass
+        streamed = stream.current_completion_snapshot
+    said = [
+        [(each.index, each.message.content, each.finish_reason) for each in answer.choices]
+        for answer in (whole, streamed)
+    ]
+    assert said[0] == said[1] and len({text for _, text, _ in said[0]}) == 3 and whole.usage == streamed.usage
+    expected = drafthead.load(model_folder()).generate(HELLO, temperature=0.9, seed=4, max_new_tokens=15)
+    assert said[0][0] == (0, expected.text, expected.finish_reason)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this route
+def test_completions_continue_raw_text_or_token_ids_and_stop_before_a_stop_string(served, model_folder):
+    ask, prompt = {"model": "tiny", "temperature": 0}, TOKENIZER.encode("the cat sat")
+    expected = reference_reply(stock_model(model_folder()), prompt, 16)
+    both = served.openai.completions.create(**ask, prompt=["the cat sat", prompt], extra_body=WITH_IDS)
+    assert [choice.token_ids for choice in both.choices] == [expected] * 2
+    assert (both.usage.prompt_tokens, both.usage.total_tokens) == (2 * len(prompt), 2 * len(prompt + expected))
+    ask |= {"temperature": 1, "seed": 1}
+    text = served.openai.completions.create(**ask, prompt=prompt).choices[0].text
+    stop = re.findall("[ -~]", text)[-1]
+    chunks = [
+        chunk.choices[0] for chunk in served.openai.completions.create(**ask, prompt=prompt, stop=stop, stream=True)
+    ]
+    assert ("".join(each.text for each in chunks), chunks[-1].finish_reason) == (text.partition(stop)[0], "stop")
+
+
+def test_usage_and_metrics_count_the_drafts_of_a_target_that_drafts_for_itself(target, model_folder):
+    with pytest.warns(UserWarning, match="costs"), serving(target, [str(model_folder())], nodes=1) as served:
+        usage = served.chat(temperature=0, max_tokens=9, ignore_eos=True).json()["usage"]
+        families = text_string_to_metric_families(served.http.get("/metrics").text)
+    counts = {
+        (each.name.removeprefix("drafthead:"), *each.labels.values()): each.value
+        for family in families
+        for each in family.samples
+    }
+    # The prompt gives one token, and four rounds give two each.
+    assert usage["completion_tokens_details"] == {"accepted_prediction_tokens": 4, "rejected_prediction_tokens": 0}
+    assert counts["generation_tokens_total",] == usage["completion_tokens"] == 9
+    assert counts["prompt_tokens_total",] == usage["prompt_tokens"] == len(HELLO_IDS)
+    assert counts["spec_decode_num_drafts_total",] == counts["spec_decode_num_accepted_tokens_per_pos_total", "0"] == 4
+
+
+def test_refused_drafts_are_counted(served):
+    usage = served.chat(messages=[{"role": "user", "content": "x y z " * 9}], max_tokens=40, seed=1).json()["usage"]
+    assert usage["completion_tokens_details"]["rejected_prediction_tokens"] > 0
+
+
+def test_a_request_brings_its_own_template_arguments(served, target, monkeypatch):
+    monkeypatch.setattr(target.model_info.tokenizer, "chat_template", "{{ mood }}" + CHAT_TEMPLATE)
+    lengths = [
+        served.chat(**body).json()["usage"]["prompt_tokens"] for body in ({"chat_template_kwargs": {"mood": "z"}}, {})
+    ]
+    assert lengths == [len(HELLO_IDS) + 1, len(HELLO_IDS)]
+
+
+def test_neutral_values_and_other_forms_of_a_message_change_nothing(served):
+    neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "logprobs": False, "tools": [], "user": "u", "top_k": -1}
+    neutral |= {"response_format": {"type": "text"}, "stop": None, "anything": None, "n": 1.0}
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    assert served.chat(seed=1, messages=parts, **neutral).json()["choices"] == served.chat(seed=1).json()["choices"]
+    assert served.chat(top_p=0).json()["choices"] == served.chat(temperature=0).json()["choices"]
+
+
+REFUSED = [
+    {"frequency_penalty": 0.5},
+    {"logit_bias": {"5": 1}},
+    {"logprobs": True},
+    {"logprobs": 0},
+    {"response_format": {"type": "json_object"}},
+    {"tools": [{"type": "function", "function": {"name": "f"}}]},
+    {"tool_choice": "required"},
+    {"temprature": 0},
+    {"temperature": "hot"},
+    {"temperature": -1},
+    {"temperature": 10**400},
+    {"top_p": 2},
+    {"best_of": 2},
+    {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"},  # the template drops them
+    {"n": 0},
+    {"n": 129},
+    {"seed": 1.5},
+    {"stream": 1},
+    {"stream_options": {"usage": True}},
+    {"stop": ["a"] * 17},
+    {"stop": [""]},
+    {"max_tokens": True},
+    {"max_tokens": 1000},
+    {"max_tokens": 8, "max_completion_tokens": 9},
+    {"chat_template_kwargs": {"chat_template": "{{ 7 }}"}},
+    {"chat_template_kwargs": {"return_tensors": "pt"}},
+    {"messages": []},
+    {"messages": [{"role": "user", "content": 123}]},
+    {"messages": [{"role": "user"}]},
+    {"messages": [{"role": "user", "content": "Hello", "weight": 1}]},
+    {"messages": [{"role": "assistant", "tool_calls": [{}] * 1001}]},
+    {"messages": [{"role": "wizard", "content": "Hello"}]},
+    {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
+    {"messages": [{"role": "user", "content": "x" * 300}]},
+    {"messages": [{"role": "user", "content": "x" * 300_000}]},
+]
+
+
+def test_what_is_wrong_or_not_honoured_is_refused_by_name(served):
+    for body in REFUSED:
+        answer = served.chat(**body)
+        assert answer.status_code == 400, body
+        error = answer.json()["error"]
+        assert error["type"] == "invalid_request_error" and error["param"].startswith(next(iter(body))), error
+    assert "Did you mean temperature" in served.chat(temprature=0).text
+    for prompt in ("", [], [[]], [320], [-1], [True], ["a", 1], ["a"] * 129, None):
+        assert served.http.post("/v1/completions", json={"prompt": prompt}).json()["error"]["param"] == "prompt"
+
+
+def test_every_error_has_openais_shape(served):
+    half_a_pair = json.dumps({"messages": [{"role": "user", "content": "\ud800"}]})
+    answers = [served.http.post(CHAT, content=body) for body in ("{", "[]", b"\xff", "[" * 10**5, half_a_pair)]
+    answers += [served.chat(model="gpt-4"), served.http.get("/v1/nothing"), served.http.get(CHAT)]
+    assert [answer.status_code for answer in answers] == [400] * 5 + [404, 404, 405]
+    assert all(answer.json()["error"].keys() == {"message", "type", "param", "code"} for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--api-key", ""], "key is empty"),
+        (["--port", 70000], "--port"),
+        (["--max-batch", 0], "--max-batch"),
+        (["--max-model-len", 257], "context of 256"),
+        (["--gpu-memory-utilization", 90], "at most 1"),
+        (["--gpu-memory-utilization", 1e-9], "Raise it"),
+        (["--cache-gb", "nan"], "--cache-gb"),
+        (["--cache-gb", 1e-6], "holds no request"),
+        (["--share-suffix-index"], "--drafter suffix"),
+        (["--num-speculative-tokens", 3, "--nodes", 8], "chain"),
+        (["--tuned", "tuning.json", "--nodes", 8], "sets the trees"),
+        (["--log-requests", "."], "--log-requests"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, words, cli, model_folder):
+    cli("serve", "--target", model_folder(), "--device", "cpu", "--port", 0, *options).refused(words)
+
+
+def test_a_taken_port_and_a_missing_extra_are_refused(served, cli, model_folder, monkeypatch):
+    cli("serve", "--target", model_folder(), "--port", served.port).refused("Cannot listen", str(served.port))
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    cli("serve", "--target", model_folder()).refused("pip install uvicorn")

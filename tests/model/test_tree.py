@@ -1,0 +1,45 @@
+import math
+
+from helpers.trees import ancestors, paths, trees
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.policy import TreeConfig
+from drafthead.inference.verify import verify
+from drafthead.model.tree import DraftTree, Node, depths_of
+
+
+@given(st.lists(trees(), min_size=1, max_size=3))
+def test_a_node_sees_exactly_its_ancestors(batch):
+    tree = DraftTree(batch)
+    block = tree.block(range(len(batch)), "cpu")
+    for row, nodes in enumerate(batch):
+        for index in range(len(nodes)):
+            assert block.visible[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
+            assert block.depths[row, index] == depths_of(nodes)[index] == len(ancestors(nodes, index)) - 1
+        assert block.tokens[row, : len(nodes)].tolist() == [node.token for node in nodes]
+
+
+@given(trees(), st.integers(0, 8), st.integers(0, 5), st.booleans())
+def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
+    tree = PathTree(nodes[0].token)
+    for node in nodes[1:]:
+        tree.offer(node.parent, node.token, math.exp(node.score))
+    kept = paths(tree.best(TreeConfig(size, depth, chain)))
+    allowed = [path for path in paths(nodes) if len(path) - 1 <= depth]
+    assert kept.keys() <= set(allowed)
+    if chain:
+        assert sorted(map(len, kept)) == list(range(1, len(kept) + 1)) and len(kept) <= size + 1
+    else:
+        assert len(kept) == min(size + 1, len(allowed))
+
+
+def test_verification_walks_as_far_as_the_target_agrees():
+    nodes = [Node(9), Node(1, 0), Node(2, 0), Node(3, 1), Node(3, 2), Node(4, 2)]
+    texts = [[2, 3, 7], [2, 8], [5], [0]]  # to a leaf; refused below; refused at once; a padding token
+    tree = DraftTree([nodes, nodes, nodes, [Node(9)]])
+    walks = verify(tree, lambda walks: [texts[walk.row][len(walk.tokens)] for walk in walks])
+    assert [walk.tokens for walk in walks] == texts
+    assert [walk.path for walk in walks] == [[0, 2, 4], [0, 2], [0], [0]]
+    assert [walk.refused for walk in walks] == [False, True, True, False]
