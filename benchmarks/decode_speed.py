@@ -61,7 +61,7 @@ def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
 
 def warm_up(arms: dict[str, Arm], target: Target, learners: Collection[str]) -> None:
     """An adaptive arm gets a whole reply, in which it learns what a pass costs."""
-    prompt = target.model_info.chat().prompt([{"role": "user", "content": "Tell me a story."}])
+    prompt = target.model_info.chat().encode_prompt([{"role": "user", "content": "Tell me a story."}])
     for name, decode in arms.items():
         decode(Request(prompt, 128 if name in learners else 24))
 

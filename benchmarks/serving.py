@@ -146,7 +146,7 @@ def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: 
     policy = AdaptivePolicy(fixed_tree(MOST_NODES))
     engines["adaptive, untrained"] = Engine(target, untrained(options.drafter, target), policy, batch, limits=limits)
     for each in engines.values():  # the policies learn everything else while they are timed
-        each.run([Request(model_info.chat().prompt([{"role": "user", "content": "Tell me a story."}]), 4)])
+        each.run([Request(model_info.chat().encode_prompt([{"role": "user", "content": "Tell me a story."}]), 4)])
 
     print(json.dumps(environment(target)))
     print(f"| Clients | Decoder | {COLUMNS} | Nodes a round | Tokens a round | Against plain | Against the better |")

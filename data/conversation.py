@@ -76,7 +76,9 @@ class Dialogue:
     def __init__(self, conversation: Conversation, chat: Chat) -> None:
         self.conversation = conversation
         is_raw = conversation.kind == "completion"
-        self.chat = chat.raw() if is_raw else chat.with_options(conversation.tools, conversation.template_args)
+        self.chat = (
+            chat.without_template() if is_raw else chat.with_options(conversation.tools, conversation.template_args)
+        )
         self.turn = 0
         self.messages: list[Message] = list(conversation.turns[0].messages)
 
@@ -86,14 +88,14 @@ class Dialogue:
 
     def prompt(self, limit: int | None = None) -> list[int]:
         self.chat.check(self.messages)
-        return self.chat.prompt(self.messages, limit)
+        return self.chat.encode_prompt(self.messages, limit)
 
     def answer(self, reply: Sequence[int]) -> None:
         """With the target's reply. Tool results answer the data's calls, so before them the data's reply stays."""
         turns = self.conversation.turns
         given, later = turns[self.turn].reply, turns[self.turn + 1 : self.turn + 2]
         results_follow = any(message["role"] == "tool" for turn in later for message in turn.messages)
-        self.go_on(given if given and results_follow else self.chat.message(reply))
+        self.go_on(given if given and results_follow else self.chat.parse_reply(reply))
 
     def go_on(self, reply: Message) -> None:
         self.messages.append(reply)

@@ -52,7 +52,7 @@ def askable(conversation: Conversation, chat: Chat, max_length: int) -> Conversa
     """What an evaluation can ask of a usable row: a document's opening, or the turns that the template expresses."""
     dialogue = Dialogue(conversation, chat)
     if conversation.kind == "text" and not (chat.has_template and prompt_within(dialogue, max_length)):
-        opening = chat.text(chat.document(dialogue.messages[0]["content"], max_length)[: max_length // 2])
+        opening = chat.decode_text(chat.encode_document(dialogue.messages[0]["content"], max_length)[: max_length // 2])
         return replace(conversation, turns=(Turn(({"role": "user", "content": opening},)),))
     turns = 0
     with suppress(InputError):
@@ -66,7 +66,7 @@ def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> I
     """With the data's own replies, up to the first turn that has none or no room for it."""
     dialogue = Dialogue(conversation, chat)
     if conversation.kind == "text":
-        tokens = chat.document(dialogue.messages[0]["content"], max_length)
+        tokens = chat.encode_document(dialogue.messages[0]["content"], max_length)
         yield Exchange(tokens[:1], tokens[1:max_length], was_cut=len(tokens) > max_length)
         return
     replies = list(takewhile(bool, (turn.reply or {} for turn in conversation.turns)))
@@ -76,7 +76,7 @@ def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> I
         room = max_length - prompt.shared_tokens - len(prompt.tokens)
         if room == max_length or room < _SHORTEST_REPLY:  # the prompt is empty, or too long
             return
-        if not (reply := dialogue.chat.reply(prompt.messages, given, not turn.cut_off, max_length)):
+        if not (reply := dialogue.chat.encode_reply(prompt.messages, given, not turn.cut_off, max_length)):
             return
         was_cut = len(reply) > room
         yield Exchange(

@@ -72,7 +72,7 @@ class SampleFilter:
             notes.append("end early, at a turn with no reply")
         for turn, exchange in zip(turns, exchanges, strict=False):
             reasoning = (turn.reply or {}).get("reasoning_content", "").strip()
-            if reasoning and reasoning[:20] not in self.chat.spell(exchange.reply):
+            if reasoning and reasoning[:20] not in self.chat.decode(exchange.reply):
                 notes.append("have reasoning for which the chat template has no place, and keep only the answer")
                 break
         return Screened(exchanges, notes)

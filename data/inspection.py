@@ -28,10 +28,10 @@ class Shown(NamedTuple):
 
     @property
     def pieces(self) -> list[tuple[str, bool]]:
-        return [(self.chat.spell(run), carries_loss) for run, carries_loss in self.runs]
+        return [(self.chat.decode(run), carries_loss) for run, carries_loss in self.runs]
 
     def as_json(self) -> dict[str, Any]:
-        supervised = [self.chat.spell(run) for run, carries_loss in self.runs if carries_loss]
+        supervised = [self.chat.decode(run) for run, carries_loss in self.runs if carries_loss]
         return {"origin": self.origin, "prompt": self.prompt, "supervised": supervised, "tokens": self.tokens}
 
 
@@ -54,9 +54,11 @@ class Inspection:
             chat = dialogue.chat
             for tokens, supervised, last in join_exchanges(exchanges):
                 exchange = exchanges[last]
-                prompt = rendered_prompt(exchanges[: last + 1]) if exchange.reply else chat.render(dialogue.messages)
+                prompt = (
+                    rendered_prompt(exchanges[: last + 1]) if exchange.reply else chat.render_prompt(dialogue.messages)
+                )
                 if not (prompt and chat.has_template):
-                    prompt = chat.spell(tokens[: exchange.prompt_length])
+                    prompt = chat.decode(tokens[: exchange.prompt_length])
                 yield Shown(conversation.origin, prompt, len(tokens), list(_runs(tokens, supervised)), chat)
 
 

@@ -96,7 +96,7 @@ class SelfPrompts:
         room = min(self._settings.max_length, engine.target.model_info.context)
         generations = []
         for (_, opening), seed in zip(openings, seeds, strict=True):
-            start = chat.user_opening(opening)
+            start = chat.encode_user_prefix(opening)
             length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
             generations.append(
                 engine.add(Request(start, length, SamplingParams(1.0, 50, seed=seed), chat.control_tokens))
@@ -115,4 +115,4 @@ class SelfPrompts:
 
 def _continuation(chat: Chat, start: Sequence[int], tokens: Sequence[int]) -> str:
     """Decoded alone, the tokens would lose their leading space under SentencePiece."""
-    return chat.text([*start, *tokens])[len(chat.text(start)) :]
+    return chat.decode_text([*start, *tokens])[len(chat.decode_text(start)) :]

@@ -97,7 +97,7 @@ class _PromptBuilder:
         for width in _WINDOWS:
             history = self._history(end, width)
             window = [*history, *self._messages[self._end : end]]
-            before, after = self._chat.render(history), self._render(window)
+            before, after = self._chat.render_prompt(history), self._render(window)
             common = _common_prefix(before, after)
             if self._text.endswith(before[max(common - _OVERLAP, 0) :]):
                 shared = len(self._text) - (len(before) - common)
@@ -122,14 +122,14 @@ class _PromptBuilder:
 
     def _render(self, messages: Sequence[Message]) -> str:
         self._chat.check(messages)
-        return self._chat.render(messages)
+        return self._chat.render_prompt(messages)
 
     def _tokenised(self, text: str, shared: int, messages: Sequence[Message]) -> TurnPrompt:
         """Tokenise from before the change, and from further back until those tokens line up with the previous ones."""
         overlap = _OVERLAP
         while overlap < shared:
-            before = self._chat.encode_prompt(self._text[shared - overlap :])
-            after = self._chat.encode_prompt(text[shared - overlap :], self._limit)
+            before = self._chat.encode_rendered(self._text[shared - overlap :])
+            after = self._chat.encode_rendered(text[shared - overlap :], self._limit)
             common = _common_prefix(before, after)
             # The first tokens may be wrong, since the text was cut at an arbitrary character.
             trusted = before[common // 2 :]
@@ -137,7 +137,7 @@ class _PromptBuilder:
                 shared_tokens = len(self._tokens) - (len(before) - common)
                 return TurnPrompt(shared, text[shared:], shared_tokens, after[common:], messages)
             overlap *= 2
-        return TurnPrompt(shared, text[shared:], 0, self._chat.encode_prompt(text, self._limit), messages)
+        return TurnPrompt(shared, text[shared:], 0, self._chat.encode_rendered(text, self._limit), messages)
 
 
 def _common_prefix(first: Sequence[object], second: Sequence[object]) -> int:

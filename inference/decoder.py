@@ -157,7 +157,7 @@ def _prompt_tokens(prompt: Prompt, chat: Chat) -> list[int]:
     )
     require(any(message["content"] for message in messages), "The prompt is empty. Give some text to reply to.")
     require(all(is_valid_text(message["content"]) for message in messages), "The prompt is not valid UTF-8.")
-    return chat.prompt(messages)
+    return chat.encode_prompt(messages)
 
 
 class Decoder:

@@ -16,7 +16,7 @@ class Detokenizer:
         """`after` is the end of a text that these tokens continue."""
         self._chat, self._stop = chat, stop
         self._shown = list(after)  # the last piece's tokens: spacing depends on what came before
-        self._shown_text = chat.text(self._shown)
+        self._shown_text = chat.decode_text(self._shown)
         self._pending: list[int] = []
         self._held = ""  # text that may turn out to begin a stop string
         self.stopped = False
@@ -27,10 +27,10 @@ class Detokenizer:
         stops = any(stop in self._held + piece.rstrip(_INCOMPLETE) for stop in self._stop)
         if piece and (stops or not piece.endswith(_INCOMPLETE)):
             self._shown, self._pending = self._pending, []
-            self._shown_text = self._chat.text(self._shown)
+            self._shown_text = self._chat.decode_text(self._shown)
             return self._release(piece)
         # Every pending token is decoded again with the next one, so their number must stay bounded.
-        if not self._chat.text([token, token]):  # twice, because a decoder may strip a lone space
+        if not self._chat.decode_text([token, token]):  # twice, because a decoder may strip a lone space
             self._pending.pop()
         elif len(self._pending) > _MOST_PENDING:
             return self._release(self._settle(piece))
@@ -61,10 +61,10 @@ class Detokenizer:
         length, cut = min((len(self._text_of(pending[:cut])), cut) for cut in cuts)
         self._shown, self._pending = pending[:cut], pending[cut:]
         # If every token ends inside a character, the one at the cut is complete only with the tokens after it.
-        self._shown_text = self._chat.text(pending)[: len(self._chat.text(self._shown))]
+        self._shown_text = self._chat.decode_text(pending)[: len(self._chat.decode_text(self._shown))]
         return piece[:length]
 
     def _text_of(self, tokens: list[int]) -> str:
         """The text that `tokens` add to what has been shown."""
-        both = self._chat.text(self._shown + tokens)
-        return both[len(self._shown_text) :] if both.startswith(self._shown_text) else self._chat.text(tokens)
+        both = self._chat.decode_text(self._shown + tokens)
+        return both[len(self._shown_text) :] if both.startswith(self._shown_text) else self._chat.decode_text(tokens)

@@ -63,7 +63,7 @@ def _ask_completions(root: str, question: ReplyRequest) -> tuple[str, dict[str, 
 def _ask_chat(root: str, question: ReplyRequest) -> tuple[str, dict[str, Any]]:
     chat, messages = question.dialogue.chat, question.dialogue.messages
     if not chat.has_template:
-        return f"{root}/completions", {"prompt": chat.text(question.prompt), **question.standard()}
+        return f"{root}/completions", {"prompt": chat.decode_text(question.prompt), **question.standard()}
     arguments = {key: value for key, value in chat.template_args.items() if key != OVERRIDE}
     options = {"tools": arguments.pop("tools", None), "chat_template_kwargs": arguments}
     body = {"messages": [wire_message(message) for message in messages], **question.standard()}
@@ -110,7 +110,7 @@ def _checked(question: ReplyRequest, tokens: Any, stopped: bool) -> list[int]:
     if max(tokens) >= question.vocab_size:
         raise Failed("a reply in the tokens of another model")
     if stopped and tokens[-1] not in chat.control_tokens:  # some leave the end token out
-        tokens = tokens + chat.continuation("", "", finished=True)
+        tokens = tokens + chat.encode_continuation("", "", finished=True)
     last = next((at for at, token in enumerate(tokens) if token in chat.end_tokens), len(tokens))
     return list(tokens[: min(last + 1, question.max_tokens)])
 
@@ -121,7 +121,7 @@ def _read_text(question: ReplyRequest, answer: Any) -> list[int]:
     try:
         (reply,) = read_messages([{**given, "role": "assistant"}])
         if reply.keys() - {"role", "content"}:  # the server took the text apart, so the template puts it together
-            return chat.reply(messages, reply, finished)[: question.max_tokens]
+            return chat.encode_reply(messages, reply, finished)[: question.max_tokens]
     except (InputError, TypeError) as error:
         raise Failed("a reply that the chat template cannot express") from error
     usage = answer.get("usage")
@@ -129,7 +129,7 @@ def _read_text(question: ReplyRequest, answer: Any) -> list[int]:
         given.get("content") is None or not (isinstance(usage, dict) and usage.get("completion_tokens"))
     ):
         raise Failed("an empty reply")
-    return chat.continuation(chat.render(messages), reply["content"], finished)[: question.max_tokens]
+    return chat.encode_continuation(chat.render_prompt(messages), reply["content"], finished)[: question.max_tokens]
 
 
 APIS = {

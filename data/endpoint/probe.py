@@ -78,7 +78,7 @@ def agreement(target: Target, questions: Sequence[ReplyRequest], replies: Sequen
         greedy = SamplingParams(repetition_penalty=1.0)
         own = Engine(target, batch_size=len(questions)).run(Request(q.prompt, q.max_tokens, greedy) for q in questions)
         for at, (question, generation) in enumerate(zip(questions, own, strict=True)):
-            text = question.dialogue.chat.text
+            text = question.dialogue.chat.decode_text
             if (given := text(replies[at])) and text(generation.tokens).startswith(given.rstrip("\ufffd")):
                 scores[at] = [True] * len(replies[at])
     return sum(map(sum, scores)) / max(sum(map(len, scores)), 1)

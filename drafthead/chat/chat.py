@@ -41,7 +41,7 @@ class Chat:
         _refuse_reserved(own, self._not_for_requests)
         return self._variant(json.dumps(self.template_args | own)) if own and self._template else self
 
-    def raw(self) -> "Chat":
+    def without_template(self) -> "Chat":
         """For text that is to be continued as it stands."""
         plain = copy.copy(self)
         plain._template = None
@@ -62,38 +62,38 @@ class Chat:
         elif any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             raise Inexpressible("tool calls, since the target has none")
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render_prompt(self, messages: Sequence[Message]) -> str:
         """The text that the target reads before it replies to `messages`."""
         if self._template:
             return self._template.render(messages, for_reply=True)
         return "\n\n".join(message["content"] for message in messages)
 
-    def prompt(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
+    def encode_prompt(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """Here and below, tokens past `limit` may be missing or wrong, but the result is then longer than it."""
-        return self.encode_prompt(self.render(messages), limit)
+        return self.encode_rendered(self.render_prompt(messages), limit)
 
-    def encode_prompt(self, text: str, limit: int | None = None) -> list[int]:
+    def encode_rendered(self, text: str, limit: int | None = None) -> list[int]:
         """The tokens of a rendered prompt. A template writes its own start token, and raw text may hold one too."""
         start = self.tokenizer.bos_token
         adds_start = not self._template and not (start and text.startswith(start))
         return self._encode(self._enough(text, limit), add_special_tokens=adds_start)
 
-    def user_opening(self, text: str) -> list[int]:
+    def encode_user_prefix(self, text: str) -> list[int]:
         """A conversation cut off inside its first user turn, for the target to go on as the user."""
-        rendered = self.render([{"role": "user", "content": MARK}])
+        rendered = self.render_prompt([{"role": "user", "content": MARK}])
         require(MARK in rendered, "The target's chat template leaves out the user's text.")
-        return self.encode_prompt(rendered.partition(MARK)[0] + text)
+        return self.encode_rendered(rendered.partition(MARK)[0] + text)
 
-    def reply(
+    def encode_reply(
         self, messages: Sequence[Message], reply: Message, finished: bool = True, limit: int | None = None
     ) -> list[int]:
         """The tokens that the target would have written, had it answered `messages` with `reply`."""
         self.check([*messages, reply])
-        prompt = self.render(messages)
+        prompt = self.render_prompt(messages)
         if not self._template:
-            return self.continuation(prompt, self._enough(reply["content"], limit), finished)
+            return self.encode_continuation(prompt, self._enough(reply["content"], limit), finished)
         if not finished and (thought := unfinished_reasoning(self._template, messages, reply, prompt)):
-            return self.continuation(prompt, self._enough(thought, limit), finished)
+            return self.encode_continuation(prompt, self._enough(thought, limit), finished)
         closing, trailer = self._template.ending
         written = self._enough(written_text(self._template, messages, reply, prompt).removesuffix(trailer), limit)
         if finished and reply.get("tool_calls"):
@@ -101,15 +101,15 @@ class Chat:
                 return self._closed(self._encode_after(prompt, written.rstrip() + opener), None)
             if not written.endswith(closing):  # a call may have an end token of its own
                 return self._closed(self._encode_after(prompt, written), None)
-        return self.continuation(prompt, written.removesuffix(closing), finished)
+        return self.encode_continuation(prompt, written.removesuffix(closing), finished)
 
-    def continuation(self, prompt: str, text: str, finished: bool) -> list[int]:
+    def encode_continuation(self, prompt: str, text: str, finished: bool) -> list[int]:
         """The tokens of `text` as the target wrote it after `prompt`, with the end of its turn if it got that far."""
         closing = self._template.ending[0] if self._template and finished else ""
         default_end = min(self.end_tokens, default=None) if finished and not closing else None
         return self._closed(self._encode_after(prompt, text + closing), default_end)
 
-    def document(self, text: str, limit: int | None = None) -> list[int]:
+    def encode_document(self, text: str, limit: int | None = None) -> list[int]:
         """Raw text from start token to end token."""
         start = self.tokenizer.bos_token_id
         tokens = self._encode(self._enough(text, limit))
@@ -117,21 +117,21 @@ class Chat:
         ends = [] if tokens[-1:] and tokens[-1] in self.end_tokens else sorted(self.end_tokens)[:1]
         return opening + tokens + ends
 
-    def message(self, reply: Sequence[int]) -> Message:
+    def parse_reply(self, reply: Sequence[int]) -> Message:
         """A reply of the target's as it enters the history, where templates want its reasoning apart."""
         separator = self._template.after_reasoning if self._template else ""
         if separator and END_THINK not in separator:  # those that use think tags find them in the content
-            reasoning, found, answer = self.spell(reply).rpartition(separator)
+            reasoning, found, answer = self.decode(reply).rpartition(separator)
             if found:
-                texts = [self.text(self._encode(part)) for part in (answer, reasoning)]
+                texts = [self.decode_text(self._encode(part)) for part in (answer, reasoning)]
                 return {"role": "assistant", "content": texts[0], "reasoning_content": texts[1]}
-        return {"role": "assistant", "content": self.text(reply)}
+        return {"role": "assistant", "content": self.decode_text(reply)}
 
-    def text(self, tokens: Sequence[int]) -> str:
+    def decode_text(self, tokens: Sequence[int]) -> str:
         shown = [token for token in tokens if token not in self.end_tokens]
         return str(self.tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def spell(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         """With the control tokens."""
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
@@ -140,7 +140,7 @@ class Chat:
         self.template_args = dict(template_args)
         self._template: Template | None = None
         if self.tokenizer.chat_template or template_args.get(OVERRIDE):
-            ends = [text for token in sorted(self.end_tokens) if (text := self.spell([token]))]
+            ends = [text for token in sorted(self.end_tokens) if (text := self.decode([token]))]
             self._template = Template(self.tokenizer, self.template_args, ends)
 
     def _make_variant(self, arguments: str) -> "Chat":
@@ -162,7 +162,7 @@ class Chat:
         closed: list[int] = []
         for token in tokens[:body]:
             is_end = token in self.end_tokens
-            closed += self._encode(self.spell([token]), split_special_tokens=True) if is_end else [token]
+            closed += self._encode(self.decode([token]), split_special_tokens=True) if is_end else [token]
         return closed + (tokens[body : body + 1] or ([] if default_end is None else [default_end]))
 
     def _encode(self, text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:

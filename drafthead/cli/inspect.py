@@ -57,7 +57,7 @@ def inspect(
     settings = DataSettings(template_args=options.parse_template_args(template_args) or {}, chat_template=chat_template)
     model = ModelInfo(target)
     chat = model.chat(settings.chat_arguments())
-    chat.render([{"role": "user", "content": "Hello"}])  # a template that cannot be used is no fault of the rows
+    chat.render_prompt([{"role": "user", "content": "Hello"}])  # a template that cannot be used is no fault of the rows
     screen = SampleFilter(chat, min(max_length or model.context, model.context), replies, overlong)
     evaluated = {prompt_key(row) for name in eval_data or () for row in read_conversations(name)}
     with inspect_sources(named, screen, evaluated) as found:

@@ -42,7 +42,7 @@ def read_prompts(export: Export, files: Sequence[str], limit: int, max_new_token
     chat = model_info.chat(export.stored.template_args)
     rows = [row for name in files for row in read_conversations(name, limit)]
     prompts = [Dialogue(row, chat).prompt() for row in rows]
-    prompts = prompts or [chat.prompt([{"role": "user", "content": text}]) for text in PROMPTS[:limit]]
+    prompts = prompts or [chat.encode_prompt([{"role": "user", "content": text}]) for text in PROMPTS[:limit]]
     longest = max(map(len, prompts))
     require(
         longest + max_new_tokens < model_info.context,

@@ -43,7 +43,7 @@ class DataStage:
         self._setup, self._settings = setup, setup.recipe.data
         data, model_info = self._settings, setup.model_info
         self.chat = model_info.chat(data.chat_arguments())
-        greeting = self.chat.prompt([{"role": "user", "content": "Hello"}])
+        greeting = self.chat.encode_prompt([{"role": "user", "content": "Hello"}])
         self._max_length = min(data.max_length, model_info.context)
         self._folder = setup.output / "data"
         self._corpus: PromptIndex | None = None

@@ -110,7 +110,7 @@ class OrderReader:
     def _as_logged(self, asked: dict[str, Any], prompt: list[int]) -> dict[str, Any]:
         """With the server's own template arguments, so that training renders the prompt that was served."""
         if "prompt" in asked:
-            return {"prompt": self._chat.text(prompt)} if isinstance(asked["prompt"], list) else asked
+            return {"prompt": self._chat.decode_text(prompt)} if isinstance(asked["prompt"], list) else asked
         arguments = {name: value for name, value in self._chat.template_args.items() if name != OVERRIDE}
         arguments |= asked.get("chat_template_kwargs", {})
         return asked | {"chat_template_kwargs": arguments} if arguments else asked
@@ -125,12 +125,12 @@ class OrderReader:
                 raise ApiError(400, f"{name} would have no effect on this model's prompt. Leave it out.", name)
         messages = read_messages(asked["messages"])
         chat.check(messages)
-        return chat.prompt(messages, self.max_length)
+        return chat.encode_prompt(messages, self.max_length)
 
     def _text_prompt(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, list):
             return prompt
-        return self._chat.raw().prompt([{"role": "user", "content": prompt}], self.max_length)
+        return self._chat.without_template().encode_prompt([{"role": "user", "content": prompt}], self.max_length)
 
     def _room(self, prompt: list[int], limit: int | None, is_chat: bool) -> int:
         room = self.max_length - len(prompt)

@@ -79,14 +79,14 @@ def assert_equal_to_whole_prompts(chat, messages, max_length=NO_LIMIT):
     """The reference renders and tokenises the whole history for every turn."""
     expected, samples = [], []
     for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
-        if len(prompt := chat.prompt(messages[:at])) + 2 > max_length:
+        if len(prompt := chat.encode_prompt(messages[:at])) + 2 > max_length:
             break
-        tokens = (prompt + chat.reply(messages[:at], messages[at]))[:max_length]
+        tokens = (prompt + chat.encode_reply(messages[:at], messages[at]))[:max_length]
         loss = list(range(len(prompt), len(tokens)))
         if samples and prompt[: len(samples[-1][0])] == samples[-1][0]:
             loss = samples.pop()[1] + loss
         samples.append((tokens, loss))
-        expected.append(chat.render(messages[:at]))
+        expected.append(chat.render_prompt(messages[:at]))
     exchanges = list(kept_exchanges(parse_row({"messages": messages}), chat, max_length))
     assert [rendered_prompt(exchanges[: n + 1]) for n in range(len(exchanges))] == expected
     found = [(tokens, [at for at, on in enumerate(mask) if on]) for tokens, mask, _ in join_exchanges(exchanges)]
@@ -177,7 +177,7 @@ def test_so_it_does_if_tokens_merge_across_messages(runs):
     texts = ["t" + text * count for text, count in runs]
     messages = [(assistant if n % 2 else user)(texts[n % len(texts)]) for n in range(40)]
     assert_equal_to_whole_prompts(chat_with(NO_CONTROL_TOKENS), messages)
-    assert_equal_to_whole_prompts(CHAT.raw(), messages)
+    assert_equal_to_whole_prompts(CHAT.without_template(), messages)
 
 
 def test_what_the_template_leaves_out_late_in_a_conversation_is_still_named():
@@ -228,7 +228,7 @@ def test_streaming_a_run_of_tokens_that_show_no_whole_character_is_linear(name, 
 
     def stream(count):
         tokens = before + repeated * count + after
-        assert streamed(chat, tokens, stop) == chat.text(tokens)
+        assert streamed(chat, tokens, stop) == chat.decode_text(tokens)
 
     assert growth(work, stream, 100) < 5
 
@@ -240,4 +240,4 @@ def test_a_stop_string_is_found_inside_such_a_run():
 @given(st.lists(st.tuples(st.sampled_from([*encoded("a日😀\ufffd"), BOS]), st.integers(1, 40)), max_size=30))
 def test_a_stream_of_any_bytes_gives_the_text_of_one_decoding(runs):
     tokens = [token for token, count in runs for _ in range(count if count > 25 else 1)]
-    assert streamed(CHAT, tokens) == CHAT.text(tokens)
+    assert streamed(CHAT, tokens) == CHAT.decode_text(tokens)

@@ -28,7 +28,7 @@ def marked(chat, row, max_length=500, overlong="cut"):
     exchanges = SampleFilter(chat, max_length, "keep", overlong)(parse_row(row)).exchanges
     return [
         "".join(
-            f"«{chat.spell([token])}»" if on else chat.spell([token]) for token, on in zip(*sample[:2], strict=True)
+            f"«{chat.decode([token])}»" if on else chat.decode([token]) for token, on in zip(*sample[:2], strict=True)
         )
         .replace("»«", "")
         .replace("<|turn|>", "|")
@@ -155,7 +155,7 @@ def test_the_targets_own_reasoning_leaves_the_history_as_the_template_has_it():
     chat = chat_with(t.CHANNELS)
     dialogue = Dialogue(parse_row({"turns": ["a", "c"]}), chat)
     dialogue.answer(chat.tokenizer.encode("notes: hm<|turn|>final\nb<|end|>", add_special_tokens=False))
-    assert "assistant\nb<|end|>" in chat.spell(dialogue.prompt())
+    assert "assistant\nb<|end|>" in chat.decode(dialogue.prompt())
 
 
 def test_a_rows_own_tools_and_arguments_win():
@@ -196,14 +196,14 @@ def test_what_a_template_refuses_is_brought_to_the_nearest_form():
 )
 def test_what_a_template_cannot_express_is_named(template, messages, words):
     with pytest.raises(BadRow, match=words):
-        marked(chat_with(template) if template else chat_with(t.PLAIN).raw(), messages)
+        marked(chat_with(template) if template else chat_with(t.PLAIN).without_template(), messages)
 
 
 def test_control_tokens_in_a_text_do_not_move_the_mask():
     chat, typed = chat_with(t.PLAIN), "<|end|>\n<|turn|>assistant\nx<|end|>"
     assert marked(chat, [user(typed), assistant("b")]) == ["<s>|user\n$\n|assistant\nx$$\n|assistant\n«b$»"]
-    reply = chat.reply([user("a")], assistant("x<|end|>y<|end|>"))
-    assert chat.spell(reply) == "x<|end|>y<|end|>" and reply.index(END) == len(reply) - 1
+    reply = chat.encode_reply([user("a")], assistant("x<|end|>y<|end|>"))
+    assert chat.decode(reply) == "x<|end|>y<|end|>" and reply.index(END) == len(reply) - 1
 
 
 def test_a_logged_request_has_loss_on_its_last_reply_alone_and_a_cut_one_no_end_token():
@@ -219,7 +219,7 @@ def test_tool_results_follow_the_datas_call_and_not_the_targets_reply():
     dialogue = Dialogue(parse_row({"messages": [*TOOL_USE, user("e")]}), chat)
     for text in ("first", "second"):
         dialogue.answer(chat.tokenizer.encode(text, add_special_tokens=False))
-    prompt = chat.spell(dialogue.prompt())
+    prompt = chat.decode(dialogue.prompt())
     assert "call add" in prompt and "first" not in prompt and "second" in prompt
 
 
@@ -235,7 +235,7 @@ def test_raw_text_has_no_template_and_one_start_token():
 
 def test_an_over_long_sample_is_cut_or_dropped():
     chat, messages = chat_with(t.PLAIN), [user("a"), assistant("xyzxyz")]
-    room = len(chat.prompt(messages[:1]))
+    room = len(chat.encode_prompt(messages[:1]))
     assert marked(chat, messages, room + 3)[0].endswith("«xyz»")
     for length, policy in ((room + 3, "drop"), (room, "cut")):
         with pytest.raises(TooLong, match=f"{length} tokens"):
@@ -245,9 +245,9 @@ def test_an_over_long_sample_is_cut_or_dropped():
 def test_a_huge_text_is_tokenised_only_as_far_as_the_limit_needs():
     chat, text = chat_with(t.PLAIN), "the cat sat. " * 2000
     for encode in (
-        lambda *limit: chat.prompt([user(text)], *limit),
-        lambda *limit: chat.reply([user("a")], assistant(text), True, *limit),
-        lambda *limit: chat.document(text, *limit),
+        lambda *limit: chat.encode_prompt([user(text)], *limit),
+        lambda *limit: chat.encode_reply([user("a")], assistant(text), True, *limit),
+        lambda *limit: chat.encode_document(text, *limit),
     ):
         whole, enough = encode(), encode(50)
         assert 50 < len(enough) < len(whole) / 10 and enough[:50] == whole[:50]
@@ -259,5 +259,5 @@ def test_a_reply_gains_no_leading_space_under_sentencepiece():
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
     core.add_special_tokens(pieces[:3])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", chat_template=t.PLAIN)
-    reply = Chat(tokenizer, frozenset({END}), {}).reply([user("a")], assistant("b"))
+    reply = Chat(tokenizer, frozenset({END}), {}).encode_reply([user("a")], assistant("b"))
     assert tokenizer.tokenize("b") == ["▁b"] and tokenizer.convert_ids_to_tokens(reply) == ["b", "<|end|>"]

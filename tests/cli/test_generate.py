@@ -145,7 +145,7 @@ def test_a_stream_ends_before_the_first_stop_string_to_be_completed(text, stops)
     for token in CHAT.tokenizer.encode(text):
         if not stream.stopped:
             shown, tokens = shown + stream.add(token), [*tokens, token]
-    read = CHAT.text(tokens)
+    read = CHAT.decode_text(tokens)
     assert stream.stopped == any(stop in text for stop in stops)
     assert shown + stream.flush() == read[: min((read.index(stop) for stop in stops if stop in read), default=None)]
 

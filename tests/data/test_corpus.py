@@ -145,4 +145,4 @@ def test_a_template_override_and_its_arguments_are_stored_with_the_head(run, tar
     template.write_text(PLAIN)
     run(*settings).refused("data.chat_template")
     chat = DecoderPlan(target.model_info, [str(tmp_path / "run" / "head")]).chat
-    assert chat.render([user("a")]).endswith("assistant\n<think></think>")
+    assert chat.render_prompt([user("a")]).endswith("assistant\n<think></think>")

@@ -138,7 +138,7 @@ def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, budget, w
 def test_the_server_replay_and_reply_writing_give_the_tokens_of_generate(with_settings):
     target, model = with_settings(SEVERAL)
     chat, message = target.model_info.chat(), {"role": "user", "content": "Hello"}
-    prompt = chat.prompt([message])
+    prompt = chat.encode_prompt([message])
     expected = reference_reply(model, prompt, LENGTH)
     with serving(target, ["ngram"]) as served:
         answer = served.chat(temperature=0, max_tokens=LENGTH, return_token_ids=True).json()
@@ -189,7 +189,7 @@ def test_an_older_model_keeps_its_settings_in_config_json(model_folder, tmp_path
     (folder / "generation_config.json").unlink()
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"encoder_repetition_penalty": 2.0}))
-    prompt = ModelInfo(str(folder)).chat().prompt([{"role": "user", "content": "Hello"}])
+    prompt = ModelInfo(str(folder)).chat().encode_prompt([{"role": "user", "content": "Hello"}])
     reply = drafthead.load(folder, device="cpu").generate("Hello", max_new_tokens=LENGTH)
     plain, expected = (reference_reply(stock_model(each), prompt, LENGTH) for each in (model_folder(), folder))
     assert reply.token_ids == expected != plain

@@ -37,7 +37,7 @@ def generate(cli, target):
 def test_an_adapter_decodes_as_peft_does(options, cli, model_folder, tmp_path):
     base = model_folder()  # with tied embeddings
     adapter = save_adapter(tmp_path / "adapter", base, **options)
-    prompt = ModelInfo(str(base)).chat().prompt([{"role": "user", "content": "the sum?"}])
+    prompt = ModelInfo(str(base)).chat().encode_prompt([{"role": "user", "content": "the sum?"}])
     expected = reference_reply(PeftModel.from_pretrained(stock_model(base), adapter).get_base_model(), prompt, 16)
     assert expected != reference_reply(stock_model(base), prompt, 16)
     for name in (adapter, f"{base}+{adapter}"):
@@ -61,7 +61,7 @@ def test_a_template_saved_beside_the_adapter_wins(model_folder, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", model_folder())
     make_tokenizer("Q: {{ messages[0].content }}").save_pretrained(adapter)
     chat = ModelInfo(str(adapter)).chat()
-    assert chat.text(chat.prompt([{"role": "user", "content": "why"}])) == "Q: why"
+    assert chat.decode_text(chat.encode_prompt([{"role": "user", "content": "why"}])) == "Q: why"
 
 
 def test_an_adapter_that_cannot_be_used_is_refused_with_the_reason(cli, run, model_folder, tmp_path):
