@@ -1,9 +1,10 @@
 """A conversation, and the walk through its turns that replies and evaluation share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from itertools import count
+from typing import Any, Literal, TypeVar
 
 from drafthead.chat.chat import Chat, Message
 from drafthead.runtime.hashing import digest
@@ -70,15 +71,11 @@ def _ending(turn: Turn) -> dict[str, str]:
     return {"finish_reason": "length"} if turn.cut_off else {}
 
 
-class Dialogue:
-    """Each turn's prompt holds the replies that were really given before it."""
+class History:
+    """A conversation in progress: the number of the current turn, and the messages that make up its prompt."""
 
-    def __init__(self, conversation: Conversation, chat: Chat) -> None:
+    def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
-        is_raw = conversation.kind == "completion"
-        self.chat = (
-            chat.without_template() if is_raw else chat.with_options(conversation.tools, conversation.template_args)
-        )
         self.turn = 0
         self.messages: list[Message] = list(conversation.turns[0].messages)
 
@@ -86,19 +83,53 @@ class Dialogue:
     def finished(self) -> bool:
         return self.turn == len(self.conversation.turns)
 
+    def add_reply(self, reply: Message) -> None:
+        """Answer the current turn with `reply`, and move on to the next one.
+
+        If the next turn holds tool results, they answer the calls in the data's own reply, so that reply is kept.
+        """
+        turns = self.conversation.turns
+        own_reply = turns[self.turn].reply
+        self.turn += 1
+        following = () if self.finished else turns[self.turn].messages
+        results_follow = any(message["role"] == "tool" for message in following)
+        self.messages += [own_reply if own_reply and results_follow else reply, *following]
+
+
+class Dialogue(History):
+    """A history whose prompts and replies are tokens of the target's chat template."""
+
+    def __init__(self, conversation: Conversation, chat: Chat) -> None:
+        super().__init__(conversation)
+        if conversation.kind == "completion":
+            self.chat = chat.without_template()
+        else:
+            self.chat = chat.with_options(conversation.tools, conversation.template_args)
+
     def prompt(self, limit: int | None = None) -> list[int]:
+        """The current turn's prompt. Raises InputError if the template cannot express its messages."""
         self.chat.check(self.messages)
         return self.chat.encode_prompt(self.messages, limit)
 
-    def answer(self, reply: Sequence[int]) -> None:
-        """With the target's reply. Tool results answer the data's calls, so before them the data's reply stays."""
-        turns = self.conversation.turns
-        given, later = turns[self.turn].reply, turns[self.turn + 1 : self.turn + 2]
-        results_follow = any(message["role"] == "tool" for turn in later for message in turn.messages)
-        self.go_on(given if given and results_follow else self.chat.parse_reply(reply))
+    def add_reply_tokens(self, tokens: Sequence[int]) -> None:
+        self.add_reply(self.chat.parse_reply(tokens))
 
-    def go_on(self, reply: Message) -> None:
-        self.messages.append(reply)
-        self.turn += 1
-        if not self.finished:
-            self.messages += self.conversation.turns[self.turn].messages
+
+HistoryT = TypeVar("HistoryT", bound=History)
+RequestT = TypeVar("RequestT")
+
+
+def requests_by_turn(
+    histories: Sequence[HistoryT], make_request: Callable[[HistoryT], RequestT | None]
+) -> Iterator[dict[HistoryT, RequestT]]:
+    """The multi-turn loop: yield the requests of all first turns, then those of all second turns, and so on.
+
+    The caller adds a reply to each history before it takes the next batch. A conversation ends early when it is
+    given no reply, or when `make_request` returns None for it.
+    """
+    for turn in count():
+        unfinished = (history for history in histories if history.turn == turn and not history.finished)
+        requests = {history: request for history in unfinished if (request := make_request(history)) is not None}
+        if not requests:
+            return
+        yield requests

@@ -56,7 +56,7 @@ def askable(conversation: Conversation, chat: Chat, max_length: int) -> Conversa
         return replace(conversation, turns=(Turn(({"role": "user", "content": opening},)),))
     turns = 0
     with suppress(InputError):
-        ends = _walk(dialogue, len(conversation.turns), lambda: dialogue.answer([]))
+        ends = _walk(dialogue, len(conversation.turns), lambda: dialogue.add_reply_tokens([]))
         for _ in turn_prompts(dialogue.chat, dialogue.messages, ends, limit=sys.maxsize):
             turns += 1
     return replace(conversation, turns=conversation.turns[: max(turns, 1)])
@@ -70,7 +70,7 @@ def kept_exchanges(conversation: Conversation, chat: Chat, max_length: int) -> I
         yield Exchange(tokens[:1], tokens[1:max_length], was_cut=len(tokens) > max_length)
         return
     replies = list(takewhile(bool, (turn.reply or {} for turn in conversation.turns)))
-    ends = _walk(dialogue, len(replies), lambda: dialogue.go_on(replies[dialogue.turn]))
+    ends = _walk(dialogue, len(replies), lambda: dialogue.add_reply(replies[dialogue.turn]))
     prompts = turn_prompts(dialogue.chat, dialogue.messages, ends, max_length - _SHORTEST_REPLY)
     for turn, given, prompt in zip(conversation.turns, replies, prompts, strict=False):
         room = max_length - prompt.shared_tokens - len(prompt.tokens)

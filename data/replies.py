@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from drafthead.chat.chat import Chat
-from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
 from drafthead.data.endpoint.apis import ReplyRequest
 from drafthead.data.endpoint.server import ReplyEndpoint
 from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, prompt_within
@@ -67,22 +67,20 @@ class ReplyWriter:
         answered: dict[Dialogue, list[tuple[Exchange, Features | None]]] = {
             Dialogue(row, self.chat): [] for row in shard
         }
-        dialogues = list(answered)
-        while questions := [question for each in dialogues if (question := self._next_question(each))]:
-            dialogues = []
-            for question, (reply, features) in zip(questions, answer(questions), strict=True):
+        for requests in requests_by_turn(list(answered), self._next_question):
+            replies = answer(list(requests.values()))
+            for (dialogue, request), (reply, features) in zip(requests.items(), replies, strict=True):
                 if reply:
-                    earlier = answered[question.dialogue]
-                    if earlier and earlier[-1][0].begins(question.prompt):
+                    earlier = answered[dialogue]
+                    if earlier and earlier[-1][0].begins(request.prompt):
                         earlier[-1] = (earlier[-1][0], None)  # this turn's features cover that one's
-                    earlier.append((Exchange(question.prompt, reply), features))
-                    question.dialogue.answer(reply)
-                    dialogues.append(question.dialogue)
+                    earlier.append((Exchange(request.prompt, reply), features))
+                    dialogue.add_reply_tokens(reply)
         return [sample for each, turns in answered.items() for sample in self._samples(each.conversation, turns)]
 
     def _next_question(self, dialogue: Dialogue) -> ReplyRequest | None:
         try:
-            prompt = None if dialogue.finished else prompt_within(dialogue, self.max_length)
+            prompt = prompt_within(dialogue, self.max_length)
         except InputError:  # first turns were checked on reading; the template refuses a later one
             return None
         if not prompt:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from drafthead.chat.chat import Chat
-from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
 from drafthead.eval.settings import EvalSettings
 from drafthead.inference.sequence import Request
 from drafthead.runtime.hashing import derive_seed
@@ -39,18 +39,14 @@ class RequestBuilder:
         self, conversations: Sequence[Conversation], answer: Callable[[list[Request]], Sequence[Reply]]
     ) -> list[list[Reply]]:
         """The replies of each conversation. `answer` gets one turn of all that still go on."""
-        replies: list[list[Reply]] = [[] for _ in conversations]
-        going = {row: Dialogue(conversation, self.chat) for row, conversation in enumerate(conversations)}
-        while asked := {row: request for row, dialogue in going.items() if (request := self._next(dialogue))}:
-            going = {row: going[row] for row in asked}
-            for row, reply in zip(asked, answer(list(asked.values())), strict=True):
-                replies[row].append(reply)
-                going[row].answer(reply.tokens)
-        return replies
+        replies: dict[Dialogue, list[Reply]] = {Dialogue(each, self.chat): [] for each in conversations}
+        for requests in requests_by_turn(list(replies), self._next):
+            for dialogue, reply in zip(requests, answer(list(requests.values())), strict=True):
+                replies[dialogue].append(reply)
+                dialogue.add_reply_tokens(reply.tokens)
+        return list(replies.values())
 
     def _next(self, dialogue: Dialogue) -> Request | None:
-        if dialogue.finished:
-            return None
         if len((request := self._request(dialogue)).prompt) >= self.context:
             origin = dialogue.conversation.origin
             warn(f"{origin}: turn {dialogue.turn + 1} no longer fits the context, so it ends before.")

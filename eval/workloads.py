@@ -118,6 +118,6 @@ def check_prompts(workloads: Workloads, chat: Chat, context: int) -> None:
                 dialogue = Dialogue(conversation, chat)
                 while not dialogue.finished:
                     Request(dialogue.prompt(), 1).check(context)
-                    dialogue.answer([])  # the shortest that its history can be
+                    dialogue.add_reply_tokens([])  # the shortest that its history can be
             except InputError as error:
                 raise InputError(f"{conversation.origin}: {error}") from error

@@ -74,9 +74,10 @@ def wire_message(message: Message) -> Message:
     """As OpenAI's API takes it, with a call's arguments as text."""
 
     def on_wire(call: Message) -> Message:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return {**call, "function": {**call["function"], "arguments": text}}
+        match call:
+            case {"function": {"arguments": arguments} as function} if not isinstance(arguments, str):
+                return {**call, "function": {**function, "arguments": json.dumps(arguments, ensure_ascii=False)}}
+        return call  # it is text already, as in a call that a server wrote
 
     return {**message, "tool_calls": list(map(on_wire, message["tool_calls"]))} if "tool_calls" in message else message
 

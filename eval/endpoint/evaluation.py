@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
-from drafthead.data.conversation import Conversation
+from drafthead.data.conversation import Conversation, History, requests_by_turn
 from drafthead.data.endpoint.apis import wire_message
 from drafthead.eval.asking import turn_seed
 from drafthead.eval.endpoint.figures import BASELINE, HEAD, RequestBatch, common_figures, level_figures, prompt_sums
@@ -105,27 +105,24 @@ class EndpointEvaluation:
 
     def _converse(self, conversations: Sequence[Conversation], concurrency: int) -> list[RequestBatch]:
         """A wave for each turn. Both servers get one history: the baseline's replies, where there is a baseline."""
-        histories: list[list[Mapping[str, Any]]] = [[] for _ in conversations]
         waves = []
-        for turn in range(max(len(row.turns) for row in conversations)):
-            going = [(row, said) for row, said in zip(conversations, histories, strict=True) if turn < len(row.turns)]
-            for row, said in going:
-                said += map(wire_message, row.turns[turn].messages)
-            questions = [TimedRequest(row.origin, self._body(row, said, turn)) for row, said in going]
+        for requests in requests_by_turn([History(each) for each in conversations], self._request):
             self._order.reverse()
             wave: RequestBatch = {}
             for arm in self._order:
-                answers, seconds, counts = self._servers[arm].ask_all(questions, concurrency)
-                kept = [asdict(answer) | {"id": row.id} for answer, (row, _) in zip(answers, going, strict=True)]
+                answers, seconds, counts = self._servers[arm].ask_all(list(requests.values()), concurrency)
+                kept = [
+                    asdict(answer) | {"id": history.conversation.id}
+                    for answer, history in zip(answers, requests, strict=True)
+                ]
                 wave[arm] = {"answers": kept, "seconds": seconds, "counts": counts}
-            for (row, said), answer in zip(going, wave[BASELINE if BASELINE in wave else HEAD]["answers"], strict=True):
-                given, later = row.turns[turn].reply, row.turns[turn + 1 : turn + 2]
-                results_follow = any(message["role"] == "tool" for each in later for message in each.messages)
-                said.append(wire_message(given) if given and results_follow else answer["message"])
+            for history, answer in zip(requests, wave[BASELINE if BASELINE in wave else HEAD]["answers"], strict=True):
+                history.add_reply(answer["message"])
             waves.append(wave)
         return waves
 
-    def _body(self, row: Conversation, messages: Sequence[Mapping[str, Any]], turn: int) -> dict[str, Any]:
+    def _request(self, history: History) -> TimedRequest:
+        row, turn, messages = history.conversation, history.turn, history.messages
         settings = self._settings
         body: dict[str, Any] = {"max_tokens": settings.max_new_tokens, "temperature": settings.temperature}
         # What is off is left out, since not every server knows it.
@@ -135,6 +132,6 @@ class EndpointEvaluation:
         if row.kind == "completion":
             body["prompt"] = messages[-1]["content"]
         else:
-            body["messages"] = list(messages)
+            body["messages"] = [wire_message(message) for message in messages]
             options |= {"tools": row.tools, "chat_template_kwargs": {**self._template_args, **row.template_args}}
-        return body | {key: value for key, value in options.items() if value}
+        return TimedRequest(row.origin, body | {key: value for key, value in options.items() if value})

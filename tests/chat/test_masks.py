@@ -154,7 +154,7 @@ def test_reasoning_that_was_cut_off_is_not_closed(reply):
 def test_the_targets_own_reasoning_leaves_the_history_as_the_template_has_it():
     chat = chat_with(t.CHANNELS)
     dialogue = Dialogue(parse_row({"turns": ["a", "c"]}), chat)
-    dialogue.answer(chat.tokenizer.encode("notes: hm<|turn|>final\nb<|end|>", add_special_tokens=False))
+    dialogue.add_reply_tokens(chat.tokenizer.encode("notes: hm<|turn|>final\nb<|end|>", add_special_tokens=False))
     assert "assistant\nb<|end|>" in chat.decode(dialogue.prompt())
 
 
@@ -218,7 +218,7 @@ def test_tool_results_follow_the_datas_call_and_not_the_targets_reply():
     chat = chat_with(t.TOOLS)
     dialogue = Dialogue(parse_row({"messages": [*TOOL_USE, user("e")]}), chat)
     for text in ("first", "second"):
-        dialogue.answer(chat.tokenizer.encode(text, add_special_tokens=False))
+        dialogue.add_reply_tokens(chat.tokenizer.encode(text, add_special_tokens=False))
     prompt = chat.decode(dialogue.prompt())
     assert "call add" in prompt and "first" not in prompt and "second" in prompt
 
