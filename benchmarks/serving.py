@@ -34,7 +34,7 @@ from drafthead.data.reader import read_conversations
 from drafthead.eval.environment import environment
 from drafthead.formats.stored import open_stored
 from drafthead.formats.stored_head import StoredHead
-from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
+from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import head_drafter

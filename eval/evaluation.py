@@ -42,7 +42,7 @@ def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, se
         "stop": list(settings.stop),
         "timing": settings.times_plain_decoding,
         "replay": bool(settings.replay),
-        **asdict(plan.budget),
+        **plan.budget.to_json(),
         "seed": seed,
         "template_args": plan.chat.template_args,
         "data": fingerprints(workloads, settings.by),

@@ -20,9 +20,8 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import Rounds, Sweep
 from drafthead.eval.workloads import Workloads
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.policy import TreeConfig, fixed_tree
+from drafthead.inference.policy import TUNING_FORMAT, TreeConfig, fixed_tree
 from drafthead.inference.sequence import Request
-from drafthead.inference.tuned import TUNING_FORMAT
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import user_path

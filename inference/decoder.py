@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from drafthead.chat.chat import OVERRIDE, Chat, Message
-from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
+from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.merged import members
@@ -16,11 +16,10 @@ from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.limits import Limits
-from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree
+from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
 from drafthead.inference.rules import keyed, rejection
 from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.inference.tuned import load_tuning
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target

@@ -11,15 +11,15 @@ from drafthead.inference.deferred_prefill import DeferredPrefill
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest, NoDrafter
 from drafthead.inference.generation_config import processor_chain, stop_criterion
+from drafthead.inference.latency import RoundSeconds, Stopwatch
 from drafthead.inference.limits import KVBudget, Limits
 from drafthead.inference.logits import TreeLogits
-from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Policy, RoundResult, fixed_tree
+from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, RoundResult, TreeConfig, fixed_tree
 from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.processors import ProcessorChain
 from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
 from drafthead.inference.scheduler import Scheduler
 from drafthead.inference.sequence import Request, SequenceState
-from drafthead.inference.timing import RoundSeconds, Stopwatch
 from drafthead.inference.verify import AcceptedPath, verify
 from drafthead.model.device import synchronize
 from drafthead.model.target import Features, Target
@@ -48,7 +48,7 @@ class Engine:
         self.policy = policy or FixedPolicy(fixed_tree())
         self.cache, self.backlog = target.new_cache(), DeferredPrefill(self.drafter)
         self.round_seconds = RoundSeconds()  # of all rounds so far; prefill is left out
-        self.room = KVBudget(target, self.cache, self.policy.ceiling.nodes)
+        self.room = KVBudget(target, self.cache, self.policy.max_tree.nodes)
         if self.limits.cache_bytes is not None:
             self.room.preallocate(self.limits.cache_bytes, self.drafter, batch_size)
         # By slot. They are built at a request's first token, since a long queue of them could fill the memory.
@@ -191,32 +191,32 @@ class Engine:
 
     def _show_prompts(self, group: Sequence[SequenceState], commit: AcceptedTokens) -> None:
         sequences = len(self.scheduler.admitted)
-        will_draft = self.policy.allowance(sequences).budget.nodes and any(each.limit > 1 for each in group)
+        will_draft = self.policy.tree_config(sequences).nodes and any(each.limit > 1 for each in group)
         if not will_draft or any(slot in self.backlog.unseen for slot in commit.slots):
             self.backlog.put_off(commit)
             return
         watch = Stopwatch(self.target.device)
         self.drafter.observe(commit)
-        self.policy.charge(sequences, watch.lap())
+        self.policy.record_prefill(sequences, watch.lap())
 
-    def _allowance(self, slots: Sequence[int]) -> Allowance:
+    def _tree_config(self, slots: Sequence[int]) -> TreeConfig:
         """After a rest the drafter catches up first, and rounds go on without it while that takes."""
-        allowance = self.policy.allowance(len(slots))
-        if not allowance.budget.nodes:
-            return allowance
+        tree_config = self.policy.tree_config(len(slots))
+        if not tree_config.nodes:
+            return tree_config
         watch, most = Stopwatch(self.target.device), _CATCH_UP_CHUNKS * (self.limits.prefill_chunk or math.inf)
         ready = self.backlog.catch_up(slots, most + len(slots))
-        self.policy.charge(len(slots), seconds := watch.lap())
+        self.policy.record_prefill(len(slots), seconds := watch.lap())
         self.round_seconds += RoundSeconds(observe=seconds)
-        return allowance if ready else Allowance(NO_DRAFTS)
+        return tree_config if ready else NO_DRAFTS
 
     def _round(self, batch: Sequence[SequenceState]) -> None:
         self.in_pass, target, slots = batch, self.target, [generation.slot for generation in batch]
-        allowance = self._allowance(slots)
+        tree_config = self._tree_config(slots)
         watch = Stopwatch(target.device)
-        stems = [self._stem(generation, allowance) for generation in batch]
-        proposed = self.drafter.propose(stems) if allowance.budget.nodes else None
-        tree = self.policy.trim(proposed) if proposed else DraftTree.of_roots([stem.root for stem in stems])
+        stems = [self._stem(generation, tree_config) for generation in batch]
+        proposed = self.drafter.propose(stems) if tree_config.nodes else None
+        tree = self.policy.prune(proposed) if proposed else DraftTree.of_roots([stem.root for stem in stems])
         drafting = watch.lap()
         features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
         logits = TreeLogits(target, tree, features[target.last_layer])
@@ -244,18 +244,16 @@ class Engine:
         observe(AcceptedTokens(slots, runs, read, guessed))
         seconds = RoundSeconds(drafting, passing, verifying, watch.lap())
         self.round_seconds += seconds
-        self.policy.learn(RoundResult(proposed, tree.width, [walk.tokens for walk in walks], seconds))
+        self.policy.record_round(RoundResult(proposed, tree.width, [walk.tokens for walk in walks], seconds))
         batch[0].suspect = False  # a suspect runs alone
 
-    def _stem(self, generation: SequenceState, allowance: Allowance) -> DraftRequest:
+    def _stem(self, generation: SequenceState, tree_config: TreeConfig) -> DraftRequest:
         model_info, position, sampling = self.target.model_info, generation.position - 1, generation.request.sampling
-        budget = allowance.budget.as_chain() if model_info.chains_only else allowance.budget
+        budget = tree_config.as_chain() if model_info.chains_only else tree_config
         # A round also yields a token of the target's own, so drafts stop one short of the limit.
         budget = budget.no_deeper_than(generation.limit - len(generation.tokens) - 1)
         guess_depth = 0 if model_info.chains_only else model_info.context - 1 - position
-        return DraftRequest(
-            generation.slot, generation.tokens[-1], position, sampling, budget, guess_depth, allowance.min_probability
-        )
+        return DraftRequest(generation.slot, generation.tokens[-1], position, sampling, budget, guess_depth)
 
     def _choose(
         self,

@@ -57,7 +57,7 @@ def tune(
     from drafthead.eval.tuner import Tuner, grid
     from drafthead.eval.workloads import check_prompts, read_workloads, spread
     from drafthead.inference.decoder import DecoderPlan
-    from drafthead.inference.tuned import TUNING_FILE
+    from drafthead.inference.policy import TUNING_FILE
     from drafthead.model.device import pick_device
     from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target

@@ -34,8 +34,7 @@ class DraftRequest:
     sampling: SamplingParams
     budget: TreeConfig
     guess_depth: int = 0  # how deep nodes that are no candidates may go
-    min_probability: float = 0.0  # a hint: less likely nodes are not worth looking for
-    # Another: how surely a cheaper drafter already has the token after a path.
+    # A hint: how surely a cheaper drafter already has the token after a path.
     foreseen: Mapping[TokenPath, float] = field(default_factory=dict)
 
 

@@ -110,7 +110,7 @@ class DraftTreeBuilder:
                 drawn_from.append(self._distributions(logits[:, 0], stems))
             for sapling, chances, tokens in zip(saplings, *self._likeliest(logits, stems, depth, fan), strict=True):
                 sapling.add_level(chances, tokens)
-            self._stop_the_unpromising(saplings, depth, min(stem.min_probability for stem in stems))
+            self._stop_the_unpromising(saplings, depth, min(stem.budget.min_probability for stem in stems))
             if not (width := max(len(sapling.frontier) for sapling in saplings)):
                 break
             rows = torch.tensor([sapling.padded_frontier(width) for sapling in saplings], device=logits.device)

@@ -31,7 +31,7 @@ class ServerMetrics:
         self._by_position = self._counter(
             "spec_decode_num_accepted_tokens_per_pos", "Rounds that accepted a draft at this depth, from 0.", "position"
         )
-        for position in range(min(engine.policy.ceiling.depth, _LISTED_POSITIONS)):
+        for position in range(min(engine.policy.max_tree.depth, _LISTED_POSITIONS)):
             self._by_position.labels(position)
         self._first_token = self._histogram("time_to_first_token_seconds", "With the wait for room.")
         self._latency = self._histogram("e2e_request_latency_seconds", "Until a reply's last token.")

@@ -6,8 +6,7 @@ from helpers.common import EVAL_ROWS as ROWS
 
 from drafthead.eval import tuner
 from drafthead.eval.costs import Costs, Timing
-from drafthead.inference.policy import TreeConfig, fixed_tree
-from drafthead.inference.tuned import load_tuning
+from drafthead.inference.policy import TreeConfig, fixed_tree, load_tuning
 from drafthead.runtime.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -65,7 +64,7 @@ def test_the_choice_follows_from_acceptance_and_cost(tune, evaluate, jsonl, fini
     assert one["best"]["speedup"] == pytest.approx(live["acceptance_length"] / 1.1) == one["best"]["fitted_speedup"]
     assert tuning["overall"]["stops_paying_at"] == 4 and "stops paying at batch size 4" in printed
     policy = load_tuning(str(tmp_path / "tuned"), "rows")
-    assert [policy.budget(size).nodes for size in (1, 2, 100)] == [4, 0, 0]
+    assert [policy.tree_config(size).nodes for size in (1, 2, 100)] == [4, 0, 0]
 
 
 def test_a_tuning_from_real_timings_drives_generate(tune, cli, tiny_options, finished_run, tmp_path):

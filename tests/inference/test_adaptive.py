@@ -7,11 +7,10 @@ import random
 import pytest
 from helpers.common import thorough
 
-from drafthead.inference.adaptive.cost import LatencyModel
-from drafthead.inference.adaptive.policy import MOST_NODES, AdaptivePolicy
+from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.latency import LatencyModel, RoundSeconds
 from drafthead.inference.policy import FixedPolicy, RoundResult, fixed_tree
-from drafthead.inference.timing import RoundSeconds
 from drafthead.model.tree import DraftTree, Node
 
 DEVICES = {"cpu": lambda tokens: 0.030 + 0.003 * tokens, "gpu": lambda tokens: 0.010 + 0.00004 * tokens}
@@ -28,16 +27,18 @@ class World:
         """Over plain decoding. Also leaves the mean tree size in `nodes`."""
         tokens = seconds = nodes = 0
         for _ in range(rounds):
-            depth = self.policy.allowance(sequences).budget.depth
+            depth = self.policy.tree_config(sequences).depth
             chain = [Node(0), *(Node(0, at, (at + 1) * math.log(STATED)) for at in range(depth))]
             proposed = DraftTree([chain] * sequences) if depth else None
-            width = self.policy.trim(proposed).width if proposed else 1
+            width = self.policy.prune(proposed).width if proposed else 1
             chosen = [self._walk(width, accuracy) for _ in range(sequences)]
             parts = (DRAFTING * self.cost(sequences) * bool(depth), self.cost(sequences * width))
             self.rounds += 1
             pace = (1 + 0.2 * math.sin(self.rounds / 30)) * self.luck.lognormvariate(0, 0.05)
             pace *= 3 if self.luck.random() < 0.01 else 1
-            self.policy.learn(RoundResult(proposed, width, chosen, RoundSeconds(*(part * pace for part in parts))))
+            self.policy.record_round(
+                RoundResult(proposed, width, chosen, RoundSeconds(*(part * pace for part in parts)))
+            )
             tokens, seconds, nodes = tokens + sum(map(len, chosen)), seconds + sum(parts), nodes + width - 1
         self.nodes = nodes / rounds
         return tokens / seconds / (sequences / self.cost(sequences))
@@ -86,16 +87,16 @@ def test_it_stops_for_a_drafter_that_has_turned_bad_and_probes_until_it_is_good_
 
 def test_one_stall_of_the_drafter_does_not_end_its_trial():
     world, sure = adaptive("cpu"), DraftTree([[Node(0), Node(0, 0, -0.1)]])
-    world.policy.learn(RoundResult(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
+    world.policy.record_round(RoundResult(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
     assert world.speedup(50, 1, 0.65) > 1.3
 
 
 def test_what_a_drafter_spends_on_prompts_counts_against_it():
     world = adaptive("cpu")
     world.speedup(50, 1, 0.65)
-    world.policy.charge(1, 200 * DEVICES["cpu"](1))
+    world.policy.record_prefill(1, 200 * DEVICES["cpu"](1))
     world.speedup(20, 1, 0.65)
-    assert not world.policy.allowance(1).budget.nodes
+    assert not world.policy.tree_config(1).nodes
 
 
 def test_a_machine_that_slows_down_is_not_taken_for_a_dear_tree():
@@ -113,8 +114,8 @@ def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses(
     )
     sure = [Node(0), *(Node(5, at, -0.01 * (at + 1)) for at in range(3))]
     hopeless = [Node(0), Node(1, 0, -0.01), Node(2, 0, -30.0), Node(3, 0, -30.0), *guesses]
-    assert len(policy.trim(DraftTree([sure])).nodes[0]) == 4
-    (kept,) = policy.trim(DraftTree([hopeless])).nodes
+    assert len(policy.prune(DraftTree([sure])).nodes[0]) == 4
+    (kept,) = policy.prune(DraftTree([hopeless])).nodes
     assert [(node.token, node.parent) for node in kept] == [(0, 0), (1, 0), (7, 0), (8, 2)]
 
 
@@ -131,7 +132,7 @@ def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses(
 )
 def test_trees_adapt_unless_their_size_is_given(options, kind, target):
     policy = DecoderPlan(target.model_info, ["ngram"], **options).engine(target).policy
-    assert type(policy) is kind and policy.ceiling.depth <= options.get("depth", 16)
+    assert type(policy) is kind and policy.max_tree.depth <= options.get("depth", 16)
 
 
 def test_generate_follows_a_tuning_and_says_when_it_was_made_for_another_setup(cli, model_folder, tmp_path):

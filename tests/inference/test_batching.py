@@ -10,12 +10,12 @@ from helpers.drafters import DRAFTERS
 from helpers.tiny import random_tokens
 
 from drafthead.inference import scheduler
-from drafthead.inference.adaptive.policy import AdaptivePolicy
+from drafthead.inference.adaptive import AdaptivePolicy
 from drafthead.inference.deferred_prefill import caches_of
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.limits import Limits
-from drafthead.inference.policy import NO_DRAFTS, Allowance, FixedPolicy, Policy, fixed_tree
+from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, fixed_tree
 from drafthead.inference.rules import rejection
 from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
@@ -125,10 +125,10 @@ def test_what_can_never_fit_is_refused_and_the_longest_that_can_is_decoded(targe
 class EveryFifthRound(Policy):
     rounds = 0
 
-    def allowance(self, sequences):
-        return Allowance(self.ceiling if self.rounds % 5 == 4 else NO_DRAFTS)
+    def tree_config(self, batch_size):
+        return self.max_tree if self.rounds % 5 == 4 else NO_DRAFTS
 
-    def learn(self, outcome):
+    def record_round(self, result):
         self.rounds += 1
 
 
@@ -143,7 +143,7 @@ def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(ki
             fresh = Engine(target, ALL_DRAFTERS[kind](target))
             fresh.add(Request(generation.span(0, generation.position - 1), 9, end_tokens=frozenset()))
             fresh.step()
-            (expected,) = fresh.drafter.propose([fresh._stem(fresh.running[0], SMALL_TREE.allowance(1))]).nodes
+            (expected,) = fresh.drafter.propose([fresh._stem(fresh.running[0], SMALL_TREE.tree_config(1))]).nodes
             compared.append([node[:2] for node in nodes] == [node[:2] for node in expected])
         return tree
 

@@ -216,7 +216,7 @@ def test_when_time_counts_a_model_does_not_draft_what_a_long_match_already_gives
     drafter = MergedDrafter([model, NgramDrafter()])
     drafter.observe(AcceptedTokens([0], [text], {}))
     tree = drafter.propose(
-        [DraftRequest(0, text[-1], length - 1, SamplingParams(), TreeConfig(8, 8), min_probability=min_probability)]
+        [DraftRequest(0, text[-1], length - 1, SamplingParams(), TreeConfig(8, 8, min_probability=min_probability))]
     )
     assert model.levels == levels
     assert [node.token for node in tree.nodes[0]] == [at % 6 for at in range(length - 1, length + 8)]
@@ -227,7 +227,7 @@ def test_a_model_still_drafts_where_long_matches_disagree():
     text, drafter = [*opening, 2, 7, 8, *opening, 2, 9, 8, *opening], MergedDrafter([model, NgramDrafter()])
     drafter.observe(AcceptedTokens([0], [text], {}))
     drafter.propose(
-        [DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), TreeConfig(16, 8), min_probability=0.05)]
+        [DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), TreeConfig(16, 8, min_probability=0.05))]
     )
     assert model.levels == 8
 
@@ -237,7 +237,7 @@ def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(l
     logits = torch.tensor([[[0.75, 0.25]]]).log()  # a level needs 0.6 * 0.75 ** depth >= 1.8 * level_cost
     grower = DraftTreeBuilder(torch.arange(2), [1.0], lambda _: 1, level_cost=level_cost)
     (nodes,) = grower.grow(
-        [DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(30, 8), min_probability=1e-6)], logits, lambda _: logits
+        [DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(30, 8, min_probability=1e-6))], logits, lambda _: logits
     ).nodes
     assert max(depths_of(nodes)) == depth
 
@@ -245,7 +245,7 @@ def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(l
 @given(st.integers(0, 99), st.integers(0, 12), st.integers(0, 5), st.integers(1, 4), st.sampled_from([0.0, 0.05]))
 def test_a_grown_tree_is_connected_ordered_and_within_its_budget(seed, size, depth, width, min_probability):
     logits = torch.randint(3, (6, 6), generator=torch.Generator().manual_seed(seed)) * 20.0  # with ties, and sure steps
-    stem = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(size, depth), min_probability=min_probability)
+    stem = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(size, depth, min_probability=min_probability))
     grower = DraftTreeBuilder(torch.arange(6), [1.0], lambda _: width)
     (nodes,) = grower.grow([stem], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
     assert len(paths(nodes)) == len(nodes) <= size + 1 and max(depths_of(nodes)) <= depth

@@ -1,11 +1,16 @@
-"""What a target pass costs by the number of tokens in it, learnt from the rounds as they run."""
+"""How long rounds take: measuring their phases, and modelling the cost of a target pass."""
 
 import math
+import time
 from collections.abc import Sequence
-from operator import mul
+from dataclasses import dataclass
+from operator import add, mul, sub
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from drafthead.model.device import synchronize
 
 _DOUBLINGS = np.arange(14)
 # Doubling a small pass is nearly free and doubling a large one takes twice as long; devices differ in between.
@@ -16,6 +21,37 @@ _FORGETTING = 1 / 4000  # of that doubt comes back with each round, so that no b
 _NOISE, _NOISE_OF_A_NEW_SHAPE, _DRIFT, _PER_DOUBLING_OF_THE_BATCH = 0.15, 0.3, 0.05, 0.5
 _OUTLIER = 2.0  # a surprise counts for no more than this many standard deviations
 _SLOPES = (0.01, 1.1)  # no token is quite free, and none costs much more than those before it
+
+
+@dataclass(frozen=True)
+class RoundSeconds:
+    """Of one round, or of many added up."""
+
+    draft: float = 0.0  # the drafter proposes
+    target: float = 0.0  # the target's pass, with its logits
+    verify: float = 0.0  # choosing tokens and committing the accepted path
+    observe: float = 0.0  # the drafter reads what was committed
+
+    @property
+    def total(self) -> float:
+        return self.draft + self.target + self.verify + self.observe
+
+    def __add__(self, other: "RoundSeconds") -> "RoundSeconds":
+        return RoundSeconds(*map(add, vars(self).values(), vars(other).values()))
+
+    def __sub__(self, other: "RoundSeconds") -> "RoundSeconds":
+        return RoundSeconds(*map(sub, vars(self).values(), vars(other).values()))
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._last = device, time.perf_counter()
+
+    def lap(self) -> float:
+        """Seconds since the last lap, once the device has finished what it was given."""
+        synchronize(self._device)
+        started, self._last = self._last, time.perf_counter()
+        return self._last - started
 
 
 class LatencyModel:
