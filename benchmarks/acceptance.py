@@ -15,7 +15,6 @@ from pathlib import Path
 from common import DEFAULT_TARGET, table
 from matplotlib.figure import Figure
 
-from drafthead.cli import process
 from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.environment import environment
 from drafthead.eval.recordings import Recorder
@@ -29,6 +28,7 @@ from drafthead.inference.sequence import SequenceState
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
+from drafthead.runtime import process
 from drafthead.runtime.progress import say
 
 BATCH_SIZE = 40

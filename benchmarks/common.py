@@ -12,7 +12,6 @@ import torch
 import yaml
 
 import drafthead.recipes
-from drafthead.cli import process
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.eval.environment import environment
@@ -22,6 +21,7 @@ from drafthead.model.device import synchronize
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
+from drafthead.runtime import process
 from drafthead.training.settings import TrainSettings
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,6 @@ import json
 import sys
 import time
 
-from drafthead.cli import process
 from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.environment import environment
 from drafthead.eval.recordings import Recorder
@@ -25,6 +24,7 @@ from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
+from drafthead.runtime import process
 
 BUDGETS = [fixed_tree(nodes, depth) for nodes in (4, 8, 16, 32) for depth in (2, 3, min(nodes, 8))]
 

@@ -28,7 +28,6 @@ from pathlib import Path
 import httpx
 import torch
 
-from drafthead.cli import process
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.eval.environment import environment
@@ -47,6 +46,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import load_recipe
+from drafthead.runtime import process
 
 COLUMNS = "Tokens/s | First token, median s | Latency, median s | Latency, 95th percentile s"
 

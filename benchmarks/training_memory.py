@@ -23,7 +23,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.pipeline.recipe import load_recipe
-from drafthead.runtime.ranks import Ranks
+from drafthead.runtime.distributed import Ranks
 from drafthead.training.budget import HeadCost
 from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective

@@ -16,7 +16,7 @@ from drafthead.heads.families import family
 from drafthead.model.device import head_dtype
 from drafthead.model.linear import library_product
 from drafthead.model.packed import Packed
-from drafthead.runtime.ranks import Ranks
+from drafthead.runtime.distributed import Ranks
 from drafthead.training.budget import HeadCost
 from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective

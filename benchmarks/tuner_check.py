@@ -12,7 +12,6 @@ import random
 import sys
 from collections import Counter
 
-from drafthead.cli import process
 from drafthead.eval.asking import RequestBuilder
 from drafthead.eval.environment import environment
 from drafthead.eval.settings import EvalSettings
@@ -25,6 +24,7 @@ from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
+from drafthead.runtime import process
 
 
 def speedups(arms: dict[str, Engine], requests: list[Request], batch_size: int) -> dict[str, float]:

@@ -14,9 +14,9 @@ from drafthead.data.prompts import HELD_OUT, PromptSource, shard_name
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.store import ReplyStore
 from drafthead.model.target import Target
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import Progress, say, warn
-from drafthead.runtime.workers import Workers
 
 _GB = 10**9
 
@@ -34,7 +34,7 @@ class ReplyGenerator:
     store: ReplyStore
     prompts: PromptSource
     writer: ReplyWriter
-    workers: Workers
+    ranks: Ranks
     load_target: Callable[[], Target]
     layers: Collection[int]  # whose features are kept, if they fit
     feature_bytes_per_token: int
@@ -42,9 +42,9 @@ class ReplyGenerator:
 
     def fill(self) -> tuple[list[str], int]:
         """Returns the training shards and their reply tokens."""
-        settings, workers = self.writer.settings, self.workers
+        settings, ranks = self.writer.settings, self.ranks
         held_out = self.prompts.held_out()
-        self._room = workers.by_leader(lambda: self._feature_room(held_out))
+        self._room = ranks.on_main_process(lambda: self._feature_room(held_out))
         with Progress("Writing held-out replies", len(held_out) * settings.max_new_tokens, "tokens") as progress:
             self._take_turn([(HELD_OUT, held_out)], progress)
         self.store.await_shard(HELD_OUT)
@@ -53,16 +53,16 @@ class ReplyGenerator:
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
         tokens = 0
         with Progress("Writing replies", settings.token_budget, "tokens") as progress:
-            while tokens < settings.token_budget and (turn := list(islice(shards, workers.shards))):
+            while tokens < settings.token_budget and (turn := list(islice(shards, ranks.dp_size))):
                 for (name, _), written in zip(turn, self._take_turn(turn, progress), strict=False):
                     if tokens < settings.token_budget:
                         counts[name], tokens = written.tokens, tokens + written.tokens
                         self.store.await_shard(name)  # not a surplus one, which the leader may have dropped
-                    elif workers.leads:
+                    elif ranks.is_main_process:
                         self.store.drop_shard(name)
                 longest = self.writer.max_length
                 require(tokens, f"No prompt leaves room for a reply within {longest:,} tokens. Raise data.max_length.")
-        if cut_short := [origin for origins in workers.gather(self.writer.cut_short) for origin in origins]:
+        if cut_short := [origin for origins in ranks.gather_from_groups(self.writer.cut_short) for origin in origins]:
             warn(
                 f"{len(cut_short):,} conversations lost their later turns, the first at {cut_short[0]}. A turn is "
                 "lost if it does not fit data.max_length, has no reply to keep, or the chat template refuses it."
@@ -77,13 +77,13 @@ class ReplyGenerator:
 
     def _take_turn(self, turn: Sequence[tuple[str, Sequence[Conversation]]], progress: Progress) -> list[_Written]:
         own, before = _Written(), progress.done
-        whole = self.workers.by_leader(lambda: {name for name, _ in turn if self.store.has_shard(name)})
-        for name, shard in self.workers.mine(turn):
+        whole = self.ranks.on_main_process(lambda: {name for name, _ in turn if self.store.has_shard(name)})
+        for name, shard in self.ranks.partition(turn):
             if name not in whole:
                 self._write(name, shard, progress.advance)
-            if self.workers.writes:
+            if self.ranks.is_group_main:
                 own = _Written(len(self.store.reply_tokens(name)), self.store.feature_bytes(name), name not in whole)
-        everyone = self.workers.gather(own)
+        everyone = self.ranks.gather_from_groups(own)
         self._room -= sum(each.feature_bytes for each in everyone)
         progress.advance(sum(each.tokens for each in everyone if each.fresh) - (progress.done - before))
         progress.skip(sum(each.tokens for each in everyone if not each.fresh))
@@ -92,7 +92,7 @@ class ReplyGenerator:
     def _write(self, name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
         if self._runs_target and shard:
             samples = self.writer.generate(shard, self.load_target(), self.layers if self._room > 0 else (), advance)
-        elif not self.workers.writes:
+        elif not self.ranks.is_group_main:
             return
         elif self.server:
             counts: Counter[str] = Counter()
@@ -100,7 +100,7 @@ class ReplyGenerator:
             write_counts(self.store.folder, name, counts)
         else:
             samples = self.writer.keep(shard, advance)
-        if self.workers.writes:
+        if self.ranks.is_group_main:
             self.store.write_shard(name, samples)
 
     def _feature_room(self, typical: Sequence[Conversation]) -> float:

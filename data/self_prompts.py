@@ -15,10 +15,10 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
+from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
 from drafthead.runtime.files import await_file
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import Progress
-from drafthead.runtime.workers import ALONE, Workers
 
 _PROMPT_TOKENS = 80
 _UP_TO_LAST_STOP = re.compile(r".*(?:[.?!](?=\s)|\n)", re.DOTALL)
@@ -34,10 +34,10 @@ class SelfPrompts:
         chat: Chat,
         load_target: Callable[[], Target],
         seed: int,
-        workers: Workers = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         self._folder, self._settings, self._chat = folder, settings, chat
-        self._load_target, self._seed, self._workers = load_target, seed, workers
+        self._load_target, self._seed, self._ranks = load_target, seed, ranks
 
     def prepare(self) -> None:
         shards = -(-self._settings.fewest_prompts // self._settings.prompts_per_shard)
@@ -55,7 +55,7 @@ class SelfPrompts:
 
     def shards(self) -> Iterator[list[Conversation]]:
         """All workers must read on together, since they write the next shards together."""
-        seen, at_once = {conversation.id for conversation in self.held_out()}, self._workers.shards
+        seen, at_once = {conversation.id for conversation in self.held_out()}, self._ranks.dp_size
         for first in count(step=at_once):
             names = [shard_name(index) for index in range(first, first + at_once)]
             self._write_all(self._missing(names))
@@ -71,7 +71,7 @@ class SelfPrompts:
         return self._settings.held_out_prompts if name == HELD_OUT else self._settings.prompts_per_shard
 
     def _missing(self, names: Sequence[str]) -> list[str]:
-        return self._workers.by_leader(lambda: [name for name in names if not self._path(name).exists()])
+        return self._ranks.on_main_process(lambda: [name for name in names if not self._path(name).exists()])
 
     def _read(self, name: str, seen: set[str]) -> list[Conversation]:
         fresh = {row.id: row for row in read_conversations(self._path(name)) if row.id not in seen}
@@ -79,11 +79,11 @@ class SelfPrompts:
         return list(fresh.values())
 
     def _write_all(self, names: Sequence[str], advance: Callable[[int], None] = lambda _: None) -> None:
-        for name in self._workers.mine(names):
+        for name in self._ranks.partition(names):
             conversations = self._ask(name, advance)
-            if self._workers.writes:
+            if self._ranks.is_group_main:
                 write_conversations(self._path(name), conversations)
-        self._workers.gather(None)
+        self._ranks.barrier()
         for name in names:
             await_file(self._path(name))
 

@@ -24,10 +24,10 @@ from drafthead.formats.engines import serving_commands
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
+from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
 from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import Progress
-from drafthead.runtime.workers import ALONE, Workers
 
 _TIMINGS_PER_CHAIN, _PROMPTS_FOR_COSTS = 4, 16
 
@@ -64,12 +64,12 @@ def evaluate(
     seed: int,
     folder: Path,
     prompts_from: str = "files",
-    workers: Workers = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Report:
     setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
-    journal = _journal(plan, setup["settings"], setup["environment"], folder, workers)
+    journal = _journal(plan, setup["settings"], setup["environment"], folder, ranks)
     bench = Evaluator(plan, target, settings, seed)
-    measured = _measure(bench, plan, workloads, settings.batch_size, journal, workers)
+    measured = _measure(bench, plan, workloads, settings.batch_size, journal, ranks)
     everything = [row for rows in measured.values() for row in rows]
 
     accepted = (drafts for row in everything for reply in row.replies for drafts in reply.accepted)
@@ -96,20 +96,18 @@ def evaluate(
         journal.discard()
         return report
 
-    return workers.by_leader(write)
+    return ranks.on_main_process(write)
 
 
-def _journal(
-    plan: DecoderPlan, settings: dict[str, Any], where: dict[str, Any], folder: Path, workers: Workers
-) -> Journal:
+def _journal(plan: DecoderPlan, settings: dict[str, Any], where: dict[str, Any], folder: Path, ranks: Ranks) -> Journal:
     """Its name leaves out the threads, which change with the number of workers."""
     settings = settings | {"target": without_full_hash(settings["target"])}
     name = digest(settings, where | {"threads": None}, plan.model_info.basic_behaviour())
-    return Journal(folder, workers.by_leader(lambda: name), workers, plan.model_info.fingerprint)
+    return Journal(folder, ranks.on_main_process(lambda: name), ranks, plan.model_info.fingerprint)
 
 
 def _measure(
-    bench: Evaluator, plan: DecoderPlan, workloads: Workloads, size: int, journal: Journal, workers: Workers
+    bench: Evaluator, plan: DecoderPlan, workloads: Workloads, size: int, journal: Journal, ranks: Ranks
 ) -> dict[str, list[Measured]]:
     batches = {
         name: {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
@@ -119,7 +117,7 @@ def _measure(
     pieces = list(batches.values())
     if not plan.drafter.remembers_replies:
         pieces = [{key: batch} for piece in pieces for key, batch in piece.items()]
-    mine = workers.mine([piece for piece in pieces if not piece.keys() <= journal.earlier.keys()])
+    mine = ranks.partition([piece for piece in pieces if not piece.keys() <= journal.earlier.keys()])
     todo = [row for piece in mine for batch in piece.values() for row in batch]
     if bench.recorder:
         bench.recorder.check_room(list(map(bench.asker.first_request, todo)))

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
 from drafthead.runtime.files import PRIVATE
 from drafthead.runtime.progress import say
-from drafthead.runtime.workers import ALONE, Workers
 
 JOURNAL_FORMAT = 2
 
@@ -17,25 +17,27 @@ Entries = dict[str, Any]
 class Journal:
     """Each worker appends to a file of its own, and any number of workers can go on from them."""
 
-    def __init__(self, folder: Path, name: str, workers: Workers = ALONE, target: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str, ranks: Ranks = SINGLE_PROCESS, target: str | None = None) -> None:
         """`name` is a hash of the settings. Lines that state another `target` fingerprint are passed over."""
-        self._folder, self._stem, self._workers, self._target = folder, f"unfinished-{name}", workers, target
-        self.earlier = workers.by_leader(self._read)
+        self._folder, self._stem, self._ranks, self._target = folder, f"unfinished-{name}", ranks, target
+        self.earlier = ranks.on_main_process(self._read)
         self._added: Entries = {}
         if self.earlier:
             say("Going on from where an interrupted run stopped.")
 
     def add(self, key: str, entry: Any) -> None:
         self._added[key] = entry
-        if self._workers.writes:
-            path = self._folder / f"{self._stem}-{self._workers.shard}.jsonl"
+        if self._ranks.is_group_main:
+            path = self._folder / f"{self._stem}-{self._ranks.dp_rank}.jsonl"
             path.touch(PRIVATE)  # it holds replies
             line = {"format": JOURNAL_FORMAT, "target": self._target, "key": key, "entry": entry}
             with path.open("a") as file:
                 file.write("\n" + json.dumps(line))
 
     def of_all_workers(self) -> Entries:
-        return self.earlier | {key: each for added in self._workers.gather(self._added) for key, each in added.items()}
+        return self.earlier | {
+            key: each for added in self._ranks.gather_from_groups(self._added) for key, each in added.items()
+        }
 
     def discard(self) -> None:
         for path in self._files():

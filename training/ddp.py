@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features
-from drafthead.runtime.ranks import Ranks
+from drafthead.runtime.distributed import Ranks
 from drafthead.training.objective import Objective
 from drafthead.training.optimizer import MOMENTS, ElementwiseOptimizer, Muon, parameter_groups
 from drafthead.training.settings import TrainSettings
@@ -26,7 +26,7 @@ class DDPStrategy:
         self._model = self._spread(objective.train())
 
     def _spread(self, objective: Objective) -> nn.Module:
-        if self._ranks.size == 1:
+        if self._ranks.world_size == 1:
             return objective
         # Looking for unused parameters also stops DDP from reordering its buckets after a first step. That would
         # change the order of sums, and a resumed run would no longer be the same bit for bit.
@@ -39,7 +39,7 @@ class DDPStrategy:
         model = self._model
         with model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext():
             loss: Tensor = model(packed, features, scored) * scale
-            (loss * self._ranks.size).backward()  # DDP takes their mean
+            (loss * self._ranks.world_size).backward()  # DDP takes their mean
         return loss.detach()
 
     def step(self, rate: float) -> None:

@@ -11,9 +11,9 @@ from drafthead.data.packing import Batch, load_batch, split
 from drafthead.data.store import ReplyStore
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
-from drafthead.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,17 @@ class BatchLoader:
     tokens_at_once: int  # on one rank
 
     def rounds(self, step: Batch) -> list[list[Batch]]:
-        return split(step, self.ranks.size, self.tokens_at_once)
+        return split(step, self.ranks.world_size, self.tokens_at_once)
 
     def reply_tokens(self, rounds: Sequence[Sequence[Batch]]) -> Tensor:
         """Those of all ranks."""
         read = (self.store.read(sample) for parts in rounds for sample in parts[self.ranks.rank])
         own = torch.cat([tokens[supervised] for tokens, supervised in read]).numpy()
-        return torch.from_numpy(np.concatenate(self.ranks.from_every_rank(own)))
+        return torch.from_numpy(np.concatenate(self.ranks.all_gather(own)))
 
     def load(self, parts: Sequence[Batch], step: int) -> tuple[Packed, Features]:
         """A sharded target must read the same batch on all ranks of its group. Each then keeps its own part."""
-        for rank in self.ranks.group:
+        for rank in self.ranks.tp_ranks:
             loaded = self.whole(parts[rank], step)
             if rank == self.ranks.rank:
                 own = loaded
@@ -48,7 +48,7 @@ class BatchLoader:
     def check_features(self, step: Batch, note: str = "") -> None:
         loaded = (self.load(parts, 0)[1] for parts in self.rounds(step))
         finite = [bool(states.isfinite().all()) for features in loaded for states in features.values()]
-        if not all(self.ranks.from_every_rank(all(finite))):
+        if not all(self.ranks.all_gather(all(finite))):
             raise RunError(
                 "Training stopped: the target's hidden states are not finite, so the loss cannot be. "
                 f"Use dtype=bfloat16 or dtype=float32. {note}".rstrip()

@@ -11,7 +11,7 @@ from torch.optim import AdamW
 
 from drafthead.heads.base import Head
 from drafthead.model.device import has_fast_bfloat16
-from drafthead.runtime.ranks import Ranks
+from drafthead.runtime.distributed import Ranks
 from drafthead.training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -66,7 +66,7 @@ class Muon:
     def __init__(self, matrices: Sequence[nn.Parameter], ranks: Ranks, settings: TrainSettings) -> None:
         self.matrices, self._ranks, self._settings = matrices, ranks, settings
         self._shapes = [matrix.shape for matrix in matrices]
-        self._own = {index: self._blank(index) for index in range(ranks.rank, len(matrices), ranks.size)}
+        self._own = {index: self._blank(index) for index in range(ranks.rank, len(matrices), ranks.world_size)}
 
     @torch.no_grad()
     def redirect(self, read: Callable[[nn.Parameter], Tensor], write: Callable[[nn.Parameter, Tensor], None]) -> None:
@@ -89,7 +89,7 @@ class Muon:
             momentum.copy_(read(index))
 
     def _from_owner(self, index: int, own: Tensor | None) -> Tensor:
-        return self._ranks.broadcast(self._blank(index) if own is None else own, index % self._ranks.size)
+        return self._ranks.broadcast(self._blank(index) if own is None else own, index % self._ranks.world_size)
 
     def _blank(self, index: int) -> Tensor:
         return torch.zeros(self._shapes[index], device=self._ranks.device)

@@ -17,7 +17,7 @@ from drafthead.data.vocabulary import count_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
-from drafthead.runtime.interrupts import deferred_interrupt
+from drafthead.runtime.process import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
 from drafthead.training.checkpoint import Checkpoint, Checkpoints, all_tensors, head_tensors, load_head
@@ -67,10 +67,10 @@ class Trainer:
         self.head, self.settings, self._feed, self._ranks = head, settings, feed, feed.ranks
         self._schedule = BatchSampler(feed.store, settings, feed.seed)
         self._checkpoints = Checkpoints(output / "train", settings.keep_checkpoints)
-        newest = self._ranks.by_leader(self._checkpoints.newest)
+        newest = self._ranks.on_main_process(self._checkpoints.newest)
         resumed = Checkpoint(newest) if newest else None
         self._done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
-        self._metrics = MetricsLog(output, self._done, log) if self._ranks.leads else None
+        self._metrics = MetricsLog(output, self._done, log) if self._ranks.is_main_process else None
 
         counts = count_tokens(map(feed.store.reply_tokens, self._schedule.shards), head.shape.vocab_size)
         start_head(head.to(self._ranks.device), feed, self._schedule, counts, resuming=bool(resumed))
@@ -97,7 +97,7 @@ class Trainer:
             self._compete()
         self._take_steps()
         found, best_step = self._validate(self._weights()), self._done
-        best = self._ranks.by_leader(lambda: (best := self._checkpoints.best()) and (best.step, best.acceptance))
+        best = self._ranks.on_main_process(lambda: (best := self._checkpoints.best()) and (best.step, best.acceptance))
         if best and found and found.acceptance and best[1] > found.acceptance:
             say(f"Keeping the weights of step {best[0]:,}, which did best on held-out prompts.")
             found, best_step = self._validator.validate(self._best_head()), best[0]
@@ -119,7 +119,7 @@ class Trainer:
                 own = _Report(
                     own_loss, interrupted.is_set(), time.monotonic() - started, peak_memory(self._ranks.device)
                 )
-                reports = self._ranks.from_every_rank(own)
+                reports = self._ranks.all_gather(own)
                 losses.append(sum(report.loss for report in reports))
                 if not math.isfinite(losses[-1]):
                     raise self._diverged("the loss", step, batch)
@@ -159,15 +159,15 @@ class Trainer:
         return float(loss)
 
     def _save(self, batch: Batch) -> None:
-        tensors = self._on_host(all_tensors(self._replicas), self._ranks.leads)
-        if not self._ranks.by_leader(lambda: bool(torch.nn.utils.get_total_norm(_floats(tensors)).isfinite())):
+        tensors = self._on_host(all_tensors(self._replicas), self._ranks.is_main_process)
+        if not self._ranks.on_main_process(lambda: bool(torch.nn.utils.get_total_norm(_floats(tensors)).isfinite())):
             raise self._diverged("the size of the weights", self._done, batch)
-        self._ranks.by_leader(lambda: self._checkpoints.save(self._done, tensors, self._seconds))
+        self._ranks.on_main_process(lambda: self._checkpoints.save(self._done, tensors, self._seconds))
 
     def _compete(self) -> None:
         weights = self._weights()
         found = self._validate(weights)
-        if self._ranks.leads and found and found.acceptance:
+        if self._ranks.is_main_process and found and found.acceptance:
             self._checkpoints.offer_best(self._done, weights, found.acceptance)
 
     def _validate(self, weights: dict[str, Tensor]) -> Validation | None:

@@ -49,8 +49,8 @@ class Validator:
             return None
         feed, target = self._feed, self._feed.target
         head = copy.deepcopy(head).to(target.device).eval()  # drafting freezes it for good
-        batches = feed.ranks.mine(pack(self._samples, _TOKENS_PER_BATCH, seed=0))
-        counts = feed.ranks.gather(count_hits(head, target, map(feed.whole, batches)))
+        batches = feed.ranks.partition(pack(self._samples, _TOKENS_PER_BATCH, seed=0))
+        counts = feed.ranks.gather_from_groups(count_hits(head, target, map(feed.whole, batches)))
         hits, rows, likelihood = (torch.stack(parts).sum(0) for parts in zip(*counts, strict=True))
         accuracy = [round(share, 4) for share in (hits / rows.clamp(min=1)).tolist()]
         head.sharpness = sharpness = [_SHARPNESS_TRIED[best] for best in likelihood.argmax(1).tolist()]
@@ -63,7 +63,7 @@ class Validator:
             Replay(target, drafter, FixedPolicy(fixed_tree()), len(some)).replay(some) for some in self._recorded
         )
         own = [accepted for replies in replays for reply in replies for accepted in reply.accepted]
-        rounds = [accepted for each in self._feed.ranks.gather(own) for accepted in each]
+        rounds = [accepted for each in self._feed.ranks.gather_from_groups(own) for accepted in each]
         return round(1 + sum(rounds) / len(rounds), 4) if rounds else None
 
     @cached_property
@@ -73,7 +73,7 @@ class Validator:
         longest = max((len(request.prompt) for request in requests), default=1)
         size = max(min(_REPLIES_AT_ONCE, _TOKENS_AT_ONCE // longest), 1)
         batches = [requests[start : start + size] for start in range(0, len(requests), size)]
-        return [record(feed.target, batch, feed.layers, size) for batch in feed.ranks.mine(batches)]
+        return [record(feed.target, batch, feed.layers, size) for batch in feed.ranks.partition(batches)]
 
     def _request(self, sample: SampleRef) -> Request:
         tokens, supervised = self._feed.store.read(sample)

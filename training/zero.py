@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError
-from drafthead.runtime.ranks import Ranks
 from drafthead.training.ddp import DDPStrategy
 from drafthead.training.objective import Objective
 from drafthead.training.settings import TrainSettings
@@ -42,7 +42,7 @@ class ZeroStrategy(DDPStrategy):
     ) -> Tensor:
         self._model.set_gradient_accumulation_boundary(last)
         loss: Tensor = self._model(packed, features, scored) * scale
-        self._model.backward(loss * self._ranks.size)
+        self._model.backward(loss * self._ranks.world_size)
         return loss.detach()
 
     def _update(self, rate: float) -> None:
@@ -76,7 +76,9 @@ class ZeroStrategy(DDPStrategy):
     def _own_slice(self, whole: Tensor) -> Tensor:
         """Under ZeRO-3, DeepSpeed's own setters of whole tensors fail unless the ranks divide the size."""
         ranks = self._ranks
-        return nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks.size)).view(ranks.size, -1)[ranks.rank]
+        return nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks.world_size)).view(ranks.world_size, -1)[
+            ranks.rank
+        ]
 
 
 def check_deepspeed(config: Mapping[str, Any], ranks: Ranks) -> None:

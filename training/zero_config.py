@@ -7,7 +7,7 @@ from typing import Any
 
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import read_json, user_path
-from drafthead.runtime.launcher import is_on
+from drafthead.runtime.process import is_on
 from drafthead.runtime.progress import warn
 from drafthead.training.settings import DistributedSettings, TrainSettings
 

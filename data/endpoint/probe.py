@@ -18,9 +18,9 @@ from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import SHAPE_STEP, Packed
 from drafthead.model.target import Target
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import say, warn
-from drafthead.runtime.workers import Workers
 
 # Open questions, on which even models of one family soon part ways.
 _PROMPTS = ("Tell me a story.", "Suggest a name for a cafe.", "What should I do today?", "Write a poem about rain.")
@@ -30,16 +30,16 @@ LEAST_AGREEMENT, _FULL_AGREEMENT = 0.8, 0.95  # between them lies the target qua
 
 
 def open_server(
-    settings: DataSettings, model_info: ModelInfo, chat: Chat, load_target: Callable[[], Target], workers: Workers
+    settings: DataSettings, model_info: ModelInfo, chat: Chat, load_target: Callable[[], Target], ranks: Ranks
 ) -> ReplyEndpoint:
     """Every worker calls it, since the target may be sharded. The leader alone asks the server."""
     questions = [_question(text, chat, model_info) for text in _PROMPTS]
-    server = workers.by_leader(lambda: ReplyEndpoint.find(settings, model_info.name, questions[0]))
+    server = ranks.on_main_process(lambda: ReplyEndpoint.find(settings, model_info.name, questions[0]))
     if not server.gives_ids:
         warn("The server gives no token ids. Its text is tokenised again, which may not give the tokens that it chose.")
     if settings.endpoint_probe:
-        _check_model(server, model_info, questions, load_target, workers)
-    share = max(settings.endpoint_concurrency // workers.shards, 1)
+        _check_model(server, model_info, questions, load_target, ranks)
+    share = max(settings.endpoint_concurrency // ranks.dp_size, 1)
     limits = {
         "repetition_penalty": model_info.generation.repetition_penalty,
         "vocab_size": model_info.config.vocab_size,
@@ -52,9 +52,9 @@ def _check_model(
     model_info: ModelInfo,
     questions: Sequence[ReplyRequest],
     load: Callable[[], Target],
-    workers: Workers,
+    ranks: Ranks,
 ) -> None:
-    replies = workers.by_leader(lambda: server.answer(questions, Counter()))
+    replies = ranks.on_main_process(lambda: server.answer(questions, Counter()))
     share = agreement(load(), questions, replies, server.gives_ids)
     require(
         share >= LEAST_AGREEMENT,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from drafthead.cli import process
 from drafthead.cli.export import Chain, Head, Target
 from drafthead.formats.engines import find_engine
+from drafthead.runtime import process
 from drafthead.runtime.errors import RunError, require
 from drafthead.runtime.progress import say
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from drafthead.cli import process
+from drafthead.runtime import process
 
 
 def compare(

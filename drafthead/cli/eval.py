@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from drafthead.cli import measuring, options, process
+from drafthead.cli import measuring, options
 from drafthead.eval.gate import check_floors, floors
+from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.tracking import WandbSettings, tracking
@@ -83,7 +84,7 @@ def evaluate(
     from drafthead.model.device import pick_device
     from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
-    from drafthead.runtime.ranks import joined
+    from drafthead.runtime.distributed import init_distributed
 
     settings = EvalSettings(
         data=tuple(data),
@@ -114,17 +115,17 @@ def evaluate(
                 workloads, concurrencies, out
             )
         else:
-            ranks = held.enter_context(joined(pick_device(device)))
+            ranks = held.enter_context(init_distributed(pick_device(device)))
             model_info = ModelInfo(target or "")
             plan = DecoderPlan(model_info, drafters or (), nodes, depth, chain, arguments, rule, draft_device)
             evaluation.check_replayable(plan, settings)
             check_prompts(workloads, plan.chat, model_info.context)
             prepare_result(out / report.REPORT_FILE)
             described = evaluation.describe(plan, workloads, settings, seed or 0)
-            log = held.enter_context(tracking(logging if ranks.leads else WandbSettings(), out, described))
+            log = held.enter_context(tracking(logging if ranks.is_main_process else WandbSettings(), out, described))
             loaded = load_target(model_info, dtype, str(ranks.device), backend)
             with memory_advice("evaluating", "Lower --batch-size or --nodes."):
-                result = evaluation.evaluate(plan, loaded, workloads, settings, seed or 0, out, workers=ranks)
+                result = evaluation.evaluate(plan, loaded, workloads, settings, seed or 0, out, ranks=ranks)
         log(report.metrics(result))
     report.show_report(result)
     say_where(out / report.REPORT_FILE)

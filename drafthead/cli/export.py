@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from drafthead.cli import process
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, find_engine
+from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import say, warn
 

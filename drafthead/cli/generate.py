@@ -7,8 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from drafthead.cli import options, process
+from drafthead.cli import options
 from drafthead.kernels.build import start_building
+from drafthead.runtime import process
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from rich.text import Text
 from typer import Argument, Option
 
-from drafthead.cli import options, process
+from drafthead.cli import options
+from drafthead.runtime import process
 from drafthead.runtime.progress import say
 
 if TYPE_CHECKING:

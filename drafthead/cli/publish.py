@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from drafthead.cli import process
 from drafthead.cli.export import Head, Target
+from drafthead.runtime import process
 
 
 def publish(

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from drafthead.cli import options, process
+from drafthead.cli import options
+from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.memory import memory_advice

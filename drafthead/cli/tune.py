@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from drafthead.cli import measuring, options, process
+from drafthead.cli import measuring, options
+from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 
 from drafthead.runtime.errors import InputError, require
-from drafthead.runtime.launcher import is_on
+from drafthead.runtime.process import is_on
 
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -96,16 +96,16 @@ class DataStage:
         return {"prompts": prompts, "replies": {**prompts, "data.replies": borrowed or data.replies}}
 
     def write_prompts(self) -> None:
-        if not self._setup.ranks.by_leader(lambda: self.store.is_finished):
+        if not self._setup.ranks.on_main_process(lambda: self.store.is_finished):
             self._prompts.prepare()
 
     def write_replies(self, layers: Collection[int]) -> None:
         """With the features of `layers`, if they fit."""
         setup, data, store = self._setup, self._settings, self.store
         if data.borrows_replies:
-            setup.ranks.by_leader(self._borrow_trained_prompts)
+            setup.ranks.on_main_process(self._borrow_trained_prompts)
             return
-        if setup.ranks.by_leader(lambda: store.is_finished and store.is_whole()):
+        if setup.ranks.on_main_process(lambda: store.is_finished and store.is_whole()):
             say(f"Replies are done: {store.manifest()['reply_tokens']:,} tokens in {store.folder}.")
             return
         server = (
@@ -120,7 +120,7 @@ class DataStage:
         shards, tokens = filling.fill()
         self._record_trained_prompts(len(shards))
         held_out = self._prompts.held_out()
-        setup.ranks.by_leader(lambda: self._finish(shards, tokens, held_out))
+        setup.ranks.on_main_process(lambda: self._finish(shards, tokens, held_out))
 
     def held_out(self) -> tuple[list[Conversation], str]:
         """Prompts that the head was not trained on, and what they are."""
@@ -172,7 +172,7 @@ class DataStage:
         """Self-written prompts are read by all workers together, so every one comes here."""
         setup = self._setup
         trained = TrainedPrompts.of(chain.from_iterable(islice(self._prompts.shards(), shards)))
-        setup.ranks.by_leader(lambda: trained.write(setup.output))
+        setup.ranks.on_main_process(lambda: trained.write(setup.output))
 
     def _borrow_trained_prompts(self) -> None:
         if trained := trained_prompts(self.store.folder):

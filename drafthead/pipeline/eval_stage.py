@@ -22,7 +22,7 @@ class EvalStage:
         """Reads the workloads, which also fetches them."""
         self._setup, self._data, self.folder = setup, data, setup.output / "eval"
         require(
-            not setup.recipe.eval.replay or setup.ranks.group_size == 1,
+            not setup.recipe.eval.replay or setup.ranks.tp_size == 1,
             "eval.replay cannot record a target that is sharded over processes. Remove it, or use drafthead eval.",
         )
         self._workloads = read_workloads(setup.recipe.eval)
@@ -51,7 +51,7 @@ class EvalStage:
         plan = DecoderPlan(
             setup.model_info, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
         )
-        earlier = setup.ranks.by_leader(lambda: read_report(self.folder))
+        earlier = setup.ranks.on_main_process(lambda: read_report(self.folder))
         where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.eval_dtype)}
         same_place = earlier and where.items() <= earlier.get("environment", {}).items()
         if (
@@ -61,7 +61,7 @@ class EvalStage:
         ):
             say(f"Evaluation is done: the report is in {self.folder}.")
             return earlier
-        setup.ranks.by_leader(self.check_folder)
+        setup.ranks.on_main_process(self.check_folder)
         make_folder(self.folder, "output")
         report = evaluate(plan, setup.eval_target(), workloads, settings, seed, self.folder, prompts_from, setup.ranks)
         log(metrics(report))

@@ -12,13 +12,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import make_folder, writing
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.ownership import in_the_way
+from drafthead.runtime.process import exit_now
 from drafthead.runtime.progress import say
-from drafthead.runtime.ranks import Ranks
-from drafthead.runtime.supervision import end_now
 
 _LOCK_SECONDS = 8  # an interrupted run may still be saving its checkpoint
 _BEAT_SECONDS = 2.0
@@ -28,8 +28,8 @@ _SILENT_BEATS = 30  # a network filesystem may take most of a minute to show ano
 @contextmanager
 def claim(output: Path, ranks: Ranks) -> Iterator[None]:
     with ExitStack() as held:
-        token = ranks.by_leader(lambda: held.enter_context(_held(output)))
-        sees = ranks.from_every_rank((socket.gethostname(), _shows(_Lease(output), token)))
+        token = ranks.on_main_process(lambda: held.enter_context(_held(output)))
+        sees = ranks.all_gather((socket.gethostname(), _shows(_Lease(output), token)))
         blind = sorted({host for host, seen in sees if not seen})
         require(
             not blind,
@@ -37,7 +37,7 @@ def claim(output: Path, ranks: Ranks) -> Iterator[None]:
             "Set output to a filesystem that all nodes share.",
         )
         yield
-        ranks.gather(None)
+        ranks.barrier()
 
 
 class _Lease:
@@ -109,7 +109,7 @@ def _beat(lease: _Lease, token: str, ended: threading.Event) -> None:
     beat = 0
     while not ended.wait(_BEAT_SECONDS):
         if (owner := lease.read()) and owner.get("token") != token:  # this one was suspended, and taken for dead
-            end_now(f"Error: A run on {owner.get('host')} has taken over the output folder, so this one ends.")
+            exit_now(f"Error: A run on {owner.get('host')} has taken over the output folder, so this one ends.")
         with suppress(OSError):
             lease.write(token, beat := beat + 1)
 

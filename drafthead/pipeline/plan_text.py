@@ -15,8 +15,8 @@ from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.recipe_file import bundled_target
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import user_path
-from drafthead.runtime.launcher import launched_ranks
 from drafthead.runtime.memory import available_memory
+from drafthead.runtime.process import launched_world_size
 from drafthead.runtime.progress import say, warn
 from drafthead.training.zero_config import zero_config, zero_stage
 
@@ -39,7 +39,7 @@ def show_plan(recipe: Recipe) -> None:
         dtype = stored if recipe.dtype == "auto" else pick_dtype(recipe.dtype, torch.device("cpu"), stored)
         eval_dtype = dtype
     else:
-        device, ranks = pick_device(recipe.device), launched_ranks()
+        device, ranks = pick_device(recipe.device), launched_world_size()
         place, room = "process", available_memory() / ranks
         dtype = pick_dtype(recipe.dtype, device, model_info.stored_dtype, verifies_drafts=False)
         eval_dtype = pick_dtype(recipe.dtype, device, model_info.stored_dtype)

@@ -18,10 +18,10 @@ from drafthead.pipeline.publish_stage import PublishStage
 from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.setup import Setup
 from drafthead.pipeline.train_stage import TrainStage
+from drafthead.runtime.distributed import Ranks, init_distributed
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import hours, say
-from drafthead.runtime.ranks import Ranks, joined
 from drafthead.runtime.tracking import Log, WandbSettings, tracking
 from drafthead.training.zero import check_deepspeed
 from drafthead.training.zero_config import warn_of_launcher_precision, zero_config, zero_stage
@@ -38,7 +38,7 @@ def started(recipe: Recipe) -> Iterator["Run"]:
     zero = zero_config(recipe.distributed, recipe.train)
     spread = (recipe.device, recipe.distributed.target_parallel, bool(zero))
     device, group_size, needs_group = spread if recipe.runs_target else ("cpu", 1, False)
-    with joined(pick_device(device), group_size, needs_group) as ranks:
+    with init_distributed(pick_device(device), group_size, needs_group) as ranks:
         yield Run(recipe, ranks, zero)
 
 
@@ -47,7 +47,7 @@ class Run:
         """Refuses here all that can be refused before any long work."""
         self.recipe, self._ranks, self._zero_stage = recipe, ranks, zero_stage(zero)
         recipe.wandb.check()
-        with ranks.leader_first():  # it downloads and caches, and the others then find the files
+        with ranks.main_process_first():  # it downloads and caches, and the others then find the files
             self._setup = setup = Setup(recipe, ranks)
             self.head = HeadStage(setup)
             self._training = TrainStage(setup, self.head, zero)
@@ -62,9 +62,9 @@ class Run:
     def execute(self) -> Report | None:
         stages, ranks, report = self.recipe.stages, self._ranks, None
         with claim(self.output, ranks):
-            ranks.by_leader(self._begin)
+            ranks.on_main_process(self._begin)
             with self._tracking() as log:
-                if ranks.group_size > 1:
+                if ranks.tp_size > 1:
                     _ = self._setup.target  # all ranks must load it together, also those with no work of their own
                 if "prompts" in stages:
                     with memory_advice("writing prompts", "Lower data.batch_size."):
@@ -79,7 +79,7 @@ class Run:
                     with memory_advice("evaluating", "Lower eval.batch_size or eval.nodes."):
                         report = self.evaluation.evaluate(self.head.folder, log)
             if "publish" in stages:
-                ranks.by_leader(self._publishing.publish)
+                ranks.on_main_process(self._publishing.publish)
         return report
 
     def _begin(self) -> None:
@@ -89,7 +89,7 @@ class Run:
         manifest.claim(stages)
         if "eval" in stages and not self.head.is_saved:
             self.evaluation.check_folder()  # now, and not after hours of training
-        where = ranks.device if ranks.size == 1 else f"{ranks.size} {ranks.device.type} ranks"
+        where = ranks.device if ranks.world_size == 1 else f"{ranks.world_size} {ranks.device.type} ranks"
         how = f", {dtype_name(setup.dtype)} on {where}" if self.recipe.runs_target else ""
         say(f"Target {setup.model_info.name}{how}. Results go to {self.output}.")
         if "replies" in stages and (notice := endpoint_notice(self.recipe.data)):
@@ -111,13 +111,13 @@ class Run:
         setup, ahead = self._setup, {"prompts", "replies", "train"} & set(self.recipe.stages)
         if ahead and not self._data.store.is_finished:  # otherwise training gives its own pace within seconds
             with suppress(InputError):  # a model that cannot be built without its weights can still be run
-                plan = Plan(self.recipe, setup.model_info, setup.dtype, self._ranks.size, self._zero_stage)
+                plan = Plan(self.recipe, setup.model_info, setup.dtype, self._ranks.world_size, self._zero_stage)
                 expected = hours(plan.seconds(ahead, self._ranks.device))
                 say(f"Expected for the whole token budget, very roughly: {expected}.")
 
     @contextmanager
     def _tracking(self) -> Iterator[Log]:
-        wanted = self._ranks.leads and {"train", "eval"} & set(self.recipe.stages)
+        wanted = self._ranks.is_main_process and {"train", "eval"} & set(self.recipe.stages)
         with tracking(self.recipe.wandb if wanted else WandbSettings(), self.output, asdict(self.recipe)) as log:
             yield log
 

@@ -12,8 +12,8 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target, pick_backend
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import Recipe
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.files import user_path
-from drafthead.runtime.ranks import Ranks
 
 
 class Setup:
@@ -25,7 +25,7 @@ class Setup:
         # Writing replies and training verify no drafts, and on a CPU with AMX they are much faster in bfloat16.
         self.dtype = pick_dtype(recipe.dtype, ranks.device, self.model_info.stored_dtype, verifies_drafts=False)
         self.eval_dtype = pick_dtype(recipe.dtype, ranks.device, self.model_info.stored_dtype)
-        self.backend = pick_backend(self.model_info, recipe.backend, ranks.group_size).backend
+        self.backend = pick_backend(self.model_info, recipe.backend, ranks.tp_size).backend
 
     @cached_property
     def target(self) -> Target:
@@ -39,9 +39,7 @@ class Setup:
         return self._load(self.eval_dtype)
 
     def _load(self, dtype: torch.dtype) -> Target:
-        return load_target(
-            self.model_info, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.group_size
-        )
+        return load_target(self.model_info, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.tp_size)
 
 
 def section(name: str, settings: Any, leaving_out: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -43,15 +43,17 @@ class TrainStage:
 
     def train(self, data: DataStage, log: Log) -> None:
         setup, settings, ranks = self._setup, self._setup.recipe.train, self._setup.ranks
-        if ranks.by_leader(lambda: self._head.is_saved):
+        if ranks.on_main_process(lambda: self._head.is_saved):
             say(f"Training is done: the head is in {self._head.folder}.")
             return
         target, seed = setup.target, setup.recipe.seed
         torch.manual_seed(derive_seed(seed, "weights"))
         head = self._head.initial()
         if ranks.device.type == "cpu":
-            tokens = min(settings.micro_batch_tokens, settings.batch_tokens // ranks.size)
-            check_memory(sum(HeadCost(head, settings, setup.dtype).memory(tokens, ranks.size, self._stage)), "a step")
+            tokens = min(settings.micro_batch_tokens, settings.batch_tokens // ranks.world_size)
+            check_memory(
+                sum(HeadCost(head, settings, setup.dtype).memory(tokens, ranks.world_size, self._stage)), "a step"
+            )
         feed = BatchLoader(data.store, target, self._head.layers, ranks, seed, settings.micro_batch_tokens)
         trained = Trainer(head, feed, settings, setup.output, self._zero, log).train()
-        ranks.by_leader(lambda: self._head.save(head, trained, data))
+        ranks.on_main_process(lambda: self._head.save(head, trained, data))

@@ -17,8 +17,8 @@ import torch
 from helpers.common import weights
 
 from drafthead.pipeline import lock
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError
-from drafthead.runtime.ranks import Ranks
 
 ALONE = Ranks(torch.device("cpu"))
 
@@ -69,7 +69,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(run, finished_run, t
 
 
 def test_a_worker_ends_when_its_launcher_is_killed():
-    worker = "import os, sys, time; from drafthead.cli import process; process.start(sys.stdout); "
+    worker = "import os, sys, time; from drafthead.runtime import process; process.start(sys.stdout); "
     worker += "print(os.getpid(), flush=True); time.sleep(600)"
     launcher = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
     variables = os.environ | {"ACCELERATE_MIXED_PRECISION": "no"}

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import drafthead
 from drafthead.heads.families import FAMILIES
 from drafthead.model.packed import Packed
-from drafthead.runtime.ranks import Ranks
+from drafthead.runtime.distributed import Ranks
 from drafthead.training import loss as loss_module
 from drafthead.training.loader import BatchLoader
 from drafthead.training.loss import distillation_loss
