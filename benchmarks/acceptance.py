@@ -22,6 +22,7 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import read_workloads
 from drafthead.formats.stored import open_stored
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.options import TreeOptions
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.replay import Recording, Replay
 from drafthead.inference.sequence import SequenceState
@@ -80,7 +81,11 @@ def main() -> None:
         read_workloads(settings),
     )
     plans = {
-        name: DecoderPlan(target.model_info, name.split("+"), options.nodes, options.depth, options.chain)
+        name: DecoderPlan(
+            target.model_info,
+            name.split("+"),
+            TreeOptions(nodes=options.nodes, depth=options.depth, chain=options.chain),
+        )
         for name in options.drafter
     }
     layers = {layer for plan in plans.values() for layer in plan.drafter.build(target).layers}

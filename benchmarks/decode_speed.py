@@ -21,6 +21,7 @@ from common import median_and_range, parser, prompts, start, table
 from rivals import Arm, llama_cpp_arms, transformers_arms
 
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.options import TreeOptions
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress, say
@@ -47,7 +48,7 @@ def parse() -> argparse.Namespace:
 
 
 def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
-    plan = DecoderPlan(target.model_info, drafters, nodes, adaptive=True)
+    plan = DecoderPlan(target.model_info, drafters, TreeOptions(nodes=nodes), adaptive=True)
     engine = plan.engine(target, measuring=True)
 
     def decode(request: Request) -> tuple[int, float]:

@@ -18,8 +18,8 @@ from torch import Tensor
 from drafthead.heads.families import family
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
-from drafthead.inference.sampling import SamplingParams
 from drafthead.kernels.library import takes
 from drafthead.kernels.panels import Panels
 from drafthead.model.linear import library_product

@@ -39,6 +39,7 @@ from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.limits import Limits
+from drafthead.inference.options import TreeOptions
 from drafthead.inference.policy import fixed_tree
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
@@ -138,7 +139,9 @@ def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: 
     limits = Limits(settings.cache_bytes(target.device), settings.prefill_chunk)
 
     def engine(drafters: list[str], nodes: int | None = None) -> Engine:
-        return DecoderPlan(model_info, drafters, nodes, adaptive=True).engine(target, batch, limits=limits)
+        return DecoderPlan(model_info, drafters, TreeOptions(nodes=nodes), adaptive=True).engine(
+            target, batch, limits=limits
+        )
 
     engines = {"plain": engine([]), "control": engine([])}
     engines |= {f"fixed, {nodes} nodes": engine([options.drafter], nodes) for nodes in options.nodes}

@@ -19,6 +19,7 @@ from drafthead.eval.tuner import Tuner, grid
 from drafthead.eval.workloads import read_workloads, spread
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import TreeOptions
 from drafthead.inference.policy import FixedPolicy
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
@@ -55,7 +56,7 @@ def main() -> None:
     process.start(sys.stderr)
 
     target, size = load_target(ModelInfo(options.target), options.dtype), options.batch_size
-    plan = DecoderPlan(target.model_info, options.drafter.split("+"), options.nodes)
+    plan = DecoderPlan(target.model_info, options.drafter.split("+"), TreeOptions(nodes=options.nodes))
     settings = EvalSettings(tuple(options.data), turns=1, max_new_tokens=options.max_new_tokens, replay=options.cache)
     rows, budgets = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.budget)
     tuner = Tuner(plan, target, budgets, settings, seed=0)

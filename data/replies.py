@@ -12,8 +12,8 @@ from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, p
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import Sample
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.replay import FeatureRecorder
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Features, Target
 from drafthead.runtime.errors import InputError
@@ -40,7 +40,9 @@ class ReplyWriter:
 
         def answer(questions: Sequence[ReplyRequest]) -> Iterable[tuple[list[int], Features | None]]:
             generations = [
-                engine.add(Request(each.prompt, each.max_tokens, SamplingParams(each.temperature, seed=each.seed)))
+                engine.add(
+                    Request(each.prompt, each.max_tokens, SamplingParams(temperature=each.temperature, seed=each.seed))
+                )
                 for each in questions
             ]
             for advanced in engine.steps(generations):

@@ -12,7 +12,7 @@ from drafthead.data.prompts import HELD_OUT, shard_name, write_conversations
 from drafthead.data.reader import read_conversations
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import SamplingParams
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
@@ -99,7 +99,9 @@ class SelfPrompts:
             start = chat.encode_user_prefix(opening)
             length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
             generations.append(
-                engine.add(Request(start, length, SamplingParams(1.0, 50, seed=seed), chat.control_tokens))
+                engine.add(
+                    Request(start, length, SamplingParams(temperature=1.0, top_k=50, seed=seed), chat.control_tokens)
+                )
             )
         for advanced in engine.steps(generations):
             advance(sum(generation.finish_reason is not None for generation in advanced))

@@ -55,4 +55,4 @@ class RequestBuilder:
 
     def _request(self, dialogue: Dialogue) -> Request:
         settings, seed = self.settings, turn_seed(self.seed, dialogue.conversation, dialogue.turn)
-        return Request(dialogue.prompt(), settings.max_new_tokens, settings.sampling(seed), stop=settings.stop)
+        return Request(dialogue.prompt(), settings.max_new_tokens, settings.sampling_params(seed), stop=settings.stop)

@@ -10,6 +10,7 @@ import numpy as np
 from drafthead.eval.intervals import Array, bootstrap, by_prompt
 from drafthead.eval.metrics import COUNTS, speedup
 from drafthead.eval.report import Report, differing_settings, open_report
+from drafthead.inference.options import SAMPLING_OPTIONS
 from drafthead.runtime.errors import InputError, first_line, require
 
 COMPARISON_FORMAT = 1
@@ -21,7 +22,7 @@ FIGURES: dict[str, Callable[..., Any]] = {
     "speedup": speedup,
 }
 # With any of these changed, the two reports measured other replies.
-_DECIDE_REPLIES = ("target", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens", "stop")
+_DECIDE_REPLIES = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "stop")
 
 Pairs = dict[str, Array]  # by prompt: the baseline's counts, then the other's
 

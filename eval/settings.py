@@ -4,31 +4,22 @@ from dataclasses import dataclass
 
 from drafthead.data.sources.spec import SourceSpec
 from drafthead.eval.gate import floors
+from drafthead.inference.options import SamplingOptions, TreeOptions
 from drafthead.inference.policy import fixed_tree
-from drafthead.inference.sampling import SamplingParams
 from drafthead.runtime.errors import require, require_at_least
 
 DEFAULT_LONGEST_CHAIN, _MOST_CHAINS = 6, 32
 
 
 @dataclass(frozen=True)
-class EvalSettings:
+class EvalSettings(TreeOptions, SamplingOptions):
     data: tuple[SourceSpec, ...] = ()
     limit: int | None = None
     turns: int | None = None
     batch_size: int = 1
     timing: bool = True
     max_new_tokens: int = 128
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float | None = None
     stop: tuple[str, ...] = ()
-    nodes: int | None = None
-    depth: int | None = None
-    chain: int | None = None
-    rule: str = "keyed"
     by: str | None = None  # the column to break each workload down by; category, where rows have one
     longest_chain: int = DEFAULT_LONGEST_CHAIN
     replay: str | None = None  # a folder of recordings
@@ -37,7 +28,7 @@ class EvalSettings:
     def __post_init__(self) -> None:
         require_at_least(1, "The evaluation's ", self, "limit", "turns", "batch_size", "max_new_tokens")
         fixed_tree(self.nodes, self.depth, self.chain, self.rule)
-        self.sampling(seed=0)
+        super().__post_init__()
         require(
             0 <= self.longest_chain <= _MOST_CHAINS,
             f"longest-chain must be from 0 (no chain figures) to {_MOST_CHAINS}, not {self.longest_chain}.",
@@ -50,9 +41,6 @@ class EvalSettings:
             "speedup" not in floors(self.fail_under) or self.times_plain_decoding,
             "fail-under names a speedup, which is not measured with replay, without timing or with no baseline.",
         )
-
-    def sampling(self, seed: int) -> SamplingParams:
-        return SamplingParams(self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty, seed)
 
     @property
     def times_plain_decoding(self) -> bool:

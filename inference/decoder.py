@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 from drafthead.chat.chat import OVERRIDE, Chat, Message
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
@@ -16,9 +16,9 @@ from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.limits import Limits
+from drafthead.inference.options import SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
 from drafthead.inference.rules import keyed, rejection
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
@@ -48,17 +48,6 @@ class Reply:
         return (len(self.token_ids) - 1) / self.rounds if self.rounds else None
 
 
-class ReplyOptions(TypedDict, total=False):
-    max_new_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    repetition_penalty: float | None
-    stop: str | Sequence[str]
-    seed: int | None
-
-
 class DecoderPlan:
     """A decoder's settings, checked. All that can be refused without the target's weights has been."""
 
@@ -66,19 +55,18 @@ class DecoderPlan:
         self,
         model_info: ModelInfo,
         drafters: Sequence[str] = (),
-        nodes: int | None = None,
-        depth: int | None = None,
-        chain: int | None = None,
-        template_args: Mapping[str, Any] | None = None,
-        rule: str = "keyed",
-        draft_device: str | None = None,
+        tree_options: TreeOptions | None = None,
         *,
+        template_args: Mapping[str, Any] | None = None,
+        draft_device: str | None = None,
         adaptive: bool = False,
         tuned: str | None = None,
         workload: str | None = None,
     ) -> None:
         """With `adaptive`, trees follow the load unless `nodes`, `chain`, the rule or a tuning fixes their size."""
         check_generation_config(model_info)
+        asked = tree_options or TreeOptions()
+        nodes, depth, chain, rule = asked.nodes, asked.depth, asked.chain, asked.rule
         self.model_info, self.budget = model_info, fixed_tree(nodes, depth, chain, rule)
         require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
         require(
@@ -165,7 +153,7 @@ class Decoder:
     def __init__(self, plan: DecoderPlan, target: Target) -> None:
         self._plan, self._engine = plan, plan.engine(target)
 
-    def generate(self, prompt: Prompt, **options: Unpack[ReplyOptions]) -> Reply:
+    def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """The whole reply to a user's text, or to a list of messages."""
         stream = self.stream(prompt, **options)
         for _ in stream:
@@ -173,7 +161,7 @@ class Decoder:
         assert stream.reply
         return stream.reply
 
-    def stream(self, prompt: Prompt, **options: Unpack[ReplyOptions]) -> "Stream":
+    def stream(self, prompt: Prompt, **options: Any) -> "Stream":
         """The same reply, in pieces of text as they are verified."""
         return Stream(self._engine, self._plan.chat, self._plan.request(prompt, **options))
 
@@ -216,10 +204,6 @@ def load(
     target: Name,
     drafter: Name | Sequence[Name] = "none",
     *,
-    nodes: int | None = None,
-    depth: int | None = None,
-    chain: int | None = None,
-    rule: str = "keyed",
     tuned: Name | None = None,
     workload: str | None = None,
     dtype: str = "auto",
@@ -227,6 +211,7 @@ def load(
     draft_device: str | None = None,
     backend: str = "auto",
     template_args: Mapping[str, Any] | None = None,
+    **tree_options: Any,
 ) -> Decoder:
     """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`."""
     model_info = ModelInfo(os.fspath(target))
@@ -235,12 +220,9 @@ def load(
     plan = DecoderPlan(
         model_info,
         names,
-        nodes,
-        depth,
-        chain,
-        template_args,
-        rule,
-        draft_device,
+        TreeOptions(**tree_options),
+        template_args=template_args,
+        draft_device=draft_device,
         adaptive=True,
         tuned=tuning,
         workload=workload,

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from drafthead.inference.sampling import SamplingParams, warp
+from drafthead.inference.options import SamplingParams
+from drafthead.inference.sampling import warp
 from drafthead.runtime.errors import RunError
 
 # As in transformers: [1, T] token ids and [1, V] float32 scores give new scores. The result must depend on these

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.inference.sampling import SamplingParams, distribution, gumbel, perturb
+from drafthead.inference.options import SamplingParams
+from drafthead.inference.sampling import distribution, gumbel, perturb
 from drafthead.kernels.rows import top
 from drafthead.model.tree import Draft
 from drafthead.runtime.hashing import derive_seed

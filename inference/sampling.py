@@ -8,38 +8,15 @@ by the verifier in any round, and by a drafter that wants to guess it.
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from drafthead.inference.options import SamplingParams
 from drafthead.kernels.rows import keyed_gumbel, top
-from drafthead.runtime.errors import require
 
-_LARGEST = 1_000_000
 _NUCLEUS_GUESS = 64
 _NOISE_ELEMENTS = 1 << 17  # per slice of work, so that the hash's temporaries stay in a CPU's cache
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float | None = None  # None: the target's own, which `generate` applies even when greedy
-    seed: int = field(default=0, compare=False)  # left out of equality: rows that differ in it share work
-
-    def __post_init__(self) -> None:
-        temperature, penalty = self.temperature, self.repetition_penalty
-        require(0 <= temperature <= _LARGEST, f"temperature must be from 0 to {_LARGEST:,}, not {temperature}.")
-        require(self.top_k >= 0, f"top-k must be 0 (off) or more, not {self.top_k}.")
-        require(0 < self.top_p <= 1, f"top-p must be above 0 and at most 1, not {self.top_p}.")
-        require(0 <= self.min_p <= 1, f"min-p must be from 0 to 1, not {self.min_p}.")
-        require(
-            penalty is None or 1 / _LARGEST <= penalty <= _LARGEST,
-            f"repetition-penalty must be above 0, and 1 turns it off; {penalty} is out of range.",
-        )
 
 
 def truncate(logits: Tensor, sampling: SamplingParams) -> Tensor:

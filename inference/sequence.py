@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.processors import LogitsProcessor
-from drafthead.inference.sampling import SamplingParams
 from drafthead.runtime.errors import require
 
 FinishReason = Literal["stop", "length", "abort", "error"]

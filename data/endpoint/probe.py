@@ -13,7 +13,7 @@ from drafthead.data.endpoint.apis import ReplyRequest
 from drafthead.data.endpoint.server import ReplyEndpoint
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import SamplingParams
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import SHAPE_STEP, Packed

@@ -2,21 +2,26 @@
 
 import sys
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
 
 from drafthead.cli import measuring, options
 from drafthead.eval.gate import check_floors, floors
+from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.tracking import WandbSettings, tracking
 
 _SERVERS = "In your own engine"
+_NODES = Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=options.DRAFTING)
 
 
+@options.expand_flags
 def evaluate(
+    *,
     data: measuring.Data,
     out: measuring.Out,
     target: Annotated[str | None, Option(help="The model: a Hub id or a folder. Optional with --endpoint.")] = None,
@@ -42,17 +47,10 @@ def evaluate(
         str | None, Option(metavar="N,...", help="Requests at once; 1 by default.", rich_help_panel=_SERVERS)
     ] = None,
     drafters: options.Drafters = None,
-    nodes: options.Nodes = None,
-    depth: options.Depth = None,
-    chain: options.Chain = None,
-    rule: options.Rule = "keyed",
+    tree_options: Annotated[TreeOptions, options.Flags(options.DRAFTING, nodes=_NODES)],
     draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 128,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.RepetitionPenalty = None,
+    sampling_options: options.Sampling,
     stop: options.Stop = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
@@ -65,9 +63,9 @@ def evaluate(
         require(target is not None, "Give --target, the model to measure on, or --endpoint, a server.")
         require(baseline_endpoint is concurrency is None, "--baseline-endpoint and --concurrency go with --endpoint.")
     else:
-        local = (drafters, nodes, depth, chain, draft_device, replay, by)
+        local = (drafters, draft_device, replay, by)
         require(
-            all(value is None for value in local) and (batch_size, rule) == (1, "keyed"),
+            all(value is None for value in local) and (batch_size, tree_options) == (1, TreeOptions()),
             "With --endpoint the server does the drafting, so leave out --drafter, --nodes, --depth, --chain, --rule, "
             "--draft-device, --replay and --by. --concurrency takes the place of --batch-size.",
         )
@@ -93,13 +91,9 @@ def evaluate(
         batch_size=batch_size,
         timing=timing if endpoint is None else baseline_endpoint is not None,
         max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
+        **asdict(sampling_options),
         stop=tuple(stop or ()),
-        rule=rule,
+        **asdict(tree_options),
         by=by,
         longest_chain=longest_chain,
         replay=replay,
@@ -117,7 +111,9 @@ def evaluate(
         else:
             ranks = held.enter_context(init_distributed(pick_device(device)))
             model_info = ModelInfo(target or "")
-            plan = DecoderPlan(model_info, drafters or (), nodes, depth, chain, arguments, rule, draft_device)
+            plan = DecoderPlan(
+                model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device
+            )
             evaluation.check_replayable(plan, settings)
             check_prompts(workloads, plan.chat, model_info.context)
             prepare_result(out / report.REPORT_FILE)

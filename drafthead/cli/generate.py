@@ -14,24 +14,19 @@ from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 
 
+@options.expand_flags
 def generate(
+    *,
     target: options.Target,
     prompt: Annotated[str, Option(help="The user's turn.", show_default=False)],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     drafters: options.Drafters = None,
-    nodes: options.FixedNodes = None,
-    depth: options.Depth = None,
-    chain: options.Chain = None,
-    rule: options.Rule = "keyed",
+    tree_options: options.Tree,
     tuned: options.Tuned = None,
     workload: options.Workload = None,
     draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 256,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.RepetitionPenalty = None,
+    sampling_options: options.Sampling,
     stop: options.Stop = None,
     seed: options.Seed = None,
     dtype: options.Dtype = "auto",
@@ -51,27 +46,14 @@ def generate(
     plan = DecoderPlan(
         ModelInfo(target),
         drafters or (),
-        nodes,
-        depth,
-        chain,
-        arguments,
-        rule,
-        draft_device,
+        tree_options,
+        template_args=arguments,
+        draft_device=draft_device,
         adaptive=True,
         tuned=tuned,
         workload=workload,
     )
-    request = plan.request(
-        prompt,
-        max_new_tokens,
-        seed,
-        stop or (),
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-    )
+    request = plan.request(prompt, max_new_tokens, seed, stop or (), **asdict(sampling_options))
     loaded = load_target(plan.model_info, dtype, device, backend)
     with memory_advice("decoding", "Shorten the prompt, or lower --nodes or --max-new-tokens."):
         stream = Stream(plan.engine(loaded), plan.chat, request)
@@ -84,5 +66,5 @@ def generate(
     if reply.rounds and not as_json:
         speed = (len(reply.token_ids) - 1) / reply.seconds
         ending = ", cut off by the length limit" if reply.finish_reason == "length" else ""
-        sampled = f", seed {reply.seed}" if temperature else ""
+        sampled = f", seed {reply.seed}" if sampling_options.temperature else ""
         say(f"[{len(reply.token_ids)} tokens, {reply.acceptance_length:.2f} per pass, {speed:.1f}/s{sampled}{ending}]")

@@ -1,47 +1,80 @@
 """Options that several commands share."""
 
 import json
-from typing import Annotated, Any
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, get_args
 
 from typer import Option
 
+from drafthead.inference.options import SamplingOptions, TreeOptions
 from drafthead.runtime.errors import InputError, first_line
 
 DRAFTING, _SAMPLING, _RUNNING = "Drafting", "Sampling", "Running"
 
+
+class Flags:
+    """Marks a parameter of a command as a dataclass of options, whose fields become flags in one help panel.
+
+    A keyword gives the field of that name another `Option`, or with None no flag in this command.
+    """
+
+    def __init__(self, panel: str, **overrides: Any) -> None:
+        self._panel, self._overrides = panel, overrides
+
+    def parameters(self, options_class: type) -> list[Parameter]:
+        parameters = []
+        for field in fields(options_class):
+            option = self._overrides.get(field.name, Option(help=field.metadata["help"], rich_help_panel=self._panel))
+            if option is not None:
+                hint = Annotated[field.type, option]  # type: ignore[name-defined]
+                parameters.append(Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=hint))
+        return parameters
+
+
+def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each parameter that is marked with `Flags`, and pass the command the dataclass."""
+    parameters: list[Parameter] = []
+    groups: dict[str, tuple[type, list[Parameter]]] = {}
+    for name, parameter in signature(command).parameters.items():
+        match get_args(parameter.annotation):
+            case options_class, Flags() as flags:
+                groups[name] = options_class, flags.parameters(options_class)
+                parameters += groups[name][1]
+            case _:
+                parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+
+    @wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, (options_class, members) in groups.items():
+            values[name] = options_class(**{member.name: values.pop(member.name) for member in members})
+        command(**values)
+
+    expanded.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+Sampling = Annotated[SamplingOptions, Flags(_SAMPLING)]
+Tree = Annotated[TreeOptions, Flags(DRAFTING)]
 Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
 DRAFTERS_HELP = (
     "none (the default), ngram, suffix, lookahead, or the folder or Hub id of a head or a draft model. "
     "Repeat it to merge drafters."
 )
 Drafters = Annotated[list[str] | None, Option("--drafter", help=DRAFTERS_HELP, rich_help_panel=DRAFTING)]
-Nodes = Annotated[int | None, Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=DRAFTING)]
-FixedNodes = Annotated[
-    int | None,
-    Option(help="Candidate tokens per tree; by default each round takes as many as pay.", rich_help_panel=DRAFTING),
-]
 Tuned = Annotated[
     str | None, Option(metavar="DIR", help="Use the trees that `drafthead tune` found.", rich_help_panel=DRAFTING)
 ]
 Workload = Annotated[
     str | None, Option(help="The tuning's workload to follow; by default all together.", rich_help_panel=DRAFTING)
 ]
-Depth = Annotated[int | None, Option(help="The deepest a tree may go; 16 by default.", rich_help_panel=DRAFTING)]
-Chain = Annotated[
-    int | None, Option(help="Draft a chain of this many tokens, as serving engines do.", rich_help_panel=DRAFTING)
-]
-Rule = Annotated[str, Option(help="keyed, or rejection: min(1, p/q) on sampled chains.", rich_help_panel=DRAFTING)]
 DraftDevice = Annotated[
     str | None, Option(help="For a draft model; by default the target's.", rich_help_panel=DRAFTING)
 ]
 MaxNewTokens = Annotated[int, Option(help="The longest reply.", rich_help_panel=_SAMPLING)]
-Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)]
-TopP = Annotated[float, Option(help="Sample from the likeliest tokens with this mass.", rich_help_panel=_SAMPLING)]
-TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.", rich_help_panel=_SAMPLING)]
-MinP = Annotated[float, Option(help="Drop tokens this much less likely than the best.", rich_help_panel=_SAMPLING)]
-RepetitionPenalty = Annotated[
-    float | None, Option(help="1 is off; by default the target's own.", rich_help_panel=_SAMPLING)
-]
 Stop = Annotated[
     list[str] | None, Option(help="End the reply before this text. Repeatable.", rich_help_panel=_SAMPLING)
 ]

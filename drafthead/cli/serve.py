@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from drafthead.cli import options
+from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import user_path
@@ -30,8 +31,13 @@ def _drafting(*names: str, help: str) -> Any:
     return Option(*names, help=help, rich_help_panel=options.DRAFTING)
 
 
+_CHAIN = _drafting("--chain", "--num-speculative-tokens", help="Draft a chain of this many tokens.")
+
+
 # The second name of an option is vLLM's.
+@options.expand_flags
 def serve(
+    *,
     target: Annotated[str, Option("--target", "--model", help="The model: a Hub id or a folder.", show_default=False)],
     host: Annotated[str, _serving(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, _serving(help="0 takes any free one.")] = 8000,
@@ -56,12 +62,7 @@ def serve(
     drafters: Annotated[
         list[str] | None, _drafting("--drafter", "--speculative-model", help=options.DRAFTERS_HELP)
     ] = None,
-    nodes: options.FixedNodes = None,
-    depth: options.Depth = None,
-    chain: Annotated[
-        int | None, _drafting("--chain", "--num-speculative-tokens", help="Draft a chain of this many tokens.")
-    ] = None,
-    rule: options.Rule = "keyed",
+    tree_options: Annotated[TreeOptions, options.Flags(options.DRAFTING, chain=_CHAIN)],
     tuned: options.Tuned = None,
     workload: options.Workload = None,
     draft_device: options.DraftDevice = None,
@@ -108,12 +109,9 @@ def serve(
     plan = DecoderPlan(
         model_info,
         names,
-        nodes,
-        depth,
-        chain,
-        arguments,
-        rule,
-        draft_device,
+        tree_options,
+        template_args=arguments,
+        draft_device=draft_device,
         adaptive=True,
         tuned=tuned,
         workload=workload,

@@ -2,21 +2,32 @@
 
 import shlex
 import sys
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from typer import Option
 
 from drafthead.cli import measuring, options
+from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 
 _TRIED = "Trees to try"
+_TREE_FLAGS = options.Flags(
+    _TRIED,
+    nodes=Option(help="The largest tree; 32 on a CPU and 64 elsewhere.", rich_help_panel=_TRIED),
+    depth=Option(help="The deepest tree; 16 by default.", rich_help_panel=_TRIED),
+    chain=Option(help="Instead of trees, every chain up to this length.", rich_help_panel=_TRIED),
+    rule=None,
+)
 _MOST_NODES_ON_A_CPU, _MOST_NODES = 32, 64
 
 
+@options.expand_flags
 def tune(
+    *,
     target: options.Target,
     data: measuring.Data,
     out: measuring.Out,
@@ -27,20 +38,10 @@ def tune(
     turns: measuring.Turns = None,
     repeats: Annotated[int, Option(help="Timed rounds per tree size at batch size 1; fewer at larger ones.")] = 9,
     replay: measuring.Replay = None,
-    nodes: Annotated[
-        int | None, Option(help="The largest tree; 32 on a CPU and 64 elsewhere.", rich_help_panel=_TRIED)
-    ] = None,
-    depth: Annotated[int | None, Option(help="The deepest tree; 16 by default.", rich_help_panel=_TRIED)] = None,
-    chain: Annotated[
-        int | None, Option(help="Instead of trees, every chain up to this length.", rich_help_panel=_TRIED)
-    ] = None,
+    tree_options: Annotated[TreeOptions, _TREE_FLAGS],
     draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 128,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.RepetitionPenalty = None,
+    sampling_options: options.Sampling,
     stop: options.Stop = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
@@ -68,19 +69,16 @@ def tune(
         limit=limit,
         turns=turns,
         max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
+        **asdict(sampling_options),
         stop=tuple(stop or ()),
         replay=replay,
     )
-    if nodes is None and chain is None:
+    if tree_options.nodes is None and tree_options.chain is None:
         nodes = _MOST_NODES_ON_A_CPU if pick_device(device).type == "cpu" else _MOST_NODES
+        tree_options = replace(tree_options, nodes=nodes)
     workloads = {name: spread(rows, prompts) for name, rows in read_workloads(settings).items()}
     model_info, arguments = ModelInfo(target), options.parse_template_args(template_args)
-    plan = DecoderPlan(model_info, drafters or (), nodes, depth, chain, arguments, draft_device=draft_device)
+    plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
     budgets = grid(plan.budget)
     check_prompts(workloads, plan.chat, model_info.context)
     files.prepare_result(out / TUNING_FILE)

@@ -48,9 +48,7 @@ class EvalStage:
         if not workloads:
             held_out, prompts_from = self._data.held_out()
             workloads = held_out_workloads(held_out, settings)
-        plan = DecoderPlan(
-            setup.model_info, [str(head)], settings.nodes, settings.depth, settings.chain, rule=settings.rule
-        )
+        plan = DecoderPlan(setup.model_info, [str(head)], settings)
         earlier = setup.ranks.on_main_process(lambda: read_report(self.folder))
         where = {"backend": setup.backend, "device": setup.ranks.device.type, "dtype": dtype_name(setup.eval_dtype)}
         same_place = earlier and where.items() <= earlier.get("environment", {}).items()

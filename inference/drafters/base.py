@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
-from drafthead.inference.sampling import SamplingParams
 from drafthead.model.target import Features
 from drafthead.model.tree import DraftTree, TokenPath
 

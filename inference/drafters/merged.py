@@ -40,9 +40,7 @@ class MergedDrafter:
         # Choosing among sampled drafts would break the rejection rule, so the members make fixed choices.
         stems = [replace(stem, budget=replace(stem.budget, sampled=False)) for stem in stems]
         copied = by_stem(copying=True)
-        if any(
-            stem.budget.min_probability for stem in stems
-        ):  # or else the time to draft does not count
+        if any(stem.budget.min_probability for stem in stems):  # or else the time to draft does not count
             stems = [replace(stem, foreseen=_foreseen(trees)) for stem, trees in zip(stems, copied, strict=True)]
         rows = zip(by_stem(copying=False), copied, stems, strict=True)
         return DraftTree([merge(modelled, copies, stem.budget) for modelled, copies, stem in rows])

@@ -9,7 +9,7 @@ from typing import Any
 from drafthead.chat.chat import OVERRIDE, Chat
 from drafthead.chat.messages import read_messages, read_tools
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import SamplingParams
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.inference.server.conversations import read_conversation
 from drafthead.inference.server.errors import ApiError

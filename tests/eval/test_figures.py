@@ -12,8 +12,8 @@ from drafthead.eval.outcome import Measured, ReplyRecord, Timed
 from drafthead.eval.parts import token_parts
 from drafthead.eval.samples import pieces
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 
 FIRST = ReplyRecord(
@@ -99,7 +99,7 @@ def test_figures_worked_out_by_hand():
 )
 def test_an_end_token_or_the_limit_inside_an_accepted_run_cuts_its_count(ending, tokens, by_position, target):
     """A perfect chain of 4: the prefill gives token 0, the first round tokens 1 to 5, the second 6 to 10."""
-    prompt, sampling = random_tokens(9), SamplingParams(3.0, seed=5)
+    prompt, sampling = random_tokens(9), SamplingParams(temperature=3.0, seed=5)
     text = Engine(target).run([Request(prompt, 12, sampling, frozenset())])[0].tokens
     assert len(set(text[:8])) == 8
     ends = frozenset({text[ending["end"]]} if "end" in ending else ())

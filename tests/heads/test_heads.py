@@ -12,8 +12,8 @@ from drafthead.heads.taps import default_taps
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
-from drafthead.inference.sampling import SamplingParams
 from drafthead.model.packed import Packed
 from drafthead.model.target import OutputLayer
 

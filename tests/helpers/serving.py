@@ -9,6 +9,7 @@ import openai
 
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.limits import Limits
+from drafthead.inference.options import TreeOptions
 from drafthead.inference.server.running import HttpServer, bind
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError
@@ -40,7 +41,7 @@ class Served:
 def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_replies=False, **options):
     settings, plan = (
         ServerSettings("tiny", port=0, **options),
-        DecoderPlan(target.model_info, drafters, nodes, adaptive=True),
+        DecoderPlan(target.model_info, drafters, TreeOptions(nodes=nodes), adaptive=True),
     )
     limits = Limits(cache_bytes, settings.prefill_chunk)
     engine = plan.engine(target, settings.max_batch, limits=limits, share_replies=share_replies)

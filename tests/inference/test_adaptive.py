@@ -10,6 +10,7 @@ from helpers.common import thorough
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.latency import LatencyModel, RoundSeconds
+from drafthead.inference.options import TreeOptions
 from drafthead.inference.policy import FixedPolicy, RoundResult, fixed_tree
 from drafthead.model.tree import DraftTree, Node
 
@@ -120,18 +121,18 @@ def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses(
 
 
 @pytest.mark.parametrize(
-    ("options", "kind"),
+    ("adaptive", "options", "kind"),
     [
-        ({"adaptive": True}, AdaptivePolicy),
-        ({"adaptive": True, "depth": 3}, AdaptivePolicy),
-        ({"adaptive": True, "nodes": 8}, FixedPolicy),
-        ({"adaptive": True, "chain": 2}, FixedPolicy),
-        ({"adaptive": True, "rule": "rejection"}, FixedPolicy),  # its text would come to depend on timing
-        ({}, FixedPolicy),
+        (True, {}, AdaptivePolicy),
+        (True, {"depth": 3}, AdaptivePolicy),
+        (True, {"nodes": 8}, FixedPolicy),
+        (True, {"chain": 2}, FixedPolicy),
+        (True, {"rule": "rejection"}, FixedPolicy),  # its text would come to depend on timing
+        (False, {}, FixedPolicy),
     ],
 )
-def test_trees_adapt_unless_their_size_is_given(options, kind, target):
-    policy = DecoderPlan(target.model_info, ["ngram"], **options).engine(target).policy
+def test_trees_adapt_unless_their_size_is_given(adaptive, options, kind, target):
+    policy = DecoderPlan(target.model_info, ["ngram"], TreeOptions(**options), adaptive=adaptive).engine(target).policy
     assert type(policy) is kind and policy.max_tree.depth <= options.get("depth", 16)
 
 

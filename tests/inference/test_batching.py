@@ -15,9 +15,9 @@ from drafthead.inference.deferred_prefill import caches_of
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.limits import Limits
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, fixed_tree
 from drafthead.inference.rules import rejection
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model import view
 from drafthead.runtime.errors import InputError, RunError
@@ -26,9 +26,9 @@ ALL_DRAFTERS = DRAFTERS | {"draft model": lambda target: ModelDrafter(target, ta
 LIKE_ANOTHER = ("eagle3.1", "eagle", "mtp", "dflash with markov", "merged")
 SAMPLINGS = [
     SamplingParams(),
-    SamplingParams(0.8, seed=1),
-    SamplingParams(1.1, top_k=20, seed=2),
-    SamplingParams(0.7, top_p=0.9, repetition_penalty=1.2, seed=3),
+    SamplingParams(temperature=0.8, seed=1),
+    SamplingParams(temperature=1.1, top_k=20, seed=2),
+    SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.2, seed=3),
 ]
 REQUESTS = [Request(random_tokens(2 + 11 * i % 37, i) * 2, 4 + 5 * i % 17, SAMPLINGS[i % 4]) for i in range(17)]
 SMALL_TREE = FixedPolicy(fixed_tree(6))
@@ -71,7 +71,7 @@ def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_the_others(target
 
 def test_a_long_opening_in_common_is_read_once(target, monkeypatch):
     requests, read, extend = (
-        [Request(random_tokens(120), 6, SamplingParams(1.0, seed=i)) for i in range(3)],
+        [Request(random_tokens(120), 6, SamplingParams(temperature=1.0, seed=i)) for i in range(3)],
         [],
         target.extend,
     )
@@ -103,7 +103,9 @@ def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budge
 @pytest.mark.thorough
 def test_the_rejection_rules_seeded_text_does_not_depend_on_company_or_evictions(target, monkeypatch):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
-    requests = [Request(random_tokens(5, i), 40, SamplingParams(1.0, seed=i), frozenset()) for i in range(4)]
+    requests = [
+        Request(random_tokens(5, i), 40, SamplingParams(temperature=1.0, seed=i), frozenset()) for i in range(4)
+    ]
     policy, drafter = FixedPolicy(fixed_tree(rule="rejection")), DRAFTERS["eagle3"]
     crowded = Engine(target, drafter(target), policy, 4, rejection, Limits(260 * target.new_cache().token_bytes, 8))
     expected = Engine(target, drafter(target), policy, 1, rejection).run(requests)

@@ -24,9 +24,9 @@ from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.rules import keyed, rejection
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -40,7 +40,10 @@ PROMPT = random_tokens(12)
 def test_a_target_that_drafts_for_itself_is_always_right(rule, name_of_rule, name, target_of, monkeypatch):
     monkeypatch.setattr("drafthead.inference.engine.PREFILL_TOKENS", 5)
     target, policy = target_of(name), FixedPolicy(fixed_tree(chain=4, rule=name_of_rule))
-    requests = [Request(PROMPT[:length], 26, SamplingParams(0.8, 30, seed=1), frozenset()) for length in (12, 3)]
+    requests = [
+        Request(PROMPT[:length], 26, SamplingParams(temperature=0.8, top_k=30, seed=1), frozenset())
+        for length in (12, 3)
+    ]
     for reply in Engine(target, ModelDrafter(target, target), policy, 2, rule).run(requests):
         assert reply.accepted == [4] * 5
 
@@ -121,7 +124,7 @@ def test_a_head_is_no_base_for_a_draft_model(run, finished_run):
 
 def test_merging_under_the_rejection_rule_keeps_what_a_drafter_guesses(target):
     drafter, budget = MergedDrafter([ModelDrafter(target, target), NgramDrafter()]), fixed_tree(rule="rejection")
-    request = Request(PROMPT, 41, SamplingParams(1.0, seed=1), frozenset())
+    request = Request(PROMPT, 41, SamplingParams(temperature=1.0, seed=1), frozenset())
     (reply,) = Engine(target, drafter, FixedPolicy(budget), rule=rejection).run([request])
     assert sum(reply.accepted) > 2 * len(reply.accepted)
 

@@ -13,8 +13,9 @@ from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.paths import PathTree
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
-from drafthead.inference.sampling import SamplingParams, perturb
+from drafthead.inference.sampling import perturb
 from drafthead.inference.verify import verify
 from drafthead.model.tree import Node, depths_of
 
@@ -71,7 +72,7 @@ def test_each_row_of_a_batch_keeps_its_own_budget():
 
 
 def test_a_drafter_with_the_targets_logits_guesses_the_targets_samples():
-    sampling = SamplingParams(2.0, top_k=4, seed=11)
+    sampling = SamplingParams(temperature=2.0, top_k=4, seed=11)
     (nodes,) = grow([DraftRequest(0, 2, 30, sampling, TreeConfig(8, 8, chain=True))])
     text = [2]
     for position in range(31, 39):

@@ -22,9 +22,9 @@ from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -38,7 +38,10 @@ PROMPT = random_tokens(7) * 3
 )
 def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model_folder):
     """Greedy tokens are those of `generate`, sampled ones those of plain decoding, far past the sliding window."""
-    target, sampled = target_of(name), Request(PROMPT, 20, SamplingParams(0.9, 50, 0.95, seed=3))
+    target, sampled = (
+        target_of(name),
+        Request(PROMPT, 20, SamplingParams(temperature=0.9, top_k=50, top_p=0.95, seed=3)),
+    )
     expected = [
         (Request(PROMPT, 20), reference_reply(stock_model(model_folder(name)), PROMPT, 20)),
         (sampled, Engine(target).run([sampled])[0].tokens),
@@ -63,9 +66,9 @@ def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of
     target = target_of(name)
     samplings = [
         SamplingParams(),
-        SamplingParams(0.7, seed=1),
-        SamplingParams(0.7, seed=2),
-        SamplingParams(1.2, top_k=5, seed=1),
+        SamplingParams(temperature=0.7, seed=1),
+        SamplingParams(temperature=0.7, seed=2),
+        SamplingParams(temperature=1.2, top_k=5, seed=1),
     ]
     requests = [Request(random_tokens(3 + 9 * i % 40, i) * 2, 1 + 7 * i % 30, samplings[i % 4]) for i in range(11)]
     alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
@@ -78,7 +81,10 @@ def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of
 @pytest.mark.parametrize(("name", "kind"), [("llama", "eagle3"), ("mistral", "dflash"), ("gemma2", "ngram")])
 def test_prompts_that_begin_alike_share_that_pass_and_decode_the_same(name, kind, target_of, monkeypatch):
     target, passes = target_of(name), []
-    requests = [Request(PROMPT + random_tokens(i % 4 * 3, i), 5 + 3 * i, SamplingParams(0.5, seed=i)) for i in range(7)]
+    requests = [
+        Request(PROMPT + random_tokens(i % 4 * 3, i), 5 + 3 * i, SamplingParams(temperature=0.5, seed=i))
+        for i in range(7)
+    ]
     alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
     extend = target.extend
     monkeypatch.setattr(
@@ -91,7 +97,7 @@ def test_prompts_that_begin_alike_share_that_pass_and_decode_the_same(name, kind
 
 @pytest.mark.parametrize("kind", ["ngram", "eagle3", "dflash", "medusa"])
 def test_replay_gives_the_live_decoders_rounds(kind, target):
-    requests = [Request(random_tokens(9, i) * 2, 40, SamplingParams(i % 2 * 0.8, seed=i)) for i in range(6)]
+    requests = [Request(random_tokens(9, i) * 2, 40, SamplingParams(temperature=i % 2 * 0.8, seed=i)) for i in range(6)]
     live = engine_for(target, DRAFTERS[kind](target), nodes=30).run(requests)
     replay = Replay(target, DRAFTERS[kind](target), FixedPolicy(fixed_tree(30)), batch_size=4)
     replayed = replay.replay(record(target, requests, range(4), batch_size=3))
@@ -109,7 +115,7 @@ def test_a_perfect_chain_of_k_scores_k_plus_one_and_a_useless_one_scores_one(tar
 
 
 def test_any_end_token_or_limit_stops_inside_an_accepted_run(target):
-    request = Request(PROMPT, 12, SamplingParams(1.0, seed=5))
+    request = Request(PROMPT, 12, SamplingParams(temperature=1.0, seed=5))
     text = Engine(target).run([request])[0].tokens
     for at, token in enumerate(text):
         engine = engine_for(target, Oracle(PROMPT + text), chain=5)

@@ -22,10 +22,10 @@ from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
 from drafthead.inference.rules import keyed, rejection
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, RunError
@@ -108,7 +108,9 @@ def test_each_setting_gives_the_tokens_of_generate_in_batches_trees_and_chains(k
 def test_no_drafter_changes_greedy_or_sampled_tokens(name, with_settings):
     target, model = with_settings(SEVERAL)
     requests = [Request(prompt, LENGTH) for prompt in PROMPTS]
-    sampled = [Request(prompt, LENGTH, SamplingParams(0.8, top_p=0.7, seed=len(prompt))) for prompt in PROMPTS]
+    sampled = [
+        Request(prompt, LENGTH, SamplingParams(temperature=0.8, top_p=0.7, seed=len(prompt))) for prompt in PROMPTS
+    ]
     expected = references(model) + [Engine(target).run([request])[0].tokens for request in sampled]
     replies = engine_for(target, DRAFTERS[name](target), batch_size=4, nodes=12).run(requests + sampled)
     assert [reply.tokens for reply in replies] == expected

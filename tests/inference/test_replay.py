@@ -13,12 +13,15 @@ from drafthead.eval.sweep import Sweep
 from drafthead.formats.head import save_head
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
-from drafthead.inference.sampling import SamplingParams
 from drafthead.inference.sequence import Request
 
 # Greedy and seeded. Hot sampling leaves the choice to the noise, which even a random head then guesses.
-REQUESTS = [Request(random_tokens(6, 1) * 2, 12), Request(random_tokens(6, 1) * 3, 16, SamplingParams(3.0, seed=1))]
+REQUESTS = [
+    Request(random_tokens(6, 1) * 2, 12),
+    Request(random_tokens(6, 1) * 3, 16, SamplingParams(temperature=3.0, seed=1)),
+]
 TREES = [fixed_tree(3, 2), fixed_tree(24, 4)]
 DRAFTERS = ["eagle3", "dflash", "draft model", "eagle3+suffix", "lookahead"]
 DRAFTERS += [thorough(kind) for kind in (*HEADS, "ngram", "suffix") if kind not in DRAFTERS]
@@ -78,7 +81,7 @@ def test_a_recording_gains_the_layers_that_it_lacks_and_is_made_again_if_damaged
 
 def test_a_recording_is_not_reused_for_another_seed_limit_or_target(target, target_of, tmp_path):
     sampled = replace(REQUESTS[1], max_new_tokens=2)
-    others = [replace(sampled, sampling=SamplingParams(3.0, seed=2)), replace(sampled, max_new_tokens=3)]
+    others = [replace(sampled, sampling=SamplingParams(temperature=3.0, seed=2)), replace(sampled, max_new_tokens=3)]
     Recorder(target, (), 4, tmp_path).recordings([sampled, *others])
     Recorder(target_of("qwen3"), (), 1, tmp_path).recordings([sampled])
     assert len(list(tmp_path.iterdir())) == 4

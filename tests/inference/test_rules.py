@@ -14,9 +14,10 @@ from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.rules import Decision, keyed, rejection
-from drafthead.inference.sampling import SamplingParams, distribution, perturb
+from drafthead.inference.sampling import distribution, perturb
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -94,7 +95,7 @@ def test_that_test_fails_on_a_wrong_rule(wrong_rule, models):
 
 def test_the_rejection_rule_passes_drafts_as_often_as_the_distributions_overlap():
     p, q, draws = torch.tensor([0.5, 0.25, 0.15, 0.1]), torch.tensor([0.2, 0.4, 0.3, 0.1]), 10_000
-    samplings, positions = [SamplingParams(1.0, seed=seed) for seed in range(draws)], [0] * draws
+    samplings, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
     drafts = perturb(q.log().expand(draws, 1, 4), samplings, positions, torch.arange(4)).argmax(-1)[:, 0]
     decision = Decision(p.log().expand(draws, 4), samplings, positions, [Draft(int(token), q) for token in drafts])
     tokens = torch.tensor(rejection(decision))

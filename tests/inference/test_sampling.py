@@ -6,13 +6,15 @@ import pytest
 import torch
 from helpers.distributions import warped
 
-from drafthead.inference.sampling import SamplingParams, gumbel, perturb, truncate
+from drafthead.inference.options import SamplingParams
+from drafthead.inference.sampling import gumbel, perturb, truncate
 
 
 @pytest.mark.parametrize("settings", list(product([0.5, 2.0], [0, 1, 40], [1.0, 0.9, 0.01], [0.0, 0.1])))
 def test_truncation_keeps_what_transformers_keeps(settings):
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0)) * 2
-    assert torch.equal(truncate(logits, SamplingParams(*settings)).isfinite(), warped(logits, *settings).isfinite())
+    options = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=False))
+    assert torch.equal(truncate(logits, SamplingParams(**options)).isfinite(), warped(logits, **options).isfinite())
 
 
 def test_noise_depends_on_seed_position_and_token_alone():
@@ -38,7 +40,7 @@ def test_noise_is_the_documented_hash():
 
 def test_a_drafter_that_shares_the_noise_agrees_as_often_as_theory_says():
     draws = 20_000
-    samplings, positions = [SamplingParams(1.0, seed=seed) for seed in range(draws)], [0] * draws
+    samplings, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
     target, drafter = (
         perturb(torch.tensor(p).log().expand(draws, 1, 4), samplings, positions, torch.arange(4)).argmax(-1)
         for p in ([0.5, 0.25, 0.15, 0.1], [0.2, 0.4, 0.3, 0.1])
@@ -48,4 +50,7 @@ def test_a_drafter_that_shares_the_noise_agrees_as_often_as_theory_says():
 
 def test_a_vanishing_temperature_is_greedy():
     logits = torch.randn(1, 1, 500)
-    assert perturb(logits, [SamplingParams(1e-60, top_p=0.9)], [0], torch.arange(500)).argmax() == logits.argmax()
+    assert (
+        perturb(logits, [SamplingParams(temperature=1e-60, top_p=0.9)], [0], torch.arange(500)).argmax()
+        == logits.argmax()
+    )

@@ -14,7 +14,7 @@ from helpers.tiny import random_tokens, save_model
 from torch.testing import assert_close
 
 from drafthead.inference.engine import Engine
-from drafthead.inference.sampling import SamplingParams
+from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.kernels import build, library, rows
 from drafthead.kernels.attention import CachedAttention
@@ -161,7 +161,7 @@ def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path, monkeypatc
     monkeypatch.setattr(linear, "_has_matrix_units", lambda _: False)
     target = load_target(ModelInfo(str(save_model(tmp_path, name, head_dim=16))), "bfloat16", "cpu")
     requests = [
-        Request(random_tokens(5 + 9 * seed, seed), 100, SamplingParams(seed % 2, seed=seed), frozenset())
+        Request(random_tokens(5 + 9 * seed, seed), 100, SamplingParams(temperature=seed % 2, seed=seed), frozenset())
         for seed in range(4)
     ]
     plain = [Engine(target).run([request])[0].tokens for request in requests]
