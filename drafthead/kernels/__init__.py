@@ -1,1 +1,1 @@
-"""C++ kernels for the CPU. Each has a PyTorch twin in its caller, which runs everywhere else."""
+"""C++ kernels for the CPU. Each has a PyTorch fallback in its caller, which runs on all other devices."""

@@ -1,18 +1,19 @@
-// Attention over the cache. Each query meets exactly its own text's keys, in the order of that text, so neither
-// padding nor the other nodes of a tree cost it time or change its bits.
+// Tree attention over the KV cache. Each query reads only the keys that it may see, in the order of its own text. So
+// padding and the other nodes of a tree cost it no time and cannot change its rounding.
 #pragma once
 #include "vectors.h"
 
 struct Pass {
     char *store;  // [layers, 2, B, G, capacity, d]
     long plane_stride, sequence_stride, group_stride;
-    const int64_t *lengths;  // [B] committed rows
-    const bool *visible;     // [B, N, tail]: of the uncommitted rows, whose last N are the new ones
+    const int64_t *lengths;  // [B] the number of committed tokens
+    const bool *visible;     // [B, N, tail]: the mask over the uncommitted entries, whose last N are the new tokens
     long batch, nodes, tail, groups, head_size;
 };
 
-constexpr int MOST_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // whose sums fit the registers
+constexpr int MAX_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // the accumulators fit in registers
 
+// The horizontal sums of four vectors.
 INLINE Quad sums_of_four(const Floats *x) {
     Quad a = fold(x[0]), b = fold(x[1]), c = fold(x[2]), d = fold(x[3]);
     Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
@@ -20,14 +21,16 @@ INLINE Quad sums_of_four(const Floats *x) {
     return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
 }
 
-// The rows that one query sees, as offsets into a group's keys or values. The last repeats up to `padded`.
-struct Seen {
+// The cache entries that one query sees, as offsets into a KV head. The last one repeats to fill whole vectors.
+struct VisibleKeys {
     const long *offsets;
     long count, padded;
 };
 
+// The weighted sum of the values, for VECTORS vectors of channels in each of HEADS query heads.
 template <int HEADS, int VECTORS, class T>
-INLINE void mix(const float *weights, const float *totals, const T *values, Seen seen, T *out, long head_size) {
+INLINE void weigh_values(const float *weights, const float *totals, const T *values, VisibleKeys seen, T *out,
+                         long head_size) {
     Floats sums[HEADS][VECTORS] = {};
     for (long key = 0; key < seen.count; key++) {
         UNROLL for (int part = 0; part < VECTORS; part++) {
@@ -41,22 +44,23 @@ INLINE void mix(const float *weights, const float *totals, const T *values, Seen
             store(out + head * head_size + part * LANES, sums[head][part] / totals[head]);
 }
 
-// In place, but for the division. Returns the total.
-INLINE float softmax(float *scores, Seen seen, float scale) {
+// Replaces the scores with their unnormalised softmax weights, and returns the sum of those.
+INLINE float softmax(float *scores, VisibleKeys seen, float scale) {
     std::fill(scores + seen.count, scores + seen.padded, -INFINITY);
     Floats most = splat(-INFINITY), total = {};
     for (long key = 0; key < seen.padded; key += LANES) most = larger(most, load(scores + key));
     most = splat(largest(most));
     for (long key = 0; key < seen.padded; key += LANES) {
-        Floats weights = exponential(larger(splat(-60), (load(scores + key) - most) * scale));  // no slow subnormals
+        Floats weights = exponential(larger(splat(-60), (load(scores + key) - most) * scale));  // avoids subnormals
         store(scores + key, weights);
         total += weights;
     }
     return sum(total);
 }
 
+// One token's attention, for HEADS query heads that share a KV head.
 template <int HEADS, class T>
-APART void attend_heads(const T *q, const T *keys, const T *values, Seen seen, T *out, long head_size) {
+NOINLINE void attend_heads(const T *q, const T *keys, const T *values, VisibleKeys seen, T *out, long head_size) {
     float *scores = scratch<float>(HEADS * seen.padded), totals[HEADS];
     for (long first = 0; first < seen.count; first += KEYS_AT_ONCE) {
         Floats sums[HEADS][KEYS_AT_ONCE] = {};
@@ -76,11 +80,11 @@ APART void attend_heads(const T *q, const T *keys, const T *values, Seen seen, T
         totals[head] = softmax(scores + head * seen.padded, seen, 1 / std::sqrt((float)head_size));
     long at = 0;
     for (; at + VECTORS_AT_ONCE * LANES <= head_size; at += VECTORS_AT_ONCE * LANES)
-        mix<HEADS, VECTORS_AT_ONCE>(scores, totals, values + at, seen, out + at, head_size);
-    for (; at < head_size; at += LANES) mix<HEADS, 1>(scores, totals, values + at, seen, out + at, head_size);
+        weigh_values<HEADS, VECTORS_AT_ONCE>(scores, totals, values + at, seen, out + at, head_size);
+    for (; at < head_size; at += LANES) weigh_values<HEADS, 1>(scores, totals, values + at, seen, out + at, head_size);
 }
 
-INLINE Seen rows_seen(const Pass &pass, long sequence, long node, long window) {
+INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long window) {
     long length = pass.lengths[sequence], count = 0, *offsets = scratch<long>(length + pass.tail + LANES);
     const bool *visible = pass.visible + (sequence * pass.nodes + node) * pass.tail;
     for (long row = window ? std::max(length - window, 0L) : 0; row < length; row++)
@@ -92,13 +96,13 @@ INLINE Seen rows_seen(const Pass &pass, long sequence, long node, long window) {
     return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES};
 }
 
-// [B, N, heads, d], with `stride` from one token to the next.
+// A tensor [B, N, heads, d] with `stride` elements from one token to the next.
 template <class T> struct Heads {
     const T *at;
     long stride;
 };
 
-// Caches `k` and `v`, and attends from `q` into the contiguous `out`. A window of 0 is none.
+// Writes `k` and `v` to the cache, and attends from `q` into the contiguous `out`. A window of 0 means full attention.
 template <class T>
 static void attend(const Pass &pass, long layer, long window, long heads, Heads<T> q, Heads<T> k, Heads<T> v, T *out,
                    int threads) {
@@ -107,7 +111,8 @@ static void attend(const Pass &pass, long layer, long window, long heads, Heads<
         long offset = (2 * layer + side) * pass.plane_stride + sequence * pass.sequence_stride;
         return (T *)pass.store + offset + group * pass.group_stride;
     };
-#pragma omp parallel num_threads(threads) if (queries * per_group * size * (pass.lengths[0] + pass.tail) > WORTH_THREADS / 4)
+    long work = queries * per_group * size * (pass.lengths[0] + pass.tail);
+#pragma omp parallel num_threads(threads) if (work > MIN_PARALLEL / 4)
     {
 #pragma omp for schedule(static)
         for (long query = 0; query < queries; query++) {
@@ -121,9 +126,9 @@ static void attend(const Pass &pass, long layer, long window, long heads, Heads<
         for (long query = 0; query < queries; query++) {
             long node = query % pass.nodes, group = query / pass.nodes % pass.groups;
             long sequence = query / pass.nodes / pass.groups, token = sequence * pass.nodes + node;
-            Seen seen = rows_seen(pass, sequence, node, window);
+            VisibleKeys seen = visible_keys(pass, sequence, node, window);
             for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
-                some = left % MOST_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MOST_HEADS);
+                some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
                 (some == 1 ? attend_heads<1, T> : some == 2 ? attend_heads<2, T> : attend_heads<3, T>)(
                     q.at + token * q.stride + head * size, plane(0, sequence, group), plane(1, sequence, group), seen,
                     out + (token * heads + head) * size, size);

@@ -1,4 +1,4 @@
-"""One pass's attention over the cache, by attention.h."""
+"""The Python side of attention.h: tree attention over the KV cache."""
 
 import ctypes
 
@@ -11,6 +11,8 @@ _SIZES = ("batch", "nodes", "tail", "groups", "head_size")
 
 
 class _Pass(ctypes.Structure):
+    """This mirrors `struct Pass` in attention.h."""
+
     _fields_ = (
         ("store", ctypes.c_void_p),
         *((name, ctypes.c_long) for name in ("plane_stride", "sequence_stride", "group_stride")),
@@ -25,7 +27,7 @@ def can_attend(store: Tensor) -> bool:
 
 class CachedAttention:
     def __init__(self, store: Tensor, lengths: Tensor, visible: Tensor) -> None:
-        """`store` is [layers, 2, B, G, S, d], with room for `visible`, [B, N, P + N], past each of `lengths`."""
+        """The arguments are those of `CacheView`. They are kept, since the kernel holds pointers into them."""
         self._tensors = store, lengths, (visible := visible.contiguous())
         self._layers, _, batch, groups, _, size = store.shape
         self._new_keys, self._dtype = (batch, visible.shape[1], groups, size), store.dtype

@@ -26,13 +26,13 @@ class BuildError(Exception):
 
 
 def switched_off() -> bool:
-    """Then only PyTorch's own operators run, one by one."""
+    """Whether the user has turned off both the CPU kernels and CUDA graphs."""
     return os.environ.get(SWITCH) == "0"
 
 
 @cache
 def start_building() -> Future[Path] | None:
-    # Only on Linux do g++ and PyTorch share one OpenMP runtime. Two would fight over the cores.
+    # Only on Linux do g++ and PyTorch share one OpenMP runtime. Two runtimes would compete for the cores.
     if sys.platform != "linux" or switched_off():
         return None
     builder = ThreadPoolExecutor(1)
@@ -42,11 +42,11 @@ def start_building() -> Future[Path] | None:
 
 
 def build(caches: Path, more_flags: Sequence[str] = ()) -> Path:
-    """The library, from the cache if it is there. Machines that share a home folder each find their own."""
+    """Return the compiled library. Its name depends on the processor, so machines can share a home folder."""
     if not (compiler := shutil.which("g++")):
         raise BuildError("there is no g++; install it")
     command = [compiler, *_FLAGS.split(), *more_flags]
-    machine = _run([*command, "-E", "-dM", "-x", "c++", os.devnull])  # names the compiler and every instruction set
+    machine = _run([*command, "-E", "-dM", "-x", "c++", os.devnull])  # these macros name the compiler and the ISA
     sources = [path.read_bytes() for pattern in ("*.cpp", "*.h") for path in sorted(_SOURCES.glob(pattern))]
     key = hashlib.sha256(repr((command, sorted(machine.splitlines()), sources)).encode()).hexdigest()[:24]
     command.append(str(_SOURCES / "library.cpp"))

@@ -1,4 +1,4 @@
-// What Python calls. `half` says that activations are bfloat16, not float32; sums are float32 either way.
+// The functions that Python calls. With `half`, activations are bfloat16 instead of float32. Sums are always float32.
 #include "attention.h"
 #include "linear.h"
 #include "rows.h"
@@ -35,17 +35,17 @@ void run_rotate(long half, void *x, long stride, void *cos, void *sin, void *y, 
 }
 
 void run_gumbel(const uint32_t *keys, const uint32_t *tokens, float *noise, long rows, long width, long threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > WORTH_THREADS / 4)
+#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > MIN_PARALLEL / 4)
     for (long row = 0; row < rows; row++) gumbel(keys + 2 * row, tokens, noise + row * width, width);
 }
 
 // With a `sharpness` above 0, the values become those of log_softmax(sharpness * x).
-void run_top(const float *x, float *values, int64_t *places, long rows, long width, long count, float sharpness,
+void run_top(const float *x, float *values, int64_t *indices, long rows, long width, long count, float sharpness,
              long threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > WORTH_THREADS / 4)
+#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > MIN_PARALLEL / 4)
     for (long row = 0; row < rows; row++) {
         float *best = values + row * count;
-        top(x + row * width, width, count, best, places + row * count);
+        top(x + row * width, width, count, best, indices + row * count);
         if (sharpness <= 0) continue;
         float most = best[0], total = log_total(x + row * width, width, most, sharpness);
         for (long rank = 0; rank < count; rank++) best[rank] = (best[rank] - most) * sharpness - total;

@@ -1,4 +1,4 @@
-"""The compiled library, and whether it can take a tensor."""
+"""Loading the compiled library with ctypes, and deciding whether a tensor can go to its kernels."""
 
 import ctypes
 from ctypes import c_float, c_long, c_void_p
@@ -12,6 +12,7 @@ from drafthead.kernels.build import SWITCH, BuildError, start_building
 from drafthead.runtime.progress import warn
 
 _TYPES = (torch.float32, torch.bfloat16)
+# A signature has one letter for each argument of the function in library.cpp.
 _KINDS = {"l": c_long, "p": c_void_p, "f": c_float}
 _SIGNATURES = {"linear": "lppppll", "attend": "lplllplplplpl", "rms_norm": "lpppllf", "rotate": "lplppplll"}
 _SIGNATURES |= {"top": "ppplllfl", "gumbel": "ppplll"}
@@ -41,7 +42,7 @@ def library() -> ctypes.CDLL:
 
 
 def takes(x: Tensor) -> bool:
-    """The kernels give no gradients. The first call for a CPU's tensor may wait for the compiler."""
+    """The kernels compute no gradients. The first call with a CPU tensor may have to wait for the compiler."""
     return x.is_cpu and x.dtype in _TYPES and not x.requires_grad and _opened() is not None
 
 
@@ -50,7 +51,7 @@ def is_half(x: Tensor) -> bool:
 
 
 def token_stride(heads: Tensor) -> int:
-    """Of [B, N, A, d], which may be a slice of a wider projection. 0 if the tokens are not evenly spaced."""
+    """The stride from one token to the next in [B, N, A, d], which may be a slice of a fused QKV, or 0 if it varies."""
     (batch, new, count, size), (per_sequence, per_token, per_head, per_value) = heads.shape, heads.stride()
     if per_value != 1 or (count > 1 and per_head != size):
         return 0
@@ -60,6 +61,7 @@ def token_stride(heads: Tensor) -> int:
 
 
 def evenly_spaced(heads: Tensor) -> tuple[Tensor, int]:
+    """Return `heads` and its token stride, after a copy if the kernels could not address it as it is."""
     if stride := token_stride(heads):
         return heads, stride
     return heads.contiguous(), heads.shape[2] * heads.shape[3]

@@ -1,4 +1,4 @@
-"""Memory in huge pages. A pass reads all weights and keys once, and would wait for the page table every 4 KB."""
+"""Allocation in huge pages. A pass reads all weights and keys once, so small pages would cost a TLB miss every 4 KB."""
 
 import math
 import mmap
@@ -12,7 +12,7 @@ _HUGE_PAGE, _ALIGNMENT = 2 << 20, 128
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Uninitialised. Pages that are never touched take no memory."""
+    """Like `torch.empty`. Pages that are never touched take no memory."""
     size = math.prod(shape) * dtype.itemsize
     if size < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype)
@@ -26,7 +26,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 class Arena:
-    """Lays tensors end to end, so that those smaller than a huge page get into one too."""
+    """A bump allocator, so that tensors smaller than a huge page can share one."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)

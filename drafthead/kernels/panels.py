@@ -1,4 +1,4 @@
-"""A frozen matrix in the layout of linear.h, in the narrowest type that holds it."""
+"""The Python side of linear.h: a frozen weight matrix, prepacked into panels in the smallest dtype that is exact."""
 
 import ctypes
 
@@ -13,6 +13,8 @@ _arena = Arena()
 
 
 class _Matrix(ctypes.Structure):
+    """This mirrors `struct Matrix` in linear.h."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("panels", "input_gain", "output_gain", "bias")),
         *((name, ctypes.c_long) for name in ("inputs", "outputs", "storage", "gated")),
@@ -21,8 +23,10 @@ class _Matrix(ctypes.Structure):
 
 
 class Panels:
-    """Most checkpoints are bfloat16. Loaded as float32, their weights still fit that type exactly, and then a
-    pass reads half the bytes for the same products. Only a `int8` matrix is ever rounded, to 8 bits.
+    """A linear layer on our kernel. Its weights are rounded only if `int8` is set.
+
+    Most checkpoints are bfloat16. When they are loaded as float32, the weights are still stored in bfloat16, which
+    halves the bytes that a pass reads and changes no result.
     """
 
     def __init__(
@@ -62,7 +66,7 @@ class Panels:
 
 
 def _in_panels(rows: Tensor, gated: bool) -> Tensor:
-    """[outputs, inputs] to [panels, 2 * lanes, inputs]. Gated, a panel takes as many rows from either half."""
+    """Reshape [outputs, inputs] to [panels, 2 * lanes, inputs]. A gated panel is half gate rows and half up rows."""
     parts = rows.unflatten(0, (2 if gated else 1, -1))
     height = 2 * library().run_lanes() // len(parts)
     parts = F.pad(parts, (0, 0, 0, -parts.shape[1] % height))
@@ -70,7 +74,7 @@ def _in_panels(rows: Tensor, gated: bool) -> Tensor:
 
 
 def _quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """8-bit weights, and a scale for each input and each output. Inputs differ in size by orders of magnitude."""
+    """Return int8 weights with a scale per input and per output channel, as the channels' magnitudes differ widely."""
     tiny = torch.finfo(weight.dtype).tiny
     per_input = weight.square().mean(0).sqrt().clamp(min=tiny)
     weight = weight / per_input

@@ -1,4 +1,4 @@
-// Work on one row at a time, for which PyTorch needs several operators or a sort.
+// Row-wise kernels, for each of which PyTorch needs several small operators or a sort.
 #pragma once
 #include "vectors.h"
 
@@ -10,7 +10,7 @@ template <class T> static void rms_norm(const T *x, const T *gain, T *y, long ro
     }
 }
 
-// Rotates [tokens, heads, size] by halves into the contiguous `y`. The first half of each sine is negated.
+// Applies rotate-half RoPE to [tokens, heads, size], into the contiguous `y`. The first half of `sin` comes negated.
 template <class T>
 static void rotate(const T *x, long stride, const T *cos, const T *sin, T *y, long tokens, long heads, long size) {
     for (; tokens--; x += stride, cos += size, sin += size) {
@@ -24,13 +24,14 @@ static void rotate(const T *x, long stride, const T *cos, const T *sin, T *y, lo
     }
 }
 
+// MurmurHash3's finaliser.
 INLINE Bits scramble(Bits x) {
     x = (x ^ x >> 16) * 0x85EBCA6B;
     x = (x ^ x >> 13) * 0xC2B2AE35;
     return x ^ x >> 16;
 }
 
-// The twin of `keyed_gumbel` in rows.py, for one key of two words.
+// Computes the same noise as the fallback in `keyed_gumbel`, for one key of two words.
 static void gumbel(const uint32_t *key, const uint32_t *tokens, float *noise, long width) {
     for (long at = 0; at < width; at += LANES) {
         Bits bits = scramble(scramble((Bits)load((const float *)tokens + at, width - at) + key[0]) ^ key[1]);
@@ -48,8 +49,8 @@ INLINE bool any(Ints flags) {
     return all;
 }
 
-// The `count` largest of a row, the first of equals first. As in PyTorch, NaN is the largest of all.
-static void top(const float *row, long width, long count, float *values, int64_t *places) {
+// Top-k of a row by insertion sort. Ties go to the lower index, and as in PyTorch, NaN counts as the largest value.
+static void top(const float *row, long width, long count, float *values, int64_t *indices) {
     auto beats = [](float a, float b) { return b == b && !(a <= b); };
     for (long first = 0, kept = 0; first < width; first += LANES) {
         if (kept == count && !any(~(load(row + first, width - first) <= values[count - 1]))) continue;
@@ -57,13 +58,13 @@ static void top(const float *row, long width, long count, float *values, int64_t
             if (kept == count && !beats(row[at], values[count - 1])) continue;
             long rank = kept < count ? kept++ : count - 1;
             for (; rank && beats(row[at], values[rank - 1]); rank--)
-                values[rank] = values[rank - 1], places[rank] = places[rank - 1];
-            values[rank] = row[at], places[rank] = at;
+                values[rank] = values[rank - 1], indices[rank] = indices[rank - 1];
+            values[rank] = row[at], indices[rank] = at;
         }
     }
 }
 
-// The log of the sum of exp(scale * x), less scale * most.
+// Returns logsumexp(scale * row) - scale * most, where `most` is the row's maximum.
 static float log_total(const float *row, long width, float most, float scale) {
     Floats total = {};
     long at = 0;

@@ -1,11 +1,11 @@
-"""Norms, rotations, noise and the best few of a row: by rows.h where it can take the tensors, or else by PyTorch."""
+"""The Python side of rows.h: RMSNorm, RoPE, top-k and Gumbel noise, each with its PyTorch fallback."""
 
 import torch
 from torch import Tensor
 
 from drafthead.kernels.library import evenly_spaced, is_half, library, takes
 
-_MOST_BY_INSERTION = 128
+_MAX_KERNEL_K = 128  # the kernel's insertion sort is slower than PyTorch for a larger k
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -17,7 +17,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[B, N, A, d] by halves, as transformers does. The other two are [B, N, 1, d], with half of `sin` negated."""
+    """Apply RoPE to [B, N, A, d] in transformers' rotate-half form. `cos` and `sin` are those of a `Rotation`."""
     batch, new, heads, size = x.shape
     if not (takes(x) and cos.shape == sin.shape == (batch, new, 1, size) and x.dtype == cos.dtype == sin.dtype):
         return torch.addcmul(x * cos, x.roll(size // 2, -1), sin)
@@ -28,16 +28,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def top(scores: Tensor, count: int, sharpness: float = 0.0) -> tuple[Tensor, Tensor]:
-    """The `count` largest of each float32 row, and their places. With a `sharpness`, as log chances at it."""
+    """Like `topk` along the last axis. With a `sharpness`, the values are those of log_softmax(sharpness * scores)."""
     *leading, width = scores.shape
-    if not (takes(scores) and scores.dtype == torch.float32 and 0 < count <= min(width, _MOST_BY_INSERTION)):
+    if not (takes(scores) and scores.dtype == torch.float32 and 0 < count <= min(width, _MAX_KERNEL_K)):
         scores = (scores * sharpness).log_softmax(-1) if sharpness else scores
-        return scores.max(-1, keepdim=True) if count == 1 else scores.topk(count)  # `max` takes the first of equals
+        return scores.max(-1, keepdim=True) if count == 1 else scores.topk(count)  # `max` breaks ties by index
     scores, values = scores.contiguous(), scores.new_empty((*leading, count))
-    places = torch.empty_like(values, dtype=torch.long)
-    pointers = (scores.data_ptr(), values.data_ptr(), places.data_ptr())
+    indices = torch.empty_like(values, dtype=torch.long)
+    pointers = (scores.data_ptr(), values.data_ptr(), indices.data_ptr())
     library().run_top(*pointers, scores.numel() // width, width, count, sharpness, torch.get_num_threads())
-    return values, places
+    return values, indices
 
 
 def keyed_gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def keyed_gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
         library().run_gumbel(*pointers, *noise.shape, torch.get_num_threads())
         return noise
     bits = _scramble(_scramble(tokens + keys[:, :1]).bitwise_xor_(keys[:, 1:]))
-    # Rare tokens win through values near 0, which is where a float is finest.
+    # An unlikely token is sampled only when its uniform number is near 0, which is where floats are most precise.
     uniform = noise.copy_(bits.bitwise_and_(0x7FFFFFFF)).add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 

@@ -1,4 +1,4 @@
-// Vectors as wide as the processor's, in the compiler's own notation, so that one source serves x86 and Arm.
+// SIMD helpers. They use GCC's vector extensions, so that one source serves x86 and Arm at any vector width.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -22,7 +22,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define APART static __attribute__((noinline))  // for a loop that needs every register
+#define NOINLINE static __attribute__((noinline))  // for loops that need every register
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -32,7 +32,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
 typedef uint16_t bfloat16;
 
-constexpr long WORTH_THREADS = 1 << 16;  // multiplications in a call
+constexpr long MIN_PARALLEL = 1 << 16;  // a call with fewer multiplications runs on one thread
 
 template <class To, class From> INLINE To bits_as(const From &from) {
     To to;
@@ -43,7 +43,7 @@ template <class To, class From> INLINE To bits_as(const From &from) {
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// The one fused operation. The compiler may fuse no other, or two copies of a loop could round differently.
+// The only FMA. The compiler is told to fuse nothing else, since two copies of a loop could then round differently.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if LANES == 16 && defined(__AVX512F__)
     return _mm512_fmadd_ps(a, b, c);
@@ -79,7 +79,7 @@ INLINE void store(bfloat16 *to, Floats x) {
     std::memcpy(to, &rounded, sizeof rounded);
 }
 
-// These two touch only the first `count` values, which may be more than a vector holds.
+// A masked load and store, which touch only the first `count` values. `count` may exceed the number of lanes.
 template <class T> INLINE Floats load(const T *from, long count) {
     if (count >= LANES) return load(from);
     T some[LANES] = {};
@@ -112,7 +112,7 @@ INLINE float largest(Floats x) {
     return most;
 }
 
-// 2^n * e^r with |r| < 0.35, where eight terms of the series reach float32's precision. NaN stays NaN.
+// Computes e^x as 2^n * e^r with |r| < 0.35, where eight Taylor terms reach float32's precision. NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     x = x < -87.0f ? splat(-87) : x > 88.0f ? splat(88) : x;
     Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
@@ -130,7 +130,7 @@ INLINE Floats log_of_ratio(Floats s) {
     return series * s;
 }
 
-// Of positive, normal numbers: x is 2^n * m, with m near 1.
+// The natural logarithm of positive, normal numbers. It writes x as 2^n * m, with m near 1.
 INLINE Floats logarithm(Floats x) {
     Ints n = ((Ints)x - (Ints)splat(0.70710678f)) >> 23;
     Floats m = (Floats)((Bits)x - ((Bits)n << 23));
@@ -147,7 +147,7 @@ template <class T> INLINE float inverse_rms(const T *row, long width, float eps)
     return 1 / std::sqrt(sum(squares) / width + eps);
 }
 
-// Memory of the calling thread's that lasts until its next call with this type.
+// A thread-local buffer, which stays valid until the thread's next call with the same type.
 template <class T> static T *scratch(long count) {
     static thread_local std::vector<T> memory;
     if ((long)memory.size() < count) memory.resize(count);

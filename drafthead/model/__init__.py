@@ -1,1 +1,1 @@
-"""The frozen target: its backends, its chat template, the KV cache and the draft tree."""
+"""The frozen target model: how it is found and loaded, its two backends, the KV cache and the draft tree."""

@@ -16,7 +16,7 @@ from drafthead.runtime.hashing import digest, file_digest
 from drafthead.runtime.tensor_files import is_whole_tensor_file
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# Settings under which an adapter is more than a change of the base model's weights.
+# With any of these settings, an adapter does more than change the base model's weights, so it cannot be merged.
 _NOT_MERGEABLE = (
     "num_virtual_tokens",
     "adapter_len",
@@ -27,6 +27,8 @@ _NOT_MERGEABLE = (
 
 
 class Files(NamedTuple):
+    """Where a model or an adapter is on disk, and the name under which the user gave it."""
+
     name: str
     folder: Path
     revision: str | None  # None for a local folder
@@ -85,29 +87,31 @@ class Adapter:
         return digest(scaling, file_digest(self._weights))
 
     def merged_into(self, model: Any) -> Any:
-        """An ordinary model, so the fused backend runs it at full speed."""
+        """Merge the adapter into `model`. The result is an ordinary model, which the fused backend can run."""
         from peft import PeftConfig, PeftModel  # slow to import
 
         with safe_open(self._weights, "pt") as file:
             stored = file.keys()
         output = model.get_output_embeddings()
-        ends = [name for name, layer in model.named_modules() if layer in (output, model.get_input_embeddings())]
-        if any(f".{end}." in name for end in ends for name in stored):
-            output.weight = nn.Parameter(output.weight.clone())  # if they are tied, a merge would change both
+        tied = (output, model.get_input_embeddings())
+        embeddings = [name for name, layer in model.named_modules() if layer in tied]
+        if any(f".{embedding}." in name for embedding in embeddings for name in stored):
+            # If the two share a weight, merging into one would change both.
+            output.weight = nn.Parameter(output.weight.clone())
         with warnings.catch_warnings(action="ignore"):
             adapted = PeftModel(model, PeftConfig.from_pretrained(str(self.files.folder)))
             report = adapted.load_adapter(str(self.files.folder), "default", torch_device=str(model.device))
-            strays = [*report.missing_keys, *report.unexpected_keys]
+            stray = [*report.missing_keys, *report.unexpected_keys]
             require(
-                not strays,
-                f"The adapter {self.files.name} does not fit the base model {self.base.name}: {len(strays)} tensors "
-                f"are missing or have no place, such as {''.join(strays[:1])}. Name the base that it was trained on.",
+                not stray,
+                f"The adapter {self.files.name} does not fit the base model {self.base.name}: {len(stray)} tensors "
+                f"are missing or have no place, such as {''.join(stray[:1])}. Name the base that it was trained on.",
             )
             return adapted.eval().merge_and_unload()
 
 
 def locate_parts(name: str, role: str) -> tuple[Files, Adapter | None]:
-    """The model whose weights are loaded, and the adapter on it if there is one."""
+    """Resolve `MODEL`, `ADAPTER` or `BASE+ADAPTER` to the base model's files and the adapter, if there is one."""
     first, plus, second = name.rpartition("+")
     if plus and not os.path.exists(user_path(name)):  # noqa: PTH110 (never raises)
         adapter = Adapter(Files.locate(second, "adapter"), Files.locate(first, role))

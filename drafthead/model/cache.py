@@ -1,4 +1,8 @@
-"""One KV cache for targets and heads: reserve room for a block, commit a path of it, release the slot."""
+"""The KV cache of targets and heads.
+
+A forward pass reserves entries past each sequence's end and writes its keys and values there. Afterwards the caller
+commits the accepted path, and the entries of rejected drafts are simply overwritten by the next pass.
+"""
 
 import math
 from collections import Counter
@@ -13,8 +17,8 @@ from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 from drafthead.runtime.memory import check_memory
 
-# Attention reads a whole number of buckets, so that a reply meets few distinct shapes: kernels are
-# compiled per shape on a CPU, and a CUDA graph holds one shape only.
+# Attention reads a multiple of this many tokens, so that passes have few distinct shapes. oneDNN compiles a kernel for
+# each shape, and a CUDA graph is valid for one shape only.
 _CPU_BUCKET, _GPU_BUCKET = 32, 256
 _GROWTH = 1.5
 
@@ -33,9 +37,10 @@ class CacheLayout:
 
 
 class KVCache:
-    """Callers name sequences by slot. Inside, a pass's slots sit in adjacent rows, so it reads a view.
+    """One dense tensor with a row for each sequence. Callers identify a sequence by an integer, its slot.
 
-    All rows are equally long, so it takes the memory of its slots times the longest of them.
+    The sequences of a pass are moved into adjacent rows, so that attention reads a view and never a copy. All rows have
+    the same capacity, so the memory is the number of rows times the longest sequence.
     """
 
     def __init__(self, layout: CacheLayout) -> None:
@@ -43,36 +48,39 @@ class KVCache:
         self.lengths: dict[int, int] = {}  # committed tokens by slot
         self._slot_in_row: list[int | None] = []
         self._bucket = _CPU_BUCKET if layout.device.type == "cpu" else _GPU_BUCKET
-        self._budget: int | None = None
+        self._budget: int | None = None  # in tokens over all rows
         self._memory = self._allocate(0)  # [layers, 2, tokens, G * d]
-        self._store = self._shaped(0, 0)  # a view of it: [layers, 2, rows, G, capacity, d]
+        self._store = self._view_as(0, 0)  # a view of it: [layers, 2, rows, G, capacity, d]
 
     def preallocate(self, tokens: int) -> None:
-        """Take memory for this many tokens now, and from then on trade rows for length within it."""
+        """Allocate memory for this many tokens now. The cache is then reshaped within it, and never grows."""
         assert not self.lengths
         self._budget, self._memory, self._slot_in_row = tokens, self._allocate(tokens), []
-        self._store = self._shaped(0, 0)
+        self._store = self._view_as(0, 0)
 
     def make_room(self, slots: int, tokens: int) -> None:
-        """Grow to hold this many slots of this many tokens. Optional: it saves growing in steps."""
-        if self._budget and not self.lengths:  # one long request must not leave every later one a long row
+        """Grow to hold `slots` sequences of `tokens` each. Calling this is optional, and saves growing in steps."""
+        if self._budget and not self.lengths:  # an empty cache may shrink its rows after a long request
             self._reshape(slots, self.whole_buckets(tokens))
-        self._fit(slots, self.whole_buckets(tokens))
+        self._ensure_capacity(slots, self.whole_buckets(tokens))
 
     def whole_buckets(self, tokens: int) -> int:
         return math.ceil(tokens / self._bucket) * self._bucket
 
-    def reserve(self, block: ForwardBatch) -> CacheView:
-        """Open rows past each slot's end for `block`. They count for nothing until they are committed."""
-        lengths = [self.lengths.setdefault(slot, 0) for slot in block.slots]
-        widths = [self.whole_buckets(length + block.visible.shape[2]) for length in lengths]
-        self._fit(len(self.lengths), max(widths))
-        first = self._bring_together(block.slots)
+    def reserve(self, forward_batch: ForwardBatch) -> CacheView:
+        """Make room for the batch's tokens past the end of each sequence. Only `commit` makes them part of it."""
+        lengths = [self.lengths.setdefault(slot, 0) for slot in forward_batch.slots]
+        widths = [self.whole_buckets(length + forward_batch.visible.shape[2]) for length in lengths]
+        self._ensure_capacity(len(self.lengths), max(widths))
+        first = self._make_adjacent(forward_batch.slots)
         store = self._store[:, :, first : first + len(lengths), :, : max(widths)]
-        return CacheView(store, torch.tensor(lengths, device=store.device), block, widths)
+        return CacheView(store, torch.tensor(lengths, device=store.device), forward_batch, widths)
 
     def commit(self, slots: Sequence[int], paths: Sequence[Sequence[int]]) -> None:
-        """Append the reserved rows that each path names. Keys were rotated for their depth, so they just move."""
+        """Append to each sequence the reserved entries that its path lists, by their index in the pass.
+
+        A node's key was rotated for its position in the text, so it only has to be moved there.
+        """
         moves = []
         for slot, path in zip(slots, paths, strict=True):
             row, end = self._slot_in_row.index(slot), self.lengths[slot]
@@ -83,39 +91,40 @@ class KVCache:
             self._store[:, :, rows, :, destinations] = self._store[:, :, rows, :, sources]
 
     def fork(self, slots: Sequence[int]) -> None:
-        """Start the other slots with a copy of what the first has committed."""
+        """Copy the first slot's committed entries to the other slots, which share that prefix."""
         length = self.lengths[slots[0]]
         self.lengths |= dict.fromkeys(slots, length)
-        self._fit(len(self.lengths), self.whole_buckets(length))
-        first = self._bring_together(slots)
+        self._ensure_capacity(len(self.lengths), self.whole_buckets(length))
+        first = self._make_adjacent(slots)
         rows = self._store[:, :, first : first + len(slots), :, :length]
         rows[:, :, 1:] = rows[:, :, :1].clone()
 
     def release(self, slot: int) -> None:
         self.lengths.pop(slot, None)
-        self._slot_in_row = [None if held == slot else held for held in self._slot_in_row]
+        self._slot_in_row = [None if slot_in_row == slot else slot_in_row for slot_in_row in self._slot_in_row]
 
-    def _bring_together(self, slots: Sequence[int]) -> int:
+    def _make_adjacent(self, slots: Sequence[int]) -> int:
         """Put `slots` in adjacent rows, in order, and return the first. Usually nothing has to move."""
-        held = self._slot_in_row
+        slot_in_row = self._slot_in_row
         for slot in slots:
-            if slot not in held:
-                row = held.index(None)
-                held[row] = slot
-                self._store[:, :, row] = 0  # masking multiplies by 0, which a NaN left behind would survive
-        starts = Counter(held.index(slot) - place for place, slot in enumerate(slots))
-        first = max(range(len(held) - len(slots) + 1), key=starts.__getitem__)  # where most of them already are
+            if slot not in slot_in_row:
+                row = slot_in_row.index(None)
+                slot_in_row[row] = slot
+                self._store[:, :, row] = 0  # a stale NaN would survive the mask's zero weight
+        starts = Counter(slot_in_row.index(slot) - index for index, slot in enumerate(slots))
+        first = max(range(len(slot_in_row) - len(slots) + 1), key=starts.__getitem__)  # this needs the fewest moves
         for row, slot in enumerate(slots, start=first):
-            if held[row] != slot:
-                other = held.index(slot)
-                if held[row] is None:
+            if slot_in_row[row] != slot:
+                other = slot_in_row.index(slot)
+                if slot_in_row[row] is None:
                     self._store[:, :, row] = self._store[:, :, other]
                 else:
                     self._store[:, :, [row, other]] = self._store[:, :, [other, row]]
-                held[row], held[other] = slot, held[row]
+                slot_in_row[row], slot_in_row[other] = slot, slot_in_row[row]
         return first
 
-    def _fit(self, slots: int, tokens: int) -> None:
+    def _ensure_capacity(self, slots: int, tokens: int) -> None:
+        """Grow geometrically. If that would exceed the budget, keep only the rows in use and share it among them."""
         rows, capacity = self._store.shape[2], self._store.shape[4]
         if slots <= rows and tokens <= capacity:
             return
@@ -127,11 +136,11 @@ class KVCache:
         self._reshape(rows, capacity)
 
     def _reshape(self, rows: int, capacity: int) -> None:
-        """Plane by plane, so that the old shape and the new can share their memory."""
+        """Copy one layer's keys or values at a time, so that the old shape and the new one can share their memory."""
         old, slots = self._store, [slot for slot in self._slot_in_row if slot is not None]
         if rows * capacity > self._memory.shape[2]:
             self._memory = self._allocate(rows * capacity)
-        self._store = self._shaped(rows, capacity)
+        self._store = self._view_as(rows, capacity)
         if slots:
             live, width = list(map(self._slot_in_row.index, slots)), min(capacity, old.shape[4])
             for before, after in zip(old.flatten(0, 1), self._store.flatten(0, 1), strict=True):
@@ -139,7 +148,7 @@ class KVCache:
                 after[: len(slots), :, width:] = 0
         self._slot_in_row = [*slots, *[None] * (rows - len(slots))]
 
-    def _shaped(self, rows: int, capacity: int) -> Tensor:
+    def _view_as(self, rows: int, capacity: int) -> Tensor:
         layout = self.layout
         return self._memory[:, :, : rows * capacity].view(
             layout.layers, 2, rows, layout.heads, capacity, layout.head_size

@@ -1,4 +1,4 @@
-"""Where to run and in which number type."""
+"""The choice of device and dtype."""
 
 from typing import Literal
 
@@ -34,7 +34,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Without the instructions, bfloat16 still runs, but its products are up to 100 times slower."""
+    """Without hardware support bfloat16 still runs, but its matmuls are up to 100 times slower."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type == "mps":
@@ -50,7 +50,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def pick_dtype(
     name: str, device: torch.device, stored: torch.dtype | None, *, verifies_drafts: bool = True
 ) -> torch.dtype:
-    """`auto` keeps the checkpoint's 16-bit type where the device is fast in it, and never halves float32.
+    """`auto` keeps the checkpoint's 16-bit type where the device is fast in it, and leaves float32 as it is.
 
     A CPU verifies drafts in float32, because in bfloat16 the size of a pass decides near-ties on most of its paths.
     The kernels still store bfloat16 weights as such, so a pass reads no more bytes. Work that has no drafter, which
@@ -69,7 +69,7 @@ def pick_dtype(
 
 
 def head_dtype(target_dtype: torch.dtype) -> torch.dtype:
-    """Heads never compute in float16: a target's residual stream can come close to its largest value."""
+    """Heads never compute in float16, because the target's hidden states can come close to overflowing it."""
     return torch.bfloat16 if target_dtype == torch.bfloat16 else torch.float32
 
 

@@ -1,4 +1,4 @@
-"""The fast backend for Llama-shaped models: few operators, joined matrices, a cache that is never copied."""
+"""The fast backend for Llama-like models. Each layer is four fused matmuls, and the KV cache is never copied."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -24,13 +24,13 @@ from drafthead.model.view import CacheView
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def why_not_fused(model_info: ModelInfo) -> str | None:
-    """The first thing in the configuration that this backend does not compute, if there is one."""
+    """The reason why this backend cannot run the model, or None if it can."""
     config = model_info.config
-    if config.model_type not in _FAMILIES:
+    if config.model_type not in _MODEL_TYPES:
         return f"its architecture is {config.model_type}"
     rope = rope_parameters(config)
     unsupported = {
@@ -45,10 +45,12 @@ def why_not_fused(model_info: ModelInfo) -> str | None:
 
 
 class _Layer:
+    """A decoder layer. The norms, the SiLU gate and the residual additions are fused into its matmuls."""
+
     def __init__(self, layer: Any, index: int, config: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.eps = index, config.rms_norm_eps
-        self.heads, self.groups = config.num_attention_heads, config.num_key_value_heads
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         sliding = attention_kinds(config)[index] == "sliding_attention"
         self.window: int | None = config.sliding_window if sliding else None
         attention_norm = Norm(layer.input_layernorm.weight, self.eps)
@@ -57,22 +59,22 @@ class _Layer:
         self.out = frozen_linear(attention.o_proj)
         self.gate_up = frozen_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True)
         self.down = frozen_linear(mlp.down_proj)
-        self.head_gains: tuple[Tensor, Tensor] | None = None  # Qwen3 norms every query and key head
+        self.qk_norm_weights: tuple[Tensor, Tensor] | None = None  # Qwen3 norms every query and key head
         if hasattr(attention, "q_norm"):
-            self.head_gains = attention.q_norm.weight, attention.k_norm.weight
+            self.qk_norm_weights = attention.q_norm.weight, attention.k_norm.weight
 
     def __call__(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        heads, groups = self.heads, self.groups
-        qkv = self.qkv(x).view(*x.shape[:2], heads + 2 * groups, -1)
-        q, k, v = qkv.split_with_sizes((heads, groups, groups), 2)
-        if self.head_gains:
-            q, k = rms_norm(q, self.head_gains[0], self.eps), rms_norm(k, self.head_gains[1], self.eps)
+        heads, kv_heads = self.heads, self.kv_heads
+        qkv = self.qkv(x).view(*x.shape[:2], heads + 2 * kv_heads, -1)
+        q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
+        if self.qk_norm_weights:
+            q, k = rms_norm(q, self.qk_norm_weights[0], self.eps), rms_norm(k, self.qk_norm_weights[1], self.eps)
         x = self.out(attend(self.index, rotation.apply(q), rotation.apply(k), v, self.window), x)
         return self.down(self.gate_up(x), x)
 
 
-class _Body:
-    """From tokens to hidden states. No shape in it depends on a value, so it can be captured as one graph."""
+class _Backbone:
+    """The model without its LM head. No shape in it depends on a tensor's values, so a CUDA graph can capture it."""
 
     def __init__(self, model: Any, config: Any, head_size: int) -> None:
         self._embed: Embed = model.embed_tokens
@@ -82,62 +84,68 @@ class _Body:
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
         x = self._embed(tokens)
-        rotation, found = self._rotary.at(positions, x.dtype), {}
+        rotation, features = self._rotary.at(positions, x.dtype), {}
         for layer in self._layers:
             if layer.index in layers:
-                found[layer.index] = x
+                features[layer.index] = x
             x = layer(x, rotation, attend)
         if len(self._layers) in layers:
-            found[len(self._layers)] = rms_norm(x, *self._norm)
-        return found
+            features[len(self._layers)] = rms_norm(x, *self._norm)
+        return features
 
-    def over_cache(self, block: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
-        return self(block.tokens, view.positions, view.attend, layers)
+    def over_cache(self, forward_batch: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
+        return self(forward_batch.tokens, view.positions, view.attend, layers)
 
 
 class FusedTarget(Target):
-    """Takes `model` apart as it is built, so that its weights are never held twice."""
+    """The constructor consumes `model` layer by layer, so that the weights are never in memory twice."""
 
     backend = "fused"
 
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
         super().__init__(model_info, model)
-        config, body = model_info.config, model.model
-        head_size = body.layers[0].self_attn.head_dim
+        config, backbone = model_info.config, model.model
+        head_size = backbone.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
-        self._body, self._lm_head = _Body(body, config, head_size), frozen_linear(model.get_output_embeddings())
-        self.over_cache: Pass = self._body.over_cache
+        self._backbone, self._lm_head = (
+            _Backbone(backbone, config, head_size),
+            frozen_linear(model.get_output_embeddings()),
+        )
+        self.over_cache: Pass = self._backbone.over_cache
         if self.device.type == "cuda" and not switched_off():
             self.over_cache = GraphedPass(self.over_cache, partial(cuda_capture, self.device))
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)
 
-    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        return self.over_cache(block, cache.reserve(block), layers)
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+        return self.over_cache(forward_batch, cache.reserve(forward_batch), layers)
 
     @torch.no_grad()
     def features(self, packed: Packed, layers: Collection[int]) -> Features:
         attend = partial(_attend_within_samples, packed)
-        found = self._body(packed.tokens[None], packed.positions[None], attend, layers)
-        return {layer: states[0] for layer, states in found.items()}
+        features = self._backbone(packed.tokens[None], packed.positions[None], attend, layers)
+        return {layer: states[0] for layer, states in features.items()}
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._lm_head(hidden)
 
 
 def _attend_within_samples(packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """Causal attention within each sample of a packed batch. `q` is [1, T, A, d], and `k` and `v` [1, T, G, d]."""
     out = torch.zeros_like(q)
     for start, end in packed.spans:
-        # A window needs a mask, so its queries go in chunks that meet only the keys within reach.
+        # A sliding window needs an explicit mask. To keep that small, the queries then go in chunks.
         windowed = window is not None and end - start > window
         for first in range(start, end, QUERIES_AT_ONCE if windowed else end - start):
-            last, reach, mask = end, start, None
+            last, first_key, mask = end, start, None
             if window and windowed:
-                last, reach = min(first + QUERIES_AT_ONCE, end), max(first - window + 1, start)
-                mask = torch.ones(last - first, last - reach, dtype=torch.bool, device=q.device)
-                mask = mask.tril(first - reach).triu(first - reach + 1 - window)
-            queries, keys, values = (x.transpose(1, 2) for x in (q[:, first:last], k[:, reach:last], v[:, reach:last]))
+                last, first_key = min(first + QUERIES_AT_ONCE, end), max(first - window + 1, start)
+                mask = torch.ones(last - first, last - first_key, dtype=torch.bool, device=q.device)
+                mask = mask.tril(first - first_key).triu(first - first_key + 1 - window)
+            queries, keys, values = (
+                x.transpose(1, 2) for x in (q[:, first:last], k[:, first_key:last], v[:, first_key:last])
+            )
             out[:, first:last] = F.scaled_dot_product_attention(
                 queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
             ).transpose(1, 2)

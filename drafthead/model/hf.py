@@ -1,4 +1,4 @@
-"""The transformers backend: any stock causal model, steered through its mask, positions and cache."""
+"""The transformers backend. It verifies trees on an unmodified model by passing a mask, position ids and a cache."""
 
 import inspect
 from collections.abc import Collection
@@ -20,7 +20,7 @@ from drafthead.model.view import CacheView
 
 
 class _ViewLayer(DynamicLayer):  # type: ignore[misc]
-    """One layer of our cache, in the form that a transformers model writes to."""
+    """An adapter that lets a transformers model write one layer's keys and values into our KV cache."""
 
     def __init__(self, view: CacheView, index: int) -> None:
         super().__init__()
@@ -37,48 +37,50 @@ class HFTarget(Target):
         super().__init__(model_info, model)
         self.model = model
         accepted = inspect.signature(model.forward).parameters
-        # The keyword was renamed, and a model swallows the one that it does not know.
+        # transformers renamed this keyword, and a model's **kwargs silently swallow the wrong one.
         self._cache_keyword = "cache" if "cache" in accepted else "past_key_values"
         no_rows = torch.empty(0, dtype=torch.long, device=self.device)
         self._skip_logits = {"logits_to_keep": no_rows} if "logits_to_keep" in accepted else {}
 
     def new_cache(self) -> KVCache:
-        seen = DynamicCache()  # the shapes come from a real pass, as configurations name them in many ways
-        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), seen)
-        planes = [plane for layer in seen.layers for plane in (layer.keys, layer.values) if plane is not None]
-        heads, head_size = (max(plane.shape[axis] for plane in planes) for axis in (1, 3))
-        return KVCache(CacheLayout(len(seen.layers), heads, head_size, self.dtype, self.device))
+        trial = DynamicCache()  # a real pass gives the shapes, which configurations name in many different ways
+        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
+        tensors = [tensor for layer in trial.layers for tensor in (layer.keys, layer.values) if tensor is not None]
+        heads, head_size = (max(tensor.shape[axis] for tensor in tensors) for axis in (1, 3))
+        return KVCache(CacheLayout(len(trial.layers), heads, head_size, self.dtype, self.device))
 
-    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        view = cache.reserve(block)
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+        view = cache.reserve(forward_batch)
         adapter = Cache(layers=[_ViewLayer(view, index) for index in range(cache.layout.layers)])
-        return self.run(block.tokens, layers, adapter, attention_mask=self._mask(view), position_ids=view.positions)
+        return self.run(
+            forward_batch.tokens, layers, adapter, attention_mask=self._mask(view), position_ids=view.positions
+        )
 
     def features(self, packed: Packed, layers: Collection[int]) -> Features:
-        """One sample at a time, which keeps them apart in every architecture."""
-        pieces = []
+        """Samples run one at a time, because not every architecture can be kept from attending across them."""
+        chunks = []
         for start, end in packed.spans:
-            # A long one goes in pieces over a cache: the model builds a mask, and returns every layer's states.
+            # A long sample runs in chunks over a cache, which bounds the model's mask and its list of hidden states.
             cache = DynamicCache(config=self.model.config) if end - start > QUERIES_AT_ONCE else None
-            pieces += [
-                self.run(piece, layers, cache) for piece in packed.tokens[None, start:end].split(QUERIES_AT_ONCE, 1)
+            chunks += [
+                self.run(chunk, layers, cache) for chunk in packed.tokens[None, start:end].split(QUERIES_AT_ONCE, 1)
             ]
         padding = (0, 0, 0, len(packed.tokens) - packed.spans[-1][1])
-        return {layer: F.pad(torch.cat([found[layer][0] for found in pieces]), padding) for layer in layers}
+        return {layer: F.pad(torch.cat([states[layer][0] for states in chunks]), padding) for layer in layers}
 
     @torch.no_grad()
-    def run(self, tokens: Tensor, layers: Collection[int], cache: Any, **steering: Any) -> Features:
-        # Asking for a list of layers would save memory, but releases disagree on how it is numbered.
+    def run(self, tokens: Tensor, layers: Collection[int], cache: Any, **inputs: Any) -> Features:
+        # Asking only for `layers` would save memory, but releases of transformers number such a list differently.
         states = self.model(
             input_ids=tokens,
             use_cache=cache is not None,
             output_hidden_states=True,
-            **{self._cache_keyword: cache, **self._skip_logits, **steering},
+            **{self._cache_keyword: cache, **self._skip_logits, **inputs},
         ).hidden_states
         return {layer: states[layer].to(self.dtype) for layer in layers}
 
     def _mask(self, view: CacheView) -> Tensor | dict[str, Tensor]:
-        """A model given a 4D mask applies no window of its own, so windows are built in here."""
+        """A model that is given a 4D mask applies no sliding window itself, so each type of layer gets its own mask."""
         config = self.model_info.config
         masks = {
             kind: view.mask(

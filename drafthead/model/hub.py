@@ -22,7 +22,7 @@ _BYTES_PER_MB = 10**6
 
 
 def locate(name: str, role: str) -> tuple[Path, str | None]:
-    """The folder that holds all of a model but its weights, and the commit if it came from the Hub."""
+    """Return a model's folder, and its commit if it is on the Hub. All files but the weights are downloaded."""
     require(name.strip(), f"The {role} is empty. Name a folder or a Hub id.")
     folder = user_path(name)
     if folder.exists():
@@ -54,8 +54,8 @@ def is_valid_id(repo_id: str) -> bool:
 
 
 def license_of(name: str, folder: Path, revision: str | None) -> str | None:
-    """From the model's card, if it has one that names a licence by a Hub identifier."""
-    with suppress(Exception):  # the card is a nicety: no failure to fetch or parse it may end a run
+    """The licence on the model's card, if the card names it by one of the Hub's identifiers."""
+    with suppress(Exception):  # the licence is optional, so no failure to fetch or parse the card may end a run
         if revision:
             _download(name, "model", revision, ["README.md"], _Silent)
         found = metadata_load(folder / "README.md") or {}
@@ -71,13 +71,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_connection_error(error: BaseException) -> bool:
-    """By name, because the client's HTTP library differs between its releases."""
+    """Exception classes are compared by name, because huggingface_hub's releases use different HTTP libraries."""
     names = {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
     return bool(names & {"TransportError", "ConnectionError", "TimeoutError"})
 
 
 class _Silent(tqdm):  # type: ignore[type-arg]
-    """In place of the Hub client's own bars, which it draws even for files that it already has."""
+    """A progress bar that prints nothing. huggingface_hub would draw its own even for files that are cached."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})

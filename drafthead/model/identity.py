@@ -35,7 +35,7 @@ class TargetIdentity:
     all_weights: str | None = None  # a hash of every stored value; not all records have it
 
     def has_weights_of(self, other: "TargetIdentity") -> bool:
-        """By the strongest hash that both have."""
+        """Compare by the strongest hash that both identities have."""
         if self.all_weights and other.all_weights:
             return self.all_weights == other.all_weights
         return self.weights == other.weights
@@ -58,7 +58,7 @@ def first_row_hashes(files: Sequence[Path]) -> dict[str, str]:
 
 
 def full_hashes(files: Sequence[Path]) -> dict[str, str]:
-    """By tensor, so that the same weights give the same result however they are sharded."""
+    """Each tensor is hashed alone, so that the result does not depend on how the checkpoint is split into files."""
     return {name: value for path in files for name, value in _cached_tensor_hashes(path).items()}
 
 

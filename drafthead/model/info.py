@@ -1,4 +1,4 @@
-"""A target before its weights are loaded: enough to refuse bad input quickly."""
+"""All that is known of a model without loading its weights, which is enough to refuse bad input within seconds."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +22,8 @@ from drafthead.runtime.memory import is_out_of_memory
 
 
 class ModelInfo:
+    """A model's files, configuration, tokenizer and hashes. `role` is what error messages call the model."""
+
     def __init__(self, name: str, role: str = "target") -> None:
         self.name, self.role = name, role
         self.base, self.adapter = locate_parts(name, role)
@@ -31,24 +33,24 @@ class ModelInfo:
             f"The {role} {name} has no config.json. Name a model in the transformers format.",
         )
         with self.reading("configuration"):
-            whole = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            full_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         require(
-            type(whole) in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(whole, "is_encoder_decoder", False),
-            f"The {role} {name} is a {whole.model_type} model, not a causal language model.",
+            type(full_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(full_config, "is_encoder_decoder", False),
+            f"The {role} {name} is a {full_config.model_type} model, not a causal language model.",
         )
-        self.config = whole.get_text_config(decoder=True)
-        self.is_quantized = getattr(whole, "quantization_config", None) is not None
+        self.config = full_config.get_text_config(decoder=True)
+        self.is_quantized = getattr(full_config, "quantization_config", None) is not None
         require(
             not (self.adapter and self.is_quantized),
             f"The base of the {role} {name} is quantized, so an adapter cannot be merged into it. "
             "Name the unquantized model: BASE+ADAPTER.",
         )
-        self.stored_dtype: torch.dtype | None = whole.dtype or self.config.dtype
+        self.stored_dtype: torch.dtype | None = full_config.dtype or self.config.dtype
         check_verifiable(self.config, name)
         self.context = usable_context(self.config)
         self.chains_only = is_recurrent(self.config)
         with self.reading("generation settings"):
-            self.generation = GenerationSettings.read(self._folder_with("generation_config.json"), whole)
+            self.generation = GenerationSettings.read(self._folder_with("generation_config.json"), full_config)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -71,7 +73,7 @@ class ModelInfo:
         return tokenizer
 
     def _folder_with(self, file: str) -> Path:
-        """Fine-tuning may change a template or an end token, and then saves it beside the adapter."""
+        """An adapter's copy of a file wins over its base's, since fine-tuning may change the template or end tokens."""
         own = self.adapter and self.adapter.files.folder
         return own if own and (own / file).is_file() else self.folder
 
@@ -80,7 +82,7 @@ class ModelInfo:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """The safetensors files. For a model on the Hub, reading this downloads them."""
         if self.revision:
             hub.download_weights(self.base.name, self.role, self.revision)
         files = sorted(file for pattern in hub.WEIGHT_FILES for file in self.folder.glob(pattern))
@@ -139,7 +141,7 @@ class ModelInfo:
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
-        """transformers has no error type of its own for a model that it cannot read."""
+        """Turn a failure to read a part of the model into an InputError. transformers raises errors of any type."""
         try:
             yield
         except (InputError, RunError):

@@ -1,4 +1,4 @@
-"""A frozen linear layer on the fastest kernel at hand. The only user of oneDNN's private operators."""
+"""Frozen linear layers on the fastest kernel available. No other module calls oneDNN's private operators."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -19,18 +19,18 @@ class Norm(NamedTuple):
     eps: float
 
 
-Linear = Callable[..., Tensor]  # of an input and, if given, a residual to add
+Linear = Callable[..., Tensor]  # it takes an input and, optionally, a residual to add to the output
 
 
 def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = False, int8: bool = False) -> Linear:
-    """One product for all `layers`, which read the same input, with the work before and after it.
+    """Fuse `layers`, which read the same input, into one matmul. With `norm`, the input is RMS-normed first.
 
-    `gated` takes a gate and an up projection, and gives silu(gate) * up. A `int8` one may round its weights.
-    The weights are laid out for the kernel, so they can be neither sliced nor trained through.
+    With `gated`, the layers are a gate and an up projection, and the result is silu(gate) * up. With `int8`, our CPU
+    kernel quantises the weights. They are repacked for the kernel, so they can be neither sliced nor trained.
     """
     weight = torch.cat([layer.weight for layer in layers]).detach() if len(layers) > 1 else layers[0].weight.detach()
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).detach()
-    if takes(weight) and not _has_matrix_units(weight.dtype):
+    if takes(weight) and not _has_amx(weight.dtype):
         gain, eps = norm or (None, 0.0)
         return Panels(weight, bias, gain, eps, gated, int8)
     product = library_product(weight, bias)
@@ -46,7 +46,7 @@ def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = Fa
 
 
 def library_product(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-    """PyTorch's fastest. Prepacking for oneDNN makes a CPU's pass over a tree up to three times faster."""
+    """The fastest matmul that PyTorch has. On a CPU, prepacking for oneDNN is up to three times faster for a tree."""
     if weight.is_cpu and torch.backends.mkldnn.enabled and _can_prepack(weight.dtype):
         return partial(_prepacked_linear, weight=_prepack(weight), bias=bias)
     return partial(F.linear, weight=weight, bias=bias)
@@ -59,7 +59,7 @@ class _Frozen(nn.Module):
 
 
 def freeze_linears(module: nn.Module, int8: bool = False) -> None:
-    """Swap every linear layer inside `module` for its frozen twin; the module's forward is untouched."""
+    """Replace every nn.Linear inside `module` with a `frozen_linear`, so that the module's own forward still runs."""
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
             setattr(module, name, _Frozen(frozen_linear(child, int8=int8)))
@@ -67,8 +67,8 @@ def freeze_linears(module: nn.Module, int8: bool = False) -> None:
             freeze_linears(child, int8)
 
 
-def _has_matrix_units(dtype: torch.dtype) -> bool:
-    """oneDNN uses Intel's AMX, which does several times the work of the vector units."""
+def _has_amx(dtype: torch.dtype) -> bool:
+    """With Intel's AMX, oneDNN is several times faster on large inputs than our kernel, which uses vectors only."""
     return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
 
@@ -84,7 +84,7 @@ def _prepacked_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @cache
 def _can_prepack(dtype: torch.dtype) -> bool:
-    """Try it: the operators are missing from some builds, and refuse some types on some processors."""
+    """This has to be tried, as some builds lack the operators, and some processors do not support every dtype."""
     weight = torch.arange(64).view(8, 8).to(dtype)
     try:
         return torch.equal(_prepacked_linear(torch.eye(8, dtype=dtype), _prepack(weight), None), weight.T)

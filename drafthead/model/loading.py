@@ -1,4 +1,4 @@
-"""Load a target's weights into the best backend that computes all of its configuration."""
+"""Load a target's weights into the fastest backend that supports its configuration."""
 
 import math
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from drafthead.model.hf import HFTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.probe import Probe
 from drafthead.model.recurrent import RecurrentTarget
-from drafthead.model.sharding import check_shardable, make_ends_whole, sharding_config
+from drafthead.model.sharding import check_shardable, replicate_embeddings, sharding_config
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice
@@ -24,26 +24,26 @@ _ADVICE = "Use a 16-bit dtype or a larger device; a run can also shard it, with 
 
 
 def load_target(
-    model_info: ModelInfo, dtype: str = "auto", device: str = "auto", backend: str = "auto", shards: int = 1
+    model_info: ModelInfo, dtype: str = "auto", device: str = "auto", backend: str = "auto", tp_size: int = 1
 ) -> Target:
-    """With `shards`, groups of that many ranks each hold one copy, and all ranks must load it together."""
-    where = pick_device(device)
-    number_type = pick_dtype(dtype, where, model_info.stored_dtype)
-    backend_class = pick_backend(model_info, backend, shards)
+    """With tensor parallelism, each group of `tp_size` ranks holds one copy, and all ranks must call this together."""
+    torch_device = pick_device(device)
+    torch_dtype = pick_dtype(dtype, torch_device, model_info.stored_dtype)
+    backend_class = pick_backend(model_info, backend, tp_size)
     with memory_advice(f"loading {model_info.name}", _ADVICE):
-        model = load_hf_model(model_info, number_type, where, shards)
+        model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
         probe = Probe(model, model_info.tokenizer)
         target = backend_class(model_info, model)
         probe.check(target)
     return target
 
 
-def pick_backend(model_info: ModelInfo, backend: str, shards: int = 1) -> type[Target]:
+def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[Target]:
     known = ("auto", "fused", "transformers")
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
-    if shards > 1:
-        check_shardable(model_info, shards)
-    obstacle = "it is sharded by distributed.target_parallel" if shards > 1 else why_not_fused(model_info)
+    if tp_size > 1:
+        check_shardable(model_info, tp_size)
+    obstacle = "it is sharded by distributed.target_parallel" if tp_size > 1 else why_not_fused(model_info)
     require(
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {model_info.name}: {obstacle}. Use the backend auto.",
@@ -53,14 +53,14 @@ def pick_backend(model_info: ModelInfo, backend: str, shards: int = 1) -> type[T
     return HFTarget if obstacle or backend == "transformers" else FusedTarget
 
 
-def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, shards: int = 1) -> Any:
+def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, tp_size: int = 1) -> Any:
     with model_info.reading("weights"):
-        values = _count_values(model_info)
+        parameters = _count_parameters(model_info)
         if device.type == "cpu" and not model_info.is_quantized:
-            check_memory(values * dtype.itemsize // shards, "its weights")
+            check_memory(parameters * dtype.itemsize // tp_size, "its weights")
         placement: dict[str, Any] = {"device_map": None if device.type == "cpu" else {"": device}}
-        if shards > 1:
-            placement = {"distributed_config": sharding_config(model_info, shards)}
+        if tp_size > 1:
+            placement = {"distributed_config": sharding_config(model_info, tp_size)}
         model, report = AutoModelForCausalLM.from_pretrained(
             model_info.folder,
             dtype=dtype,
@@ -75,15 +75,15 @@ def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.devic
         f"The {model_info.role} {model_info.name} lacks {len(missing)} tensors that its configuration calls for, "
         f"such as {''.join(missing[:1])}. Name a complete causal language model.",
     )
-    if shards > 1:
-        make_ends_whole(model)
+    if tp_size > 1:
+        replicate_embeddings(model)
     if model_info.adapter:
         with model_info.reading("adapter"):
             model = model_info.adapter.merged_into(model)
     return model.eval().requires_grad_(False)
 
 
-def _count_values(model_info: ModelInfo) -> int:
+def _count_parameters(model_info: ModelInfo) -> int:
     total = 0
     for path in model_info.weight_files:
         with safe_open(path, "pt") as file:

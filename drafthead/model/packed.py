@@ -1,4 +1,4 @@
-"""Training samples laid end to end in one row."""
+"""Sequence packing: the samples of a training batch, concatenated into one sequence of T tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SHAPE_STEP = 64  # row counts are rounded up to this, since kernels are compiled per shape
+SHAPE_STEP = 64  # lengths are padded to a multiple of this, because oneDNN compiles a kernel for each shape
 
 
 @dataclass(frozen=True)
 class Packed:
     tokens: Tensor  # [T]
     positions: Tensor  # [T]: restarts at 0 with each sample, and is 0 on padding
-    supervised: Tensor  # [T] bool: reply tokens
+    supervised: Tensor  # [T] bool: the loss mask, which is true on reply tokens
     spans: tuple[tuple[int, int], ...]  # each sample's start and end; padding follows the last
     seeds: tuple[int, ...]  # by sample
 
@@ -46,9 +46,10 @@ class Packed:
         return numbers
 
     def rows_predicting(self, distances: Sequence[int], share: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The rows, [R], with a reply token of their own sample at one of `distances`; and at which, [K, R].
+        """Select the token indices that have something to predict at one of K `distances` ahead.
 
-        Only a random `share` of them is taken. The last row repeats, uncounted, to round R up.
+        Returns the indices [R], and a mask [K, R] that is true where the token that far ahead is a reply token of the
+        same sample. Only a random `share` of the indices is kept. R is padded by repeating the last index, masked out.
         """
         counted = torch.stack([F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances])
         taken = counted.any(0) if share == 1 else counted.any(0) & (self.uniform(1)[:, 0] < share)
@@ -58,5 +59,5 @@ class Packed:
         return torch.cat([rows, filler.expand(padding)]), F.pad(counted[:, rows], (0, padding))
 
     def ahead(self, rows: Tensor, distances: Sequence[int]) -> Tensor:
-        """[K, R] indices at `distances` from `rows`. Those past the end are clamped; they never count in a loss."""
+        """The indices [K, R] that lie `distances` ahead of `rows`. Those past the end are clamped and carry no loss."""
         return (rows + torch.tensor(distances, device=rows.device)[:, None]).clamp(max=len(self.tokens) - 1)

@@ -1,4 +1,4 @@
-"""A check at load that the target really verifies trees, so that no model is ever silently wrong."""
+"""A check at load time that one pass over a small tree gives the same logits as running each of its paths alone."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,12 +15,12 @@ _TEXT = "The old bridge over the river was closed for repairs, so we took the fe
 _PREFIX = 4
 _PARENTS = (0, 0, 0, 1, 2, 3, 4)
 _PATHS = ((0, 1, 3, 5), (0, 2, 4, 6))
-# Mean error as a share of the logits' spread. Rounding alone gives about 1e-6, or 0.03 in 16 bits.
+# These bound the mean error over the logits' standard deviation. Rounding alone gives about 1e-6, or 0.03 in 16 bits.
 _TOLERANCE, _TOLERANCE_16_BITS = 1e-3, 0.15
 
 
 class Probe:
-    """Built on the stock model, before a backend takes it apart."""
+    """The reference logits come from the transformers model, so this is built before a backend consumes that."""
 
     @torch.no_grad()
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -64,7 +64,7 @@ class Probe:
         cache.commit([0], [range(_PREFIX)])
         if not target.model_info.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
-        # The first path, then back to the root and down the second.
+        # A recurrent target runs the first path, rolls back to the root, and runs the second.
         first, second = ([self._nodes[node] for node in path] for path in _PATHS)
         down_first = run(map(Node, first, (0, 0, 1, 2)))
         cache.commit([0], [[0]])

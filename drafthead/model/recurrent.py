@@ -1,4 +1,4 @@
-"""Targets with recurrent layers. Their state has no rows to pick a path from, so they verify chains only."""
+"""Targets with recurrent layers. A recurrent state cannot branch, so they verify chains and no trees."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -14,18 +14,18 @@ from drafthead.model.tree import ForwardBatch
 
 
 class RecurrentCache(KVCache):
-    """A transformers cache per slot, which takes back the end of a chain that was not accepted."""
+    """One transformers cache for each slot. Committing rolls its state back to the last accepted token."""
 
     def __init__(self, config: Any, device: torch.device, token_bytes: int) -> None:
         super().__init__(CacheLayout(0, 1, 1, torch.float32, device))
         self._config, self.token_bytes = config, token_bytes
         self._caches: dict[int, Any] = {}
-        self._tentative: dict[int, int] = {}
+        self._tentative: dict[int, int] = {}  # by slot, the length of the chain that is being verified
 
     def open(self, slot: int, tokens: int, tentative: bool) -> Any:
         if slot not in self._caches:
             self._caches[slot] = DynamicCache(config=self._config)
-        if tentative:  # recording keeps a state per token, which a prompt could not afford
+        if tentative:  # rolling back needs a state for each token, which would be too much memory for a prompt
             self._caches[slot].activate_past_recording(recurrent_states_to_keep=tokens - 1)
             self._tentative[slot] = tokens
         return self._caches[slot]
@@ -42,25 +42,25 @@ class RecurrentCache(KVCache):
 
 
 class RecurrentTarget(HFTarget):
-    """Runs the sequences of a batch one by one: padding would enter the recurrent state."""
+    """The sequences of a batch run one by one, because padding would enter the recurrent state."""
 
     def new_cache(self) -> KVCache:
-        seen = DynamicCache(config=self.model.config)  # only its attention layers grow with the text
-        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), seen)
-        planes = [getattr(layer, name, None) for layer in seen.layers for name in ("keys", "values")]
+        trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
+        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
+        tensors = [getattr(layer, name, None) for layer in trial.layers for name in ("keys", "values")]
         return RecurrentCache(
-            self.model.config, self.device, sum(plane.nbytes for plane in planes if plane is not None)
+            self.model.config, self.device, sum(tensor.nbytes for tensor in tensors if tensor is not None)
         )
 
-    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         assert isinstance(cache, RecurrentCache)
-        width, found = block.tokens.shape[1], []
-        lengths = (block.depths.amax(1) + 1).tolist()
-        for slot, tokens, length in zip(block.slots, block.tokens, lengths, strict=True):
+        width, outputs = forward_batch.tokens.shape[1], []
+        lengths = (forward_batch.depths.amax(1) + 1).tolist()
+        for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
             positions = torch.arange(length, device=self.device)[None] + cache.lengths.get(slot, 0)
-            own = cache.open(slot, length, block.tentative)
-            found.append(self.run(tokens[None, :length], layers, own, position_ids=positions))
+            hf_cache = cache.open(slot, length, forward_batch.tentative)
+            outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
         return {
-            layer: torch.cat([F.pad(each[layer], (0, 0, 0, width - each[layer].shape[1])) for each in found])
+            layer: torch.cat([F.pad(output[layer], (0, 0, 0, width - output[layer].shape[1])) for output in outputs])
             for layer in layers
         }

@@ -1,4 +1,4 @@
-"""Rotary positions, shared by the fused target and the heads."""
+"""Rotary position embeddings (RoPE), for the fused backend and the heads."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,20 +10,20 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.kernels.rows import rotate
 
-# The other types (dynamic, longrope) choose their frequencies by the longest position in a pass.
+# The other types, dynamic and longrope, choose frequencies by the largest position in a pass, which a tree changes.
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 class Rotation(NamedTuple):
     cos: Tensor  # [..., 1, d]
-    sin: Tensor  # the same, with its first half negated
+    sin: Tensor  # [..., 1, d], with its first half negated
 
     def apply(self, x: Tensor) -> Tensor:
         return rotate(x, self.cos, self.sin)
 
 
 class Rotary:
-    """Not a module, so that casting a model to 16 bits cannot round the frequencies."""
+    """This is no nn.Module, so that casting a model to 16 bits cannot round the frequencies."""
 
     def __init__(self, parameters: Mapping[str, Any], head_size: int, max_positions: int) -> None:
         config = LlamaConfig(
@@ -34,13 +34,13 @@ class Rotary:
         )
         reference = LlamaRotaryEmbedding(config)
         frequencies: Tensor = reference.inv_freq
-        self.frequencies = torch.cat([-frequencies, frequencies])  # the sign reaches the sine only
-        self._gain = float(reference.attention_scaling)
+        self.frequencies = torch.cat([-frequencies, frequencies])  # the cosine is even, so only the sine is negated
+        self._attention_scaling = float(reference.attention_scaling)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         self.frequencies = self.frequencies.to(positions.device)
         angles = positions[..., None, None] * self.frequencies
         cos, sin = angles.cos(), angles.sin()
-        if self._gain != 1:
-            cos, sin = cos * self._gain, sin * self._gain
+        if self._attention_scaling != 1:
+            cos, sin = cos * self._attention_scaling, sin * self._attention_scaling
         return Rotation(cos.to(dtype), sin.to(dtype))

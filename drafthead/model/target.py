@@ -19,12 +19,12 @@ from drafthead.model.tree import ForwardBatch
 Features = dict[int, Tensor]
 Embed = Callable[[Tensor], Tensor]
 
-QUERIES_AT_ONCE = 512  # of a long sample, where attention needs a mask
+QUERIES_AT_ONCE = 512  # the chunk size for a long sample whose attention needs an explicit mask
 
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """From the last hidden state to logits, in ordinary tensors that can be cut to a draft vocabulary."""
+    """The target's LM head as plain tensors, so that it can be restricted to a draft vocabulary."""
 
     weight: Tensor  # [V, H]
     bias: Tensor | None = None
@@ -62,8 +62,8 @@ class Target(ABC):
     def new_cache(self) -> KVCache: ...
 
     @abstractmethod
-    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        """Run prompt chunks or trees on top of `cache`. Returns [B, N, H] for each of `layers`."""
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+        """Run prefill chunks or draft trees after the cached tokens. Returns [B, N, H] for each of `layers`."""
 
     @abstractmethod
     def features(self, packed: Packed, layers: Collection[int]) -> Features:

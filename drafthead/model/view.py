@@ -1,4 +1,4 @@
-"""What one pass sees of the cache, and its attention."""
+"""Tree attention over the KV cache, for one forward pass."""
 
 from collections.abc import Sequence
 
@@ -9,30 +9,36 @@ from drafthead.kernels.attention import CachedAttention, can_attend
 from drafthead.model.attention import additive_mask, grouped_attention
 from drafthead.model.tree import ForwardBatch
 
-_WORTH_A_CALL = 1024  # padding, in tokens, that costs a CPU more than another call of attention
+_MAX_PADDING = 1024  # on a CPU, this many tokens of padding cost as much as one more attention call
 
 
 class CacheView:
-    """The values in it are all in tensors, so a pass never waits for the host."""
+    """The cache rows of one pass. A token sees its sequence's committed entries, and the uncommitted ones in `visible`.
 
-    def __init__(self, store: Tensor, lengths: Tensor, block: ForwardBatch, widths: Sequence[int] = ()) -> None:
-        """`store` is [layers, 2, B, G, S, d], and `widths` says how much of S each sequence needs."""
-        self.store, self.lengths, self._visible = store, lengths, block.visible
-        self.positions = lengths[:, None] + block.depths  # [B, N]
-        self._kernel = CachedAttention(store, lengths, block.visible) if can_attend(store) else None
-        self._spans = _spans_of_like_width(widths) if widths and store.is_cpu and not self._kernel else []
+    Everything that varies between passes of one shape is held in tensors, so that a CUDA graph can replay the pass.
+    """
+
+    def __init__(self, store: Tensor, lengths: Tensor, forward_batch: ForwardBatch, widths: Sequence[int] = ()) -> None:
+        """`store` is [layers, 2, B, G, S, d], `lengths` [B] counts committed tokens, and `widths` all that are used."""
+        self.store, self.lengths, self._visible = store, lengths, forward_batch.visible
+        self.positions = lengths[:, None] + forward_batch.depths  # [B, N]
+        self._kernel = CachedAttention(store, lengths, forward_batch.visible) if can_attend(store) else None
+        self._spans = _group_by_length(widths) if widths and store.is_cpu and not self._kernel else []
         self._masks: dict[int | None, Tensor] = {}
-        self._new_rows: tuple[Tensor, Tensor] | None = None
+        self._new_indices: tuple[Tensor, Tensor] | None = None
 
     def mask(self, window: int | None = None, chunk: int | None = None) -> Tensor:
-        """[B, 1, N, S], to be added to attention scores."""
+        """The additive attention mask [B, 1, N, S], for a sliding `window` or attention in fixed chunks if given."""
         batch, new, _ = self._visible.shape
         columns = torch.arange(self.store.shape[4], device=self.store.device).expand(batch, new, -1)  # [B, N, S]
-        lengths, tail = self.lengths[:, None, None], self._tail()[:, None].expand(-1, new, -1)
-        visible = (columns < lengths).scatter(2, tail, self._visible)
+        lengths, uncommitted = self.lengths[:, None, None], self._uncommitted()[:, None].expand(-1, new, -1)
+        visible = (columns < lengths).scatter(2, uncommitted, self._visible)
         if window or chunk:
-            # Windows count positions, not rows. A node's uncommitted ancestors stand at consecutive positions.
-            keys, queries = columns.scatter(2, tail, lengths + self._visible.cumsum(2) - 1), self.positions[..., None]
+            # A window is measured in positions, not cache indices. A node's ancestors have consecutive positions.
+            keys, queries = (
+                columns.scatter(2, uncommitted, lengths + self._visible.cumsum(2) - 1),
+                self.positions[..., None],
+            )
             if window:
                 visible = visible & (queries - keys < window)
             if chunk:
@@ -60,26 +66,26 @@ class CacheView:
             ]
         )
 
-    def _tail(self) -> Tensor:
-        """[B, P + N]: where the uncommitted rows stand."""
+    def _uncommitted(self) -> Tensor:
+        """The cache indices [B, P + N] of the uncommitted entries: P from earlier passes, and the N new ones."""
         return self.lengths[:, None] + torch.arange(self._visible.shape[2], device=self.store.device)
 
-    def _write(self, plane: Tensor, rows: Tensor) -> Tensor:
+    def _write(self, cached: Tensor, rows: Tensor) -> Tensor:
         batch, new, heads, head_size = rows.shape
-        if plane.shape[1::2] != (heads, head_size):  # the layout fits a model's widest layer
-            plane = plane[:, :heads, :, :head_size]
-        if self._new_rows is None:
-            self._new_rows = torch.arange(batch, device=rows.device)[:, None], self._tail()[:, -new:]
-        plane.transpose(1, 2).index_put_(self._new_rows, rows)  # `scatter_` would copy a 16-bit plane whole
-        return plane
+        if cached.shape[1::2] != (heads, head_size):  # the cache is sized for the model's widest layer
+            cached = cached[:, :heads, :, :head_size]
+        if self._new_indices is None:
+            self._new_indices = torch.arange(batch, device=rows.device)[:, None], self._uncommitted()[:, -new:]
+        cached.transpose(1, 2).index_put_(self._new_indices, rows)  # in 16 bits, `scatter_` would copy the layer
+        return cached
 
 
-def _spans_of_like_width(widths: Sequence[int]) -> list[tuple[slice, int]]:
-    """Runs of rows that attend together, each with its width: one long sequence must not slow down all the rest."""
+def _group_by_length(widths: Sequence[int]) -> list[tuple[slice, int]]:
+    """Split the batch into slices of similar length, so that one long sequence does not pad all the others."""
     spans: list[tuple[slice, int]] = []
     start, widest, filled = 0, widths[0], 0
     for row, width in enumerate(widths):
-        if (row + 1 - start) * max(widest, width) - (filled + width) > _WORTH_A_CALL:
+        if (row + 1 - start) * max(widest, width) - (filled + width) > _MAX_PADDING:
             spans.append((slice(start, row), widest))
             start, widest, filled = row, width, 0
         widest, filled = max(widest, width), filled + width

@@ -198,9 +198,9 @@ def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypa
 
 
 def test_rows_of_unlike_length_attend_apart_with_the_same_result(target, alone, monkeypatch):
-    monkeypatch.setattr(view, "_WORTH_A_CALL", 32)
+    monkeypatch.setattr(view, "_MAX_PADDING", 32)
     monkeypatch.setattr(view, "can_attend", lambda _: False)  # the kernel reads no padding at all
-    assert view._spans_of_like_width([32, 64, 256, 32]) == [(slice(0, 2), 64), (slice(2, 3), 256), (slice(3, 4), 32)]
+    assert view._group_by_length([32, 64, 256, 32]) == [(slice(0, 2), 64), (slice(2, 3), 256), (slice(3, 4), 32)]
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 17)
     assert [reply.tokens for reply in engine.run(REQUESTS)] == alone
 

@@ -43,7 +43,7 @@ def opened(request, tmp_path_factory):
 @pytest.fixture
 def kernels(opened, monkeypatch):
     monkeypatch.setattr(library, "_opened", lambda: opened)
-    monkeypatch.setattr(linear, "_has_matrix_units", lambda _: False)
+    monkeypatch.setattr(linear, "_has_amx", lambda _: False)
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -158,7 +158,7 @@ def test_the_noise_is_that_of_pytorch(kernels, monkeypatch):
 @needs_kernels
 @pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3"])
 def test_in_bfloat16_no_tree_or_batch_changes_a_token(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "_has_matrix_units", lambda _: False)
+    monkeypatch.setattr(linear, "_has_amx", lambda _: False)
     target = load_target(ModelInfo(str(save_model(tmp_path, name, head_dim=16))), "bfloat16", "cpu")
     requests = [
         Request(random_tokens(5 + 9 * seed, seed), 100, SamplingParams(temperature=seed % 2, seed=seed), frozenset())

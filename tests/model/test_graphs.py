@@ -42,7 +42,7 @@ def decode(model_folder, no_kernels):
 
             return counting
 
-        target.over_cache = graphs.GraphedPass(target._body.over_cache, new_counting_capture)
+        target.over_cache = graphs.GraphedPass(target._backbone.over_cache, new_counting_capture)
         model = stock_model(model_folder(name))
         for prompts in ([PROMPT], [PROMPT[:4], PROMPT[2:], PROMPT[::-1]]):
             expected = [reference_reply(model, prompt, 60) for prompt in prompts]
@@ -55,7 +55,7 @@ def decode(model_folder, no_kernels):
 
 @pytest.mark.parametrize("most", [1, 128])
 def test_replays_follow_new_tokens_trees_lengths_and_caches(most, decode, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", most)
+    monkeypatch.setattr(graphs, "_MAX_GRAPHS", most)
     assert decode(lambda: stand_in) > 30
 
 
@@ -63,7 +63,7 @@ def test_replays_follow_new_tokens_trees_lengths_and_caches(most, decode, monkey
 @pytest.mark.filterwarnings("error:CUDA graphs are off")
 @pytest.mark.parametrize(("name", "most"), [("mistral", 128), ("qwen3", 128), ("llama", 2)])
 def test_so_do_cuda_graphs(name, most, decode, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", most)
+    monkeypatch.setattr(graphs, "_MAX_GRAPHS", most)
     assert decode(lambda: graphs.cuda_capture(torch.device("cuda")), "cuda", name) > 30
 
 
