@@ -44,7 +44,7 @@ def decode(plan: DecoderPlan, target: Target, recordings: list[Recording]) -> li
 
 def plot(lengths: dict[str, list[float]], workloads: list[str], path: Path) -> None:
     """Against the reply tokens that each head learnt from."""
-    tokens = {name: open_stored(name).about["training"]["reply_tokens"] for name in lengths if Path(name).is_dir()}
+    tokens = {name: open_stored(name).metadata["training"]["reply_tokens"] for name in lengths if Path(name).is_dir()}
     heads, figure = sorted(tokens, key=tokens.__getitem__), Figure(figsize=(6.4, 4), layout="constrained")
     axes, x = figure.subplots(), sorted(tokens.values())
     for column, workload in enumerate(workloads):

@@ -21,7 +21,7 @@ from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.data.replies import ReplyWriter
 from drafthead.data.settings import DataSettings
-from drafthead.heads.taps import default_taps
+from drafthead.heads.base import default_taps
 from drafthead.model.loading import load_hf_model
 from drafthead.runtime.progress import say
 

@@ -31,8 +31,7 @@ import torch
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.eval.environment import environment
-from drafthead.formats.stored import open_stored
-from drafthead.formats.stored_head import StoredHead
+from drafthead.formats.stored import StoredHead, open_stored
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.drafters.base import Drafter

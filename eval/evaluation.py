@@ -20,7 +20,7 @@ from drafthead.eval.report import REPORT_FORMAT, Report, write_report
 from drafthead.eval.samples import samples
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import Workloads, fingerprints, groups, spread
-from drafthead.formats.engines import serving_commands
+from drafthead.formats.families import serving_commands
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target

@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from drafthead.heads.eagle3 import Eagle3Settings
-from drafthead.heads.taps import USUAL_MIDDLE, default_taps
+from drafthead.heads.families import default_taps_of_all_families
 from drafthead.inference.replay import Recording, record
 from drafthead.inference.sequence import Request
 from drafthead.model.device import dtype_name
@@ -33,8 +32,7 @@ class Recorder:
         self._layers = {*layers, target.last_layer}
         if folder:
             make_folder(folder, "--replay")
-            for middle in (USUAL_MIDDLE, Eagle3Settings.middle_tap):  # so that one recording serves most heads
-                self._layers |= set(default_taps(target.last_layer, middle))
+            self._layers |= default_taps_of_all_families(target.last_layer)  # so that one recording serves most heads
         self._made_by = digest(RECORDING_FORMAT, target.model_info.fingerprint, dtype_name(target.dtype))
 
     def check_room(self, requests: Sequence[Request]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.heads.predictions import Predictions
+from drafthead.heads.base import Predictions
 from drafthead.model.target import OutputLayer
 
 ROWS_PER_CHUNK = 384

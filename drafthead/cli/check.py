@@ -45,11 +45,8 @@ def check(
 
     from drafthead.engine_check.llamacpp import check_llama_cpp, read_prompts
     from drafthead.formats.export import Export
-    from drafthead.formats.origin import Origin
-    from drafthead.formats.stored import open_stored
 
-    stored = open_stored(head)
-    job = Export(stored, Origin(stored, target), chosen, chain)
+    job = Export.open(head, target, chosen, chain)
     require(job.head, f"{head} is a draft model, which has no layout to get wrong. check compares heads.")
     prompts = read_prompts(job, data or (), limit, max_new_tokens)
     agreement = check_llama_cpp(job, program, prompts, max_new_tokens, target_gguf, head_gguf)

@@ -34,11 +34,8 @@ def export(
     import torch
 
     from drafthead.formats.export import Export
-    from drafthead.formats.origin import Origin
-    from drafthead.formats.stored import open_stored
 
-    stored = open_stored(head)
-    job = Export(stored, Origin(stored, target), engine, chain, torch.float32 if dtype == "float32" else None)
+    job = Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None)
     serving = job.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
     files = job.write(out, serving)
     say(f"Wrote {', '.join(path.name for path in files)} to {out}. Read back, the export equals its source.")

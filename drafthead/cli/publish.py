@@ -24,7 +24,7 @@ def publish(
 ) -> None:
     """Upload a head to the Hugging Face Hub, with its recipe, its report and a model card."""
     process.start(sys.stdout)
-    from drafthead.publishing.settings import PublishSettings
+    from drafthead.publishing.publish import PublishSettings
 
     settings = PublishSettings(repo_id, engine, public, licence)
     from drafthead.publishing import publish as publishing

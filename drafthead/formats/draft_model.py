@@ -17,14 +17,14 @@ from drafthead.runtime.hashing import digest
 
 
 class StoredDraftModel:
-    kind = "draft_model"
+    head_type = "draft_model"
     is_imported = False  # it has no output layer to mistake for the target's
 
-    def __init__(self, name: str, about: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
         self.name, self.model_info = name, ModelInfo(name, "draft model")
-        self.folder, self.about = self.model_info.folder, dict(about)
-        self.template_args: dict[str, Any] = dict(about.get("template_args", {}))
-        self.sharpness = read_sharpness(about, name)
+        self.folder, self.metadata = self.model_info.folder, dict(metadata)
+        self.template_args: dict[str, Any] = dict(metadata.get("template_args", {}))
+        self.sharpness = read_sharpness(metadata, name)
         require(
             not self.model_info.chains_only,
             f"The draft model {name} has recurrent layers, which cannot grow a tree. Use one with attention only.",
@@ -42,7 +42,7 @@ class StoredDraftModel:
             "Use a smaller model of the target's own family.",
         )
 
-    def settings_within(self, recipe: HeadSettings, target: ModelInfo) -> HeadSettings:
+    def resolve_settings(self, recipe: HeadSettings, target: ModelInfo) -> HeadSettings:
         return replace(recipe, draft_vocab_size=self.model_info.config.vocab_size)
 
     def load_for_training(self, target: ModelInfo, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:
@@ -53,10 +53,10 @@ class StoredDraftModel:
     def fingerprint(self) -> str:
         return digest(self.model_info.basic_behaviour(), self.sharpness)
 
-    def save(self, head: Head, folder: Path, about: Mapping[str, Any]) -> None:
+    def save(self, head: Head, folder: Path, metadata: Mapping[str, Any]) -> None:
         """`head` is this model, distilled."""
         assert isinstance(head, DraftModel)
         model = head.merged(self.model_info.stored_dtype or torch.float32)
-        model.config.drafthead = dict(about)
+        model.config.drafthead = dict(metadata)
         model.save_pretrained(folder)
         self.model_info.tokenizer.save_pretrained(folder)

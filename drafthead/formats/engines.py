@@ -176,11 +176,3 @@ def find_engine(name: str) -> ExportFormat:
     guess = nearest(wanted, ENGINES)
     require(wanted in known, f"Unknown format {name!r}. {f'Did you mean {guess}? ' if guess else ''}{advice}")
     return known[wanted]
-
-
-def serving_commands(
-    kind: str, chain: int, target: str = "TARGET", head: str = "HEAD", taps: tuple[int, ...] = ()
-) -> dict[str, str]:
-    """By engine, for those that load `kind`. speculators is a layout that vLLM serves."""
-    serving = Serving(kind, chain, target, head, taps)
-    return {e.title: e.script(serving) for e in _ALL if kind in e.methods and e.name != "speculators"}

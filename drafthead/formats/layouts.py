@@ -9,9 +9,8 @@ import torch
 
 from drafthead.formats.engines import ExportFormat, Serving
 from drafthead.formats.origin import Origin
-from drafthead.formats.stored_head import EMBEDDING, OUTPUT
-from drafthead.formats.target_rows import embedding_of, output_rows_of
-from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS, Tensors
+from drafthead.formats.stored import EMBEDDING, OUTPUT
+from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS, Tensors, embedding_of, output_rows_of
 from drafthead.heads.eagle3 import TAPS_KEY
 
 SPECULATORS_VERSION = "0.9.0"

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from drafthead.formats.fit import warn_of_other_weights
-from drafthead.formats.stored import Stored
-from drafthead.formats.stored_head import StoredHead
+from drafthead.formats.stored import Stored, StoredHead, warn_if_weights_differ
 from drafthead.model import hub
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
@@ -26,7 +24,7 @@ def without_revisions(target: str) -> str:
     return "+".join(hub.split_revision(part)[0] for part in target.split("+"))
 
 
-def note_target(run_folder: Path, model_info: ModelInfo) -> None:
+def record_local_target(run_folder: Path, model_info: ModelInfo) -> None:
     """A head gets shared, so it holds no local path. Its run's folder keeps the way to a local target."""
     parts = model_info.adapter.named if model_info.adapter else [model_info.base]
     if not all(part.revision for part in parts):
@@ -36,16 +34,16 @@ def note_target(run_folder: Path, model_info: ModelInfo) -> None:
 
 class Origin:
     def __init__(self, stored: Stored, given: str | None = None) -> None:
-        self._stored, self._recorded = stored, stored.about.get("target") or {}
+        self._stored, self._recorded = stored, stored.metadata.get("target") or {}
         self._found = given or next(self._candidates(), None)
         self.name = without_revisions(self._found or self._recorded.get("name") or LOCAL_TARGET)
         self.is_found = self._found is not None
         self.is_on_hub = self.is_found and is_on_hub(self.name)
         self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
         # Opening a given target also refuses a wrong one, even for a format that would only name it.
-        self.is_adapter = bool(self.model_info.adapter if given else stored.about.get("adapter"))
+        self.is_adapter = bool(self.model_info.adapter if given else stored.metadata.get("adapter"))
         if given and isinstance(stored, StoredHead):
-            warn_of_other_weights(stored.name, stored.target, self.model_info)
+            warn_if_weights_differ(stored.name, stored.target, self.model_info)
 
     def _candidates(self) -> Iterator[str]:
         stored, name = self._stored, self._recorded.get("name")

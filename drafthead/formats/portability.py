@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from drafthead.formats.engines import ENGINES, ExportFormat
-from drafthead.formats.target_rows import are_copies, output_rows_of
-from drafthead.heads.base import Head, HeadSettings
+from drafthead.formats.weights import are_copies, output_rows_of
+from drafthead.heads.base import Head, HeadSettings, TapSettings, default_taps
 from drafthead.heads.dflash import DFlashSettings
 from drafthead.heads.eagle import EagleSettings
 from drafthead.heads.eagle3 import Eagle3Settings
 from drafthead.heads.medusa import MedusaSettings
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.taps import TapSettings, default_taps
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, require
 
@@ -31,7 +30,7 @@ def engine_kind(settings: HeadSettings) -> str:
     return "dspark" if isinstance(settings, DFlashSettings) and settings.markov_rank else settings.type
 
 
-def check_kind(engine: ExportFormat, kind: str) -> None:
+def check_method(engine: ExportFormat, kind: str) -> None:
     if kind in engine.methods:
         return
     takers = ", ".join(other.name for other in ENGINES.values() if kind in other.methods)
@@ -44,7 +43,7 @@ def check_kind(engine: ExportFormat, kind: str) -> None:
 
 
 def check_portable(engine: ExportFormat, settings: HeadSettings, shape: HeadShape, target_type: str) -> None:
-    check_kind(engine, engine_kind(settings))
+    check_method(engine, engine_kind(settings))
     lost = [
         trait for trait in _traits(settings, shape, target_type) if trait.present and engine.name not in trait.engines
     ]
@@ -73,7 +72,7 @@ def check_output_layer(engine: ExportFormat, head: Head, model_info: ModelInfo) 
         )
 
 
-def loses_vocabulary(engine: ExportFormat, settings: HeadSettings, shape: HeadShape) -> str | None:
+def vocabulary_warning(engine: ExportFormat, settings: HeadSettings, shape: HeadShape) -> str | None:
     """A note for the user, if the engine will score tokens that the head was not trained to rank."""
     kind = engine_kind(settings)
     if shape.draft_vocab_size == shape.vocab_size or not borrows_output(engine, settings, shape):

@@ -5,9 +5,8 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from drafthead.heads.base import Head
+from drafthead.heads.base import Head, Predictions
 from drafthead.heads.layers import Context
-from drafthead.heads.predictions import Predictions
 from drafthead.heads.unroll import Starts, UnrollStep
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features

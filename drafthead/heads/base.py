@@ -9,12 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.layers import Fusion
-from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.linear import freeze_linears
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """K draft positions from each of R starting points. The label for the token at t is the target's at t - 1."""
+
+    hidden: Tensor  # [K, R, H]: what the output layer reads
+    predicted: Tensor  # [K, R]: where in the packed row the predicted token stands
+    counted: Tensor  # [K, R] bool: that token is a reply token of the same sample
+    extra_loss: Tensor | float = 0.0  # a family's own term, beside distillation, summed under `weights`
+    share: float = 1.0  # of the possible starting points, if only a random some were taken
+
+    def weights(self, step_decay: float) -> Tensor:
+        """[K, R], for a loss that is a sum. Only the trainer knows the reply tokens of all ranks to divide it by."""
+        decay = step_decay ** torch.arange(len(self.counted), device=self.counted.device)
+        return self.counted * (decay / self.share)[:, None]
+
 
 _INITIAL_STD = 0.02
 _MAX_STEPS = 64
@@ -113,3 +129,33 @@ class Head(nn.Module, ABC):
         self.fold_scales()
         freeze_linears(self.to(device, dtype).eval().requires_grad_(False), int8)
         return self
+
+
+STANDARD_MIDDLE_TAP = 0.5  # what other projects mean by naming no taps
+
+
+@dataclass(frozen=True)
+class TapSettings(HeadSettings):
+    taps: tuple[int, ...] | None = None  # numbered as `hidden_states`: tap i is the input of layer i
+    middle_tap: float = STANDARD_MIDDLE_TAP  # without `taps`: where the second of three is, as a share of the depth
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.middle_tap < 1, f"head.middle_tap is a share between 0 and 1, not {self.middle_tap}.")
+
+    def layers(self, last_layer: int) -> tuple[int, ...]:
+        taps = default_taps(last_layer, self.middle_tap) if self.taps is None else self.taps
+        require(
+            taps and list(taps) == sorted(taps) and taps[0] >= 0 and taps[-1] <= last_layer,
+            f"head.taps must be ascending layers from 0 to {last_layer} for this target, not {list(taps)}.",
+        )
+        return taps
+
+
+def default_taps(last_layer: int, middle: float = STANDARD_MIDDLE_TAP) -> tuple[int, int, int]:
+    """Low, middle and high. The usual three are distinct and in order only from seven layers up."""
+    if last_layer >= 7:
+        return 2, min(max(int(middle * last_layer), 3), last_layer - 4), last_layer - 3
+    if last_layer >= 4:
+        return 1, last_layer // 2, last_layer - 1
+    return min(last_layer - 1, 1), max(last_layer - 1, 1), last_layer

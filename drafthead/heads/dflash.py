@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from drafthead.heads.base import Predictions, TapSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, join
 from drafthead.heads.parallel import OpenBlock, ParallelHead
-from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.taps import TapSettings
 from drafthead.heads.unroll import Blocks
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer
@@ -66,7 +65,7 @@ class DFlash(ParallelHead):
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.markov_head = _Markov(shape, settings.markov_rank) if settings.markov_rank else None
 
-    def absorb(self, features: Features, context: Context) -> None:
+    def write_context(self, features: Features, context: Context) -> None:
         """Every layer reads the same fused features, past its input norm."""
         fused = self.fc(join(features, self.taps))
         normed = self.hidden_norm(fused)
@@ -95,7 +94,7 @@ class DFlash(ParallelHead):
         share = self.settings.anchor_share if self.training else 1.0
         rows, counted = packed.rows_predicting(distances, share)
         blocks = Blocks(packed, rows)
-        self.absorb({tap: features[tap][None] for tap in self.taps}, blocks)
+        self.write_context({tap: features[tap][None] for tap in self.taps}, blocks)
         anchors, predicted = packed.tokens.roll(-1)[rows], packed.ahead(rows, distances)
         hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
         if self.markov_head is not None:

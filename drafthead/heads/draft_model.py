@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.heads.base import Head, HeadSettings
-from drafthead.heads.predictions import Predictions
+from drafthead.heads.base import Head, HeadSettings, Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import SHAPE_STEP, Packed
 from drafthead.model.target import Embed, Features, OutputLayer

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.autoregressive import AutoregressiveHead
-from drafthead.heads.base import HeadSettings
+from drafthead.heads.base import HeadSettings, Predictions
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, join
-from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from drafthead.heads import induction
 from drafthead.heads.autoregressive import AutoregressiveHead
+from drafthead.heads.base import TapSettings
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.taps import TapSettings
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require

@@ -1,6 +1,6 @@
 """Head families by the name that `head.type` gives them."""
 
-from drafthead.heads.base import Head
+from drafthead.heads.base import Head, TapSettings, default_taps
 from drafthead.heads.dflash import DFlash
 from drafthead.heads.draft_model import DraftModel
 from drafthead.heads.eagle import Eagle
@@ -24,3 +24,9 @@ def family(name: str) -> type[Head]:
     advice = f"Did you mean {guess}?" if guess else f"Use one of: {', '.join(FAMILIES)}."
     require(name in FAMILIES, f"Unknown head.type {name!r}. {advice}")
     return FAMILIES[name]
+
+
+def default_taps_of_all_families(last_layer: int) -> set[int]:
+    """The layers that a head of any family taps unless its recipe says otherwise."""
+    tapping = [each.Settings for each in FAMILIES.values() if issubclass(each.Settings, TapSettings)]
+    return {tap for settings in tapping for tap in default_taps(last_layer, settings.middle_tap)}

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.base import HeadSettings
+from drafthead.heads.base import HeadSettings, Predictions
 from drafthead.heads.layers import join
 from drafthead.heads.parallel import OpenBlock, ParallelHead
-from drafthead.heads.predictions import Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer

@@ -18,7 +18,7 @@ class ParallelHead(Head):
 
     cache_layers = 0
 
-    def absorb(self, features: Features, context: Context) -> None:
+    def write_context(self, features: Features, context: Context) -> None:
         """Leave in the cache what later blocks will attend to."""
 
     @abstractmethod

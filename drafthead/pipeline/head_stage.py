@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from drafthead.formats.contents import list_files
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.export import Export
-from drafthead.formats.head import CONFIG, about_head, save_head
-from drafthead.formats.origin import Origin, note_target
+from drafthead.formats.head import CONFIG, head_metadata, record_files, save_head
+from drafthead.formats.origin import record_local_target
 from drafthead.formats.stored import Stored, open_stored
 from drafthead.formats.weights import WEIGHTS
 from drafthead.heads.base import Head, HeadSettings
@@ -21,10 +19,10 @@ from drafthead.model import hub
 from drafthead.model.device import head_dtype
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.setup import Setup, section
-from drafthead.publishing.card import CARD, Card
+from drafthead.publishing.card import write_local_card
 from drafthead.publishing.privacy import shared_recipe
 from drafthead.runtime.errors import require
-from drafthead.runtime.files import staging, sync, write_text
+from drafthead.runtime.files import staging, sync
 from drafthead.runtime.ownership import FILES, free_number, is_ours, move_in, read_index
 from drafthead.runtime.progress import say
 from drafthead.runtime.tensor_files import is_whole_tensor_file
@@ -32,7 +30,7 @@ from drafthead.training.trainer import Trained
 
 
 def check_init_type(init: Stored, wanted: HeadSettings) -> None:
-    require(init.kind == wanted.type, f"head.init is of type {init.kind}, but head.type is {wanted.type}.")
+    require(init.head_type == wanted.type, f"head.init is of type {init.head_type}, but head.type is {wanted.type}.")
 
 
 class HeadStage:
@@ -59,7 +57,7 @@ class HeadStage:
             f"head.init is {self.folder}, where this run would put its own head. Choose another output.",
         )
         init.check_fits(self._setup.model_info)
-        return init.settings_within(wanted, self._setup.model_info)
+        return init.resolve_settings(wanted, self._setup.model_info)
 
     def dependencies(self) -> dict[str, Any]:
         """Naming the weights of `head.init` fetches them."""
@@ -90,22 +88,20 @@ class HeadStage:
         record = (model_info, data.chat.template_args, training)
         owner = self._init.model_info if isinstance(self._init, StoredDraftModel) else model_info  # of the licence
         more: dict[str, Any] = {
-            "recipe": shared_recipe(replace(setup.recipe, head=self.settings), data.chat.template_args),
+            "recipe": shared_recipe(asdict(replace(setup.recipe, head=self.settings)), data.chat.template_args),
             "license": hub.license_of(*owner.base),
             "imported": self.is_imported,
             "adapter": model_info.adapter is not None,
         }
-        note_target(setup.output, model_info)
+        record_local_target(setup.output, model_info)
         with staging(self.folder) as staged:
             (new := staged / self.folder.name).mkdir()
             if isinstance(self._init, StoredDraftModel):
-                self._init.save(head, new, about_head(head, *record) | more)
+                self._init.save(head, new, head_metadata(head, *record) | more)
             else:
                 save_head(head, new, *record, **more)
-            saved = open_stored(str(new))
-            export = Export(saved, Origin(saved), None)
-            write_text(new / CARD, Card(export, export.about).text())
-            list_files(new)
+            write_local_card(new)
+            record_files(new)
             self._put_in_place(new)
 
     def _put_in_place(self, new: Path) -> None:

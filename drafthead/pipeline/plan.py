@@ -10,8 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from drafthead.data.reply_generation import stored_tokens
-from drafthead.formats.stored import open_stored
-from drafthead.formats.stored_head import StoredHead
+from drafthead.formats.stored import StoredHead, open_stored
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
@@ -67,7 +66,7 @@ class Plan:
         stored = open_stored(settings.init)
         check_init_type(stored, settings)
         assert isinstance(stored, StoredHead)
-        return family(settings.type)(stored.settings_within(settings, self.model_info), stored.shape(self.model_info))
+        return family(settings.type)(stored.resolve_settings(settings, self.model_info), stored.shape(self.model_info))
 
     @property
     def target_bytes(self) -> int:

@@ -1,13 +1,10 @@
 """The stage `publish`: to the Hub if the recipe names a repository, or else to a folder if it names an engine."""
 
 from drafthead.formats.export import Export
-from drafthead.formats.origin import Origin
-from drafthead.formats.portability import check_kind, check_output_layer, check_portable, loses_vocabulary
-from drafthead.formats.stored import open_stored
+from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
 from drafthead.pipeline.head_stage import HeadStage
 from drafthead.pipeline.setup import Setup
-from drafthead.publishing.publish import publish
-from drafthead.publishing.repository import Repository
+from drafthead.publishing.publish import Repository, publish
 from drafthead.runtime.progress import say, warn
 
 
@@ -16,12 +13,12 @@ class PublishStage:
         """Refuses a head that the recipe's engine could not serve, whichever stages are to run."""
         self._setup, self._head, self._settings = setup, head, setup.recipe.publish
         if engine := self._settings.engine:
-            check_kind(engine, head.settings.type)
+            check_method(engine, head.settings.type)
             if head.shape:
                 check_portable(engine, head.settings, head.shape, setup.model_info.config.model_type)
                 if head.is_imported:
                     check_output_layer(engine, head.initial(), setup.model_info)
-                if warning := loses_vocabulary(engine, head.settings, head.shape):
+                if warning := vocabulary_warning(engine, head.settings, head.shape):
                     warn(warning)
 
     def check_access(self) -> None:
@@ -35,8 +32,8 @@ class PublishStage:
         if self._settings.repo_id:
             publish(head, self._settings)
         elif engine and self._head.is_saved:
-            stored, out = open_stored(head), self._setup.output / engine.name
-            export = Export(stored, Origin(stored, self._setup.recipe.target), engine)
+            out = self._setup.output / engine.name
+            export = Export.open(head, self._setup.recipe.target, engine)
             serving = export.serving(str(out.resolve()))
             export.write(out, serving)
             say(f"Exported for {engine.title}. Serve it with:\n  {engine.command(serving)}")

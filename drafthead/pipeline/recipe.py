@@ -17,7 +17,7 @@ from drafthead.heads.families import family
 from drafthead.model.device import DtypeName
 from drafthead.model.loading import BackendName
 from drafthead.pipeline.recipe_file import Entry, RecipeFile
-from drafthead.publishing.settings import PublishSettings
+from drafthead.publishing.publish import PublishSettings
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,6 +14,7 @@ from drafthead.eval.report import Report
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, ExportFormat
 from drafthead.formats.export import Export
 from drafthead.formats.origin import LOCAL_TARGET
+from drafthead.runtime.files import write_text
 
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
 _LOAD_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # of EAGLE-3 and of a draft model
@@ -23,7 +25,7 @@ class Card:
     """All that it is given must be fit to share."""
 
     export: Export
-    about: Mapping[str, Any]
+    metadata: Mapping[str, Any]
     name: str = "THIS_HEAD"
     report: Report | None = None
     license: str | None = None
@@ -38,11 +40,11 @@ class Card:
         return bool(not self.export.head and self.export.engine and self.export.engine.reads_gguf)
 
     def text(self) -> str:
-        kind = self.export.stored.kind
+        kind = self.export.stored.head_type
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
         generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
         blocks = [
-            f"---\n{yaml.safe_dump(self._metadata(), sort_keys=False)}---",
+            f"---\n{yaml.safe_dump(self._front_matter(), sort_keys=False)}---",
             f"# {'Draft model' if kind == 'draft_model' else f'{kind} draft head'} for {target}",
             "It guesses the target's next tokens, and the target checks them in one pass. The output stays the "
             "target's own. It was made for that one model, whose licence may bind it too.",
@@ -55,12 +57,12 @@ class Card:
         ]
         return "\n\n".join(blocks) + "\n"
 
-    def _metadata(self) -> dict[str, Any]:
-        engine, kind = self.export.engine, self.export.stored.kind
+    def _front_matter(self) -> dict[str, Any]:
+        engine, kind = self.export.engine, self.export.stored.head_type
         metadata: dict[str, Any] = {
             "library_name": "speculators" if engine and engine.name == "speculators" else "drafthead",
             "pipeline_tag": "text-generation",
-            "license": self.license or self.about.get("license") or "unknown",
+            "license": self.license or self.metadata.get("license") or "unknown",
             "tags": ["speculative-decoding", "draft-model", kind, *(e.name for e in self._engines() if self._loads(e))],
         }
         if self.export.origin.is_on_hub:
@@ -74,10 +76,10 @@ class Card:
     @property
     def _kept_its_start(self) -> bool:
         """No training step beat `head.init` on held-out prompts, so these weights have seen none of the run's data."""
-        return bool(self.about.get("training", {}).get("best_step") == 0)
+        return bool(self.metadata.get("training", {}).get("best_step") == 0)
 
     def _datasets(self) -> list[str]:
-        sources = self.about.get("recipe", {}).get("data", {}).get("sources", [])
+        sources = self.metadata.get("recipe", {}).get("data", {}).get("sources", [])
         return [] if self._kept_its_start else list(dict.fromkeys(source["path"] for source in sources))
 
     def _acceptance(self) -> list[str]:
@@ -96,11 +98,11 @@ class Card:
         ]
 
     def _facts(self) -> dict[str, str | None]:
-        training, recipe, head = self.about.get("training", {}), self.about.get("recipe") or {}, self.export.head
-        withheld = self.about.get("withheld_template_args") or []
-        arguments = [f"{key}={value}" for key, value in self.about.get("template_args", {}).items()]
+        training, recipe, head = self.metadata.get("training", {}), self.metadata.get("recipe") or {}, self.export.head
+        withheld = self.metadata.get("withheld_template_args") or []
+        arguments = [f"{key}={value}" for key, value in self.metadata.get("template_args", {}).items()]
         return {
-            "Target's revision": self.about.get("target", {}).get("revision"),
+            "Target's revision": self.metadata.get("target", {}).get("revision"),
             "Started from": _start(training, recipe),
             **self._training_facts(training, recipe),
             "Held-out accuracy by draft step": ", ".join(f"{s:.1%}" for s in training.get("held_out_accuracy") or ()),
@@ -148,7 +150,10 @@ class Card:
     def _loads(self, engine: ExportFormat) -> bool:
         """Whether `engine` takes these files as they are."""
         ours = self.export.engine
-        is_common = self.export.stored.kind in ("eagle3", "draft_model") and (not ours or ours.name in _LOAD_OUR_LAYOUT)
+        head_type = self.export.stored.head_type
+        is_common = head_type in ("eagle3", "draft_model") and (
+            not ours or ours.name in _LOAD_OUR_LAYOUT
+        )
         return engine is ours or (is_common and engine.name in ("vllm", "sglang"))
 
     def _serving(self) -> list[str]:
@@ -165,6 +170,12 @@ class Card:
             note = f", with the target as `{TARGET_GGUF}`{where}" if engine.reads_gguf else ""
             blocks += [f"{engine.title}{note}:", _code("\n".join([*map(shlex.join, lines), command]))]
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
+
+
+def write_local_card(folder: Path) -> None:
+    """Write the card of the head that a run has just saved in `folder`."""
+    export = Export.open(str(folder))
+    write_text(folder / CARD, Card(export, export.metadata).text())
 
 
 def _start(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """What of a run may leave the machine. Numbers may; text only where it is known to be nobody's own."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ from huggingface_hub import constants, get_token
 
 from drafthead.data.sources.spec import Source
 from drafthead.eval.report import HELD_OUT_ROWS, Report, shareable
+from drafthead.formats.head import holds_no_text, public_template_args
 from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
-from drafthead.formats.template_args import holds_no_text, public_template_args
 from drafthead.model import hub
 from drafthead.runtime.errors import require
 from drafthead.runtime.ownership import FILES
@@ -21,13 +22,13 @@ _REPORT_WORDS = {"prompts_from", "environment", "drafter", "rule", "target"}
 _SHORTEST_SECRET = 12  # a shorter one could stand in any file by chance
 
 
-def shared_recipe(recipe: Any, template_args: Mapping[str, Any]) -> dict[str, Any]:
+def shared_recipe(recipe: Mapping[str, Any], template_args: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a `Recipe` as a mapping, and under `withheld` the keys that were set but cannot be shown."""
-    whole, withheld = asdict(recipe), []
+    whole, withheld = deepcopy(dict(recipe)), []
     shared = {key: whole[key] for key in ("format", "seed", "dtype")}
-    shared["target"] = recipe.target if is_on_hub(recipe.target) else LOCAL_TARGET
+    shared["target"] = recipe["target"] if is_on_hub(recipe["target"]) else LOCAL_TARGET
     whole["data"]["template_args"] = dict(template_args)
-    if recipe.data.borrows_replies:  # the other data keys had no effect
+    if recipe["data"]["replies"] not in ("generate", "keep"):  # the other data keys had no effect
         whole["data"] = {key: whole["data"][key] for key in ("replies", "template_args")}
     served = ["data.endpoint"] if whole["data"].get("endpoint") else []
     whole["data"] = {key: value for key, value in whole["data"].items() if not key.startswith("endpoint")}
@@ -59,9 +60,9 @@ def _shared_source(source: Source) -> dict[str, Any]:
     return {"path": source.hub_id, **options, **source.columns}
 
 
-def shared_about(about: Mapping[str, Any], target: str) -> dict[str, Any]:
+def shared_about(metadata: Mapping[str, Any], target: str) -> dict[str, Any]:
     """An export's `drafthead` entry. `target` is a Hub id, or `LOCAL_TARGET`."""
-    return {**about, "target": _named(about["target"], target)} if "target" in about else dict(about)
+    return {**metadata, "target": _named(metadata["target"], target)} if "target" in metadata else dict(metadata)
 
 
 def _named(identity: Mapping[str, Any], target: str) -> dict[str, Any]:

@@ -1,28 +1,240 @@
 """One commit with a head, its configuration, its recipe, its report and its card."""
 
+import re
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import asdict
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from json import JSONDecodeError
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token, hf_hub_url
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from drafthead.eval.report import REPORT_FILE, Report, read_report
-from drafthead.formats.contents import list_files
 from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.engines import ExportFormat, find_engine
 from drafthead.formats.export import Export
-from drafthead.formats.origin import Origin
-from drafthead.formats.stored import open_stored
+from drafthead.formats.head import CONFIG, record_files, recorded_files
 from drafthead.model import hub
+from drafthead.model.hub import is_valid_id
 from drafthead.publishing.card import CARD, PLOT, RECIPE, Card
 from drafthead.publishing.privacy import check_holds_no_secret, shared_about, shared_report
-from drafthead.publishing.repository import Repository
-from drafthead.publishing.settings import PublishSettings
-from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import write_json, write_text
+from drafthead.runtime.hashing import file_digest
+from drafthead.runtime.ownership import in_the_way, read_index
 from drafthead.runtime.progress import say, warn
+
+
+@dataclass(frozen=True)
+class PublishSettings:
+    repo_id: str | None = None
+    format: str | None = None  # the engine that the head is for; with none, our own layout
+    public: bool = False
+    license: str | None = None  # by default the target's
+
+    def __post_init__(self) -> None:
+        require(
+            self.repo_id is None or ("/" in self.repo_id and is_valid_id(self.repo_id)),
+            f"The repository (publish.repo_id) must be OWNER/NAME, in letters, digits, '-', '_' and '.', "
+            f"not {self.repo_id!r}.",
+        )
+        require(
+            self.license is None or re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", self.license),
+            f"The licence must be one of the Hub's identifiers, such as apache-2.0 or mit, not {self.license!r}.",
+        )
+        _ = self.engine
+
+    @property
+    def engine(self) -> ExportFormat | None:
+        return None if self.format is None else find_engine(self.format)
+
+
+T = TypeVar("T")
+
+WAITS = (1.0, 2.0, 4.0, 8.0)  # seconds before each further attempt
+_LONGEST_WAIT, _PREVIEW_SECONDS = 300.0, 10.0
+_BESIDE_THE_HEAD = (CARD, RECIPE, REPORT_FILE, PLOT)
+_BUSY = (408, 429, 500, 502, 503, 504)
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+
+
+class Repository:
+    def __init__(self, repo_id: str, public: bool) -> None:
+        self.id, self._public, self._api = repo_id, public, HfApi()
+        self.is_private = not public
+        self._files: set[str] = set()
+        self._ours: set[str] = set()  # those that drafthead published, and that nobody has changed since
+
+    def open(self) -> str:
+        """Create it if need be, which alone shows that the token and the name will do. Returns its URL."""
+        require(get_token(), f"Publishing to {self.id} needs a Hugging Face token, and there is none. {_LOG_IN}")
+        url = str(self._call(lambda: self._api.create_repo(self.id, private=not self._public, exist_ok=True)))
+        # One that already exists gets through the above even if it is somebody else's.
+        self._call(lambda: _if_offered(lambda: self._api.auth_check(self.id, write=True)))
+        info = self._call(lambda: _if_offered(lambda: self._api.model_info(self.id)))
+        require(
+            info and info.private is not None and info.siblings is not None,
+            f"The Hub does not say whether {self.id} is private and what it holds, so nothing is uploaded. "
+            "Check HF_ENDPOINT: a mirror may not be able to tell.",
+        )
+        self._call(lambda: self._examine(info))
+        if self.is_private and self._public:
+            warn(f"{self.id} exists and keeps its visibility: it is private.")
+        return url
+
+    def preview(self, names: Collection[str]) -> str:
+        """What publishing these files would meet, in a sentence. It only reads, and no failure is an error."""
+        unknown = f"drafthead does not know whether {self.id} exists, or whether it is public"
+        if not get_token():
+            return f"Without a Hugging Face token, {unknown}."
+        try:
+            self._examine(self._api.model_info(self.id, timeout=_PREVIEW_SECONDS))
+            self._refuse_foreign(names)
+        except InputError as refusal:
+            return f"{self.id} exists and is {self.visibility}. Publishing would be refused: {refusal}"
+        except RepositoryNotFoundError as error:
+            if _status(error) != 404:
+                return f"The Hub does not accept the token, so {unknown}."
+            return f"{self.id} does not exist, as far as this token can see. It would be created as {self.visibility}."
+        except Exception as error:
+            return f"The Hub did not answer ({first_line(error)}), so {unknown}."
+        return f"{self.id} exists and is {self.visibility}."
+
+    @property
+    def visibility(self) -> str:
+        return "private" if self.is_private else "public"
+
+    def _examine(self, info: Any) -> None:
+        self.is_private, self._files = bool(info.private), {file.rfilename for file in info.siblings}
+        require(
+            self.is_private or self._public,
+            f"{self.id} is public, so everyone would see this head. Add --public (publish.public=true in a run), "
+            "or name a private repository.",
+        )
+        with tempfile.TemporaryDirectory() as cache:
+
+            def download(name: str) -> Path:
+                return Path(str(self._api.hf_hub_download(self.id, name, cache_dir=cache))).resolve()
+
+            def is_unchanged(name: str, checksum: str) -> bool:
+                """A large file's ETag is its SHA-256, which saves the download."""
+                etag = self._api.get_hf_file_metadata(url=hf_hub_url(self.id, name)).etag or ""
+                return etag.startswith(checksum) or file_digest(download(name)) == checksum
+
+            config = read_index(download(CONFIG)) if CONFIG in self._files else {}
+            listed = recorded_files(config, self._files, unrecorded=_BESIDE_THE_HEAD)
+            self._ours = {name for name, checksum in listed.items() if not checksum or is_unchanged(name, checksum)}
+        # Even without a clash of names, a config.json beside another model or an adapter changes how that loads.
+        others = sorted(name for name in self._files if not name.startswith((".", "LICENSE")))
+        require(
+            "drafthead" in config or not others,
+            f"{self.id} holds files that drafthead did not publish, such as {''.join(others[:1])}. "
+            "Name a new or an empty repository.",
+        )
+        self._refuse_foreign(listed.keys() | {CONFIG, CARD, RECIPE})
+
+    def _refuse_foreign(self, names: Collection[str]) -> None:
+        if taken := sorted(self._files.intersection(names) - self._ours):
+            raise in_the_way((f"{self.id}/{name}" for name in taken), "name another repository")
+
+    def commit(self, files: Sequence[Path], message: str) -> None:
+        """One commit, or none if nothing differs. Files of the earlier publication go, unless they come again."""
+        self._refuse_foreign([path.name for path in files])
+        if stale := sorted(self._ours - {path.name for path in files}):
+            say(f"Removing {', '.join(stale)} of the earlier publication. The repository's history keeps them.")
+        say(f"Uploading {sum(path.stat().st_size for path in files) / 1e6:,.1f} MB.")
+
+        def attempt() -> None:
+            operations: list[Any] = [CommitOperationAdd(path.name, path) for path in files]
+            if stale:  # an attempt whose answer was lost may have removed them already
+                left = {file.rfilename for file in self._api.model_info(self.id).siblings or ()}
+                operations += [CommitOperationDelete(name) for name in stale if name in left]
+            self._api.create_commit(self.id, operations, commit_message=message)
+
+        def by_any_transfer() -> None:
+            try:
+                attempt()
+            except Exception as error:
+                if constants.HF_HUB_DISABLE_XET or "xet" not in str(error).lower() or _status(error) in (401, 403):
+                    raise
+                with _without_xet():  # mirrors and proxies often lack it, and the client does not fall back
+                    attempt()
+
+        self._call(by_any_transfer)
+
+    def _call(self, request: Callable[[], T]) -> T:
+        for wait in (*WAITS, None):
+            try:
+                return request()
+            except InputError:
+                raise
+            except Exception as error:
+                trouble = self._trouble(error)
+                if wait is None or (wait := max(wait, _asked_wait(error))) > _LONGEST_WAIT:
+                    raise RunError(f"Could not publish to {self.id}: {trouble}. Run the same command later.") from None
+            say(f"Publishing: {trouble}. Trying again in {wait:g} s.")
+            time.sleep(wait)
+        raise AssertionError
+
+    def _trouble(self, error: Exception) -> str:
+        """Words for a failure that may pass. Any other is raised."""
+        status = _status(error)
+        if status in _BUSY:
+            return "the Hub's rate limit was reached" if status == 429 else f"the Hub answered with status {status}"
+        if status == 401:
+            raise InputError(f"The Hub does not accept the token for {self.id}. {_LOG_IN}") from None
+        if status in (403, 404):
+            raise InputError(
+                f"The token has no permission to write to {self.id} (status {status}). Check the owner's name, and "
+                "that the token may write there."
+            ) from None
+        if status is not None or str(error).startswith("Invalid metadata"):
+            reason = getattr(error, "server_message", None) or " ".join(str(error).split())[:300]
+            raise InputError(f"The Hub refused to publish {self.id}: {reason}") from None
+        require(not constants.HF_HUB_OFFLINE, "Publishing needs the network, and HF_HUB_OFFLINE is set. Unset it.")
+        if hub.is_connection_error(error) or isinstance(error, JSONDecodeError):
+            return f"the connection to the Hub failed ({first_line(error)})"
+        raise error
+
+
+def _response(error: BaseException) -> Any:
+    return next((r for cause in hub.causes(error) if (r := getattr(cause, "response", None)) is not None), None)
+
+
+def _status(error: BaseException) -> int | None:
+    response = _response(error)
+    return None if response is None else int(response.status_code)
+
+
+def _asked_wait(error: BaseException) -> float:
+    response = _response(error)
+    seconds = "" if response is None else response.headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdecimal() else 0.0
+
+
+def _if_offered(request: Callable[[], T]) -> T | None:
+    """None if the endpoint, such as a mirror, lacks that route."""
+    try:
+        return request()
+    except Exception as error:
+        if _status(error) in (404, 405, 501):
+            return None
+        raise
+
+
+@contextmanager
+def _without_xet() -> Iterator[None]:
+    constants.HF_HUB_DISABLE_XET = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_XET = False
+
 
 _LONGEST_SHOWN = 50_000  # bytes; a tokenizer's files are longer
 
@@ -31,8 +243,8 @@ def publish(
     head: str, settings: PublishSettings, target: str | None = None, report: Path | None = None, dry_run: bool = False
 ) -> None:
     assert settings.repo_id
-    stored = open_stored(head)
-    export = Export(stored, Origin(stored, target), settings.engine)
+    export = Export.open(head, target, settings.engine)
+    stored = export.stored
     for warning in export.warnings():
         warn(warning)
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,7 +255,7 @@ def publish(
             _show(files, repository)
             return
         url = repository.open()
-        repository.commit(files, f"Publish the {stored.kind} drafter")
+        repository.commit(files, f"Publish the {stored.head_type} drafter")
         say(f"It holds {_listing(files)}.")
     say(f"Published: {url} ({repository.visibility})")
 
@@ -62,7 +274,7 @@ def _report_of(export: Export, given: Path | None) -> Report | None:
     folder = (given.parent if given.is_file() else given) if given else stored.folder.resolve().parent / "eval"
     report = read_report(folder)
     drafter = report["settings"]["drafter"] if report else {}
-    if (drafter.get("type"), drafter.get("weights")) == (stored.kind, stored.fingerprint()):
+    if (drafter.get("type"), drafter.get("weights")) == (stored.head_type, stored.fingerprint()):
         return report
     problem = f"The report in {folder} is not of this head alone" if report else f"{folder} holds no {REPORT_FILE}"
     fix = "Measure the head with `drafthead eval --out DIR`, and give --report DIR."
@@ -77,24 +289,24 @@ def _gather(export: Export, settings: PublishSettings, report: Report | None, fo
     target = export.origin.shared_name
     if not export.origin.is_on_hub:
         warn(f"The target is not on the Hub, so the files call it {target}. If it has a Hub id, give it as --target.")
-    about = shared_about(export.about, target)
-    export.write(folder, export.serving(settings.repo_id, shared=True), about)
-    write_text(folder / RECIPE, _recipe_text(about.get("recipe") or _recipe_from_head(export), target))
+    metadata = shared_about(export.metadata, target)
+    export.write(folder, export.serving(settings.repo_id, shared=True), metadata)
+    write_text(folder / RECIPE, _recipe_text(metadata.get("recipe") or _recipe_from_head(export), target))
     if report:
         from drafthead.eval.output.plots import acceptance_png  # matplotlib is slow to import
 
         report = shared_report(report, target)
         write_json(folder / REPORT_FILE, report)
         (folder / PLOT).write_bytes(acceptance_png(report))
-    licence = settings.license or about.get("license") or _license(export)
-    write_text(folder / CARD, Card(export, about, settings.repo_id, report, licence).text())
-    list_files(folder)
+    licence = settings.license or metadata.get("license") or _license(export)
+    write_text(folder / CARD, Card(export, metadata, settings.repo_id, report, licence).text())
+    record_files(folder)
     return sorted(folder.iterdir())
 
 
 def _recipe_from_head(export: Export) -> dict[str, Any]:
     """For a head that did not record its recipe."""
-    head = asdict(export.head.settings) if export.head else {"type": export.stored.kind}
+    head = asdict(export.head.settings) if export.head else {"type": export.stored.head_type}
     kept = {key: list(v) if isinstance(v, tuple) else v for key, v in head.items() if v is not None}
     return {"head": kept, "withheld": ["data", "train"]}
 

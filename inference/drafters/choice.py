@@ -6,9 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from drafthead.formats.fit import warn_of_other_weights
-from drafthead.formats.stored import Stored, open_stored
-from drafthead.formats.stored_head import StoredHead
+from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ
 from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
@@ -82,7 +80,7 @@ class DrafterChoice:
     def template_args(self) -> dict[str, Any]:
         """Those that the drafters were trained with. They change the prompt, so no drafter may overrule another."""
         for name, stored in self._stored.items():
-            if withheld := stored.about.get("withheld_template_args"):
+            if withheld := stored.metadata.get("withheld_template_args"):
                 warn(
                     f"{name} was trained with template arguments that it does not hold: {withheld}. Give template-args."
                 )
@@ -96,7 +94,7 @@ class DrafterChoice:
     @cached_property
     def description(self) -> dict[str, str]:
         """For reports, so without local paths."""
-        kinds = "+".join(self._stored[name].kind if name in self._stored else name for name in self._names)
+        kinds = "+".join(self._stored[name].head_type if name in self._stored else name for name in self._names)
         weights = "+".join(stored.fingerprint() for stored in self._stored.values())
         return {"type": kinds, "weights": weights} if weights else {"type": kinds}
 
@@ -111,7 +109,7 @@ class DrafterChoice:
             return _BUILT_IN[name]
         stored = self._stored[name]
         if isinstance(stored, StoredHead):
-            warn_of_other_weights(name, stored.target, target.model_info)
+            warn_if_weights_differ(name, stored.target, target.model_info)
             return lambda _: head_drafter(self._heads[name], target, int8=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"

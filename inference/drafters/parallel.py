@@ -32,7 +32,9 @@ class ParallelDrafter:
         features = {layer: commit.features[layer].to(self._dtype) for layer in self.layers}
         read = [run[:-1] for run in commit.runs]
         if self._head.cache_layers:
-            self._head.absorb(features, self.cache.reserve(ForwardBatch.of_runs(commit.slots, read, self._device)))
+            self._head.write_context(
+                features, self.cache.reserve(ForwardBatch.of_runs(commit.slots, read, self._device))
+            )
             self.cache.commit(commit.slots, [range(len(run)) for run in read])
         for row, (slot, run) in enumerate(zip(commit.slots, read, strict=True)):
             self._last[slot] = {layer: states[row, len(run) - 1].clone() for layer, states in features.items()}

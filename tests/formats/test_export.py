@@ -24,7 +24,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from drafthead.formats import layouts
-from drafthead.formats.engines import ENGINES, serving_commands
+from drafthead.formats.engines import ENGINES
+from drafthead.formats.families import serving_commands
 from drafthead.formats.stored import open_stored
 
 TOKENS, ROOT = random_tokens(40), 30

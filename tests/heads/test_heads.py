@@ -7,8 +7,8 @@ from helpers.tiny import VOCAB, sample
 from torch.testing import assert_close
 from transformers import LlamaConfig
 
+from drafthead.heads.base import default_taps
 from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
-from drafthead.heads.taps import default_taps
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.choice import head_drafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 import yaml
@@ -15,7 +16,7 @@ from huggingface_hub import ModelCard, constants
 from drafthead.data.sources.spec import Source
 from drafthead.model.info import ModelInfo
 from drafthead.pipeline.recipe import load_recipe
-from drafthead.publishing import repository
+from drafthead.publishing import publish
 from drafthead.publishing.privacy import shared_recipe
 
 REPO = f"{OWNER}/head"
@@ -36,7 +37,7 @@ def hub(monkeypatch, tmp_path):
     }.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(repository, "WAITS", (0.0, 0.0))
+    monkeypatch.setattr(publish, "WAITS", (0.0, 0.0))
     yield server
     server.shutdown()
     server.server_close()
@@ -242,7 +243,7 @@ def test_the_card_says_what_a_head_started_from_and_whether_training_changed_it(
 
 def test_a_shared_recipe_reads_a_data_set_in_the_same_way():
     spec = "owner/logs::logged=true::split=test::limit=9::prompt=asked"
-    (shared,) = shared_recipe(load_recipe("eagle3", [f"data.sources={spec}"]), {})["data"]["sources"]
+    (shared,) = shared_recipe(asdict(load_recipe("eagle3", [f"data.sources={spec}"])), {})["data"]["sources"]
     assert Source.of(shared) == Source.of(spec)
 
 
