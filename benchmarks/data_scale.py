@@ -34,7 +34,7 @@ def peak_megabytes() -> float:
 
 
 def measure(target: str, count: int) -> dict[str, float]:
-    from drafthead.data.prompt_index import PromptIndex
+    from drafthead.data.index import PromptIndex
     from drafthead.data.settings import DataSettings
     from drafthead.model.info import ModelInfo
 
@@ -44,7 +44,7 @@ def measure(target: str, count: int) -> dict[str, float]:
         corpus = PromptIndex(index, DataSettings(sources=(str(rows),)), ModelInfo(target).chat(), 1024, seed=0)
         before, started = peak_megabytes(), time.process_time()
         corpus.build(set())
-        seconds, figures = time.process_time() - started, corpus.figures
+        seconds, figures = time.process_time() - started, corpus.summary
         assert figures["read"] == count
         return {
             "kept": figures["kept"],

@@ -19,7 +19,7 @@ from common import median_and_range, parser, seconds, start, table
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
-from drafthead.data.replies import ReplyWriter
+from drafthead.data.replies import SampleBuilder
 from drafthead.data.settings import DataSettings
 from drafthead.heads.base import default_taps
 from drafthead.model.loading import load_hf_model
@@ -75,7 +75,7 @@ def main() -> None:
 
     def ours() -> int:
         layers = {*default_taps(target.last_layer), target.last_layer}
-        samples = ReplyWriter(settings, chat, settings.max_length, seed=0).generate(
+        samples = SampleBuilder(settings, chat, settings.max_length, seed=0).generate(
             rows, target, layers, lambda _: None
         )
         return sum(sum(sample.supervised) for sample in samples)

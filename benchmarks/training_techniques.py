@@ -15,8 +15,7 @@ from pathlib import Path
 
 from common import table
 
-from drafthead.data.prompts import HELD_OUT
-from drafthead.data.store import ReplyStore
+from drafthead.data.store import HELD_OUT, ReplyStore
 from drafthead.training.checkpoint import Checkpoint
 
 WITHOUT = {

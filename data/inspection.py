@@ -12,8 +12,7 @@ from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Dialogue
 from drafthead.data.exchanges import join_exchanges, rendered_prompt
 from drafthead.data.filtering import SampleFilter
-from drafthead.data.index import connect, conversations, fill_index
-from drafthead.data.prompt_index import bounded
+from drafthead.data.index import bounded, connect, conversations, fill_index
 from drafthead.data.sources.spec import Source
 
 _STREAMED_ROWS = 1000

@@ -18,7 +18,7 @@ _OPEN_BATCHES = 32  # more would pack tighter, but would gather the short sample
 _SHARDS_AT_ONCE = 64  # shuffled together, so that memory does not grow with the store
 
 
-def padded(tokens: int) -> int:
+def padded_length(tokens: int) -> int:
     return math.ceil(tokens / SHAPE_STEP) * SHAPE_STEP
 
 
@@ -39,7 +39,7 @@ def pack(samples: Sequence[SampleRef], length: int, seed: int) -> list[Batch]:
     return batches
 
 
-def epoch(store: ReplyStore, shards: Sequence[str], length: int, seed: int) -> Iterator[Batch]:
+def epoch_batches(store: ReplyStore, shards: Sequence[str], length: int, seed: int) -> Iterator[Batch]:
     """Every sample once, in steps of up to `length` tokens. The order follows from the seed alone."""
     shuffled = random.Random(seed).sample(shards, len(shards))
     windows = math.ceil(len(shards) / _SHARDS_AT_ONCE)
@@ -47,7 +47,7 @@ def epoch(store: ReplyStore, shards: Sequence[str], length: int, seed: int) -> I
         yield from pack(store.samples(sorted(shuffled[window::windows])), length, seed + window)
 
 
-def split(step: Batch, ranks: int, limit: int) -> list[list[Batch]]:
+def split_step(step: Batch, ranks: int, limit: int) -> list[list[Batch]]:
     """By round, then by rank: parts of like size, none over `limit` tokens unless it is one sample.
 
     Every rank must run every round, so a part that is left empty gets an idle batch.
@@ -80,7 +80,7 @@ def load_batch(
     store: ReplyStore, samples: Sequence[SampleRef], target: Target, layers: Collection[int], seed: int = 0
 ) -> tuple[Packed, Features]:
     """With the target's features, [T, H]: those kept from writing the replies, or else computed now."""
-    length = padded(sum(sample.length for sample in samples))
+    length = padded_length(sum(sample.length for sample in samples))
     seeds = [derive_seed(seed, sample) for sample in samples]
     packed = Packed.of([store.read(sample) for sample in samples], length, target.device, seeds)
     found = [store.read_features(sample, layers) for sample in samples]

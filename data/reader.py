@@ -1,14 +1,14 @@
 """The one reader of training, `eval` and `inspect`. A bad row costs that row only, and is reported by its line."""
 
-from collections.abc import Callable, Collection, Iterator
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from drafthead.chat.messages import NOT_UTF8, field_name, read_fields
-from drafthead.data.cells import AmbiguousRow, look_up
-from drafthead.data.columns import known_columns, named_paths
+from drafthead.data.columns import AmbiguousRow, known_columns, look_up, named_paths
 from drafthead.data.conversation import Conversation
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.arrow import hub_records
@@ -16,6 +16,7 @@ from drafthead.data.sources.files import local_records
 from drafthead.data.sources.records import MOST_LISTED, BadRow, Notice, Record, listed
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.runtime.errors import InputError, nearest, require
+from drafthead.runtime.files import write_text
 from drafthead.runtime.progress import say, warn
 
 _LINES_NAMED, _REASONS_NAMED = 5, 10
@@ -106,6 +107,10 @@ def read_conversations(
     if unused and not quietly:
         say(f"Unused columns of {source.path}: {listed(list(unused))}")
     return conversations
+
+
+def write_conversations(path: Path, conversations: Sequence[Conversation]) -> None:
+    write_text(path, "".join(json.dumps(conversation.as_row()) + "\n" for conversation in conversations), private=True)
 
 
 def _ignore(notice: str) -> None:

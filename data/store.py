@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from drafthead.data.conversation import Conversation
-from drafthead.data.prompts import HELD_OUT, write_conversations
-from drafthead.data.reader import read_conversations
+from drafthead.data.reader import read_conversations, write_conversations
 from drafthead.model.identity import TargetIdentity
 from drafthead.model.info import ModelInfo
 from drafthead.model.target import Features
@@ -22,6 +21,11 @@ from drafthead.runtime.progress import say, warn
 from drafthead.runtime.tensor_files import has_checksum, is_intact, write_tensors
 
 STORE_FORMAT = 1
+HELD_OUT = "held-out"
+
+
+def shard_name(index: int) -> str:
+    return f"{index:05d}"
 
 
 @dataclass

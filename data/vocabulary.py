@@ -13,6 +13,6 @@ def count_tokens(replies: Iterable[Tensor], vocab_size: int) -> Tensor:
     return counts
 
 
-def commonest_tokens(counts: Tensor, size: int) -> Tensor:
+def most_frequent_tokens(counts: Tensor, size: int) -> Tensor:
     """The `size` commonest tokens, ascending. Ties go to low ids, which most tokenizers give to common text."""
     return counts.argsort(descending=True, stable=True)[:size].sort().values

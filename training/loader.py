@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.data.packing import Batch, load_batch, split
+from drafthead.data.packing import Batch, load_batch, split_step
 from drafthead.data.store import ReplyStore
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
@@ -26,7 +26,7 @@ class BatchLoader:
     tokens_at_once: int  # on one rank
 
     def rounds(self, step: Batch) -> list[list[Batch]]:
-        return split(step, self.ranks.world_size, self.tokens_at_once)
+        return split_step(step, self.ranks.world_size, self.tokens_at_once)
 
     def reply_tokens(self, rounds: Sequence[Sequence[Batch]]) -> Tensor:
         """Those of all ranks."""

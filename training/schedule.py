@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from drafthead.data.packing import Batch, epoch, padded
+from drafthead.data.packing import Batch, epoch_batches, padded_length
 from drafthead.data.store import ReplyStore
 from drafthead.runtime.hashing import derive_seed
 from drafthead.training.settings import TrainSettings
@@ -14,12 +14,14 @@ class BatchSampler:
         self._store, self._settings, self._seed = store, settings, seed
         self.shards: list[str] = store.manifest()["shards"]
         self.longest_sample = max(sample.length for shard in self.shards for sample in store.samples([shard]))
-        self.step_tokens = max(settings.batch_tokens, padded(self.longest_sample))  # no sample is ever split
+        self.step_tokens = max(settings.batch_tokens, padded_length(self.longest_sample))  # no sample is ever split
         self.steps = self._planned = sum(1 for _ in islice(self.batches(), settings.max_steps))
 
     def batches(self, epochs: int | None = None) -> Iterator[Batch]:
         for number in range(epochs or self._settings.epochs):
-            yield from epoch(self._store, self.shards, self.step_tokens, derive_seed(self._seed, "order", number))
+            yield from epoch_batches(
+                self._store, self.shards, self.step_tokens, derive_seed(self._seed, "order", number)
+            )
 
     def rate(self, step: int) -> float:
         """Steps count from 1."""

@@ -7,7 +7,7 @@ best on every such list, so the loss needs no correction for how the list was dr
 import torch
 from torch import Tensor
 
-from drafthead.data.vocabulary import commonest_tokens
+from drafthead.data.vocabulary import most_frequent_tokens
 
 _COMMON_SHARE = 0.75
 
@@ -18,7 +18,7 @@ class SampledSoftmax:
     def __init__(self, vocabulary: Tensor, counts: Tensor, size: int | None) -> None:
         self._vocabulary, self._size = vocabulary, min(size or len(vocabulary), len(vocabulary))
         self._is_common = torch.zeros(len(vocabulary))
-        self._is_common[commonest_tokens(counts[vocabulary], int(_COMMON_SHARE * self._size))] = 1
+        self._is_common[most_frequent_tokens(counts[vocabulary], int(_COMMON_SHARE * self._size))] = 1
 
     def rows(self, replies: Tensor, seed: int) -> Tensor | None:
         """Of the draft vocabulary, or None for all. Every rank gets the same."""

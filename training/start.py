@@ -5,8 +5,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from drafthead.data.packing import Batch, split
-from drafthead.data.vocabulary import commonest_tokens
+from drafthead.data.packing import Batch, split_step
+from drafthead.data.vocabulary import most_frequent_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.hashing import derive_seed
 from drafthead.training.loader import BatchLoader
@@ -26,11 +26,11 @@ def start_head(head: Head, feed: BatchLoader, schedule: BatchSampler, counts: Te
     if head.settings.init:  # it keeps its draft vocabulary, or its output rows would change meaning
         head.fit_scales(typical)
         return
-    vocabulary = commonest_tokens(counts, head.shape.draft_vocab_size)
+    vocabulary = most_frequent_tokens(counts, head.shape.draft_vocab_size)
     torch.manual_seed(derive_seed(feed.seed, "weights"))
     head.initialise(vocabulary.to(target.device), target.output, typical)
     if not resuming:  # a checkpoint replaces all trained weights
-        pieces = (piece for step in schedule.batches(epochs=1) for (piece,) in split(step, 1, _TYPICAL_TOKENS))
+        pieces = (piece for step in schedule.batches(epochs=1) for (piece,) in split_step(step, 1, _TYPICAL_TOKENS))
         head.init_induction_heads(map(feed.whole, pieces), target.embed)
 
 

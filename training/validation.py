@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from drafthead.data.packing import pack
-from drafthead.data.prompts import HELD_OUT
-from drafthead.data.store import SampleRef
+from drafthead.data.store import HELD_OUT, SampleRef
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel
 from drafthead.inference.drafters.choice import head_drafter

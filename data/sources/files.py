@@ -15,13 +15,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from drafthead.data.sources.arrow import arrow_file_records
-from drafthead.data.sources.encoding import decoded, detect_encoding
 from drafthead.data.sources.json_records import json_records
-from drafthead.data.sources.plain_text import text_records
-from drafthead.data.sources.records import KnownColumns, Notice, Record, listed
+from drafthead.data.sources.records import KnownColumns, Notice, Record, decoded, detect_encoding, listed, text_records
 from drafthead.data.sources.spec import FORMAT_OF_SUFFIX, Source, split_suffixes
-from drafthead.data.sources.tables import table_records
-from drafthead.data.sources.workbooks import workbook_records
+from drafthead.data.sources.tables import table_records, workbook_records
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import user_path
 

@@ -1,8 +1,13 @@
 """A row as its file holds it, and the limits on one."""
 
+import codecs
+import io
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import groupby
 from typing import IO, Any, NamedTuple, Self
+
+from charset_normalizer import from_bytes
 
 from drafthead.runtime.errors import require
 
@@ -90,3 +95,50 @@ def numbered_lines(text: IO[str], file: str) -> Iterator[tuple[int, str]]:
             rest = text.readline(MAX_ROW_CHARACTERS + 2)
             check_skipped(skipped := skipped + len(rest), file, number)
         yield number, line.removeprefix("\ufeff")  # joining files leaves their BOMs inside
+
+
+_BLOCK_BYTES = 1 << 20
+_BLOCKS_SEARCHED = 32
+
+# Bytes that do not decode become a lone surrogate, so that the row that holds them can be told from the rest.
+codecs.register_error("drafthead.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def detect_encoding(stream: IO[bytes]) -> str:
+    """UTF-8, UTF-16 or cp1252. Where the library has no answer it is UTF-8, in which a wrong guess cannot pass."""
+    sample = _sample(stream)
+    # UTF-8 also decodes as cp1252, into garbage that can score as well. So text with any UTF-8 in it is never cp1252.
+    legacy = ["cp1252"] if sample.decode(errors="ignore").isascii() else []
+    match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", *legacy]).best()
+    return codecs.lookup(match.encoding if match else "utf_8").name
+
+
+def decoded(stream: IO[bytes], encoding: str) -> IO[str]:
+    return io.TextIOWrapper(stream, encoding, "drafthead.mark")
+
+
+def _sample(stream: IO[bytes]) -> bytes:
+    """The first block that is not plain ASCII, which says nothing about the encoding. It ends on a whole character."""
+    blocks = (stream.read(_BLOCK_BYTES) for _ in range(_BLOCKS_SEARCHED))
+    block = next((block for block in blocks if not block.isascii()), b"")
+    end = len(block)
+    while len(block) == _BLOCK_BYTES and end and not block[end - 2 : end].isascii():
+        end -= 2
+    return block[:end]
+
+
+def text_records(file: IO[str], name: str, unit: str) -> Iterator[Record]:
+    def row_of(numbered: tuple[int, str]) -> int:
+        number, line = numbered
+        return {"lines": number, "paragraphs": bool(line.strip()), "document": 0}[unit]
+
+    for _, lines in groupby(numbered_lines(file, name), row_of):
+        start, size, kept = 0, 0, []
+        for number, line in lines:
+            start, size = start or number, size + len(line)
+            if size <= MAX_ROW_CHARACTERS:
+                kept.append(line)
+        if size > MAX_ROW_CHARACTERS:
+            yield Record(name, start, BadRow(TOO_LARGE))
+        elif (text := "".join(kept).strip("\n")).strip():
+            yield Record(name, start, {"text": text})

@@ -81,7 +81,7 @@ def _print_json(found: "Inspection", rows: int) -> None:
 
 
 def _show(found: "Inspection", rows: int) -> None:
-    from drafthead.data.summary import summary_lines
+    from drafthead.data.filtering import summary_lines
 
     for line in summary_lines(found.figures):
         say(_printable(line))

@@ -9,18 +9,15 @@ from typing import Any
 from drafthead.data.conversation import Conversation
 from drafthead.data.endpoint.counts import describe_counts, total_counts
 from drafthead.data.endpoint.probe import open_server
-from drafthead.data.exchanges import askable
+from drafthead.data.exchanges import for_evaluation
+from drafthead.data.index import PromptIndex
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
-from drafthead.data.prompt_index import PromptIndex
-from drafthead.data.prompts import HELD_OUT, PromptSource
 from drafthead.data.reader import read_conversations
-from drafthead.data.replies import ReplyWriter
-from drafthead.data.reply_generation import ReplyGenerator
+from drafthead.data.replies import PromptSource, ReplyGenerator, SampleBuilder
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.sources.spec import Source
-from drafthead.data.store import ReplyStore, borrow_store
-from drafthead.data.summary import check_usable
+from drafthead.data.store import HELD_OUT, ReplyStore, borrow_store
 from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.report import HELD_OUT_ROWS
 from drafthead.eval.workloads import read_workloads
@@ -79,7 +76,7 @@ class DataStage:
         self._corpus.build(self._kept_out(has_begun), self._setup.model_info.tokenizer_hash)
         say("\n".join(self._corpus.describe()))
         if not has_begun:
-            check_usable(self._corpus.figures, self._settings.max_unusable)
+            self._corpus.check_usable()
 
     def dependencies(self) -> dict[str, dict[str, Any]]:
         """After `fetch`. Only settings that change a stage's results: a batch size can be lowered mid-run."""
@@ -112,7 +109,7 @@ class DataStage:
             open_server(data, setup.model_info, self.chat, lambda: setup.target, setup.ranks) if data.endpoint else None
         )
         make_folder(store.folder, "output")
-        writer = ReplyWriter(data, self.chat, self._max_length, setup.recipe.seed)
+        writer = SampleBuilder(data, self.chat, self._max_length, setup.recipe.seed)
         token_bytes = len(layers) * setup.model_info.config.hidden_size * setup.dtype.itemsize
         filling = ReplyGenerator(
             store, self._prompts, writer, setup.ranks, lambda: setup.target, layers, token_bytes, server
@@ -127,7 +124,7 @@ class DataStage:
         held_out = self.store.held_out_prompts()
         if self.store.manifest()["self_prompts"] or not held_out:
             return held_out or self._self_prompts.held_out(), "held-out self-prompts"
-        return [askable(row, self.chat, self._max_length) for row in held_out], HELD_OUT_ROWS
+        return [for_evaluation(row, self.chat, self._max_length) for row in held_out], HELD_OUT_ROWS
 
     def _kept_out(self, has_begun: bool) -> set[int]:
         """The keys of the evaluation's prompts. They are fixed with the first reply, so eval.data can change later."""
@@ -161,7 +158,7 @@ class DataStage:
         }
         if self._corpus:
             about["rows"] = {
-                key: self._corpus.figures[key] for key in ("read", "kept", "removed", "training", "held_out")
+                key: self._corpus.summary[key] for key in ("read", "kept", "removed", "training", "held_out")
             }
         if counts := total_counts(self.store.folder, [HELD_OUT, *shards]):
             about["endpoint"] = counts

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from drafthead.data.reply_generation import stored_tokens
+from drafthead.data.replies import stored_tokens
 from drafthead.formats.stored import StoredHead, open_stored
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings

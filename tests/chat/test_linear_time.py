@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from drafthead.chat.chat import Chat
-from drafthead.data.exchanges import askable, join_exchanges, kept_exchanges, rendered_prompt
+from drafthead.data.exchanges import for_evaluation, join_exchanges, kept_exchanges, rendered_prompt
 from drafthead.data.filtering import SampleFilter
 from drafthead.data.overlap import prompt_key
 from drafthead.data.rows import parse_row
@@ -153,7 +153,7 @@ def test_exchanges_hold_a_long_history_once():
 def test_finding_the_turns_that_an_evaluation_can_ask_is_linear(work):
     def ask(turns):
         row = parse_row({"messages": [*conversation(turns), *conversation(3, question_every=3)[1:]]})
-        assert len(askable(row, CHAT, 50).turns) == turns + 1  # the template cannot express the first tool call
+        assert len(for_evaluation(row, CHAT, 50).turns) == turns + 1  # the template cannot express the first tool call
 
     assert growth(work, ask, 40) < 6
 

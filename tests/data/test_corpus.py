@@ -8,9 +8,8 @@ from itertools import count
 import pytest
 from helpers.templates import PLAIN, THINKS_LAST, assistant, call, chat_with, result, user
 
-from drafthead.data.index import connect
+from drafthead.data.index import PromptIndex, connect
 from drafthead.data.overlap import trained_prompts
-from drafthead.data.prompt_index import PromptIndex
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.inference.decoder import DecoderPlan

@@ -7,15 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from drafthead.data.openings import draw_opening
 from drafthead.data.packing import load_batch, pack
-from drafthead.data.prompts import HELD_OUT
-from drafthead.data.replies import ReplyWriter
+from drafthead.data.replies import SampleBuilder
 from drafthead.data.rows import parse_row
-from drafthead.data.self_prompts import SelfPrompts
+from drafthead.data.self_prompts import SelfPrompts, draw_opening
 from drafthead.data.settings import DataSettings
-from drafthead.data.store import ReplyStore, SampleRef
-from drafthead.data.vocabulary import commonest_tokens, count_tokens
+from drafthead.data.store import HELD_OUT, ReplyStore, SampleRef
+from drafthead.data.vocabulary import count_tokens, most_frequent_tokens
 
 SYSTEM = system()
 CHAT = parse_row({"messages": [SYSTEM, user("a<|end|>"), assistant("b"), user("c"), assistant("d")]})
@@ -32,7 +30,7 @@ def supervised_runs(sample):
 
 def test_each_reply_is_the_targets_own_after_its_own_earlier_ones(target, model_folder):
     chat, model = target.model_info.chat(), stock_model(model_folder())
-    writer = ReplyWriter(DataSettings(max_new_tokens=9, temperatures=(0.0,)), chat, 200, seed=0)
+    writer = SampleBuilder(DataSettings(max_new_tokens=9, temperatures=(0.0,)), chat, 200, seed=0)
     samples = writer.generate([CHAT], target, (), lambda _: None)
     messages, expected = [SYSTEM], []
     for question in ("a<|end|>", "c"):
@@ -96,5 +94,5 @@ def test_packing_places_every_sample_once(lengths, seed):
 
 def test_the_draft_vocabulary_is_the_commonest_tokens_in_ascending_order():
     replies = [torch.tensor([9, 9, 4, 7]), torch.tensor([7, 9, 5])]
-    assert commonest_tokens(count_tokens(replies, 12), 3).tolist() == [4, 7, 9]
-    assert commonest_tokens(count_tokens(replies, 12), 6).tolist() == [0, 1, 4, 5, 7, 9]
+    assert most_frequent_tokens(count_tokens(replies, 12), 3).tolist() == [4, 7, 9]
+    assert most_frequent_tokens(count_tokens(replies, 12), 6).tolist() == [0, 1, 4, 5, 7, 9]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from drafthead.data.columns import known_columns
 from drafthead.data.reader import read_conversations, read_rows
-from drafthead.data.sources import encoding, json_records, records
+from drafthead.data.sources import json_records, records
 from drafthead.data.sources.records import BadRow
 from drafthead.data.sources.spec import Source
 from drafthead.data.sources.tables import table_records
@@ -233,14 +233,14 @@ def test_bytes_that_do_not_decode_cost_their_row_and_name_the_option(read, monke
     russian = "Привет, как дела? Всё хорошо."
     assert "::encoding" in read("a.txt", russian.encode("cp1251"))[0][1]
     assert read("a.txt", russian.encode("cp1251"), "::encoding=cp1251") == [russian]
-    monkeypatch.setattr(encoding, "_BLOCK_BYTES", 8)  # the accent then lies past all that is searched
+    monkeypatch.setattr(records, "_BLOCK_BYTES", 8)  # the accent then lies past all that is searched
     assert "::encoding" in read("a.txt", "\n".join([*plain, "Café"]).encode("cp1252"))[-1][1]
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("saved_as", ["utf-8", "utf-16"])
 def test_a_character_that_the_sample_cuts_in_two_misleads_nobody(read, monkeypatch, saved_as):
-    monkeypatch.setattr(encoding, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(records, "_BLOCK_BYTES", 16)
     for text in ("x" * length + "😀é" for length in range(20)):
         assert read("a.txt", text.encode(saved_as)) == [text]
 

@@ -7,7 +7,7 @@ from helpers.templates import assistant, call, result, system, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drafthead.data.cells import AmbiguousRow
+from drafthead.data.columns import AmbiguousRow
 from drafthead.data.conversation import Turn
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.records import BadRow

@@ -16,7 +16,7 @@ from helpers.tiny import END, VOCAB, make_tokenizer, random_tokens, reference_re
 
 import drafthead
 from drafthead.data.conversation import Conversation, Turn
-from drafthead.data.replies import ReplyWriter
+from drafthead.data.replies import SampleBuilder
 from drafthead.data.settings import DataSettings
 from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
@@ -147,7 +147,7 @@ def test_the_server_replay_and_reply_writing_give_the_tokens_of_generate(with_se
     assert answer["choices"][0]["token_ids"] == expected
     recordings = record(target, [Request(prompt, LENGTH)], (), 1)
     assert Replay(target, NgramDrafter(), FixedPolicy(fixed_tree())).replay(recordings)[0].tokens == expected
-    writer = ReplyWriter(DataSettings(max_new_tokens=LENGTH, temperatures=(0.0,)), chat, 200, seed=0)
+    writer = SampleBuilder(DataSettings(max_new_tokens=LENGTH, temperatures=(0.0,)), chat, 200, seed=0)
     (sample,) = writer.generate([Conversation((Turn((message,)),))], target, (), lambda _: None)
     assert sample.tokens == prompt + expected
 

@@ -12,7 +12,7 @@ import torch
 from helpers.common import TINY_BUDGET, thorough, weights
 from helpers.tiny import ARCHITECTURES, RECURRENT, make_tokenizer, save_model
 
-from drafthead.data.replies import ReplyWriter
+from drafthead.data.replies import SampleBuilder
 from drafthead.inference.engine import Engine
 from drafthead.runtime import memory
 from drafthead.training.trainer import Trainer
@@ -54,7 +54,7 @@ def test_the_same_command_again_redoes_nothing(run, finished):
 
 
 def test_interrupted_replies_go_on_from_the_last_whole_shard(run, finished_run, tmp_path, monkeypatch):
-    original, calls = ReplyWriter.generate, []
+    original, calls = SampleBuilder.generate, []
 
     def interrupted(*arguments):
         calls.append(arguments)
@@ -62,7 +62,7 @@ def test_interrupted_replies_go_on_from_the_last_whole_shard(run, finished_run, 
             raise KeyboardInterrupt
         return original(*arguments)
 
-    monkeypatch.setattr(ReplyWriter, "generate", interrupted)
+    monkeypatch.setattr(SampleBuilder, "generate", interrupted)
     assert run().status == 1
     before = snapshot(tmp_path / "run")
     assert run().status == 0

@@ -141,7 +141,7 @@ def test_going_through_ten_times_the_data_takes_no_more_memory_and_misses_no_sam
 @given(st.lists(st.integers(2, 100), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 300))
 def test_a_step_splits_into_whole_rounds_within_the_limit(lengths, ranks, limit):
     step = [SampleRef(str(number), 0, length) for number, length in enumerate(lengths)]
-    rounds = packing.split(step, ranks, limit)
+    rounds = packing.split_step(step, ranks, limit)
     parts = list(chain.from_iterable(rounds))
     assert {len(each) for each in rounds} == {ranks} and all(parts)
     assert sorted(sample for part in parts for sample in part if sample.length > 1) == sorted(step)
