@@ -45,9 +45,10 @@ class Objective(nn.Module):
         head, target = self.head, self._target
         with mixed_precision(target):
             predictions = head(packed, features, target.embed)
-        layers = [head.output(head_dtype(target.dtype)), self._teacher]
-        student, teacher = (
-            layers if scored is None else (each.restricted_to(scored.to(target.device)) for each in layers)
-        )
-        loss = distillation_loss(predictions, student, teacher, features[target.last_layer], head.settings.step_decay)
-        return torch.add(loss, predictions.extra_loss)
+        losses, last_hidden = [], features[target.last_layer]
+        for student, group in head.group_by_output(predictions, head_dtype(target.dtype)):
+            teacher = self._teacher
+            if scored is not None:
+                student, teacher = (each.restricted_to(scored.to(target.device)) for each in (student, teacher))
+            losses.append(distillation_loss(group, student, teacher, last_hidden, head.settings.step_decay))
+        return torch.add(torch.stack(losses).sum(), predictions.extra_loss)

@@ -91,7 +91,6 @@ def count_hits(head: Head, target: Target, batches: Iterable[tuple[Packed, Featu
     likelihood = torch.zeros(steps, len(_SHARPNESS_TRIED), device=device)
     draft_id = torch.full((target.vocab_size,), -1, device=device)
     draft_id[head.vocabulary] = torch.arange(len(head.vocabulary), device=device)
-    student = head.output(head_dtype(target.dtype))
     for packed, features in batches:
         last = features[target.last_layer]
         choices = draft_id[torch.cat([target.logits(last[some]).max(-1).indices for some in chunks(len(last))])]
@@ -99,6 +98,7 @@ def count_hits(head: Head, target: Target, batches: Iterable[tuple[Packed, Featu
             predictions = head(packed, features, target.embed)
         for step, counted in enumerate(predictions.counted):
             hidden, wanted = (predictions.hidden[step, counted], choices[predictions.predicted[step, counted] - 1])
+            student = head.output(head_dtype(target.dtype), step)
             for some in chunks(len(hidden)):
                 logits = student(hidden[some].to(student.weight.dtype)).float()
                 hits[step] += (logits.max(-1).indices == wanted[some]).sum()

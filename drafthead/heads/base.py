@@ -95,7 +95,11 @@ class Head(nn.Module, ABC):
         """Side by side, their weights turn a prediction's `hidden` into logits."""
         return [self.lm_head]
 
-    def output(self, dtype: torch.dtype) -> OutputLayer:
+    def group_by_output(self, predictions: Predictions, dtype: torch.dtype) -> list[tuple[OutputLayer, Predictions]]:
+        """Pair each output layer with the predictions that it scores. Most families have one for all positions."""
+        return [(self.output(dtype), predictions)]
+
+    def output(self, dtype: torch.dtype, position: int = 0) -> OutputLayer:
         weights = [layer.weight.to(dtype) for layer in self.output_layers()]
         return OutputLayer(torch.cat(weights, dim=1) if len(weights) > 1 else weights[0])
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.base import Predictions, TapSettings
-from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, join
+from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, ParallelHead
 from drafthead.heads.shape import HeadShape
 from drafthead.heads.unroll import Blocks
@@ -67,7 +67,7 @@ class DFlash(ParallelHead):
 
     def write_context(self, features: Features, context: Context) -> None:
         """Every layer reads the same fused features, past its input norm."""
-        fused = self.fc(join(features, self.taps))
+        fused = self.fc(concat_layers(features, self.taps))
         normed = self.hidden_norm(fused)
         for module in self.modules():
             if isinstance(module, DecoderLayer):
@@ -108,7 +108,7 @@ class DFlash(ParallelHead):
             self.mask_token = max(outside, default=self.shape.vocab_size - 1)
 
     def fit_scales(self, typical: Features) -> None:
-        self.fc.fit_scale(join(typical, self.taps))
+        self.fc.fit_scale(concat_layers(typical, self.taps))
 
     def config(self) -> dict[str, Any]:
         return {

@@ -48,7 +48,7 @@ class DraftModel(Head):
         lora = LoraConfig(r=settings.lora_rank, lora_alpha=2 * settings.lora_rank, target_modules="all-linear")
         self.adapted = get_peft_model(model, lora)
 
-    def output(self, dtype: torch.dtype) -> OutputLayer:
+    def output(self, dtype: torch.dtype, position: int = 0) -> OutputLayer:
         return replace(super().output(dtype), bias=self.bias, softcap=self._softcap)
 
     def train(self, mode: bool = True) -> "DraftModel":

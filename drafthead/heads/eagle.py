@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings, Predictions
-from drafthead.heads.layers import Context, DecoderLayer, Fusion, join
+from drafthead.heads.layers import Context, DecoderLayer, Fusion, concat_layers
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
@@ -39,7 +39,7 @@ class Eagle(AutoregressiveHead):
         self.layers = nn.ModuleList([DecoderLayer(shape, input_norm=False)])
 
     def first_state(self, features: Features) -> Tensor:
-        return join(features, self.taps)
+        return concat_layers(features, self.taps)
 
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         out: Tensor = self.layers[0](self.fc(torch.cat([embedded, state], dim=-1)), context, rows)
@@ -49,7 +49,7 @@ class Eagle(AutoregressiveHead):
         return state  # it stands for a state that has already passed the target's final norm
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
-        state = clean = join(features, self.taps)
+        state = clean = concat_layers(features, self.taps)
         if self.training:
             state = clean + (2 * packed.uniform(clean.shape[1]) - 1).to(clean.dtype) * self.settings.noise
         made = super().forward(packed, {self.taps[0]: state}, embed)
@@ -59,7 +59,7 @@ class Eagle(AutoregressiveHead):
         return replace(made, extra_loss=self.settings.regression_weight * regression)
 
     def fit_scales(self, typical: Features) -> None:
-        self.fc.fit_scale(join(typical, (0, *self.taps)))
+        self.fc.fit_scale(concat_layers(typical, (0, *self.taps)))
 
     def config(self) -> dict[str, Any]:
         return {"bias": self.settings.fc_bias}

@@ -124,5 +124,5 @@ class Fusion(nn.Linear):
         self.rescale(rms.clamp(min=float(rms.median()) / 64 + 1e-12).log2().round().neg().exp2())
 
 
-def join(features: Features, layers: Sequence[int]) -> Tensor:
+def concat_layers(features: Features, layers: Sequence[int]) -> Tensor:
     return torch.cat([features[layer] for layer in layers], dim=-1)

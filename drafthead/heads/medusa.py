@@ -1,15 +1,15 @@
-"""Medusa (Cai et al., arXiv 2401.10774) on a frozen target: one residual block per draft position."""
+"""Medusa (Cai et al., arXiv 2401.10774) on a frozen target: one stack of residual blocks per draft position."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.base import HeadSettings, Predictions
-from drafthead.heads.layers import join
+from drafthead.heads.layers import concat_layers
 from drafthead.heads.parallel import OpenBlock, ParallelHead
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import Packed
@@ -19,51 +19,86 @@ from drafthead.runtime.errors import require
 
 @dataclass(frozen=True)
 class MedusaSettings(HeadSettings):
-    steps: int = 4  # one head each
-    num_layers: int = 1  # blocks per head
-    own_outputs: bool = False  # as in the paper, each head trains an output layer of its own
+    steps: int = 4  # K, the number of Medusa heads: one per draft position
+    num_layers: int = 1  # residual blocks per Medusa head
+    own_outputs: bool = False  # each Medusa head trains its own output layer, as in the paper
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
 
 
+class _SplitOutput(nn.ModuleList):
+    """One output layer per draft position, for drafting: maps [B, K, H] to [B, K, D]."""
+
+    def __init__(self, weights: tuple[Tensor, ...]) -> None:
+        super().__init__(nn.Linear(1, 1, bias=False, device="meta") for _ in weights)
+        for layer, weight in zip(self, weights, strict=True):
+            layer.weight = nn.Parameter(weight.contiguous())
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.stack([layer(hidden[:, position]) for position, layer in enumerate(self)], dim=1)
+
+
 class Medusa(ParallelHead):
-    """The heads read the state before the root, never the root. By default they share the target's output rows."""
+    """The K Medusa heads read the target's last hidden state before the root, and never the root token itself.
+
+    By default they share the target's output rows. With `own_outputs`, their K output layers are stored side by side
+    in one [D, K * H] matrix, and each draft position is multiplied only by its own [D, H] part of it.
+    """
 
     Settings = MedusaSettings
     settings: MedusaSettings
 
     def __init__(self, settings: MedusaSettings, shape: HeadShape) -> None:
         super().__init__(settings, shape)
-        width, heads = shape.hidden_size, settings.steps
+        width, positions = shape.hidden_size, settings.steps
         first, *later = (
-            nn.ModuleList(nn.Linear(width, width) for _ in range(heads)) for _ in range(settings.num_layers)
+            nn.ModuleList(nn.Linear(width, width) for _ in range(positions)) for _ in range(settings.num_layers)
         )
         self.blocks, self.deeper = first, nn.ModuleList(later)
-        if settings.own_outputs:  # side by side in one matrix, of which each head fills only its own inputs
-            self.lm_head = nn.Linear(heads * width, shape.draft_vocab_size, bias=False)
+        if settings.own_outputs:
+            self.lm_head = nn.Linear(positions * width, shape.draft_vocab_size, bias=False)
 
-    def _heads(self, state: Tensor) -> Tensor:
+    def _run_heads(self, state: Tensor) -> Tensor:
+        """Map [R, H] hidden states to the [K, R, H] outputs of the Medusa heads."""
         states = [state] * len(self.blocks)
         for blocks in (self.blocks, *self.deeper):
             states = [x + F.silu(block(x)) for x, block in zip(states, blocks.children(), strict=True)]
-        if self.settings.own_outputs:
-            width = state.shape[-1]
-            states = [F.pad(x, (k * width, (len(states) - 1 - k) * width)) for k, x in enumerate(states)]
         return torch.stack(states)
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
-        return self._heads(join(last, self.taps)).transpose(0, 1)
+        return self._run_heads(concat_layers(last, self.taps)).transpose(0, 1)
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
-        distances = range(2, 2 + self.settings.steps)  # the token right after a row is the target's to choose
+        distances = range(2, 2 + self.settings.steps)  # the token at distance 1 is the root, which the target chooses
         rows, counted = packed.rows_predicting(distances)
-        return Predictions(self._heads(join(features, self.taps)[rows]), packed.ahead(rows, distances), counted)
+        hidden = self._run_heads(concat_layers(features, self.taps)[rows])
+        return Predictions(hidden, packed.ahead(rows, distances), counted)
+
+    def output(self, dtype: torch.dtype, position: int = 0) -> OutputLayer:
+        if not self.settings.own_outputs:
+            return super().output(dtype)
+        return OutputLayer(self.lm_head.weight.chunk(self.settings.steps, dim=1)[position].to(dtype))
+
+    def group_by_output(self, predictions: Predictions, dtype: torch.dtype) -> list[tuple[OutputLayer, Predictions]]:
+        if not self.settings.own_outputs:
+            return super().group_by_output(predictions, dtype)
+        one_position = torch.eye(self.settings.steps, dtype=torch.bool, device=predictions.counted.device)
+        return [
+            (self.output(dtype, position), replace(predictions, counted=predictions.counted & mask[:, None]))
+            for position, mask in enumerate(one_position)
+        ]
+
+    def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:
+        if self.settings.own_outputs and isinstance(self.lm_head, nn.Linear):
+            self.add_module("lm_head", _SplitOutput(self.lm_head.weight.detach().chunk(self.settings.steps, dim=1)))
+        return super().freeze(dtype, device, int8)
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
         super().initialise(vocabulary, output, typical)
-        for parameter in (*self.blocks.parameters(), *self.deeper.parameters()):  # each head starts as the target's own
+        # With blocks of zeros, every Medusa head starts out giving the target's own next-token logits.
+        for parameter in (*self.blocks.parameters(), *self.deeper.parameters()):
             nn.init.zeros_(parameter)
 
     def config(self) -> dict[str, Any]:

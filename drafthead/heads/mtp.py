@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings
-from drafthead.heads.layers import Context, DecoderLayer, RMSNorm, join
+from drafthead.heads.layers import Context, DecoderLayer, RMSNorm, concat_layers
 from drafthead.heads.shape import HeadShape
 from drafthead.model.target import Features
 
@@ -29,7 +29,7 @@ class Mtp(AutoregressiveHead):
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
 
     def first_state(self, features: Features) -> Tensor:
-        return join(features, self.taps)
+        return concat_layers(features, self.taps)
 
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         both = torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1)

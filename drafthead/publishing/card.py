@@ -151,9 +151,7 @@ class Card:
         """Whether `engine` takes these files as they are."""
         ours = self.export.engine
         head_type = self.export.stored.head_type
-        is_common = head_type in ("eagle3", "draft_model") and (
-            not ours or ours.name in _LOAD_OUR_LAYOUT
-        )
+        is_common = head_type in ("eagle3", "draft_model") and (not ours or ours.name in _LOAD_OUR_LAYOUT)
         return engine is ours or (is_common and engine.name in ("vllm", "sglang"))
 
     def _serving(self) -> list[str]:

@@ -5,6 +5,7 @@ import torch
 from helpers.doubles import HEADS, random_head
 from helpers.tiny import VOCAB, sample
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig
 
 from drafthead.heads.base import default_taps
@@ -16,6 +17,7 @@ from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.model.packed import Packed
 from drafthead.model.target import OutputLayer
+from drafthead.training.objective import Objective
 
 CPU = torch.device("cpu")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -42,11 +44,11 @@ def forced_logits(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-@pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.parametrize(("kind", "settings"), [*((kind, {}) for kind in HEADS), ("medusa", {"own_outputs": True})])
 @torch.no_grad()
-def test_training_logits_equal_drafting_logits_at_every_step(kind, name, target_of, forced_logits):
+def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, name, target_of, forced_logits):
     target, steps = target_of(name), 4
-    head = random_head(target, kind, steps=steps)
+    head = random_head(target, kind, steps=steps, **settings)
     packed = Packed.of([sample(150, 9), sample(30, 6, seed=1), sample(12, 5, seed=2)], 256, CPU)
     features = target.features(packed, range(target.last_layer + 1))
     predictions = head(packed, features, target.embed)
@@ -55,7 +57,7 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, name, target_
         for step, counted in enumerate(predictions.counted)
         for at, logits in zip(
             predictions.predicted[step, counted],
-            head.output(torch.float32)(predictions.hidden[step, counted]),
+            head.output(torch.float32, step)(predictions.hidden[step, counted]),
             strict=True,
         )
     }
@@ -159,6 +161,22 @@ def test_new_medusa_heads_equal_the_targets_own(target):
     head.initialise(head.vocabulary, target.output, features)
     expected = target.logits(features[target.last_layer][0])[head.vocabulary]
     assert_close(head.lm_head(head(packed, features, target.embed).hidden[:, 0]), expected.expand(4, -1), **CLOSE)
+
+
+def test_each_medusa_position_is_multiplied_only_by_its_own_output_layer(target):
+    head, packed = random_head(target, "medusa", own_outputs=True), Packed.of([sample(40, 3)], 64, CPU)
+    features = target.features(packed, head.taps)
+    made, teacher = head(packed, features, target.embed), target.logits(features[target.last_layer])
+    labels = teacher[:, head.vocabulary].softmax(-1)[made.predicted - 1]
+    logits = made.hidden @ torch.stack(head.lm_head.weight.chunk(4, dim=1)).mT
+    expected = -((labels * logits.log_softmax(-1)).sum(-1) * made.weights(head.settings.step_decay)).sum()
+    with FlopCounterMode(display=False) as counter:
+        loss = Objective(head, target)(packed, features)
+    assert_close(loss, expected)
+    assert_close(*(torch.autograd.grad(each, list(head.parameters())) for each in (loss, expected)), **CLOSE)
+    # The blocks, then four products of [D, H] per prediction: the label, the logits and their two gradients.
+    width, predictions = head.shape.hidden_size, int(made.counted.sum())
+    assert counter.get_total_flops() <= 2 * width * (made.hidden.numel() + 4 * 200 * predictions)
 
 
 def test_eagle_regresses_on_the_feature_of_the_token_that_it_was_fed(target):
