@@ -39,7 +39,9 @@ def decode(plan: DecoderPlan, target: Target, recordings: list[Recording]) -> li
     if not plan.drafter.replayable:
         return plan.engine(target, BATCH_SIZE, measuring=True).run(recording.request for recording in recordings)
     size = 1 if plan.drafter.remembers_replies else BATCH_SIZE  # one by one, as `drafthead eval` goes
-    return Replay(target, plan.drafter.build(target, measuring=True), FixedPolicy(plan.budget), size).replay(recordings)
+    return Replay(target, plan.drafter.build(target, measuring=True), FixedPolicy(plan.tree_config), size).replay(
+        recordings
+    )
 
 
 def plot(lengths: dict[str, list[float]], workloads: list[str], path: Path) -> None:

@@ -15,7 +15,7 @@ from rivals import Arm
 
 from drafthead.heads.base import Head
 from drafthead.inference.drafters.base import Drafter
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.sequence import Request
 from drafthead.model.architecture import MAX_NODES
 from drafthead.model.loading import load_target
@@ -61,8 +61,8 @@ def main() -> None:
         "without suffix": engine_arm(target, [options.drafter], None),
         "copies counted as independent": under(partial(patch, f"{MERGED}._DOUBT_OF_A_COPY", 0), best),
         "drafting what suffix has too": under(partial(patch, f"{MERGED}._foreseen", lambda _: {}), best),
-        "the head unrounded": under(partial(patch, "drafthead.inference.drafters.choice.head_drafter", exact), best),
-        "logits for every node": under(partial(patch, "drafthead.inference.logits._CPU_FREE_ROWS", MAX_NODES), best),
+        "the head unrounded": under(partial(patch, "drafthead.inference.drafters.registry.head_drafter", exact), best),
+        "logits for every node": under(partial(patch, "drafthead.inference.verify._CPU_FREE_ROWS", MAX_NODES), best),
         "control: all of them again": best(),
     }
     length = options.max_new_tokens

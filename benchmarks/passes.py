@@ -17,7 +17,7 @@ from torch import Tensor
 
 from drafthead.heads.families import family
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
 from drafthead.kernels.library import takes
@@ -64,7 +64,7 @@ def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]
     target.extend(ForwardBatch.of_runs([0], [range(3, 3 + context)], target.device), cache, ())
     cache.commit([0], [range(context)])
     tree = DraftTree([[Node(5 + index, index // 2) for index in range(1 + nodes)]])
-    return lambda: target.logits(target.extend(tree.block([0], target.device), cache, [last])[last])
+    return lambda: target.logits(target.extend(tree.forward_batch([0], target.device), cache, [last])[last])
 
 
 def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:

@@ -35,11 +35,11 @@ from drafthead.formats.stored import StoredHead, open_stored
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.drafters.base import Drafter
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.limits import Limits
 from drafthead.inference.options import TreeOptions
 from drafthead.inference.policy import fixed_tree
+from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
 from drafthead.model.info import ModelInfo

@@ -58,7 +58,7 @@ def main() -> None:
     target, size = load_target(ModelInfo(options.target), options.dtype), options.batch_size
     plan = DecoderPlan(target.model_info, options.drafter.split("+"), TreeOptions(nodes=options.nodes))
     settings = EvalSettings(tuple(options.data), turns=1, max_new_tokens=options.max_new_tokens, replay=options.cache)
-    rows, budgets = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.budget)
+    rows, budgets = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.tree_config)
     tuner = Tuner(plan, target, budgets, settings, seed=0)
     (tuned,) = tuner.tune({"even": spread(rows[::2], options.tune_prompts)}, [size], repeats=9)["overall"][
         "batch_sizes"

@@ -10,10 +10,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from drafthead.eval.sweep import Sweep
-from drafthead.inference.drafters.base import DraftRequest
-from drafthead.inference.drafters.choice import DrafterChoice
+from drafthead.inference.drafters.base import DrafterWrapper, DraftRequest
+from drafthead.inference.drafters.registry import DrafterChoice
 from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree
-from drafthead.inference.replay import Recording, Replay, Wrapper
+from drafthead.inference.replay import Recording, Replay
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
@@ -39,7 +39,7 @@ def count_rounds(reaches: Sequence[Reach], length: int) -> tuple[int, int]:
     return rounds, drafted
 
 
-class _Probe(Wrapper):
+class _Probe(DrafterWrapper):
     """Notes how far each chain is right and then withholds it, so that the engine visits every position."""
 
     def start(self, text: Sequence[int], longest: int) -> None:
@@ -47,7 +47,7 @@ class _Probe(Wrapper):
         self.reaches: dict[int, Reach] = {}  # by the root's position
 
     def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        chains = super().propose([replace(stem, budget=self._budget) for stem in stems]).nodes
+        chains = super().propose([replace(stem, tree_config=self._budget) for stem in stems]).nodes
         for stem, (_, *chain) in zip(stems, chains, strict=True):
             pairs = zip(chain, self._text[stem.position + 1 :][: len(chain)], strict=False)
             right = sum(1 for _ in takewhile(lambda pair: pair[0].token == pair[1], pairs))
@@ -88,5 +88,5 @@ class _NestedChains:
 def _piece(recording: Recording, start: int, roots: int) -> Recording:
     tokens = recording.tokens[start : start + roots + 1]
     prompt = [*recording.request.prompt, *recording.tokens[:start]]
-    request = Request(prompt, len(tokens), recording.request.sampling, end_tokens=frozenset())
+    request = Request(prompt, len(tokens), recording.request.sampling_params, end_tokens=frozenset())
     return Recording(request, tokens, recording.features)

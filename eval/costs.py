@@ -10,10 +10,9 @@ import numpy as np
 
 from drafthead.eval.intervals import Array
 from drafthead.eval.sweep import tree_shapes, widest
-from drafthead.inference.drafters.base import Drafter, DraftRequest
+from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, TreeConfig
-from drafthead.inference.replay import Wrapper
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
@@ -82,16 +81,16 @@ def _draft_terms(nodes: Array, depths: Array) -> Array:
     return np.stack([np.ones_like(nodes), depths, depths * np.sqrt(nodes)], axis=-1)
 
 
-class _FullTrees(Wrapper):
+class _FullTrees(DrafterWrapper):
     """Drafts within `budget` and pads the tree to it, so that every size is timed however little there is to draft."""
 
     budget = NO_DRAFTS
 
     def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        stems = [replace(stem, budget=self.budget.no_deeper_than(stem.budget.depth)) for stem in stems]
+        stems = [replace(stem, tree_config=self.budget.no_deeper_than(stem.tree_config.depth)) for stem in stems]
         tree = super().propose(stems) if self.budget.nodes else DraftTree.of_roots([stem.root for stem in stems])
-        self.proposed, self.verified = tree, self.budget.nodes + tree.most_guesses
-        return replace(tree, least_width=self.verified + 1)
+        self.proposed, self.verified = tree, self.budget.nodes + tree.max_guesses
+        return replace(tree, min_width=self.verified + 1)
 
 
 class _FullBatch:
@@ -107,7 +106,9 @@ class _FullBatch:
         typical = [by_length[(2 * row + 1) * len(prompts) // (2 * size)] for row in range(size)]
         context = target.model_info.context
         kept = max(context - _ROOM_TO_REPLY, context // 2)
-        self._requests = cycle([Request(each.prompt[-kept:], context, each.sampling, frozenset()) for each in typical])
+        self._requests = cycle(
+            [Request(each.prompt[-kept:], context, each.sampling_params, frozenset()) for each in typical]
+        )
 
     def time(self, budget: TreeConfig) -> Timing:
         engine, before = self._engine, self._engine.round_seconds

@@ -42,7 +42,7 @@ def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, se
         "stop": list(settings.stop),
         "timing": settings.times_plain_decoding,
         "replay": bool(settings.replay),
-        **plan.budget.to_json(),
+        **plan.tree_config.to_json(),
         "seed": seed,
         "template_args": plan.chat.template_args,
         "data": fingerprints(workloads, settings.by),
@@ -73,7 +73,7 @@ def evaluate(
     everything = [row for rows in measured.values() for row in rows]
 
     accepted = (drafts for row in everything for reply in row.replies for drafts in reply.accepted)
-    depth = plan.budget.depth if plan.budget.chain else max(accepted, default=0)
+    depth = plan.tree_config.depth if plan.tree_config.chain else max(accepted, default=0)
     costs = None
     if settings.times_plain_decoding and any(reply.chains for row in everything for reply in row.replies):
         conversations = [row for rows in workloads.values() for row in rows]

@@ -25,7 +25,7 @@ def counts_chains(plan: DecoderPlan, settings: EvalSettings) -> bool:
     """No engine merges drafters, and under the rejection rule the main figure is a chain's already."""
     kind = plan.drafter.description["type"]
     alone = kind != "none" and "+" not in kind
-    return bool(settings.longest_chain) and alone and plan.drafter.replayable and not plan.budget.sampled
+    return bool(settings.longest_chain) and alone and plan.drafter.replayable and not plan.tree_config.sampled
 
 
 class Evaluator:
@@ -80,7 +80,7 @@ class Evaluator:
     def _outcome(self, reply: SequenceState, recording: Recording) -> ReplyRecord:
         prompt, tokenizer = reply.request.prompt, self._plan.chat.tokenizer
         chains = self._count_chains(recording) if self._count_chains else []
-        outcome = ReplyRecord(len(prompt), reply.tokens, reply.accepted, reply.refused, [], chains)
+        outcome = ReplyRecord(len(prompt), reply.tokens, reply.accepted, reply.rejected, [], chains)
         pieces = tokenizer.batch_decode([[token] for token in reply.tokens])
         parts = token_parts(tokenizer.decode(prompt[-_PROMPT_END:]), pieces)
         return replace(outcome, parts=[parts[start] for start in outcome.starts])

@@ -78,6 +78,8 @@ class Recorder:
 
     def _path(self, request: Request) -> Path:
         assert self._folder
-        sampling = request.sampling if request.sampling.temperature else replace(request.sampling, seed=0)
+        sampling = (
+            request.sampling_params if request.sampling_params.temperature else replace(request.sampling_params, seed=0)
+        )
         asked = (request.prompt, request.max_new_tokens, asdict(sampling), request.stop)
         return self._folder / f"{digest(self._made_by, *asked)}.safetensors"

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from drafthead.inference.drafters.base import Drafter, DraftRequest
-from drafthead.inference.drafters.choice import DrafterChoice
+from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
+from drafthead.inference.drafters.registry import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, TreeConfig
-from drafthead.inference.replay import Recording, Replay, Wrapper
+from drafthead.inference.replay import Recording, Replay
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, depths_of
 
@@ -32,7 +32,7 @@ def tree_shapes(tree: DraftTree) -> list[Shape]:
     return [(len(nodes) - 1, max(depths_of(nodes))) for nodes in tree.nodes]
 
 
-class _OwnBudgets(Wrapper):
+class _OwnBudgets(DrafterWrapper):
     """Gives the sequences their budgets in the order in which they were added."""
 
     def start(self, budgets: Sequence[TreeConfig], first_slot: int) -> None:
@@ -41,7 +41,9 @@ class _OwnBudgets(Wrapper):
 
     def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
         # The engine has cut each stem's depth to what the length limit leaves.
-        stems = [replace(stem, budget=self._budgets[stem.slot].no_deeper_than(stem.budget.depth)) for stem in stems]
+        stems = [
+            replace(stem, tree_config=self._budgets[stem.slot].no_deeper_than(stem.tree_config.depth)) for stem in stems
+        ]
         tree = super().propose(stems)
         for stem, shape in zip(stems, tree_shapes(tree), strict=True):
             self.shapes[stem.slot].append(shape)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from drafthead.inference.latency import LatencyModel
 from drafthead.inference.policy import NO_DRAFTS, Policy, RoundResult, TreeConfig
-from drafthead.model.tree import DraftTree, Node, steps_of
+from drafthead.model.tree import DraftTree, Node, conditional_probabilities
 
 MOST_NODES = 63
 _SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, since a CPU builds kernels for each shape
@@ -44,7 +44,7 @@ class AdaptivePolicy(Policy):
         tokens = self._expected_tokens(trees)
         most = len(tokens) - 1
         sizes, worth = [*(size for size in _SIZES if size < most), most], self._account(len(trees)).speedup
-        besides = 1 + tree.most_guesses
+        besides = 1 + tree.max_guesses
         costs = self._cost.plausible(len(trees), [besides + size for size in sizes])
         size, _ = max(zip(sizes, costs, strict=True), key=lambda option: tokens[option[0]] - worth * option[1])
         return tree if size == most else DraftTree([_first(nodes, size) for nodes in trees])
@@ -61,7 +61,7 @@ class AdaptivePolicy(Policy):
             self._trust.learn(nodes, chosen)
         # Tokens that were to be expected, not those that came: luck would end many a trial that pays.
         tokens = self._expected_tokens(trees)
-        size = min(max(result.width - 1 - result.proposed.most_guesses, 0), len(tokens) - 1)
+        size = min(max(result.width - 1 - result.proposed.max_guesses, 0), len(tokens) - 1)
         (verifying,) = self._cost.relative(batch_size, [result.width])
         plain_seconds = passing / verifying
         account.charge(self._unbilled_seconds.pop(account, 0.0) / plain_seconds)
@@ -208,8 +208,8 @@ class AcceptanceCalibrator:
 
 
 def _steps(nodes: Sequence[Node]) -> Iterator[tuple[int, float, bool]]:
-    """As `steps_of`, and whether each is its parent's first."""
+    """As `conditional_probabilities`, and whether each is its parent's first."""
     parents = set()
-    for index, step in steps_of(nodes):
+    for index, step in conditional_probabilities(nodes):
         yield index, step, nodes[index].parent not in parents
         parents.add(nodes[index].parent)

@@ -10,15 +10,15 @@ from typing import Any
 from drafthead.chat.chat import OVERRIDE, Chat, Message
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
-from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.merged import members
+from drafthead.inference.drafters.registry import DrafterChoice
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
-from drafthead.inference.limits import Limits
 from drafthead.inference.options import SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
-from drafthead.inference.rules import keyed, rejection
+from drafthead.inference.sampler import keyed, rejection
+from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
@@ -67,7 +67,7 @@ class DecoderPlan:
         check_generation_config(model_info)
         asked = tree_options or TreeOptions()
         nodes, depth, chain, rule = asked.nodes, asked.depth, asked.chain, asked.rule
-        self.model_info, self.budget = model_info, fixed_tree(nodes, depth, chain, rule)
+        self.model_info, self.tree_config = model_info, fixed_tree(nodes, depth, chain, rule)
         require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
         require(
             not tuned or (nodes, depth, chain, rule) == (None, None, None, "keyed"),
@@ -75,17 +75,17 @@ class DecoderPlan:
         )
         self._tuned = load_tuning(tuned, workload) if tuned else None
         drafts = bool(set(drafters) - {"none"})
-        self.adaptive = adaptive and drafts and nodes is None and not self.budget.chain and not tuned
+        self.adaptive = adaptive and drafts and nodes is None and not self.tree_config.chain and not tuned
         if self.adaptive:
-            self.budget = fixed_tree(MOST_NODES, depth)
+            self.tree_config = fixed_tree(MOST_NODES, depth)
         self.drafter = DrafterChoice(drafters, model_info, draft_device)
         self.chat = model_info.chat(self._template_args(template_args))
-        if model_info.chains_only and not self.budget.chain:
-            self.budget = self.budget.as_chain()
+        if model_info.chains_only and not self.tree_config.chain:
+            self.tree_config = self.tree_config.as_chain()
             if drafts and not tuned:
                 warn(
                     f"{model_info.name} has recurrent layers, which cannot verify a tree, so it decodes with chains of "
-                    f"{'up to ' * self.adaptive}{self.budget.depth}. Set chain to choose their length."
+                    f"{'up to ' * self.adaptive}{self.tree_config.depth}. Set chain to choose their length."
                 )
 
     def request(
@@ -96,9 +96,9 @@ class DecoderPlan:
         stop: str | Sequence[str] = (),
         **options: Any,
     ) -> Request:
-        sampling = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **options)
+        sampling_params = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **options)
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, sampling, stop=stops)
+        request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, sampling_params, stop=stops)
         request.check(self.model_info.context)
         return request
 
@@ -110,7 +110,7 @@ class DecoderPlan:
         limits: Limits | None = None,
         share_replies: bool = True,
     ) -> Engine:
-        drafter, rule = self.drafter.build(target, measuring), rejection if self.budget.sampled else keyed
+        drafter, rule = self.drafter.build(target, measuring), rejection if self.tree_config.sampled else keyed
         for member in members(drafter):
             if isinstance(member, SuffixDrafter) and not share_replies:
                 member.keep_requests_apart()
@@ -126,7 +126,7 @@ class DecoderPlan:
 
     def _policy(self, target: Target) -> Policy:
         if not self._tuned:
-            return AdaptivePolicy(self.budget) if self.adaptive else FixedPolicy(self.budget)
+            return AdaptivePolicy(self.tree_config) if self.adaptive else FixedPolicy(self.tree_config)
         self._tuned.warn_of_differences(
             target=self.model_info.identity.weights,
             drafter=self.drafter.description,
@@ -197,7 +197,9 @@ def _decode(engine: Engine, chat: Chat, request: Request, outcome: list[Reply]) 
                 yield piece
     assert generation.finish_reason
     rounds, seconds = len(generation.accepted), engine.decode_seconds - started
-    outcome.append(Reply(text, generation.tokens, generation.finish_reason, rounds, seconds, request.sampling.seed))
+    outcome.append(
+        Reply(text, generation.tokens, generation.finish_reason, rounds, seconds, request.sampling_params.seed)
+    )
 
 
 def load(

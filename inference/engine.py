@@ -12,15 +12,12 @@ from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest, NoDrafter
 from drafthead.inference.generation_config import processor_chain, stop_criterion
 from drafthead.inference.latency import RoundSeconds, Stopwatch
-from drafthead.inference.limits import KVBudget, Limits
-from drafthead.inference.logits import TreeLogits
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, RoundResult, TreeConfig, fixed_tree
-from drafthead.inference.prefill import Chunks, next_chunks, prefill_end
 from drafthead.inference.processors import ProcessorChain
-from drafthead.inference.rules import NOT_FINITE, Decision, Rule, keyed
-from drafthead.inference.scheduler import Scheduler
+from drafthead.inference.sampler import NOT_FINITE, Decision, Rule, keyed
+from drafthead.inference.scheduler import Chunks, KVBudget, Limits, Scheduler, next_chunks, prefill_end
 from drafthead.inference.sequence import Request, SequenceState
-from drafthead.inference.verify import AcceptedPath, verify
+from drafthead.inference.verify import AcceptedPath, TreeLogits, verify
 from drafthead.model.device import synchronize
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import Draft, DraftTree, ForwardBatch
@@ -46,20 +43,20 @@ class Engine:
         self.target, self.rule, self.limits = target, rule, limits or Limits()
         self.drafter = drafter or NoDrafter()
         self.policy = policy or FixedPolicy(fixed_tree())
-        self.cache, self.backlog = target.new_cache(), DeferredPrefill(self.drafter)
+        self.cache, self.deferred_prefill = target.new_cache(), DeferredPrefill(self.drafter)
         self.round_seconds = RoundSeconds()  # of all rounds so far; prefill is left out
-        self.room = KVBudget(target, self.cache, self.policy.max_tree.nodes)
+        self.kv_budget = KVBudget(target, self.cache, self.policy.max_tree.nodes)
         if self.limits.cache_bytes is not None:
-            self.room.preallocate(self.limits.cache_bytes, self.drafter, batch_size)
+            self.kv_budget.preallocate(self.limits.cache_bytes, self.drafter, batch_size)
         # By slot. They are built at a request's first token, since a long queue of them could fill the memory.
         processors: dict[int, ProcessorChain | None] = {}
         self._processors, self._stop_criterion = processors, stop_criterion(target.model_info)
         # It gets no method of the engine's: a cycle would keep a dropped engine's cache until the collector comes.
-        releases = (self.cache.release, self.backlog.release, lambda slot: processors.pop(slot, None))
-        self.scheduler = Scheduler(batch_size, self.room, releases)
+        releases = (self.cache.release, self.deferred_prefill.release, lambda slot: processors.pop(slot, None))
+        self.scheduler = Scheduler(batch_size, self.kv_budget, releases)
         self._layers = {*self.drafter.layers, target.last_layer}
         self._slots = count()
-        self.in_pass: Sequence[SequenceState] = ()  # of the latest pass
+        self.last_batch: Sequence[SequenceState] = ()  # of the latest pass
         self._round_is_due = False  # chunks of prompts and rounds take turns
 
     @property
@@ -72,7 +69,7 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuse what could never be decoded. Any thread may ask."""
-        context, longest = self.target.model_info.context, self.room.longest
+        context, longest = self.target.model_info.context, self.kv_budget.max_length
         request.check(context)
         require(
             min(request.prompt) >= 0 and max(request.prompt) < self.target.vocab_size,
@@ -106,7 +103,7 @@ class Engine:
         scheduler = self.scheduler
         scheduler.preempt()
         width = scheduler.admit()
-        self.in_pass = scheduler.admitted
+        self.last_batch = scheduler.admitted
         if width:
             self.cache.make_room(len(scheduler.admitted), width)
         if scheduler.prefilling and not (self._round_is_due and scheduler.running):
@@ -123,12 +120,12 @@ class Engine:
 
     def recover(self) -> None:
         """Go on after `step` has raised. A request that fails alone ends; several are tried again, one by one."""
-        if len(self.in_pass) == 1:
-            self.in_pass[0].finish_reason = "error"
+        if len(self.last_batch) == 1:
+            self.last_batch[0].finish_reason = "error"
         for generation in self.scheduler.admitted:
             if generation.finish_reason:
                 self.scheduler.remove(generation)
-        suspects = [generation for generation in self.in_pass if not generation.finish_reason]
+        suspects = [generation for generation in self.last_batch if not generation.finish_reason]
         for generation in suspects:
             generation.suspect = True
         self.scheduler.evict(suspects)  # the pass may have stopped halfway through their caches
@@ -165,7 +162,7 @@ class Engine:
     def _read(self, chunks: Chunks) -> list[SequenceState]:
         """Run prompt chunks. Returns those whose prompt ended there, and which now have their first token."""
         target, (group, start, end, shared) = self.target, chunks
-        self.in_pass, slots = group, [generation.slot for generation in group]
+        self.last_batch, slots = group, [generation.slot for generation in group]
         run_for = group[:1] if shared else group
         read = [generation.span(start, min(end, prefill_end(generation))) for generation in run_for]
         features = target.extend(
@@ -192,8 +189,8 @@ class Engine:
     def _show_prompts(self, group: Sequence[SequenceState], commit: AcceptedTokens) -> None:
         sequences = len(self.scheduler.admitted)
         will_draft = self.policy.tree_config(sequences).nodes and any(each.limit > 1 for each in group)
-        if not will_draft or any(slot in self.backlog.unseen for slot in commit.slots):
-            self.backlog.put_off(commit)
+        if not will_draft or any(slot in self.deferred_prefill.unseen for slot in commit.slots):
+            self.deferred_prefill.put_off(commit)
             return
         watch = Stopwatch(self.target.device)
         self.drafter.observe(commit)
@@ -205,20 +202,24 @@ class Engine:
         if not tree_config.nodes:
             return tree_config
         watch, most = Stopwatch(self.target.device), _CATCH_UP_CHUNKS * (self.limits.prefill_chunk or math.inf)
-        ready = self.backlog.catch_up(slots, most + len(slots))
+        ready = self.deferred_prefill.catch_up(slots, most + len(slots))
         self.policy.record_prefill(len(slots), seconds := watch.lap())
         self.round_seconds += RoundSeconds(observe=seconds)
         return tree_config if ready else NO_DRAFTS
 
     def _round(self, batch: Sequence[SequenceState]) -> None:
-        self.in_pass, target, slots = batch, self.target, [generation.slot for generation in batch]
+        self.last_batch, target, slots = batch, self.target, [generation.slot for generation in batch]
         tree_config = self._tree_config(slots)
         watch = Stopwatch(target.device)
-        stems = [self._stem(generation, tree_config) for generation in batch]
-        proposed = self.drafter.propose(stems) if tree_config.nodes else None
-        tree = self.policy.prune(proposed) if proposed else DraftTree.of_roots([stem.root for stem in stems])
+        draft_requests = [self._stem(generation, tree_config) for generation in batch]
+        proposed = self.drafter.propose(draft_requests) if tree_config.nodes else None
+        tree = (
+            self.policy.prune(proposed)
+            if proposed
+            else DraftTree.of_roots([draft_request.root for draft_request in draft_requests])
+        )
         drafting = watch.lap()
-        features = target.extend(tree.block(slots, target.device), self.cache, self._layers)
+        features = target.extend(tree.forward_batch(slots, target.device), self.cache, self._layers)
         logits = TreeLogits(target, tree, features[target.last_layer])
         logits.compute([(row, 0) for row in range(len(batch))])
         guessed = logits.after_guesses()
@@ -230,17 +231,17 @@ class Engine:
             return self._choose(reached, [batch[walk.row] for walk in walks], [walk.tokens for walk in walks], drafts)
 
         walks, paths, runs = verify(tree, choose), [], []
-        for generation, stem, walk in zip(batch, stems, walks, strict=True):
+        for generation, draft_request, walk in zip(batch, draft_requests, walks, strict=True):
             taken = generation.take(walk.tokens)
             generation.accepted.append(taken - 1)
             generation.drafted += walk.candidates
-            generation.refused.append(walk.refused and taken == len(walk.tokens))
+            generation.rejected.append(walk.rejected and taken == len(walk.tokens))
             paths.append(walk.path[:taken])
-            runs.append([stem.root, *walk.tokens[:taken]])
+            runs.append([draft_request.root, *walk.tokens[:taken]])
         self.cache.commit(slots, paths)
         verifying = watch.lap()
         read = _along(paths, {layer: features[layer] for layer in self.drafter.layers})
-        observe = self.drafter.observe if proposed else self.backlog.put_off
+        observe = self.drafter.observe if proposed else self.deferred_prefill.put_off
         observe(AcceptedTokens(slots, runs, read, guessed))
         seconds = RoundSeconds(drafting, passing, verifying, watch.lap())
         self.round_seconds += seconds
@@ -248,12 +249,16 @@ class Engine:
         batch[0].suspect = False  # a suspect runs alone
 
     def _stem(self, generation: SequenceState, tree_config: TreeConfig) -> DraftRequest:
-        model_info, position, sampling = self.target.model_info, generation.position - 1, generation.request.sampling
-        budget = tree_config.as_chain() if model_info.chains_only else tree_config
+        model_info, position, sampling_params = (
+            self.target.model_info,
+            generation.position - 1,
+            generation.request.sampling_params,
+        )
+        tree_config = tree_config.as_chain() if model_info.chains_only else tree_config
         # A round also yields a token of the target's own, so drafts stop one short of the limit.
-        budget = budget.no_deeper_than(generation.limit - len(generation.tokens) - 1)
+        tree_config = tree_config.no_deeper_than(generation.limit - len(generation.tokens) - 1)
         guess_depth = 0 if model_info.chains_only else model_info.context - 1 - position
-        return DraftRequest(generation.slot, generation.tokens[-1], position, sampling, budget, guess_depth)
+        return DraftRequest(generation.slot, generation.tokens[-1], position, sampling_params, tree_config, guess_depth)
 
     def _choose(
         self,
@@ -263,15 +268,15 @@ class Engine:
         drafts: Sequence[Draft | None],
     ) -> list[int]:
         """The target's token from each row of [R, V] logits, which follow this round's `accepted` tokens."""
-        samplings = [generation.request.sampling for generation in batch]
+        sampling_params = [generation.request.sampling_params for generation in batch]
         positions = [generation.position + len(path) for generation, path in zip(batch, accepted, strict=True)]
         logits = logits.float()
         for row, (generation, path) in enumerate(zip(batch, accepted, strict=True)):
             if generation.slot not in self._processors:
                 self._processors[generation.slot] = processor_chain(self.target.model_info, generation, logits.device)
             if process := self._processors[generation.slot]:
-                logits[row], samplings[row] = process(logits[row], generation.tokens, path, samplings[row])
-        tokens = self.rule(Decision(logits, samplings, positions, drafts))
+                logits[row], sampling_params[row] = process(logits[row], generation.tokens, path, sampling_params[row])
+        tokens = self.rule(Decision(logits, sampling_params, positions, drafts))
         if NOT_FINITE in tokens:
             raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
         return tokens

@@ -36,7 +36,7 @@ def check_generation_config(model_info: ModelInfo) -> None:
 def processor_chain(model_info: ModelInfo, generation: SequenceState, device: torch.device) -> ProcessorChain | None:
     """The target's processors and the request's own, in the order in which `generate` runs them."""
     request, options = generation.request, dict(model_info.generation.options)
-    if penalty := request.sampling.repetition_penalty:
+    if penalty := request.sampling_params.repetition_penalty:
         options["repetition_penalty"] = penalty
     before: list[LogitsProcessor] = []
     after: list[LogitsProcessor] = []

@@ -29,7 +29,7 @@ class ProcessorChain:
         self._committed = torch.tensor([prompt], device=device)
 
     def __call__(
-        self, logits: Tensor, reply: Sequence[int], path: Sequence[int], sampling: SamplingParams
+        self, logits: Tensor, reply: Sequence[int], path: Sequence[int], sampling_params: SamplingParams
     ) -> tuple[Tensor, SamplingParams]:
         """Process the [V] logits that follow the prompt, the `reply` so far and a node's `path` in its tree.
 
@@ -44,11 +44,14 @@ class ProcessorChain:
                 f"The logits processors rule out every token after {len(reply) + len(path):,} tokens of the reply. "
                 "Loosen the bans in the target's generation_config.json."
             )
-        if self._after and sampling.temperature:
-            scores, sampling = warp(scores, sampling), SamplingParams(temperature=1.0, seed=sampling.seed)
+        if self._after and sampling_params.temperature:
+            scores, sampling_params = (
+                warp(scores, sampling_params),
+                SamplingParams(temperature=1.0, seed=sampling_params.seed),
+            )
         for processor in self._after:
             scores = processor(history, scores)
-        return scores[0], sampling
+        return scores[0], sampling_params
 
 
 def _append(ids: Tensor, tokens: Sequence[int]) -> Tensor:

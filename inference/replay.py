@@ -12,33 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest, NoDrafter
+from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DrafterWrapper, NoDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import Policy
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.packed import Packed
 from drafthead.model.target import Features, Target
-from drafthead.model.tree import Draft, DraftTree, ForwardBatch
+from drafthead.model.tree import Draft, ForwardBatch
 
 
-class Wrapper:
-    """A drafter that passes everything on to another. Subclasses listen in."""
-
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter, self.layers = drafter, drafter.layers
-
-    def observe(self, commit: AcceptedTokens) -> None:
-        self.drafter.observe(commit)
-
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        return self.drafter.propose(stems)
-
-    def release(self, slot: int) -> None:
-        self.drafter.release(slot)
-
-
-class FeatureRecorder(Wrapper):
+class FeatureRecorder(DrafterWrapper):
     """Keeps what the target computed while it wrote, so that it need not run again."""
 
     def __init__(self, layers: Collection[int], drafter: Drafter | None = None, on_host: bool = True) -> None:
@@ -89,9 +73,9 @@ class _RecordedTarget(Target):
     def new_cache(self) -> KVCache:
         return KVCache(CacheLayout(0, 1, 1, self.dtype, self.device))  # it only counts tokens
 
-    def extend(self, block: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        positions = cache.reserve(block).positions.cpu()
-        rows = [(self.recordings[slot].features, at) for slot, at in zip(block.slots, positions, strict=True)]
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+        positions = cache.reserve(forward_batch).positions.cpu()
+        rows = [(self.recordings[slot].features, at) for slot, at in zip(forward_batch.slots, positions, strict=True)]
         return {
             # Drafts may reach past the reply's end token.
             layer: torch.stack([kept[layer][at.clamp(max=len(kept[layer]) - 1)] for kept, at in rows]).to(self.device)

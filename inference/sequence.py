@@ -18,7 +18,7 @@ StopCriterion = Callable[["SequenceState"], bool]  # whether the latest token en
 class Request:
     prompt: list[int]
     max_new_tokens: int
-    sampling: SamplingParams = field(default_factory=SamplingParams)
+    sampling_params: SamplingParams = field(default_factory=SamplingParams)
     end_tokens: frozenset[int] | None = None  # None: the target's own, and its stop_strings too
     stop: tuple[str, ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()  # they run after the target's own, before the temperature
@@ -44,7 +44,7 @@ class SequenceState:
     stop_criterion: StopCriterion | None = None
     tokens: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
-    refused: list[bool] = field(default_factory=list)  # whether each round ended at a node that had children
+    rejected: list[bool] = field(default_factory=list)  # whether each round ended at a node that had children
     drafted: int = 0  # candidates verified, in all rounds
     finish_reason: FinishReason | None = None
     added_at: float = field(default_factory=time.perf_counter)
@@ -58,8 +58,8 @@ class SequenceState:
         return len(self.request.prompt) + len(self.tokens)
 
     @property
-    def refusals(self) -> int:
-        return sum(self.refused)
+    def rejections(self) -> int:
+        return sum(self.rejected)
 
     def span(self, start: int, end: int) -> list[int]:
         """Of the prompt and the reply, laid end to end."""

@@ -12,7 +12,7 @@ from drafthead.data.packing import pack
 from drafthead.data.store import HELD_OUT, SampleRef
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Recording, Replay, record
 from drafthead.inference.sequence import Request

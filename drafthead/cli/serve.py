@@ -76,7 +76,7 @@ def serve(
     require(not missing, f"The server needs the extra `serve`. Install what is missing with: pip install {missing}")
     process.start(sys.stderr)
     from drafthead.inference.decoder import DecoderPlan
-    from drafthead.inference.limits import Limits
+    from drafthead.inference.scheduler import Limits
     from drafthead.inference.server.request_log import RequestLog
     from drafthead.inference.server.running import HttpServer, bind
     from drafthead.inference.server.settings import ServerSettings, keep_few_kernels

@@ -79,7 +79,7 @@ def tune(
     workloads = {name: spread(rows, prompts) for name, rows in read_workloads(settings).items()}
     model_info, arguments = ModelInfo(target), options.parse_template_args(template_args)
     plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
-    budgets = grid(plan.budget)
+    budgets = grid(plan.tree_config)
     check_prompts(workloads, plan.chat, model_info.context)
     files.prepare_result(out / TUNING_FILE)
     loaded = load_target(model_info, dtype, device, backend)

@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
 from drafthead.model.packed import Packed

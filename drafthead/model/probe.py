@@ -57,7 +57,7 @@ class Probe:
         cache, last = target.new_cache(), target.last_layer
 
         def run(nodes: Iterable[Node]) -> Tensor:
-            block = DraftTree([list(nodes)]).block([0], target.device)
+            block = DraftTree([list(nodes)]).forward_batch([0], target.device)
             return target.logits(target.extend(block, cache, [last])[last][0]).float()
 
         target.extend(ForwardBatch.of_runs([0], [self._prefix], target.device), cache, ())

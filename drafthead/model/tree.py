@@ -63,7 +63,7 @@ class DraftTree:
 
     nodes: Sequence[Sequence[Node]]
     q: Tensor | None = None  # [B, N - 1, V], for sampled chains: what each draft was drawn from
-    least_width: int = 0  # to time a pass of that size
+    min_width: int = 0  # to time a pass of that size
 
     @classmethod
     def of_roots(cls, roots: Sequence[int]) -> Self:
@@ -73,10 +73,10 @@ class DraftTree:
     @property
     def width(self) -> int:
         """Tokens per sequence in a pass, padding included."""
-        return max(self.least_width, *map(len, self.nodes))
+        return max(self.min_width, *map(len, self.nodes))
 
     @property
-    def most_guesses(self) -> int:
+    def max_guesses(self) -> int:
         return max(sum(not node.candidate for node in nodes) for nodes in self.nodes)
 
     def sampled_child(self, row: int, node: int) -> Draft | None:
@@ -84,7 +84,7 @@ class DraftTree:
             return None
         return Draft(self.nodes[row][node + 1].token, self.q[row, node])
 
-    def block(self, slots: Sequence[int], device: torch.device) -> ForwardBatch:
+    def forward_batch(self, slots: Sequence[int], device: torch.device) -> ForwardBatch:
         """A node sees itself and its ancestors. Padding sees only itself."""
         shape = len(self.nodes), self.width
         tokens, visible = np.zeros(shape, np.int64), np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
@@ -104,7 +104,7 @@ def depths_of(nodes: Sequence[Node]) -> list[int]:
     return depths
 
 
-def steps_of(nodes: Sequence[Node]) -> Iterator[tuple[int, float]]:
+def conditional_probabilities(nodes: Sequence[Node]) -> Iterator[tuple[int, float]]:
     """Each candidate, and the chance that its drafter gives it once its parent stands."""
     for index, node in enumerate(nodes):
         if index and node.candidate:

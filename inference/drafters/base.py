@@ -31,8 +31,8 @@ class DraftRequest:
     slot: int
     root: int
     position: int  # the root's
-    sampling: SamplingParams
-    budget: TreeConfig
+    sampling_params: SamplingParams
+    tree_config: TreeConfig
     guess_depth: int = 0  # how deep nodes that are no candidates may go
     # A hint: how surely a cheaper drafter already has the token after a path.
     foreseen: Mapping[TokenPath, float] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Drafter(Protocol):
     def observe(self, commit: AcceptedTokens) -> None:
         """Gets every committed token of a slot, at the latest before that slot's next proposal."""
 
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         """One tree per stem, within its budget, the likeliest nodes first."""
 
     def release(self, slot: int) -> None: ...
@@ -60,8 +60,24 @@ class NoDrafter:
     def observe(self, commit: AcceptedTokens) -> None:
         pass
 
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        return DraftTree.of_roots([stem.root for stem in stems])
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        return DraftTree.of_roots([draft_request.root for draft_request in draft_requests])
 
     def release(self, slot: int) -> None:
         pass
+
+
+class DrafterWrapper:
+    """A drafter that passes everything on to another. Subclasses listen in."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter, self.layers = drafter, drafter.layers
+
+    def observe(self, commit: AcceptedTokens) -> None:
+        self.drafter.observe(commit)
+
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        return self.drafter.propose(draft_requests)
+
+    def release(self, slot: int) -> None:
+        self.drafter.release(slot)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
-from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.drafters.tree_builder import PathTree
 from drafthead.model.tree import DraftTree, Node
 
 WINDOW, NGRAM, POOLED_PER_TOKEN = 5, 4, 5
@@ -51,20 +51,20 @@ class LookaheadDrafter:
                     state.remember(text[start : start + NGRAM])
                 state.recent = text[-WINDOW * NGRAM :]
 
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        return DraftTree([self._tree(stem) for stem in stems])
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        return DraftTree([self._tree(draft_request) for draft_request in draft_requests])
 
     def release(self, slot: int) -> None:
         self._states.pop(slot, None)
 
-    def _tree(self, stem: DraftRequest) -> list[Node]:
-        state, tree = self._states[stem.slot], PathTree(stem.root)
-        for age, rest in enumerate(reversed(state.pool.get(stem.root, {}))):
+    def _tree(self, draft_request: DraftRequest) -> list[Node]:
+        state, tree = self._states[draft_request.slot], PathTree(draft_request.root)
+        for age, rest in enumerate(reversed(state.pool.get(draft_request.root, {}))):
             node = 0
             for step, token in enumerate(rest):
                 node = tree.offer(node, token, _FIRST_CHANCE * _PER_AGE**age * _NEXT_CHANCE**step)
-        nodes = tree.best(stem.budget)
-        if stem.budget.nodes and stem.guess_depth >= WINDOW + NGRAM - 3:
+        nodes = tree.best(draft_request.tree_config)
+        if draft_request.tree_config.nodes and draft_request.guess_depth >= WINDOW + NGRAM - 3:
             _add_grid(nodes, state)
         return nodes
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.drafters.tree_builder import PathTree
 from drafthead.inference.policy import TreeConfig
-from drafthead.model.tree import DraftTree, Node, TokenPath, path_to, steps_of
+from drafthead.model.tree import DraftTree, Node, TokenPath, conditional_probabilities, path_to
 
 _COPYING = (NgramDrafter, LookaheadDrafter)
 # A model has read the text that is copied from, so beside its choices only a sure copy is news: a copied step's
@@ -30,20 +30,32 @@ class MergedDrafter:
         for drafter in self.drafters:
             drafter.observe(commit)
 
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         """Copying is nearly free, so it goes first and may spare the models some levels."""
 
         def by_stem(copying: bool) -> list[Trees]:
-            asked = [each.propose(stems).nodes for each in self.drafters if isinstance(each, _COPYING) == copying]
-            return [[trees[row] for trees in asked] for row in range(len(stems))]
+            asked = [
+                each.propose(draft_requests).nodes for each in self.drafters if isinstance(each, _COPYING) == copying
+            ]
+            return [[trees[row] for trees in asked] for row in range(len(draft_requests))]
 
         # Choosing among sampled drafts would break the rejection rule, so the members make fixed choices.
-        stems = [replace(stem, budget=replace(stem.budget, sampled=False)) for stem in stems]
+        draft_requests = [
+            replace(draft_request, tree_config=replace(draft_request.tree_config, sampled=False))
+            for draft_request in draft_requests
+        ]
         copied = by_stem(copying=True)
-        if any(stem.budget.min_probability for stem in stems):  # or else the time to draft does not count
-            stems = [replace(stem, foreseen=_foreseen(trees)) for stem, trees in zip(stems, copied, strict=True)]
-        rows = zip(by_stem(copying=False), copied, stems, strict=True)
-        return DraftTree([merge(modelled, copies, stem.budget) for modelled, copies, stem in rows])
+        if any(
+            draft_request.tree_config.min_probability for draft_request in draft_requests
+        ):  # or else the time to draft does not count
+            draft_requests = [
+                replace(draft_request, foreseen=_foreseen(trees))
+                for draft_request, trees in zip(draft_requests, copied, strict=True)
+            ]
+        rows = zip(by_stem(copying=False), copied, draft_requests, strict=True)
+        return DraftTree(
+            [merge(modelled, copies, draft_request.tree_config) for modelled, copies, draft_request in rows]
+        )
 
     def release(self, slot: int) -> None:
         for drafter in self.drafters:
@@ -61,7 +73,7 @@ def _foreseen(copied: Trees) -> dict[TokenPath, float]:
     foreseen: dict[TokenPath, float] = {}
     for nodes in copied:
         by_parent = defaultdict(list)
-        for index, step in steps_of(nodes):
+        for index, step in conditional_probabilities(nodes):
             by_parent[nodes[index].parent].append(step)
         for parent, steps in by_parent.items():
             path, chance = path_to(nodes, parent), sum(step**2 for step in steps) / max(sum(steps), 1.0) ** 2
@@ -69,7 +81,7 @@ def _foreseen(copied: Trees) -> dict[TokenPath, float]:
     return foreseen
 
 
-def merge(modelled: Trees, copied: Trees, budget: TreeConfig) -> list[Node]:
+def merge(modelled: Trees, copied: Trees, tree_config: TreeConfig) -> list[Node]:
     """A step down the tree fails only if every drafter that proposed it is wrong.
 
     Combining step by step, not path by path, lets one drafter's confidence in a beginning carry over to the
@@ -81,7 +93,7 @@ def merge(modelled: Trees, copied: Trees, budget: TreeConfig) -> list[Node]:
 
     def add(nodes: Sequence[Node], claimed: Mapping[int, float]) -> None:
         places = {0: 0}
-        for index, step in steps_of(nodes):
+        for index, step in conditional_probabilities(nodes):
             parent = places[nodes[index].parent]
             child = places[index] = merged.offer(parent, nodes[index].token, 0.0)
             step **= 1 + _DOUBT_OF_A_COPY * claimed.get(parent, 0.0)
@@ -97,7 +109,7 @@ def merge(modelled: Trees, copied: Trees, budget: TreeConfig) -> list[Node]:
         for child, wrong in all_wrong[parent].items():
             merged.chances[child] = merged.chances[parent] * (1 - wrong) / total
 
-    kept = merged.best(budget)
+    kept = merged.best(tree_config)
     for nodes in trees:  # guesses are outside the budget, and hang from the root or from each other
         places = {0: 0}
         for index, node in enumerate(nodes):

@@ -3,9 +3,15 @@
 from collections import deque
 
 from drafthead.inference.drafters.base import DraftRequest
-from drafthead.inference.drafters.matching import INDEXED_LENGTHS, GrowingText, Match, MatchIndex, continuation_odds
-from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.paths import LEAST_CHANCE, PathTree
+from drafthead.inference.drafters.ngram import (
+    INDEXED_LENGTHS,
+    GrowingText,
+    Match,
+    MatchIndex,
+    NgramDrafter,
+    continuation_odds,
+)
+from drafthead.inference.drafters.tree_builder import LEAST_CHANCE, PathTree
 from drafthead.model.tree import Node
 from drafthead.runtime.hashing import digest
 
@@ -51,25 +57,25 @@ class SuffixDrafter(NgramDrafter):
             self._remembered -= len(oldest)
         super().release(slot)
 
-    def _look_up(self, stem: DraftRequest) -> list[Node]:
-        text, tree = self._texts[stem.slot], PathTree(stem.root)
-        if stem.slot not in self._prompts:
-            self._prompts[stem.slot] = stem.position, digest(text.tokens[: stem.position])
-        forbidden = self._prompts[stem.slot][1] if self._measuring else None
+    def _look_up(self, draft_request: DraftRequest) -> list[Node]:
+        text, tree = self._texts[draft_request.slot], PathTree(draft_request.root)
+        if draft_request.slot not in self._prompts:
+            self._prompts[draft_request.slot] = draft_request.position, digest(text.tokens[: draft_request.position])
+        forbidden = self._prompts[draft_request.slot][1] if self._measuring else None
         matches = text.index.find(text.tokens)
         matches += [match for match in self.earlier.find(text.tokens) if self._prompt_of[id(match.text)] != forbidden]
         # Short matches are many and would outvote a long one, so each length also gets a count of its own.
         longest = max((match.length for match in matches), default=0)
         for least in sorted({longest, *(length for length in INDEXED_LENGTHS if length < longest)}, reverse=True):
-            _count(tree, text, [match for match in matches if match.length >= least], least, stem)
-        return tree.best(stem.budget)
+            _count(tree, text, [match for match in matches if match.length >= least], least, draft_request)
+        return tree.best(draft_request.tree_config)
 
 
-def _count(tree: PathTree, text: GrowingText, matches: list[Match], matched: int, stem: DraftRequest) -> None:
+def _count(tree: PathTree, text: GrowingText, matches: list[Match], matched: int, draft_request: DraftRequest) -> None:
     """Offer each continuation at its frequency among `matches`, discounted where they are few or short."""
     level = [(0, 1.0, matches)]
-    for step in range(stem.budget.depth):
-        doubt, following = 1 / continuation_odds(max(matched, 1) + step, stem.sampling.temperature), []
+    for step in range(draft_request.tree_config.depth):
+        doubt, following = 1 / continuation_odds(max(matched, 1) + step, draft_request.sampling_params.temperature), []
         for node, chance, agreeing in level:
             groups: dict[int, list[Match]] = {}
             for match in agreeing:
@@ -81,7 +87,7 @@ def _count(tree: PathTree, text: GrowingText, matches: list[Match], matched: int
             }
             total = sum(weights.values()) + doubt
             for token, group in groups.items():
-                if (reached := chance * weights[token] / total) >= LEAST_CHANCE or stem.budget.chain:
+                if (reached := chance * weights[token] / total) >= LEAST_CHANCE or draft_request.tree_config.chain:
                     following.append((tree.offer(node, token, reached), reached, group))
         if not (level := following):
             return

@@ -78,12 +78,12 @@ class _EngineState(Collector):
             "cache_slots": ("Sequences in the target's cache.", len(lengths)),
             "kv_cache_usage_perc": (
                 "The share of the cache in use, from 0 to 1.",
-                len(lengths) * max(lengths.values(), default=0) / (engine.room.tokens or math.inf),
+                len(lengths) * max(lengths.values(), default=0) / (engine.kv_budget.tokens or math.inf),
             ),
         }
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
-        yield CounterMetricFamily(_PREFIX + "num_preemptions", "Replies that had to give way.", scheduler.evictions)
+        yield CounterMetricFamily(_PREFIX + "num_preemptions", "Replies that had to give way.", scheduler.preemptions)
         seconds = CounterMetricFamily(_PREFIX + "round_seconds", "Time in rounds, by part.", labels=["part"])
         for part, value in asdict(engine.round_seconds).items():
             seconds.add_metric([part], value)

@@ -73,7 +73,7 @@ class CompletionRequest:
 class OrderReader:
     def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
         self._engine, self._chat, self._settings = engine, chat, settings
-        self.max_length = min(engine.room.longest, settings.max_length or engine.room.longest)
+        self.max_length = min(engine.kv_budget.max_length, settings.max_length or engine.kv_budget.max_length)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self._settings.model_name):
@@ -102,7 +102,7 @@ class OrderReader:
                 request = Request(prompt, self._room(prompt, limit, is_chat), sampling, end_tokens, stop)
                 self._engine.check(request)
             seeds = [sampling.seed, *(derive_seed(sampling.seed, "choice", index) for index in range(1, n))]
-            requests += [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
+            requests += [replace(request, sampling_params=replace(sampling, seed=seed)) for seed in seeds]
             logged += [self._as_logged(each, prompt)] * n
             prompt_tokens += len(prompt)
         return CompletionRequest(is_chat, requests, logged, prompt_tokens, stream, include_usage, return_token_ids)
@@ -145,7 +145,7 @@ class OrderReader:
         return limit or (room if is_chat else min(room, _COMPLETION_TOKENS))
 
     def _too_long(self, what: str, param: str) -> ApiError:
-        longest, context = self._engine.room.longest, self._engine.target.model_info.context
+        longest, context = self._engine.kv_budget.max_length, self._engine.target.model_info.context
         bound = "cache" if self.max_length == longest < context else "context"
         message = f"{what}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
         return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")

@@ -109,7 +109,7 @@ class HttpServer:
         settings, (host, port) = self._settings, listener.getsockname()[:2]
         say(
             f"Limits: {self._orders.max_length:,} tokens of prompt and reply, {settings.max_batch} replies at once and "
-            f"{settings.max_queue} waiting, a cache of {self.worker.engine.room.tokens:,} tokens, bodies of "
+            f"{settings.max_queue} waiting, a cache of {self.worker.engine.kv_budget.tokens:,} tokens, bodies of "
             f"{settings.max_body_mb:g} MiB."
         )
         say(f"Serving {settings.model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")

@@ -123,8 +123,8 @@ class Worker:
             engine.step()
         except Exception as error:
             warn(f"A pass has failed. Its requests are tried one by one. {_describe(error)}")
-            if is_out_of_memory(error) and len(engine.in_pass) > 1:
-                engine.scheduler.batch_size = len(engine.in_pass) // 2
+            if is_out_of_memory(error) and len(engine.last_batch) > 1:
+                engine.scheduler.batch_size = len(engine.last_batch) // 2
                 warn("The batch is halved until the server is next idle. Lower --max-batch or --cache-gb.")
             engine.recover()
             self._check_target()

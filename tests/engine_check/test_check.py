@@ -6,7 +6,7 @@ from helpers.tiny import random_tokens
 
 from drafthead.engine_check.agreement import Transcript, compare_drafts
 from drafthead.engine_check.llamacpp import read_drafts
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.sequence import Request

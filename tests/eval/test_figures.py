@@ -106,7 +106,7 @@ def test_an_end_token_or_the_limit_inside_an_accepted_run_cuts_its_count(ending,
     engine = Engine(target, Oracle(prompt + text), FixedPolicy(fixed_tree(chain=4)))
     (reply,) = engine.run([Request(prompt, ending.get("max_new_tokens", 12), sampling, ends)])
     row = figures(
-        [Measured("a", [ReplyRecord(9, reply.tokens, reply.accepted, reply.refused, ["answer"] * 2)])], depth=4
+        [Measured("a", [ReplyRecord(9, reply.tokens, reply.accepted, reply.rejected, ["answer"] * 2)])], depth=4
     )
     assert (row["tokens"], row["rounds"], row["acceptance_length"]) == (tokens, 2, tokens / 2)
     assert (row["acceptance_by_position"], row["acceptance_rate"]) == (by_position, 1)

@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 from drafthead.heads.base import default_taps
 from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig

@@ -7,7 +7,7 @@ import torch
 from drafthead.formats.head import save_head
 from drafthead.heads.families import family
 from drafthead.inference.drafters.base import NoDrafter
-from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.drafters.tree_builder import PathTree
 from drafthead.model.packed import Packed
 from drafthead.model.tree import DraftTree
 
@@ -33,18 +33,19 @@ class Oracle(NoDrafter):
     def __init__(self, text, accuracy=1.0, wrong=(3, 4, 5)):
         self.text, self.accuracy, self.wrong, self.chance = text, accuracy, wrong, random.Random(0)
 
-    def propose(self, stems):
-        return DraftTree([self._tree(stem) for stem in stems])
+    def propose(self, draft_requests):
+        return DraftTree([self._tree(draft_request) for draft_request in draft_requests])
 
-    def _tree(self, stem):
-        tree, node = PathTree(stem.root), 0
-        for token in self.text[stem.position + 1 :][: stem.budget.depth]:
+    def _tree(self, draft_request):
+        tree, node = PathTree(draft_request.root), 0
+        for token in self.text[draft_request.position + 1 :][: draft_request.tree_config.depth]:
             chance = tree.chances[node]
-            if not stem.budget.chain:  # a likelier wrong sibling, so that the right path is never the first rows
+            # A likelier wrong sibling, so that the right path is never the first rows.
+            if not draft_request.tree_config.chain:
                 tree.offer(node, self.chance.choice(self.wrong), chance * 0.9)
             right = self.chance.random() < self.accuracy
             node = tree.offer(node, token if right else self.chance.choice(self.wrong), chance * 0.8)
-        return tree.best(stem.budget)
+        return tree.best(draft_request.tree_config)
 
 
 def random_head(target, name="eagle3", draft_vocab_size=200, **settings):

@@ -1,6 +1,6 @@
 """One drafter of every kind, and an engine to run it in."""
 
-from drafthead.inference.drafters.choice import head_drafter
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter

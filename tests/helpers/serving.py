@@ -8,8 +8,8 @@ import httpx
 import openai
 
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.limits import Limits
 from drafthead.inference.options import TreeOptions
+from drafthead.inference.scheduler import Limits
 from drafthead.inference.server.running import HttpServer, bind
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError

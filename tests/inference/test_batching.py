@@ -12,12 +12,12 @@ from helpers.tiny import random_tokens
 from drafthead.inference import scheduler
 from drafthead.inference.adaptive import AdaptivePolicy
 from drafthead.inference.deferred_prefill import caches_of
-from drafthead.inference.drafters.model import ModelDrafter
+from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.limits import Limits
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, fixed_tree
-from drafthead.inference.rules import rejection
+from drafthead.inference.sampler import rejection
+from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
 from drafthead.model import view
 from drafthead.runtime.errors import InputError, RunError
@@ -41,7 +41,7 @@ def alone(target):
 
 def is_empty(engine):
     caches = [engine.cache, *caches_of(engine.drafter)]
-    return not (engine.scheduler.admitted or engine.backlog.unseen or any(cache.lengths for cache in caches))
+    return not (engine.scheduler.admitted or engine.deferred_prefill.unseen or any(cache.lengths for cache in caches))
 
 
 @pytest.mark.parametrize("kind", [thorough(kind) if kind in LIKE_ANOTHER else kind for kind in ALL_DRAFTERS])
@@ -62,7 +62,9 @@ def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_the_others(target
     engine.step()
     long = engine.add(Request(random_tokens(170), 3))
     monkeypatch.setattr(
-        target, "extend", lambda block, *rest: passes.append(block.tokens.shape) or extend(block, *rest)
+        target,
+        "extend",
+        lambda forward_batch, *rest: passes.append(forward_batch.tokens.shape) or extend(forward_batch, *rest),
     )
     list(engine.steps([short, long]))
     assert passes[:9] == [(1, 1), (1, 50), (1, 1), (1, 50), (1, 1), (1, 50), (1, 1), (1, 20), (2, 1)]
@@ -76,7 +78,11 @@ def test_a_long_opening_in_common_is_read_once(target, monkeypatch):
         target.extend,
     )
     expected = [reply.tokens for reply in Engine(target).run(requests)]
-    monkeypatch.setattr(target, "extend", lambda block, *rest: read.append(block.tokens.shape) or extend(block, *rest))
+    monkeypatch.setattr(
+        target,
+        "extend",
+        lambda forward_batch, *rest: read.append(forward_batch.tokens.shape) or extend(forward_batch, *rest),
+    )
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 3, limits=Limits(prefill_chunk=50))
     assert [reply.tokens for reply in engine.run(requests)] == expected
     assert read[:4] == [(1, 50), (1, 50), (1, 19), (3, 1)]
@@ -96,7 +102,7 @@ def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budge
         most = max(most, len(engine.running))
         assert sum(cache._memory.nbytes for cache in caches) <= budget
         assert sum(engine.cache.lengths.values()) * engine.cache.token_bytes <= budget
-    assert most > 1 and engine.scheduler.evictions and is_empty(engine)
+    assert most > 1 and engine.scheduler.preemptions and is_empty(engine)
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in Engine(target).run(requests)]
 
 
@@ -110,16 +116,16 @@ def test_the_rejection_rules_seeded_text_does_not_depend_on_company_or_evictions
     crowded = Engine(target, drafter(target), policy, 4, rejection, Limits(260 * target.new_cache().token_bytes, 8))
     expected = Engine(target, drafter(target), policy, 1, rejection).run(requests)
     assert [reply.tokens for reply in crowded.run(requests)] == [reply.tokens for reply in expected]
-    assert crowded.scheduler.evictions
+    assert crowded.scheduler.preemptions
 
 
 def test_what_can_never_fit_is_refused_and_the_longest_that_can_is_decoded(target):
     token_bytes = target.new_cache().token_bytes
     engine = Engine(target, DRAFTERS["lookahead"](target), SMALL_TREE, 4, limits=Limits(100 * token_bytes))
     with pytest.raises(InputError, match="cache holds"):
-        engine.add(Request(random_tokens(10), engine.room.longest - 9))
-    (reply,) = engine.run([Request(random_tokens(10), engine.room.longest - 10, end_tokens=frozenset())])
-    assert reply.position == engine.room.longest and engine.cache._memory.nbytes <= 100 * token_bytes
+        engine.add(Request(random_tokens(10), engine.kv_budget.max_length - 9))
+    (reply,) = engine.run([Request(random_tokens(10), engine.kv_budget.max_length - 10, end_tokens=frozenset())])
+    assert reply.position == engine.kv_budget.max_length and engine.cache._memory.nbytes <= 100 * token_bytes
     with pytest.raises(InputError, match="holds no request"):
         Engine(target, limits=Limits(token_bytes))
 
@@ -139,8 +145,8 @@ def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(ki
     engine = Engine(target, ALL_DRAFTERS[kind](target), EveryFifthRound(fixed_tree(6)), 2)
     propose, compared = engine.drafter.propose, []
 
-    def compare_with_a_fresh_drafter(stems):
-        tree = propose(stems)
+    def compare_with_a_fresh_drafter(draft_requests):
+        tree = propose(draft_requests)
         for generation, nodes in zip(engine.running, tree.nodes, strict=True):
             fresh = Engine(target, ALL_DRAFTERS[kind](target))
             fresh.add(Request(generation.span(0, generation.position - 1), 9, end_tokens=frozenset()))
@@ -176,10 +182,10 @@ def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypa
     replies, extend, observe = [engine.add(request) for request in REQUESTS[:8]], target.extend, engine.drafter.observe
     bad = replies[2]
 
-    def poison(block, cache, layers):
-        if bad.slot in block.slots and bad.tokens and bad.slot in cache.lengths:
+    def poison(forward_batch, cache, layers):
+        if bad.slot in forward_batch.slots and bad.tokens and bad.slot in cache.lengths:
             cache._store[:, :, cache._slot_in_row.index(bad.slot)] = torch.nan
-        return extend(block, cache, layers)
+        return extend(forward_batch, cache, layers)
 
     def refuse(commit):
         if bad.slot in commit.slots and len(bad.tokens) > 1:

@@ -10,9 +10,8 @@ from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter, merge
 from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.paths import PathTree
 from drafthead.inference.drafters.suffix import SuffixDrafter
-from drafthead.inference.drafters.tree_builder import DraftTreeBuilder
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, PathTree
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.inference.sampling import perturb
@@ -20,11 +19,11 @@ from drafthead.inference.verify import verify
 from drafthead.model.tree import Node, depths_of
 
 
-def ngram_paths(text, budget):
+def ngram_paths(text, tree_config):
     drafter = NgramDrafter()
     drafter.observe(AcceptedTokens([0], [text[:3]], {}))
     drafter.observe(AcceptedTokens([0], [text[2:]], {}))
-    return paths(drafter.propose([DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), budget)]).nodes[0])
+    return paths(drafter.propose([DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), tree_config)]).nodes[0])
 
 
 def test_ngram_follows_the_longest_match_and_branches_for_the_others():
@@ -41,10 +40,10 @@ def test_ngram_goes_round_a_loop_and_proposes_nothing_without_a_match():
 TABLE = torch.randn(6, 6, generator=torch.Generator().manual_seed(4)) * 3  # logits after each token
 
 
-def grow(stems):
+def grow(draft_requests):
     grower = DraftTreeBuilder(torch.arange(6), [1.0], width=lambda nodes: nodes, worth_a_level=0.0)
-    roots = torch.tensor([[stem.root] for stem in stems])
-    return grower.grow(stems, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).nodes
+    roots = torch.tensor([[draft_request.root] for draft_request in draft_requests])
+    return grower.grow(draft_requests, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).nodes
 
 
 @pytest.mark.parametrize("root", range(6))
@@ -64,26 +63,28 @@ def test_the_dynamic_tree_holds_the_likeliest_paths_of_all(root):
 
 def test_each_row_of_a_batch_keeps_its_own_budget():
     budgets = [TreeConfig(9, 4), TreeConfig(3, 3, chain=True), TreeConfig(0, 0), TreeConfig(2, 1)]
-    stems = [DraftRequest(slot, slot, 0, SamplingParams(), budget) for slot, budget in enumerate(budgets)]
-    together = grow(stems)
-    assert together == [grow([stem])[0] for stem in stems]
+    draft_requests = [
+        DraftRequest(slot, slot, 0, SamplingParams(), tree_config) for slot, tree_config in enumerate(budgets)
+    ]
+    together = grow(draft_requests)
+    assert together == [grow([draft_request])[0] for draft_request in draft_requests]
     assert [len(nodes) for nodes in together] == [10, 4, 1, 3]
     assert [node.parent for node in together[1]] == [0, 0, 1, 2]
 
 
 def test_a_drafter_with_the_targets_logits_guesses_the_targets_samples():
-    sampling = SamplingParams(temperature=2.0, top_k=4, seed=11)
-    (nodes,) = grow([DraftRequest(0, 2, 30, sampling, TreeConfig(8, 8, chain=True))])
+    sampling_params = SamplingParams(temperature=2.0, top_k=4, seed=11)
+    (nodes,) = grow([DraftRequest(0, 2, 30, sampling_params, TreeConfig(8, 8, chain=True))])
     text = [2]
     for position in range(31, 39):
-        text.append(int(perturb(TABLE[text[-1]][None, None], [sampling], [position], torch.arange(6)).argmax()))
+        text.append(int(perturb(TABLE[text[-1]][None, None], [sampling_params], [position], torch.arange(6)).argmax()))
     assert [node.token for node in nodes] == text
     assert all(node.score > -math.inf for node in nodes)
 
 
-def suffix_paths(drafter, slot, text, budget):
+def suffix_paths(drafter, slot, text, tree_config):
     drafter.observe(AcceptedTokens([slot], [text], {}))
-    return paths(drafter.propose([DraftRequest(slot, text[-1], len(text) - 1, SamplingParams(), budget)]).nodes[0])
+    return paths(drafter.propose([DraftRequest(slot, text[-1], len(text) - 1, SamplingParams(), tree_config)]).nodes[0])
 
 
 def remember(drafter, slot, prompt, reply):
@@ -200,15 +201,15 @@ class Counting:
     def observe(self, commit):
         pass
 
-    def propose(self, stems):
+    def propose(self, draft_requests):
         following = 9.0 * torch.eye(6).roll(1, 1)
 
         def expand(frontier):
             self.levels += 1
             return following[frontier.tokens]
 
-        roots = torch.tensor([[stem.root] for stem in stems])
-        return DraftTreeBuilder(torch.arange(6), [1.0], math.isqrt).grow(stems, following[roots], expand)
+        roots = torch.tensor([[draft_request.root] for draft_request in draft_requests])
+        return DraftTreeBuilder(torch.arange(6), [1.0], math.isqrt).grow(draft_requests, following[roots], expand)
 
 
 @pytest.mark.parametrize(("length", "min_probability", "levels"), [(30, 0.1, 1), (30, 0.0, 8), (3, 0.1, 8)])
@@ -246,9 +247,9 @@ def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(l
 @given(st.integers(0, 99), st.integers(0, 12), st.integers(0, 5), st.integers(1, 4), st.sampled_from([0.0, 0.05]))
 def test_a_grown_tree_is_connected_ordered_and_within_its_budget(seed, size, depth, width, min_probability):
     logits = torch.randint(3, (6, 6), generator=torch.Generator().manual_seed(seed)) * 20.0  # with ties, and sure steps
-    stem = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(size, depth, min_probability=min_probability))
+    draft_request = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(size, depth, min_probability=min_probability))
     grower = DraftTreeBuilder(torch.arange(6), [1.0], lambda _: width)
-    (nodes,) = grower.grow([stem], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
+    (nodes,) = grower.grow([draft_request], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
     assert len(paths(nodes)) == len(nodes) <= size + 1 and max(depths_of(nodes)) <= depth
     assert [node.score for node in nodes] == sorted((node.score for node in nodes), reverse=True)
     for index, node in enumerate(nodes[1:], start=1):

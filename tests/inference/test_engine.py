@@ -16,10 +16,10 @@ from helpers.tiny import (
 )
 
 from drafthead.inference import engine as engine_module
-from drafthead.inference.drafters.autoregressive import AutoregressiveDrafter
+from drafthead.inference.drafters.draft_model import ModelDrafter
+from drafthead.inference.drafters.heads import AutoregressiveDrafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
-from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
@@ -52,9 +52,9 @@ def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model
         drafters |= {"perfect": Oracle(PROMPT + tokens), "partly right": Oracle(PROMPT + tokens, accuracy=0.7)}
         drafters["merged with one that is right"] = MergedDrafter([LookaheadDrafter(), Oracle(PROMPT + tokens, 0.9)])
         for kind, drafter in drafters.items():
-            for budget in ({"nodes": 10}, {"chain": 3}):
-                (reply,) = engine_for(target, drafter, **budget).run([request])
-                assert reply.tokens == tokens, (kind, budget)
+            for tree_config in ({"nodes": 10}, {"chain": 3}):
+                (reply,) = engine_for(target, drafter, **tree_config).run([request])
+                assert reply.tokens == tokens, (kind, tree_config)
                 assert kind != "perfect" or sum(reply.accepted) > len(tokens) / 2
 
 
@@ -64,13 +64,15 @@ def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model
 )
 def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of):
     target = target_of(name)
-    samplings = [
+    sampling_params = [
         SamplingParams(),
         SamplingParams(temperature=0.7, seed=1),
         SamplingParams(temperature=0.7, seed=2),
         SamplingParams(temperature=1.2, top_k=5, seed=1),
     ]
-    requests = [Request(random_tokens(3 + 9 * i % 40, i) * 2, 1 + 7 * i % 30, samplings[i % 4]) for i in range(11)]
+    requests = [
+        Request(random_tokens(3 + 9 * i % 40, i) * 2, 1 + 7 * i % 30, sampling_params[i % 4]) for i in range(11)
+    ]
     alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
     engine = engine_for(target, DRAFTERS[kind](target), batch_size=4)
     together = engine.run(requests)
@@ -88,7 +90,9 @@ def test_prompts_that_begin_alike_share_that_pass_and_decode_the_same(name, kind
     alone = engine_for(target, DRAFTERS[kind](target)).run(requests)
     extend = target.extend
     monkeypatch.setattr(
-        target, "extend", lambda block, *rest: passes.append(block.tokens.shape) or extend(block, *rest)
+        target,
+        "extend",
+        lambda forward_batch, *rest: passes.append(forward_batch.tokens.shape) or extend(forward_batch, *rest),
     )
     together = engine_for(target, DRAFTERS[kind](target), batch_size=5).run(requests)
     assert [(g.tokens, g.accepted) for g in together] == [(g.tokens, g.accepted) for g in alone]
@@ -107,11 +111,11 @@ def test_replay_gives_the_live_decoders_rounds(kind, target):
 
 def test_a_perfect_chain_of_k_scores_k_plus_one_and_a_useless_one_scores_one(target):
     (plain,) = Engine(target).run([Request(PROMPT, 13)])
-    assert plain.accepted == [0] * 12 and plain.refusals == 0
+    assert plain.accepted == [0] * 12 and plain.rejections == 0
     (perfect,) = engine_for(target, Oracle(PROMPT + plain.tokens), chain=3).run([Request(PROMPT, 13)])
-    assert perfect.accepted == [3, 3, 3] and perfect.refusals == 0
+    assert perfect.accepted == [3, 3, 3] and perfect.rejections == 0
     (useless,) = engine_for(target, Oracle(PROMPT + plain.tokens, 0.0), chain=3).run([Request(PROMPT, 13)])
-    assert useless.accepted == [0] * 12 and useless.refusals == 11  # the last round has no room for a draft
+    assert useless.accepted == [0] * 12 and useless.rejections == 11  # the last round has no room for a draft
 
 
 def test_any_end_token_or_limit_stops_inside_an_accepted_run(target):

@@ -18,14 +18,14 @@ import drafthead
 from drafthead.data.conversation import Conversation, Turn
 from drafthead.data.replies import SampleBuilder
 from drafthead.data.settings import DataSettings
-from drafthead.inference.drafters.model import ModelDrafter
+from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.rules import keyed, rejection
+from drafthead.inference.sampler import keyed, rejection
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, RunError
@@ -95,11 +95,11 @@ def test_each_setting_gives_the_tokens_of_generate_in_batches_trees_and_chains(k
     expected, requests = references(model), [Request(prompt, LENGTH) for prompt in PROMPTS]
     assert expected != without
     assert [reply.tokens for reply in Engine(target, batch_size=2).run(requests)] == expected
-    for budget in ({"nodes": 12}, {"chain": 5}):
+    for tree_config in ({"nodes": 12}, {"chain": 5}):
         for request, tokens, other in zip(requests, expected, without, strict=True):
             # One drafter knows the reply. The other drafts the tokens that the setting is there to prevent.
             for drafted in (tokens, other):
-                (reply,) = engine_for(target, Oracle(request.prompt + drafted), **budget).run([request])
+                (reply,) = engine_for(target, Oracle(request.prompt + drafted), **tree_config).run([request])
                 assert reply.tokens == tokens
                 assert drafted is not tokens or len(tokens) < 5 or max(reply.accepted) > 2
 
@@ -117,9 +117,9 @@ def test_no_drafter_changes_greedy_or_sampled_tokens(name, with_settings):
 
 
 @pytest.mark.parametrize(
-    ("rule", "budget"), [thorough(keyed, fixed_tree(3)), (rejection, fixed_tree(rule="rejection"))]
+    ("rule", "tree_config"), [thorough(keyed, fixed_tree(3)), (rejection, fixed_tree(rule="rejection"))]
 )
-def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, budget, with_settings):
+def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, tree_config, with_settings):
     target, model = with_settings({"watermarking_config": {"bias": 1.5}, "repetition_penalty": 1.5})
     options, ids, expected = {"temperature": 0.4, "top_k": 4}, torch.tensor([PROMPTS[0]]), {}
 
@@ -131,7 +131,7 @@ def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, budget, w
         if p:
             after = probabilities(torch.cat([ids, torch.tensor([[first]])], dim=1)).tolist()
             expected |= {(first, second): p * q for second, q in enumerate(after) if q}
-    engine = Engine(target, ModelDrafter(target, target), FixedPolicy(budget), 20, rule)
+    engine = Engine(target, ModelDrafter(target, target), FixedPolicy(tree_config), 20, rule)
     replies = engine.run(Request(PROMPTS[0], 3, SamplingParams(**options, seed=seed)) for seed in range(300))
     assert any(sum(reply.accepted) for reply in replies)
     assert p_value(Counter(tuple(reply.tokens[:2]) for reply in replies), expected) > 0.001
@@ -157,9 +157,9 @@ def test_an_evicted_request_goes_on_with_the_same_tokens(with_settings):
     engine = Engine(target)
     reply = engine.add(Request(PROMPTS[0], LENGTH))
     for _ in engine.steps([reply]):
-        if len(reply.tokens) == 5 and not engine.scheduler.evictions:
+        if len(reply.tokens) == 5 and not engine.scheduler.preemptions:
             engine.scheduler.evict([reply])
-    assert reply.tokens == references(model)[0] and engine.scheduler.evictions
+    assert reply.tokens == references(model)[0] and engine.scheduler.preemptions
 
 
 def test_a_request_brings_its_own_penalty_and_processors(with_settings):

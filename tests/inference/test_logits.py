@@ -4,7 +4,7 @@ from helpers.trees import trees
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.inference.logits import TreeLogits
+from drafthead.inference.verify import TreeLogits
 from drafthead.model.tree import DraftTree, Node
 
 

@@ -11,7 +11,7 @@ from drafthead.eval.chains import chain_budgets, chain_counter
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.sweep import Sweep
 from drafthead.formats.head import save_head
-from drafthead.inference.drafters.choice import DrafterChoice
+from drafthead.inference.drafters.registry import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
@@ -81,7 +81,10 @@ def test_a_recording_gains_the_layers_that_it_lacks_and_is_made_again_if_damaged
 
 def test_a_recording_is_not_reused_for_another_seed_limit_or_target(target, target_of, tmp_path):
     sampled = replace(REQUESTS[1], max_new_tokens=2)
-    others = [replace(sampled, sampling=SamplingParams(temperature=3.0, seed=2)), replace(sampled, max_new_tokens=3)]
+    others = [
+        replace(sampled, sampling_params=SamplingParams(temperature=3.0, seed=2)),
+        replace(sampled, max_new_tokens=3),
+    ]
     Recorder(target, (), 4, tmp_path).recordings([sampled, *others])
     Recorder(target_of("qwen3"), (), 1, tmp_path).recordings([sampled])
     assert len(list(tmp_path.iterdir())) == 4

@@ -10,13 +10,13 @@ from helpers.distributions import p_value, warped
 from helpers.tiny import save_model, stock_model
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
-from drafthead.inference.drafters.model import ModelDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
-from drafthead.inference.rules import Decision, keyed, rejection
+from drafthead.inference.sampler import Decision, keyed, rejection
 from drafthead.inference.sampling import distribution, perturb
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
@@ -56,22 +56,22 @@ def joint_distribution(model, length, repetition_penalty=1.0, **settings):
     return found
 
 
-def fit(models, kind, rule, budget, settings):
+def fit(models, kind, rule, tree_config, settings):
     """The p-value of the first three tokens of 3,000 replies."""
     target, draft, reference = models
     members = {"ngram": NgramDrafter(), "model": ModelDrafter(draft, target)}
     drafter = members.get(kind) or MergedDrafter(list(members.values()))
-    engine = Engine(target, drafter, FixedPolicy(budget), 500, rule)
+    engine = Engine(target, drafter, FixedPolicy(tree_config), 500, rule)
     replies = engine.run(Request(PROMPT, 4, SamplingParams(**settings, seed=seed)) for seed in range(3000))
-    assert sum(sum(reply.accepted) for reply in replies) > 200 and sum(reply.refusals for reply in replies) > 100
+    assert sum(sum(reply.accepted) for reply in replies) > 200 and sum(reply.rejections for reply in replies) > 100
     return p_value(Counter(tuple(reply.tokens[:3]) for reply in replies), joint_distribution(reference, 3, **settings))
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("kind", by_default(["ngram", "model", "merged"], "ngram", "model"))
-@pytest.mark.parametrize(("rule", "budget"), [(keyed, fixed_tree(3)), (rejection, fixed_tree(rule="rejection"))])
-def test_samples_follow_the_targets_joint_distribution(rule, budget, kind, settings, models):
-    assert fit(models, kind, rule, budget, SETTINGS[settings]) > 0.001
+@pytest.mark.parametrize(("rule", "tree_config"), [(keyed, fixed_tree(3)), (rejection, fixed_tree(rule="rejection"))])
+def test_samples_follow_the_targets_joint_distribution(rule, tree_config, kind, settings, models):
+    assert fit(models, kind, rule, tree_config, SETTINGS[settings]) > 0.001
 
 
 def forgets_the_residual(decision):
@@ -83,7 +83,7 @@ def forgets_the_residual(decision):
 
 def accepts_near_misses(decision):
     """Keyed noise, but a draft also passes if it is merely plausible."""
-    chances = [distribution(*row) for row in zip(decision.logits, decision.samplings, strict=True)]
+    chances = [distribution(*row) for row in zip(decision.logits, decision.sampling_params, strict=True)]
     tested = zip(decision.drafts, chances, keyed(decision), strict=True)
     return [draft.token if draft and p[draft.token] > 0.15 else token for draft, p, token in tested]
 
@@ -95,9 +95,11 @@ def test_that_test_fails_on_a_wrong_rule(wrong_rule, models):
 
 def test_the_rejection_rule_passes_drafts_as_often_as_the_distributions_overlap():
     p, q, draws = torch.tensor([0.5, 0.25, 0.15, 0.1]), torch.tensor([0.2, 0.4, 0.3, 0.1]), 10_000
-    samplings, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
-    drafts = perturb(q.log().expand(draws, 1, 4), samplings, positions, torch.arange(4)).argmax(-1)[:, 0]
-    decision = Decision(p.log().expand(draws, 4), samplings, positions, [Draft(int(token), q) for token in drafts])
+    sampling_params, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
+    drafts = perturb(q.log().expand(draws, 1, 4), sampling_params, positions, torch.arange(4)).argmax(-1)[:, 0]
+    decision = Decision(
+        p.log().expand(draws, 4), sampling_params, positions, [Draft(int(token), q) for token in drafts]
+    )
     tokens = torch.tensor(rejection(decision))
     assert float((tokens == drafts).float().mean()) == pytest.approx(0.7, abs=0.015)
     assert (tokens.bincount() / draws).tolist() == pytest.approx(p.tolist(), abs=0.015)

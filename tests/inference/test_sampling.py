@@ -40,9 +40,9 @@ def test_noise_is_the_documented_hash():
 
 def test_a_drafter_that_shares_the_noise_agrees_as_often_as_theory_says():
     draws = 20_000
-    samplings, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
+    sampling_params, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
     target, drafter = (
-        perturb(torch.tensor(p).log().expand(draws, 1, 4), samplings, positions, torch.arange(4)).argmax(-1)
+        perturb(torch.tensor(p).log().expand(draws, 1, 4), sampling_params, positions, torch.arange(4)).argmax(-1)
         for p in ([0.5, 0.25, 0.15, 0.1], [0.2, 0.4, 0.3, 0.1])
     )
     assert float((target == drafter).float().mean()) == pytest.approx(0.668, abs=0.01)

@@ -53,7 +53,9 @@ def test_limits_are_answered_while_the_engine_stands_still(target):
         full = served.chat()
         assert (full.status_code, full.headers["retry-after"]) == (429, "1")
         served.held = False
-        assert [each.result().json()["usage"]["total_tokens"] for each in taken] == [served.engine.room.longest] * 2
+        assert [each.result().json()["usage"]["total_tokens"] for each in taken] == [
+            served.engine.kv_budget.max_length
+        ] * 2
         assert served.chat().status_code == 200
 
 

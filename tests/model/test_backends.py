@@ -41,7 +41,7 @@ def check_tree_passes(target, model):
     for seed in (2, 3):
         tokens = random_tokens(len(parents), seed)
         tree = DraftTree([list(map(Node, tokens, parents))] * 2)
-        found = target.extend(tree.block([0, 1], CPU), cache, layers)
+        found = target.extend(tree.forward_batch([0, 1], CPU), cache, layers)
         for row, text in enumerate(texts):
             for path in paths:
                 plain = model(torch.tensor([text + [tokens[node] for node in path]]), output_hidden_states=True)
@@ -102,7 +102,7 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
 
     compiled, cache = torch.compile(one_pass, backend=record, fullgraph=True, dynamic=False), target.new_cache()
     for seed in range(5):
-        block = DraftTree([list(map(Node, random_tokens(4, seed), [0, 0, 0, seed % 3]))]).block([0], CPU)
+        block = DraftTree([list(map(Node, random_tokens(4, seed), [0, 0, 0, seed % 3]))]).forward_batch([0], CPU)
         assert_close(compiled(block, cache.reserve(block)), one_pass(block, cache.reserve(block)))
         cache.commit([0], [[0, 2]])
     assert len(graphs) == 1

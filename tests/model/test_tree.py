@@ -4,7 +4,7 @@ from helpers.trees import ancestors, paths, trees
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.inference.drafters.paths import PathTree
+from drafthead.inference.drafters.tree_builder import PathTree
 from drafthead.inference.policy import TreeConfig
 from drafthead.inference.verify import verify
 from drafthead.model.tree import DraftTree, Node, depths_of
@@ -13,12 +13,12 @@ from drafthead.model.tree import DraftTree, Node, depths_of
 @given(st.lists(trees(), min_size=1, max_size=3))
 def test_a_node_sees_exactly_its_ancestors(batch):
     tree = DraftTree(batch)
-    block = tree.block(range(len(batch)), "cpu")
+    forward_batch = tree.forward_batch(range(len(batch)), "cpu")
     for row, nodes in enumerate(batch):
         for index in range(len(nodes)):
-            assert block.visible[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
-            assert block.depths[row, index] == depths_of(nodes)[index] == len(ancestors(nodes, index)) - 1
-        assert block.tokens[row, : len(nodes)].tolist() == [node.token for node in nodes]
+            assert forward_batch.visible[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
+            assert forward_batch.depths[row, index] == depths_of(nodes)[index] == len(ancestors(nodes, index)) - 1
+        assert forward_batch.tokens[row, : len(nodes)].tolist() == [node.token for node in nodes]
 
 
 @given(trees(), st.integers(0, 8), st.integers(0, 5), st.booleans())
@@ -42,4 +42,4 @@ def test_verification_walks_as_far_as_the_target_agrees():
     walks = verify(tree, lambda walks: [texts[walk.row][len(walk.tokens)] for walk in walks])
     assert [walk.tokens for walk in walks] == texts
     assert [walk.path for walk in walks] == [[0, 2, 4], [0, 2], [0], [0]]
-    assert [walk.refused for walk in walks] == [False, True, True, False]
+    assert [walk.rejected for walk in walks] == [False, True, True, False]

@@ -23,7 +23,7 @@ class Decision:
     """R nodes at which the target is to choose."""
 
     logits: Tensor  # [R, V] float32, after the logits processors
-    samplings: Sequence[SamplingParams]
+    sampling_params: Sequence[SamplingParams]
     positions: Sequence[int]
     drafts: Sequence[Draft | None]  # each node's child, where it was sampled
 
@@ -34,7 +34,7 @@ Rule = Callable[[Decision], list[int]]
 def keyed(decision: Decision) -> list[int]:
     """The argmax under noise keyed by seed and position, which is the same token whatever was drafted."""
     vocabulary = _all_tokens(decision.logits.shape[1], decision.logits.device)
-    scores = perturb(decision.logits[:, None], decision.samplings, decision.positions, vocabulary)
+    scores = perturb(decision.logits[:, None], decision.sampling_params, decision.positions, vocabulary)
     best, tokens = (found[:, 0].tolist() for found in top(scores[:, 0], 1))
     return [token if math.isfinite(score) else NOT_FINITE for score, token in zip(best, tokens, strict=True)]
 
@@ -45,10 +45,10 @@ def rejection(decision: Decision) -> list[int]:
     Where no draft was sampled, the keyed draw is this very rule: a fixed draft passes with chance p.
     """
     tokens = keyed(decision)
-    for row, (draft, sampling) in enumerate(zip(decision.drafts, decision.samplings, strict=True)):
-        if draft and sampling.temperature and tokens[row] != NOT_FINITE:
-            seed = derive_seed(sampling.seed, "rejection")  # apart from the noise that drew the draft
-            p = distribution(decision.logits[row], sampling)
+    for row, (draft, sampling_params) in enumerate(zip(decision.drafts, decision.sampling_params, strict=True)):
+        if draft and sampling_params.temperature and tokens[row] != NOT_FINITE:
+            seed = derive_seed(sampling_params.seed, "rejection")  # apart from the noise that drew the draft
+            p = distribution(decision.logits[row], sampling_params)
             tokens[row] = _keep_or_replace(p, *draft, seed, decision.positions[row])
     return tokens
 

@@ -42,28 +42,33 @@ class ModelDrafter:
         for row, (slot, run) in enumerate(zip(commit.slots, runs, strict=True)):
             self._root_states[slot] = states[row, len(run) - 1].clone()
 
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        slots = [stem.slot for stem in stems]
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        slots = [draft_request.slot for draft_request in draft_requests]
         visible = torch.zeros(len(slots), 1, 0, dtype=torch.bool, device=self._model.device)
 
         def expand(frontier: Frontier) -> Tensor:
             nonlocal visible
-            block = frontier.block(slots, visible)
-            visible = block.visible
-            return self._logits(self._run(block))
+            forward_batch = frontier.forward_batch(slots, visible)
+            visible = forward_batch.visible
+            return self._logits(self._run(forward_batch))
 
         roots = torch.stack([self._root_states[slot] for slot in slots])[:, None]
-        return self._grower.grow(stems, self._logits(roots), expand)
+        return self._grower.grow(draft_requests, self._logits(roots), expand)
 
     def release(self, slot: int) -> None:
         self.cache.release(slot)
         self._root_states.pop(slot, None)
 
-    def _run(self, block: ForwardBatch) -> Tensor:
+    def _run(self, forward_batch: ForwardBatch) -> Tensor:
         # Past the end of its own context the model stays at its last position: poor drafts, but no failure.
-        room = [[self._model.model_info.context - 1 - self.cache.lengths.get(slot, 0)] for slot in block.slots]
-        block = replace(block, depths=block.depths.minimum(torch.tensor(room, device=block.depths.device)))
-        return self._model.extend(block, self.cache, [self._model.last_layer])[self._model.last_layer]
+        kv_budget = [
+            [self._model.model_info.context - 1 - self.cache.lengths.get(slot, 0)] for slot in forward_batch.slots
+        ]
+        forward_batch = replace(
+            forward_batch,
+            depths=forward_batch.depths.minimum(torch.tensor(kv_budget, device=forward_batch.depths.device)),
+        )
+        return self._model.extend(forward_batch, self.cache, [self._model.last_layer])[self._model.last_layer]
 
     def _logits(self, states: Tensor) -> Tensor:
         return self._model.logits(states)[..., : self._shared]

@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ
-from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
-from drafthead.inference.drafters.autoregressive import AutoregressiveDrafter
 from drafthead.inference.drafters.base import Drafter, NoDrafter
+from drafthead.inference.drafters.draft_model import ModelDrafter, seconds_per_pass
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
-from drafthead.inference.drafters.model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.parallel import ParallelDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.model.device import dtype_name, pick_device
 from drafthead.model.info import ModelInfo
@@ -34,13 +32,6 @@ _BUILT_IN: dict[str, MakeDrafter] = {
     "lookahead": lambda _: LookaheadDrafter(),
 }
 _COSTLY_DRAFT_STEP = 0.1  # of a target pass
-
-
-def head_drafter(head: Head, target: Target, int8: bool = False) -> Drafter:
-    if isinstance(head, ParallelHead):
-        return ParallelDrafter(head, target, int8)
-    assert isinstance(head, AutoregressiveHead)
-    return AutoregressiveDrafter(head, target, int8)
 
 
 class DrafterChoice:
