@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
 from drafthead.data.endpoint.apis import ReplyRequest
-from drafthead.data.endpoint.counts import write_counts
-from drafthead.data.endpoint.server import ReplyEndpoint
+from drafthead.data.endpoint.client import write_counts
+from drafthead.data.endpoint.replies import ReplyEndpoint
 from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, prompt_within
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import HELD_OUT, ReplyStore, Sample, shard_name
@@ -60,7 +60,7 @@ class SampleBuilder:
     def fetch(
         self, shard: Sequence[Conversation], server: ReplyEndpoint, counts: Counter[str], advance: Advance
     ) -> list[Sample]:
-        return self._converse(shard, lambda asked: ((reply, None) for reply in server.answer(asked, counts, advance)))
+        return self._converse(shard, lambda asked: ((reply, None) for reply in server.generate(asked, counts, advance)))
 
     def keep(self, shard: Sequence[Conversation], advance: Advance) -> list[Sample]:
         samples = []

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from drafthead.data.endpoint.address import check_address
 from drafthead.data.sources.records import decoded, detect_encoding
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.runtime.errors import InputError, require, require_at_least
 from drafthead.runtime.files import is_valid_text, user_path
+from drafthead.runtime.http_client import check_address
 
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 

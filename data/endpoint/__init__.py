@@ -1,1 +1,1 @@
-"""Replies from an OpenAI-compatible server."""
+"""Generating the training replies on an OpenAI-compatible server (`data.endpoint`) instead of locally."""

@@ -1,6 +1,5 @@
 """llama.cpp's server as a child process on loopback."""
 
-import http.client
 import json
 import shutil
 import socket
@@ -11,8 +10,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from drafthead.runtime.errors import InputError, RunError, first_line
+from drafthead.runtime.errors import InputError, RunError
 from drafthead.runtime.files import user_path
+from drafthead.runtime.http_client import HttpClient, HttpResponse, RequestFailed
 
 _PROGRAM, _HOST = "llama-server", "127.0.0.1"
 _START_SECONDS, _REPLY_SECONDS, _STOP_SECONDS = 600, 1800, 20
@@ -33,35 +33,34 @@ def find_server(place: str | None) -> str:
 
 
 class LlamaServer:
-    def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path) -> None:
-        self._process, self._port, self._log = process, port, log
+    def __init__(self, process: subprocess.Popen[bytes], client: HttpClient, log: Path) -> None:
+        self._process, self.client, self._log = process, client, log
 
     def complete(self, prompt: Sequence[int], max_new_tokens: int) -> dict[str, Any]:
         """Greedy. The answer has `tokens` and `timings`."""
         options = {"temperature": 0, "repeat_penalty": 1.0, "cache_prompt": False, "return_tokens": True}
         try:
-            status, body = self._ask("/completion", {"prompt": list(prompt), "n_predict": max_new_tokens, **options})
-        except (OSError, http.client.HTTPException) as error:
-            raise self._failure(f"broke off ({first_line(error)})") from error
+            status, text, _ = self._send("/completion", {"prompt": [*prompt], "n_predict": max_new_tokens, **options})
+        except RequestFailed as error:
+            raise self._failure(f"broke off ({error})") from error
         if status != 200:
             raise self._failure(f"answered with status {status}")
-        answer: dict[str, Any] = json.loads(body.decode(errors="replace"))
+        answer: dict[str, Any] = json.loads(text)
         return answer
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError, http.client.HTTPException):
-                if self._ask("/health")[0] == 200:
+            with suppress(RequestFailed):
+                if self._send("/health").status == 200:
                     return
             time.sleep(0.1)
         raise self._failure("did not start")
 
-    def _ask(self, path: str, content: object = None) -> tuple[int, bytes]:
-        with closing(http.client.HTTPConnection(_HOST, self._port, timeout=_REPLY_SECONDS)) as connection:
-            connection.request("POST" if content else "GET", path, json.dumps(content) if content else None)
-            response = connection.getresponse()
-            return response.status, response.read()
+    def _send(self, route: str, body: dict[str, Any] | None = None) -> HttpResponse:
+        # llama.cpp drops idle connections without notice, so each request gets a new one.
+        options = {"headers": {"Connection": "close"}, "timeout": _REPLY_SECONDS}
+        return self.client.run(self.client.request(self.client.origin + route, body, **options))
 
     def _failure(self, what: str) -> RunError:
         lines = self._log.read_text(errors="replace").splitlines()
@@ -74,11 +73,11 @@ def llama_server(command: Sequence[str], log: Path) -> Iterator[LlamaServer]:
     """`log` is complete only once the server has stopped."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    with log.open("wb") as output:
+    with log.open("wb") as output, closing(HttpClient(f"http://{_HOST}:{port}")) as client:
         arguments = [*command, "--host", _HOST, "--port", str(port)]
         process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT)
         try:
-            server = LlamaServer(process, port, log)
+            server = LlamaServer(process, client, log)
             server.wait_until_ready()
             yield server
         finally:

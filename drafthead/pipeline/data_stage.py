@@ -7,8 +7,8 @@ from itertools import chain, islice
 from typing import Any
 
 from drafthead.data.conversation import Conversation
-from drafthead.data.endpoint.counts import describe_counts, total_counts
-from drafthead.data.endpoint.probe import open_server
+from drafthead.data.endpoint.client import describe_counts, total_counts
+from drafthead.data.endpoint.replies import open_endpoint
 from drafthead.data.exchanges import for_evaluation
 from drafthead.data.index import PromptIndex
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
@@ -106,7 +106,9 @@ class DataStage:
             say(f"Replies are done: {store.manifest()['reply_tokens']:,} tokens in {store.folder}.")
             return
         server = (
-            open_server(data, setup.model_info, self.chat, lambda: setup.target, setup.ranks) if data.endpoint else None
+            open_endpoint(data, setup.model_info, self.chat, lambda: setup.target, setup.ranks)
+            if data.endpoint
+            else None
         )
         make_folder(store.folder, "output")
         writer = SampleBuilder(data, self.chat, self._max_length, setup.recipe.seed)

@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from drafthead.data.endpoint.address import KEY_VARIABLE, check_address
 from drafthead.data.settings import DataSettings
 from drafthead.eval.settings import EvalSettings
 from drafthead.heads.base import HeadSettings
@@ -21,6 +20,7 @@ from drafthead.publishing.publish import PublishSettings
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest
+from drafthead.runtime.http_client import KEY_VARIABLE, check_address
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tracking import WandbSettings
 from drafthead.training.settings import DistributedSettings, TrainSettings

@@ -26,6 +26,7 @@ from drafthead.publishing.privacy import check_holds_no_secret, shared_about, sh
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import write_json, write_text
 from drafthead.runtime.hashing import file_digest
+from drafthead.runtime.http_client import retry_after
 from drafthead.runtime.ownership import in_the_way, read_index
 from drafthead.runtime.progress import say, warn
 
@@ -213,8 +214,7 @@ def _status(error: BaseException) -> int | None:
 
 def _asked_wait(error: BaseException) -> float:
     response = _response(error)
-    seconds = "" if response is None else response.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdecimal() else 0.0
+    return 0.0 if response is None else retry_after(response.headers)
 
 
 def _if_offered(request: Callable[[], T]) -> T | None:

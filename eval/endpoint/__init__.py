@@ -1,1 +1,1 @@
-"""A head measured inside the user's own serving engine, over HTTP."""
+"""`drafthead eval --endpoint`: measuring a head inside the user's own serving engine, over HTTP."""

@@ -17,9 +17,9 @@ from helpers.serving import serving as serving_target
 from helpers.tiny import END, make_tokenizer, reference_reply, save_model, stock_model
 
 from drafthead.data.endpoint import client
-from drafthead.data.endpoint.address import api_root
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore
+from drafthead.runtime.http_client import api_root
 from drafthead.runtime.progress import show_on
 
 KEY = "sk-secret-0123456789"
@@ -239,13 +239,13 @@ def test_a_request_that_only_waits_its_turn_does_not_run_out_of_attempts(monkeyp
     async def ask(others):
         async def send(url, _):
             if url == "waiting" and others:
-                await asking.ask(others.pop(), None, str)
-                raise client.Busy
+                await retrying.fetch(others.pop(), None, str)
+                raise client.ServerBusy
             return url
 
-        asking = client.Client(DataSettings(endpoint="http://127.0.0.1", endpoint_attempts=2), Counter())
-        monkeypatch.setattr(asking, "_send", send)
-        return await asking.ask("waiting", None, str)
+        retrying = client.RetryingClient(DataSettings(endpoint="http://127.0.0.1", endpoint_attempts=2), Counter())
+        monkeypatch.setattr(retrying, "_attempt", send)
+        return await retrying.fetch("waiting", None, str)
 
     assert asyncio.run(ask(["other"] * 5)) == "waiting"
 

@@ -23,7 +23,7 @@ def test_llama_cpps_counters_are_read(metrics, cli, target, jsonl, tmp_path):
     drafting = [*plain, "-md", str(model), "--spec-type", "draft-simple", "--spec-draft-n-max", "3"]
     drafting += ["--spec-draft-p-min", "0", "-ctkd", "f32", "-ctvd", "f32"]
     with llama_server(drafting, tmp_path / "head.log") as head, llama_server(plain, tmp_path / "log") as baseline:
-        urls = [f"http://127.0.0.1:{server._port}" for server in (head, baseline)]
+        urls = [server.client.origin for server in (head, baseline)]
         options = ["--data", jsonl(ROWS), "--turns", 1, "--max-new-tokens", 13, "--concurrency", "1,2"]
         outcome = cli("eval", "--endpoint", urls[0], "--baseline-endpoint", urls[1], "--out", tmp_path, *options)
     assert outcome.status == 0, outcome

@@ -9,8 +9,13 @@ import pytest
 from helpers import loopback, serving
 from helpers.common import EVAL_ROWS as ROWS
 
-from drafthead.eval.endpoint.counters import acceptance, counted_between, read_answer, read_metrics
-from drafthead.eval.endpoint.figures import level_figures
+from drafthead.eval.endpoint.metrics import (
+    acceptance_metrics,
+    concurrency_metrics,
+    counts_between,
+    parse_counters,
+    response_counts,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -84,7 +89,7 @@ def test_both_servers_get_the_same_requests_and_the_counters_are_read(cli, measu
     assert same["workloads"]["rows"]["acceptance_length"]["value"] == 2.5
 
 
-def test_our_own_servers_counters_give_the_figures_of_a_local_evaluation(cli, evaluate, target, jsonl, tmp_path):
+def test_our_own_servers_counters_give_the_metrics_of_a_local_evaluation(cli, evaluate, target, jsonl, tmp_path):
     data = jsonl([{"prompt": "a" * length} for length in range(1, 9)])
     options = ["--data", data, "--max-new-tokens", 40]
     local = evaluate(*options, "--drafter", "ngram", "--nodes", 4, "--no-timing", "--longest-chain", 0)["overall"]
@@ -105,7 +110,7 @@ def test_requests_really_go_out_together(measure, servers):
 
 def test_a_failure_is_named_and_finished_requests_are_kept(measure, servers, monkeypatch):
     monkeypatch.setenv("DRAFTHEAD_ENDPOINT_KEY", "planted-key")
-    servers[0].fail_at = (5, 503)  # after the warm-up and a wave of four
+    servers[0].fail_at = (5, 503)  # after the warm-up and a batch of four
     failed = measure("--turns", 1, "--concurrency", "1,2")
     assert failed.status == 1 and "line 5" in failed.err and "503" in failed.err and "planted-key" not in failed.err
     servers[0].fail_at = None
@@ -133,7 +138,7 @@ def test_throughput_and_latency_worked_out_by_hand():
         ]
         return {"answers": answers, "seconds": seconds, "counts": {}}
 
-    level = level_figures([{"head": arm(range(1, 22), 30), "baseline": arm(range(2, 44, 2), 45)}], concurrency=8)
+    level = concurrency_metrics([{"head": arm(range(1, 22), 30), "baseline": arm(range(2, 44, 2), 45)}], concurrency=8)
     head = level["head"]
     assert (head["tokens_per_second"], head["median_latency_seconds"], head["p95_latency_seconds"]) == (7, 11, 20)
     assert [level["speedup"], level["request_speedup"], *level["request_speedup_interval"]] == pytest.approx(
@@ -144,12 +149,15 @@ def test_throughput_and_latency_worked_out_by_hand():
 
 def test_each_engines_account_of_its_drafts():
     replicas = "".join(f'vllm:spec_decode_num_drafts_total{{engine="{n}",model="a b"}} 1.5e1\n' for n in range(2))
-    assert read_metrics(f"# TYPE vllm:spec_decode_num_drafts_total counter\n{replicas}") == {"rounds": 30}
-    assert counted_between({}, read_metrics(replicas)) == {}
-    assert acceptance(Counter(rounds=50, drafted=150, accepted=75), tokens=10)["acceptance_length"] == 2.5
-    gauge = counted_between({"gauge": 9}, read_metrics('sglang:spec_accept_length{model_name="m"} 2.75\n'))
-    assert acceptance(Counter(gauge), tokens=100)["acceptance_length"] == 2.75
-    timings = read_answer({"usage": {}, "timings": {"draft_n": 9, "draft_n_accepted": 4}})
+    assert parse_counters(f"# TYPE vllm:spec_decode_num_drafts_total counter\n{replicas}") == {"rounds": 30}
+    assert parse_counters("<html>\n<p>No such page</p>\n# TYPE x\n") == {}
+    assert counts_between({}, parse_counters(replicas)) == {}
+    assert acceptance_metrics(Counter(rounds=50, drafted=150, accepted=75), tokens=10)["acceptance_length"] == 2.5
+    gauge = counts_between({"gauge": 9}, parse_counters('sglang:spec_accept_length{model_name="m"} 2.75\n'))
+    assert acceptance_metrics(Counter(gauge), tokens=100)["acceptance_length"] == 2.75
+    timings = response_counts({"usage": {}, "timings": {"draft_n": 9, "draft_n_accepted": 4}})
     details = {"accepted_prediction_tokens": 4, "rejected_prediction_tokens": 5}
-    assert timings == read_answer({"usage": {"completion_tokens_details": details}}) == {"drafted": 9, "accepted": 4}
-    assert acceptance(Counter(timings), tokens=10)["acceptance_length"] == 10 / 6
+    assert (
+        timings == response_counts({"usage": {"completion_tokens_details": details}}) == {"drafted": 9, "accepted": 4}
+    )
+    assert acceptance_metrics(Counter(timings), tokens=10)["acceptance_length"] == 10 / 6
