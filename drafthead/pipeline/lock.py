@@ -1,16 +1,12 @@
 """One live run per output folder, whichever hosts the runs are on, and a check that all ranks see that folder."""
 
-import json
-import os
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError, require
@@ -20,107 +16,86 @@ from drafthead.runtime.ownership import in_the_way
 from drafthead.runtime.process import exit_now
 from drafthead.runtime.progress import say
 
-_LOCK_SECONDS = 8  # an interrupted run may still be saving its checkpoint
-_BEAT_SECONDS = 2.0
-_SILENT_BEATS = 30  # a network filesystem may take most of a minute to show another host's write
+_SAME_HOST_SECONDS = 8  # an interrupted run may still be saving its checkpoint
+_LEASE_SECONDS = 60.0  # a network filesystem may take most of a minute to show another host's write
+_HEARTBEATS_PER_LEASE = 30
 
 
 @contextmanager
-def claim(output: Path, ranks: Ranks) -> Iterator[None]:
+def lock_output(output: Path, ranks: Ranks) -> Iterator[None]:
+    """Rank 0 holds the folder until all ranks have left the block. The others check that they can see its lease."""
+    lease = SoftFileLease(
+        output / ".lock" / "lease",
+        lease_duration=_LEASE_SECONDS,
+        heartbeat_interval=_LEASE_SECONDS / _HEARTBEATS_PER_LEASE,
+        on_compromise=lambda loss: _exit_without_lease(lease, loss),
+    )
     with ExitStack() as held:
-        token = ranks.on_main_process(lambda: held.enter_context(_held(output)))
-        sees = ranks.all_gather((socket.gethostname(), _shows(_Lease(output), token)))
-        blind = sorted({host for host, seen in sees if not seen})
+        token = ranks.on_main_process(lambda: held.enter_context(_acquire(lease, output)))
+        visible = ranks.all_gather((socket.gethostname(), _wait_for_token(lease, token)))
+        blind_hosts = sorted({host for host, is_visible in visible if not is_visible})
         require(
-            not blind,
-            f"{output} is not the same folder for all ranks: {', '.join(blind)} cannot see what rank 0 wrote there. "
-            "Set output to a filesystem that all nodes share.",
+            not blind_hosts,
+            f"{output} is not the same folder for all ranks: {', '.join(blind_hosts)} cannot see what rank 0 wrote "
+            "there. Set output to a filesystem that all nodes share.",
         )
         yield
         ranks.barrier()
 
 
-class _Lease:
-    """A file whose owner keeps counting in it. No clocks are compared, and a dead owner simply stops."""
-
-    def __init__(self, output: Path) -> None:
-        self.path = output / ".lock" / "owner.json"
-
-    def read(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError):
-            return dict(json.loads(self.path.read_text()))
-        return {}
-
-    def check_is_ours(self) -> None:
-        """A kill can leave a lease empty, but never with other content."""
-        if self.path.parent.is_file():
-            raise in_the_way([self.path.parent], "choose another output")
-        with suppress(OSError):
-            if (content := self.path.read_bytes().strip(b"\0")) and not content.startswith(b'{"host": '):
-                raise in_the_way([self.path], "choose another output")
-
-    def write(self, token: str, beat: int) -> None:
-        """In place and at one length, so that it is never seen empty and needs no room on a full disk."""
-        text = json.dumps({"host": socket.gethostname(), "token": token, "beat": beat}).ljust(512)
-        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
-            file.write(text)
-
-
 @contextmanager
-def _held(output: Path) -> Iterator[str]:
-    """On one host the system's lock decides at once. Across hosts such locks may not hold, or outlive their owner."""
+def _acquire(lease: SoftFileLease, output: Path) -> Iterator[str | None]:
+    """Take this host's kernel lock and then the lease, and yield the lease's token.
+
+    Kernel locks may not hold across hosts, or may outlive a dead node, so other hosts are kept out by the lease. The
+    lease alone would make a restarted container wait a minute, since filelock cannot see into its old PID namespace.
+    """
     make_folder(output, "output")
-    lease, host, token = _Lease(output), socket.gethostname(), os.urandom(8).hex()
-    lease.check_is_ours()
-    with writing(lease.path):
-        lease.path.parent.mkdir(exist_ok=True)
-    try:
-        lock = FileLock(lease.path.with_name(digest(host))).acquire(timeout=_LOCK_SECONDS)
-    except Timeout:
-        raise _in_use(output, host) from None
-    with lock:
-        if (owner := lease.read()) and owner.get("host") != host:
-            _outwait(lease, owner, output)
-        with writing(lease.path):
-            lease.write(token, 0)
-        ended = threading.Event()
-        heart = threading.Thread(target=_beat, args=(lease, token, ended), daemon=True)
-        heart.start()
-        try:
-            yield token
-        finally:
-            ended.set()
-            heart.join()
-            if lease.read().get("token") == token:
-                lease.path.unlink()
+    path, host = Path(lease.lock_file), socket.gethostname()
+    _refuse_users_files(path)
+    with ExitStack() as held:
+        with writing(path):
+            try:
+                holder = host
+                held.enter_context(FileLock(path.with_name(digest(host)), timeout=_SAME_HOST_SECONDS))
+                if (holder := _holder(lease) or host) == host:
+                    lease.force_break()  # a live holder on this host would have had the kernel lock
+                else:
+                    say(f"A run on {holder} used {output} last. Watching for up to a minute whether it still lives.")
+                held.enter_context(lease.acquire(timeout=1.1 * _LEASE_SECONDS))  # a dead holder's expires before that
+            except Timeout:
+                raise InputError(
+                    f"Another run is using {output}, on {holder}. Let it end, or choose another output."
+                ) from None
+        yield lease.token
 
 
-def _outwait(lease: _Lease, owner: dict[str, Any], output: Path) -> None:
-    say(f"A run on {owner.get('host')} used {output} last. Watching for up to a minute whether it still lives.")
-    for _ in range(_SILENT_BEATS):
-        time.sleep(_BEAT_SECONDS)
-        if not (now := lease.read()):
-            return
-        if now != owner:
-            raise _in_use(output, str(now.get("host")))
+def _refuse_users_files(lease_path: Path) -> None:
+    """filelock would delete any file there that it cannot parse. A kill can leave one empty, but nothing else."""
+    if lease_path.parent.is_file():
+        raise in_the_way([lease_path.parent], "choose another output")
+    with suppress(OSError):
+        content = lease_path.read_bytes().strip(b"\0")
+        if content and not content.startswith(b"filelock/"):
+            raise in_the_way([lease_path], "choose another output")
 
 
-def _beat(lease: _Lease, token: str, ended: threading.Event) -> None:
-    beat = 0
-    while not ended.wait(_BEAT_SECONDS):
-        if (owner := lease.read()) and owner.get("token") != token:  # this one was suspended, and taken for dead
-            exit_now(f"Error: A run on {owner.get('host')} has taken over the output folder, so this one ends.")
-        with suppress(OSError):
-            lease.write(token, beat := beat + 1)
+def _holder(lease: SoftFileLease) -> str | None:
+    """The host that holds the lease, without the PID namespace that filelock appends to its name."""
+    return owner.hostname.partition("?pidns")[0] if (owner := lease.owner) else None
 
 
-def _shows(lease: _Lease, token: str) -> bool:
-    for _ in range(_SILENT_BEATS * 10):
-        if lease.read().get("token") == token:
-            return True
-        time.sleep(_BEAT_SECONDS / 10)
-    return False
+def _exit_without_lease(lease: SoftFileLease, loss: LeaseCompromise) -> None:
+    """The usual cause is that this run was suspended, and another one took it for dead."""
+    if loss.reason == "owner-changed":
+        exit_now(f"Error: A run on {_holder(lease)} has taken over the output folder, so this one ends.")
+    exit_now(f"Error: {loss.lock_file} is gone or cannot be renewed, so this run ends. The same command goes on.")
 
 
-def _in_use(output: Path, host: str) -> InputError:
-    return InputError(f"Another run is using {output}, on {host}. Let it end, or choose another output.")
+def _wait_for_token(lease: SoftFileLease, token: str | None) -> bool:
+    deadline = time.monotonic() + _LEASE_SECONDS
+    while not ((owner := lease.owner) and owner.token == token):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True

@@ -11,7 +11,7 @@ from drafthead.model.device import dtype_name, pick_device
 from drafthead.pipeline.data_stage import DataStage
 from drafthead.pipeline.eval_stage import EvalStage
 from drafthead.pipeline.head_stage import HeadStage
-from drafthead.pipeline.lock import claim
+from drafthead.pipeline.lock import lock_output
 from drafthead.pipeline.manifest import RunManifest
 from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.publish_stage import PublishStage
@@ -61,7 +61,7 @@ class Run:
 
     def execute(self) -> Report | None:
         stages, ranks, report = self.recipe.stages, self._ranks, None
-        with claim(self.output, ranks):
+        with lock_output(self.output, ranks):
             ranks.on_main_process(self._begin)
             with self._tracking() as log:
                 if ranks.tp_size > 1:

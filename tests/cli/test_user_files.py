@@ -13,9 +13,10 @@ OF_A_HEAD = ["config.json", "model.safetensors", "README.md"]
 OF_AN_EXPORT = [*OF_A_HEAD, "head.gguf", "medusa_lm_head.safetensors", "Modelfile", "spec.yaml", "tokenizer.json"]
 OF_A_RUN = ["run.json", "target.json", "metrics.jsonl", "metrics.png", "trained-prompts.safetensors"]
 OF_A_RUN += ["data/index.sqlite", "data/kept-out.json", "prompts/00000.jsonl", "replies/held-out.jsonl"]
-OF_A_RUN += ["replies/features/00000.safetensors", "train/best.safetensors", "head/notes/todo.txt", ".lock/owner.json"]
+OF_A_RUN += ["replies/features/00000.safetensors", "train/best.safetensors", "head/notes/todo.txt", ".lock/lease"]
 OF_A_RUN += [*(f"head/{name}" for name in OF_A_HEAD), *(f"eval/{name}" for name in RESULTS[:4])]
 NEVER_OURS = ["report.1.md", "report.json.partial", "head.partial/notes.txt", "run.json.partial", "data/prompts.jsonl"]
+NEVER_OURS += [".lock/owner.json"]
 EVERY_NAME = [*RESULTS, *OF_AN_EXPORT, *OF_A_RUN, *NEVER_OURS, *(f"vllm/{name}" for name in OF_AN_EXPORT)]
 
 

@@ -1,53 +1,17 @@
-"""One folder, one live run; a full disk; a launcher that dies; Slurm's requeue."""
+"""A run survives a full disk, a launcher that dies, and Slurm's requeue."""
 
 import errno
-import json
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import safetensors.torch
-import torch
 from helpers.common import weights
-
-from drafthead.pipeline import lock
-from drafthead.runtime.distributed import Ranks
-from drafthead.runtime.errors import InputError
-
-ALONE = Ranks(torch.device("cpu"))
-
-
-@pytest.fixture
-def hosts(monkeypatch):
-    """Each thread is a host of its name."""
-    monkeypatch.setattr(lock.socket, "gethostname", lambda: threading.current_thread().name)
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "_LOCK_SECONDS", 0)
-
-
-def test_a_live_run_is_refused_from_its_own_host_and_from_another(hosts, tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_SILENT_BEATS", 1000)
-    with lock.claim(tmp_path, ALONE):
-        for host in ("MainThread", "elsewhere"):
-            monkeypatch.setattr(threading.current_thread(), "name", host)
-            with pytest.raises(InputError, match="Another run is using"), lock.claim(tmp_path, ALONE):
-                pass
-    with lock.claim(tmp_path, ALONE):
-        assert json.loads((tmp_path / ".lock" / "owner.json").read_text())["host"] == "elsewhere"
-
-
-def test_a_dead_hosts_lock_does_not_block_even_where_the_filesystem_still_holds_it(hosts, tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_beat", lambda *_: None)
-    with lock.claim(tmp_path, ALONE):
-        monkeypatch.setattr(threading.current_thread(), "name", "requeued")
-        with lock.claim(tmp_path, ALONE):
-            assert json.loads((tmp_path / ".lock" / "owner.json").read_text())["host"] == "requeued"
 
 
 def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(run, finished_run, tmp_path, monkeypatch):

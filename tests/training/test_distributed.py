@@ -161,7 +161,7 @@ def test_a_failing_rank_ends_the_job_with_its_own_error(start, replies):
 
 
 def be_impatient(_rank):
-    lock._BEAT_SECONDS = 0.01
+    lock._LEASE_SECONDS = 1.0
 
 
 def test_an_output_that_some_rank_cannot_see_is_refused_at_the_start(start, tmp_path):
