@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from drafthead.runtime.errors import require
+from accelerate import DeepSpeedPlugin
+
+from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import read_json, user_path
 from drafthead.runtime.process import is_on
 from drafthead.runtime.progress import warn
@@ -61,10 +63,7 @@ def warn_of_launcher_precision(dtype: str) -> None:
 
 
 def _users_config(settings: DistributedSettings) -> tuple[dict[str, Any], str]:
-    def launchers(name: str) -> Any:
-        value = os.environ.get(f"ACCELERATE_{name}", "none")
-        return "auto" if value == "none" else float(value) if value.replace(".", "", 1).isdigit() else value
-
+    """The user's DeepSpeed configuration, from a file or from the launcher's options, and its name in messages."""
     uses_deepspeed = is_on("ACCELERATE_USE_DEEPSPEED")
     file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") if uses_deepspeed else "none"
     require(
@@ -72,17 +71,17 @@ def _users_config(settings: DistributedSettings) -> tuple[dict[str, Any], str]:
         "Both the launcher and distributed.deepspeed_config configure DeepSpeed. Remove one of the two.",
     )
     if path := settings.deepspeed_config or (file != "none" and file):
+        # DeepSpeedPlugin would refuse a file that leaves the stage to the recipe, and would fill `auto` values in.
         config = read_json(user_path(path), "DeepSpeed configuration")
         return _without_auto(config), f"The DeepSpeed configuration {path}"
-    config = {"gradient_accumulation_steps": launchers("GRADIENT_ACCUMULATION_STEPS")}
-    if uses_deepspeed:
-        stage = int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", settings.zero_stage or 2))  # 2 is accelerate's
-        offloads = {key: {"device": launchers(f"DEEPSPEED_{key.upper()}_DEVICE")} for key in _OFFLOADS}
-        config |= {
-            "gradient_clipping": launchers("GRADIENT_CLIPPING"),
-            "zero_optimization": {"stage": stage, **offloads},
-        }
-    return _without_auto(config), "The launcher's configuration"
+    stage: int | None = settings.zero_stage or 0
+    if uses_deepspeed and (not stage or "ACCELERATE_DEEPSPEED_ZERO_STAGE" in os.environ):
+        stage = None  # the plugin then takes the launcher's stage, or its own default
+    try:
+        plugin = DeepSpeedPlugin(hf_ds_config="none", zero_stage=stage, zero3_init_flag=False)
+    except ValueError as error:
+        raise InputError(f"The launcher's DeepSpeed options are not valid: {first_line(error)}.") from error
+    return _without_auto(plugin.deepspeed_config), "The launcher's configuration"
 
 
 def _refuse_conflicts(config: dict[str, Any], origin: str, train: TrainSettings) -> None:

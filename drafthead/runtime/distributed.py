@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -38,7 +39,8 @@ class Ranks:
         self.tp_ranks = range(self.dp_rank * tp_size, (self.dp_rank + 1) * tp_size)
         self.is_main_process = rank == 0  # it writes the files that belong to the whole run
         self.is_group_main = rank % tp_size == 0  # all ranks of a group compute the same results, and this one saves
-        # Python objects go over gloo, so that a rank that waits for hours holds no GPU in a collective.
+        # accelerate's `gather_object` and `wait_for_everyone` take no group, so on GPUs they would wait inside NCCL,
+        # which keeps the GPU busy and times out after _DEVICE_TIMEOUT. Python objects go over a gloo group instead.
         self._host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) if world_size > 1 else None
 
     def partition(self, items: Sequence[T]) -> Sequence[T]:
@@ -87,39 +89,39 @@ SINGLE_PROCESS = Ranks(torch.device("cpu"))
 @contextmanager
 def init_distributed(device: torch.device, tp_size: int = 1, always: bool = False) -> Iterator[Ranks]:
     """Connect the launched processes. With `always`, a single process gets a process group too, as DeepSpeed needs."""
-    size = launched_world_size()
+    world_size = launched_world_size()
     require(
-        size % tp_size == 0,
-        f"distributed.target_parallel={tp_size} needs a multiple of {tp_size} processes, not {size}. "
+        world_size % tp_size == 0,
+        f"distributed.target_parallel={tp_size} needs a multiple of {tp_size} processes, not {world_size}. "
         "Start them with `accelerate launch --multi_gpu --num_processes N`.",
     )
-    if size == 1 and not always:
+    if world_size == 1 and not always:
         yield Ranks(device)
         return
-    if size > 1:
-        unset = [name for name in ("LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
-        require(not unset, f"RANK and WORLD_SIZE are set, but not {', '.join(unset)}. Use `accelerate launch`.")
-        device = _own_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if size == 1:
-        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(device.index or 0))  # DeepSpeed's device
+    if world_size == 1:  # accelerate makes no process group without a launcher
+        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(device.index or 0))  # DeepSpeed reads these
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     else:
-        dist.init_process_group(backend, timeout=_DEVICE_TIMEOUT)
+        from accelerate import PartialState
+
+        _check_launch(device)
+        with warnings.catch_warnings(action="ignore"):  # accelerate announces how many threads it gives a CPU rank
+            device = PartialState(cpu=device.type == "cpu", backend=backend, timeout=_DEVICE_TIMEOUT).device
     with _watchdog():
-        yield Ranks(device, dist.get_rank(), size, tp_size)
+        yield Ranks(device, dist.get_rank(), world_size, tp_size)
     dist.destroy_process_group()
 
 
-def _own_device(device: torch.device) -> torch.device:
+def _check_launch(device: torch.device) -> None:
+    """Refuse what accelerate would guess at: it has defaults for missing variables, and puts two ranks on one GPU."""
+    unset = [name for name in ("LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    require(not unset, f"RANK and WORLD_SIZE are set, but not {', '.join(unset)}. Use `accelerate launch`.")
     require(device.type != "mps", "Several processes cannot share Apple's GPU. Start one, or use the device cpu.")
-    if device.type == "cpu":
-        return device
-    require(device.index is None, f"Several processes cannot all use {device}. Use the device auto.")
-    local, present = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-    require(local < present, f"This node has {present} GPUs, and more processes than that. Lower --num_processes.")
-    torch.cuda.set_device(local)
-    return torch.device("cuda", local)
+    if device.type == "cuda":
+        require(device.index is None, f"Several processes cannot all use {device}. Use the device auto.")
+        local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        require(local_rank < gpus, f"This node has {gpus} GPUs, and more processes than that. Lower --num_processes.")
 
 
 @contextmanager
