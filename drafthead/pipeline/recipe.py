@@ -1,13 +1,18 @@
-"""The recipe: all settings of a run, validated key by key."""
+"""The recipe, which holds all settings of a run.
+
+pydantic checks the types. The sections are plain dataclasses that check their own ranges, so that training and
+decoding run without pydantic.
+"""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Generic, Literal, get_args
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypeVar
 
 from drafthead.data.settings import DataSettings
 from drafthead.eval.settings import EvalSettings
@@ -15,7 +20,7 @@ from drafthead.heads.base import HeadSettings
 from drafthead.heads.families import family
 from drafthead.model.device import DtypeName
 from drafthead.model.loading import BackendName
-from drafthead.pipeline.recipe_file import Entry, RecipeFile
+from drafthead.pipeline.recipe_file import BUNDLED, SECTIONS, TEMPLATE_ARGS, Entry, find_recipe, read_entries
 from drafthead.publishing.publish import PublishSettings
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
@@ -26,15 +31,17 @@ from drafthead.runtime.tracking import WandbSettings
 from drafthead.training.settings import DistributedSettings, TrainSettings
 
 RECIPE_FORMAT = 1
-_KEY_VARIABLE = "data.endpoint_key_env"
+_KEY_ENV = "data.endpoint_key_env"
 
 Stage = Literal["fetch", "prompts", "replies", "train", "eval", "publish"]
+FamilySettings = TypeVar("FamilySettings", bound=HeadSettings, default=HeadSettings)
 
 
+@with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Generic[FamilySettings]):
     target: str
-    head: HeadSettings
+    head: FamilySettings  # the settings class of the family that `head.type` names
     format: int = RECIPE_FORMAT
     output: str | None = None
     seed: int = 0
@@ -54,73 +61,38 @@ class Recipe:
 
     @property
     def runs_target(self) -> bool:
-        """Otherwise the stages need no GPU and no further ranks, as on a cluster's login node."""
+        """Whether any stage runs the target. If none does, as on a login node, one CPU process is enough."""
         return not set(self.stages) <= {"fetch", "publish"}
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """`name` is a path or a bundled recipe's name; `overrides` are `key=value` words."""
-    file = RecipeFile(name)
-    entries = file.entries(overrides)
-    version = entries["format"].value(as_text=True) if "format" in entries else str(RECIPE_FORMAT)
+    path = find_recipe(name)
+    entries = read_entries(path, overrides)
+    version = entries["format"].as_text() if "format" in entries else str(RECIPE_FORMAT)
     require(
         version == str(RECIPE_FORMAT),
         f"The recipe has format {version}, and this drafthead reads format {RECIPE_FORMAT}. Upgrade drafthead.",
     )
-    entries.setdefault("head.type", Entry.from_command_line("eagle3"))
-    head_settings = family(_convert("head.type", entries["head.type"], str)).Settings
-    known = dict(_keys(Recipe, "", head_settings))
-    values: dict[str, Any] = {}
+    # Scalars go to pydantic as the text that was typed, so `007` stays a name and `3e-3` becomes a number.
+    values = {"head.type": "eagle3"} | {key: entry.as_text() for key, entry in entries.items()}
+    head_settings = family(str(values["head.type"])).Settings
+    _refuse_unknown_keys(entries, head_settings)
+    if TEMPLATE_ARGS in entries:
+        values[TEMPLATE_ARGS] = _template_args(entries[TEMPLATE_ARGS])
+    if _KEY_ENV not in entries or entries[_KEY_ENV].from_file:
+        values[_KEY_ENV] = _implied_key_variable(entries, values)
+    recipe = _validate(TypeAdapter(Recipe[head_settings]), values, entries)  # type: ignore[valid-type]
+    return replace(recipe, output=recipe.output or _default_output(path.stem, recipe))
+
+
+def _refuse_unknown_keys(entries: Mapping[str, Entry], head_settings: type[HeadSettings]) -> None:
+    known: list[str] = []
+    for name, kind in ({each.name: each.type for each in fields(Recipe)} | {"head": head_settings}).items():
+        known += [f"{name}.{each.name}" for each in fields(kind)] if is_dataclass(kind) else [name]
     for key, entry in entries.items():
         if key not in known:
-            raise InputError(f"Unknown key {key}{entry.where}. {_suggestion(key, list(known))}")
-        values[key] = _convert(key, entry, known[key])
-    values[_KEY_VARIABLE] = _key_variable(entries, values)
-    recipe: Recipe = _build(Recipe, "", values, head_settings)
-    return replace(recipe, output=recipe.output or _default_output(file.path.stem, recipe))
-
-
-def _key_variable(entries: Mapping[str, Entry], values: Mapping[str, Any]) -> str | None:
-    """A recipe may be a stranger's, so only the command line can have a key sent."""
-    typed = {key for key, entry in entries.items() if not entry.from_file}
-    named: str | None = values.get(_KEY_VARIABLE)
-    if _KEY_VARIABLE in typed:
-        return named
-    used = KEY_VARIABLE if "data.endpoint" in typed else None
-    if named and named != used and values.get("data.endpoint"):
-        check_address(values["data.endpoint"], named)  # the message below must not repeat a key
-        warn(
-            f"The recipe's {_KEY_VARIABLE} is passed over, since a recipe file never gets a key sent. "
-            f"To send that one, add {_KEY_VARIABLE}={named} to the command line."
-        )
-    return used
-
-
-def _sections(kind: type, head_settings: type) -> dict[str, Any]:
-    return {name: head_settings if hint is HeadSettings else hint for name, hint in get_type_hints(kind).items()}
-
-
-def _keys(kind: type, prefix: str, head_settings: type) -> Iterator[tuple[str, Any]]:
-    for name, hint in _sections(kind, head_settings).items():
-        if isinstance(hint, type) and is_dataclass(hint):
-            yield from _keys(hint, f"{prefix}{name}.", head_settings)
-        else:
-            yield prefix + name, hint
-
-
-def _build(kind: type, prefix: str, values: dict[str, Any], head_settings: type) -> Any:
-    arguments = {}
-    hints = _sections(kind, head_settings)
-    for each in fields(kind):
-        key = prefix + each.name
-        if is_dataclass(hints[each.name]):
-            arguments[each.name] = _build(hints[each.name], f"{key}.", values, head_settings)
-        elif key in values:
-            arguments[each.name] = values[key]
-        else:
-            has_default = each.default is not MISSING or each.default_factory is not MISSING
-            require(has_default, f"The recipe has no {key}. Add it, or pass {key}=... after the recipe's name.")
-    return kind(**arguments)
+            raise InputError(f"Unknown key {key}{entry.location}. {_suggestion(key, known)}")
 
 
 def _suggestion(key: str, known: list[str]) -> str:
@@ -131,41 +103,70 @@ def _suggestion(key: str, known: list[str]) -> str:
     return f"Did you mean {guess}?" if guess else f"The keys are: {', '.join(known)}."
 
 
-def _convert(key: str, entry: Entry, hint: Any) -> Any:
-    """Scalars arrive as the text that was typed, so `007` stays a name and `3e-3` becomes a number."""
-    options = (hint, *get_args(hint))
-    if get_origin(hint) is dict:
-        value = entry.value(as_text=False) or {}
-        try:
-            return json.loads(json.dumps(value, default=str)) if isinstance(value, dict) else _refuse(key, entry)
-        except TypeError:
-            return _refuse(key, entry, "its keys should be text")
-    value = entry.value(as_text=True)
-    if any(get_origin(option) is tuple for option in options) and not isinstance(value, list):
-        value = _listed(value) if value is not None or type(None) not in options else None
-    elif get_origin(hint) is Literal and isinstance(value, str):
-        value = value.lower()
-    elif int in options and isinstance(value, str) and re.fullmatch(r"\d{1,9}(\.\d+)?[eE]\+?1?\d", value):
-        value = float(value)
+def _template_args(entry: Entry) -> Any:
+    """No schema gives these a type, so YAML does. They pass through JSON because a head stores them as JSON."""
     try:
-        return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+        return json.loads(json.dumps(entry.as_yaml() or {}, default=str))
+    except TypeError:
+        raise _bad_value(TEMPLATE_ARGS, entry, "its keys should be text") from None
+
+
+def _implied_key_variable(entries: Mapping[str, Entry], values: Mapping[str, Any]) -> str | None:
+    """The environment variable that holds the endpoint's API key, if the command line names none.
+
+    A recipe file may be a stranger's, so a key is sent only to an endpoint that was typed on the command line.
+    """
+    endpoint, named = values.get("data.endpoint"), values.get(_KEY_ENV)
+    used = KEY_VARIABLE if "data.endpoint" in entries and not entries["data.endpoint"].from_file else None
+    if endpoint and named and named != used:
+        check_address(str(endpoint), str(named))  # if `named` is the key itself, the warning must not print it
+        warn(
+            f"The recipe's {_KEY_ENV} is passed over, since a recipe file never gets a key sent. "
+            f"To send that one, add {_KEY_ENV}={named} to the command line."
+        )
+    return used
+
+
+def _validate(adapter: TypeAdapter[Recipe], values: dict[str, Any], entries: Mapping[str, Entry]) -> Recipe:
+    """Build the recipe from values by dotted key. A value that pydantic rejects is tried again in its long form."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return adapter.validate_python(nested)
     except ValidationError as error:
-        return _refuse(key, entry, error.errors()[0]["msg"].partition(", unable")[0].replace("Input", "it", 1))
+        problem = error.errors()[0]
+    key = str(problem["loc"][0])
+    key += f".{problem['loc'][1]}" if key in SECTIONS else ""
+    require(key in values, f"The recipe has no {key}. Add it, or pass {key}=... after the recipe's name.")
+    if (expanded := _expand_shorthand(values[key], problem["type"])) != values[key]:
+        return _validate(adapter, values | {key: expanded}, entries)
+    reason = problem["msg"].partition(", unable")[0].replace("Input", "it", 1).replace("valid dictionary", "mapping")
+    raise _bad_value(key, entries[key], reason)
 
 
-def _listed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return [] if value is None else value
-    return [value] if os.path.exists(value) else [item.strip() for item in value.split(",")]  # noqa: PTH110 (never raises)
+def _expand_shorthand(value: Any, error_type: str) -> Any:
+    """Recipes may have `a,b` or nothing for a list, a choice in capitals, and `3e5` for an integer."""
+    match error_type, value:
+        case "tuple_type", None:
+            return []
+        case "tuple_type", str():  # a file's name may hold a comma
+            return [value] if os.path.exists(value) else [item.strip() for item in value.split(",")]  # noqa: PTH110 (never raises)
+        case "literal_error", str():
+            return value.lower()
+        case "int_parsing", str() if re.fullmatch(r"\d{1,9}(\.\d+)?[eE]\+?1?\d", value):
+            return float(value)
+    return value
 
 
-def _refuse(key: str, entry: Entry, reason: str = "it should be a mapping") -> Any:
-    raise InputError(f"Bad value {entry.value(as_text=True)!r} for {key}{entry.where}: {reason}.")
+def _bad_value(key: str, entry: Entry, reason: str) -> InputError:
+    return InputError(f"Bad value {entry.as_text()!r} for {key}{entry.location}: {reason}.")
 
 
 def _default_output(name: str, recipe: Recipe) -> str:
-    """Another target than that of the family's bundled recipe gets another folder."""
-    if recipe.target == RecipeFile.bundled(recipe.head.type).entries(())["target"].value(as_text=True):
+    """`runs/NAME`, with the target's name added unless it is the target of the family's bundled recipe."""
+    if recipe.target == read_entries(BUNDLED / f"{recipe.head.type}.yaml")["target"].as_text():
         return f"runs/{name}"
     folder = user_path(recipe.target).resolve()
     model = f"{folder.name}-{digest(str(folder))[:6]}" if folder.is_dir() else recipe.target

@@ -6,7 +6,7 @@ import yaml
 from helpers.common import DEFAULT_TARGET
 
 from drafthead.pipeline.recipe import load_recipe
-from drafthead.pipeline.recipe_file import RecipeFile
+from drafthead.pipeline.recipe_file import read_entries
 from drafthead.runtime.errors import InputError
 
 BUNDLED = sorted(path.name for path in files("drafthead.recipes").iterdir() if path.name.endswith(".yaml"))
@@ -75,6 +75,9 @@ def test_another_target_gets_another_default_folder(tmp_path):
         ("data.sources=[a", "not valid YAML"),
         ("data.replies=keep", "data.sources"),
         ("target=", "target"),
+        ("data.temperatures=0,inf", "data.temperatures.*finite"),
+        ("head.taps=1,x,3", "'1,x,3' for head.taps.*integer"),
+        ("data.template_args=on", "data.template_args.*mapping"),
         ("format=2", "Upgrade"),
         ("verbose", "key=value"),
     ],
@@ -95,6 +98,8 @@ def test_a_bad_override_is_refused_by_name(override, words):
         ("target: a\ndata:\n  template_args: !!python/object/apply:os.getcwd []\n", "Cannot read a value"),
         ("target: a\ndata:\n  template_args: {n: !!bool maybe}\n", "Cannot read a value.*line 3"),
         ("target: a\ndata:\n  template_args: {2026-01-01: x}\n", "keys should be text"),
+        ("target: a\nhead:\n  type: dflash\n  num_layers: two\n", "'two' for head.num_layers.*line 4"),
+        ("target: a\nhead:\n  type: medusa\n  markov_rank: 2\n", "Unknown key head.markov_rank.*line 4"),
         ("seed: 1\n", "no target"),
         ("", "key: value"),
     ],
@@ -107,7 +112,7 @@ def test_a_bad_recipe_is_refused_with_its_line(text, words, written):
 def test_an_entry_says_whether_the_file_or_the_command_line_set_it(tmp_path):
     path = tmp_path / "recipe.yaml"
     path.write_text("target: a/b\ndata:\n  prompts: 5\n  max_length: 64\n")
-    entries = RecipeFile(str(path)).entries(["data.prompts=7", "output=out"])
+    entries = read_entries(path, ["data.prompts=7", "output=out"])
     assert {key: entry.from_file for key, entry in entries.items()} == {
         "target": True,
         "data.max_length": True,
