@@ -24,9 +24,9 @@ from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.distributed import Ranks
-from drafthead.training.budget import HeadCost
-from drafthead.training.ddp import DDPStrategy
-from drafthead.training.objective import Objective
+from drafthead.training.cost import HeadCost
+from drafthead.training.loss import Objective
+from drafthead.training.strategies import DDPStrategy
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from helpers.dense import dense_loss
@@ -62,13 +62,13 @@ def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, flo
     features = {
         layer: torch.randn(tokens, shape.hidden_size).to(target.device) for layer in {*head.taps, target.last_layer}
     }
-    replicas = DDPStrategy(Objective(head, target, recipe.train.recomputes(tokens)), recipe.train, Ranks(target.device))
+    strategy = DDPStrategy(Objective(head, target, recipe.train.recomputes(tokens)), recipe.train, Ranks(target.device))
     if arm == ARMS[0]:
         loss = dense_loss(head, target, packed.tokens, packed.supervised, features) / tokens
         loss.backward()
     else:
-        loss = replicas.accumulate(packed, features, 1 / tokens, last=True)
-    replicas.step(1e-3)
+        loss = strategy.accumulate(packed, features, 1 / tokens, last=True)
+    strategy.step(1e-3)
     planned = sum(HeadCost(head, recipe.train, target.dtype).memory(tokens, 1, 0))
     return memory(target.device) - before, planned, float(loss.detach())
 

@@ -17,10 +17,9 @@ from drafthead.model.device import head_dtype
 from drafthead.model.linear import library_product
 from drafthead.model.packed import Packed
 from drafthead.runtime.distributed import Ranks
-from drafthead.training.budget import HeadCost
-from drafthead.training.ddp import DDPStrategy
-from drafthead.training.objective import Objective
-from drafthead.training.shortlist import SampledSoftmax
+from drafthead.training.cost import HeadCost
+from drafthead.training.loss import Objective, SampledSoftmax
+from drafthead.training.strategies import DDPStrategy
 
 PROMPT, REPLY = 78, 132  # tokens in the default run's average sample
 
@@ -41,13 +40,13 @@ def main() -> None:
     features = target.features(packed, {*head.taps, target.last_layer})
     typical = {layer: states[packed.supervised] for layer, states in features.items()}
     head.initialise(head.vocabulary, target.output, typical | {0: target.embed(packed.tokens)})
-    shortlist = SampledSoftmax(head.vocabulary.cpu(), torch.ones(target.vocab_size), train.loss_tokens)
-    replicas = DDPStrategy(Objective(head, target), train, Ranks(device))
+    sampled_softmax = SampledSoftmax(head.vocabulary.cpu(), torch.ones(target.vocab_size), train.loss_tokens)
+    strategy = DDPStrategy(Objective(head, target), train, Ranks(device))
 
     def step() -> None:
-        scored = shortlist.rows(samples[0][0], seed=0)
-        replicas.accumulate(packed, features, 1 / (count * REPLY), True, scored)
-        replicas.step(1e-4)
+        candidates = sampled_softmax.candidates(samples[0][0], seed=0)
+        strategy.accumulate(packed, features, 1 / (count * REPLY), True, candidates)
+        strategy.step(1e-4)
 
     side = 2048 if device.type == "cpu" else 8192
     square = torch.randn(side, side).to(device, head_dtype(target.dtype))

@@ -1,1 +1,1 @@
-"""The trainer, its loss, its optimizer and its checkpoints."""
+"""Trains a head by distillation from the target: batches, loss, optimizer, DDP and ZeRO, checkpoints, validation."""

@@ -1,7 +1,10 @@
-"""Training checkpoints: whole weights and optimizer state in one safetensors file, whatever ranks wrote it."""
+"""Training checkpoints. Each is one safetensors file of whole tensors, so any number of ranks can resume from it.
+
+The learning rate, the position in the data and all random numbers follow from the step, so they are not saved.
+"""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,84 +17,83 @@ from drafthead.model.target import Features
 from drafthead.runtime.files import STAGING_PREFIX, check_format
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import is_intact, write_tensors
-from drafthead.training.ddp import DDPStrategy
 from drafthead.training.optimizer import MOMENTS
+from drafthead.training.strategies import DDPStrategy
 
 CHECKPOINT_FORMAT = 1
 
 
-def head_tensors(replicas: DDPStrategy) -> Iterator[tuple[str, Tensor]]:
-    """Frozen weights are left out: the head starts with the same ones again."""
-    for name, parameter in replicas.head.named_parameters():
+def head_tensors(strategy: DDPStrategy) -> Iterator[tuple[str, Tensor]]:
+    """The head's buffers and trained weights. Frozen weights are left out, since initialisation restores them."""
+    for name, parameter in strategy.head.named_parameters():
         if parameter.requires_grad:
-            yield f"head/{name}", replicas.weight(parameter)
-    for name, buffer in replicas.head.named_buffers():
+            yield f"head/{name}", strategy.weight(parameter)
+    for name, buffer in strategy.head.named_buffers():
         yield f"head/{name}", buffer
 
 
-def all_tensors(replicas: DDPStrategy) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, so that no device ever holds the whole state."""
-    yield from head_tensors(replicas)
-    for index in range(len(replicas.muon.matrices)):
-        yield f"optimizer0/{index}/momentum", replicas.muon.momentum(index)
-    for prefix, parameter in _under_adamw(replicas):
+def all_tensors(strategy: DDPStrategy) -> Iterator[tuple[str, Tensor]]:
+    """The head's tensors and the optimizer's, gathered one at a time so that no device holds the whole state."""
+    yield from head_tensors(strategy)
+    for index in range(len(strategy.muon.matrices)):
+        yield f"optimizer0/{index}/momentum", strategy.muon.momentum(index)
+    for prefix, parameter in _adamw_parameters(strategy):
         for name in MOMENTS:
-            yield f"{prefix}/{name}", replicas.moment(parameter, name)
+            yield f"{prefix}/{name}", strategy.moment(parameter, name)
 
 
-def _under_adamw(replicas: DDPStrategy) -> Iterator[tuple[str, nn.Parameter]]:
-    for number, group in enumerate(replicas.groups):
-        if group is not replicas.muon.matrices:
+def _adamw_parameters(strategy: DDPStrategy) -> Iterator[tuple[str, nn.Parameter]]:
+    """Each parameter that AdamW trains, with the prefix of its moments' names in the file."""
+    for number, group in enumerate(strategy.groups):
+        if group is not strategy.muon.matrices:
             yield from ((f"optimizer{number}/{index}", parameter) for index, parameter in enumerate(group))
 
 
 @torch.no_grad()
-def load_head(head: nn.Module, tensors: dict[str, Tensor]) -> None:
+def load_head(head: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in (*head.named_parameters(), *head.named_buffers()):
         if f"head/{name}" in tensors:
             tensor.copy_(tensors[f"head/{name}"])
 
 
 class Checkpoint:
-    """The rate, the data position and all randomness follow from the step, so they need no saving."""
+    """An open checkpoint file. The file of the best weights has the same format, without optimizer state."""
 
     def __init__(self, path: Path) -> None:
         self._file = safe_open(path, "pt")
-        about = self._file.metadata()
-        check_format(int(about["format"]), CHECKPOINT_FORMAT, path)
-        self.step = int(about.get("step") or _step_of(path))
-        self.seconds = float(about.get("seconds", 0))  # of training so far, over all attempts
-        self.acceptance = float(about.get("acceptance", 0))
+        metadata = self._file.metadata()
+        check_format(int(metadata["format"]), CHECKPOINT_FORMAT, path)
+        self.step = int(metadata["step"])
+        self.seconds = float(metadata.get("seconds", 0))  # training time so far, over all attempts
+        self.acceptance = float(metadata.get("acceptance", 0))  # on held-out prompts; only the best weights have it
 
     def load_head(self, head: nn.Module) -> None:
         names = self._file.keys()
         load_head(head, {name: self._file.get_tensor(name) for name in names if name.startswith("head/")})
 
-    def load_optimizer(self, replicas: DDPStrategy, idle: tuple[Packed, Features]) -> None:
-        """`idle` is any batch; it changes nothing."""
-
+    def load_optimizer(self, strategy: DDPStrategy, any_batch: tuple[Packed, Features]) -> None:
         def read(prefix: str, name: str) -> Tensor:
             tensor: Tensor = self._file.get_tensor(f"{prefix}/{name}")
             return tensor
 
-        moments = {parameter: partial(read, prefix) for prefix, parameter in _under_adamw(replicas)}
-        replicas.load_moments(moments, self.step, idle)
-        replicas.muon.load_momentum(lambda index: read(f"optimizer0/{index}", "momentum"))
+        readers = {parameter: partial(read, prefix) for prefix, parameter in _adamw_parameters(strategy)}
+        strategy.load_moments(readers, self.step, any_batch)
+        strategy.muon.load_momentum(lambda index: read(f"optimizer0/{index}", "momentum"))
 
 
-class Checkpoints:
-    """A run's folder of them, and the weights that did best on held-out prompts. For the leading process."""
+class CheckpointFolder:
+    """A run's last few checkpoints, and the weights that did best on held-out prompts. Only rank 0 writes here."""
 
-    def __init__(self, folder: Path, kept: int) -> None:
-        self.folder, self._kept, self._best = folder, kept, folder / "best.safetensors"
+    def __init__(self, path: Path, keep: int) -> None:
+        self.path, self._keep, self._best = path, keep, path / "best.safetensors"
 
     def save(self, step: int, tensors: dict[str, Tensor], seconds: float) -> None:
-        """Older ones go only once this one is whole, so a full disk loses nothing."""
-        write_tensors(self.folder / f"step-{step:08d}.safetensors", tensors, _about(step=step, seconds=seconds))
-        for leftover in self.folder.glob(f"{STAGING_PREFIX}*"):  # of killed saves
+        """Older checkpoints are deleted only once this one is whole, so a full disk loses nothing."""
+        write_tensors(self.path / f"step-{step:08d}.safetensors", tensors, _metadata(step=step, seconds=seconds))
+        for leftover in self.path.glob(f"{STAGING_PREFIX}*"):  # from saves that were killed
             shutil.rmtree(leftover)
-        earlier = [path for path in self._files() if _step_of(path) <= step]
-        for old in set(earlier) - set([*filter(is_intact, earlier)][-self._kept :]):
+        earlier = [path for path in self._files() if int(path.stem.removeprefix("step-")) <= step]
+        for old in set(earlier) - set([*filter(is_intact, earlier)][-self._keep :]):
             old.unlink()
 
     def newest(self) -> Path | None:
@@ -101,24 +103,20 @@ class Checkpoints:
             warn(f"The checkpoint {path} is damaged, so training goes on from before it.")
         return None
 
-    def offer_best(self, step: int, tensors: dict[str, Tensor], acceptance: float) -> None:
-        if not (best := self.best()) or acceptance >= best.acceptance:
-            write_tensors(self._best, tensors, _about(step=step, acceptance=acceptance))
+    def save_if_best(self, step: int, tensors: dict[str, Tensor], acceptance: float) -> None:
+        if not (best := self.best()) or acceptance >= Checkpoint(best).acceptance:
+            write_tensors(self._best, tensors, _metadata(step=step, acceptance=acceptance))
 
-    def best(self) -> Checkpoint | None:
+    def best(self) -> Path | None:
         if is_intact(self._best):
-            return Checkpoint(self._best)
+            return self._best
         if self._best.exists():
             warn(f"{self._best} is damaged, so the best weights are chosen among later steps.")
         return None
 
     def _files(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("step-*.safetensors") if path.stem[5:].isdigit())
+        return sorted(path for path in self.path.glob("step-*.safetensors") if path.stem[5:].isdigit())
 
 
-def _about(**figures: float) -> dict[str, str]:
-    return {"format": str(CHECKPOINT_FORMAT)} | {name: repr(figure) for name, figure in figures.items()}
-
-
-def _step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))
+def _metadata(**values: float) -> dict[str, str]:
+    return {"format": str(CHECKPOINT_FORMAT)} | {name: repr(value) for name, value in values.items()}

@@ -1,34 +1,84 @@
-"""Distillation: cross-entropy against the target's distribution, in chunks and in float32."""
+"""The distillation loss: the cross-entropy of the head's draft distribution against the target's.
+
+In shapes, T counts a packed batch's tokens, N the predictions in it, H the hidden size and D the draft vocabulary.
+"""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from drafthead.heads.base import Predictions
-from drafthead.model.target import OutputLayer
+from drafthead.data.vocabulary import most_frequent_tokens
+from drafthead.heads.base import Head, Predictions
+from drafthead.heads.layers import MLP
+from drafthead.model.device import head_dtype
+from drafthead.model.packed import Packed
+from drafthead.model.target import Features, OutputLayer, Target
 
-ROWS_PER_CHUNK = 384
+ROWS_PER_CHUNK = 384  # logits exist for only this many predictions at a time
+_MLP_CHUNKS = 8  # the same on every rank, since under ZeRO-3 each chunk gathers the weights
+_FREQUENT_SHARE = 0.75  # of a sampled softmax, which is reserved for the most frequent tokens
 
-Labels = Callable[[slice], Tensor]  # [rows, D] probabilities for a chunk of rows
+SoftLabels = Callable[[slice], Tensor]  # the target's [chunk, D] probabilities for a chunk of the predictions
+
+_checkpointed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+class Objective(nn.Module):
+    """The head and its loss, as the one module that DDP or DeepSpeed wraps. The target is not a submodule."""
+
+    def __init__(self, head: Head, target: Target, activation_checkpointing: bool = False) -> None:
+        super().__init__()
+        self.head, self._target = head, target
+        self._teacher = target.output.restricted_to(head.vocabulary)
+        for module in head.modules() if activation_checkpointing else ():
+            if hasattr(module, "mlp"):  # a decoder layer
+                module.forward = partial(_checkpointed, module.forward)
+            elif isinstance(module, MLP):
+                module.forward = partial(_chunked_mlp, module.forward)  # type: ignore[method-assign]
+
+    def forward(self, packed: Packed, features: Features, candidates: Tensor | None = None) -> Tensor:
+        """The loss, summed over the reply tokens. With `candidates`, both softmaxes span only those draft tokens."""
+        head, target = self.head, self._target
+        with mixed_precision(target):
+            predictions = head(packed, features, target.embed)
+        losses, last_hidden = [], features[target.last_layer]
+        for student, group in head.group_by_output(predictions, head_dtype(target.dtype)):
+            teacher = self._teacher
+            if candidates is not None:
+                student, teacher = (each.restricted_to(candidates.to(target.device)) for each in (student, teacher))
+            losses.append(distillation_loss(group, student, teacher, last_hidden, head.settings.step_decay))
+        return torch.add(torch.stack(losses).sum(), predictions.extra_loss)
+
+
+def _chunked_mlp(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """An MLP's wide activations are most of a layer's. It acts on each token alone, so it can run in chunks."""
+    return torch.cat([_checkpointed(mlp, chunk) for chunk in x.flatten(0, -2).tensor_split(_MLP_CHUNKS)]).view_as(x)
+
+
+def mixed_precision(target: Target) -> torch.autocast:
+    """A head's weights stay float32, and its matrix products run in bfloat16 if the target does."""
+    return torch.autocast(target.device.type, torch.bfloat16, enabled=head_dtype(target.dtype) == torch.bfloat16)
 
 
 def distillation_loss(
     predictions: Predictions, student: OutputLayer, teacher: OutputLayer, last_hidden: Tensor, step_decay: float
 ) -> Tensor:
-    """`teacher` is cut to the draft vocabulary, and `last_hidden`, [T, H], is what it reads."""
-    assert student.scale == 1  # a head has it in its weights
+    """`teacher` is the target's output layer, cut to the draft vocabulary; it reads `last_hidden`, [T, H]."""
+    assert student.scale == 1  # a head has the target's logit scale folded into its weights
     counted = predictions.counted
     weights = predictions.weights(step_decay)[counted]
-    # In order of the predicted token, so that the draft positions that share a label share a chunk.
-    predicted, order = predictions.predicted[counted].sort(stable=True)
+    # Sorting by predicted position puts the draft steps that share a label into one chunk, which computes it once.
+    positions, order = predictions.predicted[counted].sort(stable=True)
 
-    def labels(rows: slice) -> Tensor:
-        tokens, spread = predicted[rows].unique_consecutive(return_inverse=True)
-        return teacher(last_hidden[tokens - 1]).softmax(-1, dtype=torch.float32).index_select(0, spread)
+    def labels(chunk: slice) -> Tensor:
+        unique, inverse = positions[chunk].unique_consecutive(return_inverse=True)
+        return teacher(last_hidden[unique - 1]).softmax(-1, dtype=torch.float32).index_select(0, inverse)
 
-    hidden = predictions.hidden.flatten(0, 1).index_select(0, counted.flatten().nonzero()[order, 0])
+    hidden = predictions.hidden.flatten(0, 1).index_select(0, counted.flatten().nonzero()[order, 0])  # [N, H]
     loss: Tensor = _SoftCrossEntropy.apply(hidden, student.weight, student, weights[order], labels)  # type: ignore[no-untyped-call]
     return loss
 
@@ -38,28 +88,53 @@ def chunks(rows: int) -> Iterator[slice]:
 
 
 class _SoftCrossEntropy(torch.autograd.Function):
-    """Takes the gradient chunk by chunk on the way forward, so that no [rows, D] tensor outlives its chunk."""
+    """The output layer fused with the loss. Gradients are taken in the forward pass, so no [N, D] tensor is made."""
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, matrix: Tensor, student: OutputLayer, weights: Tensor, labels: Labels
+        context: Any, hidden: Tensor, matrix: Tensor, student: OutputLayer, weights: Tensor, labels: SoftLabels
     ) -> Tensor:
+        """`hidden` is [N, H] and `weights` is [N]. `matrix`, [D, H], is `student.weight` again, for autograd to see."""
         loss, hidden_gradient = weights.new_zeros(()), torch.empty_like(hidden)
         matrix_gradient = torch.zeros_like(matrix, dtype=torch.float32) if context.needs_input_grad[1] else None
-        for rows in chunks(len(hidden)):
-            inputs, p = hidden[rows].to(matrix.dtype), labels(rows)
+        for chunk in chunks(len(hidden)):
+            inputs, p = hidden[chunk].to(matrix.dtype), labels(chunk)
             logits = student(inputs)
             log_q = logits.log_softmax(-1, dtype=torch.float32)
-            loss -= torch.linalg.vecdot(p, log_q) @ weights[rows]
-            error = log_q.exp_().sub_(p).to(matrix.dtype)
+            loss -= torch.linalg.vecdot(p, log_q) @ weights[chunk]
+            logit_gradient = log_q.exp_().sub_(p).to(matrix.dtype)
             if student.softcap:
-                error *= 1 - (logits / student.softcap).square()
-            hidden_gradient[rows] = (error @ matrix) * weights[rows, None]
+                logit_gradient *= 1 - (logits / student.softcap).square()
+            hidden_gradient[chunk] = (logit_gradient @ matrix) * weights[chunk, None]
             if matrix_gradient is not None:
-                matrix_gradient += error.T @ (inputs * weights[rows, None]).to(matrix.dtype)
+                matrix_gradient += logit_gradient.T @ (inputs * weights[chunk, None]).to(matrix.dtype)
         context.save_for_backward(hidden_gradient, matrix_gradient)
         return loss
 
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if inner is None else inner * outer for inner in context.saved_tensors), None, None, None
+
+
+class SampledSoftmax:
+    """Draws the draft tokens that a step's loss scores, since scoring all of them would be half of a step's work.
+
+    The candidates are the step's own tokens, the most frequent ones, and a random few. The target's distribution and
+    the head's are both renormalised over them, so a head that equals the target is optimal on every draw, and the loss
+    needs no correction for the sampling.
+    """
+
+    def __init__(self, vocabulary: Tensor, counts: Tensor, size: int | None) -> None:
+        """`vocabulary`, [D], holds target token ids, and `counts` how often each target token occurs in the replies."""
+        self._vocabulary, self._size = vocabulary, min(size or len(vocabulary), len(vocabulary))
+        self._is_frequent = torch.zeros(len(vocabulary))
+        self._is_frequent[most_frequent_tokens(counts[vocabulary], int(_FREQUENT_SHARE * self._size))] = 1
+
+    def candidates(self, reply_tokens: Tensor, seed: int) -> Tensor | None:
+        """Ascending indices into the draft vocabulary, or None for all of it. Every rank draws the same ones."""
+        if self._size == len(self._vocabulary):
+            return None
+        in_step = torch.isin(self._vocabulary, reply_tokens)
+        noise = torch.rand(len(in_step), generator=torch.Generator().manual_seed(seed))
+        priority = 2 * in_step + self._is_frequent + noise
+        return priority.topk(max(self._size, int(in_step.sum()))).indices.sort().values

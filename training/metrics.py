@@ -1,4 +1,4 @@
-"""A run's curves: always a JSONL file and a picture of it, and wandb too if it is on."""
+"""Training metrics. They always go to metrics.jsonl and a plot of it, and to wandb if that is on."""
 
 import json
 import resource
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from drafthead.runtime.files import atomic, writing
+from drafthead.runtime.files import atomic, write_text, writing
 from drafthead.runtime.tracking import Log
 
 METRICS_FORMAT = 1
@@ -25,19 +25,18 @@ _PANELS = {
 
 
 class MetricsLog:
-    """For the leading process. What an interrupted attempt wrote after its last checkpoint is dropped."""
+    """Only rank 0 has one. It drops the rows that an interrupted attempt wrote after its last checkpoint."""
 
     def __init__(self, folder: Path, resumed_after: int, log: Log) -> None:
         self._path, self._log = folder / "metrics.jsonl", log
-        # A step's held-out figures come after its checkpoint.
+        # Validation follows a step's checkpoint, so the resumed step's held-out row is written again.
         kept = [row for row in self._rows() if row["step"] + ("train/loss" not in row) <= resumed_after]
-        with atomic(self._path) as scratch:
-            scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
         with writing(self._path), self._path.open("a") as file:
-            file.write(json.dumps({"format": METRICS_FORMAT, "step": step, **figures}) + "\n")
-        self._log({"step": step, **figures})
+            file.write(json.dumps({"format": METRICS_FORMAT, "step": step, **metrics}) + "\n")
+        self._log({"step": step, **metrics})
 
     def plot(self) -> None:
         from matplotlib.figure import Figure

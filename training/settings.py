@@ -11,14 +11,14 @@ class TrainSettings:
     epochs: int = 2
     max_steps: int | None = None
     max_hours: float | None = None
-    batch_tokens: int = 1024  # in a step, over all ranks
-    micro_batch_tokens: int = 4096  # at once, on one rank
+    batch_tokens: int = 1024  # tokens in an optimizer step, over all ranks
+    micro_batch_tokens: int = 4096  # tokens in a forward and backward pass, on one rank
     activation_checkpointing: bool | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = 3e-3
-    momentum: float = 0.95  # Muon's
-    muon_rows: int | None = None  # of a matrix that are made orthogonal together
-    loss_tokens: int | None = None  # of the draft vocabulary that a step scores
+    momentum: float = 0.95  # for Muon only
+    muon_rows: int | None = None  # Muon orthogonalises a matrix in blocks of at most this many rows
+    loss_tokens: int | None = None  # the size of the sampled softmax; unset, the whole draft vocabulary is scored
     weight_decay: float = 0.1
     warmup_steps: int = 20
     decay_share: float = 0.6
@@ -47,11 +47,11 @@ class TrainSettings:
         return 1.0 if self.optimizer == "adamw" else 0.0
 
     def recomputes(self, longest_sample: int) -> bool:
-        """By default only where splitting a step cannot keep to `micro_batch_tokens`."""
+        """Whether to checkpoint activations: by default, only if a single sample exceeds `micro_batch_tokens`."""
         chosen = self.activation_checkpointing
         return longest_sample > self.micro_batch_tokens if chosen is None else chosen
 
-    def rate_at(self, step: int, steps: int) -> float:
+    def learning_rate_at(self, step: int, steps: int) -> float:
         """Warm up, hold, then fall linearly over the last `decay_share` of the run. Steps count from 0."""
         warming = (step + 1) / max(self.warmup_steps, 1)
         decaying = (steps - step) / max(self.decay_share * steps, 1)
@@ -61,9 +61,9 @@ class TrainSettings:
 @dataclass(frozen=True)
 class DistributedSettings:
     zero_stage: int | None = None  # 0 is DDP; unset, the launcher's DeepSpeed configuration decides
-    target_parallel: int = 1
+    target_parallel: int = 1  # the target's tensor-parallel size
     deepspeed_config: str | None = None
-    planned_gpus: int | None = None  # these two are for `--plan` alone, which may run on a machine with no GPU
+    planned_gpus: int | None = None  # only `--plan` reads these two, since it may run on a machine with no GPU
     planned_gpu_memory_gb: float = 80.0
 
     def __post_init__(self) -> None:

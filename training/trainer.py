@@ -1,215 +1,243 @@
-"""The training loop, the same for every head family and any number of ranks."""
+"""The training loop, which is the same for every head family and any number of ranks."""
 
 import copy
 import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from drafthead.data.packing import Batch, idle_batch
-from drafthead.data.vocabulary import count_tokens
+from drafthead.data.packing import Batch, idle_batch, split_step
+from drafthead.data.vocabulary import count_tokens, most_frequent_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.process import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
-from drafthead.training.checkpoint import Checkpoint, Checkpoints, all_tensors, head_tensors, load_head
-from drafthead.training.ddp import DDPStrategy
-from drafthead.training.loader import BatchLoader
+from drafthead.training.batches import BatchLoader, BatchSampler
+from drafthead.training.checkpoint import Checkpoint, CheckpointFolder, all_tensors, head_tensors, load_head
+from drafthead.training.loss import Objective, SampledSoftmax
 from drafthead.training.metrics import MetricsLog, peak_memory
-from drafthead.training.objective import Objective
-from drafthead.training.schedule import BatchSampler
 from drafthead.training.settings import TrainSettings
-from drafthead.training.shortlist import SampledSoftmax
-from drafthead.training.start import start_head
+from drafthead.training.strategies import DDPStrategy, ZeroStrategy
 from drafthead.training.validation import Validation, Validator
-from drafthead.training.zero import ZeroStrategy
 
-_STEPS_FOR_A_PACE = 5
+_STEPS_BEFORE_TIME_ESTIMATE = 5
+_INITIALISATION_BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingSummary:
+    """What a saved head's config.json says about its training."""
+
     steps: int
     reply_tokens: int
     longest_sample: int
     held_out_accuracy: list[float] | None
-    held_out_acceptance: float | None = None
-    best_step: int | None = None  # whose weights were kept
-
-
-class _Report(NamedTuple):
-    """What the ranks tell each other after a step, so that they all decide alike."""
-
-    loss: float
-    interrupted: bool
-    seconds: float
-    memory: int
+    held_out_acceptance: float | None
+    best_step: int  # the step whose weights were kept
 
 
 class Trainer:
     def __init__(
         self,
         head: Head,
-        feed: BatchLoader,
+        loader: BatchLoader,
         settings: TrainSettings,
         output: Path,
-        zero: Mapping[str, Any] | None,
+        zero_config: Mapping[str, Any] | None,
         log: Log,
     ) -> None:
-        self.head, self.settings, self._feed, self._ranks = head, settings, feed, feed.ranks
-        self._schedule = BatchSampler(feed.store, settings, feed.seed)
-        self._checkpoints = Checkpoints(output / "train", settings.keep_checkpoints)
+        """Initialise the head, or restore it from the newest checkpoint in `output`."""
+        self.head, self.settings, self._loader, self._ranks = head, settings, loader, loader.ranks
+        self._sampler = sampler = BatchSampler(loader.store, settings, loader.seed)
+        self._planned_steps = sum(1 for _ in islice(sampler.batches(), settings.max_steps))
+        self._checkpoints = CheckpointFolder(output / "train", settings.keep_checkpoints)
         newest = self._ranks.on_main_process(self._checkpoints.newest)
         resumed = Checkpoint(newest) if newest else None
-        self._done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
-        self._metrics = MetricsLog(output, self._done, log) if self._ranks.is_main_process else None
+        self._steps_done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
+        self._metrics = MetricsLog(output, self._steps_done, log) if self._ranks.is_main_process else None
 
-        counts = count_tokens(map(feed.store.reply_tokens, self._schedule.shards), head.shape.vocab_size)
-        start_head(head.to(self._ranks.device), feed, self._schedule, counts, resuming=bool(resumed))
+        token_counts = count_tokens(map(loader.store.reply_tokens, sampler.shards), head.shape.vocab_size)
+        _initialise_head(head.to(self._ranks.device), loader, sampler, token_counts, resuming=bool(resumed))
         if resumed:
             resumed.load_head(head)
-        # A copy trains, which DDP or ZeRO may take apart. `head` stays whole, to be validated and saved.
-        objective = Objective(copy.deepcopy(head), feed.target, settings.recomputes(self._schedule.longest_sample))
-        self._shortlist = SampledSoftmax(head.cpu().vocabulary, counts, settings.loss_tokens)
-        parts = (objective, settings, self._ranks)
-        self._replicas = ZeroStrategy(*parts, zero) if zero else DDPStrategy(*parts)
+        # It is a copy that trains, since ZeRO may partition it. `head` stays whole, to be validated and saved.
+        objective = Objective(copy.deepcopy(head), loader.target, settings.recomputes(sampler.longest_sample))
+        self._sampled_softmax = SampledSoftmax(head.cpu().vocabulary, token_counts, settings.loss_tokens)
+        arguments = (objective, settings, self._ranks)
+        self._strategy = ZeroStrategy(*arguments, zero_config) if zero_config else DDPStrategy(*arguments)
         if resumed:
-            resumed.load_optimizer(self._replicas, feed.whole(idle_batch(next(self._schedule.batches()))))
-        self._validator = Validator(feed, settings)
+            resumed.load_optimizer(self._strategy, loader.load(idle_batch(next(sampler.batches()))))
+        self._validator = Validator(loader, settings)
 
-    def train(self) -> Trained:
-        """Go on from the last checkpoint, if there is one. It leaves the leader's head ready to be saved."""
-        schedule = self._schedule
-        schedule.fit_deadline(self._done, self._seconds)
-        if self._done:
-            say(f"Resuming training after step {self._done:,} of {schedule.steps:,}.")
-        # A head from `head.init` is the one to beat, and a run may have stopped just before a validation.
-        is_due = self._done % self.settings.validate_every == 0 if self._done else self.head.settings.init
-        if is_due and self._done < schedule.steps:
-            self._compete()
+    @property
+    def _total_steps(self) -> int:
+        """With `max_hours`, the steps that fit at the pace so far, so that the learning rate has decayed by then."""
+        done, max_hours = self._steps_done, self.settings.max_hours
+        if not (max_hours and done and self._seconds):
+            return self._planned_steps
+        return min(self._planned_steps, max(int(done * max_hours * 3600 / self._seconds), done))
+
+    def train(self) -> TrainingSummary:
+        """Take the remaining steps, and leave `head` with the weights that did best on held-out prompts."""
+        done = self._steps_done
+        if done:
+            say(f"Resuming training after step {done:,} of {self._total_steps:,}.")
+        # A run may have stopped just before a validation, and a head from `head.init` sets the score to beat.
+        is_due = done % self.settings.validate_every == 0 if done else self.head.settings.init
+        if is_due and done < self._total_steps:
+            self._validate_and_keep_best()
         self._take_steps()
-        found, best_step = self._validate(self._weights()), self._done
-        best = self._ranks.on_main_process(lambda: (best := self._checkpoints.best()) and (best.step, best.acceptance))
-        if best and found and found.acceptance and best[1] > found.acceptance:
-            say(f"Keeping the weights of step {best[0]:,}, which did best on held-out prompts.")
-            found, best_step = self._validator.validate(self._best_head()), best[0]
-        if found:
-            self.head.sharpness = found.sharpness
-        reply_tokens = self._feed.store.manifest()["reply_tokens"]
-        accuracy, acceptance = (found.accuracy, found.acceptance) if found else (None, None)
-        return Trained(self._done, reply_tokens, schedule.longest_sample, accuracy, acceptance, best_step)
+        result, best_step = self._validate(self._weights()), self._steps_done
+        best_path = self._ranks.on_main_process(self._checkpoints.best)
+        if (
+            best_path
+            and result
+            and result.acceptance
+            and (best := Checkpoint(best_path)).acceptance > result.acceptance
+        ):
+            say(f"Keeping the weights of step {best.step:,}, which did best on held-out prompts.")
+            best.load_head(self.head)
+            result, best_step = self._validator.validate(self.head), best.step
+        if result:
+            self.head.sharpness = result.sharpness
+        reply_tokens, longest_sample = self._loader.store.manifest()["reply_tokens"], self._sampler.longest_sample
+        accuracy, acceptance = (result.accuracy, result.acceptance) if result else (None, None)
+        return TrainingSummary(self._steps_done, reply_tokens, longest_sample, accuracy, acceptance, best_step)
 
     def _take_steps(self) -> None:
-        settings, schedule, first = self.settings, self._schedule, self._done
-        batches, started = islice(schedule.batches(), first, None), time.monotonic() - self._seconds
-        losses, tokens, logged_at = [], 0, self._seconds
-        with Progress("Training", schedule.steps, "steps", first) as progress, deferred_interrupt() as interrupted:
-            while self._done < schedule.steps:
-                step, batch = self._done + 1, next(batches)
-                rate = schedule.rate(step)
-                own_loss = self._step(batch, step, rate)
-                own = _Report(
-                    own_loss, interrupted.is_set(), time.monotonic() - started, peak_memory(self._ranks.device)
-                )
-                reports = self._ranks.all_gather(own)
-                losses.append(sum(report.loss for report in reports))
+        settings, first = self.settings, self._steps_done
+        batches, started = islice(self._sampler.batches(), first, None), time.monotonic() - self._seconds
+        losses, tokens, logged_at = [], 0, self._seconds  # since the last row of metrics
+        with Progress("Training", self._total_steps, "steps", first) as progress, deferred_interrupt() as interrupted:
+            while self._steps_done < self._total_steps:
+                step, batch = self._steps_done + 1, next(batches)
+                learning_rate = settings.learning_rate_at(step - 1, self._total_steps)
+                own_loss = self._step(batch, step, learning_rate)
+                # All ranks must reach the same decisions, so they share their losses, signals and rank 0's clock.
+                own = own_loss, interrupted.is_set(), time.monotonic() - started, peak_memory(self._ranks.device)
+                rank_losses, interrupts, clocks, memories = zip(*self._ranks.all_gather(own), strict=True)
+                losses.append(sum(rank_losses))
                 if not math.isfinite(losses[-1]):
-                    raise self._diverged("the loss", step, batch)
-                self._done, self._seconds = step, reports[0].seconds
-                schedule.fit_deadline(step, self._seconds)
+                    raise self._divergence_error("the loss", step, batch)
+                self._steps_done, self._seconds = step, clocks[0]
                 tokens += sum(sample.length for sample in batch)
-                progress.total, progress.note = schedule.steps, f"loss {losses[-1]:.3f}"
+                progress.total, progress.note = self._total_steps, f"loss {losses[-1]:.3f}"
                 progress.advance()
-                if step == first + _STEPS_FOR_A_PACE:
-                    say(f"Expected for the {schedule.steps:,} steps of training: {hours(progress.seconds_left())}.")
-                last, stopping = step == schedule.steps, any(report.interrupted for report in reports)
-                if step % settings.log_every == 0 or last:
-                    figures = {
+                if step == first + _STEPS_BEFORE_TIME_ESTIMATE:
+                    say(f"Expected for the {progress.total:,} steps of training: {hours(progress.seconds_left())}.")
+                is_last = step == self._total_steps
+                if step % settings.log_every == 0 or is_last:
+                    metrics = {
                         "loss": sum(losses) / len(losses),
-                        "learning_rate": rate,
+                        "learning_rate": learning_rate,
                         "tokens_per_second": tokens / (self._seconds - logged_at),
-                        "memory_gb": max(report.memory for report in reports) / 1e9,
+                        "memory_gb": max(memories) / 1e9,
                     }
-                    self._record("train", figures)
+                    self._log("train", metrics)
                     losses, tokens, logged_at = [], 0, self._seconds
-                if stopping or last or step % settings.checkpoint_every == 0:
-                    self._save(batch)
-                if stopping:
+                if any(interrupts) or is_last or step % settings.checkpoint_every == 0:
+                    self._save_checkpoint(batch)
+                if any(interrupts):
                     raise KeyboardInterrupt
-                if step % settings.validate_every == 0 and not last:
-                    self._compete()
+                if step % settings.validate_every == 0 and not is_last:
+                    self._validate_and_keep_best()
 
-    def _step(self, batch: Batch, step: int, rate: float) -> float:
-        """This rank's part of the loss: the mean over the reply tokens of all ranks and rounds."""
-        rounds = self._feed.rounds(batch)
-        replies, loss = self._feed.reply_tokens(rounds), torch.zeros((), device=self._ranks.device)
-        scale = 1 / max(len(replies), 1)
-        scored = self._shortlist.rows(replies, derive_seed(self._feed.seed, "shortlist", step))
-        for parts in rounds:
-            loss += self._replicas.accumulate(*self._feed.load(parts, step), scale, parts is rounds[-1], scored)
-        self._replicas.step(rate)
+    def _step(self, batch: Batch, step: int, learning_rate: float) -> float:
+        """One optimizer step. Returns this rank's share of the loss, which is a mean over all ranks' reply tokens."""
+        micro_batches = self._loader.micro_batches(batch)
+        reply_tokens, loss = self._loader.reply_tokens(micro_batches), torch.zeros((), device=self._ranks.device)
+        scale = 1 / max(len(reply_tokens), 1)
+        candidates = self._sampled_softmax.candidates(reply_tokens, derive_seed(self._loader.seed, "shortlist", step))
+        for micro_batch in micro_batches:
+            is_last = micro_batch is micro_batches[-1]
+            loss += self._strategy.accumulate(*self._loader.load_own(micro_batch, step), scale, is_last, candidates)
+        self._strategy.step(learning_rate)
         return float(loss)
 
-    def _save(self, batch: Batch) -> None:
-        tensors = self._on_host(all_tensors(self._replicas), self._ranks.is_main_process)
-        if not self._ranks.on_main_process(lambda: bool(torch.nn.utils.get_total_norm(_floats(tensors)).isfinite())):
-            raise self._diverged("the size of the weights", self._done, batch)
-        self._ranks.on_main_process(lambda: self._checkpoints.save(self._done, tensors, self._seconds))
+    def _save_checkpoint(self, last_batch: Batch) -> None:
+        tensors = _gather_to_cpu(all_tensors(self._strategy), keep=self._ranks.is_main_process)
+        floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+        if not self._ranks.on_main_process(lambda: bool(torch.nn.utils.get_total_norm(floats).isfinite())):
+            raise self._divergence_error("the size of the weights", self._steps_done, last_batch)
+        self._ranks.on_main_process(lambda: self._checkpoints.save(self._steps_done, tensors, self._seconds))
 
-    def _compete(self) -> None:
+    def _validate_and_keep_best(self) -> None:
         weights = self._weights()
-        found = self._validate(weights)
-        if self._ranks.is_main_process and found and found.acceptance:
-            self._checkpoints.offer_best(self._done, weights, found.acceptance)
+        result = self._validate(weights)
+        if self._ranks.is_main_process and result and result.acceptance:
+            self._checkpoints.save_if_best(self._steps_done, weights, result.acceptance)
 
     def _validate(self, weights: dict[str, Tensor]) -> Validation | None:
+        """Load `weights` into `head`, and measure and log how it does on the held-out prompts, if there are any."""
         load_head(self.head, weights)
-        if found := self._validator.validate(self.head):
-            accuracy = ", ".join(f"{share:.1%}" for share in found.accuracy)
-            acceptance = f"; acceptance length {found.acceptance:.2f}" if found.acceptance else ""
-            say(f"Step {self._done:,}: held-out accuracy by draft step {accuracy}{acceptance}")
-            figures = {f"accuracy_{step}": share for step, share in enumerate(found.accuracy, start=1)}
-            self._record("held_out", figures | ({"acceptance_length": found.acceptance} if found.acceptance else {}))
+        if result := self._validator.validate(self.head):
+            accuracy = ", ".join(f"{share:.1%}" for share in result.accuracy)
+            acceptance = f"; acceptance length {result.acceptance:.2f}" if result.acceptance else ""
+            say(f"Step {self._steps_done:,}: held-out accuracy by draft step {accuracy}{acceptance}")
+            metrics = {f"accuracy_{step}": share for step, share in enumerate(result.accuracy, start=1)}
+            self._log("held_out", metrics | ({"acceptance_length": result.acceptance} if result.acceptance else {}))
         if self._metrics:
             self._metrics.plot()
-        return found
-
-    def _best_head(self) -> Head:
-        best = self._checkpoints.best()
-        assert best
-        best.load_head(self.head)
-        return self.head
+        return result
 
     def _weights(self) -> dict[str, Tensor]:
-        return self._on_host(head_tensors(self._replicas), True)
+        return _gather_to_cpu(head_tensors(self._strategy), keep=True)
 
-    @staticmethod
-    def _on_host(tensors: Iterable[tuple[str, Tensor]], wanted: bool) -> dict[str, Tensor]:
-        """Every rank takes part in gathering each tensor, whether or not it wants them."""
-        return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if wanted}
-
-    def _record(self, group: str, figures: Mapping[str, float]) -> None:
+    def _log(self, group: str, metrics: Mapping[str, float]) -> None:
         if self._metrics:
-            self._metrics.add(self._done, {f"{group}/{name}": value for name, value in figures.items()})
+            self._metrics.add(self._steps_done, {f"{group}/{name}": value for name, value in metrics.items()})
 
-    def _diverged(self, what: str, step: int, batch: Batch) -> RunError:
+    def _divergence_error(self, what: str, step: int, batch: Batch) -> RunError:
+        """If the cause is the target's features, this raises the error that says so instead."""
         newest = self._checkpoints.newest()
         kept = f"The last good checkpoint is {newest}." if newest else "No checkpoint was written."
-        self._feed.check_features(batch, kept)
+        self._loader.check_features_finite(batch, kept)
         return RunError(
             f"Training diverged at step {step:,}: {what} is not finite, though the target's features are. {kept} "
             f"To start again from the same replies, lower train.learning_rate (now {self.settings.learning_rate:g}) "
-            f"and move {self._checkpoints.folder} away."
+            f"and move {self._checkpoints.path} away."
         )
 
 
-def _floats(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+def _gather_to_cpu(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:
+    """Producing each tensor is a collective, so a rank goes through all of them even if it does not `keep` them."""
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if keep}
+
+
+def _initialise_head(head: Head, loader: BatchLoader, sampler: BatchSampler, counts: Tensor, resuming: bool) -> None:
+    """Give the head its state before step 1, which is the same on every rank and for any number of ranks."""
+    samples, target = _first_samples(sampler), loader.target
+    packed, features = loader.load(samples)
+    # Scales are fitted on reply tokens only: a text's first token has activations thousands of times the usual size.
+    typical = {layer: states[packed.supervised.roll(-1)] for layer, states in features.items()}
+    if not all(states.isfinite().all() for states in typical.values()):
+        loader.check_features_finite(samples)
+    typical[0] = target.embed(packed.tokens[packed.supervised])
+    if head.settings.init:  # a given head keeps its draft vocabulary, or its output rows would change meaning
+        head.fit_scales(typical)
+        return
+    vocabulary = most_frequent_tokens(counts, head.shape.draft_vocab_size)
+    torch.manual_seed(derive_seed(loader.seed, "weights"))
+    head.initialise(vocabulary.to(target.device), target.output, typical)
+    if not resuming:  # a checkpoint replaces all trained weights anyway
+        splits = (split_step(batch, 1, _INITIALISATION_BATCH_TOKENS) for batch in sampler.batches(epochs=1))
+        head.init_induction_heads((loader.load(batch) for (batch,) in chain.from_iterable(splits)), target.embed)
+
+
+def _first_samples(sampler: BatchSampler) -> Batch:
+    samples: Batch = []
+    tokens_left = min(_INITIALISATION_BATCH_TOKENS, 2 * sampler.batch_tokens)
+    for sample in chain.from_iterable(sampler.batches()):
+        tokens_left -= sample.length
+        if samples and tokens_left < 0:
+            break
+        samples.append(sample)
+    return samples

@@ -1,26 +1,30 @@
-"""One DeepSpeed configuration from the recipe and the user's own. What the two disagree on is named, never guessed."""
+"""Builds DeepSpeed's configuration from the recipe and the user's own settings, and refuses any conflict by name."""
 
+import copy
+import logging
 import os
+import warnings
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from accelerate import DeepSpeedPlugin
 
+from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import read_json, user_path
 from drafthead.runtime.process import is_on
 from drafthead.runtime.progress import warn
 from drafthead.training.settings import DistributedSettings, TrainSettings
 
-_BATCH = "train.batch_tokens sets the size of a step, and train.micro_batch_tokens how much of it runs at once"
+_BATCH_KEYS = "train.batch_tokens sets the size of a step, and train.micro_batch_tokens how much of it runs at once"
 _UNTESTED_LAUNCHERS = {"FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "accelerate's parallelism"}
-_PRECISIONS = ("bf16", "bfloat16", "fp16", "amp", "torch_autocast", "data_types")
-_OFFLOADS = ("offload_optimizer", "offload_param")
+_PRECISION_KEYS = ("bf16", "bfloat16", "fp16", "amp", "torch_autocast", "data_types")
+_OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
 
 
 def zero_config(settings: DistributedSettings, train: TrainSettings) -> dict[str, Any] | None:
-    """None stands for DDP."""
+    """The configuration to give `deepspeed.initialize`, or None if the head trains with DDP."""
     for variable, name in _UNTESTED_LAUNCHERS.items():
         require(
             not is_on(f"ACCELERATE_USE_{variable}"),
@@ -43,17 +47,42 @@ def zero_config(settings: DistributedSettings, train: TrainSettings) -> dict[str
         find_spec("deepspeed"), "ZeRO needs DeepSpeed. Run `pip install deepspeed`, or set distributed.zero_stage=0."
     )
     own = {
-        "zero_optimization": {**{key: value for key, value in zero.items() if key not in _OFFLOADS}, "stage": stage},
-        "train_micro_batch_size_per_gpu": 1,  # one packed row
+        "zero_optimization": {
+            **{key: value for key, value in zero.items() if key not in _OFFLOAD_KEYS},
+            "stage": stage,
+        },
+        "train_micro_batch_size_per_gpu": 1,  # a micro-batch is one packed sequence
         "gradient_clipping": train.clip_norm,
         "zero_allow_untested_optimizer": True,
     }
     # DeepSpeed's own bfloat16 would round the head's weights; autocast does the same work without that.
-    return {key: value for key, value in config.items() if key not in _PRECISIONS} | own
+    return {key: value for key, value in config.items() if key not in _PRECISION_KEYS} | own
 
 
 def zero_stage(config: Mapping[str, Any] | None) -> int:
     return int(config["zero_optimization"]["stage"]) if config else 0
+
+
+def check_deepspeed(config: Mapping[str, Any], ranks: Ranks) -> None:
+    """Call at the start of a run, so that a broken install or a misspelt key is found before replies are written."""
+    try:
+        start_deepspeed(ranks).DeepSpeedConfig(copy.deepcopy(dict(config)))
+    except Exception as error:  # DeepSpeed has no error type of its own
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"DeepSpeed did not start ({reason}). Mend its configuration, or use DDP.") from error
+
+
+def start_deepspeed(ranks: Ranks) -> Any:
+    """Import DeepSpeed, attach it to the existing process group, and return the module."""
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    import deepspeed
+
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # about DeepSpeed's calls
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU it would compile collectives that spin on shared memory, and so never notice a dead rank.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("nccl" if ranks.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+    return deepspeed
 
 
 def warn_of_launcher_precision(dtype: str) -> None:
@@ -86,22 +115,22 @@ def _users_config(settings: DistributedSettings) -> tuple[dict[str, Any], str]:
 
 def _refuse_conflicts(config: dict[str, Any], origin: str, train: TrainSettings) -> None:
     clipping = f"is clipped at {train.clip_norm:g}" if train.clip_norm else "is never clipped"
-    decided = {
+    owned_by_recipe = {  # for each key, the one value that is harmless, and why any other is refused
         "optimizer": (None, "the recipe's train.optimizer chooses it"),
         "scheduler": (None, "the recipe's train.learning_rate, warmup_steps and decay_share set the schedule"),
-        "train_batch_size": (None, _BATCH),
-        "train_micro_batch_size_per_gpu": (1, _BATCH),
-        "gradient_accumulation_steps": (1, _BATCH),
+        "train_batch_size": (None, _BATCH_KEYS),
+        "train_micro_batch_size_per_gpu": (1, _BATCH_KEYS),
+        "gradient_accumulation_steps": (1, _BATCH_KEYS),
         "gradient_clipping": (train.clip_norm, f"the recipe's train.optimizer={train.optimizer} {clipping}"),
     }
-    for key, (harmless, reason) in decided.items():
+    for key, (harmless, reason) in owned_by_recipe.items():
         require(config.get(key) in (None, harmless), f"{origin} sets {key}, but {reason}. Remove {key} there.")
     config.pop("gradient_accumulation_steps", None)
     require(
         not _section(config, "fp16", origin).get("enabled"),
         f"{origin} enables fp16, but a head never trains in it. Remove fp16 there: the recipe's dtype decides.",
     )
-    for key in _OFFLOADS:
+    for key in _OFFLOAD_KEYS:
         require(
             _section(_section(config, "zero_optimization", origin), key, origin).get("device", "none") == "none",
             f"{origin} sets {key}, which drafthead is not tested with. Remove it: a head's state fits on the GPUs.",

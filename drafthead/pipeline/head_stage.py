@@ -26,7 +26,7 @@ from drafthead.runtime.files import staging, sync
 from drafthead.runtime.ownership import FILES, free_number, is_ours, move_in, read_index
 from drafthead.runtime.progress import say
 from drafthead.runtime.tensor_files import is_whole_tensor_file
-from drafthead.training.trainer import Trained
+from drafthead.training.trainer import TrainingSummary
 
 
 def check_init_type(init: Stored, wanted: HeadSettings) -> None:
@@ -81,7 +81,7 @@ class HeadStage:
             return self._init.load(model_info, settings)
         return family(settings.type)(settings, settings.shape_for(model_info.config))
 
-    def save(self, head: Head, trained: Trained, data: DataStage) -> None:
+    def save(self, head: Head, trained: TrainingSummary, data: DataStage) -> None:
         setup, model_info, manifest = self._setup, self._setup.model_info, data.store.manifest()
         training = asdict(trained) | {key: manifest[key] for key in ("replies", "self_prompts")}
         training["init"] = self._init.fingerprint() if self._init else None

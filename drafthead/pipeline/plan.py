@@ -20,7 +20,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.linear import library_product
 from drafthead.pipeline.head_stage import check_init_type
 from drafthead.pipeline.recipe import Recipe
-from drafthead.training.budget import HeadCost
+from drafthead.training.cost import HeadCost
 
 _CACHE_GROWTH = 1 + 1 / 1.5  # while the KV cache grows by half, the old one is still there
 _USEFUL_SHARE = 0.5  # of the rate of one large product, which is about what the default run reaches

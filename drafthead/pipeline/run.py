@@ -23,8 +23,7 @@ from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import hours, say
 from drafthead.runtime.tracking import Log, WandbSettings, tracking
-from drafthead.training.zero import check_deepspeed
-from drafthead.training.zero_config import warn_of_launcher_precision, zero_config, zero_stage
+from drafthead.training.zero_config import check_deepspeed, warn_of_launcher_precision, zero_config, zero_stage
 
 _TRAINING_ADVICE = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true; the run then goes on. A rank holds "

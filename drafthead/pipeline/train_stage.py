@@ -13,8 +13,8 @@ from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.memory import check_memory
 from drafthead.runtime.progress import say
 from drafthead.runtime.tracking import Log
-from drafthead.training.budget import HeadCost
-from drafthead.training.loader import BatchLoader
+from drafthead.training.batches import BatchLoader
+from drafthead.training.cost import HeadCost
 from drafthead.training.trainer import Trainer
 from drafthead.training.zero_config import zero_stage
 

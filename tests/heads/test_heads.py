@@ -17,7 +17,7 @@ from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.model.packed import Packed
 from drafthead.model.target import OutputLayer
-from drafthead.training.objective import Objective
+from drafthead.training.loss import Objective
 
 CPU = torch.device("cpu")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}

@@ -22,7 +22,7 @@ from drafthead.pipeline import lock
 from drafthead.training.metrics import MetricsLog
 from drafthead.training.trainer import Trainer
 
-# Two or three samples of unlike lengths a step, so shards are uneven and a third rank often has none.
+# Two or three samples of unlike lengths a step, so the ranks' shares are uneven and a third rank often has none.
 SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", "train.replay_prompts=0"]
 
 
@@ -42,7 +42,7 @@ def start(model_folder, tmp_path):
 
 @pytest.fixture(scope="module")
 def replies(finished_run, tmp_path_factory):
-    """Every third sample has no supervised token, so some ranks and rounds have none at all."""
+    """Every third sample has no supervised token, so some ranks and micro-batches have none at all."""
     folder = shutil.copytree(finished_run / "replies", tmp_path_factory.mktemp("uneven") / "replies")
     for shard in ReplyStore(folder).manifest()["shards"]:
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / f"{shard}.safetensors").items()}

@@ -22,11 +22,11 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
 from drafthead.runtime.distributed import Ranks
-from drafthead.training.budget import HeadCost
-from drafthead.training.ddp import DDPStrategy
-from drafthead.training.objective import Objective
-from drafthead.training.schedule import BatchSampler
+from drafthead.training.batches import BatchSampler
+from drafthead.training.cost import HeadCost
+from drafthead.training.loss import Objective
 from drafthead.training.settings import TrainSettings
+from drafthead.training.strategies import DDPStrategy
 
 LENGTH, VOCABULARY = 1536, 1600
 CPU = torch.device("cpu")
@@ -84,7 +84,7 @@ def test_no_tensor_is_length_squared_or_length_by_vocabulary_and_gradients_are_t
         assert (mine - theirs).norm() <= 1e-4 * theirs.norm()
 
 
-def test_a_block_head_keeps_to_the_same_bound_and_recomputing_changes_no_gradient(long_target):
+def test_a_parallel_head_keeps_to_the_same_bound_and_recomputing_changes_no_gradient(long_target):
     head, packed = random_head(long_target, "dflash", VOCABULARY).train(), Packed.of([sample(LENGTH, 900)], LENGTH, CPU)
     features = long_target.features(packed, [*head.taps, long_target.last_layer])
     (kept, plain), (recomputed, lean) = (
@@ -113,10 +113,10 @@ def test_the_plans_memory_formula_is_near_what_a_step_takes(kind, optimizer, tmp
     settings, packed = TrainSettings(optimizer=optimizer), Packed.of([sample(256, 4)] * 2, 512, CPU)
     with Tensors() as seen:
         head = random_head(target, kind, 320)
-        replicas = DDPStrategy(Objective(head, target), settings, Ranks(CPU))
+        strategy = DDPStrategy(Objective(head, target), settings, Ranks(CPU))
         for _ in range(2):
-            replicas.accumulate(packed, target.features(packed, [*head.taps, 2]), 1.0, last=True)
-            replicas.step(1e-3)
+            strategy.accumulate(packed, target.features(packed, [*head.taps, 2]), 1.0, last=True)
+            strategy.step(1e-3)
     assert 0.85 < sum(HeadCost(head, settings, torch.float32).memory(512, 1, 0)) / seen.peak < 1.4
 
 
@@ -129,20 +129,21 @@ def test_going_through_ten_times_the_data_takes_no_more_memory_and_misses_no_sam
             store.write_shard(name, [Sample([5] * 9, [True] * 9, False)] * 400)
         store.finish(names, [], {})
         tracemalloc.start()
-        schedule = BatchSampler(store, TrainSettings(epochs=1), seed=0)
+        sampler = BatchSampler(store, TrainSettings(epochs=1), seed=0)
+        assert sum(1 for _ in sampler.batches())
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert sorted(chain.from_iterable(schedule.batches())) == store.samples(names)
+        assert sorted(chain.from_iterable(sampler.batches())) == store.samples(names)
         return used
 
     assert peak(80) < 1.3 * peak(8)
 
 
 @given(st.lists(st.integers(2, 100), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 300))
-def test_a_step_splits_into_whole_rounds_within_the_limit(lengths, ranks, limit):
+def test_a_step_splits_into_whole_micro_batches_within_the_limit(lengths, ranks, limit):
     step = [SampleRef(str(number), 0, length) for number, length in enumerate(lengths)]
-    rounds = packing.split_step(step, ranks, limit)
-    parts = list(chain.from_iterable(rounds))
-    assert {len(each) for each in rounds} == {ranks} and all(parts)
+    micro_batches = packing.split_step(step, ranks, limit)
+    parts = list(chain.from_iterable(micro_batches))
+    assert {len(each) for each in micro_batches} == {ranks} and all(parts)
     assert sorted(sample for part in parts for sample in part if sample.length > 1) == sorted(step)
     assert all(len(part) == 1 or sum(sample.length for sample in part) <= limit for part in parts)

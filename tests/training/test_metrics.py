@@ -15,7 +15,7 @@ def rows(output):
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
-def about(output):
+def training_summary(output):
     return json.loads((output / "head" / "config.json").read_text())["drafthead"]["training"]
 
 
@@ -34,7 +34,7 @@ def test_the_held_out_acceptance_length_is_what_the_decoder_gets(finished_run, m
     ]
     live = sum(len(reply.token_ids) - 1 for reply in replies) / sum(reply.rounds for reply in replies)
     assert (
-        about(finished_run)["held_out_acceptance"] == pytest.approx(live, abs=0.02) and live > 1.1
+        training_summary(finished_run)["held_out_acceptance"] == pytest.approx(live, abs=0.02) and live > 1.1
     )  # saved in 16 bits
 
 
@@ -46,7 +46,9 @@ def test_the_weights_that_did_best_are_kept_also_across_a_resume(run, finished_r
     interrupt_at(monkeypatch, 5)
     assert run(*settings, "train.max_steps=8").status == 1
     assert "Keeping the weights of step 4" in run(*settings, "train.max_steps=8").out
-    assert weights(tmp_path / "run") == weights(tmp_path / "four") and about(tmp_path / "run")["best_step"] == 4
+    assert (
+        weights(tmp_path / "run") == weights(tmp_path / "four") and training_summary(tmp_path / "run")["best_step"] == 4
+    )
 
 
 def test_a_deadline_ends_training_with_the_rate_run_down(run, finished_run, tmp_path, monkeypatch):
@@ -95,7 +97,7 @@ def with_wandb(model_folder, finished_run, tmp_path):
     return call
 
 
-def test_the_real_wandb_client_gets_the_figures_and_a_second_attempt_goes_on_with_its_run(with_wandb, tmp_path):
+def test_the_real_wandb_client_gets_the_metrics_and_a_second_attempt_goes_on_with_its_run(with_wandb, tmp_path):
     key = "k" * 40
     with_wandb("stages=train", WANDB_MODE="offline", WANDB_API_KEY=key).finish()
     with_wandb("wandb.mode=offline").finish()

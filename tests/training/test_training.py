@@ -15,12 +15,10 @@ from drafthead.heads.families import FAMILIES
 from drafthead.model.packed import Packed
 from drafthead.runtime.distributed import Ranks
 from drafthead.training import loss as loss_module
-from drafthead.training.loader import BatchLoader
-from drafthead.training.loss import distillation_loss
-from drafthead.training.objective import Objective
+from drafthead.training.batches import BatchLoader
+from drafthead.training.loss import Objective, SampledSoftmax, distillation_loss
 from drafthead.training.optimizer import ElementwiseOptimizer, Muon
 from drafthead.training.settings import TrainSettings
-from drafthead.training.shortlist import SampledSoftmax
 from drafthead.training.validation import count_hits
 
 
@@ -74,7 +72,7 @@ def test_muon_moves_as_pytorchs_does(shape):
     optimizer = ElementwiseOptimizer([ours], [], TrainSettings(learning_rate=0.01, weight_decay=0.1))
     for _ in range(10):
         ours.grad, theirs.grad = (gradient := torch.randn(shape)), gradient.clone()
-        muon.redirect(lambda matrix: matrix.grad, lambda matrix, update: matrix.grad.copy_(update))
+        muon.replace_gradients(lambda matrix: matrix.grad, lambda matrix, update: matrix.grad.copy_(update))
         optimizer.step(), reference.step()
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()
 
@@ -84,7 +82,7 @@ def test_with_muon_rows_each_block_moves_as_a_matrix_of_its_own(shape):
     def update(gradient, rows):
         matrix, found = torch.nn.Parameter(gradient), []
         muon = Muon([matrix], Ranks(gradient.device), TrainSettings(muon_rows=rows))
-        muon.redirect(lambda each: each.data, lambda _, update: found.append(update))
+        muon.replace_gradients(lambda each: each.data, lambda _, update: found.append(update))
         return found[0]
 
     gradient, side = torch.randn(shape, generator=torch.Generator().manual_seed(0)), shape.index(22)
@@ -92,29 +90,29 @@ def test_with_muon_rows_each_block_moves_as_a_matrix_of_its_own(shape):
     assert (update(gradient, 10) - apart).norm() < 0.03 * apart.norm() < (update(gradient, None) - apart).norm()
 
 
-def test_a_shortlist_has_the_steps_tokens_the_commonest_and_in_time_all_others():
+def test_a_sampled_softmax_has_the_steps_tokens_the_most_frequent_and_in_time_all_others():
     vocabulary, replies = torch.arange(0, 200, 2), torch.tensor([4, 4, 7, 10])
-    shortlist = SampledSoftmax(vocabulary, counts=torch.arange(200), size=20)
-    drawn = [set(vocabulary[shortlist.rows(replies, seed)].tolist()) for seed in range(400)]
+    sampled_softmax = SampledSoftmax(vocabulary, counts=torch.arange(200), size=20)
+    drawn = [set(vocabulary[sampled_softmax.candidates(replies, seed)].tolist()) for seed in range(400)]
     assert {len(tokens) for tokens in drawn} == {20}
     assert set.intersection(*drawn) == {4, 10, *range(170, 200, 2)} and set.union(*drawn) == set(range(0, 200, 2))
-    assert shortlist.rows(torch.arange(60), seed=0).tolist() == list(range(30))
-    assert SampledSoftmax(vocabulary, torch.arange(200), size=100).rows(replies, seed=0) is None
+    assert sampled_softmax.candidates(torch.arange(60), seed=0).tolist() == list(range(30))
+    assert SampledSoftmax(vocabulary, torch.arange(200), size=100).candidates(replies, seed=0) is None
 
 
-def test_a_shortlisted_loss_is_that_of_a_head_with_no_other_tokens(target):
-    head, scored = random_head(target), torch.arange(3, 200, 5)
+def test_a_sampled_softmax_loss_is_that_of_a_head_with_no_other_tokens(target):
+    head, candidates = random_head(target), torch.arange(3, 200, 5)
     packed = Packed.of([sample(40, 9)], 64, target.device)
     features = target.features(packed, range(target.last_layer + 1))
-    found = Objective(head, target)(packed, features, scored)
+    found = Objective(head, target)(packed, features, candidates)
     assert found != Objective(head, target)(packed, features)
-    head.vocabulary, head.lm_head.weight.data = head.vocabulary[scored], head.lm_head.weight[scored]
+    head.vocabulary, head.lm_head.weight.data = head.vocabulary[candidates], head.lm_head.weight[candidates]
     assert_close(found, Objective(head, target)(packed, features))
 
 
 def test_the_rate_warms_up_holds_and_falls():
     settings = TrainSettings(learning_rate=1.0, warmup_steps=2, decay_share=0.5)
-    assert [settings.rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [settings.learning_rate_at(step, 8) for step in range(8)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("kind", by_default(HEADS, *FAMILIES))
@@ -175,13 +173,13 @@ def test_a_diverging_run_stops_with_its_cause_and_keeps_the_last_good_checkpoint
 
 
 def test_features_that_overflow_are_named_as_the_cause(run, monkeypatch):
-    original = BatchLoader.whole
+    original = BatchLoader.load
 
     def overflowing(*arguments):
         packed, features = original(*arguments)
         return packed, {layer: states * torch.inf for layer, states in features.items()}
 
-    monkeypatch.setattr(BatchLoader, "whole", overflowing)
+    monkeypatch.setattr(BatchLoader, "load", overflowing)
     outcome = run()
     assert outcome.status == 1 and "hidden states" in outcome.err and "dtype=float32" in outcome.err
 

@@ -1,0 +1,76 @@
+"""Training batches: which samples make up each step, and the tensors that this rank gets for them."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafthead.data.packing import Batch, epoch_batches, load_batch, padded_length, split_step
+from drafthead.data.store import ReplyStore
+from drafthead.model.packed import Packed
+from drafthead.model.target import Features, Target
+from drafthead.runtime.distributed import Ranks
+from drafthead.runtime.errors import RunError
+from drafthead.runtime.hashing import derive_seed
+from drafthead.training.settings import TrainSettings
+
+MicroBatch = Sequence[Batch]  # the samples of one forward and backward pass, by rank
+
+
+class BatchSampler:
+    """Chooses the samples of each optimizer step. The choice follows from the seed, whatever the number of ranks."""
+
+    def __init__(self, store: ReplyStore, settings: TrainSettings, seed: int) -> None:
+        self._store, self._epochs, self._seed = store, settings.epochs, seed
+        self.shards: list[str] = store.manifest()["shards"]
+        self.longest_sample = max(sample.length for shard in self.shards for sample in store.samples([shard]))
+        self.batch_tokens = max(settings.batch_tokens, padded_length(self.longest_sample))  # no sample is ever split
+
+    def batches(self, epochs: int | None = None) -> Iterator[Batch]:
+        for epoch in range(epochs or self._epochs):
+            seed = derive_seed(self._seed, "order", epoch)
+            yield from epoch_batches(self._store, self.shards, self.batch_tokens, seed)
+
+
+@dataclass(frozen=True)
+class BatchLoader:
+    """Reads samples from the reply store, and gets the target's features for them."""
+
+    store: ReplyStore
+    target: Target
+    layers: Collection[int]  # the target's layers whose features the head and the loss read
+    ranks: Ranks
+    seed: int
+    micro_batch_tokens: int  # on one rank
+
+    def micro_batches(self, batch: Batch) -> Sequence[MicroBatch]:
+        return split_step(batch, self.ranks.world_size, self.micro_batch_tokens)
+
+    def reply_tokens(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """The token ids of all replies in a step, [N]. Each rank reads its own samples and gathers the rest."""
+        samples = (self.store.read(sample) for each in micro_batches for sample in each[self.ranks.rank])
+        own = torch.cat([tokens[supervised] for tokens, supervised in samples]).numpy()
+        return torch.from_numpy(np.concatenate(self.ranks.all_gather(own)))
+
+    def load(self, batch: Batch, step: int = 0) -> tuple[Packed, Features]:
+        """Pack the samples into one sequence of T tokens, with [T, H] features by layer. `step` seeds any noise."""
+        return load_batch(self.store, batch, self.target, self.layers, derive_seed(self.seed, "step", step))
+
+    def load_own(self, micro_batch: MicroBatch, step: int) -> tuple[Packed, Features]:
+        """Load this rank's samples. A tensor-parallel group must run the target together, so it loads all of its."""
+        for rank in self.ranks.tp_ranks:
+            loaded = self.load(micro_batch[rank], step)
+            if rank == self.ranks.rank:
+                own = loaded
+        return own
+
+    def check_features_finite(self, batch: Batch, note: str = "") -> None:
+        loaded = (self.load_own(micro_batch, 0)[1] for micro_batch in self.micro_batches(batch))
+        finite = [bool(states.isfinite().all()) for features in loaded for states in features.values()]
+        if not all(self.ranks.all_gather(all(finite))):
+            raise RunError(
+                "Training stopped: the target's hidden states are not finite, so the loss cannot be. "
+                f"Use dtype=bfloat16 or dtype=float32. {note}".rstrip()
+            )

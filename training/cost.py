@@ -1,0 +1,86 @@
+"""Estimates the memory and FLOPs of training a head. It reads only shapes, so the head may be on the meta device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from drafthead.heads.autoregressive import AutoregressiveHead
+from drafthead.heads.base import Head
+from drafthead.heads.layers import Attention, RMSNorm
+from drafthead.heads.parallel import ParallelHead
+from drafthead.model.device import head_dtype
+from drafthead.training.loss import ROWS_PER_CHUNK
+from drafthead.training.optimizer import block_layout, parameter_groups
+from drafthead.training.settings import TrainSettings
+
+_FP32_BYTES = 4
+_KEYS_PER_QUERY = 400  # a typical count in the attention chunks whose activations are kept, not recomputed
+
+
+class Memory(NamedTuple):
+    """Bytes on one rank."""
+
+    weights: int
+    optimizer: int  # including the gradients
+    activations: int
+
+
+class HeadCost:
+    def __init__(self, head: Head, settings: TrainSettings, target_dtype: torch.dtype) -> None:
+        self._head, self._settings, self._itemsize = head, settings, head_dtype(target_dtype).itemsize
+        self._matrices, others = parameter_groups(head)
+        self.trained = sum(parameter.numel() for parameter in (*self._matrices, *others))
+        self.frozen = sum(parameter.numel() for parameter in head.parameters()) - self.trained
+        outputs = head.output_layers()
+        self._linears = [each for each in head.modules() if isinstance(each, nn.Linear) and each not in outputs]
+        self._output_parameters = head.shape.draft_vocab_size * head.shape.hidden_size
+        self._softmax_size = min(settings.loss_tokens or head.shape.draft_vocab_size, head.shape.draft_vocab_size)
+        steps, share = head.settings.steps, getattr(head.settings, "anchor_share", 1.0)
+        self._predictions = steps * share  # predictions per reply token
+        self._passes = 1.0  # passes through each layer per reply token
+        if isinstance(head, AutoregressiveHead):
+            self._passes = steps
+        elif isinstance(head, ParallelHead) and head.cache_layers:
+            self._passes = (steps + 1) * share
+
+    def memory(self, tokens: int, world_size: int, zero_stage: int) -> Memory:
+        """For a micro-batch of `tokens` that are all reply tokens, which is the worst case."""
+        shape, trained = self._head.shape, _FP32_BYTES * self.trained
+        largest = _FP32_BYTES * max((matrix.numel() for matrix in self._matrices), default=0)
+
+        def partitioned(size: int, from_stage: int) -> int:
+            return size // world_size + largest if zero_stage >= from_stage and world_size > 1 else size
+
+        weights = partitioned(trained + _FP32_BYTES * self.frozen, 3)
+        weights += self._output_parameters * self._itemsize  # the target's output layer, which makes the labels
+        if self._itemsize < _FP32_BYTES:  # autocast's copies
+            weights += (self.trained + self._output_parameters) * self._itemsize
+        optimizer = partitioned(trained, 2) + (trained // world_size if zero_stage else 0)  # ZeRO's own master weights
+        if self._settings.optimizer == "muon":
+            optimizer += 2 * max(trained // world_size, largest)  # this rank's share of the momentum and of the updates
+        else:
+            optimizer += partitioned(2 * trained, 1)
+
+        # The backward pass keeps about the input and the output of every product.
+        kept = self._itemsize * sum(layer.in_features + layer.out_features for layer in self._linears)
+        attentions, norms = (sum(isinstance(m, kind) for m in self._head.modules()) for kind in (Attention, RMSNorm))
+        kept += norms * 2 * _FP32_BYTES * shape.hidden_size
+        kept += attentions * self._itemsize * _KEYS_PER_QUERY * (shape.heads // shape.kv_heads + 1)  # masks and keys
+        passes = min(self._passes, 1.5) if self._settings.recomputes(tokens) else self._passes
+        # Features take one vector for each layer that is read, and each prediction a few in float32.
+        states = shape.hidden_size * ((len(self._head.taps) + 1) * self._itemsize + 4 * _FP32_BYTES * self._predictions)
+        loss = 4 * _FP32_BYTES * min(ROWS_PER_CHUNK, tokens) * self._softmax_size
+        return Memory(weights, optimizer, int(tokens * (kept * passes + states)) + loss)
+
+    def flops(self, reply_tokens: float, steps: int) -> float:
+        """The forward and backward passes through the head and the loss, plus Muon's Newton-Schulz iterations."""
+        layers = sum(layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in self._linears)
+        loss = self._softmax_size * self._head.shape.hidden_size * (4 * self._predictions + 2)
+        return reply_tokens * (layers * self._passes + loss) + steps * self._optimizer_flops_per_step()
+
+    def _optimizer_flops_per_step(self) -> float:
+        if self._settings.optimizer != "muon":
+            return 0
+        blocks = ((*block_layout(each.shape, self._settings.muon_rows), max(each.shape)) for each in self._matrices)
+        return sum(5 * count * rows**2 * (4 * columns + 2 * rows) for count, rows, columns in blocks)
