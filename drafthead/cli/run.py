@@ -1,4 +1,4 @@
-"""`drafthead run`."""
+"""`drafthead run`: train a head from a recipe, or print the plan for doing so."""
 
 import shlex
 import sys
@@ -21,27 +21,27 @@ def run(
     """Train a head and measure it. The same command again goes on where it stopped."""
     process.start(sys.stdout, shares_work=True)  # under `accelerate launch`, standard error is a pipe
     from drafthead.eval.report import show_report
-    from drafthead.pipeline.plan_text import show_plan
+    from drafthead.pipeline.plan import show_plan
     from drafthead.pipeline.recipe import load_recipe
-    from drafthead.pipeline.run import started
+    from drafthead.pipeline.run import start_run
 
     settings = load_recipe(recipe, overrides or ())
     if plan:
         show_plan(settings)
         return
-    with started(settings) as job:
+    with start_run(settings) as job:
         report = job.execute()
     if report:
         show_report(report)
         say(f"\nReport: {job.evaluation.folder / 'report.html'}")
-    if job.head.is_saved:
-        both = shlex.join(["--target", settings.target, "--drafter", str(job.head.folder)])
-        say(f"Head: {job.head.folder}\n\nTry next:")
-        say(f'  {_command()} generate {both} --prompt "Why is the sky blue?"')
-        say(f"  {_command()} eval {both} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}")
+    if job.training.has_saved_head:
+        options = shlex.join(["--target", settings.target, "--drafter", str(job.training.head_folder)])
+        say(f"Head: {job.training.head_folder}\n\nTry next:")
+        say(f'  {_command()} generate {options} --prompt "Why is the sky blue?"')
+        say(f"  {_command()} eval {options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}")
 
 
 def _command() -> str:
-    """As the user must type it: `scripts/run` does not put its environment on their PATH."""
+    """The command's name as the user must type it. `scripts/run` does not put its environment on their PATH."""
     in_checkout = Path(sys.prefix).resolve() == Path(".venv").resolve() and Path("scripts/run").exists()
     return "scripts/run drafthead" if in_checkout else "drafthead"

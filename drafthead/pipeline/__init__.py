@@ -1,1 +1,1 @@
-"""The recipe and the stages of a run."""
+"""`drafthead run`: the recipe, the stages of a run, and the manifest and lock of its output folder."""

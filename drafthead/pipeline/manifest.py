@@ -1,9 +1,9 @@
-"""A run's record: which files in its folder are its own, and what each stage's results were made with."""
+"""A run's manifest, run.json: which names in its folder the run owns, and what each stage's results were made with."""
 
 import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ _WRITTEN_BY = {
     "eval": ("prompts",),
     "publish": (),
 }
-# In order: each stage's results are made from those of the ones before.
-_FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
+# The folders with each stage's results. A stage's results are made from those of the stages before it.
+_RESULT_FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
 
 
 class RunManifest:
@@ -35,25 +35,29 @@ class RunManifest:
             if "format" not in content or not isinstance(content.get("stages"), dict):
                 raise in_the_way([self._path], "choose another output")
             check_format(content["format"], MANIFEST_FORMAT, self._path)
-            self._content = {FILES: _names(_WRITTEN_BY)} | content  # a record without the list claims them all
+            self._content = {
+                FILES: _names(_WRITTEN_BY)
+            } | content  # the first release wrote no list, and owned every name
         self._stages: dict[str, Any] = self._content["stages"]
 
-    def check_free(self, stages: Iterable[str]) -> None:
+    def check_free(self, stages: Collection[str]) -> None:
         """Refuse if the user has anything under a name that these stages write and the run has not claimed."""
         unclaimed = (self._output / name for name in _names(["fetch", *stages]) if name not in self._content[FILES])
         if taken := [path for path in unclaimed if _holds_anything(path)]:
             raise in_the_way(taken, "choose another output")
 
-    def claim(self, stages: Iterable[str]) -> None:
-        """Record those names as the run's own, before anything is written under them."""
-        stages = list(stages)
+    def claim(self, stages: Collection[str]) -> None:
+        """Record the names that these stages write as the run's own. Call it before anything is written under them."""
         self.check_free(stages)
         self._content[FILES] = sorted({*self._content[FILES], *_names(["fetch", *stages])})
         write_json(self._path, self._content)
 
-    def record(self, wanted: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any], may_redo: bool) -> None:
-        """Write down what each stage depends on, unless it already has results that were made otherwise."""
-        stages = json.loads(json.dumps(wanted))
+    def record(self, dependencies: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any], may_redo: bool) -> None:
+        """Record the settings that each stage depends on, and refuse if its results were made with other ones.
+
+        `may_redo` says whether this run has stages that make results, and only chooses the advice in the message.
+        """
+        stages = json.loads(json.dumps(dependencies))
         for stage, depends in stages.items():
             if self._folders_with_results(stage):
                 self._check(stage, depends, may_redo)
@@ -65,11 +69,11 @@ class RunManifest:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
         before = self._stages[stage]
-        # A key that one side lacks does not matter to it, or came later with a default that changes nothing.
+        # A key may be on one side only: a login node records no dtype, and releases add keys with harmless defaults.
         changed = [key for key in depends if key in before and before[key] != depends[key]]
         if not changed:
             return
-        later = list(_FOLDERS)[list(_FOLDERS).index(stage) :]
+        later = list(_RESULT_FOLDERS)[list(_RESULT_FOLDERS).index(stage) :]
         stale = " ".join(shlex.quote(str(path)) for each in later for path in self._folders_with_results(each))
         has_replies = stage == "train" and self._folders_with_results("replies")
         reuse = f" (data.replies={shlex.quote(str(self._output))} reuses the replies)" if has_replies else ""
@@ -82,14 +86,14 @@ class RunManifest:
         raise InputError(f"{folder} was made with other settings: {differences}. {fix}")
 
     def _folders_with_results(self, stage: str) -> list[Path]:
-        folders = [self._output / name for name in _FOLDERS[stage]]
+        folders = [self._output / name for name in _RESULT_FOLDERS[stage]]
         return [folder for folder in folders if any(path.is_file() for path in folder.glob("*"))]
 
 
-def _names(stages: Iterable[str]) -> list[str]:
+def _names(stages: Collection[str]) -> list[str]:
     return sorted({name for stage in stages for name in _WRITTEN_BY[stage]})
 
 
 def _holds_anything(path: Path) -> bool:
-    """An empty folder does not, so a link to one on a larger disk can be made beforehand."""
+    """An empty folder counts as free, so that a link to one on a larger disk can be made beforehand."""
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)

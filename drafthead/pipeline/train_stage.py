@@ -1,25 +1,42 @@
-"""The stage `train`."""
+"""The stage `train`: it builds or loads the initial head, trains it, and saves it to `head/`."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from drafthead.pipeline.data_stage import DataStage
-from drafthead.pipeline.head_stage import HeadStage
-from drafthead.pipeline.setup import Setup, section
+from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.head import CONFIG, head_metadata, record_files, save_head
+from drafthead.formats.origin import record_local_target
+from drafthead.formats.stored import Stored, open_stored
+from drafthead.formats.weights import WEIGHTS
+from drafthead.heads.base import Head, HeadSettings
+from drafthead.heads.families import family
+from drafthead.heads.shape import HeadShape
+from drafthead.model import hub
+from drafthead.model.device import head_dtype
+from drafthead.pipeline.context import RunContext, dotted_keys
+from drafthead.pipeline.data_stages import DataStages
+from drafthead.publishing.card import write_local_card
+from drafthead.publishing.privacy import shared_recipe
 from drafthead.runtime.errors import require
+from drafthead.runtime.files import staging, sync
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.memory import check_memory
+from drafthead.runtime.ownership import FILES, free_number, is_ours, move_in, read_index
 from drafthead.runtime.progress import say
+from drafthead.runtime.tensor_files import is_whole_tensor_file
 from drafthead.runtime.tracking import Log
 from drafthead.training.batches import BatchLoader
 from drafthead.training.cost import HeadCost
-from drafthead.training.trainer import Trainer
+from drafthead.training.trainer import Trainer, TrainingSummary
 from drafthead.training.zero_config import zero_stage
 
-# These may change in the middle of a run: they decide how it is computed and watched, not what.
-_FREE = (
+# These `train` settings may change in the middle of a run: they decide how it is computed and logged, not its result.
+_CHANGEABLE = (
     "micro_batch_tokens",
     "activation_checkpointing",
     "keep_checkpoints",
@@ -29,31 +46,110 @@ _FREE = (
 )
 
 
+def check_init_type(init: Stored, wanted: HeadSettings) -> None:
+    require(init.head_type == wanted.type, f"head.init is of type {init.head_type}, but head.type is {wanted.type}.")
+
+
 class TrainStage:
-    def __init__(self, setup: Setup, head: HeadStage, zero: Mapping[str, Any] | None) -> None:
-        self._setup, self._head, self._zero = setup, head, zero
-        self._stage = zero_stage(zero)
+    def __init__(self, context: RunContext, zero_config: Mapping[str, Any] | None) -> None:
+        """A head that cannot be built or loaded is refused here, and not after the replies are written."""
+        self._context, self._zero_config, self.head_folder = context, zero_config, context.output / "head"
+        self.head_settings, model_info = context.recipe.head, context.model_info
+        self._init = init = open_stored(self.head_settings.init) if self.head_settings.init else None
+        if init:
+            check_init_type(init, self.head_settings)
+            require(
+                init.folder.resolve() != self.head_folder.resolve(),
+                f"head.init is {self.head_folder}, where this run would put its own head. Choose another output.",
+            )
+            init.check_fits(model_info)
+            self.head_settings = init.resolve_settings(self.head_settings, model_info)
+        self.is_imported = bool(init and init.is_imported)  # whether `head.init` was trained by another project
+        self.head_shape: HeadShape | None = None  # it stays None for a draft model
+        if not isinstance(init, StoredDraftModel):
+            with torch.device("cpu" if init else "meta"):
+                self.head_shape = self.initial_head().shape
+        last_layer = model_info.config.num_hidden_layers
+        self.feature_layers = sorted({*self.head_settings.layers(last_layer), last_layer})  # the loss reads the last
         require(
-            not zero or head.settings.type != "draft_model",
+            not zero_config or self.head_settings.type != "draft_model",
             "ZeRO is not tested with head.type=draft_model, whose LoRA has little to shard. Use DDP.",
         )
 
     def dependencies(self) -> dict[str, Any]:
-        return self._head.dependencies() | section("train", self._setup.recipe.train, leaving_out=_FREE)
+        """The settings that the trained head depends on. Hashing the weights of `head.init` downloads them."""
+        depends = dotted_keys("head", self.head_settings)
+        depends["head.init"] = self._init.fingerprint() if self._init else None
+        if isinstance(self._init, StoredDraftModel):
+            depends["head.init's weights in full"] = self._init.model_info.identity.all_weights
+        return depends | dotted_keys("train", self._context.recipe.train, exclude=_CHANGEABLE)
 
-    def train(self, data: DataStage, log: Log) -> None:
-        setup, settings, ranks = self._setup, self._setup.recipe.train, self._setup.ranks
-        if ranks.on_main_process(lambda: self._head.is_saved):
-            say(f"Training is done: the head is in {self._head.folder}.")
+    @property
+    def has_saved_head(self) -> bool:
+        metadata, weights = read_index(self.head_folder / CONFIG).get("drafthead"), self.head_folder / WEIGHTS
+        if not (isinstance(metadata, dict) and is_whole_tensor_file(weights)):
+            return False
+        return FILES not in metadata or is_ours(weights, metadata[FILES])  # the first release recorded no checksums
+
+    def initial_head(self) -> Head:
+        settings, model_info = self.head_settings, self._context.model_info
+        if isinstance(self._init, StoredDraftModel):
+            return self._init.load_for_training(model_info, settings, head_dtype(self._context.dtype))
+        if self._init:
+            return self._init.load(model_info, settings)
+        return family(settings.type)(settings, settings.shape_for(model_info.config))
+
+    def train(self, data: DataStages, log: Log) -> None:
+        context, settings, ranks = self._context, self._context.recipe.train, self._context.ranks
+        if ranks.on_main_process(lambda: self.has_saved_head):
+            say(f"Training is done: the head is in {self.head_folder}.")
             return
-        target, seed = setup.target, setup.recipe.seed
+        target, seed = context.target, context.recipe.seed
         torch.manual_seed(derive_seed(seed, "weights"))
-        head = self._head.initial()
+        head = self.initial_head()
         if ranks.device.type == "cpu":
             tokens = min(settings.micro_batch_tokens, settings.batch_tokens // ranks.world_size)
-            check_memory(
-                sum(HeadCost(head, settings, setup.dtype).memory(tokens, ranks.world_size, self._stage)), "a step"
-            )
-        feed = BatchLoader(data.store, target, self._head.layers, ranks, seed, settings.micro_batch_tokens)
-        trained = Trainer(head, feed, settings, setup.output, self._zero, log).train()
-        ranks.on_main_process(lambda: self._head.save(head, trained, data))
+            cost = HeadCost(head, settings, context.dtype)
+            check_memory(sum(cost.memory(tokens, ranks.world_size, zero_stage(self._zero_config))), "a step")
+        loader = BatchLoader(data.store, target, self.feature_layers, ranks, seed, settings.micro_batch_tokens)
+        summary = Trainer(head, loader, settings, context.output, self._zero_config, log).train()
+        ranks.on_main_process(lambda: self._save(head, summary, data))
+
+    def _save(self, head: Head, summary: TrainingSummary, data: DataStages) -> None:
+        context, model_info, manifest = self._context, self._context.model_info, data.store.manifest()
+        training = asdict(summary) | {key: manifest[key] for key in ("replies", "self_prompts")}
+        training["init"] = self._init.fingerprint() if self._init else None
+        record = (model_info, data.chat.template_args, training)
+        licensor = self._init.model_info if isinstance(self._init, StoredDraftModel) else model_info
+        extra: dict[str, Any] = {
+            "recipe": shared_recipe(asdict(replace(context.recipe, head=self.head_settings)), data.chat.template_args),
+            "license": hub.license_of(*licensor.base),
+            "imported": self.is_imported,
+            "adapter": model_info.adapter is not None,
+        }
+        record_local_target(context.output, model_info)
+        with staging(self.head_folder) as staged:
+            (new := staged / self.head_folder.name).mkdir()
+            if isinstance(self._init, StoredDraftModel):
+                self._init.save(head, new, head_metadata(head, *record) | extra)
+            else:
+                save_head(head, new, *record, **extra)
+            write_local_card(new)
+            record_files(new)
+            _move_into_place(new, self.head_folder)
+
+
+def _move_into_place(new: Path, folder: Path) -> None:
+    """Move a new head to `folder`. Files in the way go to `head.N/`: a damaged head may be one that the user edited."""
+    if not folder.exists():
+        for path in new.iterdir():
+            sync(path)
+        new.replace(folder)
+        return
+    if taken := [folder / path.name for path in new.iterdir() if os.path.lexists(folder / path.name)]:
+        kept = folder.with_suffix(f".{free_number(folder.parent, ['head.{}'])}")
+        kept.mkdir()
+        for path in taken:
+            path.rename(kept / path.name)
+        say(f"{folder} held a head that is damaged or was changed. Its files are now in {kept}.")
+    move_in(new, folder, CONFIG)

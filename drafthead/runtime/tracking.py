@@ -51,9 +51,7 @@ def _start(settings: WandbSettings, folder: Path, config: Mapping[str, Any]) -> 
     from accelerate import PartialState
     from accelerate.tracking import WandBTracker
 
-    PartialState(
-        cpu=True
-    )  # the tracker asks this singleton whether it is the main process; a job has set it up already
+    PartialState(cpu=True)  # the tracker needs this singleton; in a distributed job it exists already
     id_file = folder / "wandb" / "run-id"
     if not id_file.exists():
         write_text(id_file, os.urandom(6).hex())

@@ -1,4 +1,4 @@
-"""The stages `prompts` and `replies`, and the data's part of `fetch`."""
+"""The stages that make the training data: `fetch` indexes the sources, then come `prompts` and `replies`."""
 
 from collections.abc import Collection
 from dataclasses import asdict, fields, replace
@@ -22,7 +22,7 @@ from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.report import HELD_OUT_ROWS
 from drafthead.eval.workloads import read_workloads
 from drafthead.model.device import dtype_name
-from drafthead.pipeline.setup import Setup, section
+from drafthead.pipeline.context import RunContext, dotted_keys
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, make_folder, read_json, user_path, write_json
 from drafthead.runtime.hashing import digest
@@ -30,20 +30,19 @@ from drafthead.runtime.progress import say
 
 _SHORTEST_EXCHANGE = 32  # tokens that a self-written prompt and its reply need, besides the template's
 _KEPT_OUT_FORMAT = 1
-# These change no result, or are recorded by their content instead.
+# The run's manifest leaves these `data` settings out: they change no result, or it records their content instead.
 _NOT_RECORDED = ("sources", "replies", "chat_template", "batch_size", "feature_cache_gb", "max_unusable")
 _ENDPOINT_KEYS = tuple(each.name for each in fields(DataSettings) if each.name.startswith("endpoint"))
 
 
-class DataStage:
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._settings = setup, setup.recipe.data
-        data, model_info = self._settings, setup.model_info
+class DataStages:
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._settings = context, context.recipe.data
+        data, model_info = self._settings, context.model_info
         self.chat = model_info.chat(data.chat_arguments())
         greeting = self.chat.encode_prompt([{"role": "user", "content": "Hello"}])
         self._max_length = min(data.max_length, model_info.context)
-        self._folder = setup.output / "data"
-        self._corpus: PromptIndex | None = None
+        self._index: PromptIndex | None = None
         if data.borrows_replies:
             self.store = borrow_store(user_path(data.replies), model_info)
             written_with = self.store.manifest()["template_args"]
@@ -55,10 +54,10 @@ class DataStage:
             self.chat = model_info.chat(written_with)
             say(f"Using all replies in {self.store.folder}, as they are: the other data keys have no effect.")
             return
-        self.store = ReplyStore(setup.output / "replies")
+        self.store = ReplyStore(context.output / "replies")
         if data.sources:
-            self._corpus = PromptIndex(
-                self._folder / "index.sqlite", data, self.chat, self._max_length, setup.recipe.seed
+            self._index = PromptIndex(
+                context.output / "data/index.sqlite", data, self.chat, self._max_length, context.recipe.seed
             )
         else:
             needed = len(greeting) + _SHORTEST_EXCHANGE
@@ -69,71 +68,70 @@ class DataStage:
             )
 
     def fetch(self) -> None:
-        """Read the sources into the run's index, from which all ranks then take their prompts. For the leader."""
-        if not self._corpus:
+        """Read the sources into the run's index, from which all ranks then take their prompts. Rank 0 only."""
+        if not self._index:
             return
-        has_begun = self.store.has_shard(HELD_OUT)
-        self._corpus.build(self._kept_out(has_begun), self._setup.model_info.tokenizer_hash)
-        say("\n".join(self._corpus.describe()))
-        if not has_begun:
-            self._corpus.check_usable()
+        has_replies = self.store.has_shard(HELD_OUT)
+        self._index.build(self._kept_out(has_replies), self._context.model_info.tokenizer_hash)
+        say("\n".join(self._index.describe()))
+        if not has_replies:
+            self._index.check_usable()
 
     def dependencies(self) -> dict[str, dict[str, Any]]:
-        """After `fetch`. Only settings that change a stage's results: a batch size can be lowered mid-run."""
-        setup, data = self._setup, self._settings
+        """For `prompts` and `replies`, the settings that their results depend on. Call it after `fetch`."""
+        context, data = self._context, self._settings
         prompts = {
-            **setup.model_info.behaviour(),
-            "dtype": dtype_name(setup.dtype),
-            "seed": setup.recipe.seed,
-            "data.sources": self._corpus.fingerprint if self._corpus else None,
+            **context.model_info.behaviour(),
+            "dtype": dtype_name(context.dtype),
+            "seed": context.recipe.seed,
+            "data.sources": self._index.fingerprint if self._index else None,
             "data.chat_template": digest(self.chat.template_args.get("chat_template")) if data.chat_template else None,
-            **section("data", data, leaving_out=_NOT_RECORDED + _ENDPOINT_KEYS),
+            **dotted_keys("data", data, exclude=_NOT_RECORDED + _ENDPOINT_KEYS),
         }
         borrowed = digest(self.store.manifest()) if data.borrows_replies else None
         return {"prompts": prompts, "replies": {**prompts, "data.replies": borrowed or data.replies}}
 
     def write_prompts(self) -> None:
-        if not self._setup.ranks.on_main_process(lambda: self.store.is_finished):
+        if not self._context.ranks.on_main_process(lambda: self.store.is_finished):
             self._prompts.prepare()
 
     def write_replies(self, layers: Collection[int]) -> None:
-        """With the features of `layers`, if they fit."""
-        setup, data, store = self._setup, self._settings, self.store
+        """Fill the reply store, and keep the target's features of `layers` too if they fit the disk budget."""
+        context, data, store, ranks = self._context, self._settings, self.store, self._context.ranks
         if data.borrows_replies:
-            setup.ranks.on_main_process(self._borrow_trained_prompts)
+            if ranks.is_main_process and (borrowed := trained_prompts(store.folder)):
+                borrowed.write(context.output)
             return
-        if setup.ranks.on_main_process(lambda: store.is_finished and store.is_whole()):
+        if ranks.on_main_process(lambda: store.is_finished and store.is_whole()):
             say(f"Replies are done: {store.manifest()['reply_tokens']:,} tokens in {store.folder}.")
             return
-        server = (
-            open_endpoint(data, setup.model_info, self.chat, lambda: setup.target, setup.ranks)
-            if data.endpoint
-            else None
+        endpoint = (
+            open_endpoint(data, context.model_info, self.chat, lambda: context.target, ranks) if data.endpoint else None
         )
         make_folder(store.folder, "output")
-        writer = SampleBuilder(data, self.chat, self._max_length, setup.recipe.seed)
-        token_bytes = len(layers) * setup.model_info.config.hidden_size * setup.dtype.itemsize
-        filling = ReplyGenerator(
-            store, self._prompts, writer, setup.ranks, lambda: setup.target, layers, token_bytes, server
+        builder = SampleBuilder(data, self.chat, self._max_length, context.recipe.seed)
+        token_bytes = len(layers) * context.model_info.config.hidden_size * context.dtype.itemsize
+        generator = ReplyGenerator(
+            store, self._prompts, builder, ranks, lambda: context.target, layers, token_bytes, endpoint
         )
-        shards, tokens = filling.fill()
-        self._record_trained_prompts(len(shards))
+        shards, tokens = generator.fill()
+        # Reading self-written prompts is a collective, so every rank reads them, though only rank 0 writes.
+        trained = TrainedPrompts.of(chain.from_iterable(islice(self._prompts.shards(), len(shards))))
+        ranks.on_main_process(lambda: trained.write(context.output))
         held_out = self._prompts.held_out()
-        setup.ranks.on_main_process(lambda: self._finish(shards, tokens, held_out))
+        ranks.on_main_process(lambda: self._finish_store(shards, tokens, held_out))
 
     def held_out(self) -> tuple[list[Conversation], str]:
-        """Prompts that the head was not trained on, and what they are."""
+        """Prompts that the head was not trained on, and the report's description of where they come from."""
         held_out = self.store.held_out_prompts()
         if self.store.manifest()["self_prompts"] or not held_out:
             return held_out or self._self_prompts.held_out(), "held-out self-prompts"
         return [for_evaluation(row, self.chat, self._max_length) for row in held_out], HELD_OUT_ROWS
 
-    def _kept_out(self, has_begun: bool) -> set[int]:
-        """The keys of the evaluation's prompts. They are fixed with the first reply, so eval.data can change later."""
-        path, evaluation = self._folder / "kept-out.json", self._setup.recipe.eval
-        if has_begun:
-            if not path.exists():
-                return set()
+    def _kept_out(self, has_replies: bool) -> set[int]:
+        """Hashes of the evaluation's prompts, to keep out of training. They are fixed once replies exist."""
+        path, evaluation = self._context.output / "data/kept-out.json", self._context.recipe.eval
+        if has_replies and path.exists():
             stored = read_json(path, "list of prompts kept out")
             check_format(stored.get("format"), _KEPT_OUT_FORMAT, path)
             return set(stored["keys"])
@@ -141,48 +139,38 @@ class DataStage:
         for spec in evaluation.data:
             source = Source.of(spec)
             if source.path in trained_on or source.streaming or find_benchmark(source.path):
-                (rows,) = read_workloads(replace(evaluation, data=(spec,), by=None)).values()  # those measured
+                (rows,) = read_workloads(replace(evaluation, data=(spec,), by=None)).values()  # only the measured rows
             else:
                 rows = read_conversations(source, quietly=True)
             keys.update(map(prompt_key, rows))
         write_json(path, {"format": _KEPT_OUT_FORMAT, "keys": sorted(keys)}, private=True)
         return keys
 
-    def _finish(self, shards: list[str], tokens: int, held_out: list[Conversation]) -> None:
-        about = {
-            "target": asdict(self._setup.model_info.identity),
-            "target_fingerprint": self._setup.model_info.fingerprint,
+    def _finish_store(self, shards: list[str], tokens: int, held_out: list[Conversation]) -> None:
+        metadata = {
+            "target": asdict(self._context.model_info.identity),
+            "target_fingerprint": self._context.model_info.fingerprint,
             "replies": self._settings.replies,
-            "self_prompts": not self._corpus,
+            "self_prompts": not self._index,
             "template_args": self.chat.template_args,
             "reply_tokens": tokens,
             "settings": digest(self.dependencies()["replies"]),
         }
-        if self._corpus:
-            about["rows"] = {
-                key: self._corpus.summary[key] for key in ("read", "kept", "removed", "training", "held_out")
+        if self._index:
+            metadata["rows"] = {
+                key: self._index.summary[key] for key in ("read", "kept", "removed", "training", "held_out")
             }
         if counts := total_counts(self.store.folder, [HELD_OUT, *shards]):
-            about["endpoint"] = counts
+            metadata["endpoint"] = counts
             say(describe_counts(counts))
-        self.store.finish(shards, held_out, about)
-
-    def _record_trained_prompts(self, shards: int) -> None:
-        """Self-written prompts are read by all workers together, so every one comes here."""
-        setup = self._setup
-        trained = TrainedPrompts.of(chain.from_iterable(islice(self._prompts.shards(), shards)))
-        setup.ranks.on_main_process(lambda: trained.write(setup.output))
-
-    def _borrow_trained_prompts(self) -> None:
-        if trained := trained_prompts(self.store.folder):
-            trained.write(self._setup.output)
+        self.store.finish(shards, held_out, metadata)
 
     @property
     def _prompts(self) -> PromptSource:
-        return self._corpus or self._self_prompts
+        return self._index or self._self_prompts
 
     @cached_property
     def _self_prompts(self) -> SelfPrompts:
-        setup = self._setup
-        folder, seed = setup.output / "prompts", setup.recipe.seed
-        return SelfPrompts(folder, self._settings, self.chat, lambda: setup.target, seed, setup.ranks)
+        context = self._context
+        folder, seed = context.output / "prompts", context.recipe.seed
+        return SelfPrompts(folder, self._settings, self.chat, lambda: context.target, seed, context.ranks)

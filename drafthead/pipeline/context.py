@@ -1,4 +1,4 @@
-"""What all stages of a run share: the recipe, the processes, and the target, which is loaded when first needed."""
+"""What all stages of a run share: the recipe, the ranks, and the target, which is loaded when it is first needed."""
 
 from dataclasses import asdict
 from functools import cached_property
@@ -16,7 +16,7 @@ from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.files import user_path
 
 
-class Setup:
+class RunContext:
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
         self.recipe, self.ranks, self.output = recipe, ranks, user_path(recipe.output or "")
         self.model_info = ModelInfo(recipe.target)
@@ -32,7 +32,7 @@ class Setup:
         return self._load(self.dtype)
 
     def eval_target(self) -> Target:
-        """The target in the type that `generate` and `serve` will use. All ranks must ask for it together."""
+        """The target in the dtype that `generate` and `serve` will use. All ranks must ask for it together."""
         if self.eval_dtype == self.dtype:
             return self.target
         vars(self).pop("target", None)  # two copies may not fit in memory
@@ -42,6 +42,6 @@ class Setup:
         return load_target(self.model_info, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.tp_size)
 
 
-def section(name: str, settings: Any, leaving_out: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Settings under their recipe keys."""
-    return {f"{name}.{key}": value for key, value in asdict(settings).items() if key not in leaving_out}
+def dotted_keys(section: str, settings: Any, exclude: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A section's settings by their keys in a recipe, such as `train.epochs`."""
+    return {f"{section}.{key}": value for key, value in asdict(settings).items() if key not in exclude}

@@ -1,0 +1,109 @@
+"""The stages that take the saved head: `eval` measures it, and `publish` uploads or exports it."""
+
+from pathlib import Path
+
+from drafthead.eval.evaluation import describe, evaluate
+from drafthead.eval.gate import check_floors
+from drafthead.eval.output.files import check_result
+from drafthead.eval.report import REPORT_FILE, Report, differing_settings, metrics, read_report
+from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
+from drafthead.formats.export import Export
+from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
+from drafthead.inference.decoder import DecoderPlan
+from drafthead.model.device import dtype_name
+from drafthead.pipeline.context import RunContext
+from drafthead.pipeline.data_stages import DataStages
+from drafthead.pipeline.train_stage import TrainStage
+from drafthead.publishing.publish import Repository, publish
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import make_folder
+from drafthead.runtime.progress import say, warn
+from drafthead.runtime.tracking import Log
+
+
+class EvalStage:
+    def __init__(self, context: RunContext, data: DataStages) -> None:
+        """Reading the workloads here also downloads them, so that the later stages need no network."""
+        self._context, self._data, self.folder = context, data, context.output / "eval"
+        require(
+            not context.recipe.eval.replay or context.ranks.tp_size == 1,
+            "eval.replay cannot record a target that is sharded over processes. Remove it, or use drafthead eval.",
+        )
+        self._workloads = read_workloads(context.recipe.eval)
+        check_prompts(self._workloads, data.chat, context.model_info.context)
+
+    @property
+    def needs_replies(self) -> bool:
+        """Without `eval.data`, the head is measured on the reply store's held-out prompts."""
+        return not self._workloads
+
+    def check_folder(self) -> None:
+        check_result(self.folder / REPORT_FILE, "output")
+
+    def evaluate(self, head: Path, log: Log) -> Report:
+        """A head that falls short of `eval.fail_under` stops the run here, so that it is not published."""
+        report = self._report(head, log)
+        check_floors(report["workloads"], self._context.recipe.eval.fail_under)
+        return report
+
+    def _report(self, head: Path, log: Log) -> Report:
+        context = self._context
+        settings, seed = context.recipe.eval, context.recipe.seed
+        workloads, prompts_from = self._workloads, "files"
+        if not workloads:
+            held_out, prompts_from = self._data.held_out()
+            workloads = held_out_workloads(held_out, settings)
+        plan = DecoderPlan(context.model_info, [str(head)], settings)
+        earlier = context.ranks.on_main_process(lambda: read_report(self.folder))
+        environment = {
+            "backend": context.backend,
+            "device": context.ranks.device.type,
+            "dtype": dtype_name(context.eval_dtype),
+        }
+        same_environment = earlier and environment.items() <= earlier.get("environment", {}).items()
+        if (
+            earlier
+            and same_environment
+            and not differing_settings(earlier["settings"], describe(plan, workloads, settings, seed))
+        ):
+            say(f"Evaluation is done: the report is in {self.folder}.")
+            return earlier
+        context.ranks.on_main_process(self.check_folder)
+        make_folder(self.folder, "output")
+        report = evaluate(
+            plan, context.eval_target(), workloads, settings, seed, self.folder, prompts_from, context.ranks
+        )
+        log(metrics(report))
+        return report
+
+
+class PublishStage:
+    def __init__(self, context: RunContext, training: TrainStage) -> None:
+        """Refuses a head that the recipe's engine could not serve, whichever stages are to run."""
+        self._context, self._training, self._settings = context, training, context.recipe.publish
+        engine, settings, shape = self._settings.engine, training.head_settings, training.head_shape
+        if engine:
+            check_method(engine, settings.type)
+        if engine and shape:
+            check_portable(engine, settings, shape, context.model_info.config.model_type)
+            if training.is_imported:
+                check_output_layer(engine, training.initial_head(), context.model_info)
+            if warning := vocabulary_warning(engine, settings, shape):
+                warn(warning)
+
+    def check_access(self) -> None:
+        """Rank 0 calls this before any long work, so that a missing token is not found only at the end."""
+        if self._settings.repo_id:
+            Repository(self._settings.repo_id, self._settings.public).open()
+
+    def publish(self) -> None:
+        """Upload the head if the recipe names a repository, or else export it if it names an engine. Rank 0 only."""
+        head, engine = str(self._training.head_folder), self._settings.engine
+        if self._settings.repo_id:
+            publish(head, self._settings)
+        elif engine and self._training.has_saved_head:
+            out = self._context.output / engine.name
+            export = Export.open(head, self._context.recipe.target, engine)
+            serving = export.serving(str(out.resolve()))
+            export.write(out, serving)
+            say(f"Exported for {engine.title}. Serve it with:\n  {engine.command(serving)}")
