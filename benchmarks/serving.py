@@ -41,7 +41,8 @@ from drafthead.inference.options import TreeOptions
 from drafthead.inference.policy import fixed_tree
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request, SequenceState
-from drafthead.inference.server.settings import ServerSettings, keep_few_kernels
+from drafthead.inference.server.http_server import kv_cache_bytes, limit_onednn_cache
+from drafthead.inference.server.settings import ServerSettings
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
@@ -134,8 +135,8 @@ def untrained(name: str, target: Target) -> Drafter:
 
 def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: dict[int, list[Request]]) -> None:
     target, batch = load_target(model_info, options.dtype, options.device), max(loads)
-    settings = ServerSettings(model_info.name)
-    limits = Limits(settings.cache_bytes(target.device), settings.prefill_chunk)
+    settings = ServerSettings()
+    limits = Limits(kv_cache_bytes(settings, target.device), settings.prefill_chunk)
 
     def engine(drafters: list[str], nodes: int | None = None) -> Engine:
         return DecoderPlan(model_info, drafters, TreeOptions(nodes=nodes), adaptive=True).engine(
@@ -258,7 +259,7 @@ def main() -> None:
     parser.add_argument("--llama-server", default="llama-server")
     options = parser.parse_args()
     process.start(sys.stderr)
-    keep_few_kernels()
+    limit_onednn_cache()
     model_info = ModelInfo(options.target)
     loads = requests_by_load(options, model_info)
     if options.what == "policies":

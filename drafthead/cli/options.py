@@ -27,7 +27,8 @@ class Flags:
     def parameters(self, options_class: type) -> list[Parameter]:
         parameters = []
         for field in fields(options_class):
-            option = self._overrides.get(field.name, Option(help=field.metadata["help"], rich_help_panel=self._panel))
+            flags, panel = field.metadata.get("flags", ()), field.metadata.get("panel", self._panel)
+            option = self._overrides.get(field.name, Option(*flags, help=field.metadata["help"], rich_help_panel=panel))
             if option is not None:
                 hint = Annotated[field.type, option]  # type: ignore[name-defined]
                 parameters.append(Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=hint))

@@ -1,1 +1,1 @@
-"""`drafthead serve`: OpenAI's completion APIs over the engine."""
+"""`drafthead serve`: an HTTP server with OpenAI's chat and completion APIs in front of the engine."""

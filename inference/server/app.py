@@ -1,70 +1,73 @@
-"""The routes."""
+"""The FastAPI application: the routes, the API key, and the limits on a request's body."""
 
 import asyncio
+import hashlib
+import hmac
 import json
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from prometheus_client import CONTENT_TYPE_LATEST
+from fastapi.sse import EventSourceResponse, format_sse_event
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from drafthead.inference.server.answers import CompletionResponse
-from drafthead.inference.server.errors import ApiError, ClientLeft
-from drafthead.inference.server.fields import parse_body
-from drafthead.inference.server.guards import check_key, read_body
-from drafthead.inference.server.job import Job
-from drafthead.inference.server.protocol import OrderReader
+from drafthead.inference.server.completions import Completion, Preprocessor
+from drafthead.inference.server.metrics import ServerMetrics
+from drafthead.inference.server.protocol import ApiError, Json
 from drafthead.inference.server.request_log import RequestLog
 from drafthead.inference.server.settings import ServerSettings
-from drafthead.inference.server.worker import Worker
+from drafthead.inference.server.worker import EngineWorker
 
-_PARSERS = 4  # threads that read bodies; each takes turns from the engine
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_STREAM_HEADERS += [(b"x-accel-buffering", b"no")]
+BODY_SECONDS = 60.0
+_PREPROCESSING_THREADS = 4  # each one competes with the engine's thread for the GIL
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # proxies must not hold events back
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_CLIENT_LEFT = 499, "The client closed the connection."  # nginx's status; only the metrics ever see it
 
 
-def make_app(worker: Worker, orders: OrderReader, settings: ServerSettings, log: RequestLog | None) -> ASGIApp:
-    model = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "drafthead"}
-    model["max_model_len"] = orders.max_length
+def make_app(
+    worker: EngineWorker, preprocessor: Preprocessor, settings: ServerSettings, log: RequestLog | None
+) -> ASGIApp:
+    model = {"id": settings.served_model_name, "object": "model", "created": int(time.time()), "owned_by": "drafthead"}
+    model["max_model_len"] = preprocessor.max_length
+    preprocessing = asyncio.Semaphore(_PREPROCESSING_THREADS)
 
-    parsers = asyncio.Semaphore(_PARSERS)
+    async def authorize(request: Request) -> None:
+        if settings.api_key is not None:
+            _check_key(request, settings.api_key)
 
-    async def authorised(request: Request) -> None:
-        check_key(request, settings.api_key)
+    async def submit(request: Request) -> AsyncIterator[Completion]:
+        """Hand the request to the engine, and cancel whatever is left of it once the response has ended."""
+        worker.check_capacity()
+        # FastAPI would parse a body parameter in the event loop, and before it has checked the key.
+        body, is_chat = await _read_body(request), request.url.path.endswith("/chat/completions")
+        with worker.reserve():
+            async with preprocessing:
+                completion = await run_in_threadpool(preprocessor.prepare, body, is_chat)
+        worker.submit(completion)
+        watcher = asyncio.create_task(_cancel_on_disconnect(request, completion))
+        try:
+            yield completion
+        finally:
+            completion.cancelled = True
+            watcher.cancel()
 
-    async def complete(request: Request, is_chat: bool) -> Response:
-        worker.check_room()
-        raw = await read_body(request, settings.max_body_bytes)
-        with worker.holding_a_place():
-            async with parsers:
-                job = Job(await run_in_threadpool(lambda: orders.read(parse_body(raw), is_chat)))
-        answer = CompletionResponse(job, settings.model_name)
-
-        def keep_in_log() -> None:
-            if log:
-                for index, asked in enumerate(job.order.asked):
-                    row = {"url": request.url.path, "request": asked, "response": {"choices": [answer.choice(index)]}}
-                    log.add(answer.heading | row, if_lost=worker.metrics.unlogged.inc)
-
-        worker.submit(job)
-        return _JobResponse(job, answer, when_done=keep_in_log)
-
-    app = FastAPI(openapi_url=None)
-    private = APIRouter(dependencies=[Depends(authorised)])
+    app = FastAPI(openapi_url=None, max_body_size=settings.max_body_bytes)
+    private = APIRouter(dependencies=[Depends(authorize)])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if trouble := worker.trouble:
-            raise ApiError(503, trouble)
+        worker.check_health()
         return _json({"status": "ok"})
 
     @private.get("/metrics")
     async def metrics() -> Response:
-        return Response(worker.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @private.get("/v1/models")
     async def models() -> Response:
@@ -72,89 +75,96 @@ def make_app(worker: Worker, orders: OrderReader, settings: ServerSettings, log:
 
     @private.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        orders.check_model(name)
+        preprocessor.check_model(name)
         return _json(model)
 
     @private.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await complete(request, is_chat=True)
-
     @private.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await complete(request, is_chat=False)
+    async def completions(request: Request, completion: Annotated[Completion, Depends(submit)]) -> Response:
+        def write_log() -> None:
+            if log:
+                log.add(completion.log_rows(request.url.path), on_loss=worker.metrics.unlogged_replies.inc)
+
+        async def events() -> AsyncIterator[bytes]:
+            try:
+                async for chunk in completion.chunks():
+                    yield format_sse_event(data_str=json.dumps(chunk))
+                write_log()
+            except ApiError as error:  # the status has been sent, so the error becomes an event
+                yield format_sse_event(data_str=json.dumps(error.body))
+            yield format_sse_event(data_str="[DONE]")
+
+        if completion.request.stream:
+            return EventSourceResponse(events(), headers=_STREAM_HEADERS)
+        response = await completion.response()
+        write_log()
+        return _json(response)
 
     app.include_router(private)
     for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _answer_error)
+        app.add_exception_handler(kind, _handle_error)
+    return _outer_middleware(app, worker.metrics, settings.max_body_bytes)
 
-    async def counting(scope: Scope, receive: Receive, send: Send) -> None:
-        async def count_and_send(message: Message) -> None:
+
+def _outer_middleware(app: ASGIApp, metrics: ServerMetrics, max_body_bytes: int) -> ASGIApp:
+    """Count every response by its status, and give a 413 OpenAI's shape.
+
+    FastAPI's body limit answers in plain text, which no exception handler can change.
+    """
+    problem = f"The body is larger than this server's limit of {max_body_bytes:,} bytes."
+    too_large = _json(ApiError(413, problem, code="body_too_large").body, 413)
+
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        status = None
+
+        async def intercept(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                worker.metrics.responses.labels(message["status"]).inc()
-            await send(message)
+                status = message["status"]
+                metrics.http_responses.labels(status).inc()
+            if status != 413:
+                await send(message)
 
-        await app(scope, receive, count_and_send)
+        await app(scope, receive, intercept)
+        if status == 413:
+            await too_large(scope, receive, send)
 
-    return counting
-
-
-class _JobResponse(Response):
-    """Waits for a job, and cancels it however the waiting ends: most often because the client has left."""
-
-    def __init__(self, job: Job, answer: CompletionResponse, when_done: Callable[[], None]) -> None:
-        super().__init__()
-        self._job, self._answer, self._when_done = job, answer, when_done
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
-        try:
-            await (self._stream(send) if self._job.order.stream else (await self._whole())(scope, receive, send))
-        finally:
-            self._job.cancelled = True
-            watcher.cancel()
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._job.cancelled = True
-        self._job.events.put_nowait(ClientLeft())
-
-    async def _whole(self) -> Response:
-        try:
-            async for _ in self._job.pieces():
-                pass
-        except ApiError as error:
-            return _error(error)
-        self._when_done()
-        return _json(self._answer.whole())
-
-    async def _stream(self, send: Send) -> None:
-        async def emit(chunks: list[Any], last: bool = False) -> None:
-            events = [*map(json.dumps, chunks), *["[DONE]"] * last]
-            if body := "".join(f"data: {event}\n\n" for event in events).encode():
-                await send({"type": "http.response.body", "body": body, "more_body": not last})
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await emit(self._answer.opening_chunks())
-        try:
-            async for piece in self._job.pieces():
-                await emit(self._answer.chunks(piece))
-        except ApiError as error:
-            await emit([error.body], last=True)
-        else:
-            self._when_done()
-            await emit(self._answer.closing_chunks(), last=True)
+    return middleware
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
+def _check_key(request: Request, key: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    # Hashes are equally long, so the time that the comparison takes reveals neither the key's length nor a prefix.
+    ours = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+    theirs = hashlib.sha256(given.strip().encode("latin-1")).digest()
+    if not hmac.compare_digest(ours, theirs) or scheme.lower() != "bearer":
+        raise ApiError(401, "The API key is missing or wrong. Send Authorization: Bearer KEY.", code="invalid_api_key")
+
+
+async def _read_body(request: Request) -> bytes:
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await request.body()
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS:.0f} seconds.") from None
+    except ClientDisconnect:
+        raise ApiError(*_CLIENT_LEFT) from None
+
+
+async def _cancel_on_disconnect(request: Request, completion: Completion) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    completion.cancelled = True
+    completion.events.put_nowait(ApiError(*_CLIENT_LEFT))
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return _error(ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}."))
-    return _error(error if isinstance(error, ApiError) else ApiError(500, "The server has failed. Its log says why."))
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}.")
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "The server has failed. Its log says why.")
+    return _json(error.body, error.status)
 
 
-def _error(error: ApiError) -> Response:
-    return Response(json.dumps(error.body), error.status, error.headers, "application/json")
-
-
-def _json(body: dict[str, Any]) -> Response:
-    return Response(json.dumps(body), media_type="application/json")
+def _json(body: Json, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")

@@ -1,27 +1,37 @@
-"""Prometheus metrics. After the prefix, names are vLLM's wherever it has the same figure."""
+"""The server's Prometheus metrics. Apart from the prefix, a metric that vLLM has too takes vLLM's name."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from drafthead.inference.engine import Engine
+from drafthead.inference.sequence import SequenceState
 
 _PREFIX = "drafthead:"
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
-_LISTED_POSITIONS = 16  # from the start; deeper ones appear when they are reached
+_LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_LISTED_POSITIONS = 16  # these draft positions are exported from the start, and deeper ones once they are reached
+
+
+class Progress(NamedTuple):
+    """How much of a sequence has been counted so far."""
+
+    tokens: int = 0
+    rounds: int = 0
+    drafted: int = 0
 
 
 class ServerMetrics:
     def __init__(self, engine: Engine) -> None:
-        self._registry = CollectorRegistry()
-        self._registry.register(_EngineState(engine))
-        ProcessCollector(registry=self._registry)
-        self.responses = self._counter("http_responses", "Answers to HTTP requests.", "status")
-        self.unlogged = self._counter("unlogged_replies", "Replies that the request log could not take.")
+        self.registry = CollectorRegistry()
+        self.registry.register(_EngineState(engine))
+        ProcessCollector(registry=self.registry)
+        self.http_responses = self._counter("http_responses", "Answers to HTTP requests.", "status")
+        self.unlogged_replies = self._counter("unlogged_replies", "Replies that the request log could not take.")
         self._replies = self._counter("replies", "Finished replies.", "finish_reason")
         self._prompt_tokens = self._counter("prompt_tokens", "Tokens of the replies' prompts.")
         self._tokens = self._counter("generation_tokens", "Tokens of replies.")
@@ -36,35 +46,33 @@ class ServerMetrics:
         self._first_token = self._histogram("time_to_first_token_seconds", "With the wait for room.")
         self._latency = self._histogram("e2e_request_latency_seconds", "Until a reply's last token.")
 
-    def count_first_token(self, prompt_tokens: int, seconds: float) -> None:
-        self._prompt_tokens.inc(prompt_tokens)
-        self._first_token.observe(seconds)
-
-    def count_rounds(self, tokens: int, accepted: Sequence[int], drafted: int) -> None:
-        self._tokens.inc(tokens)
-        self._rounds.inc(len(accepted))
-        self._drafted.inc(drafted)
-        self._accepted.inc(sum(accepted))
-        for position in (position for depth in accepted for position in range(depth)):
-            self._by_position.labels(position).inc()
-
-    def count_reply(self, finish_reason: str, seconds: float) -> None:
-        self._replies.labels(finish_reason).inc()
-        if finish_reason in ("stop", "length"):
+    def record(self, sequence: SequenceState, before: Progress, seconds: float) -> Progress:
+        """Count what `sequence` gained since `before`, and return its progress. Its request is `seconds` old."""
+        if sequence.tokens and not before.tokens:
+            self._prompt_tokens.inc(len(sequence.request.prompt))
+            self._first_token.observe(seconds)
+        self._tokens.inc(len(sequence.tokens) - before.tokens)
+        self._drafted.inc(sequence.drafted - before.drafted)
+        for accepted in sequence.accepted[before.rounds :]:
+            self._rounds.inc()
+            self._accepted.inc(accepted)
+            for position in range(accepted):
+                self._by_position.labels(position).inc()
+        if sequence.finish_reason:
+            self._replies.labels(sequence.finish_reason).inc()
+        if sequence.finish_reason in ("stop", "length"):
             self._latency.observe(seconds)
+        return Progress(len(sequence.tokens), len(sequence.accepted), sequence.drafted)
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(_PREFIX + name, help, labels, registry=self.registry)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(_PREFIX + name, meaning, labels, registry=self._registry)
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(_PREFIX + name, meaning, buckets=_SECONDS, registry=self._registry)
+    def _histogram(self, name: str, help: str) -> Histogram:
+        return Histogram(_PREFIX + name, help, buckets=_LATENCY_BUCKETS, registry=self.registry)
 
 
 class _EngineState(Collector):
-    """Read when scraped, from another thread than the engine's: so it only takes lengths and copies."""
+    """Reads the engine when /metrics is scraped. That is in another thread, so it takes only lengths and copies."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -81,8 +89,8 @@ class _EngineState(Collector):
                 len(lengths) * max(lengths.values(), default=0) / (engine.kv_budget.tokens or math.inf),
             ),
         }
-        for name, (meaning, value) in gauges.items():
-            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
+        for name, (help, value) in gauges.items():
+            yield GaugeMetricFamily(_PREFIX + name, help, value)
         yield CounterMetricFamily(_PREFIX + "num_preemptions", "Replies that had to give way.", scheduler.preemptions)
         seconds = CounterMetricFamily(_PREFIX + "round_seconds", "Time in rounds, by part.", labels=["part"])
         for part, value in asdict(engine.round_seconds).items():

@@ -1,158 +1,52 @@
-"""From the body of an HTTP request to requests for the engine."""
+"""The request bodies of OpenAI's chat and completion APIs as pydantic models, and errors in OpenAI's shape.
 
+The server never ignores a parameter. One that it does not implement is accepted only with a value that asks for
+nothing, such as `presence_penalty: 0`, and any other gets a 400 that names it.
+"""
+
+import codecs
+import json
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import fields, replace
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from drafthead.chat.chat import OVERRIDE, Chat
-from drafthead.chat.messages import read_messages, read_tools
-from drafthead.inference.engine import Engine
+import pydantic
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError, from_json
+
 from drafthead.inference.options import SamplingParams
-from drafthead.inference.sequence import Request
-from drafthead.inference.server.conversations import read_conversation
-from drafthead.inference.server.errors import ApiError
-from drafthead.inference.server.fields import Fields
-from drafthead.inference.server.settings import ServerSettings
-from drafthead.runtime.errors import InputError
-from drafthead.runtime.hashing import derive_seed
+from drafthead.runtime.errors import InputError, first_line, nearest
 
-MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
-_COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply's is all that fits
+Json = dict[str, Any]
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
-# They ask for nothing.
-_LABELS: dict[str, type[object]] = {"user": str, "metadata": dict, "safety_identifier": str, "prompt_cache_key": str}
-_NEUTRAL: dict[str, Sequence[Any]] = {
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "echo": [False],
-    "suffix": [""],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "store": [False],
-    "service_tier": ["auto", "default"],
-    "reasoning_effort": [],
-    "verbosity": [],
-    "prediction": [],
-    "audio": [],
-    "web_search_options": [],
-    # vLLM's
-    "min_tokens": [0],
-    "stop_token_ids": [[]],
-    "use_beam_search": [False],
-    "length_penalty": [1],
-    "skip_special_tokens": [True],
-    "include_stop_str_in_output": [False],
-    "add_generation_prompt": [True],
-    "continue_final_message": [False],
-}
+MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOL_CALLS = 128, 16, 256, 1000
+_MAX_NUMBER, _MAX_NESTING, _MAX_KEY_LENGTH = 2**64, 64, 1000
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_UNSUPPORTED = "unsupported_parameter"
+_PROBLEMS = {"missing": "is required", "too_short": "must not be empty", "model_type": "must be an object"}
 
 
-@dataclass(frozen=True)
-class CompletionRequest:
-    """One HTTP request. Each of `requests` is a choice: all `n` of the first prompt, then those of the next."""
+class ApiError(Exception):
+    """An error response. `param` names the field of the request that is at fault."""
 
-    is_chat: bool
-    requests: list[Request]
-    asked: list[dict[str, Any]]  # by choice: its prompt, as the request log keeps it
-    prompt_tokens: int
-    stream: bool
-    include_usage: bool
-    return_token_ids: bool
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.status = status
+        # The message is cut short because it may quote the request.
+        self.body = {"error": {"message": message[:1000], "type": kind, "param": param, "code": code}}
 
 
-class OrderReader:
-    def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
-        self._engine, self._chat, self._settings = engine, chat, settings
-        self.max_length = min(engine.kv_budget.max_length, settings.max_length or engine.kv_budget.max_length)
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, served := self._settings.model_name):
-            raise ApiError(404, f"This server has {served!r}, not the model {name!r}.", "model", "model_not_found")
-
-    def read(self, body: dict[str, Any], is_chat: bool) -> CompletionRequest:
-        fields = Fields(body)
-        self.check_model(fields.get("model", str))
-        most_choices = min(MOST_CHOICES, self._settings.capacity)
-        n, sampling, stop = fields.count("n", most_choices) or 1, _sampling(fields), _stop(fields)
-        limit = _limit(fields)
-        end_tokens: frozenset[int] | None = frozenset() if fields.get("ignore_eos", bool) else None
-        stream, return_token_ids = bool(fields.get("stream", bool)), bool(fields.get("return_token_ids", bool))
-        stream_options = Fields(fields.get("stream_options", dict) or {}, "stream_options.")
-        include_usage = bool(stream_options.get("include_usage", bool))
-        stream_options.finish({"include_obfuscation": [False], "continuous_usage_stats": [False]})
-        for name, kind in _LABELS.items():
-            fields.get(name, kind)
-        asked = [read_conversation(fields, body.get("tool_choice"))] if is_chat else _texts(fields, most_choices // n)
-        fields.finish(_NEUTRAL | {"best_of": [n]})
-
-        requests, logged, prompt_tokens = [], [], 0
-        for each in asked:
-            with _blaming("messages" if is_chat else "prompt"):
-                prompt = self._chat_prompt(each) if is_chat else self._text_prompt(each["prompt"])
-                request = Request(prompt, self._room(prompt, limit, is_chat), sampling, end_tokens, stop)
-                self._engine.check(request)
-            seeds = [sampling.seed, *(derive_seed(sampling.seed, "choice", index) for index in range(1, n))]
-            requests += [replace(request, sampling_params=replace(sampling, seed=seed)) for seed in seeds]
-            logged += [self._as_logged(each, prompt)] * n
-            prompt_tokens += len(prompt)
-        return CompletionRequest(is_chat, requests, logged, prompt_tokens, stream, include_usage, return_token_ids)
-
-    def _as_logged(self, asked: dict[str, Any], prompt: list[int]) -> dict[str, Any]:
-        """With the server's own template arguments, so that training renders the prompt that was served."""
-        if "prompt" in asked:
-            return {"prompt": self._chat.decode_text(prompt)} if isinstance(asked["prompt"], list) else asked
-        arguments = {name: value for name, value in self._chat.template_args.items() if name != OVERRIDE}
-        arguments |= asked.get("chat_template_kwargs", {})
-        return asked | {"chat_template_kwargs": arguments} if arguments else asked
-
-    def _chat_prompt(self, asked: dict[str, Any]) -> list[int]:
-        with _blaming("tools"):
-            tools = read_tools(asked["tools"]) if "tools" in asked else None
-        with _blaming("chat_template_kwargs"):
-            chat = self._chat.with_options(tools, asked.get("chat_template_kwargs"))
-        for name, is_shown in (("chat_template_kwargs", chat.has_template), ("tools", not tools or chat.shows_tools)):
-            if name in asked and not is_shown:
-                raise ApiError(400, f"{name} would have no effect on this model's prompt. Leave it out.", name)
-        messages = read_messages(asked["messages"])
-        chat.check(messages)
-        return chat.encode_prompt(messages, self.max_length)
-
-    def _text_prompt(self, prompt: str | list[int]) -> list[int]:
-        if isinstance(prompt, list):
-            return prompt
-        return self._chat.without_template().encode_prompt([{"role": "user", "content": prompt}], self.max_length)
-
-    def _room(self, prompt: list[int], limit: int | None, is_chat: bool) -> int:
-        room = self.max_length - len(prompt)
-        if room < 1:
-            raise self._too_long(
-                f"The prompt has {self.max_length:,} tokens or more", "messages" if is_chat else "prompt"
-            )
-        if limit and limit > room:
-            raise self._too_long(
-                f"The prompt has {len(prompt):,} tokens and the reply may have {limit:,}", "max_tokens"
-            )
-        return limit or (room if is_chat else min(room, _COMPLETION_TOKENS))
-
-    def _too_long(self, what: str, param: str) -> ApiError:
-        longest, context = self._engine.kv_budget.max_length, self._engine.target.model_info.context
-        bound = "cache" if self.max_length == longest < context else "context"
-        message = f"{what}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
-        return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")
+def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
+    return ApiError(400, f"{param} {problem}", param, code)
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def blame(param: str) -> Iterator[None]:
+    """Turn an InputError into a 400 that names `param`."""
     try:
         yield
     except InputError as error:
@@ -160,44 +54,234 @@ def _blaming(param: str) -> Iterator[None]:
         raise ApiError(400, message, param) from error
 
 
-def _sampling(fields: Fields) -> SamplingParams:
-    seed, top_k = fields.get("seed", int), fields.get("top_k", int)
-    sampling = SamplingParams(temperature=1.0, seed=secrets.randbits(63) if seed is None else seed)
-    given: dict[str, Any] = {"top_k": 0 if top_k == -1 else top_k}  # vLLM's "off"
-    given |= {name: fields.get(name, float) for name in ("temperature", "top_p", "min_p", "repetition_penalty")}
-    if given["top_p"] == 0:  # the likeliest token alone
-        given |= {"top_p": None, "temperature": 0.0}
-    for name, value in given.items():
-        if value is not None:
-            with _blaming(name):
-                sampling = replace(sampling, **{name: value})
-    return sampling
+def _only(*neutral: Any) -> AfterValidator:
+    """Mark a parameter that the server does not implement, and list the values with which it asks for nothing."""
+
+    def check(value: Any) -> Any:
+        # False equals 0 in Python, but `logprobs: 0` asks for something and `logprobs: false` does not.
+        if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
+            advice = f", or give {json.dumps(neutral[0])}" if neutral else ""
+            raise PydanticCustomError(_UNSUPPORTED, "is not supported. Leave it out{advice}", {"advice": advice})
+        return value
+
+    return AfterValidator(check)
 
 
-def _stop(fields: Fields) -> tuple[str, ...]:
-    stop = fields.raw("stop")
-    stops = [] if stop in (None, "") else [stop] if isinstance(stop, str) else stop
-    listed = isinstance(stops, list) and len(stops) <= MOST_STOPS
-    if not listed or not all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in stops):
-        fields.refuse("stop", f"must be a string, or a list of up to {MOST_STOPS}, of 1 to {LONGEST_STOP} characters.")
-    return tuple(stops)
+def _must_be(description: str) -> WrapValidator:
+    """Give a union one error message, in place of pydantic's one for each of its members."""
+
+    def check(value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(check)
 
 
-def _limit(fields: Fields) -> int | None:
-    old, new = fields.count("max_tokens"), fields.count("max_completion_tokens")
-    if old and new and old != new:
-        fields.refuse("max_tokens", "differs from max_completion_tokens. Give one of them.")
-    return new or old
+# A list fails at its first bad item, since a body could hold a million of them.
+_Prompt = Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(min_length=1, fail_fast=True)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Content = str | Annotated[list[Json], Field(fail_fast=True)]
 
 
-def _texts(fields: Fields, most: int) -> list[dict[str, Any]]:
-    def is_one(prompt: Any) -> bool:
-        return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
+class _StrictModel(BaseModel, extra="forbid", strict=True):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        """As at OpenAI, a null counts as left out."""
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
 
-    given = fields.raw("prompt")
-    prompts = [given] if is_one(given) else given
-    if not isinstance(prompts, list) or not all(prompt and is_one(prompt) for prompt in prompts):
-        fields.refuse("prompt", "must be a string or a list of token ids, or a list of those, and none may be empty.")
-    if len(prompts) > most:
-        fields.refuse("prompt", f"lists {len(prompts):,} prompts, and with this n there may be {most}.")
-    return [{"prompt": prompt} for prompt in prompts]
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _normalize_number(cls, value: Any) -> Any:
+        """JSON has one type of number, so 1.0 is a valid integer."""
+        if type(value) in (int, float) and abs(value) > _MAX_NUMBER:
+            raise ValueError("is out of range")
+        return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _with_sampling_fields(model: type[ModelT]) -> type[ModelT]:
+    """Add a field for each one of SamplingParams, so that a new sampling option needs no edit here."""
+    sampling_fields: Json = {option.name: (option.type, None) for option in fields(SamplingParams)}
+    return pydantic.create_model(model.__name__, __base__=model, **sampling_fields)
+
+
+class StreamOptions(_StrictModel):
+    include_usage: bool = False
+    include_obfuscation: Annotated[Any, _only(False)] = None
+    continuous_usage_stats: Annotated[Any, _only(False)] = None
+
+
+@_with_sampling_fields
+class BaseRequest(_StrictModel):
+    """The parameters that the two routes share."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: Annotated[
+        Literal[""] | _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
+        _must_be(f"a string, or a list of up to {MAX_STOPS}, of 1 to {MAX_STOP_LENGTH} characters"),
+    ] = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+
+    # These are labels, which the server accepts and does not keep.
+    user: str | None = None
+    metadata: Json | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    # These parameters of OpenAI's are not implemented.
+    frequency_penalty: Annotated[Any, _only(0)] = None
+    presence_penalty: Annotated[Any, _only(0)] = None
+    logit_bias: Annotated[Any, _only({})] = None
+    logprobs: Annotated[Any, _only(False)] = None
+    top_logprobs: Annotated[Any, _only(0)] = None
+    echo: Annotated[Any, _only(False)] = None
+    suffix: Annotated[Any, _only("")] = None
+    tools: Annotated[Any, _only([])] = None
+    tool_choice: Annotated[Any, _only("none", "auto")] = None
+    parallel_tool_calls: Annotated[Any, _only(True, False)] = None
+    functions: Annotated[Any, _only([])] = None
+    function_call: Annotated[Any, _only("none", "auto")] = None
+    response_format: Annotated[Any, _only({"type": "text"})] = None
+    modalities: Annotated[Any, _only(["text"])] = None
+    store: Annotated[Any, _only(False)] = None
+    service_tier: Annotated[Any, _only("auto", "default")] = None
+    reasoning_effort: Annotated[Any, _only()] = None
+    verbosity: Annotated[Any, _only()] = None
+    prediction: Annotated[Any, _only()] = None
+    audio: Annotated[Any, _only()] = None
+    web_search_options: Annotated[Any, _only()] = None
+
+    # Nor are these of vLLM's.
+    min_tokens: Annotated[Any, _only(0)] = None
+    stop_token_ids: Annotated[Any, _only([])] = None
+    use_beam_search: Annotated[Any, _only(False)] = None
+    length_penalty: Annotated[Any, _only(1)] = None
+    skip_special_tokens: Annotated[Any, _only(True)] = None
+    include_stop_str_in_output: Annotated[Any, _only(False)] = None
+    add_generation_prompt: Annotated[Any, _only(True)] = None
+    continue_final_message: Annotated[Any, _only(False)] = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_consistent(self) -> Self:
+        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+            raise invalid("max_tokens", "differs from max_completion_tokens. Give one of them.")
+        if self.best_of not in (None, self.n):
+            raise invalid("best_of", f"is not supported. Leave it out, or give {self.n}.", _UNSUPPORTED)
+        return self
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if self.stop and isinstance(self.stop, str) else tuple(self.stop)
+
+    def sampling_params(self) -> SamplingParams:
+        """The defaults are OpenAI's: a temperature of 1, and a random seed."""
+        given = self.model_dump(include={option.name for option in fields(SamplingParams)}, exclude_unset=True)
+        if given.get("top_k") == -1:  # vLLM's way to turn it off
+            del given["top_k"]
+        if given.get("top_p") == 0:  # this keeps only the most probable token, which is greedy decoding
+            given |= {"top_p": 1.0, "temperature": 0.0}
+        sampling_params = SamplingParams(temperature=1.0, seed=secrets.randbits(63))
+        for name, value in given.items():  # one at a time, so that an error names the right parameter
+            with blame(name):
+                sampling_params = replace(sampling_params, **{name: value})
+        return sampling_params
+
+
+class CompletionRequest(BaseRequest):
+    prompt: Annotated[
+        _Prompt | Annotated[list[_Prompt], Field(min_length=1, fail_fast=True)],
+        _must_be("a string or a list of token ids, or a list of those, and none may be empty"),
+    ]
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is a string or a list of token ids."""
+        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+
+
+class ChatMessage(_StrictModel):
+    """This is stricter than `read_messages`, which reads data sets and guesses where a server must refuse."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[_Content | None, _must_be("a string or a list of text parts")] = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[Any] = Field(default_factory=list)
+    function_call: Json | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    # Clients include these when they send an earlier reply back.
+    annotations: Annotated[Any, _only([])] = None
+    refusal: Annotated[Any, _only("")] = None
+    audio: Annotated[Any, _only()] = None
+
+
+class ChatCompletionRequest(BaseRequest):
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    tools: list[Any] | None = None
+    chat_template_kwargs: Json | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_conversation(self) -> Self:
+        for index, message in enumerate(self.messages):
+            if message.content is None and message.role != "assistant":
+                raise invalid(f"messages[{index}].content", "must be a string or a list of text parts.")
+        if sum(len(message.tool_calls) + bool(message.function_call) for message in self.messages) > MAX_TOOL_CALLS:
+            raise invalid("messages", f"may hold {MAX_TOOL_CALLS:,} tool calls.")
+        if self.tools and self.tool_choice != "none":
+            problem = 'is supported only with tool_choice "none": this server does not turn a reply into tool calls.'
+            raise invalid("tools", problem, _UNSUPPORTED)
+        return self
+
+
+def parse_json(raw: bytes) -> Json:
+    """Parse a request's body, refusing whatever could not be rendered, tokenised and logged afterwards."""
+    try:
+        body = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
+        _check_structure(body, depth=0)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON in UTF-8: {first_line(error)}.") from error
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return body
+
+
+def _check_structure(value: Any, depth: int) -> None:
+    if depth > _MAX_NESTING:
+        raise ValueError(f"it is nested more than {_MAX_NESTING} deep")
+    if isinstance(value, dict):
+        if max(map(len, value), default=0) > _MAX_KEY_LENGTH:
+            raise ValueError(f"a key has more than {_MAX_KEY_LENGTH} characters")
+        value = list(value.values())
+    # Taking the set of types is much faster than visiting each item of a long list of token ids.
+    if isinstance(value, list) and {dict, list} & set(map(type, value)):
+        for item in value:
+            _check_structure(item, depth + 1)
+
+
+def validate(body: Json, model: type[ModelT]) -> ModelT:
+    """Raises a 400 for pydantic's first error, with a `param` such as `messages[2].role`."""
+    try:
+        return model.model_validate(body)
+    except ValidationError as errors:
+        error = errors.errors(include_url=False, include_input=False)[0]
+    location = error["loc"]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in location).removeprefix(".")
+    if error["type"] == "extra_forbidden":
+        nested: dict[int | str, type[BaseModel]] = {"messages": ChatMessage, "stream_options": StreamOptions}
+        parent = nested[location[0]] if len(location) > 1 else model
+        guess = nearest(str(location[-1])[:100], parent.model_fields)
+        raise invalid(param, f"is unknown here.{f' Did you mean {guess}?' if guess else ''}", "unknown_parameter")
+    # The parameter becomes the subject of pydantic's sentence, such as "Input should be a valid number".
+    problem = _PROBLEMS.get(error["type"], error["msg"].removeprefix("Input ").removeprefix("Value error, "))
+    raise invalid(param, f"{problem}.", _UNSUPPORTED if error["type"] == _UNSUPPORTED else None)

@@ -1,34 +1,38 @@
-"""The server's settings, and the memory that they leave the cache."""
+"""The server's settings. `drafthead serve` makes its flags from them, so this module does not import PyTorch."""
 
 import math
-import os
 from dataclasses import dataclass, field
-
-import psutil
-import torch
+from typing import Any
 
 from drafthead.runtime.errors import require
-from drafthead.runtime.memory import available_memory
 
-_SHARE_OF_FREE_MEMORY = 0.5
-_SHARE_OF_THE_REST = 0.9  # passes need memory too
-_KERNELS_KEPT = 256
+KEY_VARIABLE = "DRAFTHEAD_API_KEY"
 
 
-@dataclass(frozen=True)
+def _option(default: Any, help: str, *flags: str, panel: str = "Limits") -> Any:
+    return field(default=default, metadata={"help": help, "flags": flags, "panel": panel})
+
+
+@dataclass(frozen=True, repr=False)  # a repr would show the API key
 class ServerSettings:
-    model_name: str
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    max_batch: int = 32
-    max_queue: int = 256
-    max_length: int | None = None
-    max_body_mb: float = 4.0
-    prefill_chunk: int = 256
-    cache_gb: float | None = None
-    memory_utilization: float | None = None
-    drain_seconds: float = 30.0
+    """Where a setting has two flags, the second is vLLM's name for it."""
+
+    host: str = _option("127.0.0.1", "0.0.0.0 lets other machines in.", panel="Serving")
+    port: int = _option(8000, "0 takes any free one.", panel="Serving")
+    api_key: str | None = _option(None, f"Clients must send it. Also read from {KEY_VARIABLE}.", panel="Serving")
+    served_model_name: str | None = _option(None, "What clients ask for; by default the target.", panel="Serving")
+    drain_seconds: float = _option(30.0, "How long open requests get after SIGTERM.", panel="Serving")
+    max_batch: int = _option(32, "Replies decoded at once.", "--max-batch", "--max-num-seqs")
+    max_queue: int = _option(256, "Replies that may wait; more get a 429.")
+    max_length: int | None = _option(
+        None, "Tokens of prompt and reply; more get a 400.", "--max-length", "--max-model-len"
+    )
+    max_body_mb: float = _option(4.0, "A larger request gets a 413.")
+    prefill_chunk: int = _option(256, "Prompt tokens read between two rounds.")
+    cache_gb: float | None = _option(None, "By default at most half of the free memory.")
+    gpu_memory_utilization: float | None = _option(
+        None, "Instead: the share of the device's memory for weights and cache."
+    )
 
     def __post_init__(self) -> None:
         require(0 <= self.port <= 65535, f"--port must be from 0 (any free one) to 65535, not {self.port}.")
@@ -37,11 +41,11 @@ class ServerSettings:
             self.api_key is None or (self.api_key and self.api_key == self.api_key.strip()),
             "The API key is empty, or has space around it. Give a key, or neither --api-key nor DRAFTHEAD_API_KEY.",
         )
-        least = {"max_batch": 1, "max_queue": 0, "max_length": 2, "prefill_chunk": 1, "drain_seconds": 0}
-        for name, minimum in (least | {"max_body_mb": 0.001, "cache_gb": 1e-9}).items():
+        minimums = {"max_batch": 1, "max_queue": 0, "max_length": 2, "prefill_chunk": 1, "drain_seconds": 0}
+        for name, minimum in (minimums | {"max_body_mb": 0.001, "cache_gb": 1e-9}).items():
             value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
             require(value is None or minimum <= value < math.inf, f"{flag} must be {minimum} or more, not {value}.")
-        share = self.memory_utilization
+        share = self.gpu_memory_utilization
         require(
             share is None or 0 < share <= 1, f"--gpu-memory-utilization must be above 0 and at most 1, not {share}."
         )
@@ -53,39 +57,5 @@ class ServerSettings:
 
     @property
     def capacity(self) -> int:
-        """Replies that may be in work or waiting."""
+        """The most replies that may be running or waiting at once."""
         return self.max_batch + self.max_queue
-
-    def cache_bytes(self, device: torch.device) -> int:
-        """Ask once the weights are loaded."""
-        if self.cache_gb is not None:
-            return int(self.cache_gb * 2**30)
-        free, ours, total = _memory(device)
-        if self.memory_utilization is None:
-            return int(free * _SHARE_OF_FREE_MEMORY)
-        rest = min(self.memory_utilization * total - ours, free)
-        require(
-            rest > 0,
-            f"--gpu-memory-utilization {self.memory_utilization} allows {self.memory_utilization * total / 2**30:.2f} "
-            f"GiB, and the model alone takes {ours / 2**30:.2f}. Raise it.",
-        )
-        return int(rest * _SHARE_OF_THE_REST)
-
-
-def keep_few_kernels() -> None:
-    """oneDNN keeps a kernel of about 0.4 MB for each shape of a product, and a server meets new shapes for hours.
-
-    It changes the whole process, and only if it comes before the first product.
-    """
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and PyTorch's of it
-        os.environ.setdefault(variable, str(_KERNELS_KEPT))
-
-
-def _memory(device: torch.device) -> tuple[int, int, int]:
-    """Bytes that are free, that this process holds, and that there are for it in all."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        return free, torch.cuda.memory_reserved(device), total
-    free, ours = available_memory(), psutil.Process().memory_info().rss
-    return free, ours, free + ours

@@ -10,7 +10,7 @@ import openai
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.options import TreeOptions
 from drafthead.inference.scheduler import Limits
-from drafthead.inference.server.running import HttpServer, bind
+from drafthead.inference.server.http_server import HttpServer, bind
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError
 
@@ -40,7 +40,7 @@ class Served:
 @contextmanager
 def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_replies=False, **options):
     settings, plan = (
-        ServerSettings("tiny", port=0, **options),
+        ServerSettings(**{"served_model_name": "tiny", "port": 0, **options}),
         DecoderPlan(target.model_info, drafters, TreeOptions(nodes=nodes), adaptive=True),
     )
     limits = Limits(cache_bytes, settings.prefill_chunk)

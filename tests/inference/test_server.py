@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
 
 import openai
 import pytest
@@ -15,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import drafthead
 from drafthead.data.reader import read_conversations
+from drafthead.inference.server.protocol import CompletionRequest, validate
 
 TOKENIZER = make_tokenizer()
 HELLO_IDS = TOKENIZER.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
@@ -107,7 +109,7 @@ def test_usage_and_metrics_count_the_drafts_of_a_target_that_drafts_for_itself(t
     assert counts["spec_decode_num_drafts_total",] == counts["spec_decode_num_accepted_tokens_per_pos_total", "0"] == 4
 
 
-def test_refused_drafts_are_counted(served):
+def test_rejected_drafts_are_counted(served):
     usage = served.chat(messages=[{"role": "user", "content": "x y z " * 9}], max_tokens=40, seed=1).json()["usage"]
     assert usage["completion_tokens_details"]["rejected_prediction_tokens"] > 0
 
@@ -176,6 +178,27 @@ def test_what_is_wrong_or_not_honoured_is_refused_by_name(served):
     assert "Did you mean temperature" in served.chat(temprature=0).text
     for prompt in ("", [], [[]], [320], [-1], [True], ["a", 1], ["a"] * 129, None):
         assert served.http.post("/v1/completions", json={"prompt": prompt}).json()["error"]["param"] == "prompt"
+
+
+def test_an_error_names_the_nested_field_and_says_what_is_wrong(served):
+    expected = [
+        ({"messages": [*HELLO, {"role": "user", "contnt": "x"}]}, "messages[1].contnt is unknown here. Did you mean"),
+        ({"messages": [{"role": "user", "content": [1]}]}, "messages[0].content must be a string or a list of text"),
+        ({"messages": ["Hello"]}, "messages[0] must be an object."),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage should be a valid boolean."),
+        ({"response_format": {}}, 'response_format is not supported. Leave it out, or give {"type": "text"}.'),
+        ({"seed": 10**30}, "seed is out of range."),
+    ]
+    for body, message in expected:
+        error = served.chat(**body).json()["error"]
+        assert error["message"].startswith(message) and error["param"] == message.split()[0], error
+
+
+def test_every_sampling_parameter_reaches_the_engine():
+    given = {"temperature": 0.5, "top_p": 0.9, "top_k": 3, "min_p": 0.1, "repetition_penalty": 1.2, "seed": 7}
+    sampling_params = validate({"prompt": "x", **given}, CompletionRequest).sampling_params()
+    assert given.items() <= asdict(sampling_params).items()
+    assert asdict(sampling_params).keys() <= CompletionRequest.model_fields.keys()
 
 
 def test_every_error_has_openais_shape(served):

@@ -45,7 +45,9 @@ def test_limits_are_answered_while_the_engine_stands_still(target):
         served.held = True
         with open_request(served, {}, stated_length=10**9) as connection:
             assert b" 413 " in connection.recv(100)
-        assert served.http.post(CHAT, content=iter([b" " * 4096] * 4)).status_code == 413  # no length is stated
+        for body in (b" " * 16384, iter([b" " * 4096] * 4)):  # the second states no length
+            too_large = served.http.post(CHAT, content=body)
+            assert (too_large.status_code, too_large.json()["error"]["code"]) == (413, "body_too_large")
         never = served.chat(max_tokens=120).json()["error"]
         assert never["code"] == "context_length_exceeded" and "cache" in never["message"]
         taken = [pool.submit(served.chat, max_tokens=None, ignore_eos=True) for _ in range(2)]
@@ -53,9 +55,8 @@ def test_limits_are_answered_while_the_engine_stands_still(target):
         full = served.chat()
         assert (full.status_code, full.headers["retry-after"]) == (429, "1")
         served.held = False
-        assert [each.result().json()["usage"]["total_tokens"] for each in taken] == [
-            served.engine.kv_budget.max_length
-        ] * 2
+        totals = [each.result().json()["usage"]["total_tokens"] for each in taken]
+        assert totals == [served.engine.kv_budget.max_length] * 2
         assert served.chat().status_code == 200
 
 
@@ -70,8 +71,7 @@ def test_a_client_that_leaves_is_cancelled(stream, target):
 
 
 def test_a_reader_that_takes_nothing_holds_up_nobody(target):
-    with serving(target) as served:
-        object.__setattr__(served.server._settings, "model_name", "x" * 50_000)  # in every chunk: it fills all buffers
+    with serving(target, served_model_name="x" * 50_000) as served:  # every chunk holds the name, which fills buffers
         ask = {
             "messages": HELLO,
             "stream": True,
@@ -89,7 +89,7 @@ def test_a_fault_fails_its_own_request_and_a_dead_engine_fails_health(target, mo
     with serving(target) as served, ThreadPoolExecutor() as pool:
         expected, rule = served.chat(seed=1).json()["choices"], served.engine.rule
         served.engine.rule = lambda decision: (
-            1 / 0 if 13 in [each.seed for each in decision.samplings] else rule(decision)
+            1 / 0 if 13 in [each.seed for each in decision.sampling_params] else rule(decision)
         )
         served.held = True
         good, bad = (pool.submit(served.chat, seed=seed) for seed in (1, 13))
