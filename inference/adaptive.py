@@ -1,4 +1,8 @@
-"""Adaptive speculation: each round's tree follows from the drafter's confidence and the cost of a target pass."""
+"""Adaptive speculation: size each round's tree for the current load, down to no drafting at all.
+
+Tokens are counted per sequence, and costs in plain decoding steps at the same batch size. So plain decoding yields
+1 token at a cost of 1, and a speculative round pays if its expected tokens exceed its cost.
+"""
 
 import math
 from collections import deque
@@ -13,203 +17,192 @@ from drafthead.inference.policy import NO_DRAFTS, Policy, RoundResult, TreeConfi
 from drafthead.model.tree import DraftTree, Node, conditional_probabilities
 
 MOST_NODES = 63
-_SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, since a CPU builds kernels for each shape
-_LEAST_PRICE = 0.002  # of a node, in tokens
+_TREE_SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, since a CPU builds kernels for each shape
+_MIN_PROBABILITY = 0.002  # no less likely node is drafted, however cheap nodes are
+
+_CALIBRATION_DECAY = 1 - 1 / 200  # so the calibrator remembers about 200 draft positions
+
+_WINDOW = 32  # the gate's statistics cover this many rounds
+_MAX_TRIAL_OVERHEAD = 0.01  # share of the total time that unsuccessful trials of drafting may waste
+_MIN_PAUSE, _MAX_PAUSE = 32, 5000  # in rounds
+_TYPICAL_TRIAL_LOSS = 4.0  # with the tokens that the drafter must first catch up on
+# A trial ends when its gain falls this far below its peak, plus a multiple of the variance of a round's gain.
+# Then bad luck seldom ends a trial that gains 10%, and one that loses steadily ends soon.
+_PATIENCE, _PATIENCE_PER_VARIANCE = 0.75, 20.0
+_PREFILL_AMORTIZATION = 0.02  # share of the drafter's outstanding prefill time that is charged to each round
+_STALL_FACTOR = 2.0  # drafting that takes longer than this many medians was held up, or was building kernels
+
+
+class AcceptanceCalibrator:
+    """Turns a drafter's confidence into acceptance probabilities, by the ratio of actual to predicted acceptances.
+
+    There is one ratio for a node's likeliest child and one for its other children, where drafters err differently.
+    """
+
+    def __init__(self) -> None:
+        # By whether the node is its parent's first child.
+        self._predicted, self._accepted = {True: 0.0, False: 0.0}, {True: 0.0, False: 0.0}
+
+    def ratio(self, is_first: bool = True) -> float:
+        """One is added to both counts, so that a new drafter starts out believed."""
+        return (self._accepted[is_first] + 1) / (self._predicted[is_first] + 1)
+
+    def probabilities(self, nodes: Sequence[Node]) -> list[float]:
+        """The probability that each candidate is accepted, in the tree's order."""
+        by_node, ratios = {0: 1.0}, {is_first: self.ratio(is_first) for is_first in (True, False)}
+        for index, confidence, is_first in _candidates(nodes):
+            by_node[index] = by_node[nodes[index].parent] * min(confidence * ratios[is_first], 1.0)
+        return list(by_node.values())[1:]
+
+    def record(self, nodes: Sequence[Node], tokens: Sequence[int]) -> None:
+        """Follow the target's `tokens` down the unpruned tree, which also tests drafts that were never verified."""
+        candidates, parent = list(_candidates(nodes)), 0
+        for token in tokens:
+            children = [candidate for candidate in candidates if nodes[candidate[0]].parent == parent]
+            if not children:
+                break
+            for is_first in (True, False):
+                self._predicted[is_first] *= _CALIBRATION_DECAY
+                self._accepted[is_first] *= _CALIBRATION_DECAY
+            parent = -1
+            for index, confidence, is_first in children:
+                self._predicted[is_first] += confidence
+                if nodes[index].token == token:
+                    self._accepted[is_first] += 1
+                    parent = index
+
+
+def _candidates(nodes: Sequence[Node]) -> Iterator[tuple[int, float, bool]]:
+    """Each candidate's index, the drafter's probability for it given its parent, and whether it is the first child."""
+    parents = set()
+    for index, confidence in conditional_probabilities(nodes):
+        yield index, confidence, nodes[index].parent not in parents
+        parents.add(nodes[index].parent)
+
+
+class _Round(NamedTuple):
+    tokens: float  # expected
+    cost: float
+    nodes: int  # verified
+
+
+class SpeculationGate:
+    """Decides whether to draft at all, for one range of batch sizes.
+
+    Drafting runs as a trial that lasts for as long as it gains time. After a trial that lost time, the drafter is
+    paused for so many rounds that the loss is a negligible share of them, and then the next trial begins.
+    """
+
+    def __init__(self, batch_size: int, paused: bool) -> None:
+        # Until rounds are seen, assume that drafting breaks even. Larger batches vary less and get smaller trees.
+        spread, nodes = 0.4 / math.sqrt(batch_size), max(8 // batch_size, 1)
+        self.recent = deque([_Round(1 + spread, 1.0, nodes), _Round(1 - spread, 1.0, nodes)], _WINDOW)
+        self._draft_costs = deque([0.1], _WINDOW)
+        self.paused_rounds = _TYPICAL_TRIAL_LOSS / _MAX_TRIAL_OVERHEAD if paused else 0.0  # until the next trial
+        self.prefill_seconds = 0.0  # the drafter's, since its last round
+        self._gain = self._peak_gain = self._prefill_cost = 0.0  # of the current trial
+
+    @property
+    def paused(self) -> bool:
+        return self.paused_rounds > 0
+
+    @property
+    def speedup(self) -> float:
+        """Recent speedup over plain decoding, at least 1."""
+        return max(sum(each.tokens for each in self.recent) / sum(each.cost for each in self.recent), 1.0)
+
+    def record(self, tokens: float, nodes: int, draft_seconds: float, verify_cost: float, step_seconds: float) -> None:
+        """Count a round in which the drafter ran. `step_seconds` is what a plain decoding step would have taken."""
+        self._draft_costs.append(draft_seconds / step_seconds)
+        cost = verify_cost + min(self._draft_costs[-1], _STALL_FACTOR * median_low(self._draft_costs))
+        self.recent.append(_Round(tokens, cost, nodes))
+        # Prefill is charged gradually. Charged at once, it would end a trial just after its price had been paid.
+        self._prefill_cost += self.prefill_seconds / step_seconds
+        self.prefill_seconds = 0.0
+        charged = self._prefill_cost * _PREFILL_AMORTIZATION
+        self._prefill_cost -= charged
+        self._gain += tokens - cost - charged
+        self._peak_gain = max(self._peak_gain, self._gain)
+
+        gains = [each.tokens - each.cost for each in self.recent]
+        variance = fmean(gain**2 for gain in gains) - fmean(gains) ** 2
+        if self._peak_gain - self._gain > _PATIENCE + _PATIENCE_PER_VARIANCE * variance:
+            loss = self._prefill_cost - self._gain
+            self.paused_rounds = min(max(loss / _MAX_TRIAL_OVERHEAD, _MIN_PAUSE), _MAX_PAUSE)
+            self._gain = self._peak_gain = self._prefill_cost = 0.0
 
 
 class AdaptivePolicy(Policy):
-    """Tokens are counted per sequence and costs in plain rounds, so a round pays if its tokens exceed its cost."""
+    """Drafts and verifies the nodes whose probability of acceptance is worth the latency that they add."""
 
     def __init__(self, max_tree: TreeConfig) -> None:
         super().__init__(max_tree)
-        self._cost, self._trust = LatencyModel(), AcceptanceCalibrator()
-        self._accounts: dict[int, SpeculationGate] = {}
-        self._unbilled_seconds: dict[SpeculationGate, float] = {}
+        self._latency, self._calibrator = LatencyModel(), AcceptanceCalibrator()
+        self._gates: dict[int, SpeculationGate] = {}  # by batch size, rounded up to a power of two
 
     def tree_config(self, batch_size: int) -> TreeConfig:
-        account = self._account(batch_size)
-        if account.resting:
+        gate = self._gate(batch_size)
+        if gate.paused:
             return NO_DRAFTS
-        # The drafter may propose more than has lately been verified, so that a sure guess can go further.
-        nodes = min(max(2 * max(account.recent_nodes), 2), self.max_tree.nodes)
-        usual = fmean(account.recent_nodes)
-        cheaper, dearer = self._cost.relative(batch_size, [1 + usual / 2, 2 + usual])
-        price = account.speedup * (dearer - cheaper) / (1 + usual / 2)
-        least = max(price / self._trust.ratio(), _LEAST_PRICE)
-        return replace(self.max_tree, nodes=nodes, depth=min(self.max_tree.depth, nodes), min_probability=least)
+        recent_nodes = [each.nodes for each in gate.recent]
+        # The drafter may propose twice what has lately been verified, so that a confident draft can go further.
+        nodes = min(max(2 * max(recent_nodes), 2), self.max_tree.nodes)
+        # A node must yield the tokens that its time would yield otherwise. Its cost is the slope near the usual size.
+        usual = fmean(recent_nodes)
+        narrower, wider = self._latency.costs(batch_size, [1 + usual / 2, 2 + usual])
+        break_even = gate.speedup * (wider - narrower) / (1 + usual / 2)
+        min_probability = max(break_even / self._calibrator.ratio(), _MIN_PROBABILITY)
+        depth = min(self.max_tree.depth, nodes)
+        return replace(self.max_tree, nodes=nodes, depth=depth, min_probability=min_probability)
 
     def prune(self, tree: DraftTree) -> DraftTree:
         """Trees are padded to one width, so all sequences keep the same number of nodes, each its likeliest."""
-        trees = tree.nodes
-        tokens = self._expected_tokens(trees)
-        most = len(tokens) - 1
-        sizes, worth = [*(size for size in _SIZES if size < most), most], self._account(len(trees)).speedup
-        besides = 1 + tree.max_guesses
-        costs = self._cost.plausible(len(trees), [besides + size for size in sizes])
-        size, _ = max(zip(sizes, costs, strict=True), key=lambda option: tokens[option[0]] - worth * option[1])
-        return tree if size == most else DraftTree([_first(nodes, size) for nodes in trees])
+        batch_size, tokens = len(tree.nodes), self._expected_tokens(tree)
+        proposed, speedup = len(tokens) - 1, self._gate(batch_size).speedup
+        sizes = [*(size for size in _TREE_SIZES if size < proposed), proposed]
+        root_and_guesses = 1 + tree.max_guesses
+        costs = self._latency.costs(batch_size, [root_and_guesses + size for size in sizes], explore=True)
+        gains = {size: tokens[size] - speedup * cost for size, cost in zip(sizes, costs, strict=True)}
+        best = max(sizes, key=gains.__getitem__)
+        return tree if best == proposed else DraftTree([_truncate(nodes, best) for nodes in tree.nodes])
 
     def record_round(self, result: RoundResult) -> None:
         batch_size, seconds = len(result.tokens), result.seconds
-        account, passing = self._account(batch_size), seconds.target + seconds.verify
-        self._cost.record(batch_size, result.width, passing)
+        gate, verify_seconds = self._gate(batch_size), seconds.target + seconds.verify
+        self._latency.record(batch_size, result.width, verify_seconds)
         if result.proposed is None:
-            account.rested()
+            gate.paused_rounds -= 1
             return
-        trees = result.proposed.nodes
-        for nodes, chosen in zip(trees, result.tokens, strict=True):
-            self._trust.learn(nodes, chosen)
-        # Tokens that were to be expected, not those that came: luck would end many a trial that pays.
-        tokens = self._expected_tokens(trees)
-        size = min(max(result.width - 1 - result.proposed.max_guesses, 0), len(tokens) - 1)
-        (verifying,) = self._cost.relative(batch_size, [result.width])
-        plain_seconds = passing / verifying
-        account.charge(self._unbilled_seconds.pop(account, 0.0) / plain_seconds)
-        account.drafted(tokens[size], size, (seconds.draft + seconds.observe) / plain_seconds, verifying)
+        for nodes, tokens in zip(result.proposed.nodes, result.tokens, strict=True):
+            self._calibrator.record(nodes, tokens)
+        # The gate gets the expected tokens and not the actual ones, whose luck would end many a trial that pays.
+        expected = self._expected_tokens(result.proposed)
+        verified = min(max(result.width - 1 - result.proposed.max_guesses, 0), len(expected) - 1)
+        (verify_cost,) = self._latency.costs(batch_size, [result.width])
+        draft_seconds, step_seconds = seconds.draft + seconds.observe, verify_seconds / verify_cost
+        gate.record(expected[verified], verified, draft_seconds, verify_cost, step_seconds)
 
     def record_prefill(self, batch_size: int, seconds: float) -> None:
-        account = self._account(batch_size)
-        self._unbilled_seconds[account] = self._unbilled_seconds.get(account, 0.0) + seconds
+        self._gate(batch_size).prefill_seconds += seconds
 
-    def _account(self, batch_size: int) -> "SpeculationGate":
-        """One for 1 sequence, one for 2, one for 3 and 4, and so on."""
-        load = (batch_size - 1).bit_length()
-        if load not in self._accounts:
-            lighter = [known for known in self._accounts if known < load]
-            # What pays little under a lighter load is in no hurry to be tried under this one.
-            self._accounts[load] = SpeculationGate(
-                2**load, resting=bool(lighter) and self._accounts[max(lighter)].pays_little
-            )
-        return self._accounts[load]
+    def _gate(self, batch_size: int) -> SpeculationGate:
+        """There is one for 1 sequence, one for 2, one for 3 and 4, one for 5 to 8, and so on."""
+        bucket = 1 << (batch_size - 1).bit_length()
+        if bucket not in self._gates:
+            # Drafting that does not pay in a smaller batch is unlikely to pay in this one, so its first trial can wait.
+            smaller = [known for known in self._gates if known < bucket]
+            self._gates[bucket] = SpeculationGate(bucket, paused=bool(smaller) and self._gates[max(smaller)].paused)
+        return self._gates[bucket]
 
-    def _expected_tokens(self, trees: Sequence[Sequence[Node]]) -> list[float]:
-        """Per sequence, if each tree keeps its first 0, 1, 2, ... candidates."""
-        by_rank = zip_longest(*map(self._trust.chances, trees), fillvalue=0.0)
-        return list(accumulate((sum(chances) / len(trees) for chances in by_rank), initial=1.0))
+    def _expected_tokens(self, tree: DraftTree) -> list[float]:
+        """The mean tokens per sequence that a round yields if each sequence keeps its first 0, 1, 2, ... candidates."""
+        by_rank = zip_longest(*map(self._calibrator.probabilities, tree.nodes), fillvalue=0.0)
+        return list(accumulate((sum(probabilities) / len(tree.nodes) for probabilities in by_rank), initial=1.0))
 
 
-def _first(nodes: Sequence[Node], size: int) -> list[Node]:
-    """The root, `size` candidates and all guesses, which come last and hang from the root or from each other."""
+def _truncate(nodes: Sequence[Node], size: int) -> list[Node]:
+    """Keep the root, `size` candidates and all lookahead guesses, which come last and hang from no candidate."""
     kept = [node for node in nodes if node.candidate][: 1 + size]
     guesses = [node for node in nodes if not node.candidate]
     dropped = len(nodes) - len(kept) - len(guesses)
     return kept + [node._replace(parent=max(node.parent - dropped, 0)) for node in guesses]
-
-
-PROBING_SHARE = 0.01  # of the time, which trials that fail may cost
-# A trial ends when it is this far below its best, in plain rounds, plus this many times the variance of a round's
-# gain. Then bad luck seldom ends one that gains a tenth, and one that loses steadily ends soon.
-_PATIENCE, _PATIENCE_PER_VARIANCE = 0.75, 20.0
-_SHORTEST_REST, _LONGEST_REST = 32, 5000
-_USUAL_LOSS = 4.0  # of a trial that fails, with the text that the drafter must first catch up on
-_CLEAR_SPEEDUP = 1.05
-_INSTALMENT = 0.02  # of what reading prompts cost the drafter is due each round
-_STALL = 2.0  # a drafter that takes longer than this many times its median was held up, or was building kernels
-_RECENT = 32
-# What is assumed of one sequence until rounds have been seen.
-_FIRST_NODES, _FIRST_SPREAD, _FIRST_DRAFTING = 8, 0.4, 0.1
-
-
-class _Round(NamedTuple):
-    tokens: float
-    cost: float
-    nodes: int
-
-
-class SpeculationGate:
-    """What drafting has gained and lost at about one batch size, counted in plain rounds.
-
-    After a trial that lost, the drafter rests for so long that the loss is a negligible share of the time.
-    """
-
-    def __init__(self, batch_size: int, resting: bool) -> None:
-        spread, nodes = _FIRST_SPREAD / math.sqrt(batch_size), max(_FIRST_NODES // batch_size, 1)
-        self._recent = deque([_Round(1 + spread, 1.0, nodes), _Round(1 - spread, 1.0, nodes)], _RECENT)
-        self._drafting = deque([_FIRST_DRAFTING], _RECENT)
-        self._rest = _USUAL_LOSS / PROBING_SHARE if resting else 0.0  # rounds until the next trial
-        self._gained = self._best = self._owed = 0.0
-
-    @property
-    def resting(self) -> bool:
-        return self._rest > 0
-
-    @property
-    def pays_little(self) -> bool:
-        return self.resting or (len(self._recent) == _RECENT and self.speedup < _CLEAR_SPEEDUP)
-
-    @property
-    def speedup(self) -> float:
-        """Tokens in a plain round's time, of late: what that time is worth."""
-        return max(sum(each.tokens for each in self._recent) / sum(each.cost for each in self._recent), 1.0)
-
-    @property
-    def recent_nodes(self) -> list[int]:
-        return [each.nodes for each in self._recent]
-
-    def rested(self) -> None:
-        self._rest -= 1
-
-    def charge(self, cost: float) -> None:
-        """It is spread over the coming rounds: giving up right after paying would be the worst of both."""
-        self._owed += cost
-
-    def drafted(self, tokens: float, nodes: int, drafting: float, verifying: float) -> None:
-        self._drafting.append(drafting)
-        cost, due = verifying + min(drafting, _STALL * median_low(self._drafting)), self._owed * _INSTALMENT
-        self._recent.append(_Round(tokens, cost, nodes))
-        self._owed -= due
-        self._gained += tokens - cost - due
-        self._best = max(self._best, self._gained)
-        gains = [each.tokens - each.cost for each in self._recent]
-        variance = fmean(gain**2 for gain in gains) - fmean(gains) ** 2
-        if self._best - self._gained > _PATIENCE + _PATIENCE_PER_VARIANCE * variance:
-            self._rest = min(max((self._owed - self._gained) / PROBING_SHARE, _SHORTEST_REST), _LONGEST_REST)
-            self._gained = self._best = self._owed = 0.0
-
-
-_MEMORY = 200  # steps down a tree
-_BENEFIT_OF_THE_DOUBT = 1.0  # as if this many drafts had been promised, and accepted
-
-
-class AcceptanceCalibrator:
-    """Drafts that came true over drafts that were promised, apart for a node's first choice and for its others.
-
-    Every step along the target's own text tests the drafter, also where the draft was never verified.
-    """
-
-    def __init__(self) -> None:
-        self._promised, self._kept = {True: 0.0, False: 0.0}, {True: 0.0, False: 0.0}
-
-    def ratio(self, first_choice: bool = True) -> float:
-        return (self._kept[first_choice] + _BENEFIT_OF_THE_DOUBT) / (
-            self._promised[first_choice] + _BENEFIT_OF_THE_DOUBT
-        )
-
-    def chances(self, nodes: Sequence[Node]) -> list[float]:
-        """Of each candidate's being accepted, in the tree's order."""
-        chances, ratios = {0: 1.0}, {first: self.ratio(first) for first in (True, False)}
-        for index, step, first in _steps(nodes):
-            chances[index] = chances[nodes[index].parent] * min(step * ratios[first], 1.0)
-        return list(chances.values())[1:]
-
-    def learn(self, nodes: Sequence[Node], chosen: Sequence[int]) -> None:
-        steps, at = list(_steps(nodes)), 0
-        for token in chosen:
-            children = [(index, step, first) for index, step, first in steps if nodes[index].parent == at]
-            for first in (True, False) if children else ():
-                self._promised[first] *= 1 - 1 / _MEMORY
-                self._kept[first] *= 1 - 1 / _MEMORY
-            at = -1
-            for index, step, first in children:
-                self._promised[first] += step
-                if nodes[index].token == token:
-                    self._kept[first] += 1
-                    at = index
-
-
-def _steps(nodes: Sequence[Node]) -> Iterator[tuple[int, float, bool]]:
-    """As `conditional_probabilities`, and whether each is its parent's first."""
-    parents = set()
-    for index, step in conditional_probabilities(nodes):
-        yield index, step, nodes[index].parent not in parents
-        parents.add(nodes[index].parent)

@@ -111,7 +111,7 @@ class TunedPolicy(Policy):
         self.by_batch_size, self.tuned_for = by_batch_size, tuned_for
 
     def tree_config(self, batch_size: int) -> TreeConfig:
-        """Between two tuned batch sizes, use the larger one's tree: too small a tree loses less than too large."""
+        """Between two tuned batch sizes, use the larger one's tree, since too small a tree is the safer error."""
         sizes = self.by_batch_size
         return sizes[min((size for size in sizes if size >= batch_size), default=max(sizes))]
 

@@ -15,11 +15,11 @@ from drafthead.inference.policy import FixedPolicy, RoundResult, fixed_tree
 from drafthead.model.tree import DraftTree, Node
 
 DEVICES = {"cpu": lambda tokens: 0.030 + 0.003 * tokens, "gpu": lambda tokens: 0.010 + 0.00004 * tokens}
-DRAFTING, STATED, WRONG = 0.08, 0.65, -1  # of a plain round; the chance that a drafter claims for each step
+DRAFTING, STATED, WRONG = 0.08, 0.65, -1  # of a plain round; the probability that a drafter claims for each step
 
 
 class World:
-    """Drafts a chain whose every step is right with chance `accuracy`, on a machine that drifts by a fifth."""
+    """Drafts a chain whose every step is right with probability `accuracy`, on a machine that drifts by a fifth."""
 
     def __init__(self, policy, device):
         self.policy, self.cost, self.luck, self.rounds = policy, DEVICES[device], random.Random(0), 0
@@ -100,12 +100,12 @@ def test_what_a_drafter_spends_on_prompts_counts_against_it():
     assert not world.policy.tree_config(1).nodes
 
 
-def test_a_machine_that_slows_down_is_not_taken_for_a_dear_tree():
-    curve = LatencyModel()
+def test_a_machine_that_slows_down_is_not_taken_for_an_expensive_tree():
+    latency = LatencyModel()
     for turn in range(200):  # the wide passes come mostly in the slow half
         width = 8 if (turn % 5 == 0) == (turn < 100) else 1
-        curve.record(2, width, DEVICES["cpu"](2 * width) * (1 + min(max(turn - 90, 0), 20) / 20))
-    assert curve.relative(2, [8])[0] == pytest.approx(DEVICES["cpu"](16) / DEVICES["cpu"](2), rel=0.05)
+        latency.record(2, width, DEVICES["cpu"](2 * width) * (1 + min(max(turn - 90, 0), 20) / 20))
+    assert latency.costs(2, [8])[0] == pytest.approx(DEVICES["cpu"](16) / DEVICES["cpu"](2), rel=0.05)
 
 
 def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses():
