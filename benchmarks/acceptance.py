@@ -15,11 +15,10 @@ from pathlib import Path
 from common import DEFAULT_TARGET, table
 from matplotlib.figure import Figure
 
-from drafthead.eval.asking import RequestBuilder
-from drafthead.eval.environment import environment
 from drafthead.eval.recordings import Recorder
+from drafthead.eval.report import environment
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.workloads import read_workloads
+from drafthead.eval.workloads import RequestBuilder, read_workloads
 from drafthead.formats.stored import open_stored
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.options import TreeOptions

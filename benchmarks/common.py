@@ -14,7 +14,7 @@ import yaml
 import drafthead.recipes
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
-from drafthead.eval.environment import environment
+from drafthead.eval.report import environment
 from drafthead.heads.base import HeadSettings
 from drafthead.heads.families import family
 from drafthead.model.device import synchronize

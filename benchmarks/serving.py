@@ -30,7 +30,7 @@ import torch
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
-from drafthead.eval.environment import environment
+from drafthead.eval.report import environment
 from drafthead.formats.stored import StoredHead, open_stored
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.decoder import DecoderPlan

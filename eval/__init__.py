@@ -1,1 +1,1 @@
-"""Acceptance and speed, measured per workload."""
+"""Measure a drafter's acceptance and speed on each workload, tune its trees, and compare reports."""

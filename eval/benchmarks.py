@@ -1,4 +1,4 @@
-"""The usual benchmarks by name. The rows needed are streamed from the Hub once, and kept for use offline."""
+"""The standard benchmarks, by name. The rows that are needed are streamed from the Hub once and cached."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from drafthead.runtime.files import write_text
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import say
 
-DEFAULT_ROWS = 80  # as many as published figures use of each
+DEFAULT_ROWS = 80  # the EAGLE papers use this many of each benchmark
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Benchmark:
     dataset: str
     configuration: str | None
     split: str
-    turns: Callable[[Mapping[str, Any]], list[str]]
+    turns: Callable[[Mapping[str, Any]], list[str]]  # gives the user's messages from a row of the data set
     aliases: tuple[str, ...] = ()
 
 
@@ -57,20 +57,20 @@ BENCHMARKS = (
 
 
 def find_benchmark(name: str) -> Benchmark | None:
-    """As people write them: MT-Bench, mt_bench, CNN/Daily Mail."""
+    """Look a benchmark up by any usual spelling, such as MT-Bench, mt_bench or CNN/Daily Mail."""
     wanted = re.sub(r"[-_/ ]", "", name.lower())
     return next((each for each in BENCHMARKS if wanted in (each.name.replace("_", ""), *each.aliases)), None)
 
 
 def fetch(benchmark: Benchmark, rows: int) -> Path:
-    """A JSONL file with at least the first `rows` rows, or with all if there are fewer."""
+    """Return a cached JSONL file with at least the first `rows` rows, or with all of them if there are fewer."""
     source = digest(benchmark.dataset, benchmark.configuration, benchmark.split)
     folder = Path(constants.HF_ASSETS_CACHE, "drafthead", "benchmarks", f"{benchmark.name}-{source}")
     for path in folder.glob("*.jsonl"):
         if path.stem == "all" or (path.stem.isdecimal() and int(path.stem) >= rows):
             return path
     rows = max(rows, DEFAULT_ROWS)
-    found = _download(benchmark, rows + 1)
+    found = _download(benchmark, rows + 1)  # one more shows whether that was all
     path = folder / f"{rows if len(found) > rows else 'all'}.jsonl"
     write_text(path, "".join(json.dumps(row) + "\n" for row in found[:rows]))
     return path

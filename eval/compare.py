@@ -1,4 +1,7 @@
-"""Reports against the first of them. Pairing by prompt takes the spread between prompts out of each difference."""
+"""`drafthead compare`: each report against the first, and the document that shows the differences.
+
+Pairing by prompt takes the spread between prompts out of each difference.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from drafthead.eval.intervals import Array, bootstrap, by_prompt
-from drafthead.eval.metrics import COUNTS, speedup
+from drafthead.eval.metrics import COUNTS, Array, bootstrap, speedup, sum_by_prompt
+from drafthead.eval.output.document import Bars, Document, Row, Rows, Section, Table, cell, csv_fields, workload_rows
 from drafthead.eval.report import Report, differing_settings, open_report
 from drafthead.inference.options import SAMPLING_OPTIONS
 from drafthead.runtime.errors import InputError, first_line, require
@@ -16,60 +19,62 @@ from drafthead.runtime.errors import InputError, first_line, require
 COMPARISON_FORMAT = 1
 COMPARISON_FILE = "comparison.json"
 
-FIGURES: dict[str, Callable[..., Any]] = {
+_METRICS: dict[str, Callable[..., Any]] = {  # each takes the COUNTS
     "acceptance_length": lambda tokens, rounds, *_: tokens / rounds,
     "tokens_per_second": lambda tokens, _, seconds, *__: tokens / seconds,
     "speedup": speedup,
 }
-# With any of these changed, the two reports measured other replies.
-_DECIDE_REPLIES = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "stop")
+# Reports that differ in any of these settings measured different replies.
+_REPLY_SETTINGS = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "stop")
 
-Pairs = dict[str, Array]  # by prompt: the baseline's counts, then the other's
+Pairs = dict[str, Array]  # by prompt: the baseline's counts, followed by the other report's
+
+_TITLES = {"acceptance_length": "Acceptance length", "speedup": "Speedup", "tokens_per_second": "Tokens/s"}
 
 
-def compare(paths: Sequence[Path]) -> dict[str, Any]:
+def compare_reports(paths: Sequence[Path]) -> dict[str, Any]:
     require(len(paths) >= 2, "Name two reports or more: the first is the baseline of the others.")
     (baseline_path, baseline), *others = [(path, open_report(path)) for path in paths]
     comparisons = []
     for path, report in others:
         try:
-            comparisons.append({"report": str(path), **_against(baseline, report, f"{baseline_path} and {path}")})
+            comparisons.append({"report": str(path), **_compare_two(baseline, report, f"{baseline_path} and {path}")})
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{baseline_path} or {path} is damaged ({first_line(error)}). Evaluate again.") from error
     return {"format": COMPARISON_FORMAT, "baseline": str(baseline_path), "comparisons": comparisons}
 
 
-def _against(baseline: Report, report: Report, both: str) -> dict[str, Any]:
+def _compare_two(baseline: Report, report: Report, both: str) -> dict[str, Any]:
     names = [name for name in baseline["workloads"] if name in report["workloads"]]
     require(names, f"{both} have no workload in common. Evaluate both on the same files.")
-    workloads, notes = {}, _cautions(baseline, report)
+    workloads, notes = {}, _caveats(baseline, report)
     pooled: list[tuple[str, Any]] = []
     for name in names:
         first, second = baseline["workloads"][name], report["workloads"][name]
         if first["by_prompt"] is None or second["by_prompt"] is None:
             notes.append(f"{name}: a report has no counts by prompt, so the difference is unpaired, with no interval.")
-            workloads[name] = _unpaired(first, second)
+            workloads[name] = _unpaired_differences(first, second)
         elif pairs := _pairs(first["by_prompt"], second["by_prompt"]):
             if unpaired := len(first["by_prompt"].keys() ^ second["by_prompt"].keys()):
                 notes.append(f"{name}: {unpaired:,} prompts are in one report only, and are left out.")
-            workloads[name] = _paired(pairs)
-            if "by_concurrency" in first or "by_concurrency" in second:  # an engine counts rounds for all together
-                workloads[name]["acceptance_length"] = _unpaired(first, second)["acceptance_length"]
+            workloads[name] = _paired_differences(pairs)
+            if "by_concurrency" in first or "by_concurrency" in second:  # servers count no rounds by prompt
+                workloads[name]["acceptance_length"] = _unpaired_differences(first, second)["acceptance_length"]
             pooled += pairs.items()
         else:
             notes.append(f"{name}: the reports have no prompt in common.")
     require(workloads, f"{both} have no prompt in common. Evaluate both on the same rows, with the same --turns.")
-    overall = _paired(by_prompt(pooled)) if pooled else None
+    overall = _paired_differences(sum_by_prompt(pooled)) if pooled else None
     return {"overall": overall, "workloads": workloads, "notes": notes}
 
 
-def _cautions(baseline: Report, report: Report) -> list[str]:
+def _caveats(baseline: Report, report: Report) -> list[str]:
     first, second = baseline["settings"], report["settings"]
     notes = []
     if alone := sorted(baseline["workloads"].keys() ^ report["workloads"].keys()):
         notes.append(f"In one report only, and left out: {', '.join(alone)}.")
-    deciding = (*_DECIDE_REPLIES, "template_args", "models", *["seed", "sampled"] * bool(first.get("temperature")))
-    if changed := [key for key in deciding if key in differing_settings(first, second)]:
+    relevant = (*_REPLY_SETTINGS, "template_args", "models", *["seed", "sampled"] * bool(first.get("temperature")))
+    if changed := [key for key in relevant if key in differing_settings(first, second)]:
         notes.append(f"The reports differ in {', '.join(changed)}, so they measured different replies.")
     loads = [each.get("batch_size") or each.get("concurrency", [1])[0] for each in (first, second)]
     if baseline.get("environment") != report.get("environment") or loads[0] != loads[1]:
@@ -79,27 +84,73 @@ def _cautions(baseline: Report, report: Report) -> list[str]:
 
 def _pairs(first: Mapping[str, Mapping[str, float]], second: Mapping[str, Mapping[str, float]]) -> Pairs:
     shared = first.keys() & second.keys()
-    return by_prompt((key, [each[key][count] for each in (first, second) for count in COUNTS]) for key in shared)
+    return sum_by_prompt((key, [each[key][count] for each in (first, second) for count in COUNTS]) for key in shared)
 
 
-def _paired(pairs: Pairs) -> dict[str, Any]:
+def _paired_differences(pairs: Pairs) -> dict[str, Any]:
     sums, half = np.sum(list(pairs.values()), axis=0), len(COUNTS)
     row: dict[str, Any] = {"prompts": len(pairs)}
-    for name, figure in FIGURES.items():
+    for name, metric in _METRICS.items():
         with np.errstate(divide="ignore", invalid="ignore"):
-            values = [float(figure(*counts)) for counts in (sums[:half], sums[half:])]
+            values = [float(metric(*counts)) for counts in (sums[:half], sums[half:])]
         row[name] = _difference(*(value if math.isfinite(value) else None for value in values))
         if row[name]["difference"] is not None:
             row[name]["difference_interval"] = bootstrap(
-                pairs.values(), lambda *sums, figure=figure: figure(*sums[half:]) - figure(*sums[:half])
+                pairs.values(), lambda *sums, metric=metric: metric(*sums[half:]) - metric(*sums[:half])
             )
     return row
 
 
-def _unpaired(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    return {"prompts": None, **{name: _difference(first[name], second[name]) for name in FIGURES}}
+def _unpaired_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    return {"prompts": None, **{name: _difference(first[name], second[name]) for name in _METRICS}}
 
 
 def _difference(baseline: float | None, value: float | None) -> dict[str, Any]:
     difference = None if baseline is None or value is None else value - baseline
     return {"baseline": baseline, "value": value, "difference": difference, "difference_interval": None}
+
+
+def comparison_document(result: Row) -> Document:
+    sections, records = [], []
+    for comparison in result["comparisons"]:
+        rows = workload_rows(comparison)
+        sections.append(_section(comparison, rows, result["baseline"]))
+        records += [
+            {"report": comparison["report"], "workload": name, "prompts": row["prompts"], "figure": metric}
+            | csv_fields(row[metric], ["baseline", "value", "difference"])
+            for name, row in rows
+            for metric in _TITLES
+        ]
+    return Document(f"Comparison with {result['baseline']}", sections, records)
+
+
+def _section(comparison: Row, rows: Rows, baseline: str) -> Section:
+    differences = [
+        (name, {"figure": title, "prompts": row["prompts"], **row[metric]})
+        for metric, title in _TITLES.items()
+        for name, row in rows
+        if row[metric]["difference"] is not None
+    ]
+    cells = {
+        "Prompts": cell("prompts", "{:,}"),
+        "Figure": cell("figure", "{}"),
+        "Baseline": cell("baseline"),
+        "This": cell("value"),
+        "Difference": cell("difference", "{:+.2f}"),
+        "Verdict": _verdict,
+    }
+    notes = [f"This is {comparison['report']}, and the baseline {baseline}. In brackets: paired 95% intervals."]
+    measured = [(name, row["acceptance_length"]) for name, row in rows if row["acceptance_length"]["difference"]]
+    labels, values = [name for name, _ in measured], [row["difference"] for _, row in measured]
+    bars = Bars(
+        "Difference in acceptance length", labels, values, [row["difference_interval"] for _, row in measured], 0
+    )
+    table, plots = Table.of("Workload", differences, cells), [bars] if measured else []
+    return Section(comparison["report"], table, [*notes, *comparison["notes"]], plots, in_terminal=True)
+
+
+def _verdict(row: Row) -> str:
+    if not row["difference_interval"]:
+        return "-"
+    low, high = row["difference_interval"]
+    return "higher" if low > 0 else "lower" if high < 0 else "same" if low == high else "unclear"

@@ -1,39 +1,49 @@
-"""One evaluation, from workloads to the report on disk."""
+"""One evaluation: decode workloads with a drafter and without one, or replay them, and write the report."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation
 from drafthead.data.overlap import trained_prompts
-from drafthead.eval.chains import chain_budgets
-from drafthead.eval.costs import Costs, halfway, measure_costs
-from drafthead.eval.environment import environment
-from drafthead.eval.evaluator import Evaluator
+from drafthead.eval.costs import RoundCosts, measure_costs, with_half_reply
 from drafthead.eval.journal import Journal
-from drafthead.eval.metrics import Figures, figures, prompt_counts
-from drafthead.eval.outcome import Measured, ReplyRecord
-from drafthead.eval.report import REPORT_FORMAT, Report, write_report
-from drafthead.eval.samples import samples
+from drafthead.eval.metrics import Metrics, compute_metrics, prompt_counts
+from drafthead.eval.output.document import ExampleReply
+from drafthead.eval.recordings import Recorder
+from drafthead.eval.records import ConversationRecord, ReplyRecord, ReplyTiming, token_parts
+from drafthead.eval.report import REPORT_FORMAT, Report, environment, write_report
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.workloads import Workloads, fingerprints, groups, spread
+from drafthead.eval.sweep import ChainCounter, chain_configs
+from drafthead.eval.workloads import RequestBuilder, Workloads, evenly_spaced, fingerprints, groups
 from drafthead.formats.families import serving_commands
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.engine import Engine
+from drafthead.inference.replay import FeatureRecorder, Recording, Replay
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
 from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
-from drafthead.runtime.errors import require
+from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import Progress
 
-_TIMINGS_PER_CHAIN, _PROMPTS_FOR_COSTS = 4, 16
+Records = Mapping[str, Sequence[ConversationRecord]]  # by workload
+
+_WARM_UP_TOKENS = 16
+_PROMPT_END_TOKENS = 16  # within which a chat template may open the reply's reasoning
+_CHAIN_TIMINGS, _CHAIN_TIMING_PROMPTS = 4, 16
+_EXAMPLES_PER_WORKLOAD, _MAX_EXAMPLE_GROUPS, _EXAMPLE_PROMPT_CHARACTERS = 3, 16, 600
 
 
-def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, seed: int) -> dict[str, Any]:
-    """All that the figures depend on, apart from where the target runs. It holds no path."""
+def report_settings(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, seed: int) -> dict[str, Any]:
+    """A report's `settings`: all that its metrics depend on, apart from the environment. It holds no path."""
     options = {key: value for key, value in asdict(settings).items() if key not in ("data", "fail_under")}
     return {
         "target": asdict(plan.model_info.identity),
@@ -49,124 +59,204 @@ def describe(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, se
     }
 
 
-def check_replayable(plan: DecoderPlan, settings: EvalSettings) -> None:
-    require(
-        not settings.replay or plan.drafter.replayable,
-        "lookahead reads the target's choices off the accepted path, which no recording holds. Leave --replay out.",
-    )
+class Evaluator:
+    def __init__(self, plan: DecoderPlan, target: Target, settings: EvalSettings, seed: int) -> None:
+        self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
+        self._requests = RequestBuilder(plan.chat, plan.model_info.context, settings, seed)
+        self._plain = Engine(target, batch_size=settings.batch_size) if settings.times_plain_decoding else None
+        self._warmed_up = self._plain_first = False
+        self._reset_drafters()
+        self._recorder = None
+        if settings.replay:
+            layers = self._engine.drafter.layers
+            self._recorder = Recorder(target, layers, settings.batch_size, user_path(settings.replay))
+
+    def evaluate(
+        self, workloads: Workloads, folder: Path, prompts_from: str = "files", ranks: Ranks = SINGLE_PROCESS
+    ) -> Report:
+        """Measure all workloads, sharing the work between `ranks`, and write the report into `folder`."""
+        plan, where = self._plan, environment(self._target)
+        settings = report_settings(plan, workloads, self._settings, self._seed)
+        # The journal's name leaves out the threads, which change with the number of ranks.
+        hashed = settings | {"target": without_full_hash(settings["target"])}
+        name = digest(hashed, where | {"threads": None}, plan.model_info.basic_behaviour())
+        journal = Journal(folder, ranks.on_main_process(lambda: name), ranks, plan.model_info.fingerprint)
+        records = self._measure_all(workloads, journal, ranks)
+        costs = self._chain_costs(workloads, records)
+
+        def write() -> Report:
+            report = {"format": REPORT_FORMAT, "prompts_from": prompts_from, "settings": settings, "environment": where}
+            report |= self._results(workloads, records, costs)
+            write_report(report, folder, _examples(workloads, records, plan.chat, self._settings.by))
+            journal.discard()
+            return report
+
+        return ranks.on_main_process(write)
+
+    def _measure_all(self, workloads: Workloads, journal: Journal, ranks: Ranks) -> Records:
+        """Measure this rank's share of the batches that the journal lacks, and return the records of all ranks."""
+        drafter, size = self._plan.drafter, self._settings.batch_size
+        batches = {
+            name: {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
+            for name, rows in workloads.items()
+        }
+        # A job is one batch, or a whole workload for a drafter that learns from the earlier replies in it.
+        jobs = list(batches.values())
+        if not drafter.remembers_replies:
+            jobs = [{key: batch} for job in jobs for key, batch in job.items()]
+        own_jobs = ranks.partition([job for job in jobs if not job.keys() <= journal.earlier.keys()])
+        pending = [conversation for job in own_jobs for batch in job.values() for conversation in batch]
+        if self._recorder:
+            self._recorder.check_disk_space(list(map(self._requests.first_request, pending)))
+        with Progress("Evaluating", len(pending), "prompts") as progress:
+            for job in own_jobs:
+                if drafter.remembers_replies:
+                    self._reset_drafters()
+                for key, batch in job.items():
+                    journal.add(key, [list(map(asdict, replies)) for replies in self.measure(batch)])
+                    progress.advance(len(batch))
+
+        entries = journal.gather()
+        training_sets = [prompts for prompts in map(trained_prompts, drafter.folders) if prompts is not None]
+
+        def record(conversation: Conversation, stored: list[dict[str, Any]]) -> ConversationRecord:
+            trained_on = any(conversation in prompts for prompts in training_sets) if training_sets else None
+            replies = list(map(ReplyRecord.from_json, stored))
+            return ConversationRecord(conversation.id, replies, len(conversation.turns) - len(replies), trained_on)
+
+        return {
+            name: [each for key, batch in by_key.items() for each in map(record, batch, entries[key])]
+            for name, by_key in batches.items()
+        }
+
+    def measure(self, conversations: Sequence[Conversation]) -> list[list[ReplyRecord]]:
+        """Measure one batch. Both engines get the same prompts, in which earlier replies are the speculative one's."""
+        return self._requests.converse(conversations, self._replay if self._recorder else self._decode)
+
+    def _reset_drafters(self) -> None:
+        """Build the engine and the chain counter with drafters that have seen nothing."""
+        plan, target, settings = self._plan, self._target, self._settings
+        engine = self._engine = plan.engine(target, settings.batch_size, measuring=True)
+        self._chains = None
+        # No serving engine merges drafters, and under the rejection rule the main metrics are a chain's already.
+        kind = plan.drafter.description["type"]
+        is_single = kind != "none" and "+" not in kind
+        if settings.longest_chain and is_single and plan.drafter.replayable and not plan.tree_config.sampled:
+            self._chains = ChainCounter(plan.drafter, target, settings.longest_chain)
+        if settings.replay:
+            self._engine = Replay(target, engine.drafter, engine.policy, settings.batch_size)
+        elif self._chains:
+            self._features = FeatureRecorder([target.last_layer], engine.drafter, on_host=False)
+            self._engine = Engine(target, self._features, engine.policy, settings.batch_size)
+
+    def _replay(self, requests: Sequence[Request]) -> list[ReplyRecord]:
+        assert self._recorder and isinstance(self._engine, Replay)
+        recordings = self._recorder.recordings(requests)
+        return list(map(self._reply_record, self._engine.replay(recordings), recordings))
+
+    def _decode(self, requests: Sequence[Request]) -> list[ReplyRecord]:
+        if not self._warmed_up:  # kernels are built on first use
+            self._warmed_up = True
+            for engine in filter(None, (self._engine, self._plain)):
+                engine.run(replace(request, max_new_tokens=_WARM_UP_TOKENS) for request in requests)
+            self._reset_drafters()
+        self._plain_first = not self._plain_first  # so that neither always finds the machine as the other left it
+        engines = [self._engine, *filter(None, [self._plain])]
+        runs = {engine: _timed_run(engine, requests) for engine in (engines[::-1] if self._plain_first else engines)}
+        records = []
+        for index, (sequence, timing) in enumerate(runs[self._engine]):
+            features = self._features.take(sequence.slot) if self._chains else None
+            record = self._reply_record(sequence, Recording(sequence.request, sequence.tokens, features or {}))
+            record.timed = timing
+            if self._plain:
+                plain, record.plain = runs[self._plain][index]
+                record.differs = sequence.tokens != plain.tokens if self._settings.replies_should_match else None
+            records.append(record)
+        return records
+
+    def _reply_record(self, sequence: SequenceState, recording: Recording) -> ReplyRecord:
+        prompt, tokenizer = sequence.request.prompt, self._plan.chat.tokenizer
+        chains = self._chains.count(recording) if self._chains else []
+        record = ReplyRecord(len(prompt), sequence.tokens, sequence.accepted, sequence.rejected, [], chains)
+        token_texts = tokenizer.batch_decode([[token] for token in sequence.tokens])
+        parts = token_parts(tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]), token_texts)
+        return replace(record, parts=[parts[start] for start in record.round_starts])
+
+    def _chain_costs(self, workloads: Workloads, records: Records) -> RoundCosts | None:
+        """Time a few rounds with each chain length, from which the chains' speedups are predicted."""
+        settings = self._settings
+        if not (settings.times_plain_decoding and self._chains):
+            return None
+        pairs = [pair for name in workloads for pair in zip(workloads[name], records[name], strict=True)]
+        prompts = [
+            with_half_reply(self._requests.first_request(conversation), record.replies[0].tokens)
+            for conversation, record in evenly_spaced(pairs, _CHAIN_TIMING_PROMPTS)
+        ]
+        drafter, chains = self._plan.drafter.build(self._target, measuring=True), chain_configs(settings.longest_chain)
+        batch_size = min(settings.batch_size, len(pairs))
+        return measure_costs(self._target, drafter, prompts, chains, batch_size, _CHAIN_TIMINGS)
+
+    def _results(self, workloads: Workloads, records: Records, costs: RoundCosts | None) -> dict[str, Any]:
+        """The report's `overall`, `workloads` and `serving`."""
+        plan, pooled = self._plan, [record for each in records.values() for record in each]
+        accepted = (drafts for record in pooled for reply in record.replies for drafts in reply.accepted)
+        depth = plan.tree_config.depth if plan.tree_config.chain else max(accepted, default=0)
+        vocabulary = plan.drafter.vocabulary or (range(self._target.vocab_size) if plan.drafter.folders else None)
+
+        def metrics(some: Sequence[ConversationRecord]) -> Metrics:
+            return _with_best_chain(compute_metrics(some, depth, vocabulary), costs)
+
+        overall, by_workload, serving = metrics(pooled) | {"groups": None}, {}, None
+        for name, own in records.items():
+            members = groups(workloads[name], self._settings.by)
+            by_group = {group: metrics([own[index] for index in indices]) for group, indices in members.items()}
+            by_workload[name] = metrics(own) | {"groups": by_group or None, "by_prompt": prompt_counts(own)}
+        if chain := overall["best_chain"]:
+            target = plan.model_info.name if plan.model_info.revision else "TARGET"  # a local path stays private
+            serving = serving_commands(plan.drafter.description["type"], chain, target, taps=plan.drafter.taps)
+        return {"overall": overall, "workloads": by_workload, "serving": serving}
 
 
-def evaluate(
-    plan: DecoderPlan,
-    target: Target,
-    workloads: Workloads,
-    settings: EvalSettings,
-    seed: int,
-    folder: Path,
-    prompts_from: str = "files",
-    ranks: Ranks = SINGLE_PROCESS,
-) -> Report:
-    setup = {"settings": describe(plan, workloads, settings, seed), "environment": environment(target)}
-    journal = _journal(plan, setup["settings"], setup["environment"], folder, ranks)
-    bench = Evaluator(plan, target, settings, seed)
-    measured = _measure(bench, plan, workloads, settings.batch_size, journal, ranks)
-    everything = [row for rows in measured.values() for row in rows]
-
-    accepted = (drafts for row in everything for reply in row.replies for drafts in reply.accepted)
-    depth = plan.tree_config.depth if plan.tree_config.chain else max(accepted, default=0)
-    costs = None
-    if settings.times_plain_decoding and any(reply.chains for row in everything for reply in row.replies):
-        conversations = [row for rows in workloads.values() for row in rows]
-        costs = _chain_costs(bench, plan, target, settings, list(zip(conversations, everything, strict=True)))
-
-    vocabulary = plan.drafter.vocabulary or (range(target.vocab_size) if plan.drafter.folders else None)
-
-    def figures_of(rows: Sequence[Measured]) -> Figures:
-        return _with_best_chain(figures(rows, depth, vocabulary), costs)
-
-    def write() -> Report:
-        overall, by_workload = figures_of(everything) | {"groups": None}, {}
-        for name, rows in measured.items():
-            members = groups(workloads[name], settings.by)
-            by_group = {group: figures_of([rows[at] for at in places]) for group, places in members.items()}
-            by_workload[name] = figures_of(rows) | {"groups": by_group or None, "by_prompt": prompt_counts(rows)}
-        report = {"format": REPORT_FORMAT, "prompts_from": prompts_from, **setup}
-        report |= {"overall": overall, "workloads": by_workload, "serving": _serving(plan, overall["best_chain"])}
-        write_report(report, folder, samples(workloads, measured, plan.chat, settings.by))
-        journal.discard()
-        return report
-
-    return ranks.on_main_process(write)
+def _timed_run(engine: Engine, requests: Sequence[Request]) -> list[tuple[SequenceState, ReplyTiming]]:
+    before = engine.round_seconds
+    sequences = engine.run(requests)
+    seconds, rounds = asdict(engine.round_seconds - before), max(sum(len(each.accepted) for each in sequences), 1)
+    timed = []
+    for sequence in sequences:
+        share = {phase: spent * len(sequence.accepted) / rounds for phase, spent in seconds.items()}
+        timed.append((sequence, ReplyTiming(len(sequence.tokens) - 1, share, sequence.first_token_seconds or 0.0)))
+    return timed
 
 
-def _journal(plan: DecoderPlan, settings: dict[str, Any], where: dict[str, Any], folder: Path, ranks: Ranks) -> Journal:
-    """Its name leaves out the threads, which change with the number of workers."""
-    settings = settings | {"target": without_full_hash(settings["target"])}
-    name = digest(settings, where | {"threads": None}, plan.model_info.basic_behaviour())
-    return Journal(folder, ranks.on_main_process(lambda: name), ranks, plan.model_info.fingerprint)
-
-
-def _measure(
-    bench: Evaluator, plan: DecoderPlan, workloads: Workloads, size: int, journal: Journal, ranks: Ranks
-) -> dict[str, list[Measured]]:
-    batches = {
-        name: {f"{name}/{start}": rows[start : start + size] for start in range(0, len(rows), size)}
-        for name, rows in workloads.items()
-    }
-    # A drafter that learns from earlier replies needs a whole workload on one worker, from its start.
-    pieces = list(batches.values())
-    if not plan.drafter.remembers_replies:
-        pieces = [{key: batch} for piece in pieces for key, batch in piece.items()]
-    mine = ranks.partition([piece for piece in pieces if not piece.keys() <= journal.earlier.keys()])
-    todo = [row for piece in mine for batch in piece.values() for row in batch]
-    if bench.recorder:
-        bench.recorder.check_room(list(map(bench.asker.first_request, todo)))
-    with Progress("Evaluating", len(todo), "prompts") as progress:
-        for piece in mine:
-            if plan.drafter.remembers_replies:
-                bench.start_workload()
-            for key, batch in piece.items():
-                journal.add(key, [list(map(asdict, replies)) for replies in bench.measure(batch)])
-                progress.advance(len(batch))
-
-    entries = journal.of_all_workers()
-    known = [prompts for prompts in map(trained_prompts, plan.drafter.folders) if prompts is not None]
-
-    def measured(row: Conversation, stored: list[dict[str, Any]]) -> Measured:
-        seen = any(row in prompts for prompts in known) if known else None
-        return Measured(row.id, list(map(ReplyRecord.from_json, stored)), len(row.turns) - len(stored), seen)
-
-    return {
-        name: [each for key, batch in keyed.items() for each in map(measured, batch, entries[key])]
-        for name, keyed in batches.items()
-    }
-
-
-def _chain_costs(
-    bench: Evaluator,
-    plan: DecoderPlan,
-    target: Target,
-    settings: EvalSettings,
-    rows: list[tuple[Conversation, Measured]],
-) -> Costs:
-    some = spread(rows, _PROMPTS_FOR_COSTS)
-    prompts = [halfway(bench.asker.first_request(row), measured.replies[0].tokens) for row, measured in some]
-    drafter, budgets = plan.drafter.build(target, measuring=True), chain_budgets(settings.longest_chain)
-    return measure_costs(target, drafter, prompts, budgets, min(settings.batch_size, len(rows)), _TIMINGS_PER_CHAIN)
-
-
-def _with_best_chain(row: Figures, costs: Costs | None) -> Figures:
-    if not (costs and row["chains"]):
-        return row | {"best_chain": None}
-    for chain in row["chains"]:
+def _with_best_chain(metrics: Metrics, costs: RoundCosts | None) -> Metrics:
+    if not (costs and metrics["chains"]):
+        return metrics | {"best_chain": None}
+    for chain in metrics["chains"]:
         drafts = np.array(chain["drafted"] / chain["rounds"])
-        cost = costs.drafting(drafts, drafts) + costs.verifying(drafts)
+        cost = costs.draft_cost(drafts, drafts) + costs.verify_cost(drafts)
         chain["predicted_speedup"] = chain["acceptance_length"] / float(cost)
-    return row | {"best_chain": max(row["chains"], key=lambda chain: chain["predicted_speedup"])["length"]}
+    return metrics | {"best_chain": max(metrics["chains"], key=lambda chain: chain["predicted_speedup"])["length"]}
 
 
-def _serving(plan: DecoderPlan, chain: int | None) -> dict[str, str] | None:
-    if not chain:
-        return None
-    target = plan.model_info.name if plan.model_info.revision else "TARGET"
-    return serving_commands(plan.drafter.description["type"], chain, target, taps=plan.drafter.taps)
+def _examples(workloads: Workloads, records: Records, chat: Chat, by: str | None) -> list[ExampleReply]:
+    """The first few replies of each workload, or the first of each group, so that none is cherry-picked."""
+    examples = []
+    for name, conversations in workloads.items():
+        of_groups = [(f"{name}: {group}", indices[0]) for group, indices in groups(conversations, by).items()]
+        first_few = [(name, index) for index in range(min(len(conversations), _EXAMPLES_PER_WORKLOAD))]
+        for title, index in of_groups[:_MAX_EXAMPLE_GROUPS] or first_few:
+            prompt = str(conversations[index].turns[0].messages[-1]["content"])
+            if len(prompt) > _EXAMPLE_PROMPT_CHARACTERS:
+                prompt = f"{prompt[:_EXAMPLE_PROMPT_CHARACTERS]} […]"
+            examples.append(ExampleReply(title, prompt, accepted_spans(records[name][index].replies[0], chat)))
+    return examples
+
+
+def accepted_spans(reply: ReplyRecord, chat: Chat) -> list[tuple[str, bool]]:
+    """Cut a reply's text into spans that were or were not accepted drafts. A character goes with its last token."""
+    is_draft = [False, *(flag for drafts in reply.accepted for flag in (*[True] * drafts, False))]
+    detokenizer = Detokenizer(chat)
+    texts = [detokenizer.add(token) for token in reply.tokens]
+    texts[-1] += detokenizer.flush()
+    spans = groupby(zip(texts, is_draft, strict=True), key=lambda token: token[1])
+    return [("".join(text for text, _ in span), accepted) for accepted, span in spans]

@@ -1,4 +1,4 @@
-"""Finished pieces of an evaluation, kept so that an interrupted one goes on from there."""
+"""The finished batches of an evaluation, kept on disk so that an interrupted one can resume."""
 
 import json
 from contextlib import suppress
@@ -15,10 +15,10 @@ Entries = dict[str, Any]
 
 
 class Journal:
-    """Each worker appends to a file of its own, and any number of workers can go on from them."""
+    """Each rank appends to a file of its own, and any number of ranks can resume from those files."""
 
     def __init__(self, folder: Path, name: str, ranks: Ranks = SINGLE_PROCESS, target: str | None = None) -> None:
-        """`name` is a hash of the settings. Lines that state another `target` fingerprint are passed over."""
+        """`name` is a hash of the settings. Stored lines with another `target` fingerprint are ignored."""
         self._folder, self._stem, self._ranks, self._target = folder, f"unfinished-{name}", ranks, target
         self.earlier = ranks.on_main_process(self._read)
         self._added: Entries = {}
@@ -34,10 +34,10 @@ class Journal:
             with path.open("a") as file:
                 file.write("\n" + json.dumps(line))
 
-    def of_all_workers(self) -> Entries:
-        return self.earlier | {
-            key: each for added in self._ranks.gather_from_groups(self._added) for key, each in added.items()
-        }
+    def gather(self) -> Entries:
+        """The entries of earlier runs and of all ranks."""
+        by_rank = self._ranks.gather_from_groups(self._added)
+        return self.earlier | {key: entry for added in by_rank for key, entry in added.items()}
 
     def discard(self) -> None:
         for path in self._files():

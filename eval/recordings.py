@@ -1,4 +1,4 @@
-"""The target's replies with its features, kept on disk so that the next measurement needs no target pass."""
+"""Record the target's replies with their features, and keep them on disk so that replay needs no target pass."""
 
 import secrets
 import shutil
@@ -25,7 +25,7 @@ _TOKENS = "tokens"
 
 
 class Recorder:
-    """With a folder it keeps one file per reply, named by a hash of all that decides the reply."""
+    """Given a folder, it caches one file per reply there, named by a hash of everything that determines the reply."""
 
     def __init__(self, target: Target, layers: Collection[int], batch_size: int, folder: Path | None = None) -> None:
         self._target, self._batch_size, self._folder = target, batch_size, folder
@@ -33,10 +33,10 @@ class Recorder:
         if folder:
             make_folder(folder, "--replay")
             self._layers |= default_taps_of_all_families(target.last_layer)  # so that one recording serves most heads
-        self._made_by = digest(RECORDING_FORMAT, target.model_info.fingerprint, dtype_name(target.dtype))
+        self._target_hash = digest(RECORDING_FORMAT, target.model_info.fingerprint, dtype_name(target.dtype))
 
-    def check_room(self, requests: Sequence[Request]) -> None:
-        """State what the missing recordings can take on disk, and refuse them if it is not there."""
+    def check_disk_space(self, requests: Sequence[Request]) -> None:
+        """Print how much space the missing recordings can take, and refuse to go on if the disk has less."""
         missing = [request for request in requests if self._folder and not self._path(request).exists()]
         if not (self._folder and missing):
             return
@@ -51,10 +51,11 @@ class Recorder:
         say(f"Recording {len(missing):,} prompts into {self._folder}: up to {size / 1e6:,.0f} MB for first turns.")
 
     def recordings(self, requests: Sequence[Request]) -> list[Recording]:
-        found = [self._load(request) for request in requests]
-        missing = [request for request, kept in zip(requests, found, strict=True) if not kept]
+        """Load each request's recording, or make it."""
+        loaded = [self._load(request) for request in requests]
+        missing = [request for request, cached in zip(requests, loaded, strict=True) if not cached]
         fresh = iter(record(self._target, missing, self._layers, self._batch_size))
-        return [kept or self._save(next(fresh)) for kept in found]
+        return [cached or self._save(next(fresh)) for cached in loaded]
 
     def _load(self, request: Request) -> Recording | None:
         if not self._folder or not is_intact(path := self._path(request)):
@@ -71,15 +72,15 @@ class Recorder:
         if self._folder:
             tensors = {str(layer): states for layer, states in recording.features.items()}
             tensors[_TOKENS] = torch.tensor(recording.tokens)
-            own = self._folder / secrets.token_hex(8)  # another process may be recording the same prompt
-            write_tensors(own, tensors, {"drafthead_format": str(RECORDING_FORMAT)}, private=True)
-            own.replace(self._path(recording.request))
+            temporary = self._folder / secrets.token_hex(8)  # another process may be recording the same prompt
+            write_tensors(temporary, tensors, {"drafthead_format": str(RECORDING_FORMAT)}, private=True)
+            temporary.replace(self._path(recording.request))
         return recording
 
     def _path(self, request: Request) -> Path:
         assert self._folder
-        sampling = (
-            request.sampling_params if request.sampling_params.temperature else replace(request.sampling_params, seed=0)
-        )
-        asked = (request.prompt, request.max_new_tokens, asdict(sampling), request.stop)
-        return self._folder / f"{digest(self._made_by, *asked)}.safetensors"
+        sampling_params = request.sampling_params
+        if not sampling_params.temperature:  # a greedy reply does not depend on the seed
+            sampling_params = replace(sampling_params, seed=0)
+        request_key = (request.prompt, request.max_new_tokens, asdict(sampling_params), request.stop)
+        return self._folder / f"{digest(self._target_hash, *request_key)}.safetensors"

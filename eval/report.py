@@ -1,17 +1,22 @@
-"""A report on disk. Fields are only ever added to a format, and those that an older report lacks read as None."""
+"""report.json: writing it, reading it back, and the parts of it that are logged or published."""
 
+import platform
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from drafthead.eval.metrics import figures
+import torch
+
 from drafthead.eval.output.acceptance import acceptance_document
 from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
-from drafthead.eval.output.files import write_result
-from drafthead.eval.output.text import show
+from drafthead.eval.output.render import show, write_result
+from drafthead.kernels.library import takes
+from drafthead.model.device import dtype_name
 from drafthead.model.identity import without_full_hash
+from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import check_format, read_json
 
@@ -21,12 +26,11 @@ HELD_OUT_ROWS = "held-out rows of data.sources"  # a value of `prompts_from`
 
 Report = dict[str, Any]
 
-_PRIVATE = ("by_prompt", "groups")  # hashes of the user's prompts, and the values of a column of theirs
-_LATER_SETTINGS = {"by": None, "longest_chain": 0, "replay": False}
+_PRIVATE_FIELDS = ("by_prompt", "groups")  # hashes of the user's prompts, and the values of one of their columns
 
 
 def open_report(path: Path) -> Report:
-    """From a report's folder or its JSON file."""
+    """Read a report from its folder or its JSON file."""
     path = path / REPORT_FILE if path.is_dir() else path
     report = read_json(path, "report")
     workloads = report.get("workloads")
@@ -36,50 +40,46 @@ def open_report(path: Path) -> Report:
         f"{path} is not a report. Name the folder that `drafthead eval` wrote, or its {REPORT_FILE}.",
     )
     check_format(report.get("format"), REPORT_FORMAT, path)
-    unmeasured = dict.fromkeys([*figures([], depth=0), "best_chain", *_PRIVATE])
-    return {"serving": None, **report} | {
-        "settings": _LATER_SETTINGS | report["settings"],
-        "overall": unmeasured | report["overall"],
-        "workloads": {name: unmeasured | row for name, row in report["workloads"].items()},
-    }
+    return report
 
 
 def read_report(folder: Path) -> Report | None:
+    """The report in `folder`, or None if there is no readable one."""
     with suppress(InputError):
         return open_report(folder)
     return None
 
 
 def differing_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
-    """Of two reports. Targets are compared by the hashes that both have."""
+    """The keys in which two reports' settings differ. Targets are compared by the hashes that both reports hold."""
     if not all("all_weights" in each.get("target", {}) for each in (first, second)):
         first, second = ({**each, "target": without_full_hash(each.get("target", {}))} for each in (first, second))
     return {key for key in first.keys() | second.keys() if first.get(key) != second.get(key)}
 
 
-def write_report(report: Report, folder: Path, samples: Sequence[ExampleReply] = ()) -> None:
-    write_result(folder / REPORT_FILE, report, _document(report, samples))
+def write_report(report: Report, folder: Path, examples: Sequence[ExampleReply] = ()) -> None:
+    write_result(folder / REPORT_FILE, report, _document(report, examples))
 
 
 def show_report(report: Report) -> None:
     show(_document(report))
 
 
-def _document(report: Report, samples: Sequence[ExampleReply] = ()) -> Document:
-    return endpoints_document(report) if "concurrency" in report["settings"] else acceptance_document(report, samples)
+def _document(report: Report, examples: Sequence[ExampleReply] = ()) -> Document:
+    return endpoints_document(report) if "concurrency" in report["settings"] else acceptance_document(report, examples)
 
 
 def shareable(report: Report) -> Report:
-    """Without what could tell a reader something of the prompts."""
-    hidden = dict.fromkeys(_PRIVATE)
+    """The report without the fields that could reveal something about the prompts."""
+    hidden = dict.fromkeys(_PRIVATE_FIELDS)
     return report | {
         "overall": report["overall"] | hidden,
         "workloads": {name: row | hidden for name, row in report["workloads"].items()},
     }
 
 
-def metrics(report: Report) -> dict[str, float]:
-    """For wandb: each number of the pooled row as eval/FIGURE, and of a workload as eval/WORKLOAD/FIGURE."""
+def wandb_metrics(report: Report) -> dict[str, float]:
+    """Every number of the report: as eval/METRIC for `overall`, and as eval/WORKLOAD/METRIC for a workload."""
     rows = {"eval": report["overall"], **{f"eval/{name}": row for name, row in report["workloads"].items()}}
     for prefix, row in list(rows.items()):
         for level in row.get("by_concurrency", ()):
@@ -90,3 +90,24 @@ def metrics(report: Report) -> dict[str, float]:
         for position, share in enumerate(row["acceptance_by_position"] or (), start=1):
             logged[f"{prefix}/acceptance_at_position_{position}"] = share
     return logged
+
+
+def environment(target: Target) -> dict[str, Any]:
+    """A report's `environment`: the hardware and software that it was measured on."""
+    on_gpu = target.device.type == "cuda"
+    return {
+        "backend": target.backend,
+        "dtype": dtype_name(target.dtype),
+        "device": target.device.type,
+        "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
+        "cpu_kernels": takes(target.output.weight),
+        "threads": torch.get_num_threads(),
+        "versions": {package: version(package) for package in ("drafthead", "torch", "transformers")},
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,14 +1,17 @@
-"""The `eval` section of a recipe, and the options of `drafthead eval`."""
+"""The `eval` section of a recipe, which is also the options of `drafthead eval`, and the `--fail-under` check."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from drafthead.data.sources.spec import SourceSpec
-from drafthead.eval.gate import floors
 from drafthead.inference.options import SamplingOptions, TreeOptions
 from drafthead.inference.policy import fixed_tree
-from drafthead.runtime.errors import require, require_at_least
+from drafthead.runtime.errors import RunError, require, require_at_least
 
-DEFAULT_LONGEST_CHAIN, _MOST_CHAINS = 6, 32
+_MAX_CHAIN = 32
+_THRESHOLD_METRICS = ("acceptance_length", "acceptance_rate", "speedup")
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,8 @@ class EvalSettings(TreeOptions, SamplingOptions):
     timing: bool = True
     max_new_tokens: int = 128
     stop: tuple[str, ...] = ()
-    by: str | None = None  # the column to break each workload down by; category, where rows have one
-    longest_chain: int = DEFAULT_LONGEST_CHAIN
+    by: str | None = None  # the column to break each workload down by; by default, category
+    longest_chain: int = 6
     replay: str | None = None  # a folder of recordings
     fail_under: tuple[str, ...] = ()
 
@@ -30,15 +33,15 @@ class EvalSettings(TreeOptions, SamplingOptions):
         fixed_tree(self.nodes, self.depth, self.chain, self.rule)
         super().__post_init__()
         require(
-            0 <= self.longest_chain <= _MOST_CHAINS,
-            f"longest-chain must be from 0 (no chain figures) to {_MOST_CHAINS}, not {self.longest_chain}.",
+            0 <= self.longest_chain <= _MAX_CHAIN,
+            f"longest-chain must be from 0 (no chain figures) to {_MAX_CHAIN}, not {self.longest_chain}.",
         )
         require(
             not self.replay or self.rule == "keyed",
             "Under the rejection rule the reply depends on the drafter, so it cannot be replayed. Leave replay out.",
         )
         require(
-            "speedup" not in floors(self.fail_under) or self.times_plain_decoding,
+            "speedup" not in parse_thresholds(self.fail_under) or self.times_plain_decoding,
             "fail-under names a speedup, which is not measured with replay, without timing or with no baseline.",
         )
 
@@ -50,3 +53,34 @@ class EvalSettings(TreeOptions, SamplingOptions):
     def replies_should_match(self) -> bool:
         """Whether replies are compared with plain decoding's. The rejection rule keeps only their distribution."""
         return self.times_plain_decoding and (self.rule == "keyed" or self.temperature == 0)
+
+
+def parse_thresholds(words: Sequence[str]) -> dict[str, float]:
+    """The minimum of each metric, from words such as `speedup=1.2`. A bare number is an acceptance length."""
+    minimums: dict[str, float] = {}
+    for word in words:
+        name, _, number = word.rpartition("=")
+        name = name.strip().lower().replace("-", "_") or _THRESHOLD_METRICS[0]
+        try:
+            value = float(number)
+        except ValueError:
+            value = math.nan
+        require(
+            name in _THRESHOLD_METRICS and 0 <= value < math.inf,
+            f"fail-under cannot read {word!r}. Give an acceptance length such as 2.0, or FIGURE=NUMBER for one of "
+            f"{', '.join(_THRESHOLD_METRICS)}.",
+        )
+        minimums[name] = max(value, minimums.get(name, 0))
+    return minimums
+
+
+def check_thresholds(workloads: Mapping[str, Mapping[str, Any]], words: Sequence[str]) -> None:
+    """Fail if any workload is below a minimum. A metric that could not be measured fails too."""
+    misses = [
+        f"{name} of {workload!r} is {'not measured' if row[name] is None else f'{row[name]:.4f}'}, under {least:g}"
+        for name, least in parse_thresholds(words).items()
+        for workload, row in workloads.items()
+        if row[name] is None or row[name] < least
+    ]
+    if misses:
+        raise RunError(f"The fail-under check failed: {'; '.join(misses)}.")

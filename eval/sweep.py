@@ -1,85 +1,161 @@
-"""Many tree settings on one recorded reply at a time. The settings, not the prompts, fill the drafter's batch."""
+"""Count the rounds that one recorded reply takes under many tree configs, or under chains of every length."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
 from drafthead.inference.drafters.registry import DrafterChoice
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, TreeConfig
+from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree
 from drafthead.inference.replay import Recording, Replay
+from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, depths_of
 
-Shape = tuple[int, int]  # a tree's nodes, the root not counted, and its depth
+TreeShape = tuple[int, int]  # nodes, not counting the root, and depth
 
-_TOKENS_IN_A_BATCH = 16_384  # so that a long prompt is held in fewer copies
+# Each sequence of a batch holds its own copy of the text, so a long one gets a smaller batch.
+_SWEEP_BATCH_TOKENS, _CHAIN_BATCH_TOKENS = 16_384, 2048
+_MAX_SEGMENTS = 8
 
 
 class Rounds(NamedTuple):
-    """Of one reply under one budget."""
+    """The rounds of one reply under one tree config."""
 
-    accepted: list[int]
-    shapes: list[Shape]
-
-
-def widest(budgets: Sequence[TreeConfig]) -> TreeConfig:
-    return replace(budgets[0], nodes=max(each.nodes for each in budgets), depth=max(each.depth for each in budgets))
+    accepted: list[int]  # drafts accepted in each round
+    shapes: list[TreeShape]  # of each round's tree
 
 
-def tree_shapes(tree: DraftTree) -> list[Shape]:
+def widest(tree_configs: Sequence[TreeConfig]) -> TreeConfig:
+    nodes, depth = max(each.nodes for each in tree_configs), max(each.depth for each in tree_configs)
+    return replace(tree_configs[0], nodes=nodes, depth=depth)
+
+
+def tree_shapes(tree: DraftTree) -> list[TreeShape]:
     return [(len(nodes) - 1, max(depths_of(nodes))) for nodes in tree.nodes]
 
 
-class _OwnBudgets(DrafterWrapper):
-    """Gives the sequences their budgets in the order in which they were added."""
+def chain_configs(longest: int) -> list[TreeConfig]:
+    return [fixed_tree(chain=length) for length in range(1, longest + 1)]
 
-    def start(self, budgets: Sequence[TreeConfig], first_slot: int) -> None:
-        self._budgets = dict(enumerate(budgets, start=first_slot))
-        self.shapes: dict[int, list[Shape]] = {slot: [] for slot in self._budgets}
 
-    def propose(self, stems: Sequence[DraftRequest]) -> DraftTree:
-        # The engine has cut each stem's depth to what the length limit leaves.
-        stems = [
-            replace(stem, tree_config=self._budgets[stem.slot].no_deeper_than(stem.tree_config.depth)) for stem in stems
+class _TreePerSlot(DrafterWrapper):
+    """Gives each sequence of a batch its own tree config, and notes the shapes of the trees that it gets."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        super().__init__(drafter)
+        self.tree_configs: list[TreeConfig] = []  # by slot; an engine numbers its sequences from 0 as they are added
+        self.shapes: dict[int, list[TreeShape]] = {}  # by slot
+
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        # The engine has already cut each request's depth to what the length limit leaves.
+        own = [
+            replace(each, tree_config=self.tree_configs[each.slot].no_deeper_than(each.tree_config.depth))
+            for each in draft_requests
         ]
-        tree = super().propose(stems)
-        for stem, shape in zip(stems, tree_shapes(tree), strict=True):
-            self.shapes[stem.slot].append(shape)
+        tree = super().propose(own)
+        for draft_request, shape in zip(own, tree_shapes(tree), strict=True):
+            self.shapes.setdefault(draft_request.slot, []).append(shape)
         return tree
 
 
-class _Lane:
-    """One drafter that serves several budgets side by side."""
+class Sweep:
+    """Runs a reply under all tree configs side by side: the configs, not different prompts, fill the batch."""
 
-    def __init__(self, target: Target, drafter: Drafter, budgets: Sequence[TreeConfig], live: bool) -> None:
-        self._drafter, self._budgets, self._slots = _OwnBudgets(drafter), budgets, 0
-        self._engine = (Engine if live else Replay)(target, self._drafter, FixedPolicy(widest(budgets)), len(budgets))
+    def __init__(self, choice: DrafterChoice, target: Target, tree_configs: Sequence[TreeConfig]) -> None:
+        # A drafter that remembers replies would see each one many times, so it is built anew for each config.
+        groups = [[each] for each in tree_configs] if choice.remembers_replies else [tree_configs]
+        engine_class = Replay if choice.replayable else Engine
+        self._engines = []
+        for group in groups:
+            drafter = _TreePerSlot(choice.build(target, measuring=True))
+            engine = engine_class(target, drafter, FixedPolicy(widest(group)), len(group))
+            self._engines.append((engine, drafter, group))
 
     def run(self, recording: Recording) -> list[Rounds]:
-        at_once = max(_TOKENS_IN_A_BATCH // (len(recording.request.prompt) + len(recording.tokens)), 1)
+        """The reply's rounds under each tree config. A drafter that cannot be replayed decodes the request live."""
+        batch_size = max(_SWEEP_BATCH_TOKENS // (len(recording.request.prompt) + len(recording.tokens)), 1)
         rounds = []
-        for start in range(0, len(self._budgets), at_once):
-            budgets = self._budgets[start : start + at_once]
-            self._drafter.start(budgets, self._slots)
-            self._slots += len(budgets)
-            if isinstance(self._engine, Replay):
-                generations = self._engine.replay([recording] * len(budgets))
-            else:
-                generations = self._engine.run([recording.request] * len(budgets))
-            rounds += [Rounds(each.accepted, self._drafter.shapes[each.slot]) for each in generations]
+        for engine, drafter, group in self._engines:
+            for start in range(0, len(group), batch_size):
+                batch = group[start : start + batch_size]
+                drafter.tree_configs += batch
+                if isinstance(engine, Replay):
+                    sequences = engine.replay([recording] * len(batch))
+                else:
+                    sequences = engine.run([recording.request] * len(batch))
+                rounds += [Rounds(each.accepted, drafter.shapes.pop(each.slot, [])) for each in sequences]
         return rounds
 
 
-class Sweep:
-    """A drafter that cannot be replayed is run live, on the same requests."""
+class ChainDraft(NamedTuple):
+    """The longest chain that was drafted from one position of a reply."""
 
-    def __init__(self, choice: DrafterChoice, target: Target, budgets: Sequence[TreeConfig]) -> None:
-        # Serving several budgets, a drafter that remembers replies would see each of them many times.
-        groups = [[budget] for budget in budgets] if choice.remembers_replies else [budgets]
-        self._lanes = [_Lane(target, choice.build(target, True), group, not choice.replayable) for group in groups]
+    drafted: int
+    correct: int  # how many of its first tokens match the reply
 
-    def run(self, recording: Recording) -> list[Rounds]:
-        """By budget."""
-        return [rounds for lane in self._lanes for rounds in lane.run(recording)]
+
+def count_rounds(drafts: Sequence[ChainDraft], length: int) -> tuple[int, int]:
+    """Rounds and drafted tokens for chains of `length`. `drafts[i]` has the reply's token i as its root."""
+    root = rounds = drafted = 0
+    while root < len(drafts):
+        rounds, drafted = rounds + 1, drafted + min(drafts[root].drafted, length)
+        root += min(drafts[root].correct, length) + 1
+    return rounds, drafted
+
+
+class _ChainProbe(DrafterWrapper):
+    """Notes how far each chain is correct and then withholds it, so that the engine visits every position."""
+
+    def start(self, text: Sequence[int], longest: int) -> None:
+        self._text, self._tree_config = text, fixed_tree(chain=longest)
+        self.drafts: dict[int, ChainDraft] = {}  # by the root's position
+
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        chains = super().propose([replace(each, tree_config=self._tree_config) for each in draft_requests]).nodes
+        for draft_request, (_, *chain) in zip(draft_requests, chains, strict=True):
+            pairs = zip(chain, self._text[draft_request.position + 1 :][: len(chain)], strict=False)
+            correct = sum(1 for _ in takewhile(lambda pair: pair[0].token == pair[1], pairs))
+            self.drafts[draft_request.position] = ChainDraft(len(chain), correct)
+        return DraftTree.of_roots([draft_request.root for draft_request in draft_requests])
+
+
+class ChainCounter:
+    """Counts what chains of each length up to `longest` accept, which is what a serving engine would get.
+
+    For most drafters a short chain is a prefix of a long one. Then the longest is drafted once from every position
+    of the reply, and the rounds of each length follow by counting. Other drafters need a sweep.
+    """
+
+    def __init__(self, choice: DrafterChoice, target: Target, longest: int) -> None:
+        self._longest, self._sweep = longest, None
+        if choice.chains_nest:
+            self._probe = _ChainProbe(choice.build(target, measuring=True))
+            self._replay = Replay(target, self._probe, FixedPolicy(fixed_tree(chain=1)), _MAX_SEGMENTS)
+            self._max_segments = 1 if choice.remembers_replies else _MAX_SEGMENTS
+        else:
+            self._sweep = Sweep(choice, target, chain_configs(longest))
+
+    def count(self, recording: Recording) -> list[tuple[int, int]]:
+        """Rounds and drafted tokens for each chain length from 1 up."""
+        if self._sweep:
+            return [(len(shapes), sum(nodes for nodes, _ in shapes)) for _, shapes in self._sweep.run(recording)]
+        prompt, reply = recording.request.prompt, recording.tokens
+        text, roots = [*prompt, *reply], len(reply) - 1
+        # For speed, the reply is cut into segments that share a batch.
+        segments = min(max(_CHAIN_BATCH_TOKENS // len(text), 1), self._max_segments)
+        size = max(-(-roots // segments), 1)
+        self._probe.start(text, self._longest)
+        self._replay.replay([_segment(recording, start, size) for start in range(0, roots, size)])
+        drafts = [self._probe.drafts[len(prompt) + root] for root in range(roots)]
+        return [count_rounds(drafts, length) for length in range(1, self._longest + 1)]
+
+
+def _segment(recording: Recording, start: int, roots: int) -> Recording:
+    """The part of a reply with `roots` rounds from token `start` on. What comes before it joins the prompt."""
+    tokens = recording.tokens[start : start + roots + 1]
+    prompt = [*recording.request.prompt, *recording.tokens[:start]]
+    request = Request(prompt, len(tokens), recording.request.sampling_params, end_tokens=frozenset())
+    return Recording(request, tokens, recording.features)

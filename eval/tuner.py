@@ -1,4 +1,7 @@
-"""The best tree for each workload and batch size: acceptance by replay, over the cost of a round on this device."""
+"""Find the best tree for each workload and batch size.
+
+A tree's predicted speedup is its acceptance length, counted by replay, divided by the timed cost of its rounds.
+"""
 
 import math
 import statistics
@@ -9,16 +12,14 @@ from typing import Any
 import numpy as np
 
 from drafthead.data.conversation import Conversation
-from drafthead.eval.asking import RequestBuilder
-from drafthead.eval.chains import chain_budgets
-from drafthead.eval.costs import Costs, halfway, measure_costs
-from drafthead.eval.environment import environment
-from drafthead.eval.evaluation import describe
-from drafthead.eval.intervals import bootstrap
+from drafthead.eval.costs import RoundCosts, measure_costs, with_half_reply
+from drafthead.eval.evaluation import report_settings
+from drafthead.eval.metrics import bootstrap
 from drafthead.eval.recordings import Recorder
+from drafthead.eval.report import environment
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.sweep import Rounds, Sweep
-from drafthead.eval.workloads import Workloads
+from drafthead.eval.sweep import Rounds, Sweep, chain_configs
+from drafthead.eval.workloads import RequestBuilder, Workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import TUNING_FORMAT, TreeConfig, fixed_tree
 from drafthead.inference.sequence import Request
@@ -30,94 +31,104 @@ from drafthead.runtime.progress import Progress, warn
 
 Result = dict[str, Any]
 
-_MOST_RECORDED, _TOKENS_RECORDED = 16, 4096  # at once, so that long prompts go one at a time
-_DRAWN_BATCHES, _FEWEST_TIMINGS = 2000, 3
+_MAX_RECORDING_BATCH, _RECORDING_BATCH_TOKENS = 16, 4096  # so that long prompts are recorded one at a time
+_SIMULATED_BATCHES, _MIN_REPEATS = 2000, 3
 _PLAIN_DECODING = {"nodes": 0, "depth": 0, "chain": False, "acceptance_length": 1.0, "speedup": 1.0}
-_NOT_USED = ("batch_size", "timing", "by", "longest_chain", "rule", "sampled")
+_UNUSED_SETTINGS = ("batch_size", "timing", "by", "longest_chain", "rule", "sampled")
 
 
-def grid(most: TreeConfig) -> list[TreeConfig]:
-    """Every chain up to `most`, or trees whose sizes double up to it, each at a few depths that double."""
-    require(most.nodes, "There is nothing to tune with no nodes. Raise --nodes, --depth or --chain.")
-    if most.chain:
-        return chain_budgets(most.depth)
-    budgets = []
-    for nodes in _doubling(most.nodes):
-        depths = _doubling(min(nodes, most.depth))
-        budgets += [fixed_tree(nodes, depth) for depth in depths[len(depths) > 2 :][-3:]]
-    return budgets
+def grid(largest: TreeConfig) -> list[TreeConfig]:
+    """The trees to try: every chain up to `largest`, or sizes that double up to it, each at up to three depths."""
+    require(largest.nodes, "There is nothing to tune with no nodes. Raise --nodes, --depth or --chain.")
+    if largest.chain:
+        return chain_configs(largest.depth)
+    tree_configs = []
+    for nodes in _doubling(largest.nodes):
+        depths = _doubling(min(nodes, largest.depth))
+        tree_configs += [fixed_tree(nodes, depth) for depth in depths[len(depths) > 2 :][-3:]]
+    return tree_configs
 
 
-def _doubling(most: int) -> list[int]:
-    return sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+def _doubling(largest: int) -> list[int]:
+    return sorted({min(2**power, largest) for power in range(largest.bit_length() + 1)})
 
 
 @dataclass
-class _Replayed:
-    """One workload under every budget."""
+class _ReplayedWorkload:
+    """One workload's rounds under every tree config, and what a round costs on its prompts."""
 
-    prompts: list[Request] = field(default_factory=list)  # halfway through their replies
+    prompts: list[Request] = field(default_factory=list)  # each with half of its reply
     rounds: dict[TreeConfig, list[list[Rounds]]] = field(default_factory=dict)  # by conversation and turn
-    costs: dict[int, Costs] = field(default_factory=dict)  # by batch size
+    costs: dict[int, RoundCosts] = field(default_factory=dict)  # by batch size
 
-    def counts(self, budget: TreeConfig) -> list[tuple[int, int]]:
-        """Tokens and rounds of each conversation."""
-        accepted = [[drafts for turn in turns for drafts in turn.accepted] for turns in self.rounds[budget]]
+    def counts(self, tree_config: TreeConfig) -> list[tuple[int, int]]:
+        """The tokens and the rounds of each conversation."""
+        accepted = [[drafts for turn in turns for drafts in turn.accepted] for turns in self.rounds[tree_config]]
         return [(len(each) + sum(each), len(each)) for each in accepted]
 
-    def round_costs(self, budget: TreeConfig, batch_size: int) -> tuple[float, float, float]:
-        """The mean nodes, drafting and verifying of a round. A batch pays for its largest and its deepest tree."""
-        shapes = np.array([shape for turns in self.rounds[budget] for turn in turns for shape in turn.shapes], float)
+    def round_costs(self, tree_config: TreeConfig, batch_size: int) -> tuple[float, float, float]:
+        """A round's mean nodes, draft cost and verify cost. A batch pays for its largest and its deepest tree."""
+        shapes = np.array(
+            [shape for turns in self.rounds[tree_config] for turn in turns for shape in turn.shapes], float
+        )
         if batch_size > 1:
-            shapes = np.random.default_rng(0).choice(shapes, (_DRAWN_BATCHES, batch_size)).max(1)
+            shapes = np.random.default_rng(0).choice(shapes, (_SIMULATED_BATCHES, batch_size)).max(1)
         costs, (nodes, depths) = self.costs[batch_size], shapes.T
-        return nodes.mean(), costs.drafting(nodes, depths).mean(), costs.verifying(nodes).mean()
+        return nodes.mean(), costs.draft_cost(nodes, depths).mean(), costs.verify_cost(nodes).mean()
 
 
 class Tuner:
     def __init__(
-        self, plan: DecoderPlan, target: Target, budgets: Sequence[TreeConfig], settings: EvalSettings, seed: int
+        self, plan: DecoderPlan, target: Target, tree_configs: Sequence[TreeConfig], settings: EvalSettings, seed: int
     ) -> None:
         self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
-        self._asker, self._budgets = RequestBuilder(plan.chat, plan.model_info.context, settings, seed), budgets
+        self._requests, self._tree_configs = (
+            RequestBuilder(plan.chat, plan.model_info.context, settings, seed),
+            tree_configs,
+        )
 
     def tune(self, workloads: Workloads, batch_sizes: Sequence[int], repeats: int) -> Result:
         with Progress("Replaying", sum(map(len, workloads.values())), "prompts") as progress:
             replayed = {name: self._replay(name, rows, progress) for name, rows in workloads.items()}
         batch_sizes = self._time_all(list(replayed.values()), batch_sizes, repeats)
-        where, settings = environment(self._target), describe(self._plan, workloads, self._settings, self._seed)
-        made_for = {"target": settings["target"]["weights"], "drafter": settings["drafter"]}
+        where, settings = environment(self._target), report_settings(self._plan, workloads, self._settings, self._seed)
+        tuned_for = {"target": settings["target"]["weights"], "drafter": settings["drafter"]}
         return {
             "format": TUNING_FORMAT,
-            "tuned_for": made_for | {"device": where["device"], "dtype": where["dtype"]},
-            "settings": {key: value for key, value in settings.items() if key not in _NOT_USED} | {"repeats": repeats},
+            "tuned_for": tuned_for | {"device": where["device"], "dtype": where["dtype"]},
+            "settings": {key: value for key, value in settings.items() if key not in _UNUSED_SETTINGS}
+            | {"repeats": repeats},
             "environment": where,
-            "overall": self._advice(list(replayed.values()), batch_sizes),
-            "workloads": {name: self._advice([workload], batch_sizes) for name, workload in replayed.items()},
+            "overall": self._best_trees(list(replayed.values()), batch_sizes),
+            "workloads": {name: self._best_trees([workload], batch_sizes) for name, workload in replayed.items()},
         }
 
-    def _replay(self, name: str, rows: Sequence[Conversation], progress: Progress) -> _Replayed:
+    def _replay(self, name: str, rows: Sequence[Conversation], progress: Progress) -> _ReplayedWorkload:
         plan, target, folder = self._plan, self._target, self._settings.replay
-        requests = list(map(self._asker.first_request, rows))
+        requests = list(map(self._requests.first_request, rows))
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        size = min(max(_TOKENS_RECORDED // longest, 1), _MOST_RECORDED)
+        size = min(max(_RECORDING_BATCH_TOKENS // longest, 1), _MAX_RECORDING_BATCH)
         recorder = Recorder(target, plan.drafter.build(target).layers, size, user_path(folder) if folder else None)
-        recorder.check_room(requests)
-        sweep, replayed = Sweep(plan.drafter, target, self._budgets), _Replayed()
+        recorder.check_disk_space(requests)
+        sweep, replayed = Sweep(plan.drafter, target, self._tree_configs), _ReplayedWorkload()
         for start in range(0, len(rows), size):
-            for turns in self._asker.converse(rows[start : start + size], recorder.recordings):
-                replayed.prompts += [halfway(turn.request, turn.tokens) for turn in turns]
-                for budget, rounds in zip(self._budgets, zip(*map(sweep.run, turns), strict=True), strict=True):
-                    replayed.rounds.setdefault(budget, []).append(list(rounds))
+            for turns in self._requests.converse(rows[start : start + size], recorder.recordings):
+                replayed.prompts += [with_half_reply(turn.request, turn.tokens) for turn in turns]
+                for tree_config, rounds in zip(
+                    self._tree_configs, zip(*map(sweep.run, turns), strict=True), strict=True
+                ):
+                    replayed.rounds.setdefault(tree_config, []).append(list(rounds))
                 progress.advance()
         require(
-            any(rounds for _, rounds in replayed.counts(self._budgets[0])),
+            any(rounds for _, rounds in replayed.counts(self._tree_configs[0])),
             f"Every reply of {name} is a single token, so nothing is drafted. Raise --max-new-tokens.",
         )
         return replayed
 
-    def _time_all(self, workloads: Sequence[_Replayed], batch_sizes: Sequence[int], repeats: int) -> Sequence[int]:
-        """Returns those of the ascending sizes that fit in memory."""
+    def _time_all(
+        self, workloads: Sequence[_ReplayedWorkload], batch_sizes: Sequence[int], repeats: int
+    ) -> Sequence[int]:
+        """Fill in each workload's costs, and return those of the ascending `batch_sizes` that fit in memory."""
         with Progress("Timing", len(batch_sizes) * len(workloads), "batches") as progress:
             for done, size in enumerate(batch_sizes):
                 try:
@@ -131,18 +142,18 @@ class Tuner:
                     return batch_sizes[:done]
         return batch_sizes
 
-    def _time(self, workload: _Replayed, batch_size: int, repeats: int) -> Costs:
+    def _time(self, workload: _ReplayedWorkload, batch_size: int, repeats: int) -> RoundCosts:
         """A pass that costs more steps than any tree yields tokens cannot pay, so larger ones are not timed."""
-        hopeless = max(_length(workload.counts(budget)) for budget in self._budgets)
+        max_cost = max(_acceptance_length(workload.counts(tree_config)) for tree_config in self._tree_configs)
         drafter = self._plan.drafter.build(self._target, measuring=True)
-        repeats = max(round(repeats / math.sqrt(batch_size)), min(repeats, _FEWEST_TIMINGS))  # long rounds vary less
-        return measure_costs(self._target, drafter, workload.prompts, self._budgets, batch_size, repeats, hopeless)
+        repeats = max(round(repeats / math.sqrt(batch_size)), min(repeats, _MIN_REPEATS))  # long rounds vary less
+        return measure_costs(self._target, drafter, workload.prompts, self._tree_configs, batch_size, repeats, max_cost)
 
-    def _advice(self, workloads: Sequence[_Replayed], batch_sizes: Sequence[int]) -> Result:
+    def _best_trees(self, workloads: Sequence[_ReplayedWorkload], batch_sizes: Sequence[int]) -> Result:
         rows = []
         for size in batch_sizes:
             alpha = statistics.mean(workload.costs[size].alpha for workload in workloads)
-            trees = [_prediction(workloads, budget, size, alpha) for budget in self._budgets]
+            trees = [_prediction(workloads, tree_config, size, alpha) for tree_config in self._tree_configs]
             rows.append(
                 {
                     "batch_size": size,
@@ -152,7 +163,7 @@ class Tuner:
                     "trees": trees,
                 }
             )
-        prompts = sum(len(workload.rounds[self._budgets[0]]) for workload in workloads)
+        prompts = sum(len(workload.rounds[self._tree_configs[0]]) for workload in workloads)
         return {"prompts": prompts, "stops_paying_at": stops_paying_at(rows), "batch_sizes": rows}
 
 
@@ -162,25 +173,28 @@ def stops_paying_at(rows: Sequence[Mapping[str, Any]]) -> int | None:
     return min((row["batch_size"] for row in rows if row["batch_size"] > last_paying), default=None)
 
 
-def _length(counts: Sequence[tuple[int, int]]) -> float:
+def _acceptance_length(counts: Sequence[tuple[int, int]]) -> float:
     return sum(tokens for tokens, _ in counts) / sum(rounds for _, rounds in counts)
 
 
-def _prediction(workloads: Sequence[_Replayed], budget: TreeConfig, batch_size: int, alpha: float) -> Result:
-    counts = [each for workload in workloads for each in workload.counts(budget)]
-    rounds = [sum(rounds for _, rounds in workload.counts(budget)) for workload in workloads]
-    costs = [workload.round_costs(budget, batch_size) for workload in workloads]
-    nodes, drafting, verifying = np.average(costs, axis=0, weights=rounds).tolist()
-    length, interval = _length(counts), bootstrap(np.array(counts, float), np.divide)
+def _prediction(
+    workloads: Sequence[_ReplayedWorkload], tree_config: TreeConfig, batch_size: int, alpha: float
+) -> Result:
+    """One entry of tuning.json's `trees`, pooled over `workloads`."""
+    counts = [each for workload in workloads for each in workload.counts(tree_config)]
+    rounds = [sum(rounds for _, rounds in workload.counts(tree_config)) for workload in workloads]
+    costs = [workload.round_costs(tree_config, batch_size) for workload in workloads]
+    nodes, draft_cost, verify_cost = np.average(costs, axis=0, weights=rounds).tolist()
+    length, interval = _acceptance_length(counts), bootstrap(np.array(counts, float), np.divide)
     return {
-        "nodes": budget.nodes,
-        "depth": budget.depth,
-        "chain": budget.chain,
+        "nodes": tree_config.nodes,
+        "depth": tree_config.depth,
+        "chain": tree_config.chain,
         "acceptance_length": length,
         "verified_nodes": nodes,
-        "draft_cost": drafting,
-        "verify_cost": verifying,
-        "speedup": length / (drafting + verifying),
-        "speedup_interval": interval and [end / (drafting + verifying) for end in interval],
-        "fitted_speedup": length / (drafting + 1 + alpha * nodes),
+        "draft_cost": draft_cost,
+        "verify_cost": verify_cost,
+        "speedup": length / (draft_cost + verify_cost),
+        "speedup_interval": interval and [end / (draft_cost + verify_cost) for end in interval],
+        "fitted_speedup": length / (draft_cost + 1 + alpha * nodes),
     }

@@ -1,34 +1,38 @@
-"""Named sets of conversations to measure on."""
+"""Workloads are named lists of conversations to measure on. This reads them and turns them into requests."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from drafthead.chat.chat import Chat
 from drafthead.chat.messages import field_name
 from drafthead.data.columns import roots
-from drafthead.data.conversation import Conversation, Dialogue
+from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
 from drafthead.data.reader import read_conversations
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.eval.benchmarks import BENCHMARKS, DEFAULT_ROWS, fetch, find_benchmark
+from drafthead.eval.records import ReplyRecord
 from drafthead.eval.settings import EvalSettings
+from drafthead.inference.replay import Recording
 from drafthead.inference.sequence import Request
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
-from drafthead.runtime.hashing import digest
+from drafthead.runtime.hashing import derive_seed, digest
+from drafthead.runtime.progress import warn
 
 Workloads = dict[str, list[Conversation]]
 T = TypeVar("T")
+Reply = TypeVar("Reply", ReplyRecord, Recording)
 
-_DEFAULT_COLUMN, _NO_VALUE, _MOST_GROUPS = "category", "(none)", 100
+_DEFAULT_COLUMN, _NO_VALUE, _MAX_GROUPS = "category", "(none)", 100
 _HELD_OUT_PER_WORKLOAD = 4  # timing is slow, and a run should end soon after its training
 
 
 def read_workloads(settings: EvalSettings) -> Workloads:
-    """One workload per source, under the source's name. Benchmarks that are named are fetched."""
+    """Read each data source as one workload under the source's name, fetching the benchmarks among them."""
     workloads: Workloads = {}
     for spec in settings.data:
         source, limit = _source(spec, settings.limit)
@@ -45,7 +49,7 @@ def read_workloads(settings: EvalSettings) -> Workloads:
 
 
 def _source(spec: SourceSpec, limit: int | None) -> tuple[Source, int | None]:
-    """What is on disk under the same name wins over a benchmark."""
+    """The source to read and its row limit. A local path takes precedence over a benchmark of the same name."""
     source = Source.of(spec)
     if os.path.lexists(user_path(source.path)):
         return source, limit
@@ -67,12 +71,12 @@ def _source(spec: SourceSpec, limit: int | None) -> tuple[Source, int | None]:
 
 
 def groups(rows: Sequence[Conversation], by: str | None) -> dict[str, list[int]]:
-    """The places of the rows under each value of a column; by default of `category`, if that tells rows apart."""
-    column, places = field_name(by or _DEFAULT_COLUMN), defaultdict(list)
-    for place, row in enumerate(rows):
-        places[row.columns.get(column, "").strip() or _NO_VALUE].append(place)
-    useful = places.keys() != {_NO_VALUE} if by else 1 < len(places) <= _MOST_GROUPS
-    return dict(places) if useful else {}
+    """The indices of the rows with each value of the column `by`. The default is `category`, if its values vary."""
+    column, indices = field_name(by or _DEFAULT_COLUMN), defaultdict(list)
+    for index, row in enumerate(rows):
+        indices[row.columns.get(column, "").strip() or _NO_VALUE].append(index)
+    useful = indices.keys() != {_NO_VALUE} if by else 1 < len(indices) <= _MAX_GROUPS
+    return dict(indices) if useful else {}
 
 
 def _check_column(workloads: Workloads, by: str) -> None:
@@ -81,20 +85,21 @@ def _check_column(workloads: Workloads, by: str) -> None:
     require(any(found.values()), f"No row has a value in the column {by}. Theirs are: {', '.join(columns) or 'none'}.")
     for name, values in found.items():
         require(
-            len(values) <= _MOST_GROUPS,
-            f"The column {by} of {name} has {len(values):,} values, and a breakdown shows at most {_MOST_GROUPS}. "
+            len(values) <= _MAX_GROUPS,
+            f"The column {by} of {name} has {len(values):,} values, and a breakdown shows at most {_MAX_GROUPS}. "
             "Name another.",
         )
 
 
 def fingerprints(workloads: Workloads, by: str | None) -> dict[str, str]:
+    """A hash of each workload's prompts and of their grouping."""
     return {
         name: digest([row.id for row in rows], *filter(None, [groups(rows, by)])) for name, rows in workloads.items()
     }
 
 
-def spread(rows: Sequence[T], count: int) -> list[T]:
-    """At most `count`, from all over, since files tend to be sorted by category."""
+def evenly_spaced(rows: Sequence[T], count: int) -> list[T]:
+    """At most `count` rows from all over the list, since files tend to be sorted by category."""
     count = min(count, len(rows))
     return [rows[index * len(rows) // count] for index in range(count)]
 
@@ -111,13 +116,53 @@ def _first_turns(conversation: Conversation, settings: EvalSettings) -> Conversa
 
 
 def check_prompts(workloads: Workloads, chat: Chat, context: int) -> None:
-    """Leaving a long prompt out would change what is measured, so it is refused instead."""
+    """Refuse prompts that do not fit the context. Leaving them out would change what is measured."""
     for conversations in workloads.values():
         for conversation in conversations:
             try:
                 dialogue = Dialogue(conversation, chat)
                 while not dialogue.finished:
                     Request(dialogue.prompt(), 1).check(context)
-                    dialogue.add_reply_tokens([])  # the shortest that its history can be
+                    dialogue.add_reply_tokens([])  # empty replies give the shortest possible history
             except InputError as error:
                 raise InputError(f"{conversation.origin}: {error}") from error
+
+
+def turn_seed(seed: int, conversation: Conversation, turn: int) -> int:
+    """It depends only on the conversation's first turn, so that the `turns` setting does not change a reply."""
+    return derive_seed(seed, "eval", conversation.turns[0].messages, turn)
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    """Turns conversations into the engine's requests, turn by turn."""
+
+    chat: Chat
+    context: int
+    settings: EvalSettings
+    seed: int
+
+    def first_request(self, conversation: Conversation) -> Request:
+        return self._request(Dialogue(conversation, self.chat))
+
+    def converse(
+        self, conversations: Sequence[Conversation], answer: Callable[[list[Request]], Sequence[Reply]]
+    ) -> list[list[Reply]]:
+        """Return each conversation's replies. `answer` gets a batch: the next turn of each unfinished conversation."""
+        replies: dict[Dialogue, list[Reply]] = {Dialogue(each, self.chat): [] for each in conversations}
+        for requests in requests_by_turn(list(replies), self._request_if_it_fits):
+            for dialogue, reply in zip(requests, answer(list(requests.values())), strict=True):
+                replies[dialogue].append(reply)
+                dialogue.add_reply_tokens(reply.tokens)
+        return list(replies.values())
+
+    def _request_if_it_fits(self, dialogue: Dialogue) -> Request | None:
+        if len((request := self._request(dialogue)).prompt) >= self.context:
+            origin = dialogue.conversation.origin
+            warn(f"{origin}: turn {dialogue.turn + 1} no longer fits the context, so it ends before.")
+            return None
+        return request
+
+    def _request(self, dialogue: Dialogue) -> Request:
+        settings, seed = self.settings, turn_seed(self.seed, dialogue.conversation, dialogue.turn)
+        return Request(dialogue.prompt(), settings.max_new_tokens, settings.sampling_params(seed), stop=settings.stop)

@@ -95,7 +95,7 @@ def no_kernels(monkeypatch):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Drawing takes longer than a tiny evaluation. The page's own tests draw."""
-    monkeypatch.setattr("drafthead.eval.output.page._image", lambda _: "")
+    monkeypatch.setattr("drafthead.eval.output.render._image", lambda _: "")
     monkeypatch.setattr("drafthead.training.metrics.MetricsLog.plot", lambda _: None)
 
 

@@ -19,17 +19,17 @@ def compare(
 ) -> None:
     """Compare reports prompt by prompt, with an interval on each difference."""
     process.start(sys.stderr if as_json else sys.stdout)
-    from drafthead.eval import compare as comparing
-    from drafthead.eval.output import comparison, files, text
+    from drafthead.eval.compare import COMPARISON_FILE, compare_reports, comparison_document
+    from drafthead.eval.output import render
 
-    result = comparing.compare(reports)
+    result = compare_reports(reports)
     if out:
-        files.prepare_result(out / comparing.COMPARISON_FILE)
-    document = comparison.comparison_document(result)
+        render.prepare_result_folder(out / COMPARISON_FILE)
+    document = comparison_document(result)
     if as_json:
         print(json.dumps(result))
     else:
-        text.show(document)
+        render.show(document)
     if out:
-        files.write_result(out / comparing.COMPARISON_FILE, result, document)
-        files.say_where(out / comparing.COMPARISON_FILE)
+        render.write_result(out / COMPARISON_FILE, result, document)
+        render.print_location(out / COMPARISON_FILE)

@@ -8,14 +8,13 @@ from typing import Annotated
 from typer import Option
 
 from drafthead.cli import measuring, options
-from drafthead.eval.gate import check_floors, floors
 from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.tracking import WandbSettings, tracking
 
-_SERVERS = "In your own engine"
+_ENDPOINT_PANEL = "In your own engine"
 _NODES = Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=options.DRAFTING)
 
 
@@ -38,13 +37,13 @@ def evaluate(
     ] = None,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log the figures to Weights & Biases.")] = None,
     endpoint: Annotated[
-        str | None, Option(metavar="URL", help="A server that runs the drafter.", rich_help_panel=_SERVERS)
+        str | None, Option(metavar="URL", help="A server that runs the drafter.", rich_help_panel=_ENDPOINT_PANEL)
     ] = None,
     baseline_endpoint: Annotated[
-        str | None, Option(metavar="URL", help="The same server without it.", rich_help_panel=_SERVERS)
+        str | None, Option(metavar="URL", help="The same server without it.", rich_help_panel=_ENDPOINT_PANEL)
     ] = None,
     concurrency: Annotated[
-        str | None, Option(metavar="N,...", help="Requests at once; 1 by default.", rich_help_panel=_SERVERS)
+        str | None, Option(metavar="N,...", help="Requests at once; 1 by default.", rich_help_panel=_ENDPOINT_PANEL)
     ] = None,
     drafters: options.Drafters = None,
     tree_options: Annotated[TreeOptions, options.Flags(options.DRAFTING, nodes=_NODES)],
@@ -69,14 +68,13 @@ def evaluate(
             "With --endpoint the server does the drafting, so leave out --drafter, --nodes, --depth, --chain, --rule, "
             "--draft-device, --replay and --by. --concurrency takes the place of --batch-size.",
         )
-        require("acceptance_rate" not in floors(fail_under or ()), "No engine gives an acceptance_rate to fail under.")
     concurrencies, logging = measuring.parse_sizes(concurrency or "1", "--concurrency"), WandbSettings(wandb)
     logging.check()
     process.start(sys.stdout, shares_work=endpoint is None)
     from drafthead.eval import evaluation, report
     from drafthead.eval.endpoint.evaluation import EndpointEvaluation, connect
-    from drafthead.eval.output.files import prepare_result, say_where
-    from drafthead.eval.settings import EvalSettings
+    from drafthead.eval.output.render import prepare_result_folder, print_location
+    from drafthead.eval.settings import EvalSettings, check_thresholds, parse_thresholds
     from drafthead.eval.workloads import check_prompts, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.model.device import pick_device
@@ -99,30 +97,36 @@ def evaluate(
         replay=replay,
         fail_under=tuple(fail_under or ()),
     )
+    needs_rate = "acceptance_rate" in parse_thresholds(settings.fail_under)
+    require(endpoint is None or not needs_rate, "No engine gives an acceptance_rate to fail under.")
     workloads, arguments = read_workloads(settings), options.parse_template_args(template_args)
-    with ExitStack() as held:
+    with ExitStack() as stack:
         if endpoint is not None:
-            servers = held.enter_context(connect(endpoint, baseline_endpoint, target))
-            prepare_result(out / report.REPORT_FILE)
-            log = held.enter_context(tracking(logging, out, {}))
+            servers = stack.enter_context(connect(endpoint, baseline_endpoint, target))
+            prepare_result_folder(out / report.REPORT_FILE)
+            log = stack.enter_context(tracking(logging, out, {}))
             result = EndpointEvaluation(servers, settings, seed or 0, arguments or {}).run(
                 workloads, concurrencies, out
             )
         else:
-            ranks = held.enter_context(init_distributed(pick_device(device)))
+            ranks = stack.enter_context(init_distributed(pick_device(device)))
             model_info = ModelInfo(target or "")
             plan = DecoderPlan(
                 model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device
             )
-            evaluation.check_replayable(plan, settings)
+            require(
+                not replay or plan.drafter.replayable,
+                "lookahead reads the target's choices off the accepted path, which no recording holds. "
+                "Leave --replay out.",
+            )
             check_prompts(workloads, plan.chat, model_info.context)
-            prepare_result(out / report.REPORT_FILE)
-            described = evaluation.describe(plan, workloads, settings, seed or 0)
-            log = held.enter_context(tracking(logging if ranks.is_main_process else WandbSettings(), out, described))
+            prepare_result_folder(out / report.REPORT_FILE)
+            described = evaluation.report_settings(plan, workloads, settings, seed or 0)
+            log = stack.enter_context(tracking(logging if ranks.is_main_process else WandbSettings(), out, described))
             loaded = load_target(model_info, dtype, str(ranks.device), backend)
             with memory_advice("evaluating", "Lower --batch-size or --nodes."):
-                result = evaluation.evaluate(plan, loaded, workloads, settings, seed or 0, out, ranks=ranks)
-        log(report.metrics(result))
+                result = evaluation.Evaluator(plan, loaded, settings, seed or 0).evaluate(workloads, out, ranks=ranks)
+        log(report.wandb_metrics(result))
     report.show_report(result)
-    say_where(out / report.REPORT_FILE)
-    check_floors(result["workloads"], settings.fail_under)
+    print_location(out / report.REPORT_FILE)
+    check_thresholds(result["workloads"], settings.fail_under)

@@ -8,7 +8,7 @@ from typer import Option
 
 from drafthead.runtime.errors import require
 
-_LARGEST_BATCH = 1024
+_MAX_BATCH_SIZE = 1024
 
 Data = Annotated[
     list[str],
@@ -28,9 +28,10 @@ Replay = Annotated[
 
 
 def parse_sizes(text: str, option: str) -> list[int]:
+    """Read a list of batch sizes such as "1,16", and return them in ascending order."""
     words = re.split(r"[,;\s]+", text.strip(" ,;"))
     require(
-        all(re.fullmatch(r"[0-9]{1,4}", word) and 1 <= int(word) <= _LARGEST_BATCH for word in words),
-        f"{option} takes numbers from 1 to {_LARGEST_BATCH:,} with commas between, such as 1,16, not {text!r}.",
+        all(re.fullmatch(r"[0-9]{1,4}", word) and 1 <= int(word) <= _MAX_BATCH_SIZE for word in words),
+        f"{option} takes numbers from 1 to {_MAX_BATCH_SIZE:,} with commas between, such as 1,16, not {text!r}.",
     )
     return sorted(set(map(int, words)))

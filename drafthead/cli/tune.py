@@ -14,15 +14,15 @@ from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import say
 
-_TRIED = "Trees to try"
+_TREES_PANEL = "Trees to try"
 _TREE_FLAGS = options.Flags(
-    _TRIED,
-    nodes=Option(help="The largest tree; 32 on a CPU and 64 elsewhere.", rich_help_panel=_TRIED),
-    depth=Option(help="The deepest tree; 16 by default.", rich_help_panel=_TRIED),
-    chain=Option(help="Instead of trees, every chain up to this length.", rich_help_panel=_TRIED),
+    _TREES_PANEL,
+    nodes=Option(help="The largest tree; 32 on a CPU and 64 elsewhere.", rich_help_panel=_TREES_PANEL),
+    depth=Option(help="The deepest tree; 16 by default.", rich_help_panel=_TREES_PANEL),
+    chain=Option(help="Instead of trees, every chain up to this length.", rich_help_panel=_TREES_PANEL),
     rule=None,
 )
-_MOST_NODES_ON_A_CPU, _MOST_NODES = 32, 64
+_DEFAULT_CPU_NODES, _DEFAULT_NODES = 32, 64
 
 
 @options.expand_flags
@@ -54,10 +54,10 @@ def tune(
     require(min(prompts, repeats) >= 1, f"--prompts and --repeats must be 1 or more, not {min(prompts, repeats)}.")
     sizes = measuring.parse_sizes(batch_sizes, "--batch-sizes")
     process.start(sys.stdout)
-    from drafthead.eval.output import files, text, tuning
+    from drafthead.eval.output import render, tuning
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.tuner import Tuner, grid
-    from drafthead.eval.workloads import check_prompts, read_workloads, spread
+    from drafthead.eval.workloads import check_prompts, evenly_spaced, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.policy import TUNING_FILE
     from drafthead.model.device import pick_device
@@ -74,19 +74,19 @@ def tune(
         replay=replay,
     )
     if tree_options.nodes is None and tree_options.chain is None:
-        nodes = _MOST_NODES_ON_A_CPU if pick_device(device).type == "cpu" else _MOST_NODES
+        nodes = _DEFAULT_CPU_NODES if pick_device(device).type == "cpu" else _DEFAULT_NODES
         tree_options = replace(tree_options, nodes=nodes)
-    workloads = {name: spread(rows, prompts) for name, rows in read_workloads(settings).items()}
+    workloads = {name: evenly_spaced(rows, prompts) for name, rows in read_workloads(settings).items()}
     model_info, arguments = ModelInfo(target), options.parse_template_args(template_args)
     plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
-    budgets = grid(plan.tree_config)
+    tree_configs = grid(plan.tree_config)
     check_prompts(workloads, plan.chat, model_info.context)
-    files.prepare_result(out / TUNING_FILE)
+    render.prepare_result_folder(out / TUNING_FILE)
     loaded = load_target(model_info, dtype, device, backend)
     with memory_advice("tuning", "Lower --batch-sizes or --nodes."):
-        result = Tuner(plan, loaded, budgets, settings, seed or 0).tune(workloads, sizes, repeats)
+        result = Tuner(plan, loaded, tree_configs, settings, seed or 0).tune(workloads, sizes, repeats)
     document = tuning.tuning_document(result)
-    files.write_result(out / TUNING_FILE, result, document)
-    text.show(document)
-    files.say_where(out / TUNING_FILE)
+    render.write_result(out / TUNING_FILE, result, document)
+    render.show(document)
+    render.print_location(out / TUNING_FILE)
     say(f"To decode with these settings, give generate or serve --tuned {shlex.quote(str(out))}")

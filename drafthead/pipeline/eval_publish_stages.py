@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from drafthead.eval.evaluation import describe, evaluate
-from drafthead.eval.gate import check_floors
-from drafthead.eval.output.files import check_result
-from drafthead.eval.report import REPORT_FILE, Report, differing_settings, metrics, read_report
+from drafthead.eval.evaluation import Evaluator, report_settings
+from drafthead.eval.output.render import check_result_files
+from drafthead.eval.report import REPORT_FILE, Report, differing_settings, read_report, wandb_metrics
+from drafthead.eval.settings import check_thresholds
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
 from drafthead.formats.export import Export
 from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
@@ -38,12 +38,12 @@ class EvalStage:
         return not self._workloads
 
     def check_folder(self) -> None:
-        check_result(self.folder / REPORT_FILE, "output")
+        check_result_files(self.folder / REPORT_FILE, "output")
 
     def evaluate(self, head: Path, log: Log) -> Report:
         """A head that falls short of `eval.fail_under` stops the run here, so that it is not published."""
         report = self._report(head, log)
-        check_floors(report["workloads"], self._context.recipe.eval.fail_under)
+        check_thresholds(report["workloads"], self._context.recipe.eval.fail_under)
         return report
 
     def _report(self, head: Path, log: Log) -> Report:
@@ -64,16 +64,15 @@ class EvalStage:
         if (
             earlier
             and same_environment
-            and not differing_settings(earlier["settings"], describe(plan, workloads, settings, seed))
+            and not differing_settings(earlier["settings"], report_settings(plan, workloads, settings, seed))
         ):
             say(f"Evaluation is done: the report is in {self.folder}.")
             return earlier
         context.ranks.on_main_process(self.check_folder)
         make_folder(self.folder, "output")
-        report = evaluate(
-            plan, context.eval_target(), workloads, settings, seed, self.folder, prompts_from, context.ranks
-        )
-        log(metrics(report))
+        evaluator = Evaluator(plan, context.eval_target(), settings, seed)
+        report = evaluator.evaluate(workloads, self.folder, prompts_from, context.ranks)
+        log(wandb_metrics(report))
         return report
 
 

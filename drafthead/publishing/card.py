@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from drafthead.eval.output.text import escape_markdown
+from drafthead.eval.output.render import escape_markdown
 from drafthead.eval.report import Report
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, ExportFormat
 from drafthead.formats.export import Export

@@ -10,7 +10,6 @@ from typing import Any
 
 from drafthead.data.conversation import Conversation, History, requests_by_turn
 from drafthead.data.endpoint.apis import openai_message
-from drafthead.eval.asking import turn_seed
 from drafthead.eval.endpoint.client import TimedEndpoint, TimedRequest
 from drafthead.eval.endpoint.metrics import (
     BASELINE,
@@ -24,7 +23,7 @@ from drafthead.eval.journal import Journal
 from drafthead.eval.metrics import COUNTS
 from drafthead.eval.report import REPORT_FORMAT, Report, write_report
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.workloads import Workloads, fingerprints
+from drafthead.eval.workloads import Workloads, fingerprints, turn_seed
 from drafthead.inference.options import SAMPLING_OPTIONS, SamplingOptions
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import Progress, warn

@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from drafthead.eval.intervals import Array, bootstrap, by_prompt, percentile, ratio
-from drafthead.eval.metrics import speedup
+from drafthead.eval.metrics import Array, bootstrap, percentile, ratio, speedup, sum_by_prompt
 
 HEAD, BASELINE = "head", "baseline"  # the server with the drafter, and the one without
 
@@ -131,7 +130,7 @@ def prompt_totals(results: Sequence[BatchResult]) -> dict[str, Array]:
     ours = _responses(results, HEAD)
     theirs = [(each["tokens"], each["seconds"]) for each in _responses(results, BASELINE)] or [(0, 0)] * len(ours)
     pairs = zip(ours, theirs, strict=True)
-    return by_prompt([(each["id"], [each["tokens"], 0, each["seconds"], *baseline]) for each, baseline in pairs])
+    return sum_by_prompt([(each["id"], [each["tokens"], 0, each["seconds"], *baseline]) for each, baseline in pairs])
 
 
 def _responses(results: Sequence[BatchResult], server: str) -> list[TimedResponse]:

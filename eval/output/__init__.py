@@ -1,1 +1,1 @@
-"""Results as a document, and that document in a terminal, in Markdown, as CSV and as a page."""
+"""Turn results into documents, and render documents in the terminal, as Markdown, as CSV and as HTML."""

@@ -1,33 +1,51 @@
-"""The report of `drafthead eval` as a document."""
+"""The report of `drafthead eval` as a document. Each section has a function, which gives None if it has no data."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from drafthead.eval.output.document import Bars, Document, ExampleReply, Lines, Row, Section, Table, cell, flat, shown
-from drafthead.eval.output.method import method_section, summary_line
+from drafthead.eval.output.document import (
+    Bars,
+    Document,
+    ExampleReply,
+    Lines,
+    Row,
+    Rows,
+    Section,
+    Table,
+    cell,
+    csv_fields,
+    describe_environment,
+    describe_sampling,
+    format_value,
+    settings_section,
+    workload_rows,
+)
 
-_COLUMNS = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acceptance_length", "acceptance_rate"]
-_COLUMNS += ["tokens_per_second", "plain_tokens_per_second", "speedup", "first_token_seconds"]
-_COLUMNS += ["plain_first_token_seconds", "differing_replies", "vocabulary_coverage", "repetitive_share"]
-_COLUMNS += ["acceptance_length_not_repetitive", "trained_on_prompts", "acceptance_length_not_trained_on", "best_chain"]
-_MOST_LINES = 8
-_ROUND_PARTS = {"draft": "Drafting", "target": "Target pass", "verify": "Verifying", "observe": "Drafter's update"}
-_WHY_THEY_DIFFER = {
+_CSV_COLUMNS = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acceptance_length", "acceptance_rate"]
+_CSV_COLUMNS += ["tokens_per_second", "plain_tokens_per_second", "speedup", "first_token_seconds"]
+_CSV_COLUMNS += ["plain_first_token_seconds", "differing_replies", "vocabulary_coverage", "repetitive_share"]
+_CSV_COLUMNS += [
+    "acceptance_length_not_repetitive",
+    "trained_on_prompts",
+    "acceptance_length_not_trained_on",
+    "best_chain",
+]
+_MAX_SERIES = 8
+_PHASES = {"draft": "Drafting", "target": "Target pass", "verify": "Verifying", "observe": "Drafter's update"}
+_WHY_REPLIES_DIFFER = {  # by whether the target ran in float32
     False: "In 16 bits, rounding depends on how many tokens share a pass and flips near-ties; float32 is exact.",
     True: "In float32 that takes two logits within about 1e-4 of each other, so it should be very rare.",
 }
 
-Rows = list[tuple[str, Row]]
 
-
-def acceptance_document(report: Row, samples: Sequence[ExampleReply] = ()) -> Document:
-    rows = _workloads(report)
+def acceptance_document(report: Row, examples: Sequence[ExampleReply] = ()) -> Document:
+    rows = workload_rows(report)
     sections = [_summary(report), _groups(report), _chains(report), _positions(rows), _lengths(rows)]
-    sections += [_contexts(rows), _replies(report), _time(rows), _samples(samples), method_section(report)]
+    sections += [_contexts(rows), _replies(report), _time(rows), _examples(examples), settings_section(report)]
     records = [
-        {"workload": name, "group": group, **_record(figures)}
+        {"workload": name, "group": group, **_csv_record(metrics)}
         for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
-        for group, figures in [("", row), *(row["groups"] or {}).items()]
+        for group, metrics in [("", row), *(row["groups"] or {}).items()]
     ]
     title = f"Acceptance of {report['settings']['drafter']['type']} on {report['settings']['target']['name']}"
     return Document(title, [section for section in sections if section], records)
@@ -37,20 +55,16 @@ def acceptance_bars(report: Row) -> Bars:
     rows = []
     for name, row in report["workloads"].items():
         prefix = f"{name}: " if len(report["workloads"]) > 1 else ""
-        rows += [(prefix + group, figures) for group, figures in (row["groups"] or {}).items()]
+        rows += [(prefix + group, metrics) for group, metrics in (row["groups"] or {}).items()]
         rows += [(f"{name}, all" if row["groups"] else name, row)]
     return _bars(rows, "acceptance_length", "Acceptance length: tokens per target pass, with 95% intervals")
 
 
-def _workloads(report: Row) -> Rows:
-    """With the pooled row only where it differs."""
-    rows = list(report["workloads"].items())
-    return [*rows, ("overall", report["overall"])] if len(rows) > 1 else rows
-
-
-def _record(row: Row) -> Row:
+def _csv_record(row: Row) -> Row:
     positions = enumerate(row["acceptance_by_position"] or (), start=1)
-    return flat(row, _COLUMNS) | {f"acceptance_at_position_{position}": share for position, share in positions}
+    return csv_fields(row, _CSV_COLUMNS) | {
+        f"acceptance_at_position_{position}": share for position, share in positions
+    }
 
 
 def _bars(rows: Rows, key: str, axis: str) -> Bars:
@@ -58,7 +72,7 @@ def _bars(rows: Rows, key: str, axis: str) -> Bars:
     return Bars(axis, [name for name, _ in rows], values, intervals, reference=1)
 
 
-def _headline(rows: Rows, first: str) -> Table:
+def _summary_table(rows: Rows, first: str) -> Table:
     cells = {
         "Prompts": cell("prompts", "{:,}"),
         "Acceptance length": cell("acceptance_length"),
@@ -71,7 +85,7 @@ def _headline(rows: Rows, first: str) -> Table:
 
 def _summary(report: Row) -> Section:
     overall, rows = report["overall"], list(report["workloads"].items())
-    notes = [*_verdicts(rows), summary_line(report)]
+    notes = [*_verdicts(rows), _setup_line(report)]
     notes.append(
         "Acceptance length is tokens per target pass; plain decoding scores 1. Speedup is over plain decoding. "
         "In brackets: 95% intervals over prompts."
@@ -80,19 +94,30 @@ def _summary(report: Row) -> Section:
         notes.append(f"Measured on {report['prompts_from']}. To measure on your own traffic, set eval.data.")
     notes += [
         f"The drafter was trained on {row['trained_on_prompts']:,} of the {row['prompts']:,} prompts of {name}, which "
-        f"flatters it. Acceptance length on the others: {shown(row['acceptance_length_not_trained_on'], '{:.2f}')}."
+        f"flatters it. Acceptance length on the others: {cell('acceptance_length_not_trained_on')(row)}."
         for name, row in rows
         if row["trained_on_prompts"]
     ]
     if overall["differing_replies"]:
         notes.append(
             f"{overall['differing_replies']:,} of {overall['replies']:,} replies differ from plain decoding. "
-            + _WHY_THEY_DIFFER[report["environment"]["dtype"] == "float32"]
+            + _WHY_REPLIES_DIFFER[report["environment"]["dtype"] == "float32"]
         )
     plots = [acceptance_bars(report)]
     if overall["speedup"]:
         plots.append(_bars(rows, "speedup", "Speedup over plain decoding, with 95% intervals"))
-    return Section("Summary", _headline(_workloads(report), "Workload"), notes, plots, in_terminal=True)
+    return Section("Summary", _summary_table(workload_rows(report), "Workload"), notes, plots, in_terminal=True)
+
+
+def _setup_line(report: Row) -> str:
+    settings = report["settings"]
+    shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
+    choice = describe_sampling(settings) + (" with the rejection rule" if settings["sampled"] else "")
+    how = "by replay" if settings["replay"] else f"batch {settings['batch_size']}"
+    return (
+        f"Drafter {settings['drafter']['type']}, {shape}, {choice}, up to {settings['max_new_tokens']} new tokens, "
+        f"{how}; {describe_environment(report['environment'])}."
+    )
 
 
 def _verdicts(rows: Rows) -> list[str]:
@@ -111,16 +136,16 @@ def _verdicts(rows: Rows) -> list[str]:
 def _groups(report: Row) -> Section | None:
     several = len(report["workloads"]) > 1
     rows = [
-        (f"{name}: {group}" if several else group, figures)
+        (f"{name}: {group}" if several else group, metrics)
         for name, row in report["workloads"].items()
-        for group, figures in (row["groups"] or {}).items()
+        for group, metrics in (row["groups"] or {}).items()
     ]
     column = report["settings"]["by"] or "category"
-    return Section(f"By {column}", _headline(rows, column), in_terminal=True) if rows else None
+    return Section(f"By {column}", _summary_table(rows, column), in_terminal=True) if rows else None
 
 
 def _chains(report: Row) -> Section | None:
-    overall, rows = report["overall"], _workloads(report)
+    overall, rows = report["overall"], workload_rows(report)
     if not overall["chains"]:
         return None
     lengths = [str(chain["length"]) for chain in overall["chains"]]
@@ -141,24 +166,24 @@ def _chains(report: Row) -> Section | None:
             f"At this device's costs a chain of {overall['best_chain']} is best{'' if pays else ', but does not pay'}. "
             "Where a wider pass costs less, a longer one gains more: measure your engine with eval --endpoint."
         )
-    plot = Lines("Chain length", "Acceptance length", lengths, series[-_MOST_LINES:], reference=1)
+    plot = Lines("Chain length", "Acceptance length", lengths, series[-_MAX_SERIES:], reference=1)
     table = Table.of("Workload", table_rows, cells)
     return Section("In a serving engine", table, notes, [plot], report["serving"] or {}, in_terminal=True)
 
 
 def _positions(rows: Rows) -> Section | None:
-    rows = [(name, row) for name, row in rows if row["acceptance_by_position"] and row["rounds_by_accepted_drafts"]]
+    rows = [(name, row) for name, row in rows if row["acceptance_by_position"]]
     if not rows:
         return None
     x = [str(position + 1) for position in range(len(rows[0][1]["acceptance_by_position"]))]
     keys = {"Rounds that accept it": "acceptance_by_position"}
     keys["Accepted, once reached"] = "conditional_acceptance_by_position"
     plots = [
-        Lines("Draft position", axis, x, [(name, row[key]) for name, row in rows[-_MOST_LINES:]], percent=True)
+        Lines("Draft position", axis, x, [(name, row[key]) for name, row in rows[-_MAX_SERIES:]], percent=True)
         for axis, key in keys.items()
     ]
     cells = [
-        [f"{name}, {kind}", *(shown(share, "{:.1%}") for share in row[key])]
+        [f"{name}, {kind}", *(format_value(share, "{:.1%}") for share in row[key])]
         for kind, key in zip(("cumulative", "conditional"), keys.values(), strict=True)
         for name, row in rows
     ]
@@ -168,7 +193,7 @@ def _positions(rows: Rows) -> Section | None:
 
 def _lengths(rows: Rows) -> Section | None:
     counts = [(name, row["rounds_by_accepted_drafts"], row["rounds"]) for name, row in rows if row["rounds"]]
-    if not counts or len(counts[0][1] or ()) < 2:
+    if not counts or len(counts[0][1]) < 2:
         return None
     series = [(name, [count / rounds for count in each]) for name, each, rounds in counts]
     x = [str(drafts) for drafts in range(len(counts[0][1]))]
@@ -176,7 +201,7 @@ def _lengths(rows: Rows) -> Section | None:
 
 
 def _contexts(rows: Rows) -> Section | None:
-    ranges = [(each["from"], each["to"]) for each in rows[-1][1]["by_context"] or ()]
+    ranges = [(each["from"], each["to"]) for each in rows[-1][1]["by_context"]]
     if not ranges:
         return None
     series = []
@@ -187,16 +212,16 @@ def _contexts(rows: Rows) -> Section | None:
     return _series_section("By context length", Lines("Context, in tokens", "Acceptance length", x, series), "{:.2f}")
 
 
-def _series_section(title: str, lines: Lines, form: str) -> Section:
-    rows = [[name, *(shown(value, form) for value in values)] for name, values in lines.series]
-    plots = [replace(lines, series=lines.series[-_MOST_LINES:])] if len(lines.x) > 1 else []
+def _series_section(title: str, lines: Lines, template: str) -> Section:
+    rows = [[name, *(format_value(value, template) for value in values)] for name, values in lines.series]
+    plots = [replace(lines, series=lines.series[-_MAX_SERIES:])] if len(lines.x) > 1 else []
     return Section(title, Table([lines.x_axis, *lines.x], rows), plots=plots)
 
 
 def _replies(report: Row) -> Section:
     rows = [
-        (name, {**row, **{part: each["acceptance_length"] for part, each in (row["by_part"] or {}).items()}})
-        for name, row in _workloads(report)
+        (name, {**row, **{part: each["acceptance_length"] for part, each in row["by_part"].items()}})
+        for name, row in workload_rows(report)
     ]
     cells = {
         "In reasoning": cell("reasoning"),
@@ -225,15 +250,15 @@ def _time(rows: Rows) -> Section | None:
         seconds = (row["round_seconds"] or {}) | {key: row[key] for key in row if key.endswith("first_token_seconds")}
         speeds = {"plain": row["plain_tokens_per_second"]}
         timed.append((name, {key: value and value * 1000 for key, value in seconds.items()} | speeds))
-    cells = {title: cell(part) for part, title in _ROUND_PARTS.items()}
+    cells = {title: cell(phase) for phase, title in _PHASES.items()}
     cells["First token"] = cell("first_token_seconds", "{:,.0f}")
     cells["First token, plain"] = cell("plain_first_token_seconds", "{:,.0f}")
     cells["Plain tokens/s"] = cell("plain", "{:,.1f}")
-    plot = Bars("Milliseconds of a round", list(_ROUND_PARTS.values()), [timed[-1][1][part] for part in _ROUND_PARTS])
+    plot = Bars("Milliseconds of a round", list(_PHASES.values()), [timed[-1][1][phase] for phase in _PHASES])
     note = "Milliseconds: of a round, per sequence in it, and the median time to a reply's first token."
     return Section("Where the time goes", Table.of("Workload", timed, cells), [note], [plot])
 
 
-def _samples(samples: Sequence[ExampleReply]) -> Section | None:
+def _examples(examples: Sequence[ExampleReply]) -> Section | None:
     note = "Tokens marked in blue were drafted and accepted. Each of the others took a pass of the target."
-    return Section("Sample replies", notes=[note], samples=samples) if samples else None
+    return Section("Sample replies", notes=[note], examples=examples) if examples else None

@@ -1,13 +1,15 @@
-"""What a report says, apart from how it is shown. All strings are plain text: each renderer escapes them."""
+"""The content of a report, independent of its format. All strings are plain text, which each renderer escapes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from drafthead.eval.intervals import Interval
+from drafthead.eval.metrics import Interval
 
-Row = Mapping[str, Any]
-Cell = Callable[[Row], str]
+Row = Mapping[str, Any]  # an object of a result's JSON, such as one workload's metrics
+Rows = list[tuple[str, Row]]  # each with its name
+Cell = Callable[[Row], str]  # formats one column of a table
 NOT_MEASURED = "-"
 
 
@@ -18,7 +20,7 @@ class Table:
 
     @classmethod
     def of(cls, first: str, rows: Iterable[tuple[str, Row]], cells: Mapping[str, Cell]) -> "Table":
-        """Columns in which nothing was measured are left out."""
+        """`first` is the title of the column of names. Columns in which nothing was measured are left out."""
         named = [(name, {title: cell(row) for title, cell in cells.items()}) for name, row in rows]
         titles = [title for title in cells if any(row[title] != NOT_MEASURED for _, row in named)]
         return cls([first, *titles], [[name, *(row[title] for title in titles)] for name, row in named])
@@ -45,11 +47,11 @@ class Lines:
 
 @dataclass(frozen=True)
 class ExampleReply:
-    """Holds the user's text, so it goes into the page alone."""
+    """It holds the user's text, so it appears only in the HTML page, which is private."""
 
     title: str
     prompt: str
-    pieces: Sequence[tuple[str, bool]]  # text, and whether it was drafted and accepted
+    spans: Sequence[tuple[str, bool]]  # text, and whether it was drafted and accepted
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Section:
     notes: Sequence[str] = ()
     plots: Sequence[Bars | Lines] = ()
     commands: Mapping[str, str] = field(default_factory=dict)
-    samples: Sequence[ExampleReply] = ()
+    examples: Sequence[ExampleReply] = ()
     in_terminal: bool = False
 
 
@@ -70,20 +72,26 @@ class Document:
     records: Sequence[Row]  # for CSV: flat, and with numbers unrounded
 
 
-def shown(value: Any, form: str, interval: Interval = None) -> str:
+def workload_rows(result: Row) -> Rows:
+    """A result's workloads, followed by `overall` if there are several."""
+    rows = list(result["workloads"].items())
+    return [*rows, ("overall", result["overall"])] if len(rows) > 1 and result["overall"] else rows
+
+
+def format_value(value: Any, template: str, interval: Interval = None) -> str:
     if value is None:
         return NOT_MEASURED
-    bare = form.removesuffix("x")
-    return form.format(value) + (f" ({bare.format(interval[0])} to {bare.format(interval[1])})" if interval else "")
+    bare = template.removesuffix("x")
+    return template.format(value) + (f" ({bare.format(interval[0])} to {bare.format(interval[1])})" if interval else "")
 
 
-def cell(key: str, form: str = "{:.2f}") -> Cell:
-    """A figure, with its interval if it has one."""
-    return lambda row: shown(row.get(key), form, row.get(f"{key}_interval"))
+def cell(key: str, template: str = "{:.2f}") -> Cell:
+    """A column that shows the metric `key`, with its interval if it has one."""
+    return lambda row: format_value(row.get(key), template, row.get(f"{key}_interval"))
 
 
-def flat(row: Row, keys: Iterable[str]) -> dict[str, Any]:
-    """Some figures of a row, with the ends of their intervals as figures of their own."""
+def csv_fields(row: Row, keys: Iterable[str]) -> dict[str, Any]:
+    """The metrics `keys` of a row, with the ends of their intervals as KEY_low and KEY_high."""
     record = {}
     for key in keys:
         record[key] = row[key]
@@ -93,5 +101,27 @@ def flat(row: Row, keys: Iterable[str]) -> dict[str, Any]:
 
 
 def printable(text: str, keeping: str = "") -> str:
-    """Control characters could move a terminal's cursor or end a table's row."""
+    """Replace control characters by spaces, since they could move a terminal's cursor or end a table's row."""
     return "".join(character if character.isprintable() or character in keeping else " " for character in text)
+
+
+def describe_sampling(settings: Row) -> str:
+    return f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+
+
+def describe_environment(where: Row) -> str:
+    return f"{where['backend']} backend, {where['dtype']}, on {where['hardware']}"
+
+
+def settings_section(result: Row) -> Section:
+    rows = [[key, value] for part in ("settings", "environment") for key, value in _leaves(result[part], "")]
+    return Section("Settings, versions and hashes", Table(["Key", "Value"], rows))
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Flatten nested mappings into dotted keys and their values, leaving out those that are not set."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _leaves(inner, f"{key}.{name}" if key else name)
+    elif value not in (None, []):
+        yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

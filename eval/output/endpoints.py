@@ -1,45 +1,55 @@
 """The report of `drafthead eval --endpoint` as a document."""
 
-from drafthead.eval.output.document import Document, Lines, Row, Section, Table, cell, flat, shown
-from drafthead.eval.output.method import method_section, sampling_words
+from drafthead.eval.output.document import (
+    Document,
+    Lines,
+    Row,
+    Rows,
+    Section,
+    Table,
+    cell,
+    csv_fields,
+    describe_sampling,
+    format_value,
+    settings_section,
+    workload_rows,
+)
 
-_OF_A_SERVER = ["requests", "tokens", "tokens_per_second", "requests_per_second", "median_latency_seconds"]
-_OF_A_SERVER += ["p95_latency_seconds", "acceptance_length", "drafted_tokens", "accepted_tokens", "drafting_rounds"]
-_OF_A_SERVER += ["engine_acceptance_length", "engine_acceptance_rate"]
-
-Levels = list[tuple[str, Row]]
+_SERVER_COLUMNS = ["requests", "tokens", "tokens_per_second", "requests_per_second", "median_latency_seconds"]
+_SERVER_COLUMNS += ["p95_latency_seconds", "acceptance_length", "drafted_tokens", "accepted_tokens", "drafting_rounds"]
+_SERVER_COLUMNS += ["engine_acceptance_length", "engine_acceptance_rate"]
 
 
 def endpoints_document(report: Row) -> Document:
-    rows = list(report["workloads"].items())
-    rows += [("overall", report["overall"])] if len(rows) > 1 else []
+    rows = workload_rows(report)
+    # A level is one workload's metrics at one concurrency.
     levels = [(name, level) for name, row in rows for level in row["by_concurrency"]]
     records = [
-        {"workload": name, **flat(level, ["concurrency", "speedup", "request_speedup", "differing_replies"])}
-        | {f"{arm}_{key}": level[arm][key] for arm in ("head", "baseline") if level[arm] for key in _OF_A_SERVER}
+        {"workload": name, **csv_fields(level, ["concurrency", "speedup", "request_speedup", "differing_replies"])}
+        | {f"{role}_{key}": level[role][key] for role in ("head", "baseline") if level[role] for key in _SERVER_COLUMNS}
         for name, level in levels
     ]
-    sections = [_speed(report, rows, levels), _acceptance(levels), method_section(report)]
+    sections = [_speed(report, rows, levels), _acceptance(levels), settings_section(report)]
     return Document("A drafter in a serving engine", sections, records)
 
 
-def _both(level: Row, key: str, form: str) -> str:
-    return " / ".join(shown(level[arm][key], form) for arm in ("head", "baseline") if level[arm])
+def _both_servers(level: Row, key: str, template: str) -> str:
+    return " / ".join(format_value(level[role][key], template) for role in ("head", "baseline") if level[role])
 
 
-def _speed(report: Row, rows: Levels, levels: Levels) -> Section:
+def _speed(report: Row, rows: Rows, levels: Rows) -> Section:
     cells = {
         "At once": cell("concurrency", "{:,}"),
-        "Tokens/s": lambda level: _both(level, "tokens_per_second", "{:,.1f}"),
+        "Tokens/s": lambda level: _both_servers(level, "tokens_per_second", "{:,.1f}"),
         "Speedup": cell("speedup", "{:.2f}x"),
-        "Median latency, s": lambda level: _both(level, "median_latency_seconds", "{:,.2f}"),
-        "95th percentile, s": lambda level: _both(level, "p95_latency_seconds", "{:,.2f}"),
+        "Median latency, s": lambda level: _both_servers(level, "median_latency_seconds", "{:,.2f}"),
+        "95th percentile, s": lambda level: _both_servers(level, "p95_latency_seconds", "{:,.2f}"),
         "Speedup of a request": cell("request_speedup", "{:.2f}x"),
     }
     settings, compared = report["settings"], "baseline" in report["settings"]["models"]
     notes = [
         f"{'With the drafter / without. ' * compared}Measured at the client, so with prefill and queueing; "
-        f"{sampling_words(settings)}, up to {settings['max_new_tokens']} new tokens."
+        f"{describe_sampling(settings)}, up to {settings['max_new_tokens']} new tokens."
     ]
     key, axis = ("speedup", "Speedup in throughput") if compared else ("tokens_per_second", "Tokens/s")
     series = [(name, [{**level["head"], **level}[key] for level in row["by_concurrency"]]) for name, row in rows]
@@ -47,7 +57,7 @@ def _speed(report: Row, rows: Levels, levels: Levels) -> Section:
     return Section("Speed", Table.of("Workload", levels, cells), notes, [plot], in_terminal=True)
 
 
-def _acceptance(levels: Levels) -> Section:
+def _acceptance(levels: Rows) -> Section:
     cells = {
         "At once": cell("concurrency", "{:,}"),
         "Acceptance length": cell("acceptance_length"),

@@ -1,4 +1,4 @@
-"""Plots, drawn on figures of their own so that no global state of matplotlib is touched."""
+"""Draw a document's plots. Each gets a Figure of its own, so that matplotlib's global state is not touched."""
 
 import io
 import math
@@ -28,7 +28,7 @@ _STYLE: Any = {
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _BAR = "#8CC4E8"
 _DASHES = ("-", "--", ":")
-_WIDTH, _LONGEST_LABEL, _MOST_TICKS = 7.0, 28, 17
+_WIDTH, _LONGEST_LABEL, _MAX_TICKS = 7.0, 28, 17
 
 
 def acceptance_png(report: dict[str, Any]) -> bytes:
@@ -52,7 +52,7 @@ def _axes(height: float, left: float, right: float) -> tuple[Figure, Axes]:
 
 
 def _bars(plot: Bars) -> Figure:
-    labels = [_short(label) for label in plot.labels]
+    labels = [_shorten(label) for label in plot.labels]
     figure, axes = _axes(0.8 + 0.24 * len(labels), 0.3 + 0.07 * max(map(len, labels)), 0.3)
     axes.barh(range(len(labels)), [value or 0 for value in plot.values], 0.68, color=_BAR)
     for row, value in enumerate(plot.values):
@@ -65,13 +65,13 @@ def _bars(plot: Bars) -> Figure:
     axes.set_yticks(range(len(labels)), labels)
     axes.set(xlabel=plot.axis, ylim=(len(labels) - 0.4, -0.6))
     left, right = axes.get_xlim()
-    axes.set_xlim(left, right + (right - left) * 0.06)  # room for the longest bar's figure
+    axes.set_xlim(left, right + (right - left) * 0.06)  # room for the longest bar's label
     axes.grid(axis="x")
     return figure
 
 
 def _lines(plot: Lines) -> Figure:
-    labels = [_short(label) for label, _ in plot.series]
+    labels = [_shorten(label) for label, _ in plot.series]
     figure, axes = _axes(max(2.7, 0.8 + 0.19 * len(labels)), 0.75, 0.7 + 0.07 * max(map(len, labels)))
     lines = []
     for index, (_, values) in enumerate(plot.series):
@@ -80,7 +80,7 @@ def _lines(plot: Lines) -> Figure:
         lines += axes.plot(points, color=colour, linestyle=dash, marker="o", markersize=3.5)
     if plot.reference is not None:
         axes.axhline(plot.reference, color="grey", linewidth=1, linestyle="--")
-    step = math.ceil(len(plot.x) / _MOST_TICKS)
+    step = math.ceil(len(plot.x) / _MAX_TICKS)
     axes.set_xticks(range(0, len(plot.x), step), plot.x[::step])
     axes.set(xlabel=plot.x_axis, ylabel=plot.y_axis, ylim=(0, axes.get_ylim()[1] * 1.05))
     if plot.percent:
@@ -90,7 +90,7 @@ def _lines(plot: Lines) -> Figure:
     return figure
 
 
-def _short(label: str) -> str:
-    """From the middle, since a category's name follows its workload's."""
+def _shorten(label: str) -> str:
+    """Cut a long label in the middle, since it starts with a workload's name and ends with a category's."""
     text, half = printable(label), _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"

@@ -1,18 +1,38 @@
 """The result of `drafthead tune` as a document."""
 
-from drafthead.eval.output.document import Document, Lines, Row, Section, Table, cell, flat
-from drafthead.eval.output.method import method_section, place_words, sampling_words
+from drafthead.eval.output.document import (
+    Document,
+    Lines,
+    Row,
+    Rows,
+    Section,
+    Table,
+    cell,
+    csv_fields,
+    describe_environment,
+    describe_sampling,
+    settings_section,
+    workload_rows,
+)
 
-_COLUMNS = ["nodes", "depth", "chain", "acceptance_length", "verified_nodes", "draft_cost", "verify_cost", "speedup"]
+_CSV_COLUMNS = [
+    "nodes",
+    "depth",
+    "chain",
+    "acceptance_length",
+    "verified_nodes",
+    "draft_cost",
+    "verify_cost",
+    "speedup",
+]
 _FORMULA = "speedup = E[tokens per round] / (T_draft / T_decode + 1 + alpha x N)"
 
 
 def tuning_document(tuning: Row) -> Document:
-    rows = list(tuning["workloads"].items())
-    rows += [("overall", tuning["overall"])] if len(rows) > 1 else []
+    rows = workload_rows(tuning)
     records = [
-        {"workload": name, **flat(row, ["batch_size", "decode_seconds", "alpha"])}
-        | flat(tree, [*_COLUMNS, "fitted_speedup"])
+        {"workload": name, **csv_fields(row, ["batch_size", "decode_seconds", "alpha"])}
+        | csv_fields(tree, [*_CSV_COLUMNS, "fitted_speedup"])
         | {"best": tree == row["best"]}
         for name, workload in rows
         for row in workload["batch_sizes"]
@@ -20,7 +40,7 @@ def tuning_document(tuning: Row) -> Document:
     ]
     sections = [_summary(tuning, rows), _fit(rows), *(_trees(name, workload) for name, workload in rows)]
     title = f"Tuning of {tuning['settings']['drafter']['type']} on {tuning['settings']['target']['name']}"
-    return Document(title, [*sections, method_section(tuning)], records)
+    return Document(title, [*sections, settings_section(tuning)], records)
 
 
 def _flags(tree: Row) -> str:
@@ -29,7 +49,7 @@ def _flags(tree: Row) -> str:
     return f"--chain {tree['depth']}" if tree["chain"] else f"--nodes {tree['nodes']} --depth {tree['depth']}"
 
 
-def _summary(tuning: Row, rows: list[tuple[str, Row]]) -> Section:
+def _summary(tuning: Row, rows: Rows) -> Section:
     best = [(name, row | row["best"]) for name, workload in rows for row in workload["batch_sizes"]]
     cells = {
         "Batch": cell("batch_size", "{}"),
@@ -40,7 +60,7 @@ def _summary(tuning: Row, rows: list[tuple[str, Row]]) -> Section:
     sizes = [row["batch_size"] for row in tuning["overall"]["batch_sizes"]]
     notes = [f"{name}: speculation {_verdict(workload['stops_paying_at'], sizes)}." for name, workload in rows]
     notes.append(
-        f"For full batches, {sampling_words(tuning['settings'])}; {place_words(tuning['environment'])}. "
+        f"For full batches, {describe_sampling(tuning['settings'])}; {describe_environment(tuning['environment'])}. "
         "In brackets: 95% intervals over prompts, which leave out the noise of the timing."
     )
     series = [(name, [row["best"]["speedup"] for row in workload["batch_sizes"]]) for name, workload in rows]
@@ -54,8 +74,8 @@ def _verdict(stop: int | None, sizes: list[int]) -> str:
     return "does not pay at any batch size tried" if stop == sizes[0] else f"stops paying at batch size {stop}"
 
 
-def _fit(rows: list[tuple[str, Row]]) -> Section:
-    """Of the pooled workloads, at each batch size's fastest tree, whether that pays or not."""
+def _fit(rows: Rows) -> Section:
+    """The speedup formula over all workloads for each batch size's fastest tree, whether that tree pays or not."""
     fits = []
     for row in rows[-1][1]["batch_sizes"]:
         tree = max(row["trees"], key=lambda tree: tree["speedup"])

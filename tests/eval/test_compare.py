@@ -12,7 +12,7 @@ def report(tmp_path):
         """Each prompt took ten rounds."""
         counts = {"rounds": 10, "seconds": 0, "plain_tokens": 0, "plain_seconds": 0}
         by_prompt = {prompt: {"tokens": tokens, **counts} for prompt, tokens in tokens_by_prompt.items()}
-        row = {"acceptance_length": 2.0, "by_prompt": by_prompt or None}
+        row = {"acceptance_length": 2.0, "tokens_per_second": None, "speedup": None, "by_prompt": by_prompt or None}
         content = {"format": 1, "settings": {}, "overall": {}, "workloads": {"chat": row}} | changes
         (tmp_path / name).write_text(json.dumps(content))
         return tmp_path / name
@@ -37,15 +37,15 @@ def test_two_evaluations_are_compared_in_every_output(cli, evaluate, jsonl, tmp_
     plain, ngram = evaluate(*options, out="plain"), evaluate(*options, "--drafter", "ngram", out="ngram")
     outcome = cli("compare", tmp_path / "plain", tmp_path / "ngram" / "report.json", "--out", tmp_path / "both")
     (comparison,) = json.loads((tmp_path / "both" / "comparison.json").read_text())["comparisons"]
-    for figure in ("acceptance_length", "speedup", "tokens_per_second"):
-        difference = ngram["overall"][figure] - plain["overall"][figure]
-        assert comparison["overall"][figure]["difference"] == pytest.approx(difference)
+    for metric in ("acceptance_length", "speedup", "tokens_per_second"):
+        difference = ngram["overall"][metric] - plain["overall"][metric]
+        assert comparison["overall"][metric]["difference"] == pytest.approx(difference)
         assert f"{difference:+.2f}" in outcome.out
     assert {path.suffix for path in (tmp_path / "both").iterdir()} == {".json", ".csv", ".md", ".html"}
 
 
 def test_a_report_without_prompts_is_compared_unpaired(cli, report):
-    assert "no interval" in cli("compare", report("old", {}), report("new", {"a": 10})).out
+    assert "no interval" in cli("compare", report("published", {}), report("own", {"a": 10})).out
 
 
 def test_what_cannot_be_compared_is_refused(cli, report, tmp_path):

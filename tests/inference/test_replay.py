@@ -7,9 +7,8 @@ from helpers.common import thorough
 from helpers.doubles import HEADS, random_head
 from helpers.tiny import random_tokens, save_model
 
-from drafthead.eval.chains import chain_budgets, chain_counter
 from drafthead.eval.recordings import Recorder
-from drafthead.eval.sweep import Sweep
+from drafthead.eval.sweep import ChainCounter, Sweep, chain_configs
 from drafthead.formats.head import save_head
 from drafthead.inference.drafters.registry import DrafterChoice
 from drafthead.inference.engine import Engine
@@ -54,8 +53,8 @@ def test_a_sweep_and_the_chains_give_the_live_decoders_rounds(kind, choose, targ
     assert swept == [live_rounds(choice, target, budget) for budget in TREES]
     assert sum(map(sum, swept[-1])) > 0
     if choice.replayable:
-        counted = zip(*map(chain_counter(choice, target, 2), recordings), strict=True)
-        live = [list(map(len, live_rounds(choice, target, budget))) for budget in chain_budgets(2)]
+        counted = zip(*map(ChainCounter(choice, target, 2).count, recordings), strict=True)
+        live = [list(map(len, live_rounds(choice, target, budget))) for budget in chain_configs(2)]
         assert [[rounds for rounds, _ in each] for each in counted] == live
 
 

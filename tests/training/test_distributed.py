@@ -17,7 +17,7 @@ from helpers.tiny import save_model
 from safetensors.torch import load_file, save_file
 
 from drafthead.data.store import ReplyStore
-from drafthead.eval.output import page
+from drafthead.eval.output import render
 from drafthead.pipeline import lock
 from drafthead.training.metrics import MetricsLog
 from drafthead.training.trainer import Trainer
@@ -28,7 +28,7 @@ SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", 
 
 def skip_plots(_rank):
     MetricsLog.plot = lambda _: None
-    page._image = lambda _: ""
+    render._image = lambda _: ""
 
 
 @pytest.fixture
@@ -93,8 +93,8 @@ def test_ddp_and_zero_end_with_the_weights_of_one_rank(optimizer, alone, start, 
     settings = [*replies, f"train.optimizer={optimizer}"]
     reference = alone(*settings)
     ways = {"ddp": (3, []), "zero2": (2, [zero(2, tmp_path)]), "zero3": (2, [zero(3, tmp_path)])}
-    for name, (ranks, spread) in ways.items():
-        start(ranks, name, *settings, *spread, "train.micro_batch_tokens=64").finish()
+    for name, (ranks, evenly_spaced) in ways.items():
+        start(ranks, name, *settings, *evenly_spaced, "train.micro_batch_tokens=64").finish()
         assert_same_weights(tmp_path / name, reference, optimizer == "muon")
         theirs, ours = (
             json.loads((run / "metrics.jsonl").read_text().splitlines()[0]) for run in (reference, tmp_path / name)

@@ -4,11 +4,12 @@ import sys
 import pytest
 from helpers.common import EVAL_ROWS as ROWS
 
-from drafthead.eval.evaluator import Evaluator
+from drafthead.eval.evaluation import Evaluator
 from drafthead.eval.output.plots import acceptance_png
-from drafthead.eval.report import metrics, read_report, shareable, show_report
+from drafthead.eval.report import read_report, shareable, show_report, wandb_metrics
 from drafthead.inference.engine import Engine
 from drafthead.model.fused import FusedTarget
+from drafthead.publishing.privacy import shared_report
 from drafthead.runtime.progress import show_on
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -38,7 +39,7 @@ def test_the_report_follows_the_contract(evaluate, jsonl, finished_run, tmp_path
     assert {name: row["prompts"] for name, row in a["groups"].items()} == {"a": 2, "b": 1}
     assert sum(row["tokens"] for row in a["groups"].values()) == a["tokens"]
     assert f'"num_speculative_tokens": {overall["best_chain"]}' in report["serving"]["vLLM"]
-    assert metrics(report)["eval/b/acceptance_length"] == b["acceptance_length"]
+    assert wandb_metrics(report)["eval/b/acceptance_length"] == b["acceptance_length"]
     written = (tmp_path / "out" / "report.json").read_text()
     assert not any(private in written for private in ("the cat", str(tmp_path), str(finished_run)))
     assert not any(prompt in json.dumps(shareable(report)) for prompt in a["by_prompt"])
@@ -63,7 +64,7 @@ def test_counts_depend_on_neither_the_batch_size_nor_the_order_of_rows(evaluate,
     assert counts(one) == counts(three)
 
 
-def test_replay_and_the_chain_figures_equal_live_runs(evaluate, jsonl, finished_run, target, tmp_path, monkeypatch):
+def test_replay_and_the_chain_metrics_equal_live_runs(evaluate, jsonl, finished_run, target, tmp_path, monkeypatch):
     options = ["--data", jsonl(ROWS[:2]), "--drafter", finished_run / "head", "--temperature", 2, "--no-timing"]
     live, chain = evaluate(*options)["overall"], evaluate(*options, "--chain", 2)["overall"]
     assert live["chains"][1]["acceptance_length"] == chain["acceptance_length"] > live["chains"][0]["acceptance_length"]
@@ -128,20 +129,14 @@ def test_fail_under_fails_on_any_workload_and_still_writes_the_reports(cli, tiny
     assert "not measured" in cli("eval", *options, "acceptance_rate=0").err
 
 
-def test_a_report_with_only_the_first_fields_still_opens(finished_run, tmp_path, capsys):
-    report = json.loads((finished_run / "eval" / "report.json").read_text())
-    kept = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acceptance_length", "acceptance_rate"]
-    kept += ["acceptance_by_position", "tokens_per_second", "plain_tokens_per_second", "speedup", "differing_replies"]
-    report["overall"] = {key: report["overall"][key] for key in kept}
-    report["workloads"] = dict.fromkeys("ab", report["overall"])
-    for key in ("by", "replay", "longest_chain"):
-        del report["settings"][key]
-    del report["serving"]
-    (tmp_path / "report.json").write_text(json.dumps(report))
+def test_a_published_report_still_opens_and_compares(cli, finished_run, tmp_path, capsys):
+    report = read_report(finished_run / "eval")
+    (tmp_path / "report.json").write_text(json.dumps(shared_report(report, "someone/model")))
     show_on(sys.stdout)
     show_report(read_report(tmp_path))
     assert f"{report['overall']['acceptance_length']:.2f}" in capsys.readouterr().out
     assert acceptance_png(read_report(tmp_path)).startswith(b"\x89PNG")
+    assert "no interval" in cli("compare", tmp_path, finished_run / "eval").out
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,14 @@
-"""Each figure against a case worked out by hand."""
+"""Each metric against a case worked out by hand."""
 
 import numpy as np
 import pytest
 from helpers.doubles import Oracle
 from helpers.tiny import random_tokens
 
-from drafthead.eval.chains import Reach, count_rounds
-from drafthead.eval.intervals import bootstrap
-from drafthead.eval.metrics import figures, is_repetitive
-from drafthead.eval.outcome import Measured, ReplyRecord, Timed
-from drafthead.eval.parts import token_parts
-from drafthead.eval.samples import pieces
+from drafthead.eval.evaluation import accepted_spans
+from drafthead.eval.metrics import bootstrap, compute_metrics, is_repetitive
+from drafthead.eval.records import ConversationRecord, ReplyRecord, ReplyTiming, token_parts
+from drafthead.eval.sweep import ChainDraft, count_rounds
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
@@ -23,8 +21,8 @@ FIRST = ReplyRecord(
     refused=[False, True],
     parts=["reasoning", "answer"],
     chains=[(3, 3)],
-    timed=Timed(5, {"draft": 0.25, "target": 0.75}, 0.1),
-    plain=Timed(5, {"draft": 0.0, "target": 2.0}, 0.2),
+    timed=ReplyTiming(5, {"draft": 0.25, "target": 0.75}, 0.1),
+    plain=ReplyTiming(5, {"draft": 0.0, "target": 2.0}, 0.2),
     differs=False,
 )
 SECOND = ReplyRecord(
@@ -34,15 +32,18 @@ SECOND = ReplyRecord(
     refused=[True, True],
     parts=["answer", "answer"],
     chains=[(4, 4)],
-    timed=Timed(5, {"draft": 0.25, "target": 0.75}, 0.3),
-    plain=Timed(5, {"draft": 0.0, "target": 3.0}, 0.6),
+    timed=ReplyTiming(5, {"draft": 0.25, "target": 0.75}, 0.3),
+    plain=ReplyTiming(5, {"draft": 0.0, "target": 3.0}, 0.6),
     differs=True,
 )
 
 
-def test_figures_worked_out_by_hand():
-    rows = [Measured("a", [FIRST], trained_on=True), Measured("b", [SECOND], skipped_turns=1, trained_on=False)]
-    assert figures(rows, depth=4, vocabulary={2, 3, 7}) == {
+def test_metrics_worked_out_by_hand():
+    rows = [
+        ConversationRecord("a", [FIRST], trained_on=True),
+        ConversationRecord("b", [SECOND], skipped_turns=1, trained_on=False),
+    ]
+    assert compute_metrics(rows, depth=4, vocabulary={2, 3, 7}) == {
         "prompts": 2,
         "replies": 2,
         "skipped_turns": 1,
@@ -99,29 +100,32 @@ def test_figures_worked_out_by_hand():
 )
 def test_an_end_token_or_the_limit_inside_an_accepted_run_cuts_its_count(ending, tokens, by_position, target):
     """A perfect chain of 4: the prefill gives token 0, the first round tokens 1 to 5, the second 6 to 10."""
-    prompt, sampling = random_tokens(9), SamplingParams(temperature=3.0, seed=5)
-    text = Engine(target).run([Request(prompt, 12, sampling, frozenset())])[0].tokens
+    prompt, sampling_params = random_tokens(9), SamplingParams(temperature=3.0, seed=5)
+    text = Engine(target).run([Request(prompt, 12, sampling_params, frozenset())])[0].tokens
     assert len(set(text[:8])) == 8
     ends = frozenset({text[ending["end"]]} if "end" in ending else ())
     engine = Engine(target, Oracle(prompt + text), FixedPolicy(fixed_tree(chain=4)))
-    (reply,) = engine.run([Request(prompt, ending.get("max_new_tokens", 12), sampling, ends)])
-    row = figures(
-        [Measured("a", [ReplyRecord(9, reply.tokens, reply.accepted, reply.rejected, ["answer"] * 2)])], depth=4
+    (reply,) = engine.run([Request(prompt, ending.get("max_new_tokens", 12), sampling_params, ends)])
+    row = compute_metrics(
+        [ConversationRecord("a", [ReplyRecord(9, reply.tokens, reply.accepted, reply.rejected, ["answer"] * 2)])],
+        depth=4,
     )
     assert (row["tokens"], row["rounds"], row["acceptance_length"]) == (tokens, 2, tokens / 2)
     assert (row["acceptance_by_position"], row["acceptance_rate"]) == (by_position, 1)
 
 
 def test_replies_of_one_token_have_no_acceptance():
-    row = figures([Measured(name, [ReplyRecord(5, [2], [], [], [])]) for name in "ab"], depth=0)
+    row = compute_metrics([ConversationRecord(name, [ReplyRecord(5, [2], [], [], [])]) for name in "ab"], depth=0)
     assert (row["tokens"], row["acceptance_length"], row["acceptance_length_interval"]) == (0, None, None)
 
 
 def test_chain_rounds_worked_out_by_hand():
-    reaches = [Reach(3, right) for right in (3, 2, 1, 0, 0, 2, 1)]  # a reply of 8 tokens; the last is drafted too
-    assert count_rounds(reaches, 1) == (4, 4)  # from tokens 0, 2, 4 and 5
-    assert count_rounds(reaches, 2) == (4, 8)  # from 0, 3, 4 and 5
-    assert count_rounds(reaches, 3) == (3, 9)  # from 0, 4 and 5
+    drafts = [
+        ChainDraft(3, correct) for correct in (3, 2, 1, 0, 0, 2, 1)
+    ]  # a reply of 8 tokens; the last is drafted too
+    assert count_rounds(drafts, 1) == (4, 4)  # from tokens 0, 2, 4 and 5
+    assert count_rounds(drafts, 2) == (4, 8)  # from 0, 3, 4 and 5
+    assert count_rounds(drafts, 3) == (3, 9)  # from 0, 4 and 5
 
 
 def test_the_interval_of_a_mean_is_the_textbook_one():
@@ -133,8 +137,11 @@ def test_the_interval_of_a_mean_is_the_textbook_one():
 
 
 def test_repeats_of_a_prompt_do_not_narrow_the_interval():
-    rows = [Measured(str(n), [ReplyRecord(5, [0] * (n + 2), [n], [True], ["answer"])]) for n in range(6)]
-    assert figures(rows * 5, 5)["acceptance_length_interval"] == figures(rows, 5)["acceptance_length_interval"]
+    rows = [ConversationRecord(str(n), [ReplyRecord(5, [0] * (n + 2), [n], [True], ["answer"])]) for n in range(6)]
+    assert (
+        compute_metrics(rows * 5, 5)["acceptance_length_interval"]
+        == compute_metrics(rows, 5)["acceptance_length_interval"]
+    )
 
 
 def test_a_reply_is_repetitive_when_half_its_runs_are_repeats():
@@ -160,9 +167,9 @@ def test_the_parts_of_a_reply(prompt_end, marked):
     assert [part[0] for part in token_parts(prompt_end, [word[1:] for word in words])] == [word[0] for word in words]
 
 
-def test_a_sample_marks_the_accepted_drafts_and_splits_no_character(target):
+def test_an_example_marks_the_accepted_drafts_and_splits_no_character(target):
     chat = target.model_info.chat()
     tokens = [token for text in "abcé!" for token in chat.tokenizer.encode(text, add_special_tokens=False)]
     assert len(tokens) == 6  # é takes two
     reply = ReplyRecord(1, tokens, [1, 2], [True, True], [])
-    assert pieces(reply, chat) == [("a", False), ("b", True), ("c", False), ("é", True), ("!", False)]
+    assert accepted_spans(reply, chat) == [("a", False), ("b", True), ("c", False), ("é", True), ("!", False)]

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from drafthead.cli.main import main
 from drafthead.eval.output.document import Bars, Document
 from drafthead.eval.output.plots import draw
-from drafthead.eval.output.text import csv_text
+from drafthead.eval.output.render import csv_text
 
 NAME = "=1+1 <img src=x onerror=document.title='run'>|$x^$[red]"
 CATEGORIES = ["@SUM(A1)*_a_* [link](http://a.invalid)", "-2+3;=4\x1b[2J</td>`"]
