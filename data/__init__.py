@@ -1,1 +1,1 @@
-"""From prompts to packed training sequences."""
+"""From a user's files, or the target's own prompts, to packed training samples with the target's replies."""

@@ -1,4 +1,7 @@
-"""What a column's name says that it holds. Each tuple is in the order of preference."""
+"""The columns of a row: what their names mean, which of them were used, and how they are joined into a prompt.
+
+Columns that plainly belong to the prompt are joined. If an unused column only might, the source is refused.
+"""
 
 import ast
 import io
@@ -17,6 +20,7 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.sources.records import JSON, KnownColumns, listed
 from drafthead.runtime.errors import InputError, require
 
+# Column names by what they hold, each tuple in the order of preference.
 MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
 QUESTIONS = ("question", "query", "problem", "user_prompt", "user_message")
 INPUTS = ("input", "inputs")
@@ -24,17 +28,18 @@ PROMPTS = ("instruction", "prompt", *QUESTIONS, *INPUTS)
 CONTEXTS = ("context", "contexts", "passage", "passages", "paragraph", "article")
 CHOICES = ("choices", "options", "answer_choices", "answer_options")
 REPLIES = ("reply", "completion", "response", "output", "answer", "solution", "assistant", "chosen", "targets")
-PAIRS = (("user", "assistant"), ("request", "response"))  # each first one is a prompt only beside the second
+PAIRS = (("user", "assistant"), ("request", "response"))  # the first is a prompt only if the row has the second
 SYSTEMS = ("system", "system_prompt", "system_message")
 TEXTS = ("text", "content", "document")
 REQUESTS = ("body", "request", "request_body")
-GROUPS = ("workload", "category")  # the report is broken down by these
+GROUPS = ("workload", "category")  # the evaluation report is broken down by these
 
-LEADING = frozenset((*MESSAGES, "turns", *PROMPTS, *TEXTS, *REQUESTS, "user"))  # a row needs one of them
-LEADING_OPTIONS = ("messages", "turns", "prompt", "text")
-CHOICE = re.compile(r"(?:option|choice)_?([a-j]|\d\d?)")  # a column for each choice
+PRIMARY = frozenset((*MESSAGES, "turns", *PROMPTS, *TEXTS, *REQUESTS, "user"))  # every usable row has one of these
+PRIMARY_OPTIONS = ("messages", "turns", "prompt", "text")
+_HIDDEN_BY_OPTION = {**dict.fromkeys(PRIMARY_OPTIONS, tuple(PRIMARY)), "reply": REPLIES, "system": SYSTEMS}
+_CHOICE_COLUMN = re.compile(r"(?:option|choice)_?([a-j]|\d\d?)")  # a column that holds a single choice
 
-# These may end a longer name, as in retrieved_context or question_text, but question_id and context_length are no text.
+# Names that may be part of a prompt. They match retrieved_context and question_text, but not question_id or has_input.
 _PROMPT_WORDS = (
     "instruction|prompt|question|query|queries|problem|input|context|passage|paragraph|article|document|doc|choice|"
     "option|history|sentence|premise|hypothesis|story|schema|evidence|background|transcript|snippet|excerpt|constraint"
@@ -45,6 +50,13 @@ _MAY_BE_PROMPT = re.compile(
     r"|endings?\d?|(?:op|answer_?)?[a-d]"
 )
 
+_CHOICE_LABEL = re.compile(r"\(?[A-Za-z0-9][.):] ")
+_MIN_QUOTE_LENGTH = 20  # characters; a shorter text may occur in another column by coincidence
+_MAX_COMPARED = 50  # bounds the substring searches in one row, to keep the time linear
+_MAX_LITERAL_ITEMS = 100_000  # Python's parser takes a kilobyte of memory for each item of a literal
+
+Fields = dict[str, Any]
+
 
 @lru_cache(maxsize=1024)
 def may_be_prompt(name: str) -> bool:
@@ -53,27 +65,24 @@ def may_be_prompt(name: str) -> bool:
 
 
 def named_paths(options: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Each option with the column or dotted path that it names. `input` may name several, as in a+b."""
+    """Pair each column option with the column or dotted path that it names. `input` may name several, as in a+b."""
     return [
-        (ours, path) for ours, given in options.items() for path in (given.split("+") if ours == "input" else [given])
+        (option, path)
+        for option, value in options.items()
+        for path in (value.split("+") if option == "input" else [value])
     ]
 
 
 def roots(path: str) -> set[str]:
-    """The columns in which a path may start, since a column's own name may have a dot."""
+    """The columns in which a dotted path may start: its first part, or all of it, since a name may have a dot."""
     return {field_name(path), field_name(path.partition(".")[0])}
 
 
 def known_columns(options: Mapping[str, str]) -> KnownColumns:
-    named = tuple(options[ours] for ours in LEADING_OPTIONS if ours in options)
-    leading = {root for path in named for root in roots(path)} or LEADING
-    read = {*leading, *REPLIES, *(root for _, path in named_paths(options) for root in roots(path))}
-    return KnownColumns(leading, named, lambda name: name in read or (not named and may_be_prompt(name)))
-
-
-Fields = dict[str, Any]
-
-_MOST_LITERAL_ITEMS = 100_000  # Python's parser takes a kilobyte of memory for each
+    named = tuple(options[option] for option in PRIMARY_OPTIONS if option in options)
+    primary = {root for path in named for root in roots(path)} or PRIMARY
+    read = {*primary, *REPLIES, *(root for _, path in named_paths(options) for root in roots(path))}
+    return KnownColumns(primary, named, lambda name: name in read or (not named and may_be_prompt(name)))
 
 
 class AmbiguousRow(Exception):
@@ -81,47 +90,51 @@ class AmbiguousRow(Exception):
 
 
 class Cells:
+    """A row's values by column name, with the source's column options applied. It tracks which columns are used."""
+
     def __init__(self, row: Any, options: Mapping[str, str] | None = None) -> None:
         options = options or {}
-        self.given = read_fields(row, "the row")
+        self.original = read_fields(row, "the row")
         require(
-            len(self.given) == len(row) or len(self.given) == sum(not is_missing(value) for value in row.values()),
+            len(self.original) == len(row)
+            or len(self.original) == sum(not is_missing(value) for value in row.values()),
             "two of its keys differ only in letter case or spacing",
         )
-        found = [(ours, path, look_up(self.given, path)) for ours, path in named_paths(options)]
-        for ours, path, value in found:
-            require(ours not in LEADING_OPTIONS or value is not None, f'it has no "{path}"')
+        found = [(option, path, look_up(self.original, path)) for option, path in named_paths(options)]
+        for option, path, value in found:
+            require(option not in PRIMARY_OPTIONS or value is not None, f'it has no "{path}"')
         # Once the user has named the prompt's column, no other one is taken to be part of the prompt.
-        self.is_settled = any(ours in options for ours in LEADING_OPTIONS)
-        self.inputs = [(field_name(path), value) for ours, path, value in found if ours == "input"]
-        self.named = {ours: value for ours, _, value in found if ours != "input" and value is not None}
+        self.prompt_is_named = any(option in options for option in PRIMARY_OPTIONS)
+        self.inputs = [(field_name(path), value) for option, path, value in found if option == "input"]
+        self.named = {option: value for option, _, value in found if option != "input" and value is not None}
         self._used = {*GROUPS, *(root for _, path, _ in found for root in roots(path))}
-        replaced = {field_name(path) for _, path, _ in found} | options.keys()
-        for applies, names in (
-            (self.is_settled, LEADING),
-            ("reply" in options, REPLIES),
-            ("system" in options, SYSTEMS),
-        ):
-            replaced.update(names if applies else ())
-        self.fields = {key: value for key, value in self.given.items() if key not in replaced} | self.named
+        # An option moves its column to the option's own name, and hides the columns that would compete with it.
+        hidden = {field_name(path) for _, path, _ in found} | options.keys()
+        hidden.update(name for option in options for name in _HIDDEN_BY_OPTION.get(option, ()))
+        self.fields = {key: value for key, value in self.original.items() if key not in hidden} | self.named
 
     def find(self, *names: str) -> str | None:
-        """The first of these columns that holds something, so that an empty one hides no other."""
+        """The first of these columns that is not empty."""
         return next((name for name in names if name in self.fields and not is_empty(self.fields[name])), None)
 
+    def find_or_empty(self, *names: str) -> str | None:
+        """Like `find`, but fall back to an empty column, so that a message can name it."""
+        return self.find(*names) or next((name for name in names if name in self.fields), None)
+
     def take(self, *names: str | None) -> Any:
-        """The value of that column, which then counts as used."""
+        """The value of the first of these columns that is not empty, which then counts as used."""
         name = self.find(*filter(None, names))
         if name and name not in self.named:
             self._used.add(name)
         return self.fields[name] if name else None
 
     def unused(self) -> list[str]:
-        return [name for name, value in self.given.items() if name not in self._used and not is_empty(value)]
+        return [name for name, value in self.original.items() if name not in self._used and not is_empty(value)]
 
     def scalars(self) -> dict[str, str]:
-        flat = dict(self.given)
-        for key, value in self.given.items():
+        """The single values, also those one level down as `key.name`, as the text by which a report can group rows."""
+        flat = dict(self.original)
+        for key, value in self.original.items():
             if isinstance(value, dict):
                 flat |= {f"{key}.{name}": item for name, item in read_fields(value, key).items()}
         texts = {key: str(value) for key, value in flat.items() if not isinstance(value, dict | list | bytes)}
@@ -135,26 +148,26 @@ def is_empty(value: Any) -> bool:
 
 
 def look_up(fields: Fields, path: str) -> Any:
-    """A column, or a dotted path into one."""
+    """The value of a column, or at a dotted path such as `payload.items.0.text`. None if the row has no such value."""
     if field_name(path) in fields:
         return fields[field_name(path)]
     value: Any = fields
     for step in path.split("."):
-        value = structured(value)
+        value = parse_nested(value)
         if isinstance(value, list):
             value = {str(index): item for index, item in enumerate(value)}
         value = read_fields(value, path).get(field_name(step)) if isinstance(value, dict) else None
     return value
 
 
-def structured(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as a Python literal."""
+def parse_nested(value: Any) -> Any:
+    """Parse a cell that holds a list or an object as JSON or as pandas' Python literal. Other values pass through."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
         return JSON.decode(value)
     except (ValueError, RecursionError):
-        if value.count(",") > _MOST_LITERAL_ITEMS:
+        if value.count(",") > _MAX_LITERAL_ITEMS:
             return value
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -171,51 +184,48 @@ def _lacks_commas(literal: str) -> bool:
     return (tokenize.STRING, tokenize.STRING) in pairwise(kinds)
 
 
-_LABELLED = re.compile(r"\(?[A-Za-z0-9][.):] ")
-_SHORTEST_QUOTE = 20  # characters; a shorter input may stand in the prompt by chance
-_MOST_COMPARED = 50  # columns of one row, each of which is searched for in its whole text
-
-
-def joined_prompt(cells: Cells, lead: str, reply: Any) -> dict[str, str]:
-    """The text of each column in the prompt, in order. `lead` is the column by which the row was recognised."""
-    names = [lead] if cells.is_settled else [lead, "prompt", cells.find(*QUESTIONS), *INPUTS, *CONTEXTS]
-    present = [name for name in filter(None, names) if cells.find(name) and _is_plain(name, cells.fields[name], lead)]
+def prompt_parts(cells: Cells, primary: str, reply: Any) -> dict[str, str]:
+    """The parts of the prompt by column, in order. `primary` is the column by which the row was recognised."""
+    names = [primary] if cells.prompt_is_named else [primary, "prompt", cells.find(*QUESTIONS), *INPUTS, *CONTEXTS]
+    present = [
+        name for name in filter(None, names) if cells.find(name) and _is_prompt_text(name, cells.fields[name], primary)
+    ]
     parts = {name: _as_text(cells.fields[name]) for name in present}
-    if lead == "instruction" and _is_whole_example(parts, "input" in cells.fields, reply):
+    if primary == "instruction" and _is_whole_example(parts, "input" in cells.fields, reply):
         del parts["prompt"]
-    # `prompt` is often the other columns in a template, and they are then not repeated after it.
+    # `prompt` often holds the other columns filled into a template. They are then not repeated after it.
     whole = parts.get("prompt", "")
     is_template = any(text in whole for name, text in parts.items() if name in ("instruction", *QUESTIONS))
     for name, text in list(parts.items()):
         cells.take(name)
-        is_quoted = name != "prompt" and text in whole and (is_template or len(text) >= _SHORTEST_QUOTE)
+        is_quoted = name != "prompt" and text in whole and (is_template or len(text) >= _MIN_QUOTE_LENGTH)
         if is_quoted or name != next(first for first in parts if parts[first] == text):
             del parts[name]
     parts |= named_inputs(cells)
-    if not cells.is_settled and (choices := _choices(cells)):
-        is_shown = is_template and len(choices) <= _MOST_COMPARED and all(text in whole for _, text in choices)
-        parts |= {} if is_shown else {"choices": _listing(choices)}
+    if not cells.prompt_is_named and (choices := _take_choices(cells)):
+        is_shown = is_template and len(choices) <= _MAX_COMPARED and all(text in whole for _, text in choices)
+        parts |= {} if is_shown else {"choices": _format_choices(choices)}
     return parts
 
 
-def _is_plain(name: str, value: Any, lead: str) -> bool:
-    """In a log, `context` may hold a trace's details or token ids."""
-    if name not in CONTEXTS or isinstance(value, str) or lead in ("instruction", "question"):
+def _is_prompt_text(name: str, value: Any, primary: str) -> bool:
+    """Whether the column is prompt text. In a log, `context` may hold the details of a trace, or token ids."""
+    if name not in CONTEXTS or isinstance(value, str) or primary in ("instruction", "question"):
         return True
     return isinstance(value, list) and not isinstance(value[0], int)
 
 
 def _is_whole_example(parts: dict[str, str], has_input: bool, reply: Any) -> bool:
-    """Copies of Alpaca often have a `prompt` that is the other columns in a template, the answer included."""
+    """Whether `prompt` is the other columns in a template, answer included, as in many copies of Alpaca."""
     whole, answer = parts.get("prompt", ""), reply.strip() if isinstance(reply, str) else ""
-    has_answer = answer in whole if has_input else len(answer) >= _SHORTEST_QUOTE and whole.rstrip().endswith(answer)
+    has_answer = answer in whole if has_input else len(answer) >= _MIN_QUOTE_LENGTH and whole.rstrip().endswith(answer)
     return bool(answer) and has_answer and all(text in whole for text in parts.values())
 
 
 def named_inputs(cells: Cells) -> dict[str, str]:
-    """Those of the option `input`."""
+    """The text of each column that the `::input` option names."""
     return {
-        name: _listing(choices) if name in CHOICES and (choices := _labelled(value)) else _as_text(value)
+        name: _format_choices(choices) if name in CHOICES and (choices := _parse_choices(value)) else _as_text(value)
         for name, value in cells.inputs
         if not is_empty(value)
     }
@@ -225,20 +235,20 @@ def _as_text(value: Any) -> str:
     return read_text(json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else value)
 
 
-def _choices(cells: Cells) -> list[tuple[str, str]]:
-    """Labels and texts, from one column or from a column each."""
-    if (name := cells.find(*CHOICES)) and (choices := _labelled(cells.fields[name])):
+def _take_choices(cells: Cells) -> list[tuple[str, str]]:
+    """The label and text of each answer to a multiple-choice question, from one column or from a column each."""
+    if (name := cells.find(*CHOICES)) and (choices := _parse_choices(cells.fields[name])):
         cells.take(name)
         return choices
-    labels = {name: match[1] for name in cells.fields if (match := CHOICE.fullmatch(name))}
+    labels = {name: match[1] for name in cells.fields if (match := _CHOICE_COLUMN.fullmatch(name))}
     if not labels and cells.fields.keys() >= {"a", "b", "c"}:
         labels = {name: name for name in "abcdefghij" if name in cells.fields}
     return [(label.upper(), _as_text(cells.take(name))) for name, label in labels.items() if cells.find(name)]
 
 
-def _labelled(value: Any) -> list[tuple[str, str]]:
-    """Nothing if the value is not a list of choices, as the `options` of a logged request are not."""
-    value = structured(value)
+def _parse_choices(value: Any) -> list[tuple[str, str]]:
+    """Labels and texts of a list of choices. Empty for any other value, such as the `options` of a logged request."""
+    value = parse_nested(value)
     if isinstance(value, str):
         return [("", read_text(value))]
     pairs: list[tuple[Any, Any]] = []
@@ -251,7 +261,7 @@ def _labelled(value: Any) -> list[tuple[str, str]]:
     elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
         pairs = [(first_of(item, "label", "key"), first_of(item, "text", "value")) for item in value]
     elif isinstance(value, list):
-        has_labels = all(_LABELLED.match(str(item)) for item in value)
+        has_labels = all(_CHOICE_LABEL.match(str(item)) for item in value)
         order = ascii_uppercase if len(value) <= len(ascii_uppercase) else range(1, len(value) + 1)
         pairs = [("" if has_labels else label, item) for label, item in zip(order, value, strict=False)]
     if any(part is None or isinstance(part, dict | list) for pair in pairs for part in pair):
@@ -259,39 +269,36 @@ def _labelled(value: Any) -> list[tuple[str, str]]:
     return [(read_text(label), read_text(text)) for label, text in pairs]
 
 
-def _listing(choices: list[tuple[str, str]]) -> str:
+def _format_choices(choices: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label}. {text}" if label else text for label, text in choices)
 
 
-def check_nothing_left_out(cells: Cells, conversation: Conversation, option: str) -> None:
-    """Refuse an unused column that may belong to the prompt. `option` names the column that was read."""
-    doubtful = [name for name in cells.unused() if name in cells.fields and _is_doubtful(name, cells)]
-    if cells.is_settled or not doubtful:
+def check_nothing_left_out(cells: Cells, conversation: Conversation, suggestion: str) -> None:
+    """Refuse an unused column that may belong to the prompt. `suggestion` is the option that would leave it out."""
+    paired = {ask for ask, answer in PAIRS if answer in cells.fields}
+    doubtful = [name for name in cells.unused() if name in cells.fields and (may_be_prompt(name) or name in paired)]
+    if cells.prompt_is_named or not doubtful:
         return
     messages = [each for turn in conversation.turns for each in (*turn.messages, turn.reply) if each]
-    text = _squeezed(" ".join(f"{each.get('reasoning_content', '')} {each['content']}" for each in messages))
-    asked = next(each["content"] for each in messages if each["role"] == "user")
-    opening = _squeezed(asked.strip().partition("\n\n")[0])
+    text = _collapse_spaces(" ".join(f"{each.get('reasoning_content', '')} {each['content']}" for each in messages))
+    first_question = next(each["content"] for each in messages if each["role"] == "user")
+    opening = _collapse_spaces(first_question.strip().partition("\n\n")[0])
 
     def is_copy(name: str) -> bool:
         """Data sets often hold a row twice: a column repeats a message, or holds them all in a template."""
-        longest = _squeezed(max(_texts(structured(cells.fields[name])), key=len, default=""))
+        longest = _collapse_spaces(max(_texts(parse_nested(cells.fields[name])), key=len, default=""))
         return longest in text or (name.endswith(("text", "prompt")) and name != "context" and opening in longest)
 
-    if left_out := [name for at, name in enumerate(doubtful) if at >= _MOST_COMPARED or not is_copy(name)]:
+    if left_out := [name for index, name in enumerate(doubtful) if index >= _MAX_COMPARED or not is_copy(name)]:
         raise AmbiguousRow(
             f"it has {listed(left_out)}, which may belong to the prompt. Add ::input={'+'.join(left_out[:10])} to join "
-            f"that to the prompt, or ::{option} to leave it out. A reply or a system prompt is named with ::reply= "
+            f"that to the prompt, or ::{suggestion} to leave it out. A reply or a system prompt is named with ::reply= "
             "or ::system="
         )
 
 
-def _is_doubtful(name: str, cells: Cells) -> bool:
-    return may_be_prompt(name) or any(name == ask and answer in cells.fields for ask, answer in PAIRS)
-
-
 def _texts(value: Any) -> Iterator[str]:
-    """A number counts only in a list. Alone or under a key it is a count or a setting."""
+    """All texts inside a value. A number counts only in a list: alone or under a key, it is a count or a setting."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from () if key in ("role", "from") else _texts(item)
@@ -302,5 +309,5 @@ def _texts(value: Any) -> Iterator[str]:
         yield value
 
 
-def _squeezed(text: str) -> str:
+def _collapse_spaces(text: str) -> str:
     return " ".join(text.split())

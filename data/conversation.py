@@ -1,4 +1,4 @@
-"""A conversation, and the walk through its turns that replies and evaluation share."""
+"""A conversation as the data gives it, and the multi-turn loop that reply generation and evaluation share."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from drafthead.chat.chat import Chat, Message
 from drafthead.runtime.hashing import digest
 
-# A completion's prompt is continued with no template. Text is a prompt to a chat model, and else a document.
+# A completion is a prompt that is continued with no chat template. Text is a chat model's prompt, or else a document.
 Kind = Literal["chat", "completion", "text"]
 
 _NO_REPLY: Message = {"role": "assistant", "content": None}
@@ -17,9 +17,9 @@ _NO_REPLY: Message = {"role": "assistant", "content": None}
 
 @dataclass(frozen=True)
 class Turn:
-    messages: tuple[Message, ...]  # what was said since the last reply; for a logged request, its whole history
-    reply: Message | None = None  # the data's own, if it has one
-    cut_off: bool = False  # that reply met a length limit
+    messages: tuple[Message, ...]  # the messages since the last reply; for a logged request, its whole history
+    reply: Message | None = None  # the reply in the data, if there is one
+    cut_off: bool = False  # whether that reply stopped at a length limit
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,27 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()
     template_args: Mapping[str, Any] = field(default_factory=dict)
     kind: Kind = "chat"
-    shape: str = field(default="", compare=False)  # how its row was read
+    shape: str = field(default="", compare=False)  # how its row was read, such as "instruction and output"
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
     unused_columns: tuple[str, ...] = field(default=(), compare=False)
 
     @cached_property
     def id(self) -> str:
-        """From the prompts alone, so that seeds and splits survive reordering and renaming."""
+        """A hash of the prompts alone, so that seeds and the split survive reordering rows and renaming files."""
         prompts = [turn.messages for turn in self.turns]
         options = (list(self.tools), dict(self.template_args), self.kind == "completion")
         return digest(prompts, *options) if any(options) else digest(prompts)
 
     @property
     def replies_id(self) -> str:
+        """A hash of the data's replies. Runs store it and `id`, so neither formula may change."""
         replies = [turn.reply for turn in self.turns]
         return digest(
             [reply["content"] if reply and reply.keys() == {"role", "content"} else reply for reply in replies]
         )
 
     def as_row(self) -> dict[str, Any]:
-        """A row that reads back as this conversation."""
+        """A JSON row that `parse_row` reads back as this conversation."""
         first = self.turns[0]
         row: dict[str, Any] = {"workload": self.workload}
         if self.kind == "text":
@@ -62,7 +63,7 @@ class Conversation:
             messages += [{**each, "weight": 0} if each["role"] == "assistant" else each for each in turn.messages]
             messages.append({**_NO_REPLY, **(turn.reply or {}), **_ending(turn)})
         if messages[-1] == _NO_REPLY and messages[-2]["role"] != "assistant":
-            messages.pop()  # it says nothing, and could take the row past the limit on messages
+            messages.pop()  # the empty reply is implied, and could take the row past the limit on messages
         options = {"tools": list(self.tools), "chat_template_kwargs": dict(self.template_args)}
         return row | {"messages": messages} | {key: value for key, value in options.items() if value}
 

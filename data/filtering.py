@@ -1,6 +1,7 @@
-"""Whether a conversation can be trained on with this target and these settings, and what of it will be."""
+"""Decide whether each conversation can be trained on, and sum up what was kept and why the rest was dropped."""
 
 import unicodedata
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,19 +12,27 @@ from drafthead.chat.template import Inexpressible
 from drafthead.data.conversation import Conversation, Dialogue
 from drafthead.data.exchanges import Exchange, kept_exchanges, prompt_within
 from drafthead.data.reader import Drops
-from drafthead.data.sources.records import MOST_LISTED, BadRow, listed
-from drafthead.runtime.errors import InputError, require
+from drafthead.data.sources.records import MAX_LISTED_NAMES, BadRow, listed
+from drafthead.runtime.errors import InputError
 
-Replies = Literal["generate", "keep", "given"]  # `given` keeps those that there are, and else shows the prompt
+Replies = Literal["generate", "keep", "given"]  # `given`, for `inspect`, keeps a row's replies if it has any
+
+# The causes for which a row is removed, and the words for them in the printed summary.
+_REMOVAL_CAUSES = {
+    "unusable": "unusable",
+    "too_long": "too long",
+    "duplicates": "repeated",
+    "overlap": "in the evaluation sets",
+}
 
 
 class TooLong(BadRow):
-    """Dropped by the policy for over-long samples, and not because anything is wrong with it."""
+    """The row is valid, but is dropped by the policy for over-long samples."""
 
 
-class Screened(NamedTuple):
-    exchanges: list[Exchange]  # one with no reply, if the target is to write them
-    notes: list[str]
+class FilterResult(NamedTuple):
+    exchanges: list[Exchange]  # if the target is to write the replies, only the first prompt
+    notes: list[str]  # what the row loses, as phrases that complete "12 of the rows ..."
 
 
 @dataclass(frozen=True)
@@ -33,38 +42,40 @@ class SampleFilter:
     replies: Replies
     overlong: str = "cut"
 
-    def __call__(self, conversation: Conversation) -> Screened:
-        """Raises BadRow."""
+    def __call__(self, conversation: Conversation) -> FilterResult:
+        """Tokenise the conversation as a run would. Raises BadRow if it cannot be used."""
         try:
             dialogue = Dialogue(conversation, self.chat)
-            screened = self._kept(dialogue) if self._keeps(conversation) else self._asked(dialogue)
+            result = (
+                self._with_own_replies(dialogue) if self._keeps_replies(conversation) else self._first_prompt(dialogue)
+            )
             if conversation.tools and not dialogue.chat.shows_tools:
-                screened.notes.append("have tools that the chat template does not show")
+                result.notes.append("have tools that the chat template does not show")
             if any(_has_lookalikes(message["content"]) for turn in conversation.turns for message in turn.messages):
-                screened.notes.append("have no-break spaces or decomposed accents, which are kept as typed")
-            return screened
+                result.notes.append("have no-break spaces or decomposed accents, which are kept as typed")
+            return result
         except Inexpressible as error:
             raise BadRow(error.reason) from None
         except InputError as error:
             raise BadRow(str(error).rstrip(".")) from None
 
-    def _keeps(self, conversation: Conversation) -> bool:
+    def _keeps_replies(self, conversation: Conversation) -> bool:
         if self.replies != "given":
             return self.replies == "keep"
         return not self.chat.has_template if conversation.kind == "text" else bool(conversation.turns[0].reply)
 
-    def _asked(self, dialogue: Dialogue) -> Screened:
+    def _first_prompt(self, dialogue: Dialogue) -> FilterResult:
         if not (prompt := prompt_within(dialogue, self.max_length)):
             raise self._too_long("its prompt leaves no room for a reply in")
-        return Screened([Exchange(prompt, [])], [])
+        return FilterResult([Exchange(prompt, [])], [])
 
-    def _kept(self, dialogue: Dialogue) -> Screened:
+    def _with_own_replies(self, dialogue: Dialogue) -> FilterResult:
         conversation = dialogue.conversation
         turns = conversation.turns
         exchanges = list(kept_exchanges(conversation, self.chat, self.max_length))
         if not exchanges:
             if turns[0].reply:
-                self._asked(dialogue)
+                self._first_prompt(dialogue)  # raises TooLong if the prompt is the cause
             raise BadRow("it has no reply to keep")
         notes = []
         if any(each.was_cut for each in exchanges) or (len(exchanges) < len(turns) and turns[len(exchanges)].reply):
@@ -78,28 +89,20 @@ class SampleFilter:
             if reasoning and reasoning[:20] not in self.chat.decode(exchange.reply):
                 notes.append("have reasoning for which the chat template has no place, and keep only the answer")
                 break
-        return Screened(exchanges, notes)
+        return FilterResult(exchanges, notes)
 
     def _too_long(self, problem: str) -> TooLong:
         return TooLong(f"{problem} {self.max_length:,} tokens (data.max_length, or the target's context)")
 
 
 def _has_lookalikes(text: str) -> bool:
-    """Such text looks ordinary, but gets other tokens than the same words typed by hand."""
+    """Whether the text looks ordinary, but gets other tokens than the same words typed by hand."""
     return "\xa0" in text or not unicodedata.is_normalized("NFC", text)
-
-
-_REMOVALS = {
-    "unusable": "unusable",
-    "too_long": "too long",
-    "duplicates": "repeated",
-    "overlap": "in the evaluation sets",
-}
 
 
 @dataclass
 class Summary:
-    """Its size is bounded by the length limit and the number of files, never by the number of rows."""
+    """Counts over all rows. Its size depends on the length limit and the number of files, never on the row count."""
 
     kept: Counter[str] = field(default_factory=Counter)  # by source
     removed: Counter[str] = field(default_factory=Counter)
@@ -111,79 +114,67 @@ class Summary:
     reply_lengths: Counter[int] = field(default_factory=Counter)
     drops: Drops = field(default_factory=Drops)
 
-    @property
-    def read(self) -> int:
-        return self.kept.total() + self.removed.total()
-
-    def keep(self, source: str, conversation: Conversation, screened: Screened) -> None:
+    def keep(self, source: str, conversation: Conversation, result: FilterResult) -> None:
         self.kept[source] += 1
         self.shapes[conversation.shape] += 1
-        for note in screened.notes:
-            self.notes[note] += 1
+        self.notes.update(result.notes)
         for name in conversation.unused_columns:
-            if name in self.unused_columns or len(self.unused_columns) < MOST_LISTED:
+            if name in self.unused_columns or len(self.unused_columns) < MAX_LISTED_NAMES:
                 self.unused_columns[name] += 1
-        for exchange in screened.exchanges:
+        for exchange in result.exchanges:
             self.prompt_lengths[exchange.prompt_length] += 1
             if exchange.reply:
                 self.reply_lengths[len(exchange.reply)] += 1
 
-    def figures(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {
-            "read": self.read,
+            "read": self.kept.total() + self.removed.total(),
             "kept": self.kept.total(),
-            "removed": {cause: self.removed[cause] for cause in _REMOVALS},
+            "removed": {cause: self.removed[cause] for cause in _REMOVAL_CAUSES},
             "sources": dict(self.kept),
             "shapes": dict(self.shapes),
             "notes": dict(self.notes),
             "unused_columns": dict(self.unused_columns),
             "warnings": self.warnings,
-            "lengths": {"prompt": _spread(self.prompt_lengths), "reply": _spread(self.reply_lengths)},
+            "lengths": {
+                "prompt": _length_statistics(self.prompt_lengths),
+                "reply": _length_statistics(self.reply_lengths),
+            },
         }
 
 
-def summary_lines(figures: dict[str, Any]) -> list[str]:
-    removed = [f"{count:,} {_REMOVALS[cause]}" for cause, count in figures["removed"].items() if count]
-    lines = [f"Read {figures['read']:,} rows: " + ", ".join([f"{figures['kept']:,} kept", *removed]) + "."]
-    if len(figures["sources"]) > 1:
-        lines.append(f"  Sources: {_counts(figures['sources'])}")
-    if figures["shapes"]:
-        lines.append(f"  Read as: {_counts(figures['shapes'])}")
-    if figures["unused_columns"]:
+def summary_lines(summary: dict[str, Any]) -> list[str]:
+    """The lines that `inspect` and a run both print for `Summary.as_json()`."""
+    removed = [f"{count:,} {_REMOVAL_CAUSES[cause]}" for cause, count in summary["removed"].items() if count]
+    lines = [f"Read {summary['read']:,} rows: " + ", ".join([f"{summary['kept']:,} kept", *removed]) + "."]
+    if len(summary["sources"]) > 1:
+        lines.append(f"  Sources: {_format_counts(summary['sources'])}")
+    if summary["shapes"]:
+        lines.append(f"  Read as: {_format_counts(summary['shapes'])}")
+    if summary["unused_columns"]:
         lines.append(
-            f"  Unused columns: {listed(list(figures['unused_columns']))}. To join one to the prompt: ::input=NAME"
+            f"  Unused columns: {listed(list(summary['unused_columns']))}. To join one to the prompt: ::input=NAME"
         )
-    for part, spread in figures["lengths"].items():
-        if spread:
+    for part, lengths in summary["lengths"].items():
+        if lengths:
             lines.append(
-                f"  {part.capitalize()} tokens: median {spread['median']:,}, 95% up to {spread['p95']:,}, "
-                f"longest {spread['max']:,}, {spread['total']:,} in all"
+                f"  {part.capitalize()} tokens: median {lengths['median']:,}, 95% up to {lengths['p95']:,}, "
+                f"longest {lengths['max']:,}, {lengths['total']:,} in all"
             )
-    lines += [f"  {count:,} of the rows {note}." for note, count in figures["notes"].items()]
-    return lines + [f"  {warning}" for warning in figures["warnings"]]
+    lines += [f"  {count:,} of the rows {note}." for note, count in summary["notes"].items()]
+    return lines + [f"  {warning}" for warning in summary["warnings"]]
 
 
-def check_usable(figures: dict[str, Any], max_unusable: float) -> None:
-    unusable, read = figures["removed"]["unusable"], figures["read"]
-    require(
-        unusable <= max_unusable * read,
-        f"{unusable:,} of {read:,} rows ({unusable / max(read, 1):.0%}) are unusable, more than the {max_unusable:.0%} "
-        "that data.max_unusable allows. `drafthead inspect` lists them all: mend them, or raise data.max_unusable.",
-    )
-
-
-def _counts(counts: dict[str, int]) -> str:
+def _format_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
-def _spread(lengths: Counter[int]) -> dict[str, int] | None:
+def _length_statistics(lengths: Counter[int]) -> dict[str, int] | None:
+    """The statistics of a histogram of lengths."""
     if not lengths:
         return None
     ordered = sorted(lengths)
-    reached = list(zip(ordered, accumulate(lengths[length] for length in ordered), strict=True))
-
-    def quantile(share: float) -> int:
-        return next(length for length, count in reached if count >= share * lengths.total())
-
+    cumulative = list(accumulate(lengths[length] for length in ordered))
+    median, p95 = (ordered[bisect_left(cumulative, share * lengths.total())] for share in (0.5, 0.95))
     total = sum(length * count for length, count in lengths.items())
-    return {"min": ordered[0], "median": quantile(0.5), "p95": quantile(0.95), "max": ordered[-1], "total": total}
+    return {"min": ordered[0], "median": median, "p95": p95, "max": ordered[-1], "total": total}

@@ -1,7 +1,9 @@
-"""The usable rows of all sources in one SQLite file, so that removing repeats and shuffling need no memory."""
+"""The usable rows of all sources in one SQLite file, with their held-out split and their shuffled order.
+
+SQLite removes the duplicates and sorts, so memory does not grow with the data. All ranks read the same file.
+"""
 
 import hashlib
-import itertools
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence, Set
@@ -13,8 +15,8 @@ from typing import Any
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation
-from drafthead.data.filtering import SampleFilter, Summary, TooLong, check_usable, summary_lines
-from drafthead.data.overlap import asked_keys, history_keys
+from drafthead.data.filtering import SampleFilter, Summary, TooLong, summary_lines
+from drafthead.data.overlap import all_prompt_keys, history_keys
 from drafthead.data.reader import Drops, read_conversations, read_rows
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
@@ -26,10 +28,14 @@ from drafthead.runtime.files import atomic
 from drafthead.runtime.hashing import derive_seed, digest, file_digest
 from drafthead.runtime.progress import say
 
+INDEX_FORMAT = 2  # raise it whenever the same source is read into other rows, so that older indexes are built again
 _SAY_EVERY = 100_000  # rows
 _NO_REPLIES = digest([])
+_HELD_OUT_SHARE = 10  # at most one conversation in this many is held out
+_STREAMED_PER_NEEDED, _FEWEST_STREAMED = 10, 1000  # rows taken from a stream: per prompt needed, and at least
 
-# `rank` is a row's place in the shuffle. `opening` stands for its first request, and `extends` lists the shorter ones.
+# `rank` is a row's sort key in the shuffle. `opening` is a hash of its first request, and `extends` has the hashes of
+# the shorter requests in that request's history. `overlaps` marks a row that has an evaluation prompt.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
@@ -42,94 +48,8 @@ CREATE TABLE extends (number INTEGER, depth INTEGER, opening INTEGER, PRIMARY KE
 CREATE TABLE drops (file TEXT, line INTEGER, reason TEXT);
 CREATE TABLE about (name TEXT PRIMARY KEY, value TEXT);
 """
-
-
-@contextmanager
-def connect(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
-    """With no locks, which network filesystems often lack: one process writes the file, and then nobody does."""
-    options = "nolock=1" if writing else "immutable=1&mode=ro"
-    try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{options}", uri=True)) as database, database:
-            yield database
-    except sqlite3.DatabaseError as error:
-        advice = "Make room there and in TMPDIR" if writing else "Delete it"
-        raise RunError(f"Cannot use {path}: {first_line(error)}. {advice}, then run the same command.") from error
-
-
-def fill_index(
-    database: sqlite3.Connection, sources: Sequence[Source], screen: SampleFilter, seed: int, evaluated: Set[int]
-) -> tuple[Summary, list[tuple[Source, Drops]]]:
-    """Also returns the sources of which no row was usable. `evaluated` holds the keys of prompts to keep out."""
-    database.executescript(_SCHEMA)
-    summary, useless = Summary(), []
-
-    def drop(file: str, line: int, cause: str, reason: str) -> None:
-        summary.removed[cause] += 1
-        database.execute("INSERT INTO drops VALUES (?, ?, ?)", (_storable(file), line, _storable(reason)))
-
-    for number, source in enumerate(sources):
-        drops, usable = Drops(), 0
-        for count, (file, line, content) in enumerate(read_rows(source, summary.warnings.append), start=1):
-            if count % _SAY_EVERY == 0:
-                say(f"Reading {source.path}: {count:,} rows")
-            try:
-                if isinstance(content, BadRow):
-                    raise content
-                screened = screen(content)
-            except BadRow as reason:
-                drop(file, line, "too_long" if isinstance(reason, TooLong) else "unusable", str(reason))
-                drops.add(file, line, str(reason))
-                summary.drops.add(file, line, str(reason))
-                continue
-            usable += 1
-            overlaps = bool(evaluated) and not evaluated.isdisjoint(asked_keys(content))
-            if not _insert(database, number, content, screen.replies != "generate", seed, overlaps):
-                drop(file, line, "duplicates", "it is a duplicate of an earlier row")
-            elif overlaps:
-                drop(file, line, "overlap", "its prompt is in the evaluation sets")
-            else:
-                summary.keep(source.name, content, screened)
-        if not usable:
-            useless.append((source, drops))
-    return summary, useless
-
-
-def conversations(database: sqlite3.Connection, selection: str, *values: int) -> list[Conversation]:
-    """`selection` is a query that gives the rows' numbers."""
-    found = []
-    for (number,) in database.execute(selection, values).fetchall():
-        origin, text = database.execute("SELECT origin, row FROM contents WHERE number = ?", (number,)).fetchone()
-        row = json.loads(text)
-        found.append(replace(parse_row(row), workload=row["workload"], origin=origin))
-    return found
-
-
-def _insert(
-    database: sqlite3.Connection, source: int, conversation: Conversation, with_replies: bool, seed: int, overlaps: bool
-) -> bool:
-    *shorter, opening = history_keys(conversation)
-    replies = conversation.replies_id if with_replies else _NO_REPLIES
-    values = (source, conversation.id, replies, derive_seed(seed, conversation.id), opening, overlaps)
-    added = database.execute("INSERT OR IGNORE INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
-    if not added.rowcount:
-        return False
-    content = (added.lastrowid, _storable(conversation.origin), json.dumps(conversation.as_row()))
-    database.execute("INSERT INTO contents VALUES (?, ?, ?)", content)
-    if shorter:
-        database.executemany(
-            "INSERT INTO extends VALUES (?, ?, ?)", ((added.lastrowid, *each) for each in enumerate(shorter))
-        )
-    return True
-
-
-def _storable(text: str) -> str:
-    """A file's name need not be valid UTF-8."""
-    return text.encode(errors="surrogateescape").decode(errors="replace")
-
-
-_HELD_OUT_SHARE = 10  # at most one conversation in this many
-
-# A row's family is the shortest request in the data that it extends, or else its own.
+# A family is the rows of one conversation, which stay on one side of the split. It is named by the shortest request
+# in the data that a row extends, or else by the row's own.
 _FAMILIES = """
 CREATE INDEX openings ON rows (opening);
 CREATE TEMP TABLE members AS
@@ -165,22 +85,108 @@ INSERT INTO training (number) SELECT number FROM (
 """
 
 
-def split_rows(database: sqlite3.Connection, sources: Sequence[Source], most_held_out: int) -> dict[str, int]:
-    """Fills the tables `held_out` and `training`, and returns their sizes."""
+@contextmanager
+def connect(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
+    """Open the index without locks, which network filesystems often lack. It is written once, by one process."""
+    options = "nolock=1" if writing else "immutable=1&mode=ro"
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{options}", uri=True)) as database, database:
+            yield database
+    except sqlite3.DatabaseError as error:
+        advice = "Make room there and in TMPDIR" if writing else "Delete it"
+        raise RunError(f"Cannot use {path}: {first_line(error)}. {advice}, then run the same command.") from error
+
+
+def fill_index(
+    database: sqlite3.Connection,
+    sources: Sequence[Source],
+    sample_filter: SampleFilter,
+    seed: int,
+    eval_keys: Set[int],
+    allow_all_dropped: bool = False,
+) -> Summary:
+    """Read and filter all rows into an empty database. `eval_keys` are the `prompt_key`s of the prompts to keep out."""
+    database.executescript(_SCHEMA)
+    summary = Summary()
+
+    def drop(file: str, line: int, cause: str, reason: str) -> None:
+        summary.removed[cause] += 1
+        database.execute("INSERT INTO drops VALUES (?, ?, ?)", (_storable(file), line, _storable(reason)))
+
+    for number, source in enumerate(sources):
+        drops, usable = Drops(), 0
+        for rows_read, (file, line, content) in enumerate(read_rows(source, summary.warnings.append), start=1):
+            if rows_read % _SAY_EVERY == 0:
+                say(f"Reading {source.path}: {rows_read:,} rows")
+            try:
+                if isinstance(content, BadRow):
+                    raise content
+                result = sample_filter(content)
+            except BadRow as reason:
+                drop(file, line, "too_long" if isinstance(reason, TooLong) else "unusable", str(reason))
+                drops.add(file, line, str(reason))
+                summary.drops.add(file, line, str(reason))
+                continue
+            usable += 1
+            overlaps = bool(eval_keys) and not eval_keys.isdisjoint(all_prompt_keys(content))
+            if not _insert(database, number, content, sample_filter.replies != "generate", seed, overlaps):
+                drop(file, line, "duplicates", "it is a duplicate of an earlier row")
+            elif overlaps:
+                drop(file, line, "overlap", "its prompt is in the evaluation sets")
+            else:
+                summary.keep(source.name, content, result)
+        if not (allow_all_dropped and drops.total):
+            drops.require_usable(source, usable)
+    return summary
+
+
+def _insert(
+    database: sqlite3.Connection, source: int, conversation: Conversation, with_replies: bool, seed: int, overlaps: bool
+) -> bool:
+    """Add a row and return True, unless it is a duplicate."""
+    *shorter, opening = history_keys(conversation)
+    replies = conversation.replies_id if with_replies else _NO_REPLIES
+    values = (source, conversation.id, replies, derive_seed(seed, conversation.id), opening, overlaps)
+    added = database.execute("INSERT OR IGNORE INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
+    if not added.rowcount:
+        return False
+    number, row = added.lastrowid, json.dumps(conversation.as_row())
+    database.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, _storable(conversation.origin), row))
+    database.executemany("INSERT INTO extends VALUES (?, ?, ?)", ((number, *each) for each in enumerate(shorter)))
+    return True
+
+
+def _storable(text: str) -> str:
+    """SQLite takes only valid UTF-8, which a file's name need not be."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def select_conversations(database: sqlite3.Connection, query: str, *values: int) -> list[Conversation]:
+    """The conversations whose row numbers `query` selects, in that order."""
+    found = []
+    for (number,) in database.execute(query, values).fetchall():
+        origin, text = database.execute("SELECT origin, row FROM contents WHERE number = ?", (number,)).fetchone()
+        row = json.loads(text)
+        found.append(replace(parse_row(row), workload=row["workload"], origin=origin))
+    return found
+
+
+def _split(database: sqlite3.Connection, sources: Sequence[Source], max_held_out: int) -> dict[str, int]:
+    """Fill the tables `held_out` and `training`. The other rows of the held-out families are `set_aside`."""
     database.executescript(_FAMILIES)
     rows, families = database.execute("SELECT COUNT(*), COUNT(DISTINCT family) FROM members").fetchone()
-    held_out = max(min(most_held_out, max(families // _HELD_OUT_SHARE, 1), families - 1), 0)
+    held_out = max(min(max_held_out, max(families // _HELD_OUT_SHARE, 1), families - 1), 0)
     database.execute(_CHOOSE, (max(rows // _HELD_OUT_SHARE, 1), held_out))
     database.execute(_HOLD_OUT)
     database.executemany("INSERT INTO weights VALUES (?, ?)", enumerate(source.weight or 1 for source in sources))
-    training = database.execute(_MIX if _is_mixed(sources) else _SHUFFLE).rowcount
+    training = database.execute(_MIX if _is_weighted(sources) else _SHUFFLE).rowcount
     return {"training": training, "held_out": held_out, "set_aside": rows - training - held_out}
 
 
-def fingerprint(database: sqlite3.Connection, sources: Sequence[Source]) -> str:
-    """Of what the sources hold, whatever the order of their rows and the names of their files.
+def _fingerprint(database: sqlite3.Connection, sources: Sequence[Source]) -> str:
+    """A hash of what the sources hold, whatever the order of their rows and the names of their files.
 
-    It is `digest` of the list of (prompts, [replies]) in shuffled order, taken without holding that list.
+    Runs store it. It equals `digest` of the shuffled list of (id, [replies ids]), computed without holding that list.
     """
     state = hashlib.sha256(b"[[")
     rows = database.execute("SELECT id, replies FROM rows ORDER BY rank, id, replies")
@@ -188,115 +194,112 @@ def fingerprint(database: sqlite3.Connection, sources: Sequence[Source]) -> str:
         state.update(b", " * bool(count) + json.dumps([prompts, [replies for _, replies in group]]).encode())
     state.update(b"]]")
     content = state.hexdigest()[:16]
-    if not _is_mixed(sources):
+    if not _is_weighted(sources):
         return content
     members = database.execute("SELECT source, COUNT(*), SUM(rank % 1000003) FROM rows GROUP BY source").fetchall()
     return digest(content, sorted((sources[source].weight or 1.0, *sums) for source, *sums in members))
 
 
-def _is_mixed(sources: Sequence[Source]) -> bool:
+def _is_weighted(sources: Sequence[Source]) -> bool:
     return len(sources) > 1 and any(source.weight for source in sources)
 
 
-INDEX_FORMAT = 2  # raise it whenever the same source is read into other rows, so that older indexes are built again
-_STREAMED_PER_NEEDED, _FEWEST_STREAMED = 10, 1000
-
-
 class PromptIndex:
+    """The prompts of a run that has `data.sources`, as a held-out set and numbered shards."""
+
     def __init__(self, path: Path, settings: DataSettings, chat: Chat, max_length: int, seed: int) -> None:
-        """Refuses a file that is not there or has no usable row, but reads no further yet."""
+        """Refuse a file that is missing or has no usable row. Nothing more is read until `build`."""
         self._path, self._settings, self._seed = path, settings, seed
-        self._screen = SampleFilter(
+        self._filter = SampleFilter(
             chat, max_length, "keep" if settings.replies == "keep" else "generate", settings.overlong
         )
-        enough = max(_STREAMED_PER_NEEDED * settings.fewest_prompts, _FEWEST_STREAMED)
-        self._sources = [bounded(Source.of(spec), enough) for spec in settings.sources]
+        stream_limit = max(_STREAMED_PER_NEEDED * settings.fewest_prompts, _FEWEST_STREAMED)
+        self._sources = [limit_stream(Source.of(spec), stream_limit) for spec in settings.sources]
         found = [find_files(source) for source in self._sources if not source.hub_id]
-        self._files = [file for each in found for file in each.files]
-        self._passed_over = [name for each in found for name in each.passed_over]
+        self._files = [file for files, _ in found for file in files]
+        self._skipped = [name for _, skipped in found for name in skipped]
         for source in self._sources:
             if not source.hub_id:
-                read_conversations(source, 1, self._screen, quietly=True)
+                read_conversations(source, 1, self._filter, quietly=True)
 
-    def build(self, evaluated: Set[int], vocabulary: str = "") -> None:
-        """Unless it was built from the same. `vocabulary` is a hash of the tokenizer's.
+    def build(self, eval_keys: Set[int], tokenizer_hash: str = "") -> None:
+        """Build the index, unless one was built from the same files and settings.
 
-        A Hub data set counts as the same while its options are, so a run keeps the rows that it first fetched.
+        A Hub data set counts as unchanged while its options are, so a run keeps the rows that it first fetched.
         """
-        screen, chat, held_out = self._screen, self._screen.chat, self._settings.held_out_prompts
+        sample_filter, chat, held_out = self._filter, self._filter.chat, self._settings.held_out_prompts
         made_from = digest(
-            [[asdict(source) for source in self._sources], [(str(file), _content(file)) for file in self._files]],
-            self._passed_over,
-            [vocabulary, chat.tokenizer.chat_template, chat.template_args, sorted(chat.end_tokens)],
-            [screen.max_length, screen.replies, screen.overlong],
-            [self._seed, held_out, sorted(evaluated)],
+            [[asdict(source) for source in self._sources], [(str(file), _content_hash(file)) for file in self._files]],
+            self._skipped,
+            [tokenizer_hash, chat.tokenizer.chat_template, chat.template_args, sorted(chat.end_tokens)],
+            [sample_filter.max_length, sample_filter.replies, sample_filter.overlong],
+            [self._seed, held_out, sorted(eval_keys)],
         )
-        with suppress(RunError):  # damaged, or not there
-            if (self._about("format"), self._about("made_from")) == (INDEX_FORMAT, made_from):
+        with suppress(RunError):  # the index is damaged or missing
+            if (self._metadata("format"), self._metadata("made_from")) == (INDEX_FORMAT, made_from):
                 return
         with atomic(self._path, private=True) as scratch, connect(scratch, writing=True) as database:
-            summary, useless = fill_index(database, self._sources, screen, self._seed, evaluated)
-            for source, drops in useless:
-                drops.refuse_all(source, kept=0)
+            summary = fill_index(database, self._sources, sample_filter, self._seed, eval_keys)
             require(summary.kept, "Every usable row of data.sources is in eval.data too. Evaluate on other prompts.")
-            about = {
+            metadata = {
                 "format": INDEX_FORMAT,
                 "made_from": made_from,
-                "figures": summary.figures() | split_rows(database, self._sources, held_out),
+                "figures": summary.as_json() | _split(database, self._sources, held_out),
                 "drops": summary.drops.describe(),
-                "fingerprint": fingerprint(database, self._sources),
+                "fingerprint": _fingerprint(database, self._sources),
             }
-            database.executemany("INSERT INTO about VALUES (?, ?)", [(k, json.dumps(v)) for k, v in about.items()])
+            database.executemany("INSERT INTO about VALUES (?, ?)", [(k, json.dumps(v)) for k, v in metadata.items()])
 
     @property
     def fingerprint(self) -> str:
-        return str(self._about("fingerprint"))
+        return str(self._metadata("fingerprint"))
 
     @property
     def summary(self) -> dict[str, Any]:
-        return dict(self._about("figures"))
+        return dict(self._metadata("figures"))
 
     def describe(self) -> list[str]:
-        figures = self.summary
-        relatives = f", and {figures['set_aside']:,} of the same conversations set aside" * bool(figures["set_aside"])
-        split = f"  {figures['training']:,} to train on, {figures['held_out']:,} held out{relatives}."
-        return [*summary_lines(figures), *(f"  Dropped {each}" for each in self._about("drops")), split]
+        summary = self.summary
+        relatives = f", and {summary['set_aside']:,} of the same conversations set aside" * bool(summary["set_aside"])
+        split = f"  {summary['training']:,} to train on, {summary['held_out']:,} held out{relatives}."
+        return [*summary_lines(summary), *(f"  Dropped {each}" for each in self._metadata("drops")), split]
 
     def check_usable(self) -> None:
-        check_usable(self.summary, self._settings.max_unusable)
+        unusable, read, allowed = self.summary["removed"]["unusable"], self.summary["read"], self._settings.max_unusable
+        require(
+            unusable <= allowed * read,
+            f"{unusable:,} of {read:,} rows ({unusable / max(read, 1):.0%}) are unusable, more than the {allowed:.0%} "
+            "that data.max_unusable allows. `drafthead inspect` lists them all: mend them, or raise data.max_unusable.",
+        )
 
     def prepare(self) -> None:
-        """`build` has done the long work."""
+        """Unlike self-written prompts, these need no work after `build`."""
 
     def held_out(self) -> list[Conversation]:
         with connect(self._path) as database:
-            return conversations(database, "SELECT number FROM held_out ORDER BY place")
-
-    def _shard(self, index: int) -> list[Conversation]:
-        """Empty past the last one."""
-        size = self._settings.prompts_per_shard
-        with connect(self._path) as database:
-            selection = "SELECT number FROM training WHERE place > ? ORDER BY place LIMIT ?"
-            return conversations(database, selection, index * size, size)
+            return select_conversations(database, "SELECT number FROM held_out ORDER BY place")
 
     def shards(self) -> Iterator[list[Conversation]]:
-        for index in itertools.count():
-            if not (shard := self._shard(index)):
-                return
+        """The training prompts, the same on every call. None repeats, and none is held out."""
+        size = self._settings.prompts_per_shard
+        query = "SELECT number FROM training WHERE place > ? ORDER BY place LIMIT ?"
+        for start in range(0, self.summary["training"], size):
+            with connect(self._path) as database:
+                shard = select_conversations(database, query, start, size)
             yield shard
 
-    def _about(self, name: str) -> Any:
+    def _metadata(self, name: str) -> Any:
         with connect(self._path) as database:
             found = database.execute("SELECT value FROM about WHERE name = ?", (name,)).fetchone()
         return json.loads(found[0]) if found else None
 
 
-def bounded(source: Source, rows: int) -> Source:
-    """A stream may have no end within reach."""
+def limit_stream(source: Source, rows: int) -> Source:
+    """Give a streamed source a limit if it has none, since a stream may be endless."""
     return replace(source, limit=rows) if source.streaming and not source.limit else source
 
 
-def _content(file: Path) -> str:
+def _content_hash(file: Path) -> str:
     try:
         return file_digest(file)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""When two rows ask the same thing: for the split, for keeping evaluation prompts out, and for flagging them later."""
+"""Hashes that tell when two rows ask the same: for the split, and to keep evaluation prompts out of training."""
 
 import hashlib
 import os
@@ -19,44 +19,44 @@ from drafthead.runtime.tensor_files import is_intact, write_tensors
 
 TRAINED_PROMPTS = "trained-prompts.safetensors"
 _FORMAT = 1
-_PIECES = re.compile(
-    r".{1,1000}(?![^\x00-\x7f])|.{1,1000}", re.DOTALL
-)  # they end before an ASCII character if they can
+# Pieces of up to 1,000 characters, which end before an ASCII character if they can, so as not to split an accent off.
+_PIECES = re.compile(r".{1,1000}(?![^\x00-\x7f])|.{1,1000}", re.DOTALL)
 
 
 def prompt_key(conversation: Conversation) -> int:
-    """Of all that the user says before the first reply, whatever the letter case, spacing and system prompt."""
-    *_, key = _running_keys(_asked(conversation.turns[0].messages))
+    """A hash of all that the user says before the first reply, ignoring letter case, spacing and the system prompt."""
+    *_, key = _running_keys(_user_texts(conversation.turns[0].messages))
     return key
 
 
-def asked_keys(conversation: Conversation) -> set[int]:
+def all_prompt_keys(conversation: Conversation) -> set[int]:
     """The keys of all prompts that this conversation holds: each user message, alone and with those before it."""
-    texts = _asked(message for turn in conversation.turns for message in turn.messages)
+    texts = _user_texts(message for turn in conversation.turns for message in turn.messages)
     return {*_running_keys(texts), *(key for text in texts[1:] for key in _running_keys([text]))}
 
 
 def history_keys(conversation: Conversation) -> list[int]:
-    """One for each shorter request that the first turn extends, and last its own.
+    """A hash of each shorter request that the first turn extends, and last a hash of the first turn itself.
 
     Replies are left out, because clients send them back trimmed or without their reasoning.
     """
-    said = [message for message in conversation.turns[0].messages if message["role"] != "assistant"]
-    keys = _running_keys(f"{message['role']}:{message['content']}" for message in said)
-    return [key for message, key in zip(said, keys, strict=True) if message["role"] != "system"]
+    messages = [message for message in conversation.turns[0].messages if message["role"] != "assistant"]
+    keys = _running_keys(f"{message['role']}:{message['content']}" for message in messages)
+    return [key for message, key in zip(messages, keys, strict=True) if message["role"] != "system"]
 
 
-def _asked(messages: Iterable[Message]) -> list[str]:
+def _user_texts(messages: Iterable[Message]) -> list[str]:
     texts = (message["content"] for message in messages if message["role"] == "user")
     return [" ".join(_normalised(text).casefold().split()) for text in texts]
 
 
 def _normalised(text: str) -> str:
-    """In pieces, because normalising is quadratic in a run of combining marks."""
+    """Normalise in pieces, because Unicode normalisation is quadratic in a run of combining marks."""
     return "".join(unicodedata.normalize("NFKC", piece) for piece in _PIECES.findall(text))
 
 
 def _running_keys(texts: Iterable[str]) -> Iterator[int]:
+    """A 64-bit hash of each prefix of `texts`."""
     state = hashlib.blake2b(digest_size=8)
     for text in texts:
         state.update(text.encode() + b"\xff")
@@ -64,19 +64,19 @@ def _running_keys(texts: Iterable[str]) -> Iterator[int]:
 
 
 class TrainedPrompts:
-    """Hashes of the prompts that a head was trained on. Ask with `conversation in trained`."""
+    """Hashes of the prompts that a head was trained on, to be queried with `conversation in trained`."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self._keys = np.unique(keys)
 
     @classmethod
     def of(cls, conversations: Iterable[Conversation]) -> "TrainedPrompts":
-        return cls(np.fromiter((key for each in conversations for key in asked_keys(each)), np.int64))
+        return cls(np.fromiter((key for each in conversations for key in all_prompt_keys(each)), np.int64))
 
     def __contains__(self, conversation: Conversation) -> bool:
         key = prompt_key(conversation)
-        at = self._keys.searchsorted(key)
-        return bool(at < len(self._keys) and self._keys[at] == key)
+        index = self._keys.searchsorted(key)
+        return bool(index < len(self._keys) and self._keys[index] == key)
 
     def write(self, folder: Path) -> None:
         tensors = {"keys": torch.from_numpy(self._keys)}
@@ -84,7 +84,7 @@ class TrainedPrompts:
 
 
 def trained_prompts(head: Path) -> TrainedPrompts | None:
-    """From the head's folder or its run's, or None. They could reveal a prompt, so a run keeps them out of its head."""
+    """Read the hashes from the head's folder or its run's. They could reveal a prompt, so a run keeps them itself."""
     folders = [head, head.resolve().parent] if head.resolve().name in ("head", "replies") else [head]
     for path in (folder / TRAINED_PROMPTS for folder in folders):
         if os.access(path, os.R_OK):  # anyone may measure the head, but only its owner may read this

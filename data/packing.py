@@ -1,4 +1,4 @@
-"""Samples into steps, and a step into the packed rows that each rank runs."""
+"""Pack samples into optimizer steps, split each step into micro-batches for the ranks, and load their tensors."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from drafthead.runtime.hashing import derive_seed
 Batch = list[SampleRef]
 
 _OPEN_BATCHES = 32  # more would pack tighter, but would gather the short samples in the same batches
-_SHARDS_AT_ONCE = 64  # shuffled together, so that memory does not grow with the store
+_SHARDS_AT_ONCE = 64  # shards that are shuffled together; the bound keeps memory from growing with the store
 
 
 def padded_length(tokens: int) -> int:
@@ -24,10 +24,10 @@ def padded_length(tokens: int) -> int:
 
 def pack(samples: Sequence[SampleRef], length: int, seed: int) -> list[Batch]:
     """Shuffle, then put each sample into the first recent batch that has room for it."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     batches: list[Batch] = []
     room: list[int] = []
-    for sample in chance.sample(samples, len(samples)):
+    for sample in rng.sample(samples, len(samples)):
         recent = range(max(len(batches) - _OPEN_BATCHES, 0), len(batches))
         index = next((index for index in recent if room[index] >= sample.length), len(batches))
         if index == len(batches):
@@ -35,12 +35,12 @@ def pack(samples: Sequence[SampleRef], length: int, seed: int) -> list[Batch]:
             room.append(length)
         batches[index].append(sample)
         room[index] -= sample.length
-    chance.shuffle(batches)
+    rng.shuffle(batches)
     return batches
 
 
 def epoch_batches(store: ReplyStore, shards: Sequence[str], length: int, seed: int) -> Iterator[Batch]:
-    """Every sample once, in steps of up to `length` tokens. The order follows from the seed alone."""
+    """Yield every sample once, in steps of up to `length` tokens. The order depends on the seed alone."""
     shuffled = random.Random(seed).sample(shards, len(shards))
     windows = math.ceil(len(shards) / _SHARDS_AT_ONCE)
     for window in range(windows):
@@ -48,23 +48,25 @@ def epoch_batches(store: ReplyStore, shards: Sequence[str], length: int, seed: i
 
 
 def split_step(step: Batch, ranks: int, limit: int) -> list[list[Batch]]:
-    """By round, then by rank: parts of like size, none over `limit` tokens unless it is one sample.
+    """Split a step into batches of similar size, indexed by micro-batch and then by rank.
 
-    Every rank must run every round, so a part that is left empty gets an idle batch.
+    No batch exceeds `limit` tokens unless it is a single sample. Every rank must run every micro-batch, so one that has
+    no samples gets an idle batch.
     """
-    rounds = math.ceil(min(math.ceil(sum(sample.length for sample in step) / limit), len(step)) / ranks)
-    while not (parts := _balance(step, rounds * ranks, limit)):
-        rounds += 1
+    micro_batches = math.ceil(min(math.ceil(sum(sample.length for sample in step) / limit), len(step)) / ranks)
+    while not (parts := _balance(step, micro_batches * ranks, limit)):
+        micro_batches += 1
     filler = idle_batch(step)
     return [[part or filler for part in parts[first : first + ranks]] for first in range(0, len(parts), ranks)]
 
 
 def idle_batch(step: Batch) -> Batch:
-    """One token, which predicts nothing."""
+    """A batch of one token, which has nothing to predict and so adds no loss."""
     return [step[0]._replace(end=step[0].start + 1)]
 
 
 def _balance(step: Batch, count: int, limit: int) -> list[Batch] | None:
+    """Deal the samples, longest first, to the lightest of `count` batches. None if a batch would exceed `limit`."""
     parts: list[Batch] = [[] for _ in range(count)]
     sizes = [0] * count
     for sample in sorted(step, key=lambda sample: -sample.length):
@@ -79,21 +81,22 @@ def _balance(step: Batch, count: int, limit: int) -> list[Batch] | None:
 def load_batch(
     store: ReplyStore, samples: Sequence[SampleRef], target: Target, layers: Collection[int], seed: int = 0
 ) -> tuple[Packed, Features]:
-    """With the target's features, [T, H]: those kept from writing the replies, or else computed now."""
+    """Pack the samples into a row of T tokens. Also return the target's features, [T, H] by layer."""
     length = padded_length(sum(sample.length for sample in samples))
     seeds = [derive_seed(seed, sample) for sample in samples]
     packed = Packed.of([store.read(sample) for sample in samples], length, target.device, seeds)
-    found = [store.read_features(sample, layers) for sample in samples]
-    if not any(found):
+    stored = [store.read_features(sample, layers) for sample in samples]
+    if not any(stored):
         return packed, target.features(packed, layers)
-    # Kept and recomputed features round differently, so no sample's depend on what shares its batch.
-    whole = [
-        kept or load_batch(store, [sample], target, layers)[1] for sample, kept in zip(samples, found, strict=True)
+    # Stored and recomputed features round differently. Only the missing ones are computed, a sample at a time, so that
+    # no sample's features depend on what shares its batch.
+    by_sample = [
+        kept or load_batch(store, [sample], target, layers)[1] for sample, kept in zip(samples, stored, strict=True)
     ]
 
     def joined(layer: int) -> torch.Tensor:
-        rows = [each[layer][: sample.length] for sample, each in zip(samples, whole, strict=True)]
-        states = torch.cat([some.to(target.device, target.dtype) for some in rows])
+        parts = [each[layer][: sample.length] for sample, each in zip(samples, by_sample, strict=True)]
+        states = torch.cat([part.to(target.device, target.dtype) for part in parts])
         return F.pad(states, (0, 0, 0, length - len(states)))
 
     return packed, {layer: joined(layer) for layer in layers}

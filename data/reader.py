@@ -1,6 +1,7 @@
-"""The one reader of training, `eval` and `inspect`. A bad row costs that row only, and is reported by its line."""
+"""Read a source into conversations, for training, `eval` and `inspect` alike. A bad row costs only that row."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -13,14 +14,14 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.arrow import hub_records
 from drafthead.data.sources.files import local_records
-from drafthead.data.sources.records import MOST_LISTED, BadRow, Notice, Record, listed
+from drafthead.data.sources.records import MAX_LISTED_NAMES, BadRow, Notify, Record, listed
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import write_text
 from drafthead.runtime.progress import say, warn
 
 _LINES_NAMED, _REASONS_NAMED = 5, 10
-_HUB_ROWS_SEARCHED = 10_000  # for a column that was named, since a stream may have no end
+_HUB_ROWS_SEARCHED = 10_000  # rows searched for a named column, since a stream may be endless
 _UNDECODABLE = "it has bytes that are not valid UTF-8; name the file's encoding, as in ::encoding=cp1252"
 _EXAMPLE = '{"messages": [{"role": "user", "content": "..."}]} or {"prompt": "..."}'
 
@@ -33,36 +34,37 @@ class Row(NamedTuple):
 
 @dataclass
 class Drops:
-    """How many rows were dropped for each reason, with the lines of the first few."""
+    """The number of dropped rows by file and reason, with the line numbers of the first few."""
 
-    counts: dict[tuple[str, str], int] = field(default_factory=dict)  # by file and reason
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     lines: dict[tuple[str, str], list[int]] = field(default_factory=dict)
     total: int = 0
 
     def add(self, file: str, line: int, reason: str) -> None:
         self.total += 1
         if (file, reason) in self.counts or len(self.counts) < _REASONS_NAMED:
-            self.counts[file, reason] = self.counts.get((file, reason), 0) + 1
+            self.counts[file, reason] += 1
             if self.counts[file, reason] <= _LINES_NAMED:
                 self.lines.setdefault((file, reason), []).append(line)
 
     def describe(self, known_file: str = "") -> list[str]:
+        """One phrase for each file and reason. The name of `known_file` is left out."""
         described = []
         for (file, reason), count in self.counts.items():
             lines = self.lines[file, reason]
             more = f" and {count - len(lines):,} more" if count > len(lines) else ""
             where = "" if file == known_file else f"{file}, "
             described.append(f"{where}line{'s' * (count > 1)} {', '.join(map(str, lines))}{more}: {reason}")
-        others = self.total - sum(self.counts.values())
+        others = self.total - self.counts.total()
         return [*described, f"{others:,} more elsewhere or for other reasons"] if others else described
 
-    def refuse_all(self, source: Source, kept: int) -> None:
+    def require_usable(self, source: Source, usable_rows: int) -> None:
         problem = f"has no usable row ({'; '.join(self.describe(source.path))})" if self.total else "is empty"
-        require(kept, f"The data source {source.path} {problem}. A row is an object such as {_EXAMPLE}.")
+        require(usable_rows, f"The data source {source.path} {problem}. A row is an object such as {_EXAMPLE}.")
 
 
-def read_rows(source: Source, notify: Callable[[str], object] = warn) -> Iterator[Row]:
-    """Every row in turn, with one in memory at a time. `notify` is told of files passed over and guesses made."""
+def read_rows(source: Source, notify: Notify = warn) -> Iterator[Row]:
+    """Parse the rows one at a time, so that memory does not grow with the source."""
     _check_named_columns(source)
     for file, line, value in islice(_records(source, notify), source.limit):
         try:
@@ -85,7 +87,10 @@ def read_conversations(
     quietly: bool = False,
     used_columns: Collection[str] = (),
 ) -> list[Conversation]:
-    """The first `limit` usable rows. `check` may drop a row by raising BadRow. The caller reads `used_columns`."""
+    """The first `limit` usable rows. `check` may drop a row by raising BadRow.
+
+    Dropped rows and unused columns are reported, except for the `used_columns`, which the caller reads itself.
+    """
     source, drops = Source.of(spec), Drops()
     conversations: list[Conversation] = []
     for file, line, content in read_rows(source, _ignore if quietly else warn):
@@ -99,7 +104,7 @@ def read_conversations(
             drops.add(file, line, str(reason))
         if len(conversations) == limit:
             break
-    drops.refuse_all(source, len(conversations))
+    drops.require_usable(source, len(conversations))
     if drops.total and not quietly:
         reasons = "; ".join(drops.describe(source.path))
         warn(f"Skipped {drops.total:,} of {drops.total + len(conversations):,} rows in {source.path} ({reasons}).")
@@ -118,7 +123,7 @@ def _ignore(notice: str) -> None:
 
 
 def _check_named_columns(source: Source) -> None:
-    """Rows may lack a column that others have, so only one that no row has is taken to be misspelt."""
+    """Refuse an option that names a column which no row has. A column that only some rows have is not misspelt."""
     missing, seen = named_paths(source.columns), dict[str, None]()
     if not missing:
         return
@@ -128,23 +133,21 @@ def _check_named_columns(source: Source) -> None:
         row = {"messages": row} if isinstance(row, list) else row
         names, fields = set(map(field_name, row)), read_fields(row, "the row")
         missing = [
-            (ours, path) for ours, path in missing if field_name(path) not in names and look_up(fields, path) is None
+            (option, path)
+            for option, path in missing
+            if field_name(path) not in names and look_up(fields, path) is None
         ]
         if not missing:
             return
-        seen |= dict.fromkeys(row if len(seen) < MOST_LISTED else ())
+        seen |= dict.fromkeys(row if len(seen) < MAX_LISTED_NAMES else ())
     if seen:
-        ours, path = missing[0]
+        option, path = missing[0]
         guess = nearest(path, seen)
         raise InputError(
-            f"No row of {source.path} has the column {path}, which ::{ours}= names. Its columns are "
+            f"No row of {source.path} has the column {path}, which ::{option}= names. Its columns are "
             f"{listed(list(seen))}. {f'Did you mean {listed([guess])}?' if guess else 'Name one of those.'}"
         )
 
 
-def _records(source: Source, notify: Callable[[str], object]) -> Iterator[Record]:
-    for item in hub_records(source) if source.hub_id else local_records(source, known_columns(source.columns)):
-        if isinstance(item, Notice):
-            notify(item.text)
-        else:
-            yield item
+def _records(source: Source, notify: Notify) -> Iterator[Record]:
+    return hub_records(source) if source.hub_id else local_records(source, known_columns(source.columns), notify)

@@ -1,11 +1,11 @@
-"""One shard of conversations to training samples, with the target's own replies or the data's."""
+"""Fill the reply store up to the token budget, with replies from the target, from a server or from the data."""
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
@@ -13,6 +13,8 @@ from drafthead.data.endpoint.apis import ReplyRequest
 from drafthead.data.endpoint.client import write_counts
 from drafthead.data.endpoint.replies import ReplyEndpoint
 from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, prompt_within
+from drafthead.data.index import PromptIndex
+from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import HELD_OUT, ReplyStore, Sample, shard_name
 from drafthead.inference.engine import Engine
@@ -25,42 +27,49 @@ from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import Progress, say, warn
 
-Advance = Callable[[int], None]
-Answer = Callable[[Sequence[ReplyRequest]], Iterable[tuple[list[int], Features | None]]]
+_GB = 10**9
+
+PromptSource = PromptIndex | SelfPrompts
+Advance = Callable[[int], None]  # reports that this many more reply tokens are done
+_Respond = Callable[[Sequence[ReplyRequest]], Iterable[tuple[list[int], Features | None]]]
 
 
 @dataclass
 class SampleBuilder:
+    """Turns one shard of conversations into training samples."""
+
     settings: DataSettings
     chat: Chat
     max_length: int
     seed: int
-    cut_short: list[str] = field(default_factory=list)  # where the conversations that lost turns came from
+    cut_short: list[str] = field(default_factory=list)  # the origins of the conversations that lost turns
 
     def generate(
         self, shard: Sequence[Conversation], target: Target, layers: Collection[int], advance: Advance
     ) -> list[Sample]:
-        """Rounding depends on what shares a batch, so a shard always starts from an empty engine."""
+        """Decode the replies, recording the features of `layers`. The engine is new, as rounding depends on a batch."""
         recorder = FeatureRecorder(layers)
         engine = Engine(target, recorder, batch_size=self.settings.batch_size)
 
-        def answer(questions: Sequence[ReplyRequest]) -> Iterable[tuple[list[int], Features | None]]:
-            generations = [
+        def respond(requests: Sequence[ReplyRequest]) -> Iterable[tuple[list[int], Features | None]]:
+            sequences = [
                 engine.add(
                     Request(each.prompt, each.max_tokens, SamplingParams(temperature=each.temperature, seed=each.seed))
                 )
-                for each in questions
+                for each in requests
             ]
-            for advanced in engine.steps(generations):
+            for advanced in engine.steps(sequences):
                 advance(len(advanced))
-            return ((generation.tokens, recorder.take(generation.slot)) for generation in generations)
+            return ((sequence.tokens, recorder.take(sequence.slot)) for sequence in sequences)
 
-        return self._converse(shard, answer)
+        return self._converse(shard, respond)
 
     def fetch(
         self, shard: Sequence[Conversation], server: ReplyEndpoint, counts: Counter[str], advance: Advance
     ) -> list[Sample]:
-        return self._converse(shard, lambda asked: ((reply, None) for reply in server.generate(asked, counts, advance)))
+        return self._converse(
+            shard, lambda requests: ((reply, None) for reply in server.generate(requests, counts, advance))
+        )
 
     def keep(self, shard: Sequence[Conversation], advance: Advance) -> list[Sample]:
         samples = []
@@ -70,26 +79,26 @@ class SampleBuilder:
             samples += self._samples(conversation, [(each, None) for each in exchanges])
         return samples
 
-    def _converse(self, shard: Sequence[Conversation], answer: Answer) -> list[Sample]:
-        """Answer all first turns, then all second turns, and so on. A conversation ends when it is too long."""
+    def _converse(self, shard: Sequence[Conversation], respond: _Respond) -> list[Sample]:
+        """Answer all first turns, then all second turns, and so on. A conversation ends when it grows too long."""
         answered: dict[Dialogue, list[tuple[Exchange, Features | None]]] = {
             Dialogue(row, self.chat): [] for row in shard
         }
-        for requests in requests_by_turn(list(answered), self._next_question):
-            replies = answer(list(requests.values()))
+        for requests in requests_by_turn(list(answered), self._next_request):
+            replies = respond(list(requests.values()))
             for (dialogue, request), (reply, features) in zip(requests.items(), replies, strict=True):
                 if reply:
                     earlier = answered[dialogue]
-                    if earlier and earlier[-1][0].begins(request.prompt):
-                        earlier[-1] = (earlier[-1][0], None)  # this turn's features cover that one's
+                    if earlier and earlier[-1][0].is_prefix_of(request.prompt):
+                        earlier[-1] = (earlier[-1][0], None)  # this turn's features include those
                     earlier.append((Exchange(request.prompt, reply), features))
                     dialogue.add_reply_tokens(reply)
         return [sample for each, turns in answered.items() for sample in self._samples(each.conversation, turns)]
 
-    def _next_question(self, dialogue: Dialogue) -> ReplyRequest | None:
+    def _next_request(self, dialogue: Dialogue) -> ReplyRequest | None:
         try:
             prompt = prompt_within(dialogue, self.max_length)
-        except InputError:  # first turns were checked on reading; the template refuses a later one
+        except InputError:  # the template refuses a later turn; first turns were checked on reading
             return None
         if not prompt:
             return None
@@ -107,110 +116,108 @@ class SampleBuilder:
         ]
 
 
-_GB = 10**9
-
-
-class PromptSource(Protocol):
-    def prepare(self) -> None:
-        """Do the long work that is certain to be needed."""
-
-    def held_out(self) -> list[Conversation]: ...
-
-    def shards(self) -> Iterator[list[Conversation]]:
-        """Training prompts, the same on every call. None repeats, and none is held out."""
-
-
-class _Written(NamedTuple):
+class _ShardStats(NamedTuple):
     tokens: int = 0
     feature_bytes: int = 0
-    fresh: bool = False
+    is_new: bool = False  # false if an earlier attempt wrote the shard
 
 
 @dataclass
 class ReplyGenerator:
-    """Workers take shards in turns. The store is the fewest first shards that meet the budget, however many work."""
+    """Writes the shards that the store lacks, one for each data-parallel group at a time.
+
+    The store keeps the fewest first shards that meet the budget, so it does not depend on the number of ranks.
+    """
 
     store: ReplyStore
     prompts: PromptSource
-    writer: SampleBuilder
+    builder: SampleBuilder
     ranks: Ranks
     load_target: Callable[[], Target]
-    layers: Collection[int]  # whose features are kept, if they fit
+    layers: Collection[int]  # the layers whose features are stored, if they fit
     feature_bytes_per_token: int
     server: ReplyEndpoint | None = None  # writes the replies in the target's place
 
     def fill(self) -> tuple[list[str], int]:
-        """Returns the training shards and their reply tokens."""
-        settings, ranks = self.writer.settings, self.ranks
+        """Return the names of the training shards, and the number of reply tokens in them."""
+        settings, ranks = self.builder.settings, self.ranks
         held_out = self.prompts.held_out()
-        self._room = ranks.on_main_process(lambda: self._feature_room(held_out))
+        self._feature_bytes_left = ranks.on_main_process(lambda: self._feature_budget(held_out))
         with Progress("Writing held-out replies", len(held_out) * settings.max_new_tokens, "tokens") as progress:
-            self._take_turn([(HELD_OUT, held_out)], progress)
+            self._write_shards([(HELD_OUT, held_out)], progress)
         self.store.await_shard(HELD_OUT)
 
-        counts: dict[str, int] = {}
+        names: list[str] = []
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
         tokens = 0
         with Progress("Writing replies", settings.token_budget, "tokens") as progress:
-            while tokens < settings.token_budget and (turn := list(islice(shards, ranks.dp_size))):
-                for (name, _), written in zip(turn, self._take_turn(turn, progress), strict=False):
+            while tokens < settings.token_budget and (next_shards := list(islice(shards, ranks.dp_size))):
+                for (name, _), written in zip(next_shards, self._write_shards(next_shards, progress), strict=False):
                     if tokens < settings.token_budget:
-                        counts[name], tokens = written.tokens, tokens + written.tokens
-                        self.store.await_shard(name)  # not a surplus one, which the leader may have dropped
+                        names.append(name)
+                        tokens += written.tokens
+                        self.store.await_shard(name)  # never a surplus shard, which rank 0 may have deleted
                     elif ranks.is_main_process:
                         self.store.drop_shard(name)
-                longest = self.writer.max_length
+                longest = self.builder.max_length
                 require(tokens, f"No prompt leaves room for a reply within {longest:,} tokens. Raise data.max_length.")
-        if cut_short := [origin for origins in ranks.gather_from_groups(self.writer.cut_short) for origin in origins]:
+        if cut_short := [origin for origins in ranks.gather_from_groups(self.builder.cut_short) for origin in origins]:
             warn(
                 f"{len(cut_short):,} conversations lost their later turns, the first at {cut_short[0]}. A turn is "
                 "lost if it does not fit data.max_length, has no reply to keep, or the chat template refuses it."
             )
         if tokens < settings.token_budget:
             say(f"The prompts ran out at {tokens:,} of {settings.token_budget:,} reply tokens.")
-        return list(counts), tokens
+        return names, tokens
 
     @property
     def _runs_target(self) -> bool:
-        return self.writer.settings.replies != "keep" and not self.server
+        return self.builder.settings.replies != "keep" and not self.server
 
-    def _take_turn(self, turn: Sequence[tuple[str, Sequence[Conversation]]], progress: Progress) -> list[_Written]:
-        own, before = _Written(), progress.done
-        whole = self.ranks.on_main_process(lambda: {name for name, _ in turn if self.store.has_shard(name)})
-        for name, shard in self.ranks.partition(turn):
-            if name not in whole:
+    def _write_shards(
+        self, shards: Sequence[tuple[str, Sequence[Conversation]]], progress: Progress
+    ) -> list[_ShardStats]:
+        """Write this rank's shard of `shards`, and return what every data-parallel group has written."""
+        own, before = _ShardStats(), progress.done
+        complete = self.ranks.on_main_process(lambda: {name for name, _ in shards if self.store.has_shard(name)})
+        for name, shard in self.ranks.partition(shards):
+            if name not in complete:
                 self._write(name, shard, progress.advance)
             if self.ranks.is_group_main:
-                own = _Written(len(self.store.reply_tokens(name)), self.store.feature_bytes(name), name not in whole)
-        everyone = self.ranks.gather_from_groups(own)
-        self._room -= sum(each.feature_bytes for each in everyone)
-        progress.advance(sum(each.tokens for each in everyone if each.fresh) - (progress.done - before))
-        progress.skip(sum(each.tokens for each in everyone if not each.fresh))
-        return everyone
+                own = _ShardStats(
+                    len(self.store.reply_tokens(name)), self.store.feature_bytes(name), name not in complete
+                )
+        stats = self.ranks.gather_from_groups(own)
+        self._feature_bytes_left -= sum(each.feature_bytes for each in stats)
+        progress.advance(sum(each.tokens for each in stats if each.is_new) - (progress.done - before))
+        progress.skip(sum(each.tokens for each in stats if not each.is_new))
+        return stats
 
     def _write(self, name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
         if self._runs_target and shard:
-            samples = self.writer.generate(shard, self.load_target(), self.layers if self._room > 0 else (), advance)
+            samples = self.builder.generate(
+                shard, self.load_target(), self.layers if self._feature_bytes_left > 0 else (), advance
+            )
         elif not self.ranks.is_group_main:
             return
         elif self.server:
             counts: Counter[str] = Counter()
-            samples = self.writer.fetch(shard, self.server, counts, advance)
+            samples = self.builder.fetch(shard, self.server, counts, advance)
             write_counts(self.store.folder, name, counts)
         else:
-            samples = self.writer.keep(shard, advance)
+            samples = self.builder.keep(shard, advance)
         if self.ranks.is_group_main:
             self.store.write_shard(name, samples)
 
-    def _feature_room(self, typical: Sequence[Conversation]) -> float:
-        """Bytes that features may take. Kept and recomputed ones round differently, so a run keeps to its choice."""
-        settings, store = self.writer.settings, self.store
+    def _feature_budget(self, held_out: Sequence[Conversation]) -> float:
+        """The bytes that features may take. Recomputed ones round differently, so a resumed run keeps its choice."""
+        settings, store = self.builder.settings, self.store
         allowed = settings.feature_cache_gb * _GB
         if not self._runs_target:
             return 0
-        if store.has_shard(HELD_OUT) and typical:
+        if store.has_shard(HELD_OUT) and held_out:
             return allowed if store.feature_bytes() else 0
-        prompt_length = sum(len(Dialogue(row, self.writer.chat).prompt()) for row in typical) / max(len(typical), 1)
+        prompt_length = sum(len(Dialogue(row, self.builder.chat).prompt()) for row in held_out) / max(len(held_out), 1)
         size = stored_tokens(settings.token_budget, settings.max_new_tokens, prompt_length)
         size *= self.feature_bytes_per_token
         if size <= min(allowed, (shutil.disk_usage(store.folder).free + store.feature_bytes()) / 2):
@@ -224,5 +231,5 @@ class ReplyGenerator:
 
 
 def stored_tokens(token_budget: int, max_new_tokens: int, prompt_length: float) -> float:
-    """Prompts included, if a reply takes three quarters of its limit."""
+    """Estimate the tokens in the store, prompts included, if a reply takes three quarters of its limit."""
     return token_budget * (1 + prompt_length / (0.75 * max_new_tokens))

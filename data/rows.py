@@ -1,4 +1,4 @@
-"""One record to a conversation. Its shape is told from its own keys, so a file may mix them."""
+"""Turn one row of a data file into a conversation. Its shape is told from its own keys, so a file may mix shapes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,51 +19,38 @@ from drafthead.chat.messages import (
     read_text,
     read_tools,
 )
-from drafthead.data.columns import (
-    MESSAGES,
-    PAIRS,
-    PROMPTS,
-    REPLIES,
-    REQUESTS,
-    SYSTEMS,
-    TEXTS,
-    AmbiguousRow,
-    Cells,
-    Fields,
-    check_nothing_left_out,
-    is_empty,
-    joined_prompt,
-    named_inputs,
-    structured,
-)
+from drafthead.data import columns
+from drafthead.data.columns import AmbiguousRow, Cells, Fields, is_empty, named_inputs, parse_nested
 from drafthead.data.conversation import Conversation, Turn
 from drafthead.data.sources.records import TOO_DEEP, BadRow, is_too_deep
 from drafthead.runtime.errors import InputError, require
 
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
+_PROMPT_ROLES = ("user", "tool")  # the roles whose messages call for a reply
 _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
 _MESSAGES_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content)["']\s*:""")
 
 
-def parse_row(row: Any, columns: Mapping[str, str] | None = None, logged: bool = False) -> Conversation:
-    """`columns` maps our names to the row's. Raises BadRow or AmbiguousRow."""
+def parse_row(row: Any, options: Mapping[str, str] | None = None, logged: bool = False) -> Conversation:
+    """`options` are the source's column options, and `logged` is its `::logged`. Raises BadRow or AmbiguousRow."""
     try:
-        cells = Cells({"messages": row} if isinstance(row, list) else row, columns)
-        conversation = _detect(cells, logged)
+        cells = Cells({"messages": row} if isinstance(row, list) else row, options)
+        conversation = _parse_shape(cells, logged)
         return replace(conversation, columns=cells.scalars(), unused_columns=tuple(cells.unused()))
     except InputError as error:
         raise BadRow(str(error)) from None
-    except RecursionError:  # in JSON that was stored as text
+    except RecursionError:  # from deeply nested JSON inside a text cell
         raise BadRow(TOO_DEEP) from None
 
 
-def _detect(cells: Cells, logged: bool) -> Conversation:
-    for key in REQUESTS:
+def _parse_shape(cells: Cells, logged: bool) -> Conversation:
+    """Try the shapes in order: a logged request, a list of messages or turns, prompt columns, and plain text."""
+    for key in columns.REQUESTS:
         if request := _request_in(cells.fields.get(key)):
             cells.take(key)  # a request holds all that was sent, so no other column belongs to its prompt
-            return _with_inputs(_request(Cells(request), cells), cells)
-    lists = {key: items for key in (*MESSAGES, "turns") if (items := _list_in(cells.fields.get(key)))}
+            return _with_inputs(_from_request(Cells(request), cells), cells)
+    lists = {key: items for key in (*columns.MESSAGES, "turns") if (items := _list_in(cells.fields.get(key)))}
     require(not lists.keys() >= {"messages", "turns"}, 'it has both "messages" and "turns"')
     if lists:
         key, items = next(iter(lists.items()))
@@ -74,17 +61,17 @@ def _detect(cells: Cells, logged: bool) -> Conversation:
     else:
         key, conversation = _from_text(cells, logged)
         option, conversation = "text" if conversation.kind == "text" else "messages", _with_inputs(conversation, cells)
-    check_nothing_left_out(cells, conversation, f"{option}={key}")
+    columns.check_nothing_left_out(cells, conversation, f"{option}={key}")
     return conversation
 
 
 def _list_in(value: Any) -> list[Any]:
-    return items if isinstance(items := structured(value), list) else []
+    return items if isinstance(items := parse_nested(value), list) else []
 
 
 def _request_in(value: Any) -> Fields | None:
-    """A request's body, which a log may wrap with its URL and headers."""
-    if not isinstance(value := structured(value), dict):
+    """The body of an API request, which a log may wrap with its URL and headers. None for any other value."""
+    if not isinstance(value := parse_nested(value), dict):
         return None
     fields = read_fields(value, "the request")
     return fields if fields.keys() & {"messages", "input", "prompt"} else _request_in(fields.get("body"))
@@ -93,17 +80,13 @@ def _request_in(value: Any) -> Fields | None:
 def _from_list(cells: Cells, key: str, items: list[Any], logged: bool) -> Conversation:
     cells.take(key)
     if all(not isinstance(item, dict) for item in items):
-        has_replies = key != "turns"
-        return _conversation(_plain_messages(items, has_replies), cells, key, logged and has_replies)
+        if key == "turns":  # the texts are all the user's
+            return _from_messages([message for text in items for message in _exchange(text, None)], cells, key)
+        items = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
+        return _from_messages(items, cells, key, logged)
     if key == "messages" and _looks_logged(cells, items):
-        return _request(cells, cells)
-    return _conversation(items, cells, key, logged)
-
-
-def _plain_messages(texts: list[Any], alternate: bool) -> list[Fields]:
-    if alternate:
-        return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-    return [message for text in texts for message in _exchange(text, None)]
+        return _from_request(cells, cells)
+    return _from_messages(items, cells, key, logged)
 
 
 def _exchange(prompt: Any, reply: Any) -> list[Fields]:
@@ -111,14 +94,14 @@ def _exchange(prompt: Any, reply: Any) -> list[Fields]:
 
 
 def _looks_logged(cells: Cells, items: list[Any]) -> bool:
-    """A data set may name a model too, but its conversations end in a reply."""
+    """Whether these messages are a request: beside a model or a response, and not ending in a reply."""
     ends_in_reply = read_role(read_fields(items[-1], "a message")) in ("assistant", "call")
     is_marked = cells.fields.keys() & {"model", "response", "completion", "reply"} or _has_response_choices(cells)
     return not ends_in_reply and bool(is_marked)
 
 
 def _has_response_choices(cells: Cells) -> bool:
-    """`choices` holds the replies of an OpenAI response, or else the options of a multiple-choice question."""
+    """Whether `choices` holds the replies of an OpenAI response, and not the answers to a multiple-choice question."""
     choices = _list_in(cells.fields.get("choices"))
     keys = choices[0].keys() if choices and isinstance(choices[0], dict) else set()
     return bool(keys & {"message", "finish_reason"}) or (
@@ -127,41 +110,41 @@ def _has_response_choices(cells: Cells) -> bool:
 
 
 def _prompt_key(cells: Cells) -> str | None:
-    """An empty one only if the row has no other, for the sake of the message."""
-    fields = cells.fields
-    names = (*PROMPTS, *(ask for ask, answer in PAIRS if answer in fields and isinstance(fields.get(ask), str)))
-    if key := cells.find(*names) or next((name for name in names if name in fields), None):
+    """The column that holds the prompt, if the row has one."""
+    paired = (ask for ask, answer in columns.PAIRS if answer in cells.fields and isinstance(cells.fields.get(ask), str))
+    if key := cells.find_or_empty(*columns.PROMPTS, *paired):
         return key
-    return "input" if cells.inputs and not cells.find(*TEXTS) else None
+    return "input" if cells.inputs and not cells.find(*columns.TEXTS) else None
 
 
 def _from_prompt(cells: Cells, key: str, logged: bool) -> Conversation:
+    """Read a row whose column `key` holds the prompt: as text, as messages, or as a whole request."""
     prompt = cells.fields.get(key)
-    if isinstance(inner := structured(prompt), dict) and _messages_in(inner.get("messages")):
+    if isinstance(inner := parse_nested(prompt), dict) and _messages_in(inner.get("messages")):
         cells.take(key)
-        return _with_inputs(_request(Cells(inner), cells), cells)
+        return _with_inputs(_from_request(Cells(inner), cells), cells)
     messages = _messages_in(prompt)
     if not messages and key in ("prompt", "input") and _has_response_choices(cells):
-        return _with_inputs(_request(cells, cells), cells)
-    reply_key = cells.find(*REPLIES) or next((name for name in REPLIES if name in cells.fields), None)
+        return _with_inputs(_from_request(cells, cells), cells)
+    reply_key = cells.find_or_empty(*columns.REPLIES)
     reply, shape = cells.take(reply_key), f" and {reply_key}" if reply_key else ""
     if messages:
         cells.take(key)
         replies = _messages_in(reply) or _reply_messages(reply)
         items = replies if replies[: len(messages)] == messages else messages + replies
-        return _with_inputs(_conversation(items, cells, key + shape, logged), cells)
+        return _with_inputs(_from_messages(items, cells, key + shape, logged), cells)
     is_broken = isinstance(inner, str) and _MESSAGES_OPENING.match(inner)
     require(not is_broken, f'its "{key}" opens a list of messages that is not valid JSON')
     require(not isinstance(prompt, dict | list), f'its "{key}" is neither text nor a list of messages')
     require(not is_empty(prompt) or named_inputs(cells), f'its "{key}" is empty')
-    parts = joined_prompt(cells, key, reply)
-    asked = {"role": "user", "content": "\n\n".join(parts.values())}
+    parts = columns.prompt_parts(cells, key, reply)
+    question = {"role": "user", "content": "\n\n".join(parts.values())}
     replies = _reply_messages(_messages_in(reply) or reply)
-    return _conversation([*_history(cells), asked, *replies], cells, " + ".join(parts) + shape, logged)
+    return _from_messages([*_history(cells), question, *replies], cells, " + ".join(parts) + shape, logged)
 
 
 def _history(cells: Cells) -> list[Any]:
-    """Messages, or pairs of a prompt and its reply. In any other form it is left unused, and so refused."""
+    """The `history` column as messages, if it holds messages or pairs of prompt and reply. Else it is left unused."""
     history = _list_in(cells.fields.get("history"))
     if history and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         history = [message for pair in history for message in _exchange(*pair)]
@@ -172,16 +155,16 @@ def _history(cells: Cells) -> list[Any]:
 
 
 def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
-    """Also returns the column that was read."""
+    """Read a row that has no prompt column. Returns the column that was read, and the conversation."""
     fields = cells.fields
     _check_is_no_message(cells)
     if messages := _messages_in(fields.get("chosen")):
         cells.take("chosen")
-        return "chosen", _conversation(messages, cells, "chosen", logged)
-    key = cells.find(*TEXTS) or next((name for name in TEXTS if name in fields), None)
+        return "chosen", _from_messages(messages, cells, "chosen", logged)
+    key = cells.find_or_empty(*columns.TEXTS)
     if key is None:
-        for name in fields.keys() & {*MESSAGES, "turns"}:
-            raise InputError(f'its "{name}" is {"empty" if is_empty(structured(fields[name])) else "not a list"}')
+        for name in fields.keys() & {*columns.MESSAGES, "turns"}:
+            raise InputError(f'its "{name}" is {"empty" if is_empty(parse_nested(fields[name])) else "not a list"}')
         require("custom_id" not in fields or "response" not in fields, "it is a response without its request")
         raise InputError(
             'it has no "messages", "conversations", "turns", "prompt", "instruction", "question" or "text"; '
@@ -189,49 +172,49 @@ def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
         )
     text = cells.take(key)
     if messages := _messages_in(text):
-        return key, _conversation(messages, cells, key, logged)
+        return key, _from_messages(messages, cells, key, logged)
     require(read_text(text).strip(), f'its "{key}" is empty')
     if "system" in cells.named:  # a document has no system prompt, so this text is a user's
-        return key, _conversation([{"role": "user", "content": text}], cells, key, logged)
-    return key, Conversation(split_turns([{"role": "user", "content": text}]), kind="text", shape=key)
+        return key, _from_messages([{"role": "user", "content": text}], cells, key, logged)
+    return key, Conversation(_split_turns([{"role": "user", "content": text}]), kind="text", shape=key)
 
 
 def _check_is_no_message(cells: Cells) -> None:
-    """Read as rows of text, the system's and the assistant's messages would become prompts."""
+    """Refuse a source with one message per row. Read as text, the assistant's messages would become prompts."""
     speaker = next((name for name in _SPEAKERS if read_role({"role": cells.fields.get(name)})), None)
-    content = cells.find(*TEXTS, "value", "message")
-    if speaker and content and not cells.is_settled:
+    content = cells.find(*columns.TEXTS, "value", "message")
+    if speaker and content and not cells.prompt_is_named:
         raise AmbiguousRow(
             f"it is one message ({speaker}, {content}), so the source seems to have one message per row. Save each "
             f'conversation as one row, with a list of "messages", or add ::prompt={content} if every row is a prompt'
         )
 
 
-def _request(request: Cells, row: Cells) -> Conversation:
-    """OpenAI's chat, responses and completions requests, alone, in a batch file, or logged with their response."""
+def _from_request(request: Cells, row: Cells) -> Conversation:
+    """Read a request to OpenAI's chat, responses or completions API. The row around it may hold the response."""
     require("embeddings" not in str(row.fields.get("url", "")), "it asks for an embedding, not a reply")
     response = row.take("response", "response_body", "completion", "reply")
-    if isinstance(stored := structured(response), dict) and stored.keys() & {"choices", "body", "error"}:
-        response = stored  # any other JSON in a text is what the model wrote
+    if isinstance(stored := parse_nested(response), dict) and stored.keys() & {"choices", "body", "error"}:
+        response = stored  # any other JSON in a text cell is the model's own reply
     if response is None and _has_response_choices(row):
-        response = {**row.fields, "choices": structured(row.take("choices"))}
+        response = {**row.fields, "choices": parse_nested(row.take("choices"))}
     replies = [] if _has_failed_status(row.fields) else _reply_messages(response)
     request.fields |= {key: row.named[key] for key in ("system", "tools") if key in row.named}
-    asked = structured(request.take("messages")) if "messages" in request.fields else request.take("input")
-    if asked is None and request.find(*SYSTEMS):  # then its prompt was put into a template too, as Ollama does
-        asked = request.take("prompt")
-    if asked is not None:
-        items = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
-        return _conversation([*items, *replies], request, "logged request", True, (*SYSTEMS, "instructions"))
+    question = parse_nested(request.take("messages")) if "messages" in request.fields else request.take("input")
+    if question is None and request.find(*columns.SYSTEMS):  # as in Ollama, the prompt is then a chat message
+        question = request.take("prompt")
+    if question is not None:
+        items = question if isinstance(question, list) else [{"role": "user", "content": question}]
+        return _from_messages([*items, *replies], request, "logged request", True, (*columns.SYSTEMS, "instructions"))
     prompt = request.take("prompt")
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     require(isinstance(prompt, str), 'its request has no "messages", and no "prompt" that is one text')
-    turns = split_turns([{"role": "user", "content": prompt}, *replies], logged=True)
+    turns = _split_turns([{"role": "user", "content": prompt}, *replies], logged=True)
     return Conversation(turns, kind="completion", shape="logged completion")
 
 
 def _reply_messages(value: Any) -> list[Any]:
-    """The reply in a column or a response. A failed request has none."""
+    """The assistant messages in a reply column or an API response. A failed request has none."""
     if isinstance(value, list):
         if value and all(isinstance(item, dict) and "type" in item and "role" not in item for item in value):
             return [{"role": "assistant", "content": value}]
@@ -256,10 +239,11 @@ def _has_failed_status(fields: Fields) -> bool:
     return any(_FAILED_STATUS.match(str(fields.get(key))) for key in ("status_code", "status"))
 
 
-def _conversation(
-    items: list[Any], cells: Cells, shape: str, logged: bool = False, systems: tuple[str, ...] = SYSTEMS
+def _from_messages(
+    items: list[Any], cells: Cells, shape: str, logged: bool = False, systems: tuple[str, ...] = columns.SYSTEMS
 ) -> Conversation:
-    turns = split_turns(items, logged)
+    """Split messages into turns, and add the row's system prompt, tools and template arguments."""
+    turns = _split_turns(items, logged)
     if system := cells.take(*systems):
         turns = _with_system(turns, system)
     given = cells.take(*_TEMPLATE_ARGS)
@@ -273,7 +257,7 @@ def _conversation(
 
 
 def _with_system(turns: tuple[Turn, ...], system: Any) -> tuple[Turn, ...]:
-    """If the messages have a system prompt of their own, the column's goes before it, unless it is a copy."""
+    """Put the column's system prompt first. It is joined to one that the messages have, unless it repeats that."""
     (message,), messages = read_messages([{"role": "system", "content": system}]), turns[0].messages
     if messages[0]["role"] == "system":
         own, messages = messages[0]["content"], messages[1:]
@@ -282,21 +266,21 @@ def _with_system(turns: tuple[Turn, ...], system: Any) -> tuple[Turn, ...]:
 
 
 def _with_inputs(conversation: Conversation, cells: Cells) -> Conversation:
-    """The columns of the option `input` follow the last user message before the first reply."""
+    """Append the columns that `::input` names to the last user message before the first reply."""
     if not (inputs := named_inputs(cells)):
         return conversation
     first, *later = conversation.turns
     messages = list(first.messages)
-    at = max(at for at, message in enumerate(messages) if message["role"] == "user")
-    messages[at] = {**messages[at], "content": "\n\n".join([messages[at]["content"], *inputs.values()])}
+    index = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    messages[index] = {**messages[index], "content": "\n\n".join([messages[index]["content"], *inputs.values()])}
     return replace(conversation, turns=(replace(first, messages=tuple(messages)), *later))
 
 
 def _messages_in(value: Any) -> list[Any]:
-    """The messages in a cell, which may hold them as text. Empty if it holds anything else."""
+    """The messages in a cell, which may hold them as JSON text. Empty if it holds anything else."""
     if not isinstance(value, str):
         return value if _are_messages(value) else []
-    items = structured(value)
+    items = parse_nested(value)
     items = items if isinstance(items, list) else [items]
     return items if all(map(is_message, items)) else []
 
@@ -309,33 +293,30 @@ def _are_messages(value: Any) -> TypeGuard[list[Any]]:
     )
 
 
-_ASKING = ("user", "tool")
-
-
-def split_turns(items: Any, logged: bool = False) -> tuple[Turn, ...]:
-    """In a logged request only a reply at the very end is one; all before it is history."""
+def _split_turns(items: Any, logged: bool = False) -> tuple[Turn, ...]:
+    """Split messages into turns, one for each reply that carries loss. In a logged request, only a final one does."""
     messages = read_messages(items)
-    last_asked = max((at for at, message in enumerate(messages) if message["role"] in _ASKING), default=0)
+    last_prompt = max((index for index, message in enumerate(messages) if message["role"] in _PROMPT_ROLES), default=0)
     answered: list[tuple[Turn, list[Message]]] = []  # each turn, and the messages that make up its reply
-    said: list[Message] = []
-    asked = False
-    for at, (item, message) in enumerate(zip(items, messages, strict=True)):
+    pending: list[Message] = []
+    needs_reply = False
+    for index, (item, message) in enumerate(zip(items, messages, strict=True)):
         if message["role"] != "assistant":
-            said.append(message)
-            asked = asked or message["role"] in _ASKING
+            pending.append(message)
+            needs_reply = needs_reply or message["role"] in _PROMPT_ROLES
             continue
-        marks = read_fields(item, "a message")
-        is_history = marks.get("weight") in (0, "0") or (logged and at < last_asked)
-        if asked and not is_history:
-            answered.append((Turn(tuple(said), cut_off=marks.get("finish_reason") == "length"), [message]))
-            said, asked = [], False
-        elif answered and not said and not is_history:  # one reply in several messages, such as text and then a call
+        fields = read_fields(item, "a message")
+        is_history = fields.get("weight") in (0, "0") or (logged and index < last_prompt)
+        if needs_reply and not is_history:
+            answered.append((Turn(tuple(pending), cut_off=fields.get("finish_reason") == "length"), [message]))
+            pending, needs_reply = [], False
+        elif answered and not pending and not is_history:  # one reply in several messages, such as text and then a call
             answered[-1][1].append(message)
-        else:  # a greeting that answers nobody is history too
-            said.append(message)
-    turns = [replace(turn, reply=_joined(parts)) for turn, parts in answered]
-    if asked and said[-1]["role"] != "assistant":
-        turns.append(Turn(tuple(said)))
+        else:  # history, or a greeting that answers nobody
+            pending.append(message)
+    turns = [replace(turn, reply=_join_reply(parts)) for turn, parts in answered]
+    if needs_reply and pending[-1]["role"] != "assistant":
+        turns.append(Turn(tuple(pending)))
     require(turns and _has_role(turns[0].messages, "user"), "it has no user turn")
     for turn in turns:
         has_text = any(message["role"] == "user" and message["content"].strip() for message in turn.messages)
@@ -347,12 +328,9 @@ def _has_role(messages: Sequence[Message], role: str) -> bool:
     return any(message["role"] == role for message in messages)
 
 
-def _is_empty(reply: Message) -> bool:
-    return not reply["content"].strip() and not reply.keys() - {"role", "content"}
-
-
-def _joined(parts: Sequence[Message]) -> Message | None:
-    replies = list(dropwhile(_is_empty, parts))
+def _join_reply(parts: Sequence[Message]) -> Message | None:
+    """Join consecutive assistant messages into one reply. None if they are all empty."""
+    replies = list(dropwhile(lambda part: not part["content"].strip() and part.keys() == {"role", "content"}, parts))
     if len(replies) <= 1:
         return replies[0] if replies else None
     joined: dict[str, Any] = {"role": "assistant", "content": ""}

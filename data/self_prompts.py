@@ -1,8 +1,12 @@
-"""Prompts that the target writes itself, for a run with no data set."""
+"""Prompts that the target writes itself, for a run with no data set.
+
+Left alone it would write small talk, so it continues a user turn from first words that are drawn from the lists below.
+"""
 
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from string import Template
@@ -20,6 +24,9 @@ from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
 from drafthead.runtime.files import await_file
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import Progress
+
+_PROMPT_TOKENS = 80  # the most that the target adds to the first words
+_WHOLE_SENTENCES = re.compile(r".*(?:[.?!](?=\s)|\n)", re.DOTALL)
 
 # Twenty prompts in a row follow this pattern: 45% chat, 25% code, 20% maths and 10% other.
 _CYCLE = (
@@ -124,47 +131,40 @@ _FILLERS = {
 
 def draw_opening(index: int, seed: int) -> tuple[str, str]:
     """The workload and the first words of prompt number `index`."""
-    workload, chance = _CYCLE[index % len(_CYCLE)], random.Random(seed)
-    fillers = {name: chance.choice(words.split()) for name, words in _FILLERS.items()}
-    return workload, Template(chance.choice(_OPENINGS[workload])).substitute(fillers)
+    workload, rng = _CYCLE[index % len(_CYCLE)], random.Random(seed)
+    fillers = {name: rng.choice(words.split()) for name, words in _FILLERS.items()}
+    return workload, Template(rng.choice(_OPENINGS[workload])).substitute(fillers)
 
 
-_PROMPT_TOKENS = 80
-_UP_TO_LAST_STOP = re.compile(r".*(?:[.?!](?=\s)|\n)", re.DOTALL)
-
-
+@dataclass
 class SelfPrompts:
-    """The target goes on from the first words of a user's turn. Shards are written once, as they are needed."""
+    """A held-out set and numbered shards of prompts. Each is written to a file once, when it is first needed."""
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: DataSettings,
-        chat: Chat,
-        load_target: Callable[[], Target],
-        seed: int,
-        ranks: Ranks = SINGLE_PROCESS,
-    ) -> None:
-        self._folder, self._settings, self._chat = folder, settings, chat
-        self._load_target, self._seed, self._ranks = load_target, seed, ranks
+    folder: Path
+    settings: DataSettings
+    chat: Chat
+    load_target: Callable[[], Target]
+    seed: int
+    ranks: Ranks = SINGLE_PROCESS
 
     def prepare(self) -> None:
-        shards = -(-self._settings.fewest_prompts // self._settings.prompts_per_shard)
+        """Write the held-out set and the shards that the token budget is certain to need."""
+        shards = -(-self.settings.fewest_prompts // self.settings.prompts_per_shard)
         names = [HELD_OUT, *map(shard_name, range(shards))]
         if missing := self._missing(names):
-            self._load_target()  # before the clock starts
+            self.load_target()  # so that loading does not count in the progress bar's rate
         total = sum(map(self._size, names))
         with Progress("Writing prompts", total, "prompts", total - sum(map(self._size, missing))) as progress:
             self._write_all(missing, progress.advance)
-            progress.advance(total - progress.done)  # the other workers'
+            progress.advance(total - progress.done)  # the prompts that the other ranks wrote
 
     def held_out(self) -> list[Conversation]:
         self._write_all(self._missing([HELD_OUT]))
         return self._read(HELD_OUT, set())
 
     def shards(self) -> Iterator[list[Conversation]]:
-        """All workers must read on together, since they write the next shards together."""
-        seen, at_once = {conversation.id for conversation in self.held_out()}, self._ranks.dp_size
+        """Training prompts, none repeated or held out. All ranks must iterate together, as they share the writing."""
+        seen, at_once = {conversation.id for conversation in self.held_out()}, self.ranks.dp_size
         for first in count(step=at_once):
             names = [shard_name(index) for index in range(first, first + at_once)]
             self._write_all(self._missing(names))
@@ -174,56 +174,54 @@ class SelfPrompts:
                 yield shard
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{name}.jsonl"
+        return self.folder / f"{name}.jsonl"
 
     def _size(self, name: str) -> int:
-        return self._settings.held_out_prompts if name == HELD_OUT else self._settings.prompts_per_shard
+        return self.settings.held_out_prompts if name == HELD_OUT else self.settings.prompts_per_shard
 
     def _missing(self, names: Sequence[str]) -> list[str]:
-        return self._ranks.on_main_process(lambda: [name for name in names if not self._path(name).exists()])
+        return self.ranks.on_main_process(lambda: [name for name in names if not self._path(name).exists()])
 
     def _read(self, name: str, seen: set[str]) -> list[Conversation]:
-        fresh = {row.id: row for row in read_conversations(self._path(name)) if row.id not in seen}
-        seen.update(fresh)
-        return list(fresh.values())
+        """The prompts of a file whose ids are not in `seen`, which then gains them."""
+        new = {row.id: row for row in read_conversations(self._path(name)) if row.id not in seen}
+        seen.update(new)
+        return list(new.values())
 
     def _write_all(self, names: Sequence[str], advance: Callable[[int], None] = lambda _: None) -> None:
-        for name in self._ranks.partition(names):
-            conversations = self._ask(name, advance)
-            if self._ranks.is_group_main:
+        for name in self.ranks.partition(names):
+            conversations = self._generate(name, advance)
+            if self.ranks.is_group_main:
                 write_conversations(self._path(name), conversations)
-        self._ranks.barrier()
+        self.ranks.barrier()
         for name in names:
             await_file(self._path(name))
 
-    def _ask(self, name: str, advance: Callable[[int], None]) -> list[Conversation]:
+    def _generate(self, name: str, advance: Callable[[int], None]) -> list[Conversation]:
         size = self._size(name)
-        chat, engine = self._chat, Engine(self._load_target(), batch_size=self._settings.batch_size)
-        seeds = [derive_seed(self._seed, "prompt", name, row) for row in range(size)]
+        chat, engine = self.chat, Engine(self.load_target(), batch_size=self.settings.batch_size)
+        seeds = [derive_seed(self.seed, "prompt", name, index) for index in range(size)]
         first = 0 if name == HELD_OUT else int(name) * size
-        openings = [draw_opening(first + row, seed) for row, seed in enumerate(seeds)]
-        room = min(self._settings.max_length, engine.target.model_info.context)
-        generations = []
+        openings = [draw_opening(first + index, seed) for index, seed in enumerate(seeds)]
+        room = min(self.settings.max_length, engine.target.model_info.context)
+        sequences = []
         for (_, opening), seed in zip(openings, seeds, strict=True):
             start = chat.encode_user_prefix(opening)
             length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
-            generations.append(
-                engine.add(
-                    Request(start, length, SamplingParams(temperature=1.0, top_k=50, seed=seed), chat.control_tokens)
-                )
-            )
-        for advanced in engine.steps(generations):
-            advance(sum(generation.finish_reason is not None for generation in advanced))
+            sampling_params = SamplingParams(temperature=1.0, top_k=50, seed=seed)
+            sequences.append(engine.add(Request(start, length, sampling_params, chat.control_tokens)))
+        for advanced in engine.steps(sequences):
+            advance(sum(sequence.finish_reason is not None for sequence in advanced))
         conversations = []
-        for (workload, opening), generation in zip(openings, generations, strict=True):
-            text = _continuation(chat, generation.request.prompt, generation.tokens)
-            if generation.finish_reason == "length" and (whole := _UP_TO_LAST_STOP.match(text)):
-                text = whole.group()
+        for (workload, opening), sequence in zip(openings, sequences, strict=True):
+            text = _continuation(chat, sequence.request.prompt, sequence.tokens)
+            if sequence.finish_reason == "length" and (sentences := _WHOLE_SENTENCES.match(text)):
+                text = sentences.group()
             message = {"role": "user", "content": (opening + text).strip()}
             conversations.append(Conversation((Turn((message,)),), workload))
         return conversations
 
 
 def _continuation(chat: Chat, start: Sequence[int], tokens: Sequence[int]) -> str:
-    """Decoded alone, the tokens would lose their leading space under SentencePiece."""
+    """Decode the tokens after `start`. Decoded alone, they would lose their leading space under SentencePiece."""
     return chat.decode_text([*start, *tokens])[len(chat.decode_text(start)) :]

@@ -19,7 +19,7 @@ EndpointApi = Literal["auto", "vllm", "llamacpp", "completions", "chat"]
 @dataclass(frozen=True)
 class DataSettings:
     sources: tuple[SourceSpec, ...] = ()
-    replies: str = "generate"
+    replies: str = "generate"  # or "keep", or the folder of another run
     token_budget: int = 300_000
     max_new_tokens: int = 160
     max_length: int = 1024
@@ -35,7 +35,7 @@ class DataSettings:
     endpoint: str | None = None
     endpoint_model: str | None = None
     endpoint_api: EndpointApi = "auto"
-    endpoint_key_env: str | None = None  # with none, no key is sent
+    endpoint_key_env: str | None = None  # the environment variable that holds the API key; None sends no key
     endpoint_concurrency: int = 16
     endpoint_timeout: float = 60.0
     endpoint_attempts: int = 10
@@ -64,7 +64,7 @@ class DataSettings:
             require(self.replies == "generate", "data.endpoint writes the replies, so data.replies must be generate.")
 
     def chat_arguments(self) -> dict[str, Any]:
-        """The template arguments, among them the override's text: a head stores them all, and needs no file."""
+        """The template arguments. They include the text of `chat_template`, so that a head needs no template file."""
         if not self.chat_template:
             return dict(self.template_args)
         template = self.chat_template
@@ -83,7 +83,7 @@ class DataSettings:
 
     @property
     def fewest_prompts(self) -> int:
-        """As many as the budget takes if each gets one reply of the greatest length."""
+        """The number of prompts that meet the token budget if each gets one reply of the maximum length."""
         return math.ceil(self.token_budget / self.max_new_tokens)
 
     @property
@@ -92,12 +92,12 @@ class DataSettings:
 
     @property
     def held_out_prompts(self) -> int:
-        """Fewer for a small budget, so that a quick trial stays quick."""
+        """`held_out`, but fewer for a small budget, so that a quick trial stays quick."""
         return min(self.held_out, max(self.fewest_prompts // 4, 4))
 
 
 def _read_template(path: Path) -> str:
-    """A file past the limit comes cut short, though still past the limit."""
+    """A file that exceeds the limit is truncated, to a length that still exceeds it."""
     try:
         require(path.is_file(), f"The chat template {path} does not exist, or is not a file. Check the path.")
         with path.open("rb") as stream:

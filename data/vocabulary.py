@@ -1,4 +1,4 @@
-"""The reduced draft vocabulary: a head's output layer costs more than the rest of it together."""
+"""Choose the reduced draft vocabulary. A full output layer would cost more than all the rest of a head."""
 
 from collections.abc import Iterable
 
@@ -14,5 +14,5 @@ def count_tokens(replies: Iterable[Tensor], vocab_size: int) -> Tensor:
 
 
 def most_frequent_tokens(counts: Tensor, size: int) -> Tensor:
-    """The `size` commonest tokens, ascending. Ties go to low ids, which most tokenizers give to common text."""
+    """The `size` most frequent ids, ascending. Ties go to low ids, which most tokenizers give to common text."""
     return counts.argsort(descending=True, stable=True)[:size].sort().values

@@ -1,1 +1,1 @@
-"""Files and Hub data sets as streams of numbered records. Nothing here knows what a row means."""
+"""Read files and Hub data sets as streams of numbered records. `data/rows.py` decides what a record means."""

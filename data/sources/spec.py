@@ -1,4 +1,4 @@
-"""How a source is named: `PATH::option=value::...`, or in a recipe a mapping with `path` and the same options."""
+"""Parse the name of a data source: `PATH::option=value::...`, or a mapping with `path` and the same options."""
 
 import codecs
 import math
@@ -14,7 +14,7 @@ from drafthead.runtime.files import user_path
 
 SourceSpec = str | dict[str, Any]
 
-COLUMNS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools")
+COLUMN_OPTIONS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -26,7 +26,7 @@ FORMAT_OF_SUFFIX = {
 }
 _FORMATS = ("json", "csv", "lines", "paragraphs", "document", "xlsx", "parquet", "arrow")
 _HUB_OPTIONS = ("config", "split", "revision", "streaming")
-_UNSET = (None, "", "null", "~")  # a recipe hands values over as they were typed
+_UNSET = (None, "", "null", "~")  # a recipe passes values as typed, so YAML's nulls arrive as text
 _HUB_PREFIX = re.compile(r"hf:(//datasets/)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -39,29 +39,29 @@ class Source:
     split: str | None = None
     revision: str | None = None
     streaming: bool = False
-    limit: int | None = None  # rows read, usable or not
+    limit: int | None = None  # the number of rows to read, usable or not
     weight: float | None = None
     format: str | None = None
     encoding: str | None = None
-    quoting: bool | None = None  # whether a table's quotes enclose cells; by default, unless that is in doubt
+    quoting: bool | None = None  # whether a table's quotes enclose cells; None assumes so, but refuses in doubt
     sheet: str | None = None
-    logged: bool = False  # every row is a request, whatever it looks like
-    columns: Mapping[str, str] = field(default_factory=dict)
+    logged: bool = False  # read every row as a logged request, whatever it looks like
+    columns: Mapping[str, str] = field(default_factory=dict)  # from each of COLUMN_OPTIONS to the column it names
 
     @classmethod
     def of(cls, spec: "Source | SourceSpec | Path") -> "Source":
         if isinstance(spec, Source):
             return spec
-        options = _options(spec)
+        options = _parse_options(spec)
         path = options.pop("path", "")
         require(path.strip(), "A data source has no path. Name a file, a folder, a pattern or a Hub data set.")
-        columns = {key: options.pop(key) for key in COLUMNS if key in options}
+        columns = {key: options.pop(key) for key in COLUMN_OPTIONS if key in options}
         values = {key: _convert(path, key, text) for key, text in options.items()}
-        return cls(path, **{"name": _name(path, options.get("config")), **values}, columns=columns)
+        return cls(path, **{"name": _default_name(path, options.get("config")), **values}, columns=columns)
 
     @property
     def hub_id(self) -> str | None:
-        """`owner/name` is on the Hub unless it is on disk or named like a data file; `hf:` settles it."""
+        """None for local files. `owner/name` is a Hub id unless it exists or has a data suffix; `hf:name` always is."""
         if prefix := _HUB_PREFIX.match(self.path):
             return self.path[prefix.end() :]
         is_local = os.path.lexists(user_path(self.path)) or _stem(self.path) != Path(self.path).name
@@ -72,7 +72,7 @@ class Source:
         return any(getattr(self, option) for option in _HUB_OPTIONS)
 
 
-def _options(spec: SourceSpec | Path) -> dict[str, str]:
+def _parse_options(spec: SourceSpec | Path) -> dict[str, str]:
     if isinstance(spec, dict):
         nested = [key for key, value in spec.items() if isinstance(value, dict | list)]
         require(not nested, f"A data source's options are single values, such as prompt: question. Mend {nested}.")
@@ -88,38 +88,39 @@ def _options(spec: SourceSpec | Path) -> dict[str, str]:
     return options
 
 
-def _positive(text: str) -> float:
+def _parse_positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ValueError(text)
     return float(text)
 
 
-def _flag(text: str) -> bool:
+def _parse_flag(text: str) -> bool:
     return {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}[text.lower()]
 
 
-def _format(text: str) -> str:
+def _parse_format(text: str) -> str:
     return text.lower() if text.lower() in _FORMATS else FORMAT_OF_SUFFIX[f".{text.lower()}"]
 
 
-def _encoding(text: str) -> str:
-    "".encode(text)  # refuses the codecs that are not for text
+def _parse_encoding(text: str) -> str:
+    "".encode(text)  # raises for codecs that are not text encodings, such as base64
     return codecs.lookup(text).name
 
 
+# For each option: the function that parses its value, and what the error message says was expected.
 _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys(("name", "config", "split", "revision", "sheet"), (str, "text")),
-    **dict.fromkeys(("streaming", "logged", "quoting"), (_flag, "true or false")),
-    "limit": (lambda text: int(_positive(str(int(text)))), "a whole number above 0"),
-    "weight": (_positive, "a number above 0"),
-    "format": (_format, f"one of {', '.join(_FORMATS)}"),
-    "encoding": (_encoding, "an encoding such as cp1252"),
+    **dict.fromkeys(("streaming", "logged", "quoting"), (_parse_flag, "true or false")),
+    "limit": (lambda text: int(_parse_positive(str(int(text)))), "a whole number above 0"),
+    "weight": (_parse_positive, "a number above 0"),
+    "format": (_parse_format, f"one of {', '.join(_FORMATS)}"),
+    "encoding": (_parse_encoding, "an encoding such as cp1252"),
 }
 
 
 def _convert(path: str, key: str, text: str) -> Any:
     if key not in _CONVERTERS:
-        known = [*_CONVERTERS, *COLUMNS]
+        known = [*_CONVERTERS, *COLUMN_OPTIONS]
         guess = nearest(key, known)
         advice = f"Did you mean {guess}?" if guess else f"The options are: {', '.join(known)}."
         raise InputError(f"The data source {path} has an unknown option, {key}. {advice}")
@@ -131,7 +132,7 @@ def _convert(path: str, key: str, text: str) -> Any:
 
 
 def split_suffixes(name: str) -> tuple[str | None, str | None]:
-    """A file's format and compression, as far as its name tells them."""
+    """Return a file's format and its compression suffix, each None if the name does not tell it."""
     path = Path(name.lower())
     if path.suffix in COMPRESSIONS:
         return FORMAT_OF_SUFFIX.get(Path(path.stem).suffix), path.suffix
@@ -145,7 +146,8 @@ def _stem(path: str) -> str:
     return name
 
 
-def _name(path: str, config: str | None) -> str:
+def _default_name(path: str, config: str | None) -> str:
+    """A file's stem, or for a folder or a pattern the last part of its path that is more than wildcards."""
     local = user_path(path)
     if os.path.isfile(local):  # noqa: PTH113 (never raises)
         return Path(local.stem).stem if all(split_suffixes(local.name)) else local.stem

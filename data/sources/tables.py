@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays text, and a quote that is never closed costs one line."""
+"""Read CSV, TSV and Excel sheets: find the header among the first lines, then yield each later row as text cells."""
 
 import csv
 import datetime
@@ -7,110 +7,114 @@ import warnings
 import zipfile
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from drafthead.chat.messages import field_name
 from drafthead.data.sources import records
-from drafthead.data.sources.records import TOO_LARGE, BadRow, KnownColumns, Notice, Record, listed, numbered_lines
+from drafthead.data.sources.records import TOO_LARGE, BadRow, KnownColumns, Notify, Record, listed, numbered_lines
 from drafthead.runtime.errors import InputError, first_line, nearest, require
 
-HEADER_WITHIN = 30  # lines
+_HEADER_LINES = 30  # the number of lines that are searched for the header
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
-TableRow = tuple[int, list[str] | BadRow]
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
+_MAX_REREAD = 8  # times the text so far; it keeps the time linear if every line opens a quote
+
+_MAX_UNPACKED_BYTES = 200_000_000  # openpyxl holds all of a workbook's strings in memory
+_MAX_COMPRESSION, _SMALL_BYTES = 100, 2_000_000  # real sheets shrink about tenfold, and a zip bomb a thousandfold
+_MAX_SHEET_ROWS = 1 << 20  # Excel's own limit
+
+TableRow = tuple[int, list[str] | BadRow]  # the line number, and the cells or the reason that there are none
 
 
 class Line(NamedTuple):
+    """One of the first lines of a table, any of which may be its header."""
+
     number: int
     cells: list[str]
 
     @property
     def names(self) -> list[str]:
-        """As a header, in which a column with no name is called by its position."""
-        return [field_name(cell) or f"column_{at}" for at, cell in enumerate(self.cells, start=1)]
+        """The column names if this line is the header. A column with no name is named by its position."""
+        return [field_name(cell) or f"column_{index}" for index, cell in enumerate(self.cells, start=1)]
 
     @property
-    def filled(self) -> int:
+    def filled_cells(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
     @property
     def width(self) -> int:
-        return max((at for at, cell in enumerate(self.cells, start=1) if cell.strip()), default=0)
+        return max((index for index, cell in enumerate(self.cells, start=1) if cell.strip()), default=0)
 
 
-def find_header(top: Sequence[Line], known: KnownColumns) -> Line | None:
-    """A line that names a leading column, and cannot be a row of data that happens to hold such a word."""
+def _find_header(top: Sequence[Line], known: KnownColumns) -> Line | None:
+    """The first line that names a primary column, and cannot be a row of data that happens to hold such a word."""
     found: Line | None = None
-    for at, line in enumerate(top):
-        if not _has_leading(line, known):
+    for index, line in enumerate(top):
+        if not any(field_name(cell) in known.primary for cell in line.cells):
             continue
         if found is None and known.named:
             found = line
-        elif _could_be_header(top, at) and (
-            found is None or (found.filled == 1 < line.filled and _is_set_off(top, at))
+        elif _could_be_header(top, index) and (
+            found is None or (found.filled_cells == 1 < line.filled_cells and _follows_blank_line(top, index))
         ):
-            found = line  # if there was one already, it was a title such as "Prompt"
+            found = line  # an earlier match was only a title, such as "Prompt"
     return found
 
 
-def _has_leading(line: Line, known: KnownColumns) -> bool:
-    return any(field_name(cell) in known.leading for cell in line.cells)
+def _follows_blank_line(top: Sequence[Line], index: int) -> bool:
+    return index > 0 and not top[index - 1].filled_cells
 
 
-def _is_set_off(top: Sequence[Line], at: int) -> bool:
-    return at > 0 and not top[at - 1].filled
-
-
-def _could_be_header(top: Sequence[Line], at: int) -> bool:
-    """It holds no number, and nothing above it has the form of the table's own header."""
-    line, above = top[at], [each for each in top[:at] if each.filled]
+def _could_be_header(top: Sequence[Line], index: int) -> bool:
+    """Whether the line holds no number, and no line above it looks like the table's real header."""
+    line, above = top[index], [each for each in top[:index] if each.filled_cells]
     if any(_NUMBER.fullmatch(cell.strip()) for cell in line.cells):
         return False
-    if line.filled == 1 and above:
-        rows_follow = any(each.filled for each in top[at + 1 : at + 2])
-        return _is_set_off(top, at) and rows_follow and all(each.filled == 1 for each in above)
-    return all(_is_caption(each) or (_is_set_off(top, at) and each.width != line.width) for each in above)
+    if line.filled_cells == 1 and above:
+        rows_follow = any(each.filled_cells for each in top[index + 1 : index + 2])
+        return _follows_blank_line(top, index) and rows_follow and all(each.filled_cells == 1 for each in above)
+    return all(_is_caption(each) or (_follows_blank_line(top, index) and each.width != line.width) for each in above)
 
 
 def _is_caption(line: Line) -> bool:
-    """A title, or a label and its value, such as "Exported,2024-01-05"."""
+    """Whether the line is a title, or a label and its value such as "Exported,2024-01-05"."""
     label, *values = (cell.strip() for cell in line.cells if cell.strip())
     if len(values) != 1 or _NUMBER.fullmatch(label):
         return not values
     return label.endswith(":") or bool(_NUMBER.fullmatch(values[0]))
 
 
-def no_header(top: Sequence[Line], name: str, known: KnownColumns) -> InputError:
-    widths = Counter(line.width for line in top if line.filled)
+def _require_header(top: Sequence[Line], name: str, known: KnownColumns) -> Line:
+    if header := _find_header(top, known):
+        return header
+    widths = Counter(line.width for line in top if line.filled_cells)
     first = next(line for line in top if line.width >= max(widths, key=widths.__getitem__))
     cells = [cell.strip() for cell in first.cells if cell.strip()]
     columns = f"Line {first.number} has {listed(cells)}."
     if known.named:
         guess = nearest(known.named[0], cells)
         advice = f"Did you mean {guess}?" if guess else "Name one of those."
-        return InputError(f"{name} has no column {known.named[0]}. {columns} {advice}")
-    return InputError(
+        raise InputError(f"{name} has no column {known.named[0]}. {columns} {advice}")
+    raise InputError(
         f"Cannot tell which column of {name} holds the prompts. {columns} Name the column, as in "
         f"{name}::prompt=COLUMN. A file with a prompt on each line and no header is read with ::format=lines."
     )
 
 
-def records_below(
-    header: Line, top: Sequence[Line], rows: Iterable[TableRow | Notice], name: str, known: KnownColumns
-) -> Iterator[Record | Notice]:
+def _records_below(
+    header: Line, top: Sequence[Line], rows: Iterable[TableRow], name: str, known: KnownColumns, notify: Notify
+) -> Iterator[Record]:
     names = header.names
     twice = sorted(column for column, count in Counter(names).items() if count > 1 and known.matters(column))
     require(not twice, f"The header of {name} (line {header.number}) has {', '.join(twice)} twice. Rename one.")
-    if any(line.filled and line.cells[0] != "sep=" for line in top if line.number < header.number):
-        yield Notice(f"The header of {name} is on line {header.number}. The lines above it are left out.")
-    for row in rows:
-        if isinstance(row, Notice):
-            yield row
-            continue
-        number, cells = row
+    if any(line.filled_cells and line.cells[0] != "sep=" for line in top if line.number < header.number):
+        notify(f"The header of {name} is on line {header.number}. The lines above it are left out.")
+    for number, cells in rows:
         if isinstance(cells, BadRow):
             yield Record(name, number, cells)
         elif any(cell.strip() for cell in cells[len(names) :]):
@@ -122,89 +126,86 @@ def records_below(
 
 
 def _repeats_header(cells: list[str], header: Line) -> bool:
-    """Files that were joined have their headers inside."""
+    """Concatenated files repeat their header in the middle."""
     return len(cells) == len(header.cells) > 1 and all(
         field_name(cell[:200]) == field_name(name) for cell, name in zip(cells, header.cells, strict=True)
     )
 
 
-_SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
-_MOST_REREADINGS = 8  # of the text so far, which keeps the time linear where every line opens a quote
+class _LineFeed:
+    """Feeds lines to `csv.reader` and remembers those of the current row, so that a broken row can return them."""
 
-
-class _Lines:
-    """Feeds `csv` and remembers what the current row took, so that a broken row can give lines back."""
-
-    def __init__(self, lines: Iterator[tuple[int, str]], waiting: list[tuple[int, str]], name: str) -> None:
-        self._lines, self._waiting, self._name = lines, deque(waiting), name
+    def __init__(self, lines: Iterator[tuple[int, str]], queued: list[tuple[int, str]], name: str) -> None:
+        self._lines, self._queued, self._name = lines, deque(queued), name
         self.taken: list[tuple[int, str]] = []
-        self._size = self._passed = self._given_back = 0
+        self._row_size = self._consumed = self._reread = 0  # in characters
 
-    def __iter__(self) -> "_Lines":
+    def __iter__(self) -> "_LineFeed":
         return self
 
     def __next__(self) -> str:
-        self.taken.append(self._waiting.popleft() if self._waiting else next(self._lines))
+        self.taken.append(self._queued.popleft() if self._queued else next(self._lines))
         line = self.taken[-1][1]
-        self._size += len(line)
-        if self._size > records.MAX_ROW_CHARACTERS:
+        self._row_size += len(line)
+        if self._row_size > records.MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
         return line
 
     def start_row(self) -> None:
-        self._passed += self._size
-        self.taken, self._size = [], 0
+        self._consumed += self._row_size
+        self.taken, self._row_size = [], 0
 
     def keep_first_only(self) -> str:
+        """Return the first line of a broken row, and queue its other lines to be read again as new rows."""
         (number, first), *rest = self.taken
-        self._waiting.extendleft(reversed(rest))
-        self._given_back += self._size - len(first)
-        self._size = len(first)
+        self._queued.extendleft(reversed(rest))
+        self._reread += self._row_size - len(first)
+        self._row_size = len(first)
         require(
-            self._given_back <= _MOST_REREADINGS * self._passed + 2 * records.MAX_ROW_CHARACTERS,
+            self._reread <= _MAX_REREAD * self._consumed + 2 * records.MAX_ROW_CHARACTERS,
             f"Many lines of {self._name} open a quote that is never closed, such as line {number:,}. "
             f"If its quotes are text, use {self._name}::quoting=false.",
         )
         return first
 
 
-def table_records(
-    file: IO[str], name: str, known: KnownColumns, quoting: bool | None = None
-) -> Iterator[Record | Notice]:
+def csv_records(
+    file: IO[str], name: str, known: KnownColumns, notify: Notify, quoting: bool | None = None
+) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
     numbered = numbered_lines(file, name)
-    texts = list(islice(numbered, HEADER_WITHIN))
-    separators = [_separator(text, known) for _, text in texts]
-    top = [Line(number, _cells(text, each)) for (number, text), each in zip(texts, separators, strict=True)]
-    if not any(line.filled for line in top):
+    texts = list(islice(numbered, _HEADER_LINES))
+    separators = [_guess_separator(text, known) for _, text in texts]
+    top = [Line(number, _split_line(text, each)) for (number, text), each in zip(texts, separators, strict=True)]
+    if not any(line.filled_cells for line in top):
         return
-    header = find_header(top, known)
-    if header is None:
-        raise no_header(top, name, known)
-    lines, separator = _Lines(numbered, texts[header.number :], name), separators[header.number - 1]
-    rows = _rows(lines, separator, texts[header.number - 1][1], name, quoting)
-    yield from records_below(header, top, rows, name, known)
+    header = _require_header(top, name, known)
+    lines, separator = _LineFeed(numbered, texts[header.number :], name), separators[header.number - 1]
+    rows = _csv_rows(lines, separator, texts[header.number - 1][1], name, notify, quoting)
+    yield from _records_below(header, top, rows, name, known, notify)
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def _split_line(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
 
 
-def _separator(line: str, known: KnownColumns) -> str:
-    """The one that this line has if it is the header."""
+def _guess_separator(line: str, known: KnownColumns) -> str:
+    """The separator that this line has if it is the header: the one that gives most known names, then most cells."""
 
-    def merit(separator: str) -> tuple[int, int]:
-        cells = _cells(line, separator)
-        return sum(field_name(cell) in known.leading for cell in cells), len(cells)
+    def score(separator: str) -> tuple[int, int]:
+        cells = _split_line(line, separator)
+        return sum(field_name(cell) in known.primary for cell in cells), len(cells)
 
-    best = max(_SEPARATORS, key=merit)
-    return best if len(_cells(line, best)) > 1 else _NO_SEPARATOR
+    best = max(_SEPARATORS, key=score)
+    return best if len(_split_line(line, best)) > 1 else _NO_SEPARATOR
 
 
-def _rows(lines: _Lines, separator: str, header: str, name: str, quoting: bool | None) -> Iterator[TableRow | Notice]:
-    # A program that quotes the cells that need it leaves no stray quotes, so one such cell ends the doubt.
-    in_doubt = quoting is None and not header.startswith('"')
+def _csv_rows(
+    lines: _LineFeed, separator: str, header: str, name: str, notify: Notify, quoting: bool | None
+) -> Iterator[TableRow]:
+    """Parse the lines below the header. A quote that is never closed costs only the line that opens it."""
+    # A program that quotes cells properly leaves no stray quotes, so only the first cell that needs quotes is checked.
+    check_quotes = quoting is None and not header.startswith('"')
     reader = csv.reader(
         lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar=None if quoting is False else '"'
     )
@@ -219,31 +220,31 @@ def _rows(lines: _Lines, separator: str, header: str, name: str, quoting: bool |
             first = lines.keep_first_only()
             if isinstance(error, BadRow):
                 cells = error
-            elif separator in ("\t", _NO_SEPARATOR) and first.count('"') % 2 == 0:  # often written with no quoting
+            elif separator in ("\t", _NO_SEPARATOR) and first.count('"') % 2 == 0:  # such files often do not quote
                 cells = first.removesuffix("\n").split(separator)
             else:
                 cells = BadRow("it has a quote that is not closed, or not doubled; ::quoting=false reads it as text")
         else:
-            if in_doubt and any(separator in cell or "\n" in cell for cell in cells):
-                in_doubt = False
-                yield from _check_is_one_row(lines.taken, separator, header, name)
+            if check_quotes and any(separator in cell or "\n" in cell for cell in cells):
+                check_quotes = False
+                _check_is_one_row(lines.taken, separator, header, name, notify)
         yield lines.taken[0][0], cells
 
 
-def _check_is_one_row(taken: list[tuple[int, str]], separator: str, header: str, name: str) -> Iterator[Notice]:
-    """Two stray quotes make one valid cell of all the rows between them. Each of its lines is then a whole row."""
+def _check_is_one_row(taken: list[tuple[int, str]], separator: str, header: str, name: str, notify: Notify) -> None:
+    """Two stray quotes make one valid cell of all rows between them. Refuse a cell whose lines are all whole rows."""
     lines = [line for _, line in taken if line.strip()]
     if len(lines) == 1 or any('""' in line for line in lines):
         return
 
     def separators(line: str) -> int:
-        """Without those that indent code, or that are followed by a space as in prose."""
+        """Count the separators, except tabs that indent code and commas that a space follows, as in prose."""
         in_prose = separator in ",;" and f"{separator} " not in header
         return line.lstrip("\t").count(separator) - (line.count(f"{separator} ") if in_prose else 0)
 
     span = f"Line {taken[0][0]:,} of {name} opens a quote that closes on line {taken[-1][0]:,}"
     if separator == _NO_SEPARATOR:  # with one column, every cell of several lines looks like that
-        yield Notice(f"{span}, so those lines are one row. If the quotes are text, use ::quoting=false.")
+        notify(f"{span}, so those lines are one row. If the quotes are text, use ::quoting=false.")
     elif set(map(separators, lines)) == {separators(header)}:
         raise InputError(
             f"{span}, but each of those lines is also a whole row. Use {name}::quoting=false if the quotes are text, "
@@ -251,29 +252,24 @@ def _check_is_one_row(taken: list[tuple[int, str]], separator: str, header: str,
         )
 
 
-_MAX_UNPACKED_BYTES = 200_000_000  # openpyxl holds all of a workbook's strings in memory
-_MAX_COMPRESSION, _SMALL_BYTES = 100, 2_000_000  # real sheets shrink about tenfold, and a zip bomb a thousandfold
-_MAX_SHEET_ROWS = 1 << 20  # Excel's own limit
-
-
-def workbook_records(path: Path, sheet: str | None, known: KnownColumns) -> Iterator[Record | Notice]:
+def workbook_records(path: Path, known: KnownColumns, notify: Notify, sheet: str | None) -> Iterator[Record]:
+    """Read the named sheet, or else the only visible one that has a header."""
     try:
-        with ExitStack() as stack:
-            _check_size(path)
-            # openpyxl gives either the formulas or their saved values, and it takes both to see that one is missing.
-            values, formulas = (_load(path, stack, data_only) for data_only in (True, False))
-            tops = {each.title: _top(each) for each in values.worksheets if sheet or each.sheet_state == "visible"}
+        _check_size(path)
+        # openpyxl gives either the formulas or their saved values, and it takes both to see that a value is missing.
+        with _open_workbook(path, data_only=True) as values, _open_workbook(path, data_only=False) as formulas:
+            tops = {
+                each.title: _top_lines(each) for each in values.worksheets if sheet or each.sheet_state == "visible"
+            }
             title = _choose_sheet({title: top for title, top in tops.items() if top or sheet}, sheet, str(path), known)
             if title is None or not tops[title]:
                 return
             others = [other for other in values.sheetnames if other != title and tops.get(other) != []]
             if others and not sheet:
-                yield Notice(f"Only the sheet {title} of {path} is read. Passed over: {listed(others)}.")
-            header = find_header(tops[title], known)
-            if header is None:
-                raise no_header(tops[title], str(path), known)
+                notify(f"Only the sheet {title} of {path} is read. Passed over: {listed(others)}.")
+            header = _require_header(tops[title], str(path), known)
             rows = _sheet_rows(values[title], formulas[title], header, known)
-            yield from records_below(header, tops[title], rows, str(path), known)
+            yield from _records_below(header, tops[title], rows, str(path), known, notify)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl passes on the errors of its zip and XML parsers
@@ -283,24 +279,26 @@ def workbook_records(path: Path, sheet: str | None, known: KnownColumns) -> Iter
 
 
 def _check_size(path: Path) -> None:
-    """`zipfile` never gives more of a member than its declared size."""
+    """Refuse a zip bomb. The declared sizes can be trusted, since `zipfile` never reads past them."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
     limit = min(_MAX_UNPACKED_BYTES, max(_SMALL_BYTES, _MAX_COMPRESSION * path.stat().st_size))
     require(size <= limit, f"{path} unpacks to {size:,} bytes, past its limit of {limit:,}. Save its sheet as CSV.")
 
 
-def _load(path: Path, stack: ExitStack, data_only: bool) -> Any:
-    import openpyxl
+@contextmanager
+def _open_workbook(path: Path, data_only: bool) -> Iterator[Any]:
+    import openpyxl  # it is slow to import
 
-    file = stack.enter_context(path.open("rb"))  # given a path, openpyxl would go by its suffix
-    with warnings.catch_warnings(action="ignore"):  # they are about styles
-        workbook = openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
-    return stack.enter_context(closing(workbook))
+    with path.open("rb") as file:  # given a path, openpyxl would refuse an unusual suffix
+        with warnings.catch_warnings(action="ignore"):  # its warnings are about styles
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
+        with closing(workbook):
+            yield workbook
 
 
 def _cell_rows(sheet: Any) -> Iterator[Any]:
-    sheet.reset_dimensions()  # some programs declare too few, and the rest would be cut off
+    sheet.reset_dimensions()  # some programs declare too few rows, and the rest would be lost
     rows = sheet.iter_rows()
     for _ in range(_MAX_SHEET_ROWS + 1):
         with warnings.catch_warnings(action="ignore"):
@@ -311,11 +309,11 @@ def _cell_rows(sheet: Any) -> Iterator[Any]:
     raise ValueError(f"a sheet has more than {_MAX_SHEET_ROWS:,} rows")
 
 
-def _top(sheet: Any) -> list[Line]:
-    """Empty if there is nothing in those rows."""
-    rows = enumerate(islice(_cell_rows(sheet), HEADER_WITHIN), start=1)
-    top = [Line(number, [_text(cell.value) for cell in row]) for number, row in rows]
-    return top if any(line.filled for line in top) else []
+def _top_lines(sheet: Any) -> list[Line]:
+    """The lines that are searched for the header, or none if they are all empty."""
+    rows = enumerate(islice(_cell_rows(sheet), _HEADER_LINES), start=1)
+    top = [Line(number, [_cell_text(cell.value) for cell in row]) for number, row in rows]
+    return top if any(line.filled_cells for line in top) else []
 
 
 def _choose_sheet(tops: dict[str, list[Line]], wanted: str | None, name: str, known: KnownColumns) -> str | None:
@@ -323,18 +321,18 @@ def _choose_sheet(tops: dict[str, list[Line]], wanted: str | None, name: str, kn
         found = [title for title in tops if title.strip().casefold() == wanted.casefold()]
         require(found, f"{name} has no sheet {wanted}. Its sheets are {listed(list(tops))}.")
         return found[0]
-    tables = [title for title, top in tops.items() if find_header(top, known)] or list(tops)
+    tables = [title for title, top in tops.items() if _find_header(top, known)] or list(tops)
     if len(tables) > 1:
         raise InputError(f"{name} has the sheets {listed(tables)}. Choose one, as in {name}::sheet={tables[0]}.")
     return tables[0] if tables else None
 
 
 def _sheet_rows(values: Any, formulas: Any, header: Line, known: KnownColumns) -> Iterator[TableRow]:
-    needed = [(at, name) for at, name in enumerate(header.names) if known.matters(name)]
+    needed = [(index, name) for index, name in enumerate(header.names) if known.matters(name)]
     rows = enumerate(zip(_cell_rows(values), _cell_rows(formulas), strict=True), start=1)
-    for number, (row, typed) in islice(rows, header.number, None):
-        cells = [_text(cell.value) for cell in row]
-        if failed := [name for at, name in needed if at < len(row) and _lacks_value(row[at], typed[at])]:
+    for number, (row, formula) in islice(rows, header.number, None):
+        cells = [_cell_text(cell.value) for cell in row]
+        if failed := [name for index, name in needed if index < len(row) and _lacks_value(row[index], formula[index])]:
             yield number, BadRow(f'its "{failed[0]}" is an error, or a formula that Excel has not yet calculated')
         elif any(cell.strip() for cell in cells[len(header.cells) :]):
             yield number, BadRow("it has a cell in a column with no header; give that column a name")
@@ -342,12 +340,13 @@ def _sheet_rows(values: Any, formulas: Any, header: Line, known: KnownColumns) -
             yield number, BadRow(TOO_LARGE) if sum(map(len, cells)) > records.MAX_ROW_CHARACTERS else cells
 
 
-def _lacks_value(cell: Any, typed: Any) -> bool:
-    """A formula whose result is the empty text has no value either, but it has a type."""
-    return bool(cell.data_type == "e" or (typed.data_type == "f" and cell.value is None and cell.data_type == "n"))
+def _lacks_value(cell: Any, formula: Any) -> bool:
+    """Whether a cell is an error or an uncalculated formula. One whose result is empty text has the type of text."""
+    return bool(cell.data_type == "e" or (formula.data_type == "f" and cell.value is None and cell.data_type == "n"))
 
 
-def _text(value: Any) -> str:
+def _cell_text(value: Any) -> str:
+    """A cell's value as text, without its number format."""
     if isinstance(value, str):
         from openpyxl.utils.escape import unescape
 

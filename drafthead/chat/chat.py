@@ -1,4 +1,4 @@
-"""Messages to token ids and back, by the target's own template. Data, eval and generation all use it."""
+"""Convert messages to token ids and back with the target's own chat template, for data, evaluation and decoding."""
 
 import copy
 import inspect
@@ -16,33 +16,37 @@ __all__ = ["OVERRIDE", "Chat", "Message"]
 
 OVERRIDE = "chat_template"  # the template argument that replaces the template, as in transformers
 _RESERVED = frozenset({"conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message"})
-_FOR_THE_TEMPLATE = frozenset({"tools", "documents", "kwargs"})  # the parameters that transformers only passes on
-_ANCHOR_CHARACTERS = 64
-_CHARACTERS_PER_TOKEN = 16  # well over twice the usual
+_PASSED_TO_TEMPLATE = frozenset({"tools", "documents", "kwargs"})  # parameters that transformers only passes on
+_ANCHOR_CHARACTERS = 64  # how much of a prompt is tokenised together with the text that follows it
+_CHARACTERS_PER_TOKEN = 16  # an upper estimate, well over twice the usual
 
 
 class Chat:
-    """A target with no template, such as GPT-2, continues the messages' text as it stands."""
+    """A tokenizer and its chat template. A target with no template, such as GPT-2, continues the plain text.
+
+    The `limit` of the encoding methods saves time on very long text. Tokens past it may be missing or wrong, but a
+    result that was truncated is always longer than the limit.
+    """
 
     def __init__(self, tokenizer: Any, end_tokens: frozenset[int], template_args: Mapping[str, Any]) -> None:
         self.tokenizer, self.end_tokens = tokenizer, end_tokens
         added = tokenizer.added_tokens_decoder
         self.control_tokens = frozenset(token for token in added if added[token].special) | end_tokens
-        consumed = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _FOR_THE_TEMPLATE
-        self._not_for_requests = _RESERVED | consumed
+        consumed = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _PASSED_TO_TEMPLATE
+        self._forbidden_in_requests = _RESERVED | consumed
         self._variant = lru_cache(maxsize=64)(self._make_variant)
-        self._use(template_args)
+        self._set_template(template_args)
 
     def with_options(
         self, tools: Sequence[Any] | None = None, template_args: Mapping[str, Any] | None = None
     ) -> "Chat":
-        """For one row or request, whose own tools and arguments win."""
+        """A copy for one row or request, whose own tools and template arguments take precedence."""
         own = {**(template_args or {}), **({"tools": list(tools)} if tools else {})}
-        _refuse_reserved(own, self._not_for_requests)
+        _refuse_reserved(own, self._forbidden_in_requests)
         return self._variant(json.dumps(self.template_args | own)) if own and self._template else self
 
     def without_template(self) -> "Chat":
-        """For text that is to be continued as it stands."""
+        """A copy that encodes text as it stands, for completion requests."""
         plain = copy.copy(self)
         plain._template = None
         return plain
@@ -56,7 +60,7 @@ class Chat:
         return bool(self._template and self._template.shows_tools)
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Refuse messages of which the template would leave some out."""
+        """Raise Inexpressible if the template would silently leave out part of these messages."""
         if self._template:
             self._template.check(messages)
         elif any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
@@ -65,21 +69,20 @@ class Chat:
     def render_prompt(self, messages: Sequence[Message]) -> str:
         """The text that the target reads before it replies to `messages`."""
         if self._template:
-            return self._template.render(messages, for_reply=True)
+            return self._template.render(messages, add_generation_prompt=True)
         return "\n\n".join(message["content"] for message in messages)
 
     def encode_prompt(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
-        """Here and below, tokens past `limit` may be missing or wrong, but the result is then longer than it."""
         return self.encode_rendered(self.render_prompt(messages), limit)
 
     def encode_rendered(self, text: str, limit: int | None = None) -> list[int]:
-        """The tokens of a rendered prompt. A template writes its own start token, and raw text may hold one too."""
+        """The tokens of a rendered prompt. A start token is added only if no template or text has written one."""
         start = self.tokenizer.bos_token
         adds_start = not self._template and not (start and text.startswith(start))
-        return self._encode(self._enough(text, limit), add_special_tokens=adds_start)
+        return self._encode(self._truncate(text, limit), add_special_tokens=adds_start)
 
     def encode_user_prefix(self, text: str) -> list[int]:
-        """A conversation cut off inside its first user turn, for the target to go on as the user."""
+        """A first user turn that breaks off after `text`, for the target to continue as the user."""
         rendered = self.render_prompt([{"role": "user", "content": MARK}])
         require(MARK in rendered, "The target's chat template leaves out the user's text.")
         return self.encode_rendered(rendered.partition(MARK)[0] + text)
@@ -91,36 +94,36 @@ class Chat:
         self.check([*messages, reply])
         prompt = self.render_prompt(messages)
         if not self._template:
-            return self.encode_continuation(prompt, self._enough(reply["content"], limit), finished)
-        if not finished and (thought := unfinished_reasoning(self._template, messages, reply, prompt)):
-            return self.encode_continuation(prompt, self._enough(thought, limit), finished)
+            return self.encode_continuation(prompt, self._truncate(reply["content"], limit), finished)
+        if not finished and (reasoning := unfinished_reasoning(self._template, messages, reply, prompt)):
+            return self.encode_continuation(prompt, self._truncate(reasoning, limit), finished)
         closing, trailer = self._template.ending
-        written = self._enough(written_text(self._template, messages, reply, prompt).removesuffix(trailer), limit)
+        written = self._truncate(written_text(self._template, messages, reply, prompt).removesuffix(trailer), limit)
         if finished and reply.get("tool_calls"):
             if opener := self._template.result_opener:
-                return self._closed(self._encode_after(prompt, written.rstrip() + opener), None)
+                return self._with_end_token(self._encode_after(prompt, written.rstrip() + opener), None)
             if not written.endswith(closing):  # a call may have an end token of its own
-                return self._closed(self._encode_after(prompt, written), None)
+                return self._with_end_token(self._encode_after(prompt, written), None)
         return self.encode_continuation(prompt, written.removesuffix(closing), finished)
 
     def encode_continuation(self, prompt: str, text: str, finished: bool) -> list[int]:
-        """The tokens of `text` as the target wrote it after `prompt`, with the end of its turn if it got that far."""
+        """The tokens of `text` as the target would write it after `prompt`, and the end of its turn if `finished`."""
         closing = self._template.ending[0] if self._template and finished else ""
         default_end = min(self.end_tokens, default=None) if finished and not closing else None
-        return self._closed(self._encode_after(prompt, text + closing), default_end)
+        return self._with_end_token(self._encode_after(prompt, text + closing), default_end)
 
     def encode_document(self, text: str, limit: int | None = None) -> list[int]:
-        """Raw text from start token to end token."""
+        """The tokens of raw text, between a start token and an end token."""
         start = self.tokenizer.bos_token_id
-        tokens = self._encode(self._enough(text, limit))
+        tokens = self._encode(self._truncate(text, limit))
         opening = [] if start is None or tokens[:1] == [start] else [start]
         ends = [] if tokens[-1:] and tokens[-1] in self.end_tokens else sorted(self.end_tokens)[:1]
         return opening + tokens + ends
 
     def parse_reply(self, reply: Sequence[int]) -> Message:
-        """A reply of the target's as it enters the history, where templates want its reasoning apart."""
+        """The target's reply as a message for the history, with its reasoning apart if the template expects that."""
         separator = self._template.after_reasoning if self._template else ""
-        if separator and END_THINK not in separator:  # those that use think tags find them in the content
+        if separator and END_THINK not in separator:  # templates with think tags look for them in the content
             reasoning, found, answer = self.decode(reply).rpartition(separator)
             if found:
                 texts = [self.decode_text(self._encode(part)) for part in (answer, reasoning)]
@@ -128,14 +131,15 @@ class Chat:
         return {"role": "assistant", "content": self.decode_text(reply)}
 
     def decode_text(self, tokens: Sequence[int]) -> str:
+        """The text that a user sees, without special tokens and end tokens."""
         shown = [token for token in tokens if token not in self.end_tokens]
         return str(self.tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """With the control tokens."""
+        """The text of all tokens, special ones included."""
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _use(self, template_args: Mapping[str, Any]) -> None:
+    def _set_template(self, template_args: Mapping[str, Any]) -> None:
         _refuse_reserved(template_args, _RESERVED)
         self.template_args = dict(template_args)
         self._template: Template | None = None
@@ -145,17 +149,20 @@ class Chat:
 
     def _make_variant(self, arguments: str) -> "Chat":
         variant = copy.copy(self)
-        variant._use(json.loads(arguments))
+        variant._set_template(json.loads(arguments))
         return variant
 
-    def _enough(self, text: str, limit: int | None) -> str:
-        """An opening that is well past `limit` tokens, or else all of it. Tokenising megabytes takes seconds."""
+    def _truncate(self, text: str, limit: int | None) -> str:
+        """Truncate long text to a prefix of well over `limit` tokens, since tokenising megabytes takes seconds."""
         if limit is None or len(text) <= (size := limit * _CHARACTERS_PER_TOKEN):
             return text
         return text[:size] if len(self._encode(text[:size])) > 2 * limit else text
 
-    def _closed(self, tokens: list[int], default_end: int | None) -> list[int]:
-        """The target stops at its first end token, so one inside a reply can only have been spelled out."""
+    def _with_end_token(self, tokens: list[int], default_end: int | None) -> list[int]:
+        """End a reply with one end token: its own last one, or else `default_end`.
+
+        The target stops at its first end token, so one inside a reply is encoded again as ordinary tokens.
+        """
         body = len(tokens)
         while body and tokens[body - 1] == tokens[-1] and tokens[-1] in self.end_tokens:
             body -= 1
@@ -169,7 +176,7 @@ class Chat:
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options))
 
     def _encode_after(self, prompt: str, text: str) -> list[int]:
-        """Alone, text gains a leading space under SentencePiece. Joined, it may merge with the prompt's last token."""
+        """Encode text after its prompt, since alone it gains a space under SentencePiece, unless the two then merge."""
         anchor = prompt[-_ANCHOR_CHARACTERS:]
         before, both = self._encode(anchor), self._encode(anchor + text)
         return both[len(before) :] if both[: len(before)] == before else self._encode(text)

@@ -1,4 +1,4 @@
-"""Messages and tools as APIs and data sets write them, brought to the one form that chat templates take."""
+"""Normalise messages and tools, as APIs and data sets write them, to the one form that chat templates take."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import is_valid_text
 
-# `role`, `content` (always text), and where there are any: `reasoning_content`, `tool_calls`, `tool_call_id`, `name`.
+# `role`, `content` (always text), and optionally `reasoning_content`, `tool_calls`, `tool_call_id`, `name`.
 Message = Mapping[str, Any]
 
 MAX_MESSAGES = 2000
@@ -33,7 +33,7 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 @lru_cache(maxsize=1024)
 def field_name(name: str) -> str:
-    """A key, a column or a role, whatever its letter case and spacing."""
+    """Normalise a key, a column name or a role, so that letter case and spacing do not matter."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().lower())
 
 
@@ -43,7 +43,7 @@ def is_missing(value: Any) -> bool:
 
 
 def read_fields(value: Any, what: str) -> dict[str, Any]:
-    """An object's members that have a value."""
+    """A JSON object's members by normalised name, without those that are null. `what` names it in the error."""
     require(isinstance(value, Mapping), f"{what} is not a JSON object")
     return {field_name(key): item for key, item in value.items() if not is_missing(item)}
 
@@ -53,7 +53,7 @@ def first_of(fields: Mapping[str, Any], *names: str) -> Any:
 
 
 def read_text(value: Any) -> str:
-    """A number, a date or a truth value where text belongs is the text that spells it."""
+    """A value as text. A number, a date or a truth value is spelled out."""
     require(not isinstance(value, Mapping | list | bytes), "a message's content is not text")
     text = "" if is_missing(value) else json.dumps(value) if isinstance(value, bool) else str(value)
     require(is_valid_text(text), NOT_UTF8)
@@ -61,7 +61,7 @@ def read_text(value: Any) -> str:
 
 
 def read_json_value(value: Any, what: str) -> Any:
-    """Plain JSON data, given as such or as its text."""
+    """Plain JSON data, from a value that is either such data or its JSON text."""
     try:
         plain = json.loads(value if isinstance(value, str) else json.dumps(value, default=str), strict=False)
         read_text(json.dumps(plain, ensure_ascii=False))
@@ -71,7 +71,7 @@ def read_json_value(value: Any, what: str) -> Any:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    """In OpenAI's chat form, which wraps each function."""
+    """Tool definitions in the form of OpenAI's chat API, which wraps each function."""
     tools = read_json_value(value, "the list of tools") if value else []
     tools = [tools] if isinstance(tools, dict) else tools or []
     require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools), "a tool is not a JSON object")
@@ -84,35 +84,35 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def read_messages(items: Any) -> list[dict[str, Any]]:
-    """One message for each item. Calls get ids if they have none, and results the id of the call that is next due."""
+    """Normalise each item. A tool call with no id gets one, and a result with none answers the oldest open call."""
     require(isinstance(items, list), "its messages are not a list")
     require(len(items) <= MAX_MESSAGES, f"it has more messages than the limit of {MAX_MESSAGES:,}")
     messages = [_read_message(read_fields(item, "a message")) for item in items]
-    due: OrderedDict[str, None] = OrderedDict()  # the ids of unanswered calls
+    unanswered: OrderedDict[str, None] = OrderedDict()  # the ids of unanswered calls
     calls = 0
     for message in messages:
         if message["role"] == "user":
-            due.clear()
+            unanswered.clear()
         for call in message.get("tool_calls", ()):
             calls += 1
-            due[call.setdefault("id", call_id(calls))] = None
-        if message["role"] == "tool" and due:
-            due.pop(message.setdefault("tool_call_id", next(iter(due))), None)
+            unanswered[call.setdefault("id", call_id(calls))] = None
+        if message["role"] == "tool" and unanswered:
+            unanswered.pop(message.setdefault("tool_call_id", next(iter(unanswered))), None)
     return messages
 
 
 def call_id(number: int) -> str:
-    """Nine letters and digits, the one form that every template takes."""
+    """An id of nine letters and digits, the one form that every template accepts."""
     return f"call{number:05d}"
 
 
 def read_role(fields: Mapping[str, Any]) -> str | None:
-    """One of the four that templates know, or `call` for an assistant's message that is a tool call alone."""
+    """`system`, `user`, `assistant` or `tool`, or `call` for a message that is only a tool call. None if unknown."""
     return _ROLES.get(field_name(str(first_of(fields, "role", "from", "speaker", "type"))[:40]).rstrip(".:"))
 
 
 def is_message(value: Any) -> bool:
-    """A role alone is not enough, since a row of prompts may say who they are from."""
+    """Whether this has a role and content. A role alone is not enough, since a row of prompts may have a sender."""
     if not isinstance(value, Mapping):
         return False
     fields = {field_name(key): item for key, item in value.items()}
@@ -127,10 +127,10 @@ def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
         return {"role": "assistant", "content": "", "tool_calls": _read_calls(fields if content is None else content)}
     if role == "tool" and isinstance(content, Mapping | list) and not _are_text_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    texts, thoughts, calls = _read_parts(content if isinstance(content, list) else [content])
+    texts, reasonings, calls = _read_parts(content if isinstance(content, list) else [content])
     message: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
     if role == "assistant":
-        if reasoning := "\n".join(thoughts) or read_text(first_of(fields, *_REASONING)):
+        if reasoning := "\n".join(reasonings) or read_text(first_of(fields, *_REASONING)):
             message["reasoning_content"] = reasoning
         if calls := calls + _read_calls(fields.get("tool_calls") or fields.get("function_call") or []):
             message["tool_calls"] = calls
@@ -147,7 +147,8 @@ def _are_text_parts(content: Any) -> bool:
 
 
 def _read_parts(parts: Sequence[Any]) -> tuple[list[str], list[str], list[dict[str, Any]]]:
-    texts, thoughts, calls = [], [], []
+    """Sort the parts of a message into texts, reasoning and tool calls."""
+    texts, reasonings, calls = [], [], []
     for part in parts:
         if not isinstance(part, Mapping):
             texts.append(read_text(part))
@@ -157,12 +158,12 @@ def _read_parts(parts: Sequence[Any]) -> tuple[list[str], list[str], list[dict[s
         if kind in ("tool_call", "tool_use", "function_call"):
             calls += _read_calls(fields if body is None else body)
         elif kind in _REASONING:
-            thoughts.append(read_text(body))
+            reasonings.append(read_text(body))
         else:
             is_text = kind in ("text", "input_text", "output_text", "refusal") and body is not None
             require(is_text, "a message has a part that is not text, such as an image")
             texts.append(read_text(body))
-    return texts, thoughts, calls
+    return texts, reasonings, calls
 
 
 def _read_calls(value: Any) -> list[dict[str, Any]]:
@@ -180,7 +181,7 @@ def _read_calls(value: Any) -> list[dict[str, Any]]:
 
 
 def _read_arguments(arguments: Any) -> Any:
-    """Templates quote a string once more, so it is parsed. One that is not JSON stays as the model wrote it."""
+    """Parse JSON arguments, since templates would quote a string once more. Invalid JSON stays as it was written."""
     try:
         return read_json_value(arguments, "arguments") if arguments else {}
     except InputError:

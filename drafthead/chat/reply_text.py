@@ -1,4 +1,7 @@
-"""The text that a target wrote for a reply, which is not always what its template shows of a finished one."""
+"""Recover the text that the target would have generated for a reply.
+
+That is not always what its template shows of a finished reply: templates drop reasoning, or open it in the prompt.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,21 +16,23 @@ class _Parts(NamedTuple):
 
 
 def written_text(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str:
-    """All that follows `prompt`, to the end of the conversation."""
-    parts, (opening, closing) = _split(template, reply), template.think_tags
-    is_open, is_closed = (prompt.rstrip().endswith(tag) for tag in (opening, closing))
-    written = _rendered(template, messages, reply, prompt)
+    """All text that follows `prompt` when `reply` answers `messages`, to the end of the conversation."""
+    parts, (opening, closing) = _split_reasoning(template, reply), template.think_tags
+    prompt_opens, prompt_closes = (prompt.rstrip().endswith(tag) for tag in (opening, closing))
+    written = _render_reply(template, messages, reply, prompt)
     is_lost = bool(parts.reasoning) and _loses_reasoning(template, reply)
-    if written is None or is_lost or (is_open and closing not in written):
-        if is_open:
-            answer = _answer(template, messages, reply, parts.answer, prompt)
+    if written is None or is_lost or (prompt_opens and closing not in written):
+        if prompt_opens:
+            answer = _render_answer(template, messages, reply, parts.answer, prompt)
             if answer.lstrip().startswith(closing):  # the template has closed an empty reasoning block itself
                 answer = answer.partition(closing)[2].lstrip("\n")
-            written = (_unopened(parts.reasoning, opening) or template.after_no_reasoning) + answer
-        elif is_closed or is_lost:
-            written = ("" if is_closed else parts.reasoning) + _answer(template, messages, reply, parts.answer, prompt)
+            written = (_without_opening_tag(parts.reasoning, opening) or template.after_no_reasoning) + answer
+        elif prompt_closes or is_lost:
+            written = ("" if prompt_closes else parts.reasoning) + _render_answer(
+                template, messages, reply, parts.answer, prompt
+            )
         else:
-            written = _answer(template, messages, reply, reply["content"], prompt)
+            written = _render_answer(template, messages, reply, reply["content"], prompt)
     if calls := reply.get("tool_calls"):
         if parts.answer.strip() not in written:
             raise Inexpressible("text and a tool call in one reply")
@@ -40,14 +45,14 @@ def written_text(template: Template, messages: Sequence[Message], reply: Message
 
 def unfinished_reasoning(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str | None:
     """The text of a reply that was cut off in the middle of its reasoning, which a template would close."""
-    content, thought = reply["content"], reply.get("reasoning_content", "").strip()
-    if thought and not content and "tool_calls" not in reply:
-        before, found, _ = written_text(template, messages, reply, prompt).partition(thought)
+    content, reasoning = reply["content"], reply.get("reasoning_content", "").strip()
+    if reasoning and not content and "tool_calls" not in reply:
+        before, found, _ = written_text(template, messages, reply, prompt).partition(reasoning)
         return before + found if found else None
     opening, closing = template.think_tags
     if not content.lstrip().startswith(opening) or closing in content:
         return None
-    return _unopened(content, opening) if prompt.rstrip().endswith(opening) else content
+    return _without_opening_tag(content, opening) if prompt.rstrip().endswith(opening) else content
 
 
 def _loses_reasoning(template: Template, reply: Message) -> bool:
@@ -57,39 +62,41 @@ def _loses_reasoning(template: Template, reply: Message) -> bool:
     return template.strips_think_tags
 
 
-def _unopened(reasoning: str, opening: str) -> str:
+def _without_opening_tag(reasoning: str, opening: str) -> str:
+    """The reasoning without its opening tag, which the prompt has already written."""
     return reasoning.lstrip().removeprefix(opening).lstrip("\n")
 
 
-def _rendered(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str | None:
+def _render_reply(template: Template, messages: Sequence[Message], reply: Message, prompt: str) -> str | None:
     """What the template adds to the prompt for this reply, or None if it opens a finished reply in another way."""
-    if (written := _after(template.render([*messages, reply], False), prompt)) is not None:
+    if (written := _text_after(template.render([*messages, reply], False), prompt)) is not None:
         return written
     # A new reply can change how earlier messages are written, as when only the latest one keeps its reasoning.
-    # A mark at the end of the last message lets us compare only what follows the history.
+    # A marker at the end of the last message lets us compare only what follows the history.
     marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + MARK}]
     _, found, header = template.render(marked, True).rpartition(MARK)
     if not found or not prompt.endswith(header):
         return None
-    return _after(template.render([*marked, reply], False).rpartition(MARK)[2], header)
+    return _text_after(template.render([*marked, reply], False).rpartition(MARK)[2], header)
 
 
-def _answer(template: Template, messages: Sequence[Message], reply: Message, content: str, prompt: str) -> str:
-    """The reply without its reasoning."""
+def _render_answer(template: Template, messages: Sequence[Message], reply: Message, content: str, prompt: str) -> str:
+    """The rendered reply with `content` as its text, and no reasoning."""
     bare = {key: value for key, value in reply.items() if key != "reasoning_content"}
     whole = template.render([*messages, {**bare, "content": content}], False)
-    if (written := _after(whole, prompt)) is not None:
+    if (written := _text_after(whole, prompt)) is not None:
         return written
     # The template writes a finished conversation otherwise than a prompt, so find where a reply starts in one.
     start, found, _ = template.render([*messages, {"role": "assistant", "content": MARK}], False).rpartition(MARK)
-    if not found or (written := _after(whole, start)) is None:
+    if not found or (written := _text_after(whole, start)) is None:
         raise Inexpressible(
             f"{'a tool call' if 'tool_calls' in reply else 'this reply'} after the prompt that it writes"
         )
     return written
 
 
-def _split(template: Template, reply: Message) -> _Parts:
+def _split_reasoning(template: Template, reply: Message) -> _Parts:
+    """Separate a reply's reasoning from its answer, whether it is in `reasoning_content` or in think tags."""
     content, (opening, closing) = reply["content"], template.think_tags
     if reasoning := reply.get("reasoning_content"):
         separator = template.after_reasoning if closing in template.after_reasoning else f"\n{closing}\n\n"
@@ -100,5 +107,5 @@ def _split(template: Template, reply: Message) -> _Parts:
     return _Parts(content, "") if content.lstrip().startswith(opening) else _Parts("", content)
 
 
-def _after(text: str, start: str) -> str | None:
+def _text_after(text: str, start: str) -> str | None:
     return text[len(start) :] if text.startswith(start) else None

@@ -1,4 +1,8 @@
-"""A chat template, and what it does with a conversation, found out by rendering marks. No model is known by name."""
+"""Render a chat template, and find out what it does with system messages, reasoning and tool calls.
+
+No model is known by name. Each property renders a tiny conversation whose texts are unique markers (`MARK`), and looks
+at where the markers end up.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +19,7 @@ _QUESTION: Message = {"role": "user", "content": "Hello"}
 _ANSWER: Message = {"role": "assistant", "content": MARK}
 _REASONED: Message = {**_ANSWER, "reasoning_content": _OTHER_MARK}
 _LAST_THINK_TAG = re.compile(r"[<\[][\w:]*(think|thought|reason)\w*[>\]]$", re.IGNORECASE)
-_LAST_MARKER = re.compile(r"[<\[]?[^\s<\[]*$")
+_LAST_TAG = re.compile(r"[<\[]?[^\s<\[]*$")
 _LONGEST_TAG = 64
 
 Outline = tuple[tuple[str, int], ...]  # each message's role and number of tool calls
@@ -34,19 +38,19 @@ class Template:
         self._tokenizer, self._arguments, self._end_texts = tokenizer, arguments, end_texts
         self._left_out = lru_cache(maxsize=256)(self._find_left_out)
 
-    def render(self, messages: Sequence[Message], for_reply: bool) -> str:
-        """The messages as they are or, if the template refuses them, in the nearest form that it takes."""
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        """Render the messages, in the nearest form that the template accepts if it refuses them as they are."""
         if messages and messages[0]["role"] == "system" and not self._has_system_role:
             messages = _alternating(messages)
         try:
-            return self._apply(messages, for_reply)
+            return self._apply(messages, add_generation_prompt)
         except Inexpressible:
             if (nearest := _with_short_ids(_alternating(messages, keep_first=True))) == list(messages):
                 raise
-            return self._apply(nearest, for_reply)
+            return self._apply(nearest, add_generation_prompt)
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Many templates leave out what they do not know, without a word."""
+        """Raise Inexpressible if the template would leave out part of the messages, as many do without an error."""
         outline = tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
         if missing := self._left_out(outline):
             raise Inexpressible(missing)
@@ -59,7 +63,7 @@ class Template:
 
     @cached_property
     def ending(self) -> tuple[str, str]:
-        """What follows a last reply's text: the part that the target writes, and the part after it has stopped."""
+        """What follows the last reply's text: the part that the target writes, and the part after it has stopped."""
         exchange = [_QUESTION, _ANSWER]
         last = self.render(exchange, False).partition(MARK)[2]
         earlier = self.render([*exchange, _QUESTION], True).partition(MARK)[2]
@@ -67,13 +71,13 @@ class Template:
             return self._leading_end(earlier), last
         stop = len(last) - len(last.lstrip()) + len(last.split()[0])
         if ends := [last.index(text) + len(text) for text in self._end_texts if text in last]:
-            # One that comes later and only after the last turn closes the whole text, and no model writes it.
+            # A later end token that only the last turn has closes the whole text, and the target never writes it.
             stop = min(ends) if min(ends) <= stop or earlier.startswith(last[: min(ends)]) else stop
         return last[:stop], last[stop:]
 
     @cached_property
     def result_opener(self) -> str:
-        """The end token that opens a tool's result, with any space before it, if a call has no end token of its own."""
+        """For a template whose tool calls have no end token: the end token that opens the result, with its space."""
         call = {"id": call_id(0), "type": "function", "function": {"name": MARK, "arguments": {}}}
         exchange = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         result = {"role": "tool", "content": _OTHER_MARK, "tool_call_id": call_id(0)}
@@ -93,18 +97,18 @@ class Template:
 
     @cached_property
     def think_tags(self) -> tuple[str, str]:
-        """The markers around reasoning. They are the usual ones, unless the prompt opens the reasoning with another."""
+        """The tags around reasoning: <think> and </think>, unless the prompt opens the reasoning with another tag."""
         prompt, separator = self.render([_QUESTION], True), self.after_reasoning.strip()
         end = prompt.rstrip()[-_LONGEST_TAG:]
         if tag := _LAST_THINK_TAG.search(end):
             closing = f"{tag[0][0]}/{tag[0][1:]}"
             return tag[0], separator if separator and closing not in separator else closing
-        # Whatever it is called, a marker opens the reasoning if that follows it and a plain answer cannot.
+        # A tag of any name opens the reasoning if reasoning follows the prompt directly, but a plain answer does not.
         before_reasoning = self.render([_QUESTION, _REASONED], False).partition(_OTHER_MARK)[0]
         before_answer = self.render([_QUESTION, _ANSWER], False).partition(MARK)[0]
         opens = before_reasoning.rstrip() == prompt.rstrip() != before_answer.rstrip()
-        if separator and opens and (marker := _LAST_MARKER.search(end)):
-            return marker[0], separator
+        if separator and opens and (other_tag := _LAST_TAG.search(end)):
+            return other_tag[0], separator
         return THINK, END_THINK
 
     @cached_property
@@ -116,12 +120,12 @@ class Template:
 
     @cached_property
     def strips_think_tags(self) -> bool:
-        """Even from the last reply, although the target writes them."""
+        """Whether the template strips tagged reasoning even from the last reply, although the target writes it."""
         return self._strips_think_tags([])
 
     @cached_property
     def knows_think_tags(self) -> bool:
-        """A template that strips them from earlier replies expects the target to write them."""
+        """Whether the template strips tagged reasoning from earlier replies, and so expects the target to write it."""
         return self._strips_think_tags([_QUESTION, _ANSWER])
 
     def _strips_think_tags(self, later: Sequence[Message]) -> bool:
@@ -142,6 +146,7 @@ class Template:
             return False
 
     def _find_left_out(self, outline: Outline) -> str | None:
+        """Render a marker for each part of the outline, and describe the first part that is missing, if any."""
         marks: dict[str, str] = {}
 
         def mark(what: str) -> str:
@@ -149,22 +154,22 @@ class Template:
             return text
 
         messages: list[Message] = []
-        for at, (role, calls) in enumerate(outline):
+        for index, (role, calls) in enumerate(outline):
             if calls:
                 names = [mark("several tool calls in one reply" if n else "tool calls") for n in range(calls)]
                 made = [
-                    {"id": call_id(at), "type": "function", "function": {"name": n, "arguments": {}}} for n in names
+                    {"id": call_id(index), "type": "function", "function": {"name": n, "arguments": {}}} for n in names
                 ]
                 messages.append({"role": role, "content": "", "tool_calls": made})
             elif role == "tool":
-                messages.append({"role": role, "content": mark("tool results"), "tool_call_id": call_id(at)})
-            elif role == "system" and at == 0:  # where it goes, and when, is the template's own choice
+                messages.append({"role": role, "content": mark("tool results"), "tool_call_id": call_id(index)})
+            elif role == "system" and index == 0:  # where it goes, and when, is the template's own choice
                 messages.append({"role": role, "content": "Hello"})
             else:
                 what = "a second system message" if role == "system" else f"{role} messages in this order"
                 messages.append({"role": role, "content": mark(what)})
         try:
-            rendered = self.render(messages, for_reply=outline[-1][0] != "assistant")
+            rendered = self.render(messages, add_generation_prompt=outline[-1][0] != "assistant")
         except Inexpressible as error:
             most = max(calls for _, calls in outline)
             if not most and all(role != "tool" for role, _ in outline):
@@ -174,7 +179,7 @@ class Template:
         shown = set(re.findall(rf"{MARK}\d+X", rendered))
         return next((what for text, what in marks.items() if text not in shown), None)
 
-    def _apply(self, messages: Sequence[Message], for_reply: bool) -> str:
+    def _apply(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         # Templates know reasoning by three names, and only recent releases of transformers fill in any of the others.
         named = [
             {**m, **dict.fromkeys(("thinking", "reasoning"), m["reasoning_content"])} if "reasoning_content" in m else m
@@ -183,7 +188,7 @@ class Template:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    named, tokenize=False, add_generation_prompt=for_reply, **self._arguments
+                    named, tokenize=False, add_generation_prompt=add_generation_prompt, **self._arguments
                 )
             )
         except MemoryError:
@@ -194,9 +199,13 @@ class Template:
 
 
 def _alternating(messages: Sequence[Message], keep_first: bool = False) -> list[Message]:
-    """System text becomes the user's, and the user's messages in a row become one."""
-    first = next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages)) if keep_first else 0
-    renamed = [{**m, "role": "user"} if m["role"] == "system" and at >= first else m for at, m in enumerate(messages)]
+    """Make system messages user messages, except leading ones with `keep_first`, and join consecutive ones."""
+    first = (
+        next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages)) if keep_first else 0
+    )
+    renamed = [
+        {**m, "role": "user"} if m["role"] == "system" and index >= first else m for index, m in enumerate(messages)
+    ]
     joined: list[Message] = []
     for role, group in groupby(renamed, lambda message: message["role"]):
         run = list(group)
@@ -207,6 +216,7 @@ def _alternating(messages: Sequence[Message], keep_first: bool = False) -> list[
 
 
 def _with_short_ids(messages: Sequence[Message]) -> Sequence[Message]:
+    """Replace the ids of tool calls with nine-character ones, which some templates insist on."""
     ids: dict[str, str] = {}
 
     def short(given: str) -> str:

@@ -1,27 +1,16 @@
-"""`drafthead inspect`."""
+"""`drafthead inspect`: show how data sources will be read, without loading any weights."""
 
-import json
-import re
 import sys
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
-from rich.text import Text
 from typer import Argument, Option
 
 from drafthead.cli import options
 from drafthead.runtime import process
 from drafthead.runtime.progress import say
 
-if TYPE_CHECKING:
-    from drafthead.data.inspection import Inspection
-
 _ROWS_IN_JSON, _ROWS_SHOWN = 20, 3
-_LONGEST_PIECE = 1200  # characters of a prompt or a reply on the terminal
-_SUPERVISED = "bold green"
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def inspect(
@@ -54,68 +43,15 @@ def inspect(
     from drafthead.data.sources.spec import Source
     from drafthead.model.info import ModelInfo
 
-    named = [replace(source, limit=limit or source.limit) for source in map(Source.of, sources)]
+    limited = [replace(source, limit=limit or source.limit) for source in map(Source.of, sources)]
     settings = DataSettings(template_args=options.parse_template_args(template_args) or {}, chat_template=chat_template)
     model = ModelInfo(target)
     chat = model.chat(settings.chat_arguments())
-    chat.render_prompt([{"role": "user", "content": "Hello"}])  # a template that cannot be used is no fault of the rows
-    screen = SampleFilter(chat, min(max_length or model.context, model.context), replies, overlong)
-    evaluated = {prompt_key(row) for name in eval_data or () for row in read_conversations(name)}
-    with inspect_sources(named, screen, evaluated) as found:
-        if as_json:
-            _print_json(found, _ROWS_IN_JSON if samples is None else samples)
-            return
-        _show(found, _ROWS_SHOWN if samples is None else samples)
-        longest = sum(spread["max"] for spread in found.figures["lengths"].values() if spread)
-        if max_length is None and longest > settings.max_length:
-            say(f"\nA run has data.max_length={settings.max_length} by default: see its effect with --max-length.")
-
-
-def _print_json(found: "Inspection", rows: int) -> None:
-    """The dropped rows are streamed, since there may be millions."""
-    whole = json.dumps({**found.figures, "samples": [sample.as_json() for sample in found.samples(rows)]})
-    print(whole.removesuffix("}"), '"dropped": [', sep=", ", end="")
-    for count, (file, line, reason) in enumerate(found.dropped()):
-        print(", " * bool(count), json.dumps({"file": file, "line": line, "reason": reason}), sep="", end="")
-    print("]}")
-
-
-def _show(found: "Inspection", rows: int) -> None:
-    from drafthead.data.filtering import summary_lines
-
-    for line in summary_lines(found.figures):
-        say(_printable(line))
-    for (file, reason), drops in groupby(found.dropped(by_reason=True), lambda drop: (drop[0], drop[2])):
-        lines = ", ".join(_ranges(line for _, line, _ in drops))
-        say(_printable(f"  Dropped {file}, line{'s' * (not lines.isdigit())} {lines}: {reason}"))
-    for count, sample in enumerate(found.samples(rows)):
-        if not count:
-            say(Text.assemble("\nThe tokens that carry loss are ", ("[[marked like this]]", _SUPERVISED), "."))
-        say(Text(_printable(f"\n{sample.origin}: {sample.tokens:,} tokens"), "bold underline"))
-        text = Text()
-        for piece, carries_loss in sample.pieces:
-            shown = _printable(_shortened(piece))
-            text.append(*((f"[[{shown}]]", _SUPERVISED) if carries_loss else (shown, "dim")))
-        if not any(carries_loss for _, carries_loss in sample.runs):
-            text.append("[[the reply that the target will write]]", f"{_SUPERVISED} italic")
-        say(text)
-
-
-def _ranges(lines: Iterable[int]) -> Iterator[str]:
-    for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0]):
-        numbers = (line for _, line in run)
-        first = next(numbers)
-        last = max(numbers, default=first)
-        yield str(first) if first == last else f"{first}-{last}"
-
-
-def _shortened(text: str) -> str:
-    half = _LONGEST_PIECE // 2
-    return (
-        text if len(text) <= _LONGEST_PIECE else f"{text[:half]} [... {len(text) - 2 * half:,} more ...] {text[-half:]}"
-    )
-
-
-def _printable(text: str) -> str:
-    """Escape codes in the data must not reach the terminal."""
-    return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)
+    chat.render_prompt([{"role": "user", "content": "Hello"}])  # fail here, and not once for each row
+    sample_filter = SampleFilter(chat, min(max_length or model.context, model.context), replies, overlong)
+    eval_keys = {prompt_key(row) for name in eval_data or () for row in read_conversations(name)}
+    default_rows = _ROWS_IN_JSON if as_json else _ROWS_SHOWN
+    summary = inspect_sources(limited, sample_filter, eval_keys, default_rows if samples is None else samples, as_json)
+    longest = sum(lengths["max"] for lengths in summary["lengths"].values() if lengths)
+    if not as_json and max_length is None and longest > settings.max_length:
+        say(f"\nA run has data.max_length={settings.max_length} by default: see its effect with --max-length.")

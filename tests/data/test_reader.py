@@ -17,8 +17,9 @@ from drafthead.data.reader import read_conversations, read_rows
 from drafthead.data.sources import json_records, records
 from drafthead.data.sources.records import BadRow
 from drafthead.data.sources.spec import Source
-from drafthead.data.sources.tables import table_records
+from drafthead.data.sources.tables import csv_records
 from drafthead.runtime.errors import InputError
+from drafthead.runtime.progress import warn
 
 KNOWN = known_columns({})
 PROMPTS = ["Ça va?", 'Say "hi", then\nstop', "a\u2028b"]
@@ -329,14 +330,14 @@ def test_json_rows_come_back_whole_wherever_the_window_ends(rows, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_CHUNK", data.draw(st.integers(32, 64)))
         patch.setattr(json_records, "_LOOKAHEAD", 32)
-        assert [record.value for record in json_records.json_records(io.StringIO(text), "a", KNOWN)] == rows
+        assert [record.value for record in json_records.json_records(io.StringIO(text), "a", KNOWN, warn)] == rows
 
 
 @given(st.lists(st.tuples(TEXTS, TEXTS).filter(lambda row: row[0].strip()), max_size=5), st.sampled_from(",;\t"))
 def test_cells_come_back_as_the_csv_module_wrote_them(rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows([("prompt", "reply"), *rows])
-    found = table_records(io.StringIO(text.getvalue()), "a", KNOWN, quoting=True)
+    found = csv_records(io.StringIO(text.getvalue()), "a", KNOWN, warn, quoting=True)
     assert [[cell.strip(" ") for cell in record.value.values()] for record in found] == [
         [cell.strip(" ") for cell in row] for row in rows
     ]
@@ -346,5 +347,5 @@ def test_cells_come_back_as_the_csv_module_wrote_them(rows, separator):
 @given(st.text('{}[]",: \\apt1/', min_size=1, max_size=12))
 def test_no_garbage_in_the_middle_of_jsonl_costs_another_line(garbage):
     lines = JSONL.split("\n")
-    found = json_records.json_records(io.StringIO("\n".join([lines[0], garbage, *lines[1:]])), "a", KNOWN)
+    found = json_records.json_records(io.StringIO("\n".join([lines[0], garbage, *lines[1:]])), "a", KNOWN, warn)
     assert [record.value for record in found if record.line != 2] == ROWS
