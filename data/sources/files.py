@@ -1,8 +1,6 @@
 """Find the files that a source names, unpack and decode them, and hand each to the reader of its format."""
 
-import bz2
 import glob
-import gzip
 import io
 import lzma
 import os
@@ -14,7 +12,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
 
 from drafthead.data.sources import records
 from drafthead.data.sources.arrow import arrow_file_records
@@ -46,7 +47,7 @@ def find_files(source: Source) -> tuple[list[Path], list[str]]:
     if path.exists():
         require(path.is_file(), f"The data file {path} is not a regular file. Save it to one.")
         return [path], []
-
+    # fsspec's glob would also match hidden files, such as the ._name.jsonl that macOS leaves beside a file.
     files = [Path(each) for each in glob.glob(str(path), recursive=True) if Path(each).is_file()]  # noqa: PTH207
     problem = "matches no file" if set("*?[") & set(source.path) else "does not exist"
     require(files, f"The data file {path} {problem}. Check the path.")
@@ -95,17 +96,17 @@ def local_records(source: Source, known: KnownColumns, notify: Notify) -> Iterat
 
 
 def _open_decompressed(path: Path) -> AbstractContextManager[IO[bytes]]:
-    if path.suffix.lower() == ".zst":
+    if path.suffix.lower() == ".zst":  # fsspec needs one more package for Zstandard, and pyarrow has it built in
         import pyarrow
 
         return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    file: IO[bytes] = openers.get(path.suffix.lower(), open)(path, "rb")
+    # `fsspec.open` would take a file's name for a pattern or a chain of URLs, if it had [ or :: in it.
+    file: AbstractContextManager[IO[bytes]] = OpenFile(LocalFileSystem(), str(path.absolute()), compression="infer")
     return file
 
 
 def _archive_records(path: Path, source: Source, known: KnownColumns, notify: Notify) -> Iterator[Record]:
-    """Read all data files in a zip archive."""
+    """Read all data files in a zip archive. As a compression, fsspec would read only its first member."""
     with zipfile.ZipFile(path) as archive:
         members = sorted((each for each in archive.infolist() if not each.is_dir()), key=lambda each: each.filename)
         if skipped := [each.filename for each in members if not _is_data(Path(each.filename), source)]:
