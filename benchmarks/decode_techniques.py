@@ -59,9 +59,8 @@ def main() -> None:
         **{f"{nodes} nodes, not adaptive": engine_arm(target, both, nodes) for nodes in (4, 16)},
         "without the head": engine_arm(target, ["suffix"], None),
         "without suffix": engine_arm(target, [options.drafter], None),
-        "copies counted as independent": under(partial(patch, f"{MERGED}._DOUBT_OF_A_COPY", 0), best),
-        "drafting what suffix has too": under(partial(patch, f"{MERGED}._foreseen", lambda _: {}), best),
-        "the head unrounded": under(partial(patch, "drafthead.inference.drafters.registry.head_drafter", exact), best),
+        "copies counted as independent": under(partial(patch, f"{MERGED}._COPY_DISCOUNT", 0), best),
+        "the head unrounded": under(partial(patch, "drafthead.inference.drafters.choice.head_drafter", exact), best),
         "logits for every node": under(partial(patch, "drafthead.inference.verify._CPU_FREE_ROWS", MAX_NODES), best),
         "control: all of them again": best(),
     }

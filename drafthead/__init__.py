@@ -3,7 +3,7 @@
     decoder = drafthead.load("HuggingFaceTB/SmolLM2-135M-Instruct", drafter="runs/eagle3/head")
     print(decoder.generate("Why is the sky blue?").text)
 
-Names load on first use, so that importing this package does not import PyTorch.
+The names are imported on first use, so that importing this package does not import PyTorch.
 """
 
 from importlib import import_module

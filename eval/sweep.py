@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
-from drafthead.inference.drafters.registry import DrafterChoice
+from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree
 from drafthead.inference.replay import Recording, Replay

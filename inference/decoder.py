@@ -1,4 +1,4 @@
-"""Text in, text out: a target, its template and a drafter around one engine."""
+"""The Python API: `load` returns a `Decoder`, which puts a chat template and a detokenizer around one engine."""
 
 import os
 import secrets
@@ -10,14 +10,12 @@ from typing import Any
 from drafthead.chat.chat import OVERRIDE, Chat, Message
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
-from drafthead.inference.drafters.merged import members
-from drafthead.inference.drafters.registry import DrafterChoice
-from drafthead.inference.drafters.suffix import SuffixDrafter
+from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.options import SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
-from drafthead.inference.sampler import keyed, rejection
+from drafthead.inference.sampler import Sampler, keyed, rejection
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
 from drafthead.model.device import dtype_name
@@ -37,10 +35,10 @@ Prompt = str | Sequence[Message]
 @dataclass(frozen=True)
 class Reply:
     text: str
-    token_ids: list[int]  # with the end token, if one came
+    token_ids: list[int]  # including the end token, if there was one
     finish_reason: str  # "stop" or "length"
-    rounds: int  # target passes after the prompt's
-    seconds: float  # spent in those rounds
+    rounds: int  # the target passes after prefill
+    seconds: float  # the time spent in those rounds
     seed: int
 
     @property
@@ -49,7 +47,7 @@ class Reply:
 
 
 class DecoderPlan:
-    """A decoder's settings, checked. All that can be refused without the target's weights has been."""
+    """The checked settings of a decoder. It refuses bad input before the target's weights take time to load."""
 
     def __init__(
         self,
@@ -63,21 +61,21 @@ class DecoderPlan:
         tuned: str | None = None,
         workload: str | None = None,
     ) -> None:
-        """With `adaptive`, trees follow the load unless `nodes`, `chain`, the rule or a tuning fixes their size."""
+        """With `adaptive`, each round's tree is sized at run time, unless the options or a tuning fix its size."""
         check_generation_config(model_info)
-        asked = tree_options or TreeOptions()
-        nodes, depth, chain, rule = asked.nodes, asked.depth, asked.chain, asked.rule
-        self.model_info, self.tree_config = model_info, fixed_tree(nodes, depth, chain, rule)
+        options = tree_options or TreeOptions()
+        self.model_info = model_info
+        self.tree_config = fixed_tree(options.nodes, options.depth, options.chain, options.rule)
         require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
         require(
-            not tuned or (nodes, depth, chain, rule) == (None, None, None, "keyed"),
+            not tuned or options == TreeOptions(),
             "A tuning sets the trees itself: give tuned without nodes, depth, chain or rule.",
         )
         self._tuned = load_tuning(tuned, workload) if tuned else None
         drafts = bool(set(drafters) - {"none"})
-        self.adaptive = adaptive and drafts and nodes is None and not self.tree_config.chain and not tuned
+        self.adaptive = adaptive and drafts and options.nodes is None and not self.tree_config.chain and not tuned
         if self.adaptive:
-            self.tree_config = fixed_tree(MOST_NODES, depth)
+            self.tree_config = fixed_tree(MOST_NODES, options.depth)
         self.drafter = DrafterChoice(drafters, model_info, draft_device)
         self.chat = model_info.chat(self._template_args(template_args))
         if model_info.chains_only and not self.tree_config.chain:
@@ -94,9 +92,9 @@ class DecoderPlan:
         max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
-        **options: Any,
+        **sampling_options: Any,
     ) -> Request:
-        sampling_params = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **options)
+        sampling_params = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **sampling_options)
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, sampling_params, stop=stops)
         request.check(self.model_info.context)
@@ -110,17 +108,15 @@ class DecoderPlan:
         limits: Limits | None = None,
         share_replies: bool = True,
     ) -> Engine:
-        drafter, rule = self.drafter.build(target, measuring), rejection if self.tree_config.sampled else keyed
-        for member in members(drafter):
-            if isinstance(member, SuffixDrafter) and not share_replies:
-                member.keep_requests_apart()
-        return Engine(target, drafter, self._policy(target), batch_size, rule, limits)
+        drafter = self.drafter.build(target, measuring, share_replies)
+        sampler = Sampler(target.model_info, rejection if self.tree_config.sampled else keyed)
+        return Engine(target, drafter, self._policy(target), batch_size, sampler, limits)
 
     def _template_args(self, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
-        """Given ones replace the head's, but a template that it was trained with stays."""
+        """The user's arguments replace the head's, except for a chat template that the head was trained with."""
         if given is None:
             return self.drafter.template_args
-        with suppress(InputError, KeyError):  # the drafters disagree, or have none
+        with suppress(InputError, KeyError):  # the drafters disagree, or were trained with no template of their own
             return {OVERRIDE: self.drafter.template_args[OVERRIDE], **given}
         return given
 
@@ -148,13 +144,16 @@ def _prompt_tokens(prompt: Prompt, chat: Chat) -> list[int]:
 
 
 class Decoder:
-    """Made by `drafthead.load`. Use it from one thread at a time."""
+    """`drafthead.load` makes it. Use it from one thread at a time."""
 
     def __init__(self, plan: DecoderPlan, target: Target) -> None:
         self._plan, self._engine = plan, plan.engine(target)
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        """The whole reply to a user's text, or to a list of messages."""
+        """Return the whole reply to a user's text, or to a list of messages.
+
+        The options are `max_new_tokens`, `stop`, `seed` and the fields of `SamplingOptions`, such as `temperature`.
+        """
         stream = self.stream(prompt, **options)
         for _ in stream:
             pass
@@ -162,44 +161,41 @@ class Decoder:
         return stream.reply
 
     def stream(self, prompt: Prompt, **options: Any) -> "Stream":
-        """The same reply, in pieces of text as they are verified."""
+        """Like `generate`, but return the text in pieces as soon as they are verified."""
         return Stream(self._engine, self._plan.chat, self._plan.request(prompt, **options))
 
 
 class Stream(Iterator[str]):
-    """Pieces of text. Once they are all read, `reply` holds the whole."""
+    """An iterator over pieces of text. Once it is exhausted, `reply` holds the whole reply."""
 
     def __init__(self, engine: Engine, chat: Chat, request: Request) -> None:
-        self._outcome: list[Reply] = []
-        # The generator must not refer to `self`: a stream that is dropped half read frees its slot at once.
-        self._pieces = _decode(engine, chat, request, self._outcome)
-
-    @property
-    def reply(self) -> Reply | None:
-        return self._outcome[0] if self._outcome else None
+        self.reply: Reply | None = None
+        # The generator must not refer to `self`, so that a stream that is dropped half read frees its slot at once.
+        self._pieces = _decode(engine, chat, request)
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.reply = self.reply or end.value
+            raise
 
     def close(self) -> None:
         self._pieces.close()
 
 
-def _decode(engine: Engine, chat: Chat, request: Request, outcome: list[Reply]) -> Generator[str, None, None]:
-    generation, started, text = engine.add(request, Detokenizer(chat, request.stop)), engine.decode_seconds, ""
-    with closing(engine.steps([generation])) as steps:
-        finished = False
-        while not finished:
-            next(steps, None)  # another stream of this engine may have taken the last steps
-            finished = bool(generation.finish_reason)
-            if piece := generation.read_text():
+def _decode(engine: Engine, chat: Chat, request: Request) -> Generator[str, None, Reply]:
+    sequence, seconds_before, text = engine.add(request, Detokenizer(chat, request.stop)), engine.decode_seconds, ""
+    with closing(engine.steps([sequence])) as steps:
+        finish_reason = None
+        while not finish_reason:
+            next(steps, None)  # another stream on this engine may already have finished the sequence
+            finish_reason = sequence.finish_reason
+            if piece := sequence.read_text():
                 text += piece
                 yield piece
-    assert generation.finish_reason
-    rounds, seconds = len(generation.accepted), engine.decode_seconds - started
-    outcome.append(
-        Reply(text, generation.tokens, generation.finish_reason, rounds, seconds, request.sampling_params.seed)
-    )
+    seconds = engine.decode_seconds - seconds_before
+    return Reply(text, sequence.tokens, finish_reason, len(sequence.accepted), seconds, request.sampling_params.seed)
 
 
 def load(
@@ -215,10 +211,12 @@ def load(
     template_args: Mapping[str, Any] | None = None,
     **tree_options: Any,
 ) -> Decoder:
-    """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`."""
+    """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`.
+
+    `tree_options` are the fields of `TreeOptions`, such as `nodes`.
+    """
     model_info = ModelInfo(os.fspath(target))
     names = [os.fspath(name) for name in ([drafter] if isinstance(drafter, str | os.PathLike) else drafter)]
-    tuning = None if tuned is None else os.fspath(tuned)
     plan = DecoderPlan(
         model_info,
         names,
@@ -226,7 +224,7 @@ def load(
         template_args=template_args,
         draft_device=draft_device,
         adaptive=True,
-        tuned=tuning,
+        tuned=None if tuned is None else os.fspath(tuned),
         workload=workload,
     )
     return Decoder(plan, load_target(model_info, dtype, device, backend))

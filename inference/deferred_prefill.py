@@ -1,66 +1,58 @@
-"""Text that a drafter has not seen yet. While nothing is drafted, a head or a draft model need not run at all."""
+"""While the policy has paused drafting, a head or a draft model need not run. It reads what it missed on resuming."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter
-from drafthead.inference.drafters.merged import members
-from drafthead.model.cache import KVCache
 
 _TOKENS_PER_PASS = 1024
 
 
-def caches_of(drafter: Drafter) -> list[KVCache]:
-    """A drafter that has one calls it `cache`."""
-    return [cache for member in members(drafter) if isinstance(cache := getattr(member, "cache", None), KVCache)]
+class _Pending(NamedTuple):
+    """What the drafter has not observed of one sequence. As in `AcceptedTokens`, the last token has no features."""
 
-
-@dataclass
-class _Unseen:
     run: list[int]
-    states: list[Tensor] = field(default_factory=list)  # each [tokens, layers, H]
+    features: list[Tensor]  # consecutive pieces, each [tokens, layers, H]; empty if the drafter reads no features
 
 
 class DeferredPrefill:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter, self._layers = drafter, tuple(drafter.layers)
-        self._runs_a_model = bool(caches_of(drafter))  # the others observe at next to no cost
-        self.unseen: dict[int, _Unseen] = {}  # by slot
+        self.pending: dict[int, _Pending] = {}  # by slot
 
-    def put_off(self, commit: AcceptedTokens) -> None:
-        if not self._runs_a_model:
-            self._drafter.observe(commit)
+    def defer(self, accepted: AcceptedTokens) -> None:
+        """Keep tokens and features for `catch_up`. A drafter that is not deferrable observes them at once."""
+        if not self._drafter.deferrable:
+            self._drafter.observe(accepted)
             return
-        states = torch.stack([commit.features[layer] for layer in self._layers], dim=2) if self._layers else None
-        for row, (slot, run) in enumerate(zip(commit.slots, commit.runs, strict=True)):
-            unseen = self.unseen.setdefault(slot, _Unseen([run[0]]))
-            unseen.run += run[1:]
+        states = torch.stack([accepted.features[layer] for layer in self._layers], dim=2) if self._layers else None
+        for row, (slot, run) in enumerate(zip(accepted.slots, accepted.runs, strict=True)):
+            pending = self.pending.setdefault(slot, _Pending([run[0]], []))
+            pending.run.extend(run[1:])
             if states is not None:
-                unseen.states.append(states[row, : len(run) - 1].clone())  # a view would keep the whole batch's
+                pending.features.append(states[row, : len(run) - 1].clone())  # a view would keep the whole batch alive
 
-    def catch_up(self, slots: Sequence[int], most: float = math.inf) -> bool:
-        """Show the drafter up to `most` tokens that it missed of `slots`. Returns whether that was all."""
+    def catch_up(self, slots: Sequence[int], max_tokens: float) -> bool:
+        """Let the drafter observe up to `max_tokens` pending tokens of `slots`. Returns whether none are left."""
         for slot in slots:
-            while slot in self.unseen:
-                if most < 1:
+            while slot in self.pending:
+                if max_tokens < 1:
                     return False
-                most -= self._show(slot, int(min(most, _TOKENS_PER_PASS)))
+                max_tokens -= self._observe_chunk(slot, int(min(max_tokens, _TOKENS_PER_PASS)))
         return True
 
-    def _show(self, slot: int, most: int) -> int:
-        unseen = self.unseen.pop(slot)
-        count = min(most, len(unseen.run) - 1)
-        states = [torch.cat(unseen.states)] if unseen.states else []
-        features = {layer: states[0][None, :count, at] for at, layer in enumerate(self._layers)}
-        self._drafter.observe(AcceptedTokens([slot], [unseen.run[: count + 1]], features))
-        if count < len(unseen.run) - 1:
-            self.unseen[slot] = _Unseen(unseen.run[count:], [each[count:] for each in states])
-        return count
-
     def release(self, slot: int) -> None:
-        self.unseen.pop(slot, None)
-        self._drafter.release(slot)
+        self.pending.pop(slot, None)
+
+    def _observe_chunk(self, slot: int, max_tokens: int) -> int:
+        run, pieces = self.pending.pop(slot)
+        count = min(max_tokens, len(run) - 1)
+        pieces = [torch.cat(pieces)] if pieces else []
+        features = {layer: pieces[0][None, :count, index] for index, layer in enumerate(self._layers)}
+        self._drafter.observe(AcceptedTokens([slot], [run[: count + 1]], features))
+        if count < len(run) - 1:
+            self.pending[slot] = _Pending(run[count:], [piece[count:] for piece in pieces])
+        return count

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StopStringCriteria
 
-from drafthead.inference.processors import LogitsProcessor, ProcessorChain
-from drafthead.inference.sequence import SequenceState, StopCriterion
+from drafthead.inference.sequence import LogitsProcessor, SequenceState, StopCriterion
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, first_line
 
@@ -22,6 +21,9 @@ _UNSUPPORTED = {
 }
 _TRIAL_PROMPT_TOKENS = 16
 
+# The processors that run before the temperature and the filters, and those that run after them.
+Processors = tuple[list[LogitsProcessor], list[LogitsProcessor]]
+
 
 def check_generation_config(model_info: ModelInfo) -> None:
     """Refuse a setting that would change transformers' output and cannot be applied here. It needs no weights."""
@@ -33,34 +35,33 @@ def check_generation_config(model_info: ModelInfo) -> None:
             )
 
 
-def processor_chain(model_info: ModelInfo, generation: SequenceState, device: torch.device) -> ProcessorChain | None:
-    """The target's processors and the request's own, in the order in which `generate` runs them."""
-    request, options = generation.request, dict(model_info.generation.options)
+def logits_processors(model_info: ModelInfo, sequence: SequenceState, device: torch.device) -> Processors:
+    """The target's processors and the request's own, in the order in which transformers' `generate` runs them."""
+    request, options = sequence.request, dict(model_info.generation.options)
     if penalty := request.sampling_params.repetition_penalty:
         options["repetition_penalty"] = penalty
-    before: list[LogitsProcessor] = []
-    after: list[LogitsProcessor] = []
-    if options:
-        before, after = _build(model_info, options, request.prompt, generation.limit, generation.end_tokens, device)
-    before += request.logits_processors
-    return ProcessorChain(request.prompt, before, after, device) if before or after else None
+    if not options:
+        return list(request.logits_processors), []
+    before, after = _build(model_info, options, request.prompt, sequence.max_new_tokens, sequence.end_tokens, device)
+    return [*before, *request.logits_processors], after
 
 
 def stop_criterion(model_info: ModelInfo) -> StopCriterion | None:
-    """Unlike a request's stop strings, these also match special tokens, and they stay in the text."""
+    """Check the target's `stop_strings`. Unlike a request's, they also match special tokens and stay in the text."""
     if not (strings := model_info.generation.options.get("stop_strings")):
         return None
     criteria = StopStringCriteria(model_info.tokenizer, strings)
 
-    def is_met(generation: SequenceState) -> bool:
-        end = generation.position
-        ids = torch.tensor([generation.span(max(end - criteria.maximum_token_len, 0), end)])
+    def is_met(sequence: SequenceState) -> bool:
+        end = sequence.position
+        ids = torch.tensor([sequence.span(max(end - criteria.maximum_token_len, 0), end)])
         return bool(criteria(ids, None))
 
     return is_met
 
 
 def _problem(model_info: ModelInfo, key: str, value: Any) -> str | None:
+    """Why this setting cannot be applied, as a clause of the error message, or None if it can."""
     if key in _UNSUPPORTED:
         return f"which asks for {_UNSUPPORTED[key]}, and drafthead does not support that"
     if key == "watermarking_config" and "ngram_len" in value:
@@ -70,10 +71,8 @@ def _problem(model_info: ModelInfo, key: str, value: Any) -> str | None:
             stop_criterion(model_info)
             return None
         # Some processors check their token ids only when they first run.
-        ids, scores = (
-            torch.zeros(1, _TRIAL_PROMPT_TOKENS, dtype=torch.long),
-            torch.zeros(1, model_info.config.vocab_size),
-        )
+        ids = torch.zeros(1, _TRIAL_PROMPT_TOKENS, dtype=torch.long)
+        scores = torch.zeros(1, model_info.config.vocab_size)
         before, after = _build(model_info, {key: value}, ids[0].tolist(), 1, [0], ids.device)
         for processor in (*before, *after):
             processor(ids, scores)
@@ -83,7 +82,7 @@ def _problem(model_info: ModelInfo, key: str, value: Any) -> str | None:
 
 
 class _Builder(GenerationMixin):  # type: ignore[misc]
-    """Building the processors needs only a model's configuration, and the fused backend keeps no model."""
+    """Stands in for a transformers model, which the fused backend does not keep. Processors need only its config."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -96,15 +95,15 @@ def _build(
     max_new_tokens: int,
     end_tokens: Collection[int],
     device: torch.device,
-) -> tuple[list[LogitsProcessor], list[LogitsProcessor]]:
-    """The processors that `generate` would run before its sampling warpers, and those that it would run after."""
+) -> Processors:
+    """Let transformers build the processors for these `options`, as its `generate` would."""
     config = GenerationConfig(**options, max_length=len(prompt) + max_new_tokens)
     if config.repetition_penalty is not None:
         config.repetition_penalty = float(config.repetition_penalty)  # transformers rejects a whole number
     if end_tokens:
         config.eos_token_id = sorted(end_tokens)
     else:
-        config.exponential_decay_length_penalty = None  # it has no end token to favour
+        config.exponential_decay_length_penalty = None  # there is no end token for it to favour
     builder: Any = _Builder(model_info.config)
     builder._prepare_special_tokens(config, device=device)
     # transformers puts a caller's processors just before the warpers, so a marker finds that place in its list.

@@ -1,69 +1,160 @@
-"""The two rules for the target's token after a node. Verification then only asks whether a child carries it."""
+"""Choosing the target's token after a node: first the logits processors, then the acceptance rule.
+
+An acceptance rule returns a token, and verification accepts a draft if it equals that token. Both rules keep the
+target's distribution exactly.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.inference.generation_config import logits_processors
 from drafthead.inference.options import SamplingParams
-from drafthead.inference.sampling import distribution, gumbel, perturb
+from drafthead.inference.sampling import distribution, gumbel, perturb, warp
+from drafthead.inference.sequence import LogitsProcessor, SequenceState
 from drafthead.kernels.rows import top
-from drafthead.model.tree import Draft
+from drafthead.model.info import ModelInfo
+from drafthead.model.tree import SampledDraft
+from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
 
-NOT_FINITE = -1  # in place of a token, for logits that have overflowed
+_NOT_FINITE = -1  # a rule returns this in place of a token if the logits have overflowed
+
+
+class SamplingSite(NamedTuple):
+    """A place where the target chooses a token: the end of a prompt, or a node that verification has reached."""
+
+    sequence: SequenceState
+    accepted: Sequence[int] = ()  # the drafts accepted so far in this round, which are not yet in the sequence
+    draft: SampledDraft | None = None  # the node's child, if the drafter sampled it
+
+    @property
+    def reply_length(self) -> int:
+        return len(self.sequence.tokens) + len(self.accepted)
+
+
+class SamplerOutput(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float] | None = None  # of the chosen tokens under the raw logits, as vLLM reports them
 
 
 @dataclass(frozen=True)
-class Decision:
-    """R nodes at which the target is to choose."""
+class RuleInput:
+    """What an acceptance rule knows of R sites."""
 
     logits: Tensor  # [R, V] float32, after the logits processors
     sampling_params: Sequence[SamplingParams]
     positions: Sequence[int]
-    drafts: Sequence[Draft | None]  # each node's child, where it was sampled
+    drafts: Sequence[SampledDraft | None]
 
 
-Rule = Callable[[Decision], list[int]]
+AcceptanceRule = Callable[[RuleInput], list[int]]
 
 
-def keyed(decision: Decision) -> list[int]:
-    """The argmax under noise keyed by seed and position, which is the same token whatever was drafted."""
-    vocabulary = _all_tokens(decision.logits.shape[1], decision.logits.device)
-    scores = perturb(decision.logits[:, None], decision.sampling_params, decision.positions, vocabulary)
+def keyed(sites: RuleInput) -> list[int]:
+    """Take the argmax under noise that is keyed by seed and position. The token does not depend on the drafts."""
+    vocabulary = _token_ids(sites.logits.shape[1], sites.logits.device)
+    scores = perturb(sites.logits[:, None], sites.sampling_params, sites.positions, vocabulary)
     best, tokens = (found[:, 0].tolist() for found in top(scores[:, 0], 1))
-    return [token if math.isfinite(score) else NOT_FINITE for score, token in zip(best, tokens, strict=True)]
+    return [token if math.isfinite(score) else _NOT_FINITE for score, token in zip(best, tokens, strict=True)]
 
 
-def rejection(decision: Decision) -> list[int]:
-    """Keep a sampled draft with chance min(1, p / q), or else draw from what is left of p (Leviathan et al., 2023).
+def rejection(sites: RuleInput) -> list[int]:
+    """Keep a sampled draft with probability min(1, p / q), or else sample from max(p - q, 0) (Leviathan et al., 2023).
 
-    Where no draft was sampled, the keyed draw is this very rule: a fixed draft passes with chance p.
+    Where no draft was sampled, the keyed rule is equivalent: it accepts a fixed draft with probability p.
     """
-    tokens = keyed(decision)
-    for row, (draft, sampling_params) in enumerate(zip(decision.drafts, decision.sampling_params, strict=True)):
-        if draft and sampling_params.temperature and tokens[row] != NOT_FINITE:
-            seed = derive_seed(sampling_params.seed, "rejection")  # apart from the noise that drew the draft
-            p = distribution(decision.logits[row], sampling_params)
-            tokens[row] = _keep_or_replace(p, *draft, seed, decision.positions[row])
+    tokens = keyed(sites)
+    for row, (draft, sampling_params) in enumerate(zip(sites.drafts, sites.sampling_params, strict=True)):
+        if draft and sampling_params.temperature and tokens[row] != _NOT_FINITE:
+            seed = derive_seed(sampling_params.seed, "rejection")  # independent of the noise that sampled the draft
+            p = distribution(sites.logits[row], sampling_params)
+            tokens[row] = _keep_or_resample(p, *draft, seed, sites.positions[row])
     return tokens
 
 
-def _keep_or_replace(p: Tensor, token: int, q: Tensor, seed: int, position: int) -> int:
+def _keep_or_resample(p: Tensor, token: int, q: Tensor, seed: int, position: int) -> int:
     q = F.pad(q.to(p.device), (0, len(p) - len(q)))
     residual = (p - q).clamp(min=0)
     uniform = derive_seed(seed, position) / 2**63
     if uniform * float(q[token]) < float(p[token]) or not residual.any():
         return token
-    noise = gumbel([(seed, position)], _all_tokens(len(p), p.device))[0]
+    noise = gumbel([(seed, position)], _token_ids(len(p), p.device))[0]
     return int((residual.log() + noise).argmax())
 
 
 @lru_cache(maxsize=4)
-def _all_tokens(count: int, device: torch.device) -> Tensor:
-    """Making them anew would take longer than the argmax does."""
-    return torch.arange(count, device=device)
+def _token_ids(vocab_size: int, device: torch.device) -> Tensor:
+    """This is cached because building the range takes longer than the argmax does."""
+    return torch.arange(vocab_size, device=device)
+
+
+class Sampler:
+    """Serves one engine, whose sequences it knows by slot."""
+
+    def __init__(self, model_info: ModelInfo, rule: AcceptanceRule = keyed, logprobs: bool = False) -> None:
+        self._model_info, self.rule, self._logprobs = model_info, rule, logprobs
+        self._processors: dict[int, _ProcessorChain | None] = {}
+
+    def sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> SamplerOutput:
+        """Choose a token at each site from its row of the [R, V] logits, which may be overwritten."""
+        logits = logits.float()
+        logprobs = logits.log_softmax(-1) if self._logprobs else None
+        sampling_params = [site.sequence.request.sampling_params for site in sites]
+        for row, site in enumerate(sites):
+            if processors := self._processors_of(site.sequence, logits.device):
+                logits[row], sampling_params[row] = processors.apply(logits[row], site)
+        positions = [site.sequence.position + len(site.accepted) for site in sites]
+        tokens = self.rule(RuleInput(logits, sampling_params, positions, [site.draft for site in sites]))
+        if _NOT_FINITE in tokens:
+            raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
+        return SamplerOutput(tokens, None if logprobs is None else logprobs[range(len(tokens)), tokens].tolist())
+
+    def release(self, slot: int) -> None:
+        self._processors.pop(slot, None)
+
+    def _processors_of(self, sequence: SequenceState, device: torch.device) -> "_ProcessorChain | None":
+        """They are built for a sequence's first token, because a long queue of them could fill the memory."""
+        if sequence.slot not in self._processors:
+            before, after = logits_processors(self._model_info, sequence, device)
+            no_tokens = torch.empty(1, 0, dtype=torch.long, device=device)
+            self._processors[sequence.slot] = _ProcessorChain(before, after, no_tokens) if before or after else None
+        return self._processors[sequence.slot]
+
+
+@dataclass
+class _ProcessorChain:
+    """One sequence's logits processors, which run `before` or `after` the temperature and the filters."""
+
+    before: Sequence[LogitsProcessor]
+    after: Sequence[LogitsProcessor]
+    committed: Tensor  # [1, T]: the prompt and the reply, kept as a tensor so that only new tokens are converted
+
+    def apply(self, logits: Tensor, site: SamplingSite) -> tuple[Tensor, SamplingParams]:
+        """Process the site's [V] logits. Also returns the sampling parameters that are still to be applied to them."""
+        sequence, sampling_params = site.sequence, site.sequence.request.sampling_params
+        self.committed = _append(self.committed, sequence.span(self.committed.shape[1], sequence.position))
+        history, scores = _append(self.committed, site.accepted), logits[None]
+        for processor in self.before:
+            scores = processor(history, scores)
+        if scores.amax().isneginf():
+            raise RunError(
+                f"The logits processors rule out every token after {site.reply_length:,} tokens of the reply. "
+                "Loosen the bans in the target's generation_config.json."
+            )
+        if self.after and sampling_params.temperature:
+            scores = warp(scores, sampling_params)
+            sampling_params = SamplingParams(temperature=1.0, seed=sampling_params.seed)
+        for processor in self.after:
+            scores = processor(history, scores)
+        return scores[0], sampling_params
+
+
+def _append(ids: Tensor, tokens: Sequence[int]) -> Tensor:
+    return torch.cat([ids, ids.new_tensor([tokens])], dim=1) if tokens else ids

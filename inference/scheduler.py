@@ -1,4 +1,4 @@
-"""Who waits, who is prefilled and who decodes. Nothing here depends on timing."""
+"""Continuous batching: which sequences wait, which are prefilled and which decode. Nothing here depends on timing."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -6,64 +6,65 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from drafthead.inference.deferred_prefill import caches_of
 from drafthead.inference.drafters.base import Drafter
-from drafthead.inference.drafters.lookahead import GUESSES
 from drafthead.inference.sequence import SequenceState
 from drafthead.model.cache import KVCache
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 
+_EXPECTED_REPLY = 256  # admission reserves room for at most this many new tokens; a longer reply grows the cache later
+_MIN_HEADROOM = 14  # cache entries beyond the tree, because a head may expand more nodes than the tree finally keeps
+_MIN_SHARED_PREFIX = 8  # a shorter common prefix would not repay a pass of its own
+_MAX_PADDING = 64  # a prompt that would need more padding is prefilled in a pass of its own
+
 
 @dataclass(frozen=True)
 class Limits:
-    """None is no limit."""
+    """The resources that an engine may use. None means no limit."""
 
-    cache_bytes: int | None = None  # for the target's cache and the drafter's together
-    prefill_chunk: int | None = None  # prompt tokens between two rounds
+    cache_bytes: int | None = None  # for the target's KV cache and the drafter's together
+    prefill_chunk: int | None = None  # the most prompt tokens that are prefilled between two rounds
 
 
 class KVBudget:
-    """The tokens that the target's cache and each of the drafter's may hold."""
+    """Converts a memory budget into tokens. The target's KV cache and each of the drafter's hold the same number."""
 
-    def __init__(self, target: Target, cache: KVCache, most_nodes: int) -> None:
-        self._target, self._cache, self._for_a_tree = target, cache, most_nodes + GUESSES
-        self.tokens: int | None = None
-        self.max_length = target.model_info.context  # of one request, prompt and reply together
+    def __init__(self, target: Target, cache: KVCache, drafter: Drafter, max_nodes: int) -> None:
+        self._cache, self._caches = cache, [cache, *drafter.caches]
+        self._tree_tokens = max_nodes + max(drafter.max_guesses, _MIN_HEADROOM)
+        # While the drafter is paused, `DeferredPrefill` also keeps the target's features for every token.
+        feature_bytes = len(drafter.layers) * target.model_info.config.hidden_size * target.dtype.itemsize
+        self._token_bytes = max(sum(each.token_bytes for each in self._caches) + feature_bytes, 1)
+        self.tokens: int | None = None  # over all sequences; None lets the caches grow without limit
+        self.max_length = target.model_info.context  # of one sequence, prompt and reply together
 
-    def preallocate(self, budget: int, drafter: Drafter, batch_size: int) -> None:
-        caches, target = [self._cache, *caches_of(drafter)], self._target
-        unseen_bytes = (
-            len(drafter.layers) * target.model_info.config.hidden_size * target.dtype.itemsize
-        )  # the backlog's
-        token_bytes = max(sum(cache.token_bytes for cache in caches) + unseen_bytes, 1)
-        self.tokens = min(budget // token_bytes, batch_size * self.width_for(self.max_length))
+    def preallocate(self, cache_bytes: int, batch_size: int) -> None:
+        self.tokens = min(cache_bytes // self._token_bytes, batch_size * self.width_for(self.max_length))
+        min_bytes = self.width_for(2) * self._token_bytes
         require(
             self.tokens >= self.width_for(2),
-            f"A cache of {budget:,} bytes holds no request: it takes at least {self.width_for(2) * token_bytes:,}. "
-            "Give it more memory.",
+            f"A cache of {cache_bytes:,} bytes holds no request: it takes at least {min_bytes:,}. Give it more memory.",
         )
         bucket = self._cache.whole_buckets(1)
-        self.max_length = min(self.max_length, self.tokens // bucket * bucket - self._for_a_tree)
-        for cache in caches:
+        self.max_length = min(self.max_length, self.tokens // bucket * bucket - self._tree_tokens)
+        for cache in self._caches:
             cache.preallocate(self.tokens)
 
     def width_for(self, length: int) -> int:
-        """What a sequence of this length takes in a round."""
-        return self._cache.whole_buckets(length + self._for_a_tree)
+        """The cache entries that a sequence of this length needs while its largest tree is verified."""
+        return self._cache.whole_buckets(length + self._tree_tokens)
 
-    def fits(self, sequences: int, longest: int) -> bool:
-        return self.tokens is None or sequences * self.width_for(longest) <= self.tokens
-
-
-_EXPECTED_REPLY = 256  # a request gets in with room for no more than this; the cache grows if its reply does
+    def fits(self, batch_size: int, longest: int) -> bool:
+        """The cache is rectangular, so every sequence takes as much room as the longest."""
+        return self.tokens is None or batch_size * self.width_for(longest) <= self.tokens
 
 
 class Scheduler:
-    """First come, first served. When replies outgrow the cache, the youngest gives way and is prefilled again later."""
+    """First come, first served. When replies outgrow the cache, the newest is preempted and prefilled again later."""
 
-    def __init__(self, batch_size: int, kv_budget: KVBudget, releases: Sequence[Callable[[int], object]]) -> None:
-        self.batch_size, self._room, self._releases = batch_size, kv_budget, releases
+    def __init__(self, batch_size: int, kv_budget: KVBudget, releases: Sequence[Callable[[int], None]]) -> None:
+        """Each of `releases` is called with the slot of a sequence that finishes or is preempted."""
+        self.batch_size, self._kv_budget, self._releases = batch_size, kv_budget, releases
         self.waiting: deque[SequenceState] = deque()
         self.prefilling: list[SequenceState] = []
         self.running: list[SequenceState] = []  # in the order of the cache's rows
@@ -74,99 +75,98 @@ class Scheduler:
         return self.running + self.prefilling
 
     def admit(self) -> int:
-        """Take in what there is room for. Returns the width that the cache should then have, or 0 for no change."""
+        """Admit waiting sequences while they fit. Returns the width that the cache then needs, or 0 if none fitted."""
         if not self.waiting:
             return 0
-        seated, longest = len(self.admitted), max(map(_expected_length, self.admitted), default=0)
-        newcomers: list[SequenceState] = []
-        while self.waiting and seated < self.batch_size:
-            with_next = max(longest, _expected_length(self.waiting[0]))
-            if not self._room.fits(seated + 1, with_next):
+        count, longest = len(self.admitted), max(map(_expected_length, self.admitted), default=0)
+        new: list[SequenceState] = []
+        while self.waiting and count < self.batch_size:
+            longest_with_next = max(longest, _expected_length(self.waiting[0]))
+            if not self._kv_budget.fits(count + 1, longest_with_next):
                 break
-            newcomers.append(self.waiting.popleft())
-            seated, longest = seated + 1, with_next
-        self.prefilling += sorted(newcomers, key=lambda generation: -generation.position)  # like lengths share a pass
-        return self._room.width_for(longest) if newcomers else 0
+            new.append(self.waiting.popleft())
+            count, longest = count + 1, longest_with_next
+        self.prefilling += sorted(new, key=lambda sequence: -sequence.position)  # so that similar lengths share a pass
+        return self._kv_budget.width_for(longest) if new else 0
 
-    def preempt(self) -> None:
-        """Evict until the next round fits. The oldest fits alone, so it always gets on."""
+    def preempt_until_round_fits(self) -> None:
+        """The oldest sequence always fits alone, so it is never preempted and some sequence makes progress."""
         while admitted := self.admitted:
-            if self._room.fits(len(admitted), max(generation.position for generation in admitted)):
+            if self._kv_budget.fits(len(admitted), max(sequence.position for sequence in admitted)):
                 return
-            self.evict([max(admitted, key=lambda generation: generation.slot)])
+            self.preempt([max(admitted, key=lambda sequence: sequence.slot)])
 
-    def evict(self, generations: Sequence[SequenceState]) -> None:
-        for generation in sorted(generations, key=lambda generation: -generation.slot):
-            self.remove(generation)
-            self.waiting.appendleft(generation)
+    def preempt(self, sequences: Sequence[SequenceState]) -> None:
+        """Free their caches and put them back at the front of the queue, the oldest first."""
+        for sequence in sorted(sequences, key=lambda sequence: -sequence.slot):
+            self.remove(sequence)
+            self.waiting.appendleft(sequence)
             self.preemptions += 1
 
     def next_round(self) -> list[SequenceState]:
-        suspects = [generation for generation in self.running if generation.suspect]
-        return suspects[:1] or list(self.running)
+        isolated = [sequence for sequence in self.running if sequence.isolated]
+        return isolated[:1] or list(self.running)
 
-    def start(self, generation: SequenceState) -> None:
-        self.prefilling.remove(generation)
-        self.running.append(generation)
+    def start_running(self, sequences: Sequence[SequenceState]) -> None:
+        self.prefilling = [sequence for sequence in self.prefilling if sequence not in sequences]
+        self.running += sequences
 
-    def _release(self, generation: SequenceState) -> None:
-        for release in self._releases:
-            release(generation.slot)
+    def remove_finished(self, sequences: Sequence[SequenceState]) -> None:
+        for sequence in sequences:
+            if sequence.finish_reason:
+                self.remove(sequence)
 
-    def remove(self, generation: SequenceState) -> None:
-        if generation in self.running:
-            # The last one takes its place, so the caches move one sequence instead of all that follow.
-            self.running[self.running.index(generation)] = self.running[-1]
+    def remove(self, sequence: SequenceState) -> None:
+        if sequence in self.running:
+            # The last sequence takes its place, so that the caches move one row instead of all that follow.
+            self.running[self.running.index(sequence)] = self.running[-1]
             self.running.pop()
-            self._release(generation)
-        elif generation in self.prefilling:
-            self.prefilling.remove(generation)
-            self._release(generation)
-        elif generation in self.waiting:
-            self.waiting.remove(generation)
+        elif sequence in self.prefilling:
+            self.prefilling.remove(sequence)
+        else:
+            if sequence in self.waiting:
+                self.waiting.remove(sequence)
+            return
+        for release in self._releases:
+            release(sequence.slot)
 
 
-def _expected_length(generation: SequenceState) -> int:
-    return generation.position + min(generation.limit - len(generation.tokens), _EXPECTED_REPLY)
+def _expected_length(sequence: SequenceState) -> int:
+    return sequence.position + min(sequence.tokens_left, _EXPECTED_REPLY)
 
 
-_LEAST_SHARED = 8  # a shorter common opening would not repay a pass of its own
-_MOST_PADDING = 64  # a prompt that would need more gets a pass of its own
+class PrefillBatch(NamedTuple):
+    """One prefill pass: the tokens of each sequence from position `start` to `end`, or to the end of its prompt."""
 
-
-class Chunks(NamedTuple):
-    """The tokens from `start` to at most `end` of each generation in `group`."""
-
-    group: Sequence[SequenceState]
+    sequences: Sequence[SequenceState]
     start: int
     end: int
-    shared: bool = False  # they are the same for all, so they are run once
+    shared_prefix: bool = False  # the tokens are the same for all sequences, so they are run once
 
     @property
     def size(self) -> int:
-        """Tokens in the pass, padding included."""
-        return (self.end - self.start) * (1 if self.shared else len(self.group))
+        """The tokens in the pass, padding included."""
+        return (self.end - self.start) * (1 if self.shared_prefix else len(self.sequences))
 
 
-def prefill_end(generation: SequenceState) -> int:
-    """After an eviction the reply is read again too, up to its last token, which is the next round's root."""
-    return max(len(generation.request.prompt), generation.position - 1)
-
-
-def next_chunks(queue: Sequence[SequenceState], cached: Mapping[int, int], most: int, may_share: bool) -> Chunks:
-    """At most `most` tokens: what the whole queue begins with, or its first few prompts, or part of the first."""
-    start = cached.get(queue[0].slot, 0)
-    alike = list(takewhile(lambda each: cached.get(each.slot, 0) == start and not each.suspect, queue))
-    if may_share and len(alike) > 1:
-        # As in any commit, the last common token is not read yet.
-        end = _common_length([each.span(0, min(start + most + 1, prefill_end(each))) for each in alike]) - 1
-        if end - start >= _LEAST_SHARED:
-            return Chunks(alike, start, end, shared=True)
-    end = min(prefill_end(queue[0]), start + most)
-    fellows = takewhile(lambda each: 0 <= end - prefill_end(each) <= _MOST_PADDING, alike[1 : most // (end - start)])
-    return Chunks([queue[0], *fellows], start, end)
+def next_prefill_batch(
+    queue: Sequence[SequenceState], cached_lengths: Mapping[int, int], max_tokens: int, may_share_prefix: bool
+) -> PrefillBatch:
+    """Choose a pass of at most `max_tokens`: a common prefix, else the first few prompts, else a chunk of the first."""
+    start = cached_lengths.get(queue[0].slot, 0)
+    aligned = list(takewhile(lambda each: cached_lengths.get(each.slot, 0) == start and not each.isolated, queue))
+    if may_share_prefix and len(aligned) > 1:
+        # The last common token is left for the next pass, because a drafter also gets the token after each chunk.
+        end = _common_length([each.span(0, min(start + max_tokens + 1, each.prefill_end)) for each in aligned]) - 1
+        if end - start >= _MIN_SHARED_PREFIX:
+            return PrefillBatch(aligned, start, end, shared_prefix=True)
+    end = min(queue[0].prefill_end, start + max_tokens)
+    others = takewhile(
+        lambda each: 0 <= end - each.prefill_end <= _MAX_PADDING, aligned[1 : max_tokens // (end - start)]
+    )
+    return PrefillBatch([queue[0], *others], start, end)
 
 
 def _common_length(texts: Sequence[list[int]]) -> int:
     first, last = min(texts), max(texts)  # in sorted order, these two differ soonest
-    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
+    return next((index for index, token in enumerate(first) if token != last[index]), len(first))

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch import Tensor
+
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.options import SamplingParams
-from drafthead.inference.processors import LogitsProcessor
 from drafthead.runtime.errors import require
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-StopCriterion = Callable[["SequenceState"], bool]  # whether the latest token ends the reply
+StopCriterion = Callable[["SequenceState"], bool]  # tells whether the latest token ends the reply
+# As in transformers, it maps [1, T] token ids and [1, V] float32 scores to new scores. The result must depend on these
+# two alone, because a sequence that is preempted or retried is sampled at the same position again.
+LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,9 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     sampling_params: SamplingParams = field(default_factory=SamplingParams)
-    end_tokens: frozenset[int] | None = None  # None: the target's own, and its stop_strings too
+    end_tokens: frozenset[int] | None = None  # None uses the target's end tokens and its `stop_strings`
     stop: tuple[str, ...] = ()
-    logits_processors: tuple[LogitsProcessor, ...] = ()  # they run after the target's own, before the temperature
+    logits_processors: tuple[LogitsProcessor, ...] = ()  # these run after the target's own, before the temperature
 
     def check(self, context: int) -> None:
         require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
@@ -37,53 +41,69 @@ class Request:
 @dataclass(eq=False)
 class SequenceState:
     request: Request
-    limit: int  # new tokens allowed, by the request and by the context
+    max_new_tokens: int  # the request's, lowered to what the context has room for
     end_tokens: frozenset[int]
-    slot: int = -1
-    text: Detokenizer | None = None  # watches for stop strings, and feeds `read_text`
+    slot: int = -1  # identifies the sequence to the caches and the drafter; later requests get higher slots
+    detokenizer: Detokenizer | None = None  # watches for stop strings, and supplies `read_text`
     stop_criterion: StopCriterion | None = None
-    tokens: list[int] = field(default_factory=list)
-    accepted: list[int] = field(default_factory=list)  # drafts accepted in each round
-    rejected: list[bool] = field(default_factory=list)  # whether each round ended at a node that had children
-    drafted: int = 0  # candidates verified, in all rounds
+    tokens: list[int] = field(default_factory=list)  # the reply so far
+    logprobs: list[float] = field(default_factory=list)  # one for each of `tokens`, if the sampler computes them
+    accepted: list[int] = field(default_factory=list)  # the number of drafts accepted in each round
+    rejected: list[bool] = field(default_factory=list)  # whether each round ended by rejecting drafts, not at a leaf
+    drafted: int = 0  # the draft tokens verified in all rounds
     finish_reason: FinishReason | None = None
     added_at: float = field(default_factory=time.perf_counter)
-    first_token_seconds: float | None = None  # from when it was added, so with its wait for room
-    suspect: bool = False  # it was in a pass that failed, and runs alone until it has come through a round
+    first_token_seconds: float | None = None  # since `added_at`, so it includes the time in the queue
+    isolated: bool = False  # after a failed pass, the sequence runs alone until it has completed a round
     _unread_text: str = ""
 
     @property
     def position(self) -> int:
-        """Of the next token to be chosen."""
+        """The position of the next token to be sampled."""
         return len(self.request.prompt) + len(self.tokens)
 
     @property
-    def rejections(self) -> int:
-        return sum(self.rejected)
+    def tokens_left(self) -> int:
+        return self.max_new_tokens - len(self.tokens)
+
+    @property
+    def prefill_end(self) -> int:
+        """Prefill covers the prompt. After preemption it also covers the reply, except the next round's root."""
+        return max(len(self.request.prompt), self.position - 1)
 
     def span(self, start: int, end: int) -> list[int]:
-        """Of the prompt and the reply, laid end to end."""
+        """The tokens at these positions of the prompt followed by the reply."""
         prompt = self.request.prompt
         return prompt[start:end] + self.tokens[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
 
     def read_text(self) -> str:
-        """What has become certain since the last call."""
-        piece, self._unread_text = self._unread_text, ""
-        return piece + self.text.flush() if self.text and self.finish_reason else piece
+        """The text that has become final since the last call."""
+        text, self._unread_text = self._unread_text, ""
+        return text + self.detokenizer.flush() if self.detokenizer and self.finish_reason else text
 
-    def take(self, tokens: list[int]) -> int:
-        """Append `tokens` up to the first end token, stop string or the limit, and return how many that was."""
+    def append_tokens(self, tokens: list[int]) -> int:
+        """Append `tokens` up to an end token, a stop string or the length limit. Returns how many were appended."""
         if not self.tokens:
             self.first_token_seconds = time.perf_counter() - self.added_at
+        detokenizer = self.detokenizer
         for count, token in enumerate(tokens, start=1):
             self.tokens.append(token)
-            if self.text:
-                self._unread_text += self.text.add(token)
-            at_stop_string = (self.text and self.text.stopped) or (self.stop_criterion and self.stop_criterion(self))
-            if token in self.end_tokens or at_stop_string:
+            if detokenizer:
+                self._unread_text += detokenizer.add(token)
+            stopped = (detokenizer and detokenizer.stopped) or (self.stop_criterion and self.stop_criterion(self))
+            if token in self.end_tokens or stopped:
                 self.finish_reason = "stop"
-            elif len(self.tokens) >= self.limit:
+            elif len(self.tokens) >= self.max_new_tokens:
                 self.finish_reason = "length"
             if self.finish_reason:
+                del self.logprobs[len(self.tokens) :]
                 return count
         return len(tokens)
+
+    def append_round(self, tokens: list[int], drafted: int, rejected: bool) -> int:
+        """Like `append_tokens` for a round's accepted drafts and final token, and it also records the round."""
+        count = self.append_tokens(tokens)
+        self.accepted.append(count - 1)
+        self.rejected.append(rejected and count == len(tokens))
+        self.drafted += drafted
+        return count

@@ -1,4 +1,4 @@
-"""Verification: walk down each tree for as long as the target's own next token is among the children."""
+"""Verification: descend each draft tree for as long as the target's next token is among the current node's children."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,92 +6,107 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from drafthead.model.target import Target
+from drafthead.model.target import Features, Target
 from drafthead.model.tree import DraftTree, Node
+
+# The output layer computes this many rows at hardly more cost than one, because reading its weights takes longer.
+_CPU_FREE_ROWS, _GPU_FREE_ROWS = 5, 256
+
+NodeRef = tuple[int, int]  # a tree's row in the batch, and the index of one of its nodes
 
 
 @dataclass
 class AcceptedPath:
-    row: int
-    candidates: int  # in its tree
-    path: list[int] = field(default_factory=lambda: [0])  # the root and the accepted nodes
-    tokens: list[int] = field(default_factory=list)  # the target's token after each node of the path
-    rejected: bool = False  # it ended at a node that had children, not at a leaf
+    row: int  # of its tree in the batch
+    candidates: int  # the draft tokens in that tree
+    nodes: list[int] = field(default_factory=lambda: [0])  # the indices of the root and the accepted nodes
+    tokens: list[int] = field(default_factory=list)  # the target's token after each of `nodes`
+    rejected: bool = False  # the path ended because all children of its last node were rejected, not at a leaf
 
 
-# The target's token after the last node of each walk. It is asked only for nodes that a walk reaches,
-# which spares a CPU the sampling of all the others.
-Choose = Callable[[Sequence[AcceptedPath]], Sequence[int]]
+def verify(tree: DraftTree, next_tokens: Callable[[Sequence[AcceptedPath]], Sequence[int]]) -> list[AcceptedPath]:
+    """Extend one path per tree, level by level. `next_tokens` gives the target's token after each path's last node.
 
-
-def verify(tree: DraftTree, choose: Choose) -> list[AcceptedPath]:
-    children = [
+    Only the nodes that a path reaches are sampled, which spares a CPU the sampling of all the others.
+    """
+    edges_by_row = [
         {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.candidate}
         for nodes in tree.nodes
     ]
-    walking = walks = [AcceptedPath(row, len(edges)) for row, edges in enumerate(children)]
-    while walking:
-        going_on = []
-        for walk, token in zip(walking, choose(walking), strict=True):
-            node, edges = walk.path[-1], children[walk.row]
-            walk.tokens.append(token)
+    growing = paths = [AcceptedPath(row, len(edges)) for row, edges in enumerate(edges_by_row)]
+    while growing:
+        still_growing = []
+        for path, token in zip(growing, next_tokens(growing), strict=True):
+            node, edges = path.nodes[-1], edges_by_row[path.row]
+            path.tokens.append(token)
             if (node, token) in edges:
-                walk.path.append(edges[node, token])
-                going_on.append(walk)
+                path.nodes.append(edges[node, token])
+                still_growing.append(path)
             else:
-                walk.rejected = any(parent == node for parent, _ in edges)
-        walking = going_on
-    return walks
-
-
-# Rows that the output layer takes at hardly more cost than one, since reading its weights takes longer.
-_CPU_FREE_ROWS, _GPU_FREE_ROWS = 5, 256
-
-Place = tuple[int, int]  # a tree in the batch, and a node of it
+                path.rejected = any(parent == node for parent, _ in edges)
+        growing = still_growing
+    return paths
 
 
 class TreeLogits:
-    """A walk visits a few nodes of its tree, and a small model's output layer is a fifth of a node's cost."""
+    """The target's logits after a tree's nodes, computed on demand from the last hidden states, [B, N, H].
+
+    Verification visits few of the nodes, and a small model spends a fifth of a node's cost in its output layer.
+    """
 
     def __init__(self, target: Target, tree: DraftTree, hidden: Tensor) -> None:
         self._target, self._trees, self._hidden = target, tree.nodes, hidden
         self._free_rows = _CPU_FREE_ROWS if hidden.is_cpu else _GPU_FREE_ROWS
-        self._known: dict[Place, tuple[Tensor, int]] = {}
+        self._computed: dict[NodeRef, tuple[Tensor, int]] = {}  # a tensor of logits, and the node's row in it
 
-    def compute(self, places: Sequence[Place]) -> None:
-        """Those at `places`, and as many of the likeliest below them as come free."""
-        if missing := [place for place in places if place not in self._known]:
-            each = max(self._free_rows // len(missing), 1)
-            wanted = [(row, below) for row, node in missing for below in _subtree(self._trees[row], node, each)]
-            logits = self._target.logits(self._states(wanted))
-            self._known |= {place: (logits, index) for index, place in enumerate(wanted)}
+    def compute(self, refs: Sequence[NodeRef]) -> None:
+        """Compute the logits after these nodes, and after as many of their likeliest descendants as come free."""
+        if missing := [ref for ref in refs if ref not in self._computed]:
+            share = max(self._free_rows // len(missing), 1)
+            wanted = [(row, index) for row, node in missing for index in _subtree(self._trees[row], node, share)]
+            logits = self._target.logits(*_gather([self._hidden], wanted))
+            self._computed |= {ref: (logits, index) for index, ref in enumerate(wanted)}
 
-    def take(self, places: Sequence[Place]) -> Tensor:
-        """[R, V], which the caller may change."""
-        self.compute(places)
-        found = [self._known.pop(place) for place in places]
+    def take(self, refs: Sequence[NodeRef]) -> Tensor:
+        """The [R, V] logits after these nodes. They are forgotten here, so the caller may overwrite them."""
+        self.compute(refs)
+        found = [self._computed.pop(ref) for ref in refs]
         first, start = found[0]
-        if all(logits is first and index == at for at, (logits, index) in enumerate(found, start)):
-            return first[start : start + len(found)]
+        if all(logits is first and index == expected for expected, (logits, index) in enumerate(found, start)):
+            return first[start : start + len(found)]  # consecutive rows need no copy
         return torch.stack([logits[index] for logits, index in found])
 
-    def after_guesses(self) -> list[list[int]]:
-        """By tree, the likeliest token after each node that is no candidate."""
+    def tokens_after_guesses(self) -> list[list[int]]:
+        """For each tree, the target's likeliest token after each of its guesses."""
         guesses = [[index for index, node in enumerate(nodes) if not node.candidate] for nodes in self._trees]
-        if not (places := [(row, node) for row, nodes in enumerate(guesses) for node in nodes]):
+        if not (refs := [(row, node) for row, nodes in enumerate(guesses) for node in nodes]):
             return []
-        tokens = iter(self._target.logits(self._states(places)).max(-1).indices.tolist())
+        tokens = iter(self._target.logits(*_gather([self._hidden], refs)).max(-1).indices.tolist())
         return [[next(tokens) for _ in nodes] for nodes in guesses]
 
-    def _states(self, places: Sequence[Place]) -> Tensor:
-        rows = [row * self._hidden.shape[1] + node for row, node in places]
-        return self._hidden.flatten(0, 1).index_select(0, torch.tensor(rows, device=self._hidden.device))
+
+def features_along(paths: Sequence[Sequence[int]], features: Features) -> Features:
+    """Cut the [B, N, H] features of trees down to the nodes of one path each. Short paths are padded with the root."""
+    if not features:
+        return {}
+    width = max(map(len, paths))
+    refs = [(row, node) for row, path in enumerate(paths) for node in [*path, *[0] * (width - len(path))]]
+    gathered = _gather(list(features.values()), refs)
+    return {layer: states.view(len(paths), width, -1) for layer, states in zip(features, gathered, strict=True)}
 
 
-def _subtree(nodes: Sequence[Node], top: int, most: int) -> list[int]:
+def _gather(tensors: Sequence[Tensor], refs: Sequence[NodeRef]) -> list[Tensor]:
+    """Select the same R nodes from each of several [B, N, H] tensors, giving [R, H] each."""
+    width = tensors[0].shape[1]
+    index = torch.tensor([row * width + node for row, node in refs], device=tensors[0].device)
+    return [states.flatten(0, 1).index_select(0, index) for states in tensors]
+
+
+def _subtree(nodes: Sequence[Node], top: int, max_nodes: int) -> list[int]:
+    """`top` and its first descendants. Drafters list the likeliest nodes first."""
     found = [top]
     for index in range(top + 1, len(nodes)):
-        if len(found) == most:
+        if len(found) == max_nodes:
             break
         if nodes[index].candidate and nodes[index].parent in found:
             found.append(index)

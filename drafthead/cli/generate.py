@@ -37,7 +37,7 @@ def generate(
     """Stream one reply to one user turn."""
     process.start(sys.stderr)
     if device in ("auto", "cpu"):
-        start_building()  # the first time, the compiler works while PyTorch is imported
+        start_building()  # on first use, the CPU kernels compile while PyTorch is being imported
     from drafthead.inference.decoder import DecoderPlan, Stream
     from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target

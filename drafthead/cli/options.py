@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
+from drafthead.inference.drafters import BUILT_IN_DRAFTERS
 from drafthead.inference.options import SamplingOptions, TreeOptions
 from drafthead.runtime.errors import InputError, first_line
 
@@ -62,8 +63,8 @@ Sampling = Annotated[SamplingOptions, Flags(_SAMPLING)]
 Tree = Annotated[TreeOptions, Flags(DRAFTING)]
 Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
 DRAFTERS_HELP = (
-    "none (the default), ngram, suffix, lookahead, or the folder or Hub id of a head or a draft model. "
-    "Repeat it to merge drafters."
+    f"none (the default), {', '.join(name for name in BUILT_IN_DRAFTERS if name != 'none')}, "
+    "or the folder or Hub id of a head or a draft model. Repeat it to merge drafters."
 )
 Drafters = Annotated[list[str] | None, Option("--drafter", help=DRAFTERS_HELP, rich_help_panel=DRAFTING)]
 Tuned = Annotated[

@@ -17,7 +17,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.packed import Packed
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
-from drafthead.model.target import QUERIES_AT_ONCE, Embed, Features, Target
+from drafthead.model.target import QUERIES_AT_ONCE, Embed, Features, OutputLayer, Target
 from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 
@@ -103,7 +103,7 @@ class FusedTarget(Target):
     backend = "fused"
 
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
-        super().__init__(model_info, model)
+        super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
         config, backbone = model_info.config, model.model
         head_size = backbone.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)

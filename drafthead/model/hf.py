@@ -14,7 +14,7 @@ from drafthead.model.architecture import attention_kinds
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import Packed
-from drafthead.model.target import QUERIES_AT_ONCE, Features, Target
+from drafthead.model.target import QUERIES_AT_ONCE, Features, OutputLayer, Target
 from drafthead.model.tree import ForwardBatch
 from drafthead.model.view import CacheView
 
@@ -34,7 +34,7 @@ class HFTarget(Target):
     backend = "transformers"
 
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
-        super().__init__(model_info, model)
+        super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
         self.model = model
         accepted = inspect.signature(model.forward).parameters
         # transformers renamed this keyword, and a model's **kwargs silently swallow the wrong one.

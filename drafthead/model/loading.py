@@ -38,7 +38,7 @@ def load_target(
     return target
 
 
-def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[Target]:
+def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[FusedTarget | HFTarget]:
     known = ("auto", "fused", "transformers")
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
     if tp_size > 1:

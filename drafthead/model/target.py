@@ -50,10 +50,8 @@ class OutputLayer:
 class Target(ABC):
     backend: ClassVar[str]
 
-    def __init__(self, model_info: ModelInfo, model: Any) -> None:
-        self.model_info = model_info
-        self.embed: Embed = model.get_input_embeddings()
-        self.output = OutputLayer.of(model, model_info.config)
+    def __init__(self, model_info: ModelInfo, embed: Embed, output: OutputLayer) -> None:
+        self.model_info, self.embed, self.output = model_info, embed, output
         self.device, self.dtype = self.output.weight.device, self.output.weight.dtype
         self.last_layer: int = model_info.config.num_hidden_layers
         self.vocab_size = len(self.output.weight)

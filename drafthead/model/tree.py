@@ -1,8 +1,8 @@
-"""The draft tree, and the block of tokens that one pass runs.
+"""Draft trees, and the batch of tokens that one forward pass runs.
 
-Shape letters, here and everywhere: B sequences, N tokens in a pass, S cache rows attended to, T packed
-tokens, R rows, H hidden width, V vocabulary, D draft vocabulary, A query heads, G key/value heads,
-d head size.
+The whole project uses these letters for shapes: B sequences, N tokens per sequence in a pass, S cache entries that are
+attended to, T tokens of a text or a packed batch, R rows of any kind, H hidden size, V vocabulary size, D draft
+vocabulary size, A query heads, G key/value heads, d head size.
 """
 
 import math
@@ -17,17 +17,17 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """New tokens for some cache slots. Each sees its slot's committed rows, and what `visible` marks."""
+    """New tokens for some slots of a KV cache. Each attends to its slot's committed tokens and those in `visible`."""
 
     slots: Sequence[int]
     tokens: Tensor  # [B, N]
-    depths: Tensor  # [B, N]: position, less the slot's committed length
-    visible: Tensor  # [B, N, P + N] bool, over P uncommitted rows written earlier and the N new ones
-    tentative: bool = False  # drafts, of which only some will be committed
+    depths: Tensor  # [B, N]: each token's position minus its slot's committed length
+    visible: Tensor  # [B, N, P + N] bool, over P uncommitted tokens from earlier passes and the N new ones
+    tentative: bool = False  # the tokens are drafts, of which only some will be committed
 
     @classmethod
     def of_runs(cls, slots: Sequence[int], runs: Sequence[Sequence[int]], device: torch.device) -> Self:
-        """Consecutive tokens, such as prompt chunks, padded on the right."""
+        """A batch with one run of consecutive tokens for each slot, such as a prompt chunk, padded on the right."""
         width = max(map(len, runs))
         tokens = torch.tensor([[*run, *[0] * (width - len(run))] for run in runs], device=device)
         # Padding repeats the last position, so that it never runs off a table of learned positions.
@@ -38,36 +38,34 @@ class ForwardBatch:
 
 
 class Node(NamedTuple):
-    """One node of a tree. A list of them starts with the root, and parents come first."""
+    """A tree is a list of nodes that starts with the root, and in which every parent comes before its children."""
 
     token: int
-    parent: int = 0
-    score: float = 0.0  # log chance of being accepted; never above the parent's
-    candidate: bool = True  # a guess is run for the target's choice after it, but never accepted
+    parent: int = 0  # its index in the list
+    score: float = 0.0  # the log-probability that the node is accepted, which is never above its parent's
+    # False marks a guess, such as Lookahead's. A guess is never accepted: it is run only for the target's next token.
+    candidate: bool = True
 
 
-TokenPath = tuple[int, ...]  # from below the root down to a node
-
-
-class Draft(NamedTuple):
+class SampledDraft(NamedTuple):
     token: int
-    q: Tensor  # the distribution that it was drawn from
+    q: Tensor  # [V]: the drafter's distribution, from which the token was sampled
 
 
 @dataclass(frozen=True)
 class DraftTree:
-    """A tree per sequence. Node 0 is the root: emitted, but not yet fed to the target.
+    """One tree for each sequence. Its root is the sequence's last token, which the target has not read yet.
 
-    Trees live on the host. They are so small that a loop over one takes less time than a tensor operator or two.
+    Trees are Python lists, because they are so small that a loop over one is faster than a few tensor operations.
     """
 
     nodes: Sequence[Sequence[Node]]
-    q: Tensor | None = None  # [B, N - 1, V], for sampled chains: what each draft was drawn from
-    min_width: int = 0  # to time a pass of that size
+    q: Tensor | None = None  # [B, N - 1, V], only for sampled chains: the distribution of each draft
+    min_width: int = 0  # pads the forward pass, so that the tuner can time a pass of this width
 
     @classmethod
     def of_roots(cls, roots: Sequence[int]) -> Self:
-        """Nothing drafted: verifying this is plain decoding."""
+        """Trees without drafts. Verifying them is plain decoding."""
         return cls([[Node(root)] for root in roots])
 
     @property
@@ -79,22 +77,23 @@ class DraftTree:
     def max_guesses(self) -> int:
         return max(sum(not node.candidate for node in nodes) for nodes in self.nodes)
 
-    def sampled_child(self, row: int, node: int) -> Draft | None:
+    def sampled_child(self, row: int, node: int) -> SampledDraft | None:
+        """The child of `node` in a sampled chain. It is None at the end of the chain, and for any other tree."""
         if self.q is None or node + 1 >= len(self.nodes[row]):
             return None
-        return Draft(self.nodes[row][node + 1].token, self.q[row, node])
+        return SampledDraft(self.nodes[row][node + 1].token, self.q[row, node])
 
     def forward_batch(self, slots: Sequence[int], device: torch.device) -> ForwardBatch:
-        """A node sees itself and its ancestors. Padding sees only itself."""
+        """Each node attends to itself and its ancestors. Padding attends only to itself."""
         shape = len(self.nodes), self.width
         tokens, visible = np.zeros(shape, np.int64), np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
-        for nodes, own_tokens, sees in zip(self.nodes, tokens, visible, strict=True):
-            own_tokens[: len(nodes)] = [node.token for node in nodes]
+        for nodes, row_tokens, row_visible in zip(self.nodes, tokens, visible, strict=True):
+            row_tokens[: len(nodes)] = [node.token for node in nodes]
             for index, node in enumerate(nodes[1:], start=1):
-                sees[index, :index] = sees[node.parent, :index]
+                row_visible[index, :index] = row_visible[node.parent, :index]
         arrays = (tokens, visible.sum(2) - 1, visible)
-        on_device = [torch.from_numpy(array).to(device) for array in arrays]
-        return ForwardBatch(slots, on_device[0], on_device[1], on_device[2], tentative=True)
+        token_ids, depths, mask = (torch.from_numpy(array).to(device) for array in arrays)
+        return ForwardBatch(slots, token_ids, depths, mask, tentative=True)
 
 
 def depths_of(nodes: Sequence[Node]) -> list[int]:
@@ -105,15 +104,7 @@ def depths_of(nodes: Sequence[Node]) -> list[int]:
 
 
 def conditional_probabilities(nodes: Sequence[Node]) -> Iterator[tuple[int, float]]:
-    """Each candidate, and the chance that its drafter gives it once its parent stands."""
+    """The index of each candidate, and the probability that it is accepted given that its parent is."""
     for index, node in enumerate(nodes):
         if index and node.candidate:
             yield index, math.exp(node.score - nodes[node.parent].score)
-
-
-def path_to(nodes: Sequence[Node], index: int) -> TokenPath:
-    tokens = []
-    while index:
-        tokens.append(nodes[index].token)
-        index = nodes[index].parent
-    return tuple(reversed(tokens))

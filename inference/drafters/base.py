@@ -1,83 +1,92 @@
-"""What the engine asks of a drafter."""
+"""The interface between the engine and a drafter."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
+from drafthead.model.cache import KVCache
 from drafthead.model.target import Features
-from drafthead.model.tree import DraftTree, TokenPath
+from drafthead.model.tree import DraftTree
 
 
 @dataclass(frozen=True)
 class AcceptedTokens:
-    """Tokens that just entered the target's cache, from prompt chunks or from accepted paths.
+    """Tokens that have just entered the target's KV cache, from prompt chunks or from accepted paths.
 
-    Each run has one token more than it has features: the one that follows, which the target has not read
-    yet. So `runs[b][i + 1]` follows `features[layer][b, i]`, and a run starts with its slot's last one's end.
+    `features[layer][b, i]` belongs to the token `runs[b][i]`. Each run has one more token at its end, which the target
+    has not read yet and which therefore has no features. The slot's next run begins with that token.
     """
 
     slots: Sequence[int]
     runs: Sequence[Sequence[int]]
     features: Features  # [B, N, H], padded on the right
-    guessed: Sequence[Sequence[int]] = ()  # the target's likeliest token after each guess of the tree, in order
+    guessed: Sequence[Sequence[int]] = ()  # for each tree, the target's likeliest token after each of its guesses
 
 
 @dataclass(frozen=True)
 class DraftRequest:
-    """Where one tree is to grow."""
+    """Asks for one sequence's tree."""
 
     slot: int
-    root: int
-    position: int  # the root's
+    root: int  # the sequence's last token
+    position: int  # of the root
     sampling_params: SamplingParams
     tree_config: TreeConfig
-    guess_depth: int = 0  # how deep nodes that are no candidates may go
-    # A hint: how surely a cheaper drafter already has the token after a path.
-    foreseen: Mapping[TokenPath, float] = field(default_factory=dict)
+    guess_depth: int = 0  # the greatest depth at which the tree may have guesses
 
 
-class Drafter(Protocol):
-    @property
-    def layers(self) -> Collection[int]:
-        """The target's hidden states that `observe` reads. A drafter never calls the target itself."""
+class Drafter:
+    """The base class drafts nothing, which gives plain decoding. Its attributes declare what a drafter needs."""
 
-    def observe(self, commit: AcceptedTokens) -> None:
-        """Gets every committed token of a slot, at the latest before that slot's next proposal."""
+    layers: Collection[int] = ()  # the target's layers whose features `observe` reads; a drafter never runs the target
+    caches: Sequence[KVCache] = ()  # its own KV caches, which share the engine's memory budget
+    max_guesses = 0  # the nodes that it may add beyond `TreeConfig.nodes`, which are run but never accepted
+    deferrable = False  # `observe` runs a model, so the engine should postpone it while drafting is paused
+    replayable = True  # it learns nothing from the target except the accepted tokens and their features
+    copies_text = False  # its drafts are copied from earlier text, which merging trusts less than a model's
+    remembers_replies = False  # it also drafts from the replies to earlier requests
 
-    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
-        """One tree per stem, within its budget, the likeliest nodes first."""
+    @classmethod
+    def create(cls, measuring: bool, share_replies: bool) -> Self:
+        """Make a built-in drafter. The arguments limit what one that remembers replies may use: see `DrafterChoice`."""
+        return cls()
 
-    def release(self, slot: int) -> None: ...
-
-
-class NoDrafter:
-    """Plain decoding."""
-
-    layers: Collection[int] = ()
-
-    def observe(self, commit: AcceptedTokens) -> None:
-        pass
+    def observe(self, accepted: AcceptedTokens) -> None:
+        """Receive every committed token of a slot, in order, before the slot's next `propose`."""
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        """Return one tree for each request, within its `tree_config` and with the likeliest nodes first."""
         return DraftTree.of_roots([draft_request.root for draft_request in draft_requests])
 
     def release(self, slot: int) -> None:
-        pass
+        """Forget a sequence that has finished or was preempted."""
 
 
-class DrafterWrapper:
-    """A drafter that passes everything on to another. Subclasses listen in."""
+class DrafterWrapper(Drafter):
+    """Forwards every call to other drafters, and declares their needs as its own. A subclass intercepts some calls.
 
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter, self.layers = drafter, drafter.layers
+    It is not deferrable, so that a subclass sees every token even if the sequence is never drafted for.
+    """
 
-    def observe(self, commit: AcceptedTokens) -> None:
-        self.drafter.observe(commit)
+    def __init__(self, *drafters: Drafter) -> None:
+        self.drafters = drafters
+        self.layers = tuple(dict.fromkeys(layer for drafter in drafters for layer in drafter.layers))
+        self.caches = [cache for drafter in drafters for cache in drafter.caches]
+        self.max_guesses = sum(drafter.max_guesses for drafter in drafters)
+        self.replayable = all(drafter.replayable for drafter in drafters)
+        self.copies_text = all(drafter.copies_text for drafter in drafters)
+        self.remembers_replies = any(drafter.remembers_replies for drafter in drafters)
+
+    def observe(self, accepted: AcceptedTokens) -> None:
+        for drafter in self.drafters:
+            drafter.observe(accepted)
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
-        return self.drafter.propose(draft_requests)
+        (drafter,) = self.drafters  # a wrapper of several must combine their trees itself
+        return drafter.propose(draft_requests)
 
     def release(self, slot: int) -> None:
-        self.drafter.release(slot)
+        for drafter in self.drafters:
+            drafter.release(slot)

@@ -1,78 +1,84 @@
-"""Lookahead (Fu et al., arXiv 2402.02057): the target drafts for itself, by Jacobi iteration beside each tree.
+"""Lookahead decoding (Fu et al., arXiv 2402.02057): the target drafts for itself, by Jacobi iteration.
 
-A grid of guesses rides along in every pass. Cell (r, c) stands r + c places after the root, which is cell (0, 0),
-and sees row 0 up to its column, then its own column. The target's choice below the last row makes each column an
-n-gram for the pool, and becomes the grid's new last row. Pooled n-grams that start with the root are the candidates.
+Every tree carries a grid of guessed tokens. Cell (r, c) stands r + c positions after the root, which is cell (0, 0),
+and it attends to row 0 up to column c and then to its own column. With the target's token after the last row, each
+column forms an n-gram, which goes into a pool. Those tokens then become the grid's last row, and its first row is
+dropped. The drafts are the pooled n-grams that start with the root.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
 from drafthead.inference.drafters.tree_builder import PathTree
 from drafthead.model.tree import DraftTree, Node
 
-WINDOW, NGRAM, POOLED_PER_TOKEN = 5, 4, 5
-GUESSES = WINDOW * (NGRAM - 1) - 1  # the grid, less the root
-_FIRST_CHANCE, _NEXT_CHANCE, _PER_AGE = 0.3, 0.45, 0.6
+_WINDOW, _NGRAM, _POOLED_PER_TOKEN = 5, 4, 5  # the paper's W, N and G
+_GRID_DEPTH = (_NGRAM - 2) + (_WINDOW - 1)  # of the last cell
+# The newest n-gram's first draft gets this probability, which decays with each further token and each older n-gram.
+_FIRST_PROBABILITY, _DECAY_PER_TOKEN, _DECAY_PER_AGE = 0.3, 0.45, 0.6
 
 
 @dataclass
-class _State:
-    recent: list[int] = field(default_factory=list)  # the end of the text
+class _JacobiState:
+    prompt_end: list[int] = field(default_factory=list)  # the tokens that fill the first grid
     grid: list[list[int]] = field(default_factory=list)
-    pool: dict[int, dict[tuple[int, ...], None]] = field(default_factory=dict)  # by first token, oldest first
+    # By an n-gram's first token, the rest of it. Each inner dict is an ordered set, with the oldest first.
+    pool: dict[int, dict[tuple[int, ...], None]] = field(default_factory=dict)
 
-    def remember(self, ngram: Sequence[int]) -> None:
+    def add_to_pool(self, ngram: Sequence[int]) -> None:
         pooled, rest = self.pool.setdefault(ngram[0], {}), tuple(ngram[1:])
         pooled.pop(rest, None)
         pooled[rest] = None
-        if len(pooled) > POOLED_PER_TOKEN:
+        if len(pooled) > _POOLED_PER_TOKEN:
             del pooled[next(iter(pooled))]
 
 
-class LookaheadDrafter:
-    layers: Collection[int] = ()
+class LookaheadDrafter(Drafter):
+    max_guesses = _WINDOW * (_NGRAM - 1) - 1  # the grid without the root
+    replayable = False  # a recording does not hold the target's tokens after the guesses
+    copies_text = True
 
     def __init__(self) -> None:
-        self._states: dict[int, _State] = {}
+        self._states: dict[int, _JacobiState] = {}
 
-    def observe(self, commit: AcceptedTokens) -> None:
-        for row, (slot, run) in enumerate(zip(commit.slots, commit.runs, strict=True)):
-            state = self._states.setdefault(slot, _State())
-            if commit.guessed and commit.guessed[row]:
-                new_row = list(commit.guessed[row][-WINDOW:])
+    def observe(self, accepted: AcceptedTokens) -> None:
+        for row, (slot, run) in enumerate(zip(accepted.slots, accepted.runs, strict=True)):
+            state = self._states.setdefault(slot, _JacobiState())
+            if accepted.guessed and accepted.guessed[row]:
+                new_row = list(accepted.guessed[row][-_WINDOW:])
                 for column in zip(*state.grid, new_row, strict=True):
-                    state.remember(column)
+                    state.add_to_pool(column)
                 state.grid = [*state.grid[1:], new_row]
-            elif not state.grid:  # still the prompt, whose n-grams start the pool
-                text = [*state.recent[:-1], *run]
-                for start in range(len(text) - NGRAM + 1):
-                    state.remember(text[start : start + NGRAM])
-                state.recent = text[-WINDOW * NGRAM :]
+            elif not state.grid:  # this is still the prompt, whose n-grams start the pool
+                text = [*state.prompt_end[:-1], *run]
+                for start in range(len(text) - _NGRAM + 1):
+                    state.add_to_pool(text[start : start + _NGRAM])
+                state.prompt_end = text[-_WINDOW * _NGRAM :]
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
-        return DraftTree([self._tree(draft_request) for draft_request in draft_requests])
+        return DraftTree([self._draft(draft_request) for draft_request in draft_requests])
 
     def release(self, slot: int) -> None:
         self._states.pop(slot, None)
 
-    def _tree(self, draft_request: DraftRequest) -> list[Node]:
+    def _draft(self, draft_request: DraftRequest) -> list[Node]:
         state, tree = self._states[draft_request.slot], PathTree(draft_request.root)
         for age, rest in enumerate(reversed(state.pool.get(draft_request.root, {}))):
             node = 0
             for step, token in enumerate(rest):
-                node = tree.offer(node, token, _FIRST_CHANCE * _PER_AGE**age * _NEXT_CHANCE**step)
-        nodes = tree.best(draft_request.tree_config)
-        if draft_request.tree_config.nodes and draft_request.guess_depth >= WINDOW + NGRAM - 3:
-            _add_grid(nodes, state)
+                node = tree.add(node, token, _FIRST_PROBABILITY * _DECAY_PER_AGE**age * _DECAY_PER_TOKEN**step)
+        nodes = tree.best_nodes(draft_request.tree_config)
+        if draft_request.tree_config.nodes and draft_request.guess_depth >= _GRID_DEPTH:
+            _append_grid(nodes, state)
         return nodes
 
 
-def _add_grid(nodes: list[Node], state: _State) -> None:
+def _append_grid(nodes: list[Node], state: _JacobiState) -> None:
+    """Add the grid as guesses. Row 0 is a chain below the root, and each later cell is a child of the one above."""
     if not state.grid:
-        filler = state.recent * WINDOW * NGRAM
-        state.grid = [filler[row * WINDOW : (row + 1) * WINDOW] for row in range(NGRAM - 1)]
+        filler = state.prompt_end * _WINDOW * _NGRAM
+        state.grid = [filler[row * _WINDOW : (row + 1) * _WINDOW] for row in range(_NGRAM - 1)]
     state.grid[0][0] = nodes[0].token
     above = [0]
     for token in state.grid[0][1:]:
@@ -80,4 +86,4 @@ def _add_grid(nodes: list[Node], state: _State) -> None:
         above.append(len(nodes) - 1)
     for row in state.grid[1:]:
         nodes += [Node(token, parent, candidate=False) for token, parent in zip(row, above, strict=True)]
-        above = list(range(len(nodes) - WINDOW, len(nodes)))
+        above = list(range(len(nodes) - _WINDOW, len(nodes)))

@@ -94,7 +94,7 @@ def test_a_reply_that_differs_from_plain_decoding_is_counted(evaluate, jsonl, mo
 
     def faulty(self, requests):
         replies = original(self, requests)
-        replies[0].tokens[-1] += type(self.drafter).__name__ == "NoDrafter"
+        replies[0].tokens[-1] += type(self.drafter).__name__ == "Drafter"
         return replies
 
     monkeypatch.setattr(Engine, "run", faulty)

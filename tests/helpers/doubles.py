@@ -6,7 +6,7 @@ import torch
 
 from drafthead.formats.head import save_head
 from drafthead.heads.families import family
-from drafthead.inference.drafters.base import NoDrafter
+from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.tree_builder import PathTree
 from drafthead.model.packed import Packed
 from drafthead.model.tree import DraftTree
@@ -27,11 +27,11 @@ def overrides_for(name):
     return [f"head.{key}={value}" for key, value in HEADS[name][1].items()]
 
 
-class Oracle(NoDrafter):
-    """Knows the whole text, and drafts each token of it rightly with chance `accuracy`, among wrong ones."""
+class Oracle(Drafter):
+    """Knows the whole text, and drafts each token of it rightly with probability `accuracy`, among wrong ones."""
 
     def __init__(self, text, accuracy=1.0, wrong=(3, 4, 5)):
-        self.text, self.accuracy, self.wrong, self.chance = text, accuracy, wrong, random.Random(0)
+        self.text, self.accuracy, self.wrong, self.random = text, accuracy, wrong, random.Random(0)
 
     def propose(self, draft_requests):
         return DraftTree([self._tree(draft_request) for draft_request in draft_requests])
@@ -39,13 +39,13 @@ class Oracle(NoDrafter):
     def _tree(self, draft_request):
         tree, node = PathTree(draft_request.root), 0
         for token in self.text[draft_request.position + 1 :][: draft_request.tree_config.depth]:
-            chance = tree.chances[node]
+            probability = tree.probabilities[node]
             # A likelier wrong sibling, so that the right path is never the first rows.
             if not draft_request.tree_config.chain:
-                tree.offer(node, self.chance.choice(self.wrong), chance * 0.9)
-            right = self.chance.random() < self.accuracy
-            node = tree.offer(node, token if right else self.chance.choice(self.wrong), chance * 0.8)
-        return tree.best(draft_request.tree_config)
+                tree.add(node, self.random.choice(self.wrong), probability * 0.9)
+            right = self.random.random() < self.accuracy
+            node = tree.add(node, token if right else self.random.choice(self.wrong), probability * 0.8)
+        return tree.best_nodes(draft_request.tree_config)
 
 
 def random_head(target, name="eagle3", draft_vocab_size=200, **settings):

@@ -19,14 +19,14 @@ from drafthead.formats.head import save_head
 from drafthead.formats.stored import open_stored
 from drafthead.heads.draft_model import DraftModelSettings
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.drafters import registry
+from drafthead.inference.drafters import choice
 from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
-from drafthead.inference.sampler import keyed, rejection
+from drafthead.inference.sampler import Sampler, keyed, rejection
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -44,7 +44,9 @@ def test_a_target_that_drafts_for_itself_is_always_right(rule, name_of_rule, nam
         Request(PROMPT[:length], 26, SamplingParams(temperature=0.8, top_k=30, seed=1), frozenset())
         for length in (12, 3)
     ]
-    for reply in Engine(target, ModelDrafter(target, target), policy, 2, rule).run(requests):
+    for reply in Engine(target, ModelDrafter(target, target), policy, 2, Sampler(target.model_info, rule)).run(
+        requests
+    ):
         assert reply.accepted == [4] * 5
 
 
@@ -76,9 +78,7 @@ def test_a_draft_model_with_a_shorter_context_costs_speed_only(target, tmp_path)
 
 @pytest.mark.parametrize(("seconds", "warned"), [(0.11, True), (0.09, False)])
 def test_a_draft_step_above_a_tenth_of_a_pass_gets_a_warning(seconds, warned, cli, model_folder, monkeypatch):
-    monkeypatch.setattr(
-        registry, "seconds_per_pass", lambda model: 1.0 if model.model_info.role == "target" else seconds
-    )
+    monkeypatch.setattr(choice, "seconds_per_pass", lambda model: 1.0 if model.model_info.role == "target" else seconds)
     options = ["--target", model_folder(), "--drafter", model_folder("qwen3"), "--max-new-tokens", 2]
     assert ("11% of a target pass" in cli("generate", "--prompt", "Hi", *options).err) == warned
 
@@ -127,7 +127,9 @@ def test_a_head_is_no_base_for_a_draft_model(run, finished_run):
 def test_merging_under_the_rejection_rule_keeps_what_a_drafter_guesses(target):
     drafter, tree_config = MergedDrafter([ModelDrafter(target, target), NgramDrafter()]), fixed_tree(rule="rejection")
     request = Request(PROMPT, 41, SamplingParams(temperature=1.0, seed=1), frozenset())
-    (reply,) = Engine(target, drafter, FixedPolicy(tree_config), rule=rejection).run([request])
+    (reply,) = Engine(target, drafter, FixedPolicy(tree_config), sampler=Sampler(target.model_info, rejection)).run(
+        [request]
+    )
     assert sum(reply.accepted) > 2 * len(reply.accepted)
 
 

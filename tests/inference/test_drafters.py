@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
-from drafthead.inference.drafters.merged import MergedDrafter, merge
+from drafthead.inference.drafters.merged import merge
 from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, PathTree
@@ -41,9 +41,9 @@ TABLE = torch.randn(6, 6, generator=torch.Generator().manual_seed(4)) * 3  # log
 
 
 def grow(draft_requests):
-    grower = DraftTreeBuilder(torch.arange(6), [1.0], width=lambda nodes: nodes, worth_a_level=0.0)
+    builder = DraftTreeBuilder(torch.arange(6), [1.0], max_frontier=lambda nodes: nodes, min_frontier_probability=0.0)
     roots = torch.tensor([[draft_request.root] for draft_request in draft_requests])
-    return grower.grow(draft_requests, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).nodes
+    return builder.grow(draft_requests, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).nodes
 
 
 @pytest.mark.parametrize("root", range(6))
@@ -112,7 +112,7 @@ def test_the_suffix_index_is_bounded_and_forgets_the_oldest():
     drafter = SuffixDrafter(capacity=100)
     for slot in range(200):
         remember(drafter, slot, [9], [1000 * slot + offset for offset in range(10, 29)])
-        assert len(drafter.earlier) <= 3 * 100
+        assert len(drafter.reply_index) <= 3 * 100
     assert len(suffix_paths(drafter, 500, [10, 11], TreeConfig(3, 3))) == 1
     assert (199_011, 199_012) in suffix_paths(drafter, 501, [199_010, 199_011], TreeConfig(3, 3))
 
@@ -126,16 +126,16 @@ def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
             [DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), TreeConfig(8, 8), guess_depth=99)]
         )
         (nodes,) = tree.nodes
-        (walk,) = verify(tree, lambda walks, nodes=nodes: [nodes[walks[0].path[-1]].token + 1])
+        (path,) = verify(tree, lambda accepted_paths, nodes=nodes: [nodes[accepted_paths[0].nodes[-1]].token + 1])
         guesses = [index for index, node in enumerate(nodes) if not node.candidate]
         assert (
             sorted(depths_of(nodes)[index] for index in guesses)
             == sorted(r + c for r in range(3) for c in range(5))[1:]
         )
-        assert not set(guesses) & set(walk.path)
+        assert not set(guesses) & set(path.nodes)
         guessed = [text[-1] + depths_of(nodes)[index] + 1 for index in guesses]
-        drafter.observe(AcceptedTokens([0], [[text[-1], *walk.tokens]], {}, [guessed]))
-        text, rounds = text + walk.tokens, rounds + 1
+        drafter.observe(AcceptedTokens([0], [[text[-1], *path.tokens]], {}, [guessed]))
+        text, rounds = text + path.tokens, rounds + 1
     assert text == list(range(1, len(text) + 1)) and rounds < 150
 
 
@@ -143,9 +143,9 @@ def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
 def overlapping_trees(draw):
     tree = PathTree(100)
     for _ in range(draw(st.integers(0, 12))):
-        parent = draw(st.integers(0, len(tree.chances) - 1))
-        tree.offer(parent, draw(st.integers(0, 2)), tree.chances[parent] * draw(st.sampled_from([0.1, 0.3, 1.0])))
-    return tree.best(TreeConfig(99, 99))
+        parent = draw(st.integers(0, len(tree.probabilities) - 1))
+        tree.add(parent, draw(st.integers(0, 2)), tree.probabilities[parent] * draw(st.sampled_from([0.1, 0.3, 1.0])))
+    return tree.best_nodes(TreeConfig(99, 99))
 
 
 @given(st.lists(overlapping_trees(), min_size=2, max_size=3), st.integers(0, 30), st.integers(0, 6))
@@ -158,7 +158,7 @@ def test_merging_keeps_each_proposed_path_once_within_the_budget(trees, size, de
         assert sum(math.exp(child.score) for child in children) <= math.exp(node.score) + 1e-9
 
 
-def test_agreement_raises_a_chance_and_carries_it_on_and_guesses_ride_along():
+def test_agreement_raises_a_probability_and_carries_it_on_and_guesses_ride_along():
     head = [Node(9), Node(1, 0, math.log(0.5))]
     lookup = [Node(9), Node(1, 0, math.log(0.2)), Node(7, 0, candidate=False), Node(2, 1, math.log(0.1))]
     merged = merge([head, [*lookup, Node(8, 2, candidate=False)]], [], TreeConfig(2, 2))
@@ -172,10 +172,10 @@ def test_agreement_raises_a_chance_and_carries_it_on_and_guesses_ride_along():
 
 
 def chain(*steps):
-    """Of (token, chance) below the root 9."""
+    """Of (token, probability) below the root 9."""
     nodes = [Node(9)]
-    for token, chance in steps:
-        nodes.append(Node(token, len(nodes) - 1, nodes[-1].score + math.log(chance)))
+    for token, probability in steps:
+        nodes.append(Node(token, len(nodes) - 1, nodes[-1].score + math.log(probability)))
     return nodes
 
 
@@ -189,56 +189,15 @@ def chain(*steps):
 )
 def test_a_copy_counts_for_less_the_surer_a_model_is_of_other_tokens(model, copy, expected):
     merged = paths(merge([chain((1, model))], [chain((2, copy), (3, 0.9))], TreeConfig(8, 8)))
-    chances = {path: math.exp(score) for path, score in merged.items()}
-    assert chances == pytest.approx({(9,): 1, (9, 1): model, (9, 2): expected, (9, 2, 3): 0.9 * expected})
-
-
-class Counting:
-    """A sure model of text that counts modulo 6."""
-
-    layers, levels = (), 1
-
-    def observe(self, commit):
-        pass
-
-    def propose(self, draft_requests):
-        following = 9.0 * torch.eye(6).roll(1, 1)
-
-        def expand(frontier):
-            self.levels += 1
-            return following[frontier.tokens]
-
-        roots = torch.tensor([[draft_request.root] for draft_request in draft_requests])
-        return DraftTreeBuilder(torch.arange(6), [1.0], math.isqrt).grow(draft_requests, following[roots], expand)
-
-
-@pytest.mark.parametrize(("length", "min_probability", "levels"), [(30, 0.1, 1), (30, 0.0, 8), (3, 0.1, 8)])
-def test_when_time_counts_a_model_does_not_draft_what_a_long_match_already_gives(length, min_probability, levels):
-    text, model = [at % 6 for at in range(length)], Counting()
-    drafter = MergedDrafter([model, NgramDrafter()])
-    drafter.observe(AcceptedTokens([0], [text], {}))
-    tree = drafter.propose(
-        [DraftRequest(0, text[-1], length - 1, SamplingParams(), TreeConfig(8, 8, min_probability=min_probability))]
-    )
-    assert model.levels == levels
-    assert [node.token for node in tree.nodes[0]] == [at % 6 for at in range(length - 1, length + 8)]
-
-
-def test_a_model_still_drafts_where_long_matches_disagree():
-    opening, model = [*range(10, 30), 1], Counting()
-    text, drafter = [*opening, 2, 7, 8, *opening, 2, 9, 8, *opening], MergedDrafter([model, NgramDrafter()])
-    drafter.observe(AcceptedTokens([0], [text], {}))
-    drafter.propose(
-        [DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), TreeConfig(16, 8, min_probability=0.05))]
-    )
-    assert model.levels == 8
+    probabilities = {path: math.exp(score) for path, score in merged.items()}
+    assert probabilities == pytest.approx({(9,): 1, (9, 1): model, (9, 2): expected, (9, 2, 3): 0.9 * expected})
 
 
 @pytest.mark.parametrize(("level_cost", "depth"), [(0.0, 8), (0.1, 5), (0.5, 1)])
 def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(level_cost, depth):
     logits = torch.tensor([[[0.75, 0.25]]]).log()  # a level needs 0.6 * 0.75 ** depth >= 1.8 * level_cost
-    grower = DraftTreeBuilder(torch.arange(2), [1.0], lambda _: 1, level_cost=level_cost)
-    (nodes,) = grower.grow(
+    builder = DraftTreeBuilder(torch.arange(2), [1.0], lambda _: 1, level_cost=level_cost)
+    (nodes,) = builder.grow(
         [DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(30, 8, min_probability=1e-6))], logits, lambda _: logits
     ).nodes
     assert max(depths_of(nodes)) == depth
@@ -248,8 +207,8 @@ def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(l
 def test_a_grown_tree_is_connected_ordered_and_within_its_budget(seed, size, depth, width, min_probability):
     logits = torch.randint(3, (6, 6), generator=torch.Generator().manual_seed(seed)) * 20.0  # with ties, and sure steps
     draft_request = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(size, depth, min_probability=min_probability))
-    grower = DraftTreeBuilder(torch.arange(6), [1.0], lambda _: width)
-    (nodes,) = grower.grow([draft_request], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
+    builder = DraftTreeBuilder(torch.arange(6), [1.0], lambda _: width)
+    (nodes,) = builder.grow([draft_request], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
     assert len(paths(nodes)) == len(nodes) <= size + 1 and max(depths_of(nodes)) <= depth
     assert [node.score for node in nodes] == sorted((node.score for node in nodes), reverse=True)
     for index, node in enumerate(nodes[1:], start=1):

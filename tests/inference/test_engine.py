@@ -1,6 +1,8 @@
+import time
 from dataclasses import astuple, replace
 
 import pytest
+import torch
 from helpers.common import by_default
 from helpers.doubles import Oracle, random_head
 from helpers.drafters import DRAFTERS, engine_for
@@ -16,6 +18,7 @@ from helpers.tiny import (
 )
 
 from drafthead.inference import engine as engine_module
+from drafthead.inference.drafters.base import Drafter, DrafterWrapper
 from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.drafters.heads import AutoregressiveDrafter
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
@@ -25,6 +28,7 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
+from drafthead.inference.sampler import Sampler
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -77,7 +81,7 @@ def test_a_request_decodes_the_same_alone_and_among_others(name, kind, target_of
     engine = engine_for(target, DRAFTERS[kind](target), batch_size=4)
     together = engine.run(requests)
     assert [(g.tokens, g.accepted) for g in together] == [(g.tokens, g.accepted) for g in alone]
-    assert not engine.cache.lengths and not engine.running
+    assert not engine.cache.lengths and not engine.scheduler.running
 
 
 @pytest.mark.parametrize(("name", "kind"), [("llama", "eagle3"), ("mistral", "dflash"), ("gemma2", "ngram")])
@@ -111,11 +115,11 @@ def test_replay_gives_the_live_decoders_rounds(kind, target):
 
 def test_a_perfect_chain_of_k_scores_k_plus_one_and_a_useless_one_scores_one(target):
     (plain,) = Engine(target).run([Request(PROMPT, 13)])
-    assert plain.accepted == [0] * 12 and plain.rejections == 0
+    assert plain.accepted == [0] * 12 and sum(plain.rejected) == 0
     (perfect,) = engine_for(target, Oracle(PROMPT + plain.tokens), chain=3).run([Request(PROMPT, 13)])
-    assert perfect.accepted == [3, 3, 3] and perfect.rejections == 0
+    assert perfect.accepted == [3, 3, 3] and sum(perfect.rejected) == 0
     (useless,) = engine_for(target, Oracle(PROMPT + plain.tokens, 0.0), chain=3).run([Request(PROMPT, 13)])
-    assert useless.accepted == [0] * 12 and useless.rejections == 11  # the last round has no room for a draft
+    assert useless.accepted == [0] * 12 and sum(useless.rejected) == 11  # the last round has no room for a draft
 
 
 def test_any_end_token_or_limit_stops_inside_an_accepted_run(target):
@@ -136,7 +140,7 @@ def test_any_end_token_or_limit_stops_inside_an_accepted_run(target):
         assert sum(stopped.accepted) + len(stopped.accepted) == len(stopped.tokens) - 1
 
 
-def test_a_refused_draft_of_the_end_token_stops_nothing(target):
+def test_a_rejected_draft_of_the_end_token_stops_nothing(target):
     (plain,) = Engine(target).run([Request(PROMPT, 10)])
     (reply,) = engine_for(target, Oracle(PROMPT + plain.tokens, 0.5, wrong=(END,))).run([Request(PROMPT, 10)])
     assert (reply.tokens, reply.finish_reason) == (plain.tokens, "length")
@@ -199,9 +203,51 @@ def test_logits_that_overflow_stop_decoding(target, monkeypatch):
         Engine(target).run([Request(PROMPT, 3)])
 
 
-def test_each_part_of_a_round_and_the_first_token_are_timed(target):
-    engine = engine_for(target, NgramDrafter())
-    first, second = engine.run([Request(PROMPT, 5)] * 2)
-    assert min(astuple(engine.round_seconds)) > 0
-    assert engine.decode_seconds == pytest.approx(sum(astuple(engine.round_seconds)))
-    assert 0 < first.first_token_seconds < second.first_token_seconds  # the second waited for the first
+def test_each_part_of_a_round_and_the_first_token_are_timed(target, monkeypatch):
+    """The clock moves only inside four calls, and by another power of ten in each."""
+    now = [time.perf_counter()]
+
+    def slow_down(owner, method, seconds):
+        original = getattr(owner, method)
+
+        def call(*arguments):
+            now[0] += seconds
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, call)
+
+    engine = engine_for(target, Drafter())  # it drafts nothing, so each round yields one token
+    first, second = (engine.add(Request(PROMPT, 5)) for _ in range(2))
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    slow_down(engine.drafter, "propose", 1000)
+    slow_down(target, "extend", 100)
+    slow_down(engine.sampler, "sample", 10)
+    slow_down(engine.drafter, "observe", 1)
+    engine.finish([first, second])
+    assert astuple(engine.round_seconds) == pytest.approx((8000, 800, 80, 8))  # eight rounds, without the prefills
+    assert engine.decode_seconds == pytest.approx(8888)
+    assert first.first_token_seconds == pytest.approx(110, abs=0.9)
+    assert second.first_token_seconds == pytest.approx(111 + 4 * 1111 + 110, abs=0.9)  # it waited for the first
+
+
+def test_logprobs_are_those_of_transformers_for_the_tokens_that_are_kept(target, model_folder):
+    request = Request(PROMPT, 12, SamplingParams(temperature=0.8, repetition_penalty=1.3, seed=5))
+    (plain,) = Engine(target).run([request])
+    assert not plain.logprobs
+    logits = stock_model(model_folder())(torch.tensor([PROMPT + plain.tokens])).logits[0, len(PROMPT) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(12), plain.tokens].tolist()
+    engine = Engine(
+        target, Oracle(PROMPT + plain.tokens), batch_size=2, sampler=Sampler(target.model_info, logprobs=True)
+    )
+    whole, stopped = engine.run([request, replace(request, end_tokens=frozenset({plain.tokens[3]}))])
+    assert whole.logprobs == pytest.approx(expected, abs=1e-4) and max(whole.accepted) > 3
+    assert stopped.logprobs == pytest.approx(expected[: len(stopped.tokens)], abs=1e-4)
+
+
+def test_a_wrapped_or_merged_drafter_declares_what_its_parts_need(target):
+    head = DRAFTERS["eagle3"](target)
+    merged = MergedDrafter([head, LookaheadDrafter(), DRAFTERS["suffix"](target)])
+    for drafter in (merged, DrafterWrapper(merged)):
+        assert (drafter.caches, drafter.layers, drafter.max_guesses) == ([head.cache], tuple(head.layers), 14)
+        assert drafter.remembers_replies and not drafter.replayable and not drafter.copies_text
+        assert drafter.deferrable == (drafter is merged)

@@ -25,7 +25,7 @@ from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.sampler import keyed, rejection
+from drafthead.inference.sampler import Sampler, keyed, rejection
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, RunError
@@ -131,7 +131,9 @@ def test_a_watermark_comes_after_the_temperature_and_the_filters(rule, tree_conf
         if p:
             after = probabilities(torch.cat([ids, torch.tensor([[first]])], dim=1)).tolist()
             expected |= {(first, second): p * q for second, q in enumerate(after) if q}
-    engine = Engine(target, ModelDrafter(target, target), FixedPolicy(tree_config), 20, rule)
+    engine = Engine(
+        target, ModelDrafter(target, target), FixedPolicy(tree_config), 20, Sampler(target.model_info, rule)
+    )
     replies = engine.run(Request(PROMPTS[0], 3, SamplingParams(**options, seed=seed)) for seed in range(300))
     assert any(sum(reply.accepted) for reply in replies)
     assert p_value(Counter(tuple(reply.tokens[:2]) for reply in replies), expected) > 0.001
@@ -152,13 +154,13 @@ def test_the_server_replay_and_reply_writing_give_the_tokens_of_generate(with_se
     assert sample.tokens == prompt + expected
 
 
-def test_an_evicted_request_goes_on_with_the_same_tokens(with_settings):
+def test_a_preempted_request_goes_on_with_the_same_tokens(with_settings):
     target, model = with_settings(SEVERAL | {"forced_eos_token_id": END})
     engine = Engine(target)
     reply = engine.add(Request(PROMPTS[0], LENGTH))
     for _ in engine.steps([reply]):
         if len(reply.tokens) == 5 and not engine.scheduler.preemptions:
-            engine.scheduler.evict([reply])
+            engine.scheduler.preempt([reply])
     assert reply.tokens == references(model)[0] and engine.scheduler.preemptions
 
 
@@ -242,4 +244,4 @@ def test_only_commands_that_decode_with_the_target_refuse_it(with_settings, cli,
 def test_settings_that_are_off_or_the_requests_own_change_nothing(with_settings):
     off = {"num_beams": 1, "guidance_scale": 1.0, "bad_words_ids": [], "no_repeat_ngram_size": 0, "length_penalty": 2}
     target, _ = with_settings(off | {"do_sample": True, "temperature": 0.6, "max_length": 9, "chat_format": "chatml"})
-    assert target.model_info.generation.describe() == {"eos_token_id": [END]}
+    assert target.model_info.sequence.describe() == {"eos_token_id": [END]}

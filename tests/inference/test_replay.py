@@ -10,7 +10,7 @@ from helpers.tiny import random_tokens, save_model
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.sweep import ChainCounter, Sweep, chain_configs
 from drafthead.formats.head import save_head
-from drafthead.inference.drafters.registry import DrafterChoice
+from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
@@ -60,12 +60,12 @@ def test_a_sweep_and_the_chains_give_the_live_decoders_rounds(kind, choose, targ
 
 def test_kept_recordings_need_no_target_pass(choose, target, tmp_path, monkeypatch):
     made = Recorder(target, (), 2, tmp_path).recordings(REQUESTS)
+    live = {choice: live_rounds(choice, target, TREES[1])[1] for choice in map(choose, ("eagle3", "medusa"))}
     monkeypatch.setattr(type(target), "extend", None)
-    for kind in ("eagle3", "medusa"):
-        choice = choose(kind)
+    for choice, accepted in live.items():
         kept = Recorder(target, choice.build(target).layers, 2, tmp_path).recordings(REQUESTS)
         assert [each.tokens for each in kept] == [each.tokens for each in made]
-        assert Sweep(choice, target, TREES).run(kept[1])[1].accepted
+        assert Sweep(choice, target, TREES).run(kept[1])[1].accepted == accepted and sum(accepted) > 0
 
 
 def test_a_recording_gains_the_layers_that_it_lacks_and_is_made_again_if_damaged(target, tmp_path):

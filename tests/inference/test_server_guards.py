@@ -87,8 +87,8 @@ def test_a_reader_that_takes_nothing_holds_up_nobody(target):
 
 def test_a_fault_fails_its_own_request_and_a_dead_engine_fails_health(target, monkeypatch, recwarn):
     with serving(target) as served, ThreadPoolExecutor() as pool:
-        expected, rule = served.chat(seed=1).json()["choices"], served.engine.rule
-        served.engine.rule = lambda decision: (
+        expected, rule = served.chat(seed=1).json()["choices"], served.engine.sampler.rule
+        served.engine.sampler.rule = lambda decision: (
             1 / 0 if 13 in [each.seed for each in decision.sampling_params] else rule(decision)
         )
         served.held = True

@@ -25,8 +25,8 @@ def test_a_node_sees_exactly_its_ancestors(batch):
 def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
     tree = PathTree(nodes[0].token)
     for node in nodes[1:]:
-        tree.offer(node.parent, node.token, math.exp(node.score))
-    kept = paths(tree.best(TreeConfig(size, depth, chain)))
+        tree.add(node.parent, node.token, math.exp(node.score))
+    kept = paths(tree.best_nodes(TreeConfig(size, depth, chain)))
     allowed = [path for path in paths(nodes) if len(path) - 1 <= depth]
     assert kept.keys() <= set(allowed)
     if chain:
@@ -37,9 +37,9 @@ def test_a_path_tree_stays_within_its_budget(nodes, size, depth, chain):
 
 def test_verification_walks_as_far_as_the_target_agrees():
     nodes = [Node(9), Node(1, 0), Node(2, 0), Node(3, 1), Node(3, 2), Node(4, 2)]
-    texts = [[2, 3, 7], [2, 8], [5], [0]]  # to a leaf; refused below; refused at once; a padding token
+    texts = [[2, 3, 7], [2, 8], [5], [0]]  # to a leaf; rejected below; rejected at once; a padding token
     tree = DraftTree([nodes, nodes, nodes, [Node(9)]])
-    walks = verify(tree, lambda walks: [texts[walk.row][len(walk.tokens)] for walk in walks])
-    assert [walk.tokens for walk in walks] == texts
-    assert [walk.path for walk in walks] == [[0, 2, 4], [0, 2], [0], [0]]
-    assert [walk.rejected for walk in walks] == [False, True, True, False]
+    accepted_paths = verify(tree, lambda accepted_paths: [texts[path.row][len(path.tokens)] for path in accepted_paths])
+    assert [path.tokens for path in accepted_paths] == texts
+    assert [path.nodes for path in accepted_paths] == [[0, 2, 4], [0, 2], [0], [0]]
+    assert [path.rejected for path in accepted_paths] == [False, True, True, False]

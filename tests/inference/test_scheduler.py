@@ -11,12 +11,11 @@ from helpers.tiny import random_tokens
 
 from drafthead.inference import scheduler
 from drafthead.inference.adaptive import AdaptivePolicy
-from drafthead.inference.deferred_prefill import caches_of
 from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, fixed_tree
-from drafthead.inference.sampler import rejection
+from drafthead.inference.sampler import Sampler, rejection
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
 from drafthead.model import view
@@ -40,8 +39,8 @@ def alone(target):
 
 
 def is_empty(engine):
-    caches = [engine.cache, *caches_of(engine.drafter)]
-    return not (engine.scheduler.admitted or engine.deferred_prefill.unseen or any(cache.lengths for cache in caches))
+    caches = [engine.cache, *engine.drafter.caches]
+    return not (engine.scheduler.admitted or engine.deferred_prefill.pending or any(cache.lengths for cache in caches))
 
 
 @pytest.mark.parametrize("kind", [thorough(kind) if kind in LIKE_ANOTHER else kind for kind in ALL_DRAFTERS])
@@ -71,7 +70,7 @@ def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_the_others(target
     assert long.tokens == Engine(target).run([long.request])[0].tokens
 
 
-def test_a_long_opening_in_common_is_read_once(target, monkeypatch):
+def test_a_long_prefix_in_common_is_read_once(target, monkeypatch):
     requests, read, extend = (
         [Request(random_tokens(120), 6, SamplingParams(temperature=1.0, seed=i)) for i in range(3)],
         [],
@@ -91,15 +90,17 @@ def test_a_long_opening_in_common_is_read_once(target, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "kind"), [("llama", "eagle3"), thorough("gemma2", "lookahead"), thorough("lfm2", "none")]
 )
-def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budget(name, kind, target_of, monkeypatch):
+def test_requests_wait_for_room_or_are_preempted_and_the_cache_stays_within_its_budget(
+    name, kind, target_of, monkeypatch
+):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
     target = target_of(name)
     requests = [Request(random_tokens(4 + i, i), 20 + 6 * i, SAMPLINGS[i % 4], frozenset()) for i in range(6)]
     budget = 200 * target.new_cache().token_bytes * (2 if kind == "eagle3" else 1)
     engine = Engine(target, DRAFTERS[kind](target), SMALL_TREE, 6, limits=Limits(budget))
-    replies, caches, most = [engine.add(request) for request in requests], [engine.cache, *caches_of(engine.drafter)], 0
+    replies, caches, most = [engine.add(request) for request in requests], [engine.cache, *engine.drafter.caches], 0
     for _ in engine.steps(replies):
-        most = max(most, len(engine.running))
+        most = max(most, len(engine.scheduler.running))
         assert sum(cache._memory.nbytes for cache in caches) <= budget
         assert sum(engine.cache.lengths.values()) * engine.cache.token_bytes <= budget
     assert most > 1 and engine.scheduler.preemptions and is_empty(engine)
@@ -107,14 +108,21 @@ def test_requests_wait_for_room_or_give_way_and_the_cache_stays_within_its_budge
 
 
 @pytest.mark.thorough
-def test_the_rejection_rules_seeded_text_does_not_depend_on_company_or_evictions(target, monkeypatch):
+def test_the_rejection_rules_seeded_text_does_not_depend_on_company_or_preemptions(target, monkeypatch):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
     requests = [
         Request(random_tokens(5, i), 40, SamplingParams(temperature=1.0, seed=i), frozenset()) for i in range(4)
     ]
     policy, drafter = FixedPolicy(fixed_tree(rule="rejection")), DRAFTERS["eagle3"]
-    crowded = Engine(target, drafter(target), policy, 4, rejection, Limits(260 * target.new_cache().token_bytes, 8))
-    expected = Engine(target, drafter(target), policy, 1, rejection).run(requests)
+    crowded = Engine(
+        target,
+        drafter(target),
+        policy,
+        4,
+        Sampler(target.model_info, rejection),
+        Limits(260 * target.new_cache().token_bytes, 8),
+    )
+    expected = Engine(target, drafter(target), policy, 1, Sampler(target.model_info, rejection)).run(requests)
     assert [reply.tokens for reply in crowded.run(requests)] == [reply.tokens for reply in expected]
     assert crowded.scheduler.preemptions
 
@@ -141,17 +149,19 @@ class EveryFifthRound(Policy):
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash", "medusa", "draft model"])
-def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(kind, target):
+def test_a_drafter_that_was_paused_runs_no_model_and_then_drafts_as_if_it_had_not(kind, target):
     engine = Engine(target, ALL_DRAFTERS[kind](target), EveryFifthRound(fixed_tree(6)), 2)
     propose, compared = engine.drafter.propose, []
 
     def compare_with_a_fresh_drafter(draft_requests):
         tree = propose(draft_requests)
-        for generation, nodes in zip(engine.running, tree.nodes, strict=True):
+        for sequence, nodes in zip(engine.scheduler.running, tree.nodes, strict=True):
             fresh = Engine(target, ALL_DRAFTERS[kind](target))
-            fresh.add(Request(generation.span(0, generation.position - 1), 9, end_tokens=frozenset()))
+            fresh.add(Request(sequence.span(0, sequence.position - 1), 9, end_tokens=frozenset()))
             fresh.step()
-            (expected,) = fresh.drafter.propose([fresh._stem(fresh.running[0], SMALL_TREE.tree_config(1))]).nodes
+            (expected,) = fresh.drafter.propose(
+                [fresh._draft_request(fresh.scheduler.running[0], SMALL_TREE.tree_config(1))]
+            ).nodes
             compared.append([node[:2] for node in nodes] == [node[:2] for node in expected])
         return tree
 
@@ -160,7 +170,7 @@ def test_a_drafter_that_rested_runs_no_model_and_then_drafts_as_if_it_had_not(ki
         engine.add(Request(random_tokens(9, seed), 100, end_tokens=frozenset()))
     for step in range(11):
         engine.step()
-        assert step > 4 or not any(cache.lengths for cache in caches_of(engine.drafter))
+        assert step > 4 or not any(cache.lengths for cache in engine.drafter.caches)
     assert compared == [True] * 4
 
 
@@ -187,10 +197,10 @@ def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypa
             cache._store[:, :, cache._slot_in_row.index(bad.slot)] = torch.nan
         return extend(forward_batch, cache, layers)
 
-    def refuse(commit):
-        if bad.slot in commit.slots and len(bad.tokens) > 1:
+    def refuse(accepted):
+        if bad.slot in accepted.slots and len(bad.tokens) > 1:
             raise RunError("no")
-        observe(commit)
+        observe(accepted)
 
     monkeypatch.setattr(*((target, "extend", poison) if where == "cache" else (engine.drafter, "observe", refuse)))
     while not all(reply.finish_reason for reply in replies):

@@ -16,12 +16,12 @@ from drafthead.inference.drafters.ngram import NgramDrafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
-from drafthead.inference.sampler import Decision, keyed, rejection
+from drafthead.inference.sampler import RuleInput, Sampler, keyed, rejection
 from drafthead.inference.sampling import distribution, perturb
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
-from drafthead.model.tree import Draft
+from drafthead.model.tree import SampledDraft
 
 FEW = range(10, 16)
 PROMPT = [10, 11, 12, 13, 10, 12, 11, 13, 12, 10]
@@ -61,9 +61,9 @@ def fit(models, kind, rule, tree_config, settings):
     target, draft, reference = models
     members = {"ngram": NgramDrafter(), "model": ModelDrafter(draft, target)}
     drafter = members.get(kind) or MergedDrafter(list(members.values()))
-    engine = Engine(target, drafter, FixedPolicy(tree_config), 500, rule)
+    engine = Engine(target, drafter, FixedPolicy(tree_config), 500, Sampler(target.model_info, rule))
     replies = engine.run(Request(PROMPT, 4, SamplingParams(**settings, seed=seed)) for seed in range(3000))
-    assert sum(sum(reply.accepted) for reply in replies) > 200 and sum(reply.rejections for reply in replies) > 100
+    assert sum(sum(reply.accepted) for reply in replies) > 200 and sum(sum(reply.rejected) for reply in replies) > 100
     return p_value(Counter(tuple(reply.tokens[:3]) for reply in replies), joint_distribution(reference, 3, **settings))
 
 
@@ -74,17 +74,17 @@ def test_samples_follow_the_targets_joint_distribution(rule, tree_config, kind, 
     assert fit(models, kind, rule, tree_config, SETTINGS[settings]) > 0.001
 
 
-def forgets_the_residual(decision):
-    """The ratio test, but after a refusal it draws from all of p."""
-    draws = rejection(replace(decision, drafts=[None] * len(decision.drafts)))
-    tested = zip(decision.drafts, rejection(decision), draws, strict=True)
+def forgets_the_residual(sites):
+    """The ratio test, but after a rejection it draws from all of p."""
+    draws = rejection(replace(sites, drafts=[None] * len(sites.drafts)))
+    tested = zip(sites.drafts, rejection(sites), draws, strict=True)
     return [token if draft and token == draft.token else draw for draft, token, draw in tested]
 
 
-def accepts_near_misses(decision):
+def accepts_near_misses(sites):
     """Keyed noise, but a draft also passes if it is merely plausible."""
-    chances = [distribution(*row) for row in zip(decision.logits, decision.sampling_params, strict=True)]
-    tested = zip(decision.drafts, chances, keyed(decision), strict=True)
+    probabilities = [distribution(*row) for row in zip(sites.logits, sites.sampling_params, strict=True)]
+    tested = zip(sites.drafts, probabilities, keyed(sites), strict=True)
     return [draft.token if draft and p[draft.token] > 0.15 else token for draft, p, token in tested]
 
 
@@ -97,9 +97,9 @@ def test_the_rejection_rule_passes_drafts_as_often_as_the_distributions_overlap(
     p, q, draws = torch.tensor([0.5, 0.25, 0.15, 0.1]), torch.tensor([0.2, 0.4, 0.3, 0.1]), 10_000
     sampling_params, positions = [SamplingParams(temperature=1.0, seed=seed) for seed in range(draws)], [0] * draws
     drafts = perturb(q.log().expand(draws, 1, 4), sampling_params, positions, torch.arange(4)).argmax(-1)[:, 0]
-    decision = Decision(
-        p.log().expand(draws, 4), sampling_params, positions, [Draft(int(token), q) for token in drafts]
+    sites = RuleInput(
+        p.log().expand(draws, 4), sampling_params, positions, [SampledDraft(int(token), q) for token in drafts]
     )
-    tokens = torch.tensor(rejection(decision))
+    tokens = torch.tensor(rejection(sites))
     assert float((tokens == drafts).float().mean()) == pytest.approx(0.7, abs=0.015)
     assert (tokens.bincount() / draws).tolist() == pytest.approx(p.tolist(), abs=0.015)

@@ -20,7 +20,7 @@ class Doubling:
 
 
 @given(st.lists(trees(), min_size=1, max_size=7), st.randoms(use_true_random=False))
-def test_every_walk_gets_its_own_nodes_logits(batch, chance):
+def test_every_path_gets_its_own_nodes_logits(batch, random):
     tree = DraftTree(batch)
     hidden = torch.arange(len(batch) * tree.width * 3.0).view(len(batch), tree.width, 3)
     logits, places = TreeLogits(Doubling(), tree, hidden), [(row, 0) for row in range(len(batch))]
@@ -29,7 +29,7 @@ def test_every_walk_gets_its_own_nodes_logits(batch, chance):
         assert torch.equal(found, torch.stack([2 * hidden[place] for place in places]))
         found.zero_()  # as a penalty would change them
         below = [[(row, at) for at, node in enumerate(batch[row]) if at and node.parent == top] for row, top in places]
-        places = [chance.choice(children) for children in below if children]
+        places = [random.choice(children) for children in below if children]
 
 
 @pytest.mark.parametrize(("path", "calls"), [([0, 1, 3], [5]), ([0, 2, 6, 13], [5, 3])])

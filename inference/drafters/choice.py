@@ -1,21 +1,20 @@
-"""From the names that users give to a drafter."""
+"""Turning the names that users give into a drafter: built-in names, stored heads and draft models, or a merge."""
 
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
-from drafthead.inference.drafters.base import Drafter, NoDrafter
+from drafthead.inference.drafters import BUILT_IN_DRAFTERS
+from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.draft_model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.heads import head_drafter
-from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import MergedDrafter
-from drafthead.inference.drafters.ngram import NgramDrafter
-from drafthead.inference.drafters.suffix import SuffixDrafter
 from drafthead.model.device import dtype_name, pick_device
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -23,23 +22,16 @@ from drafthead.model.target import Target
 from drafthead.runtime.errors import nearest, require
 from drafthead.runtime.progress import warn
 
-MakeDrafter = Callable[[bool], Drafter]  # a fresh one, told whether it is being measured
-
-_BUILT_IN: dict[str, MakeDrafter] = {
-    "none": lambda _: NoDrafter(),
-    "ngram": lambda _: NgramDrafter(),
-    "suffix": SuffixDrafter,
-    "lookahead": lambda _: LookaheadDrafter(),
-}
-_COSTLY_DRAFT_STEP = 0.1  # of a target pass
+_COSTLY_DRAFT_STEP = 0.1  # a draft model whose pass takes more than this share of a target pass gets a warning
 
 
 class DrafterChoice:
-    """Checked against the target before the target's weights are loaded. Several names are merged."""
+    """The drafters that a user named. The constructor checks them against the target, without the target's weights."""
 
     def __init__(self, names: Sequence[str], model_info: ModelInfo, draft_device: str | None = None) -> None:
         self._names = [name for name in dict.fromkeys(names) if name != "none"] or ["none"]
-        self._stored = {name: _open(name) for name in self._names if name not in _BUILT_IN}
+        self._built_in = {name: _built_in_class(name) for name in self._names if name in BUILT_IN_DRAFTERS}
+        self._stored = {name: _open(name) for name in self._names if name not in self._built_in}
         self._heads: dict[str, Head] = {}
         for name, stored in self._stored.items():
             stored.check_fits(model_info)
@@ -50,18 +42,19 @@ class DrafterChoice:
             "draft-device is for a separate draft model. A head reads the target's features, so it runs beside them.",
         )
         self._draft_device = None if draft_device is None else pick_device(draft_device)
-        self._makers: list[MakeDrafter] = []
-        self.remembers_replies = "suffix" in self._names
-        self.replayable = "lookahead" not in self._names
+        self._factories: dict[str, Callable[[], Drafter]] = {}  # for stored drafters, with their weights loaded
+        self.remembers_replies = any(each.remembers_replies for each in self._built_in.values())
+        self.replayable = all(each.replayable for each in self._built_in.values())
         self.folders: list[Path] = [stored.folder for stored in self._stored.values()]
         heads = list(self._heads.values())
         self.taps = heads[0].taps if len(heads) == 1 else ()
-        # Whether a chain begins as any longer one does. The slots of a block that attends see where it ends.
+        # Whether a short chain is always a prefix of a longer one. It is not for a parallel head with attention, whose
+        # drafts depend on the length of the block.
         self.chains_nest = not any(isinstance(head, ParallelHead) and head.cache_layers for head in heads)
 
     @property
     def vocabulary(self) -> frozenset[int] | None:
-        """The target's ids that the heads can draft, or None if there are no heads or one can draft them all."""
+        """The token ids that the heads can draft, or None if there are no heads or one can draft every token."""
         heads = self._heads.values()
         if not heads or any(head.shape.draft_vocab_size == head.shape.vocab_size for head in heads):
             return None
@@ -69,7 +62,7 @@ class DrafterChoice:
 
     @property
     def template_args(self) -> dict[str, Any]:
-        """Those that the drafters were trained with. They change the prompt, so no drafter may overrule another."""
+        """The template arguments that the drafters were trained with. They change the prompt, so all must agree."""
         for name, stored in self._stored.items():
             if withheld := stored.metadata.get("withheld_template_args"):
                 warn(
@@ -84,24 +77,29 @@ class DrafterChoice:
 
     @cached_property
     def description(self) -> dict[str, str]:
-        """For reports, so without local paths."""
+        """Identifies the drafters in reports, by type and by a hash of the weights. It holds no local path."""
         kinds = "+".join(self._stored[name].head_type if name in self._stored else name for name in self._names)
         weights = "+".join(stored.fingerprint() for stored in self._stored.values())
         return {"type": kinds, "weights": weights} if weights else {"type": kinds}
 
-    def build(self, target: Target, measuring: bool = False) -> Drafter:
-        """A drafter that has seen nothing yet. Weights are loaded by the first call, for that target only."""
-        self._makers = self._makers or [self._maker(name, target) for name in self._names]
-        drafters = [make(measuring) for make in self._makers]
+    def build(self, target: Target, measuring: bool = False, share_replies: bool = True) -> Drafter:
+        """Make a fresh drafter. The first call loads the weights, so later calls must pass the same target.
+
+        A drafter that remembers replies ignores those to the same prompt when `measuring`. Without `share_replies` it
+        remembers none, because the speed of one client's reply could reveal what another client was told.
+        """
+        self._factories = self._factories or {name: self._load(name, target) for name in self._stored}
+        drafters = [
+            self._built_in[name].create(measuring, share_replies) if name in self._built_in else self._factories[name]()
+            for name in self._names
+        ]
         return drafters[0] if len(drafters) == 1 else MergedDrafter(drafters)
 
-    def _maker(self, name: str, target: Target) -> MakeDrafter:
-        if name in _BUILT_IN:
-            return _BUILT_IN[name]
+    def _load(self, name: str, target: Target) -> Callable[[], Drafter]:
         stored = self._stored[name]
         if isinstance(stored, StoredHead):
             warn_if_weights_differ(name, stored.target, target.model_info)
-            return lambda _: head_drafter(self._heads[name], target, int8=True)
+            return lambda: head_drafter(self._heads[name], target, int8=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
         model = load_target(stored.model_info, dtype, str(device))
@@ -110,14 +108,19 @@ class DrafterChoice:
                 f"A step of the draft model {name} costs {cost:.0%} of a target pass. Above "
                 f"{_COSTLY_DRAFT_STEP:.0%} it may well slow decoding down: measure it, or train a head."
             )
-        return lambda _: ModelDrafter(model, target, stored.sharpness, cost)
+        return lambda: ModelDrafter(model, target, stored.sharpness, cost)
+
+
+def _built_in_class(name: str) -> type[Drafter]:
+    drafter_class: type[Drafter] = resolve_name(f"{__package__}.{BUILT_IN_DRAFTERS[name]}")
+    return drafter_class
 
 
 def _open(name: str) -> Stored:
-    guess = nearest(name.lower(), _BUILT_IN)
+    guess = nearest(name.lower(), BUILT_IN_DRAFTERS)
     require(
-        not guess or "/" in name or os.path.exists(name),  # noqa: PTH110 (never raises)
+        not guess or "/" in name or os.path.exists(name),  # noqa: PTH110 (unlike Path.exists, it never raises)
         f"Unknown drafter {name!r}. Did you mean {guess}? "
-        f"Use {', '.join(_BUILT_IN)}, or the folder or Hub id of a head or a draft model.",
+        f"Use {', '.join(BUILT_IN_DRAFTERS)}, or the folder or Hub id of a head or a draft model.",
     )
     return open_stored(name)
