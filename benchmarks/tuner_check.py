@@ -57,8 +57,8 @@ def main() -> None:
     target, size = load_target(ModelInfo(options.target), options.dtype), options.batch_size
     plan = DecoderPlan(target.model_info, options.drafter.split("+"), TreeOptions(nodes=options.nodes))
     settings = EvalSettings(tuple(options.data), turns=1, max_new_tokens=options.max_new_tokens, replay=options.cache)
-    rows, budgets = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.tree_config)
-    tuner = Tuner(plan, target, budgets, settings, seed=0)
+    rows, tree_configs = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.tree_config)
+    tuner = Tuner(plan, target, tree_configs, settings, seed=0)
     (tuned,) = tuner.tune({"even": evenly_spaced(rows[::2], options.tune_prompts)}, [size], repeats=9)["overall"][
         "batch_sizes"
     ]
@@ -67,10 +67,10 @@ def main() -> None:
         return f"{tree['nodes']} x {tree['depth']}" if tree["nodes"] else "plain"
 
     arms = {name: Engine(target, batch_size=size) for name in ("plain", "control")}
-    for tree, budget in zip(tuned["trees"], budgets, strict=True):
-        arms[name_of(tree)] = Engine(target, plan.drafter.build(target, measuring=True), FixedPolicy(budget), size)
-    asker = RequestBuilder(plan.chat, target.model_info.context, settings, seed=0)
-    measured = speedups(arms, [asker.first_request(row) for row in evenly_spaced(rows[1::2], options.prompts)], size)
+    for tree, tree_config in zip(tuned["trees"], tree_configs, strict=True):
+        arms[name_of(tree)] = Engine(target, plan.drafter.build(target, measuring=True), FixedPolicy(tree_config), size)
+    builder = RequestBuilder(plan.chat, target.model_info.context, settings, seed=0)
+    measured = speedups(arms, [builder.first_request(row) for row in evenly_spaced(rows[1::2], options.prompts)], size)
 
     print(json.dumps(environment(target)))
     print("| Nodes x depth | Predicted | Measured | Error |\n|---|--:|--:|--:|")

@@ -25,11 +25,10 @@ _METRICS: dict[str, Callable[..., Any]] = {  # each takes the COUNTS
     "speedup": speedup,
 }
 # Reports that differ in any of these settings measured different replies.
-_REPLY_SETTINGS = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "stop")
+_REPLY_SETTINGS = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "stop", "template_args", "models")
+_TITLES = {"acceptance_length": "Acceptance length", "speedup": "Speedup", "tokens_per_second": "Tokens/s"}
 
 Pairs = dict[str, Array]  # by prompt: the baseline's counts, followed by the other report's
-
-_TITLES = {"acceptance_length": "Acceptance length", "speedup": "Speedup", "tokens_per_second": "Tokens/s"}
 
 
 def compare_reports(paths: Sequence[Path]) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def _caveats(baseline: Report, report: Report) -> list[str]:
     notes = []
     if alone := sorted(baseline["workloads"].keys() ^ report["workloads"].keys()):
         notes.append(f"In one report only, and left out: {', '.join(alone)}.")
-    relevant = (*_REPLY_SETTINGS, "template_args", "models", *["seed", "sampled"] * bool(first.get("temperature")))
+    relevant = (*_REPLY_SETTINGS, "seed", "sampled") if first.get("temperature") else _REPLY_SETTINGS
     if changed := [key for key in relevant if key in differing_settings(first, second)]:
         notes.append(f"The reports differ in {', '.join(changed)}, so they measured different replies.")
     loads = [each.get("batch_size") or each.get("concurrency", [1])[0] for each in (first, second)]
@@ -141,10 +140,7 @@ def _section(comparison: Row, rows: Rows, baseline: str) -> Section:
     }
     notes = [f"This is {comparison['report']}, and the baseline {baseline}. In brackets: paired 95% intervals."]
     measured = [(name, row["acceptance_length"]) for name, row in rows if row["acceptance_length"]["difference"]]
-    labels, values = [name for name, _ in measured], [row["difference"] for _, row in measured]
-    bars = Bars(
-        "Difference in acceptance length", labels, values, [row["difference_interval"] for _, row in measured], 0
-    )
+    bars = Bars.of("Difference in acceptance length", measured, "difference", reference=0)
     table, plots = Table.of("Workload", differences, cells), [bars] if measured else []
     return Section(comparison["report"], table, [*notes, *comparison["notes"]], plots, in_terminal=True)
 

@@ -5,7 +5,8 @@ A tree's predicted speedup is its acceptance length, counted by replay, divided 
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from drafthead.eval.metrics import bootstrap
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.report import environment
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.sweep import Rounds, Sweep, chain_configs
+from drafthead.eval.sweep import Rounds, Sweep, TreeShape, chain_configs
 from drafthead.eval.workloads import RequestBuilder, Workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.policy import TUNING_FORMAT, TreeConfig, fixed_tree
@@ -45,32 +46,34 @@ def grid(largest: TreeConfig) -> list[TreeConfig]:
     tree_configs = []
     for nodes in _doubling(largest.nodes):
         depths = _doubling(min(nodes, largest.depth))
-        tree_configs += [fixed_tree(nodes, depth) for depth in depths[len(depths) > 2 :][-3:]]
+        deepest = depths[1:][-3:] if len(depths) > 2 else depths  # a depth of 1 is tried only for tiny trees
+        tree_configs += [fixed_tree(nodes, depth) for depth in deepest]
     return tree_configs
 
 
 def _doubling(largest: int) -> list[int]:
+    """1, 2, 4 and so on, ending with `largest`."""
     return sorted({min(2**power, largest) for power in range(largest.bit_length() + 1)})
 
 
 @dataclass
-class _ReplayedWorkload:
-    """One workload's rounds under every tree config, and what a round costs on its prompts."""
+class _Workload:
+    """One workload's replayed rounds under every tree config, and what a round costs on its prompts."""
 
     prompts: list[Request] = field(default_factory=list)  # each with half of its reply
-    rounds: dict[TreeConfig, list[list[Rounds]]] = field(default_factory=dict)  # by conversation and turn
+    # By tree config: the tokens and the rounds of each conversation, and the shape of each round's tree.
+    counts: dict[TreeConfig, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    shapes: dict[TreeConfig, list[TreeShape]] = field(default_factory=lambda: defaultdict(list))
     costs: dict[int, RoundCosts] = field(default_factory=dict)  # by batch size
 
-    def counts(self, tree_config: TreeConfig) -> list[tuple[int, int]]:
-        """The tokens and the rounds of each conversation."""
-        accepted = [[drafts for turn in turns for drafts in turn.accepted] for turns in self.rounds[tree_config]]
-        return [(len(each) + sum(each), len(each)) for each in accepted]
+    def add_conversation(self, tree_config: TreeConfig, turns: Sequence[Rounds]) -> None:
+        accepted = [drafts for turn in turns for drafts in turn.accepted]
+        self.counts[tree_config].append((len(accepted) + sum(accepted), len(accepted)))
+        self.shapes[tree_config] += [shape for turn in turns for shape in turn.shapes]
 
-    def round_costs(self, tree_config: TreeConfig, batch_size: int) -> tuple[float, float, float]:
+    def mean_round(self, tree_config: TreeConfig, batch_size: int) -> tuple[float, float, float]:
         """A round's mean nodes, draft cost and verify cost. A batch pays for its largest and its deepest tree."""
-        shapes = np.array(
-            [shape for turns in self.rounds[tree_config] for turn in turns for shape in turn.shapes], float
-        )
+        shapes = np.array(self.shapes[tree_config], float)  # [rounds, 2]
         if batch_size > 1:
             shapes = np.random.default_rng(0).choice(shapes, (_SIMULATED_BATCHES, batch_size)).max(1)
         costs, (nodes, depths) = self.costs[batch_size], shapes.T
@@ -81,53 +84,48 @@ class Tuner:
     def __init__(
         self, plan: DecoderPlan, target: Target, tree_configs: Sequence[TreeConfig], settings: EvalSettings, seed: int
     ) -> None:
-        self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
-        self._requests, self._tree_configs = (
-            RequestBuilder(plan.chat, plan.model_info.context, settings, seed),
-            tree_configs,
-        )
+        self._plan, self._target, self._grid, self._settings, self._seed = plan, target, tree_configs, settings, seed
 
     def tune(self, workloads: Workloads, batch_sizes: Sequence[int], repeats: int) -> Result:
+        """Return the content of tuning.json."""
         with Progress("Replaying", sum(map(len, workloads.values())), "prompts") as progress:
             replayed = {name: self._replay(name, rows, progress) for name, rows in workloads.items()}
         batch_sizes = self._time_all(list(replayed.values()), batch_sizes, repeats)
         where, settings = environment(self._target), report_settings(self._plan, workloads, self._settings, self._seed)
+        settings = {key: value for key, value in settings.items() if key not in _UNUSED_SETTINGS}
         tuned_for = {"target": settings["target"]["weights"], "drafter": settings["drafter"]}
         return {
             "format": TUNING_FORMAT,
             "tuned_for": tuned_for | {"device": where["device"], "dtype": where["dtype"]},
-            "settings": {key: value for key, value in settings.items() if key not in _UNUSED_SETTINGS}
-            | {"repeats": repeats},
+            "settings": settings | {"repeats": repeats},
             "environment": where,
             "overall": self._best_trees(list(replayed.values()), batch_sizes),
             "workloads": {name: self._best_trees([workload], batch_sizes) for name, workload in replayed.items()},
         }
 
-    def _replay(self, name: str, rows: Sequence[Conversation], progress: Progress) -> _ReplayedWorkload:
+    def _replay(self, name: str, conversations: Sequence[Conversation], progress: Progress) -> _Workload:
+        """Record the target's replies, and replay each under every tree config."""
         plan, target, folder = self._plan, self._target, self._settings.replay
-        requests = list(map(self._requests.first_request, rows))
+        builder = RequestBuilder(plan.chat, plan.model_info.context, self._settings, self._seed)
+        requests = list(map(builder.first_request, conversations))
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
         size = min(max(_RECORDING_BATCH_TOKENS // longest, 1), _MAX_RECORDING_BATCH)
         recorder = Recorder(target, plan.drafter.build(target).layers, size, user_path(folder) if folder else None)
         recorder.check_disk_space(requests)
-        sweep, replayed = Sweep(plan.drafter, target, self._tree_configs), _ReplayedWorkload()
-        for start in range(0, len(rows), size):
-            for turns in self._requests.converse(rows[start : start + size], recorder.recordings):
-                replayed.prompts += [with_half_reply(turn.request, turn.tokens) for turn in turns]
-                for tree_config, rounds in zip(
-                    self._tree_configs, zip(*map(sweep.run, turns), strict=True), strict=True
-                ):
-                    replayed.rounds.setdefault(tree_config, []).append(list(rounds))
+        sweep, workload = Sweep(plan.drafter, target, self._grid), _Workload()
+        for start in range(0, len(conversations), size):
+            for recordings in builder.converse(conversations[start : start + size], recorder.recordings):
+                workload.prompts += [with_half_reply(each.request, each.tokens) for each in recordings]
+                for tree_config, *turns in zip(self._grid, *map(sweep.run, recordings), strict=True):
+                    workload.add_conversation(tree_config, turns)
                 progress.advance()
         require(
-            any(rounds for _, rounds in replayed.counts(self._tree_configs[0])),
+            any(workload.shapes.values()),
             f"Every reply of {name} is a single token, so nothing is drafted. Raise --max-new-tokens.",
         )
-        return replayed
+        return workload
 
-    def _time_all(
-        self, workloads: Sequence[_ReplayedWorkload], batch_sizes: Sequence[int], repeats: int
-    ) -> Sequence[int]:
+    def _time_all(self, workloads: Sequence[_Workload], batch_sizes: Sequence[int], repeats: int) -> Sequence[int]:
         """Fill in each workload's costs, and return those of the ascending `batch_sizes` that fit in memory."""
         with Progress("Timing", len(batch_sizes) * len(workloads), "batches") as progress:
             for done, size in enumerate(batch_sizes):
@@ -142,18 +140,18 @@ class Tuner:
                     return batch_sizes[:done]
         return batch_sizes
 
-    def _time(self, workload: _ReplayedWorkload, batch_size: int, repeats: int) -> RoundCosts:
+    def _time(self, workload: _Workload, batch_size: int, repeats: int) -> RoundCosts:
         """A pass that costs more steps than any tree yields tokens cannot pay, so larger ones are not timed."""
-        max_cost = max(_acceptance_length(workload.counts(tree_config)) for tree_config in self._tree_configs)
+        max_cost = max(map(_acceptance_length, workload.counts.values()))
         drafter = self._plan.drafter.build(self._target, measuring=True)
         repeats = max(round(repeats / math.sqrt(batch_size)), min(repeats, _MIN_REPEATS))  # long rounds vary less
-        return measure_costs(self._target, drafter, workload.prompts, self._tree_configs, batch_size, repeats, max_cost)
+        return measure_costs(self._target, drafter, workload.prompts, self._grid, batch_size, repeats, max_cost)
 
-    def _best_trees(self, workloads: Sequence[_ReplayedWorkload], batch_sizes: Sequence[int]) -> Result:
-        rows = []
+    def _best_trees(self, workloads: Sequence[_Workload], batch_sizes: Sequence[int]) -> Result:
+        rows: list[Result] = []
         for size in batch_sizes:
             alpha = statistics.mean(workload.costs[size].alpha for workload in workloads)
-            trees = [_prediction(workloads, tree_config, size, alpha) for tree_config in self._tree_configs]
+            trees = [_prediction(workloads, tree_config, size, alpha) for tree_config in self._grid]
             rows.append(
                 {
                     "batch_size": size,
@@ -163,27 +161,21 @@ class Tuner:
                     "trees": trees,
                 }
             )
-        prompts = sum(len(workload.rounds[self._tree_configs[0]]) for workload in workloads)
-        return {"prompts": prompts, "stops_paying_at": stops_paying_at(rows), "batch_sizes": rows}
-
-
-def stops_paying_at(rows: Sequence[Mapping[str, Any]]) -> int | None:
-    """The smallest batch size from which on no tree pays."""
-    last_paying = max((row["batch_size"] for row in rows if row["best"]["nodes"]), default=0)
-    return min((row["batch_size"] for row in rows if row["batch_size"] > last_paying), default=None)
+        last_paying = max((row["batch_size"] for row in rows if row["best"]["nodes"]), default=0)
+        stops_paying_at = min((size for size in batch_sizes if size > last_paying), default=None)
+        prompts = sum(len(workload.counts[self._grid[0]]) for workload in workloads)
+        return {"prompts": prompts, "stops_paying_at": stops_paying_at, "batch_sizes": rows}
 
 
 def _acceptance_length(counts: Sequence[tuple[int, int]]) -> float:
     return sum(tokens for tokens, _ in counts) / sum(rounds for _, rounds in counts)
 
 
-def _prediction(
-    workloads: Sequence[_ReplayedWorkload], tree_config: TreeConfig, batch_size: int, alpha: float
-) -> Result:
+def _prediction(workloads: Sequence[_Workload], tree_config: TreeConfig, batch_size: int, alpha: float) -> Result:
     """One entry of tuning.json's `trees`, pooled over `workloads`."""
-    counts = [each for workload in workloads for each in workload.counts(tree_config)]
-    rounds = [sum(rounds for _, rounds in workload.counts(tree_config)) for workload in workloads]
-    costs = [workload.round_costs(tree_config, batch_size) for workload in workloads]
+    counts = [each for workload in workloads for each in workload.counts[tree_config]]
+    rounds = [len(workload.shapes[tree_config]) for workload in workloads]
+    costs = [workload.mean_round(tree_config, batch_size) for workload in workloads]
     nodes, draft_cost, verify_cost = np.average(costs, axis=0, weights=rounds).tolist()
     length, interval = _acceptance_length(counts), bootstrap(np.array(counts, float), np.divide)
     return {

@@ -44,7 +44,7 @@ def read_workloads(settings: EvalSettings) -> Workloads:
         rows = read_conversations(source, limit, used_columns=roots(settings.by) if settings.by else ())
         workloads[source.name] = [_first_turns(row, settings) for row in rows]
     if settings.by and workloads:
-        _check_column(workloads, settings.by)
+        _check_group_column(workloads, settings.by)
     return workloads
 
 
@@ -79,7 +79,7 @@ def groups(rows: Sequence[Conversation], by: str | None) -> dict[str, list[int]]
     return dict(indices) if useful else {}
 
 
-def _check_column(workloads: Workloads, by: str) -> None:
+def _check_group_column(workloads: Workloads, by: str) -> None:
     found = {name: groups(rows, by) for name, rows in workloads.items()}
     columns = sorted({column for rows in workloads.values() for row in rows for column in row.columns})
     require(any(found.values()), f"No row has a value in the column {by}. Theirs are: {', '.join(columns) or 'none'}.")
@@ -105,6 +105,7 @@ def evenly_spaced(rows: Sequence[T], count: int) -> list[T]:
 
 
 def held_out_workloads(conversations: Iterable[Conversation], settings: EvalSettings) -> Workloads:
+    """Group a training run's held-out conversations by workload, and keep the first few of each."""
     workloads: Workloads = {}
     for conversation in conversations:
         workloads.setdefault(conversation.workload, []).append(_first_turns(conversation, settings))

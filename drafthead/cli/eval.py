@@ -105,9 +105,8 @@ def evaluate(
             servers = stack.enter_context(connect(endpoint, baseline_endpoint, target))
             prepare_result_folder(out / report.REPORT_FILE)
             log = stack.enter_context(tracking(logging, out, {}))
-            result = EndpointEvaluation(servers, settings, seed or 0, arguments or {}).run(
-                workloads, concurrencies, out
-            )
+            endpoints = EndpointEvaluation(servers, settings, seed or 0, arguments or {})
+            result = endpoints.run(workloads, concurrencies, out)
         else:
             ranks = stack.enter_context(init_distributed(pick_device(device)))
             model_info = ModelInfo(target or "")

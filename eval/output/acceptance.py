@@ -52,12 +52,13 @@ def acceptance_document(report: Row, examples: Sequence[ExampleReply] = ()) -> D
 
 
 def acceptance_bars(report: Row) -> Bars:
+    """The acceptance length of each workload and group. Model cards show this plot too."""
     rows = []
     for name, row in report["workloads"].items():
         prefix = f"{name}: " if len(report["workloads"]) > 1 else ""
         rows += [(prefix + group, metrics) for group, metrics in (row["groups"] or {}).items()]
         rows += [(f"{name}, all" if row["groups"] else name, row)]
-    return _bars(rows, "acceptance_length", "Acceptance length: tokens per target pass, with 95% intervals")
+    return Bars.of("Acceptance length: tokens per target pass, with 95% intervals", rows, "acceptance_length", 1)
 
 
 def _csv_record(row: Row) -> Row:
@@ -65,11 +66,6 @@ def _csv_record(row: Row) -> Row:
     return csv_fields(row, _CSV_COLUMNS) | {
         f"acceptance_at_position_{position}": share for position, share in positions
     }
-
-
-def _bars(rows: Rows, key: str, axis: str) -> Bars:
-    values, intervals = ([row[each] for _, row in rows] for each in (key, f"{key}_interval"))
-    return Bars(axis, [name for name, _ in rows], values, intervals, reference=1)
 
 
 def _summary_table(rows: Rows, first: str) -> Table:
@@ -105,7 +101,7 @@ def _summary(report: Row) -> Section:
         )
     plots = [acceptance_bars(report)]
     if overall["speedup"]:
-        plots.append(_bars(rows, "speedup", "Speedup over plain decoding, with 95% intervals"))
+        plots.append(Bars.of("Speedup over plain decoding, with 95% intervals", rows, "speedup", 1))
     return Section("Summary", _summary_table(workload_rows(report), "Workload"), notes, plots, in_terminal=True)
 
 

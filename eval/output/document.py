@@ -34,6 +34,12 @@ class Bars:
     intervals: Sequence[Interval] = ()
     reference: float | None = None  # marked by a line
 
+    @classmethod
+    def of(cls, axis: str, rows: Rows, key: str, reference: float) -> "Bars":
+        """One bar for the metric `key` of each row, with its interval."""
+        values, intervals = ([row[each] for _, row in rows] for each in (key, f"{key}_interval"))
+        return cls(axis, [name for name, _ in rows], values, intervals, reference)
+
 
 @dataclass(frozen=True)
 class Lines:
