@@ -1,43 +1,69 @@
-"""Heads that draft one position at a time, and their training: the unroll of EAGLE-3's training-time test."""
+"""Heads that draft one position per forward pass. They train by unrolling those passes: a "training-time test"."""
 
 from abc import abstractmethod
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head, Predictions
-from drafthead.heads.layers import Context
-from drafthead.heads.unroll import Starts, UnrollStep
+from drafthead.heads.layers import Context, concat_layers
+from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
 
 
 class AutoregressiveHead(Head):
-    """Row i pairs the target's features at i with token i + 1, stands at position i, and predicts token i + 2.
+    """At position i, the head reads the target's features at i with the embedding of token i + 1, and predicts i + 2.
 
-    Each further step pairs the row's own output with the next token, one position on.
+    Each further step stands one position later, and reads the head's own last output with the next token's embedding.
     """
 
-    @abstractmethod
     def first_state(self, features: Features) -> Tensor:
-        """[B, N, H] from the target's features."""
+        """The [B, N, H] input of the first step, from the target's [B, N, H] features."""
+        return concat_layers(features, self.taps)
 
     @abstractmethod
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
-        """The next state. With `rows`, the other rows only leave their keys and values."""
+        """The next [B, N, H] state. With [R] `rows`, it is [B, R, H]: other positions only write keys and values."""
 
-    @abstractmethod
     def readout(self, state: Tensor) -> Tensor:
-        """What the output layer reads."""
+        """Map a state to the input of the output layer."""
+        return state
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
         embed = self.embedder(embed)
         distances = range(2, 2 + self.settings.steps)
         rows, counted = packed.rows_predicting(distances)
-        step, predicted = UnrollStep(Starts(packed, rows), packed.positions[None]), packed.ahead(rows, distances)
+        predicted = packed.ahead(rows, distances)
+        context = _UnrollContext(PackedAttention(packed, rows), packed.positions[None])
         state = self.first_state({layer: features[layer][None] for layer in self.taps})
-        states = [self.step(state, embed(packed.tokens.roll(-1))[None], step, rows)]
+        states = [self.step(state, embed(packed.tokens.roll(-1))[None], context, rows)]
         for depth in range(1, self.settings.steps):
-            step = step.following(packed.positions[None, rows] + depth)
-            states.append(self.step(states[-1], embed(packed.tokens[predicted[depth - 1]])[None], step))
+            context = context.next_step(packed.positions[None, rows] + depth)
+            states.append(self.step(states[-1], embed(packed.tokens[predicted[depth - 1]])[None], context))
         return Predictions(self.readout(torch.cat(states)), predicted, counted)
+
+
+@dataclass
+class _UnrollContext:
+    """The `Context` of one unrolled step. It never changes earlier steps' keys, so a step can be recomputed."""
+
+    attention: PackedAttention
+    positions: Tensor
+    earlier: tuple[dict[int, KeysAndValues], ...] = ()  # by step, then by layer
+    written: dict[int, KeysAndValues] = field(default_factory=dict)
+
+    def next_step(self, positions: Tensor) -> "_UnrollContext":
+        return _UnrollContext(self.attention, positions, (*self.earlier, dict(self.written)))
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.written[layer] = keys[0], values[0]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The first step's T keys are the prefix that drafts share. Each later step adds one private key per draft."""
+        self.write(layer, k, v)
+        prefix, *later = (step[layer] for step in (*self.earlier, self.written))
+        empty = k.new_empty(q.shape[1], 0, *k.shape[2:])
+        keys, values = (torch.cat([empty, *(step[side][:, None] for step in later)], dim=1) for side in (0, 1))
+        return self.attention.attend(q.transpose(0, 1), prefix, (keys, values)).transpose(0, 1)

@@ -1,7 +1,7 @@
-"""DFlash (arXiv 2602.06036): a few layers fill a block of mask tokens at once, attending to the target's features.
+"""DFlash (arXiv 2602.06036): a few layers denoise a block of mask tokens at once, attending to the target's features.
 
-The Markov head is DSpark's (arXiv 2607.05147): slots cannot see each other's choices, so it adds to each
-draft's logits a low-rank bias from the token before.
+The optional Markov head is DSpark's (arXiv 2607.05147). A position in the block cannot see which tokens are chosen at
+the others, so the Markov head adds a low-rank bias to its logits that depends on the preceding token.
 """
 
 from collections.abc import Mapping
@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from drafthead.heads.base import Predictions, TapSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
-from drafthead.heads.parallel import OpenBlock, ParallelHead
+from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.heads.unroll import Blocks
 from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
@@ -24,11 +23,11 @@ from drafthead.runtime.errors import require, require_at_least
 
 @dataclass(frozen=True)
 class DFlashSettings(TapSettings):
-    steps: int = 4  # the block is one longer: it starts with the root
+    steps: int = 4  # the block is one token longer, since it starts with the root (the paper's anchor)
     num_layers: int = 2
-    anchor_share: float = 0.5  # of the reply positions, drawn anew in each step
-    markov_rank: int = 0
-    sample_from_anchor: bool = False  # as in DSpark, each slot predicts the next token, so the block is `steps` long
+    anchor_share: float = 0.5  # the fraction of reply positions that anchor a block, sampled in each training step
+    markov_rank: int = 0  # 0 means no Markov head
+    sample_from_anchor: bool = False  # each position predicts the next token, as in DSpark, so the block has K tokens
     mask_token_id: int | None = None  # by default the highest id outside the draft vocabulary
 
     def __post_init__(self) -> None:
@@ -61,24 +60,24 @@ class DFlash(ParallelHead):
         self.cache_layers = settings.num_layers
         self.fc = Fusion(len(self.taps), shape.hidden_size)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.layers = nn.ModuleList(DecoderLayer(shape, index, head_norms=True) for index in range(self.cache_layers))
+        self.layers = nn.ModuleList(DecoderLayer(shape, index, qk_norm=True) for index in range(self.cache_layers))
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.markov_head = _Markov(shape, settings.markov_rank) if settings.markov_rank else None
 
     def write_context(self, features: Features, context: Context) -> None:
-        """Every layer reads the same fused features, past its input norm."""
+        """Every layer projects the same fused features to keys and values, bypassing its own input norm."""
         fused = self.fc(concat_layers(features, self.taps))
         normed = self.hidden_norm(fused)
         for module in self.modules():
             if isinstance(module, DecoderLayer):
-                module.self_attn.leave_keys(normed, context, fused.dtype)
+                module.self_attn.write_keys_and_values(normed, context, fused.dtype)
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         tokens = F.pad(roots[:, None], (0, self.settings.block_size - 1), value=self.mask_token)
         x, context = self.embedder(embed)(tokens), open_block(tokens)
         for layer in self.layers:
             x = layer(x, context)
-        out: Tensor = self.norm(x[:, -self.settings.steps :])  # as a rule, each mask predicts its own position
+        out: Tensor = self.norm(x[:, -self.settings.steps :])  # drops the root's output unless `sample_from_anchor`
         return out
 
     def bias_after(self, previous: Tensor) -> Tensor | float:
@@ -89,15 +88,15 @@ class DFlash(ParallelHead):
         return [self.lm_head] if self.markov_head is None else [self.lm_head, self.markov_head.markov_w2]
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
-        # Rows are the positions just before the anchors: the last whose features a block may see.
+        # `rows` are the positions just before the anchors, which are the last whose features a block may see.
         distances = range(2, 2 + self.settings.steps)
         share = self.settings.anchor_share if self.training else 1.0
         rows, counted = packed.rows_predicting(distances, share)
-        blocks = Blocks(packed, rows)
+        blocks = PackedBlocks(packed, rows)
         self.write_context({tap: features[tap][None] for tap in self.taps}, blocks)
         anchors, predicted = packed.tokens.roll(-1)[rows], packed.ahead(rows, distances)
         hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
-        if self.markov_head is not None:
+        if self.markov_head is not None:  # `output` concatenates markov_w2 to lm_head, which adds the bias
             hidden = torch.cat([hidden, self.markov_head.markov_w1(packed.tokens[predicted - 1])], dim=-1)
         return Predictions(hidden, predicted, counted, share=share)
 
@@ -116,7 +115,7 @@ class DFlash(ParallelHead):
             "block_size": self.settings.block_size,
             "markov_rank": self.settings.markov_rank,
             "sample_from_anchor": self.settings.sample_from_anchor,
-            # Engines count a layer's output here, so the ids are one lower than the taps.
+            # This key numbers layer outputs and our taps number layer inputs, so the ids are one lower.
             "dflash_config": {"target_layer_ids": [tap - 1 for tap in self.taps], "mask_token_id": self.mask_token},
         }
 

@@ -30,16 +30,16 @@ class DraftModelSettings(HeadSettings):
 
 
 class DraftModel(Head):
-    """For training only. Once merged, it is an ordinary model and drafts through a target's backend."""
+    """Presents the small model to the trainer as a head. Once the LoRA is merged, it drafts as an ordinary model."""
 
     Settings = DraftModelSettings
     bias: Tensor | None
 
     def __init__(self, settings: DraftModelSettings, model: Any, target_vocab_size: int) -> None:
-        from peft import LoraConfig, get_peft_model  # slow to import, and of no use for decoding
+        from peft import LoraConfig, get_peft_model  # peft is slow to import, and decoding does not need it
 
         config = model.config.get_text_config(decoder=True)
-        shared = min(config.vocab_size, target_vocab_size)  # the rest are padding rows
+        shared = min(config.vocab_size, target_vocab_size)  # any further rows are padding
         super().__init__(settings, replace(HeadShape.like_target(config, shared), vocab_size=target_vocab_size))
         output = OutputLayer.of(model, config)
         self.lm_head.weight.data = output.weight[:shared] * output.scale
@@ -52,21 +52,21 @@ class DraftModel(Head):
         return replace(super().output(dtype), bias=self.bias, softcap=self._softcap)
 
     def train(self, mode: bool = True) -> "DraftModel":
-        return super().train(False)  # the base model's dropout would make it another model
+        return super().train(False)  # keeps the base model's dropout off
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
         decoder, states = self.adapted.get_base_model().get_decoder(), []
         tokens = packed.tokens.clamp(max=len(self.vocabulary) - 1)
-        for start, end in packed.spans:  # one at a time, which keeps them apart in every architecture
+        for start, end in packed.spans:  # samples run one by one, since not every architecture can pack them
             ids = F.pad(tokens[None, start:end], (0, -(end - start) % SHAPE_STEP))
             # As in drafting, the model stays at its last position once a sample outgrows its context.
             positions = torch.arange(ids.shape[1], device=ids.device).clamp(max=self.shape.max_positions - 1)
-            everything = torch.ones_like(ids)  # with no mask, a repeated position would start a new sample
-            found = decoder(input_ids=ids, position_ids=positions[None], attention_mask=everything, use_cache=False)
-            states.append(found.last_hidden_state[0, : end - start])
+            mask = torch.ones_like(ids)  # without one, transformers takes a repeated position for a new sample
+            output = decoder(input_ids=ids, position_ids=positions[None], attention_mask=mask, use_cache=False)
+            states.append(output.last_hidden_state[0, : end - start])
         rows, counted = packed.rows_predicting([1])
         return Predictions(torch.cat(states)[None, rows], packed.ahead(rows, [1]), counted)
 
     def merged(self, dtype: torch.dtype) -> Any:
-        """Added up in float32, and rounded once."""
+        """The base model with the LoRA merged in. The sum is taken in float32 and rounded once."""
         return self.adapted.float().merge_and_unload().to(dtype)

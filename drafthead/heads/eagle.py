@@ -19,10 +19,10 @@ from drafthead.runtime.errors import require_at_least
 
 @dataclass(frozen=True)
 class EagleSettings(HeadSettings):
-    steps: int = 2  # the paper trains one
-    regression_weight: float = 3.0  # relative to distillation; the paper's is 10
-    noise: float = 0.1  # the bound of the uniform noise on the features in training
-    fc_bias: bool = False  # the authors' heads have one, and vLLM has none
+    steps: int = 2  # the paper trains a single step
+    regression_weight: float = 3.0  # of the feature regression loss, relative to distillation; the paper's is 10
+    noise: float = 0.1  # training adds uniform noise from -noise to noise to the input features
+    fc_bias: bool = False  # the authors' heads have a bias on `fc`, but vLLM cannot load one
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -30,6 +30,8 @@ class EagleSettings(HeadSettings):
 
 
 class Eagle(AutoregressiveHead):
+    """Its state imitates a hidden state that has passed the target's final norm, so it has no final norm itself."""
+
     Settings = EagleSettings
     settings: EagleSettings
 
@@ -38,25 +40,19 @@ class Eagle(AutoregressiveHead):
         self.fc = Fusion(2, shape.hidden_size, settings.fc_bias)
         self.layers = nn.ModuleList([DecoderLayer(shape, input_norm=False)])
 
-    def first_state(self, features: Features) -> Tensor:
-        return concat_layers(features, self.taps)
-
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         out: Tensor = self.layers[0](self.fc(torch.cat([embedded, state], dim=-1)), context, rows)
         return out
-
-    def readout(self, state: Tensor) -> Tensor:
-        return state  # it stands for a state that has already passed the target's final norm
 
     def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
         state = clean = concat_layers(features, self.taps)
         if self.training:
             state = clean + (2 * packed.uniform(clean.shape[1]) - 1).to(clean.dtype) * self.settings.noise
-        made = super().forward(packed, {self.taps[0]: state}, embed)
-        wanted = clean[made.predicted - 1].float()
-        errors = F.smooth_l1_loss(made.hidden.float(), wanted, reduction="none").mean(-1)
-        regression = (errors * made.weights(self.settings.step_decay)).sum()
-        return replace(made, extra_loss=self.settings.regression_weight * regression)
+        predictions = super().forward(packed, {self.taps[0]: state}, embed)
+        next_features = clean[predictions.predicted - 1].float()
+        errors = F.smooth_l1_loss(predictions.hidden.float(), next_features, reduction="none").mean(-1)
+        regression = (errors * predictions.weights(self.settings.step_decay)).sum()
+        return replace(predictions, extra_loss=self.settings.regression_weight * regression)
 
     def fit_scales(self, typical: Features) -> None:
         self.fc.fit_scale(concat_layers(typical, (0, *self.taps)))

@@ -16,22 +16,23 @@ from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require
 
-_SWITCHES = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual", "qk_norm")
+# Boolean settings that change the architecture. config.json stores each under the same name.
+SWITCHES = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual", "qk_norm")
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_MLP_STEP = 128  # engines shard and quantize in such blocks
-_ROWS_PER_CHANNEL, _MOST_ROWS = 12, 16384  # that the start of copying is fitted to
+_MLP_MULTIPLE = 128  # engines shard and quantize the MLP in blocks of this width
+_EXAMPLES_PER_CHANNEL, _MAX_EXAMPLES = 12, 16384  # reply tokens that the induction heads are fitted to
 
 
 @dataclass(frozen=True)
 class Eagle3Settings(TapSettings):
-    copying: bool = True  # wide attention that starts out able to copy from the text; off, the target's, at random
+    copying: bool = True  # wide attention with induction-head initialisation; else the target's sizes, at random
     middle_tap: float = 0.75
-    mlp_share: float = 0.67  # of the width of the target's
-    # EAGLE-3.1 (arXiv 2605.09992), against attention that drifts toward the head's own drafts.
+    mlp_share: float = 0.67  # the MLP's width, as a fraction of the target's
+    # EAGLE-3.1 (arXiv 2605.09992) adds these two, to keep attention from drifting toward the head's own drafts.
     fc_norm: bool = False  # a norm on each tap
     norm_output: bool = False  # the next step gets the normed state
-    # Variants that other trainers write.
-    norm_before_fc: bool = False  # one norm over the joined taps
+    # These are variants that other trainers produce.
+    norm_before_fc: bool = False  # one norm over the concatenated taps
     norm_before_residual: bool = False  # the residual is the normed state
     qk_norm: bool = False  # Qwen3's norms on queries and keys
 
@@ -43,18 +44,20 @@ class Eagle3Settings(TapSettings):
     def shape_for(self, config: Any) -> HeadShape:
         shape = super().shape_for(config)
         if self.mlp_share != 1:
-            steps = max(round(self.mlp_share * shape.intermediate_size / _MLP_STEP), 1)
-            shape = replace(shape, intermediate_size=steps * _MLP_STEP)
-        return induction.with_room_to_copy(shape) if self.copying else shape
+            blocks = max(round(self.mlp_share * shape.intermediate_size / _MLP_MULTIPLE), 1)
+            shape = replace(shape, intermediate_size=blocks * _MLP_MULTIPLE)
+        return induction.widen_for_induction(shape) if self.copying else shape
 
 
 class _Layer(nn.Module):
+    """A Llama decoder layer whose attention reads the embedding and the state, each normed, concatenated."""
+
     def __init__(self, settings: Eagle3Settings, shape: HeadShape) -> None:
         super().__init__()
         self._norms_residual = settings.norm_before_residual
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.self_attn = Attention(shape, 2 * shape.hidden_size, head_norms=settings.qk_norm)
+        self.self_attn = Attention(shape, 2 * shape.hidden_size, qk_norm=settings.qk_norm)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = MLP(shape)
 
@@ -74,14 +77,13 @@ class Eagle3(AutoregressiveHead):
         super().__init__(settings, shape)
         norms = [RMSNorm(shape.hidden_size, shape.norm_eps) if settings.fc_norm else nn.Identity() for _ in self.taps]
         self.fc_norm = nn.ModuleList(norms)
-        joined = len(self.taps) * shape.hidden_size
-        self.input_norm = RMSNorm(joined, shape.norm_eps) if settings.norm_before_fc else None
+        self.input_norm = RMSNorm(3 * shape.hidden_size, shape.norm_eps) if settings.norm_before_fc else None
         self.fc = Fusion(len(self.taps), shape.hidden_size)
         self.midlayer = _Layer(settings, shape)
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
 
     def first_state(self, features: Features) -> Tensor:
-        state: Tensor = self.fc(self._joined(features))
+        state: Tensor = self.fc(self._normed_taps(features))
         return state
 
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
@@ -92,27 +94,27 @@ class Eagle3(AutoregressiveHead):
         return state if self.settings.norm_output else self.norm(state)
 
     def fit_scales(self, typical: Features) -> None:
-        self.fc.fit_scale(self._joined(typical))
+        self.fc.fit_scale(self._normed_taps(typical))
 
     @torch.no_grad()
     def init_induction_heads(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
         if not self.settings.copying:
             return
-        found, wanted = [], min(_ROWS_PER_CHANNEL * self.shape.hidden_size, _MOST_ROWS)
+        examples, remaining = [], min(_EXAMPLES_PER_CHANNEL * self.shape.hidden_size, _MAX_EXAMPLES)
         for packed, features in batches:
             rows = (packed.supervised & (packed.positions > 0)).nonzero()[:, 0]
             states = self.first_state({tap: features[tap].float() for tap in self.taps})
-            found.append(torch.stack([states[rows - 1], embed(packed.tokens[rows]).float(), states[rows]]))
-            if (wanted := wanted - len(rows)) <= 0:
+            examples.append(torch.stack([states[rows - 1], embed(packed.tokens[rows]).float(), states[rows]]))
+            if (remaining := remaining - len(rows)) <= 0:
                 break
-        typical = torch.cat(found, dim=1)
-        if not (typical.numel() and typical.isfinite().all()):  # training will stop at those features, and say why
+        typical = torch.cat(examples, dim=1)
+        if not (typical.numel() and typical.isfinite().all()):  # the trainer reports non-finite features itself
             return
         induction.init_induction_heads(self.midlayer.self_attn, *typical)
-        # Logits start with a spread of 1, since a confident guess from a random state is a large, noisy error.
+        # Start with logits of standard deviation 1: confident predictions from a random state give noisy gradients.
         self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
 
-    def _joined(self, features: Features) -> Tensor:
+    def _normed_taps(self, features: Features) -> Tensor:
         taps: Sequence[Tensor] = [features[tap] for tap in self.taps]
         if self.input_norm:
             taps = self.input_norm(torch.cat(list(taps), dim=-1)).chunk(len(taps), dim=-1)
@@ -124,13 +126,13 @@ class Eagle3(AutoregressiveHead):
             "architectures": ["Eagle3Qwen3ForCausalLM" if settings.qk_norm else "LlamaForCausalLMEagle3"],
             "model_type": "qwen3" if settings.qk_norm else "llama",
             "num_hidden_layers": 1,
-            # vLLM and llama.cpp count a layer's input, SGLang its output; each ignores the other's key.
+            # vLLM and llama.cpp read this key, which numbers layer inputs. SGLang reads the nested one, of outputs.
             TAPS_KEY: list(self.taps),
             "eagle_config": {
                 TAPS_KEY: [tap - 1 for tap in self.taps],
                 **({"norm_before_fc": True} if settings.norm_before_fc else {}),  # TensorRT-LLM looks only here
             },
-            **{switch: True for switch in _SWITCHES if getattr(settings, switch)},
+            **{switch: True for switch in SWITCHES if getattr(settings, switch)},
         }
 
     @classmethod
@@ -141,4 +143,4 @@ class Eagle3(AutoregressiveHead):
             raise ValueError(
                 f"the taps disagree: {TAPS_KEY} is {inputs}, so that in eagle_config must be one lower, not {outputs}"
             )
-        return {"taps": tuple(taps) if taps else None, **{switch: bool(config.get(switch)) for switch in _SWITCHES}}
+        return {"taps": tuple(taps) if taps else None, **{switch: bool(config.get(switch)) for switch in SWITCHES}}

@@ -1,4 +1,4 @@
-"""Head families by the name that `head.type` gives them."""
+"""The registry of head families, by their `head.type`."""
 
 from drafthead.heads.base import Head, TapSettings, default_taps
 from drafthead.heads.dflash import DFlash

@@ -1,8 +1,9 @@
-"""EAGLE-3's attention, set up to copy before it is trained.
+"""Induction-head initialisation: attention weights that copy from the context before any training.
 
-Row j holds the state of the text up to token j, and the embedding of the token that followed. So if row i looks for
-rows whose state is like the one that it expects next, and takes their tokens, it drafts what followed the same words
-before. A random start takes far more data to find that circuit than a short run has; least squares gives it at once.
+Position j holds the state of the text up to token j, and the embedding of token j + 1. If position i attends to the
+positions whose state resembles the one that it expects next, and outputs their tokens, it drafts what followed the
+same words earlier. Gradient descent needs far more data than a short run has to find that circuit; least squares
+gives it at once.
 """
 
 import math
@@ -15,22 +16,22 @@ from torch import Tensor
 from drafthead.heads.layers import Attention
 from drafthead.heads.shape import HeadShape
 
-_HEAD_SIZE = 128  # the largest that every engine has kernels for
-_ROPE_THETA = 1e9  # most channels then turn so slowly that a match is found at any distance
-_SLOW = 1 / 150  # radians per position
-_READING_SHARE = 0.25  # of the heads read their own row's token, which reaches the layer in no other way
-_READING_SCORE, _MATCH_SCORE = 6.0, 6.0  # attention logits, of a row for itself and for a perfect match
-_COPY_SIZE = 0.6  # of a head's output per value, against a channel of the state
-_LEFT_RANDOM = 0.3  # of the quickly turning channels, with which training can learn about distance
+_MAX_HEAD_SIZE = 128  # the largest that every serving engine has kernels for
+_ROPE_THETA = 1e9  # most channels then rotate so slowly that a match is found at any distance
+_SLOW_FREQUENCY = 1 / 150  # radians per position; slower channels are used for matching
+_SELF_HEAD_SHARE = 0.25  # these heads attend to their own position, whose token enters the layer in no other way
+_SELF_LOGIT, _MATCH_LOGIT = 6.0, 6.0  # attention logits of a position for itself, and for a perfect match
+_COPY_GAIN = 0.6  # a copying head's output per unit of value, relative to the RMS of the state
+_RANDOM_GAIN = 0.3  # shrinks the random weights of the fast channels, which training can use to learn distances
 
 
-def with_room_to_copy(shape: HeadShape) -> HeadShape:
-    """Tokens pass through the values, which grouped heads would make narrow; and matching needs wide heads.
+def widen_for_induction(shape: HeadShape) -> HeadShape:
+    """Drop grouped-query attention, whose values are too narrow for a token, and widen the heads to match well.
 
-    The heads stay a multiple of the target's key/value heads, so that they shard and page as the target's do, and
-    divide the hidden size, or transformers would refuse the configuration.
+    The number of attention heads stays a multiple of the target's key/value heads, so that engines shard and page
+    both alike. It also divides the hidden size, or transformers would refuse the configuration.
     """
-    factor = 2 if 2 * shape.head_size <= _HEAD_SIZE else 1
+    factor = 2 if 2 * shape.head_size <= _MAX_HEAD_SIZE else 1
     counts = range(shape.kv_heads, shape.heads, shape.kv_heads)
     heads = next((n for n in counts if n * factor >= shape.heads and shape.hidden_size % n == 0), shape.heads)
     rope = {**shape.rope, "rope_theta": _ROPE_THETA}
@@ -39,45 +40,51 @@ def with_room_to_copy(shape: HeadShape) -> HeadShape:
 
 @torch.no_grad()
 def init_induction_heads(attention: Attention, states: Tensor, tokens: Tensor, next_states: Tensor) -> None:
-    """Each is [R, H], of typical rows: the state, the token that followed, and the state after that token."""
-    size, width, state_size = attention.head_size, states.shape[1], float(states.square().mean().sqrt())
+    """Fit `attention`, whose input is [embedding, state], to R examples.
+
+    Each tensor is [R, H]: a state, the embedding of the token that followed it, and the state after that token.
+    """
+    size, width, state_rms = attention.head_size, states.shape[1], float(states.square().mean().sqrt())
     q, k, v = (each.weight.unflatten(0, (-1, size)) for each in (attention.q_proj, attention.k_proj, attention.v_proj))
     out = attention.o_proj.weight.unflatten(1, (-1, size))
     states, tokens, next_states = (F.rms_norm(each, [width]) for each in (states, tokens, next_states))
-    spread = _whitener(tokens, ridge=0.5)  # embeddings share a large common part
-    query, key = _matchers(torch.cat([tokens, states], 1), next_states)
-    slow = (attention.rotary.frequencies.abs() < _SLOW).to(q.device)
-    reading = max(round(_READING_SHARE * len(q)), 1)
-    readers, copiers = (_directions(heads * size, spread).split(size) for heads in (reading, len(q) - reading))
-    for head, values in enumerate([*readers, *copiers][: len(q)]):
+    whitener = _whitener(tokens, ridge=0.5)  # embeddings share a large common component
+    query, key = _fit_query_and_key(torch.cat([tokens, states], 1), next_states)
+    slow = (attention.rotary.frequencies.abs() < _SLOW_FREQUENCY).to(q.device)
+    self_heads = max(round(_SELF_HEAD_SHARE * len(q)), 1)
+    self_values, copy_values = (_directions(n * size, whitener).split(size) for n in (self_heads, len(q) - self_heads))
+    for head, values in enumerate([*self_values, *copy_values][: len(q)]):
         v[head] = F.pad(values, (0, width))
-        if head < reading:
-            q[head] = k[head] = F.pad(_directions(size, spread), (0, width)) * math.sqrt(_READING_SCORE / size**0.5)
+        if head < self_heads:
+            q[head] = k[head] = F.pad(_directions(size, whitener), (0, width)) * math.sqrt(_SELF_LOGIT / size**0.5)
             continue
-        q[head] *= _LEFT_RANDOM
-        k[head] *= _LEFT_RANDOM
+        q[head] *= _RANDOM_GAIN
+        k[head] *= _RANDOM_GAIN
         if channels := int(slow.sum()):
-            mix = torch.randn(channels, width).to(q) * math.sqrt(_MATCH_SCORE * size**0.5 / channels)
-            q[head, slow], k[head, slow] = mix @ query, F.pad(mix @ key, (width, 0))
-        out[:, head] = values.T * (_COPY_SIZE * state_size / values.norm(dim=1).mean())
+            projection = torch.randn(channels, width).to(q) * math.sqrt(_MATCH_LOGIT * size**0.5 / channels)
+            q[head, slow], k[head, slow] = projection @ query, F.pad(projection @ key, (width, 0))
+        out[:, head] = values.T * (_COPY_GAIN * state_rms / values.norm(dim=1).mean())
 
 
-def _matchers(rows: Tensor, next_states: Tensor) -> tuple[Tensor, Tensor]:
-    """Maps of a row and of the state after it that agree. Directions count by how well they can be foreseen."""
-    ridge = max(0.1 * rows.shape[1] / len(rows), 0.02)
-    of_rows, of_states = _whitener(rows, ridge), _whitener(next_states, ridge)
-    foresee = of_states @ (next_states.T @ rows / len(rows)) @ of_rows
-    weights = foresee @ foresee.T
-    query, key = weights @ foresee @ of_rows, weights @ of_states
-    return _of_unit_length(query, rows), _of_unit_length(key, next_states)
+def _fit_query_and_key(inputs: Tensor, next_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit a [H, 2H] map of the `inputs` and a [H, H] map of the `next_states` that give nearly the same vector.
+
+    This is a ridge regression between the whitened sides, with each direction weighted by how well it is predicted.
+    """
+    ridge = max(0.1 * inputs.shape[1] / len(inputs), 0.02)
+    whiten_inputs, whiten_states = _whitener(inputs, ridge), _whitener(next_states, ridge)
+    regression = whiten_states @ (next_states.T @ inputs / len(inputs)) @ whiten_inputs
+    weights = regression @ regression.T
+    query, key = weights @ regression @ whiten_inputs, weights @ whiten_states
+    return _scale_to_unit_outputs(query, inputs), _scale_to_unit_outputs(key, next_states)
 
 
-def _of_unit_length(matrix: Tensor, inputs: Tensor) -> Tensor:
+def _scale_to_unit_outputs(matrix: Tensor, inputs: Tensor) -> Tensor:
     return matrix / (inputs @ matrix.T).square().sum(1).mean().sqrt().clamp(min=1e-12)
 
 
 def _whitener(x: Tensor, ridge: float) -> Tensor:
-    """The symmetric matrix that evens out the directions of [R, H] rows, and leaves their values a size of 1."""
+    """The symmetric (ZCA) whitening matrix of [R, H] vectors, scaled so that the whitened values have an RMS of 1."""
     moments = x.T @ x / len(x)
     variances, directions = torch.linalg.eigh((moments if x.is_cuda else moments.cpu()).double())
     variances = variances.clamp(min=1e-12)
@@ -86,7 +93,7 @@ def _whitener(x: Tensor, ridge: float) -> Tensor:
     return whitener.to(x)
 
 
-def _directions(count: int, spread: Tensor) -> Tensor:
-    """[count, H] random ones among the embeddings, as far apart as there is room for."""
-    directions = torch.nn.init.orthogonal_(torch.empty(max(count, 1), len(spread)))
-    return F.normalize(directions).to(spread) @ spread
+def _directions(count: int, whitener: Tensor) -> Tensor:
+    """[count, H] random directions in the whitened embedding space, orthogonal as far as H allows."""
+    directions = torch.nn.init.orthogonal_(torch.empty(max(count, 1), len(whitener)))
+    return F.normalize(directions).to(whitener) @ whitener

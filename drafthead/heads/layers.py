@@ -1,4 +1,4 @@
-"""The parts that heads are built from, under the names that serving engines expect."""
+"""The modules that heads are built from. Their attribute names are the tensor names that serving engines expect."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -14,7 +14,7 @@ from drafthead.model.target import Features
 
 
 class Context(Protocol):
-    """Where a pass's rows stand and what they see: a view of the cache in drafting, a mask in training."""
+    """The positions of a pass's tokens and what they attend to: a view of the KV cache, or a mask in training."""
 
     @property
     def positions(self) -> Tensor: ...
@@ -25,6 +25,7 @@ class Context(Protocol):
 
 
 def select(x: Tensor, rows: Tensor | None) -> Tensor:
+    """Keep the [R] `rows` of dimension 1, or all of them if `rows` is None."""
     return x if rows is None else x.index_select(1, rows)
 
 
@@ -50,44 +51,44 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: HeadShape, input_width: int, layer: int = 0, head_norms: bool = False) -> None:
+    def __init__(self, shape: HeadShape, input_width: int, layer: int = 0, qk_norm: bool = False) -> None:
         super().__init__()
         self.layer, self.head_size = layer, shape.head_size
         self.q_proj = nn.Linear(input_width, shape.heads * shape.head_size, bias=False)
         self.k_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
         self.v_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
         self.o_proj = nn.Linear(shape.heads * shape.head_size, shape.hidden_size, bias=False)
-        self.q_norm = RMSNorm(shape.head_size, shape.norm_eps) if head_norms else None
-        self.k_norm = RMSNorm(shape.head_size, shape.norm_eps) if head_norms else None
+        self.q_norm = RMSNorm(shape.head_size, shape.norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(shape.head_size, shape.norm_eps) if qk_norm else None
         self.rotary = Rotary(shape.rope, shape.head_size, shape.max_positions)
 
     def forward(self, x: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
-        """All of [B, N, width] gives keys and values; only `rows`, if given, go further."""
-        q = self._heads(self.q_proj(select(x, rows)), self.q_norm)
+        """Map [B, N, input_width] to [B, N, H]. With [R] `rows`, only those have queries, which gives [B, R, H]."""
+        q = self._split_heads(self.q_proj(select(x, rows)), self.q_norm)
         rotation = self.rotary.at(context.positions, q.dtype)
         q = Rotation(select(rotation.cos, rows), select(rotation.sin, rows)).apply(q)
         out: Tensor = self.o_proj(context.attend(self.layer, q, *self._keys_and_values(x, rotation)))
         return out
 
-    def leave_keys(self, x: Tensor, context: Context, dtype: torch.dtype) -> None:
-        """For rows that are only ever attended to."""
+    def write_keys_and_values(self, x: Tensor, context: Context, dtype: torch.dtype) -> None:
+        """Add [B, N, input_width] inputs to the context without attending from them."""
         context.write(self.layer, *self._keys_and_values(x, self.rotary.at(context.positions, dtype)))
 
     def _keys_and_values(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        return rotation.apply(self._heads(self.k_proj(x), self.k_norm)), self._heads(self.v_proj(x), None)
+        return rotation.apply(self._split_heads(self.k_proj(x), self.k_norm)), self._split_heads(self.v_proj(x), None)
 
-    def _heads(self, projected: Tensor, norm: RMSNorm | None) -> Tensor:
+    def _split_heads(self, projected: Tensor, norm: RMSNorm | None) -> Tensor:
         heads = torch.unflatten(projected, -1, (-1, self.head_size))
         return heads if norm is None else norm(heads).to(heads.dtype)
 
 
 class DecoderLayer(nn.Module):
-    """A Llama layer. Qwen3's has head norms, and EAGLE's has no input norm."""
+    """A Llama decoder layer, optionally with Qwen3's norms on queries and keys, or without its input norm."""
 
-    def __init__(self, shape: HeadShape, layer: int = 0, head_norms: bool = False, input_norm: bool = True) -> None:
+    def __init__(self, shape: HeadShape, layer: int = 0, qk_norm: bool = False, input_norm: bool = True) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps) if input_norm else nn.Identity()
-        self.self_attn = Attention(shape, shape.hidden_size, layer, head_norms)
+        self.self_attn = Attention(shape, shape.hidden_size, layer, qk_norm)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = MLP(shape)
 
@@ -98,10 +99,10 @@ class DecoderLayer(nn.Module):
 
 
 class Fusion(nn.Linear):
-    """Joins the target's hidden states, whose channels differ in size by orders of magnitude.
+    """A linear layer over concatenated hidden states, whose channels differ in size by orders of magnitude.
 
-    It trains on inputs brought to a like size by a fixed scale. Unlike a norm, that folds into the weight,
-    so engines load a plain matrix; and as the scales are powers of two, folding rounds nothing.
+    In training, a fixed scale per channel brings the inputs to a similar size. Unlike a norm, the scale folds into
+    the weight, so engines load a plain matrix. The scales are powers of two, so folding rounds nothing.
     """
 
     scale: Tensor
@@ -115,11 +116,12 @@ class Fusion(nn.Linear):
 
     @torch.no_grad()
     def rescale(self, scale: Tensor) -> None:
-        """Change the scale, but not the function."""
+        """Set the input scale, and adjust the weight so that the layer computes the same function."""
         self.weight *= self.scale / scale
         self.scale = scale
 
     def fit_scale(self, typical: Tensor) -> None:
+        """Scale each channel by the power of two nearest to 1 / RMS of the [R, in_features] `typical` inputs."""
         rms = typical.detach().float().square().mean(0).sqrt()
         self.rescale(rms.clamp(min=float(rms.median()) / 64 + 1e-12).log2().round().neg().exp2())
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V3's multi-token prediction module (arXiv 2412.19437), one for all steps as in FastMTP (2509.18362)."""
+"""DeepSeek-V3's multi-token prediction module (arXiv 2412.19437), shared by all steps as in FastMTP (2509.18362)."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings
-from drafthead.heads.layers import Context, DecoderLayer, RMSNorm, concat_layers
+from drafthead.heads.layers import Context, DecoderLayer, RMSNorm
 from drafthead.heads.shape import HeadShape
-from drafthead.model.target import Features
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,8 @@ class Mtp(AutoregressiveHead):
         self.block = DecoderLayer(shape)
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
 
-    def first_state(self, features: Features) -> Tensor:
-        return concat_layers(features, self.taps)
-
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         both = torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1)
-        # Fed back after the norm, so that every step reads what the first does: a state fit for the output layer.
+        # The state is fed back after the final norm, like the target's last hidden state that the first step reads.
         out: Tensor = self.norm(self.block(self.eh_proj(both), context, rows))
         return out
-
-    def readout(self, state: Tensor) -> Tensor:
-        return state

@@ -1,30 +1,55 @@
-"""Heads that draft all positions in one pass."""
+"""Heads that draft all positions in one forward pass."""
 
 from abc import abstractmethod
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Context
+from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
+from drafthead.model.packed import Packed
 from drafthead.model.target import Embed, Features
 
-# Opens a context for [B, N] tokens that stand from the root's position on, and that all see each other.
+# Returns the context for a block: [B, N] tokens that start at the root's position and all attend to each other.
 OpenBlock = Callable[[Tensor], Context]
 
 
 class ParallelHead(Head):
-    """With the root at position s, it knows the features before s and predicts tokens s + 1 to s + `steps`."""
+    """With the root at position s, the head reads the features before s, and predicts tokens s + 1 to s + K."""
 
-    cache_layers = 0
+    cache_layers = 0  # attention layers, each of which needs a KV cache
 
     def write_context(self, features: Features, context: Context) -> None:
-        """Leave in the cache what later blocks will attend to."""
+        """Write the keys and values of [B, N, H] features, for later blocks to attend to."""
 
     @abstractmethod
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
-        """[B, steps, width] for the output layer, from the [B, H] features before the [B] roots."""
+        """The [B, K, H] input of `lm_head`, from the [B] root tokens and the [B, H] features just before them."""
 
     def bias_after(self, previous: Tensor) -> Tensor | float:
-        """What the token before a draft adds to its logits: [..., D] for [...] tokens."""
+        """The [..., D] bias on the logits of drafts that follow the [...] tokens `previous`."""
         return 0.0
+
+
+class PackedBlocks:
+    """The `Context` of a parallel head in training, with one block after each of the [R] `rows` of a packed batch.
+
+    A block attends to itself, and to its sample strictly before its root.
+    """
+
+    def __init__(self, packed: Packed, rows: Tensor) -> None:
+        self.positions = packed.positions[None]
+        self._attention, self._root_positions = PackedAttention(packed, rows), packed.positions[rows, None] + 1
+        self._prefix: dict[int, KeysAndValues] = {}
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._prefix[layer] = keys[0], values[0]
+
+    def open(self, tokens: Tensor) -> Context:
+        self.positions = self._root_positions + torch.arange(tokens.shape[1], device=tokens.device)
+        return self
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self._attention.attend(q, self._prefix[layer], (k, v))

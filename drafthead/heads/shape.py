@@ -14,20 +14,20 @@ _DEFAULT_THETA = 10000.0
 class HeadShape:
     hidden_size: int
     intermediate_size: int
-    heads: int
+    heads: int  # attention heads
     kv_heads: int
     head_size: int
     vocab_size: int
     draft_vocab_size: int
     norm_eps: float
-    rope: Mapping[str, Any]
+    rope: Mapping[str, Any]  # transformers' `rope_parameters`
     max_positions: int
     target_layers: int
-    own_embedding: bool = False  # only a head from elsewhere may have one
+    own_embedding: bool = False  # only an imported head may have an embedding other than the target's
 
     @classmethod
     def like_target(cls, config: Any, draft_vocab_size: int) -> Self:
-        """One layer of the target's shape. It is a Llama layer, whatever the target is."""
+        """The sizes of a Llama layer that is as wide as the target's layers, whatever their architecture."""
 
         def stated(name: str, default: Any) -> Any:
             value = getattr(config, name, None)
@@ -44,7 +44,7 @@ class HeadShape:
             intermediate_size=stated("intermediate_size", 4 * hidden),
             heads=heads,
             kv_heads=stated("num_key_value_heads", heads),
-            head_size=stated("head_dim", hidden // heads) // 2 * 2,  # rotary positions pair up channels
+            head_size=stated("head_dim", hidden // heads) // 2 * 2,  # even, since RoPE rotates pairs of channels
             vocab_size=config.vocab_size,
             draft_vocab_size=min(draft_vocab_size, config.vocab_size),
             norm_eps=stated("rms_norm_eps", 1e-5),
@@ -62,7 +62,7 @@ class HeadShape:
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
         return {
             **{key: getattr(self, field) for field, key in _CONFIG_KEYS.items()},
-            # Also in the older spelling: a reader that misses its own falls back to a base of 10000.
+            # The older rope keys are written too: an engine that reads only those would assume a base of 10000.
             "rope_theta": self.rope["rope_theta"],
             "rope_scaling": None if self.rope["rope_type"] == "default" else scaling,
             "hidden_act": "silu",
