@@ -15,7 +15,8 @@ from typing import Any
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
 from drafthead.engine_check.llama_server import find_server, llama_server
-from drafthead.formats.engines import ENGINES, Serving
+from drafthead.formats.engines import ENGINES, ServingConfig
+from drafthead.formats.families import METHODS
 from drafthead.model.info import ModelInfo
 
 Timings = list[dict[str, Any]]  # llama.cpp's own, one per prompt
@@ -56,7 +57,7 @@ def main() -> None:
     }
     arms = {arm: ["-m", options.target_gguf] for arm in ("plain", "control") if options.runs}
     for kind, folder, chain in options.head:
-        serving = Serving(kind, int(chain), options.target, folder, target_gguf=options.target_gguf)
+        serving = ServingConfig(METHODS[kind], int(chain), options.target, folder, target_gguf=options.target_gguf)
         arms[f"{Path(folder).name}, chain {chain}"] = ENGINES["llamacpp"].arguments(serving)[1:]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from drafthead.engine_check.llama_server import find_server, llama_server
-from drafthead.formats.engines import ENGINES, Serving
+from drafthead.formats.engines import ENGINES, ServingConfig
+from drafthead.formats.families import METHODS
 from drafthead.inference.sequence import Request
 from drafthead.model.device import synchronize
 from drafthead.model.info import ModelInfo
@@ -62,7 +63,7 @@ def llama_cpp_arms(
     modes = {"plain": ["-m", gguf]}
     for kind, lengths in chains.items():
         for length in lengths:
-            serving = Serving(kind, length, "", head or "", target_gguf=gguf)
+            serving = ServingConfig(METHODS[kind], length, "", head or "", target_gguf=gguf)
             modes[f"{kind}, chain {length}"] = ENGINES["llamacpp"].arguments(serving)[1:]
     logs = Path(stack.enter_context(TemporaryDirectory()))
     common = ["-t", str(torch.get_num_threads()), "-c", "2048", "-np", "1"]

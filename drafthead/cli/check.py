@@ -15,7 +15,7 @@ from drafthead.runtime.progress import say
 if TYPE_CHECKING:
     from drafthead.engine_check.agreement import Agreement
 
-_SHOWN = 5  # differences of each kind
+_SHOWN = 5  # how many differing replies, and how many differing drafts, are printed
 
 
 def check(
@@ -46,11 +46,11 @@ def check(
     from drafthead.engine_check.llamacpp import check_llama_cpp, read_prompts
     from drafthead.formats.export import Export
 
-    job = Export.open(head, target, chosen, chain)
-    require(job.head, f"{head} is a draft model, which has no layout to get wrong. check compares heads.")
-    prompts = read_prompts(job, data or (), limit, max_new_tokens)
-    agreement = check_llama_cpp(job, program, prompts, max_new_tokens, target_gguf, head_gguf)
-    _show(agreement, job.origin.model_info.tokenizer, job.serving("").chain)
+    export = Export.open(head, target, chosen, chain)
+    require(export.head, f"{head} is a draft model, which has no layout to get wrong. check compares heads.")
+    prompts = read_prompts(export, data or (), limit, max_new_tokens)
+    agreement = check_llama_cpp(export, program, prompts, max_new_tokens, target_gguf, head_gguf)
+    _show(agreement, export.origin.model_info.tokenizer, export.serving("").chain)
     if not all(difference.is_near_tie for difference in agreement.replies):
         raise RunError("llama.cpp's target writes other tokens than ours. Give the same model, in float32.")
     if agreement.incomplete:

@@ -35,14 +35,14 @@ def export(
 
     from drafthead.formats.export import Export
 
-    job = Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None)
-    serving = job.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
-    files = job.write(out, serving)
+    exporter = Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None)
+    serving = exporter.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
+    files = exporter.write(out, serving)
     say(f"Wrote {', '.join(path.name for path in files)} to {out}. Read back, the export equals its source.")
-    for warning in job.warnings():
+    for warning in exporter.warnings():
         warn(warning)
-    if not job.origin.is_found:
-        warn(f"The local target was not found. Put its path in place of {job.origin.name}, or give --target.")
+    if not exporter.origin.is_found:
+        warn(f"The local target was not found. Put its path in place of {exporter.origin.name}, or give --target.")
     if engine.reads_gguf and not target_gguf:
         where = out / TARGET_GGUF if engine.settings_file else TARGET_GGUF
         say(f"The target must be at {where}, in any quantization: llama.cpp's convert_hf_to_gguf.py makes it.")

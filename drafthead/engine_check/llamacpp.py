@@ -14,7 +14,7 @@ from drafthead.data.reader import read_conversations
 from drafthead.engine_check.agreement import Agreement, Transcript, compare_drafts
 from drafthead.engine_check.llama_server import llama_server
 from drafthead.formats.export import Export
-from drafthead.formats.gguf_file import why_not_written, write_model
+from drafthead.formats.gguf_file import why_not_convertible, write_model
 from drafthead.model.loading import load_target
 from drafthead.runtime.errors import RunError, require
 from drafthead.runtime.progress import Progress, say
@@ -30,14 +30,15 @@ PROMPTS = (
     *("A car goes 180 km in 2.5 hours. How fast is it?", "Translate into French: the meeting starts at noon."),
     "List the planets in order, as JSON.",
 )
-# Nothing may be rounded to 16 bits, and no draft may be cut short for being unlikely.
-_EXACT = (
+# These keep everything in float32 on the CPU, never cut a chain short for being unlikely, and log every draft.
+_FLAGS = (
     "-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off -ngl 0 -ngld 0 --spec-draft-n-min 0 --spec-draft-p-min 0 -np 1 -v"
 )
-_EVENTS = re.compile(r"(?P<request>launch_slot_.*processing task)|draft candidate +0, pos +(?P<at>\d+): +(?P<id>\d+)")
+_LOG_LINE = re.compile(r"(?P<request>launch_slot_.*processing task)|draft candidate +0, pos +(?P<at>\d+): +(?P<id>\d+)")
 
 
 def read_prompts(export: Export, files: Sequence[str], limit: int, max_new_tokens: int) -> list[list[int]]:
+    """The token ids of the first `limit` prompts of each file, or of the built-in prompts."""
     model_info = export.origin.model_info
     chat = model_info.chat(export.stored.template_args)
     rows = [row for name in files for row in read_conversations(name, limit)]
@@ -60,13 +61,13 @@ def check_llama_cpp(
     target_gguf: Path | None = None,
     head_gguf: Path | None = None,
 ) -> Agreement:
-    """`head_gguf` is served in place of a fresh export."""
+    """Run the llama-server `program` on the prompts. A GGUF file that is not given is written temporarily."""
     model_info, engine, head = export.origin.model_info, export.engine, export.head
     assert engine and head
     require(
-        target_gguf or not why_not_written(model_info),
+        target_gguf or not why_not_convertible(model_info),
         f"Give {model_info.name} as --target-gguf, from llama.cpp's convert_hf_to_gguf.py with --outtype f32: "
-        f"{why_not_written(model_info)}.",
+        f"{why_not_convertible(model_info)}.",
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -74,7 +75,7 @@ def check_llama_cpp(
             say("Writing the target as GGUF in float32.")
             write_model(model_info, target_gguf := folder / "target.gguf", torch.float32)
         serving = export.serving(name, str(target_gguf))
-        command = [program, *engine.arguments(serving)[1:], *shlex.split(_EXACT)]
+        command = [program, *engine.arguments(serving)[1:], *shlex.split(_FLAGS)]
         if head_gguf:
             command[command.index("-md") + 1] = str(head_gguf)
         else:
@@ -100,10 +101,10 @@ def check_llama_cpp(
 
 
 def read_drafts(log: str) -> list[list[list[int]]]:
-    """By request and round. A round opens with the lowest position that the drafter logs: 0 or 1."""
+    """Parse the drafted tokens, by request and round. A round starts where the logged position stops rising."""
     requests: list[list[list[int]]] = []
     previous = 0
-    for event in _EVENTS.finditer(log):
+    for event in _LOG_LINE.finditer(log):
         if event["request"]:
             requests.append([])
         elif requests:

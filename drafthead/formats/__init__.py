@@ -1,1 +1,1 @@
-"""Head checkpoints in and out."""
+"""Heads on disk: in drafthead's own layout, imported from other projects, and exported for serving engines."""

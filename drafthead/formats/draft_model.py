@@ -1,4 +1,4 @@
-"""A draft model on disk: an ordinary transformers folder, with a note of its training if it had one."""
+"""A draft model on disk: an ordinary transformers folder, with our metadata if drafthead distilled it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from drafthead.formats.engines import Method
 from drafthead.formats.head import read_sharpness
+from drafthead.formats.layouts import FamilyFormat
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.model.info import ModelInfo
@@ -16,9 +18,21 @@ from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
 
 
+class DraftModelFormat(FamilyFormat):
+    methods = (
+        Method(
+            "draft_model",
+            {"vllm": "draft_model", "sglang": "STANDALONE", "trtllm": "Draft_Target", "llamacpp": "draft-simple"},
+            loads_unexported=True,
+        ),
+    )
+
+
 class StoredDraftModel:
+    """A draft model whose weights are not loaded yet. It has the interface of `StoredHead` where both apply."""
+
     head_type = "draft_model"
-    is_imported = False  # it has no output layer to mistake for the target's
+    is_imported = False  # an export always keeps a draft model's own output layer
 
     def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
         self.name, self.model_info = name, ModelInfo(name, "draft model")
@@ -42,8 +56,8 @@ class StoredDraftModel:
             "Use a smaller model of the target's own family.",
         )
 
-    def resolve_settings(self, recipe: HeadSettings, target: ModelInfo) -> HeadSettings:
-        return replace(recipe, draft_vocab_size=self.model_info.config.vocab_size)
+    def resolve_settings(self, wanted: HeadSettings, target: ModelInfo) -> HeadSettings:
+        return replace(wanted, draft_vocab_size=self.model_info.config.vocab_size)
 
     def load_for_training(self, target: ModelInfo, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:
         assert isinstance(settings, DraftModelSettings)
@@ -54,7 +68,7 @@ class StoredDraftModel:
         return digest(self.model_info.basic_behaviour(), self.sharpness)
 
     def save(self, head: Head, folder: Path, metadata: Mapping[str, Any]) -> None:
-        """`head` is this model, distilled."""
+        """Merge the LoRA of `head`, which `load_for_training` returned, and save the model with its tokenizer."""
         assert isinstance(head, DraftModel)
         model = head.merged(self.model_info.stored_dtype or torch.float32)
         model.config.drafthead = dict(metadata)

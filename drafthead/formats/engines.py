@@ -1,22 +1,47 @@
-"""Which engine loads which drafter, and the command that serves it. Nothing here needs PyTorch."""
+"""The serving engines that drafthead exports for, and the command that starts each with a drafter.
+
+The command line imports this module for its help text, so it must not import PyTorch.
+"""
 
 import json
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from drafthead.runtime.errors import nearest, require
 
-GGUF_FILE = "head.gguf"
+WEIGHTS, TGI_WEIGHTS, GGUF_FILE = "model.safetensors", "medusa_lm_head.safetensors", "head.gguf"
 TARGET_GGUF = "target.gguf"
+
+Options = Mapping[str, object]
 
 
 @dataclass(frozen=True)
-class Serving:
-    """What a serving command is made of. To engines, DFlash with a Markov head is a kind of its own: `dspark`."""
+class Method:
+    """A speculative decoding method as engines know it. Every mapping and tuple here holds `--format` names."""
 
-    kind: str
-    chain: int
+    name: str
+    engine_names: Mapping[str, str]  # the engines that load it, each with its own name for the method
+    options: Mapping[str, Callable[["ServingConfig"], Options]] = field(default_factory=dict)  # if not the usual ones
+    reduced_vocabulary: tuple[str, ...] = ()  # the engines that load its reduced output layer
+    loads_unexported: bool = False  # vLLM and SGLang load drafthead's own layout of it
+    # A variant of another method has these three: that method, a description, and the setting that removes the variant.
+    variant: tuple["Method", str, str] | None = None
+
+
+NGRAM = Method(
+    "ngram",
+    {"vllm": "ngram", "sglang": "NGRAM", "trtllm": "NGram", "llamacpp": "ngram-simple", "tgi": "ngram"},
+    options={"sglang": lambda serving: {"num-draft-tokens": serving.chain + 1}},
+)
+
+
+@dataclass(frozen=True)
+class ServingConfig:
+    """Everything that goes into a serving command."""
+
+    method: Method
+    chain: int  # draft tokens per round
     target: str
     head: str  # the exported folder, or its Hub id
     taps: tuple[int, ...] = ()
@@ -24,35 +49,36 @@ class Serving:
 
     @property
     def has_weights(self) -> bool:
-        return self.kind != "ngram"
+        return self.method is not NGRAM
+
+    def options(self, engine: str, usual: Options) -> Options:
+        return self.method.options[engine](self) if engine in self.method.options else usual
 
 
 @dataclass(frozen=True)
 class ExportFormat:
-    name: str  # as `--format` spells it
+    name: str  # the value of `--format`
     title: str
-    methods: Mapping[str, str]  # the kinds that it loads, each with the engine's own word for it
-    words: Callable[[Serving, str], list[str]]  # of the command, given that word
-    settings_file: tuple[str, Callable[[Serving, str], str]] | None = None  # its name, and what makes its text
-    # The kinds whose reduced output layer it loads. For the others it scores the whole vocabulary with the target's.
-    reduced_vocabulary: frozenset[str] = frozenset({"eagle3"})
-    reads_gguf: bool = False
+    arguments: Callable[[ServingConfig], list[str]]  # builds the command line
+    settings_file: tuple[str, Callable[[ServingConfig], str]] | None = None  # its name, and what builds its text
+    weights_file: str = WEIGHTS
 
-    def arguments(self, serving: Serving) -> list[str]:
-        return self.words(serving, self.methods[serving.kind])
+    @property
+    def reads_gguf(self) -> bool:
+        return self.weights_file == GGUF_FILE
 
-    def command(self, serving: Serving) -> str:
+    def loads(self, method: Method) -> bool:
+        return self.name in method.engine_names
+
+    def command(self, serving: ServingConfig) -> str:
         return shlex.join(self.arguments(serving))
 
-    def files(self, serving: Serving) -> dict[str, str]:
-        """The text files that `command` expects beside the head."""
-        if not self.settings_file:
-            return {}
-        name, text = self.settings_file
-        return {name: text(serving, self.methods[serving.kind])}
+    def files(self, serving: ServingConfig) -> dict[str, str]:
+        """The text files that `command` expects beside the head, by name."""
+        return {self.settings_file[0]: self.settings_file[1](serving)} if self.settings_file else {}
 
-    def script(self, serving: Serving) -> str:
-        """`command`, after the lines that write its files."""
+    def script(self, serving: ServingConfig) -> str:
+        """Shell lines that write `files` and then run `command`."""
         lines = [
             f"printf '%s\\n' {shlex.join(text.splitlines())} > {shlex.quote(f'{serving.head}/{name}')}"
             for name, text in self.files(serving).items()
@@ -60,114 +86,76 @@ class ExportFormat:
         return "\n".join([*lines, self.command(serving)])
 
 
-def _vllm(serving: Serving, method: str) -> list[str]:
+def _vllm(serving: ServingConfig) -> list[str]:
     drafter = {"model": serving.head} if serving.has_weights else {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    config = {"method": method, **drafter, "num_speculative_tokens": serving.chain}
+    config = {"method": serving.method.engine_names["vllm"], **drafter, "num_speculative_tokens": serving.chain}
     return ["vllm", "serve", serving.target, "--speculative-config", json.dumps(config)]
 
 
-def _sglang(serving: Serving, method: str) -> list[str]:
-    options: dict[str, object] = {"algorithm": method}
+def _sglang(serving: ServingConfig) -> list[str]:
+    options: dict[str, object] = {"algorithm": serving.method.engine_names["sglang"]}
     if serving.has_weights:
         options["draft-model-path"] = serving.head
-    if serving.kind == "dflash":
-        options["dflash-block-size"] = serving.chain + 1
-    elif serving.kind == "ngram":
-        options["num-draft-tokens"] = serving.chain + 1
-    elif serving.kind != "dspark":  # which takes its block from the head's configuration
-        options |= {"num-steps": serving.chain, "eagle-topk": 1, "num-draft-tokens": serving.chain + 1}
+    chain = {"num-steps": serving.chain, "eagle-topk": 1, "num-draft-tokens": serving.chain + 1}  # it counts the root
+    options |= serving.options("sglang", chain)
     flags = [word for key, value in options.items() for word in (f"--speculative-{key}", str(value))]
     return ["python", "-m", "sglang.launch_server", "--model-path", serving.target, *flags]
 
 
-def _trtllm_settings(serving: Serving, method: str) -> str:
-    settings: dict[str, object] = {"decoding_type": method, "max_draft_len": serving.chain}
+def _trtllm(serving: ServingConfig) -> list[str]:
+    return ["trtllm-serve", serving.target, "--config", f"{serving.head}/spec.yaml"]
+
+
+def _trtllm_settings(serving: ServingConfig) -> str:
+    settings = {"decoding_type": serving.method.engine_names["trtllm"], "max_draft_len": serving.chain}
     if serving.has_weights:
         settings["speculative_model"] = serving.head
-    if serving.kind == "eagle3" and serving.taps:  # it reads them from nowhere else, and counts layer outputs
-        settings["eagle3_layers_to_capture"] = [tap - 1 for tap in serving.taps]
+    settings |= serving.options("trtllm", {})
     return "speculative_config:\n" + "".join(f"  {key}: {json.dumps(value)}\n" for key, value in settings.items())
 
 
-def _llamacpp(serving: Serving, method: str) -> list[str]:
-    start = ["llama-server", "-m", serving.target_gguf, "--spec-type", method]
+def _llamacpp(serving: ServingConfig) -> list[str]:
+    start = ["llama-server", "-m", serving.target_gguf, "--spec-type", serving.method.engine_names["llamacpp"]]
     if not serving.has_weights:
         return [*start, "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", str(serving.chain)]
     return [*start, "-md", f"{serving.head}/{GGUF_FILE}", "--spec-draft-n-max", str(serving.chain)]
 
 
-def _modelfile(serving: Serving, _method: str) -> str:
-    """Ollama resolves paths from the Modelfile's own folder."""
+def _ollama(serving: ServingConfig) -> list[str]:
+    return ["ollama", "create", "drafted", "-f", f"{serving.head}/Modelfile"]
+
+
+def _modelfile(serving: ServingConfig) -> str:
+    """Ollama resolves relative paths from the Modelfile's own folder."""
     path = f"./{TARGET_GGUF}" if serving.target_gguf == TARGET_GGUF else serving.target_gguf
     require(path.isprintable() and '"' not in path, f"A Modelfile cannot name {path!r}. Rename the file.")
     source = f'"{path}"' if " " in path else path
     return f"FROM {source}\nDRAFT ./{GGUF_FILE}\nPARAMETER draft_num_predict {serving.chain}\n"
 
 
-def _tgi(serving: Serving, _method: str) -> list[str]:
+def _tgi(serving: ServingConfig) -> list[str]:
     model = serving.head if serving.has_weights else serving.target  # a head's configuration names its target
     return ["text-generation-launcher", "--model-id", model, "--speculate", str(serving.chain)]
 
 
-def _same(*kinds: str) -> dict[str, str]:
-    return {kind: kind for kind in kinds}
-
-
-_TAPPING = frozenset({"eagle3", "dflash", "dspark"})
-_ALL = (
-    ExportFormat(
-        "vllm",
-        "vLLM",
-        _same("eagle3", "eagle", "medusa", "dflash", "dspark", "draft_model", "ngram"),
-        _vllm,
-        reduced_vocabulary=frozenset({"eagle3", "dspark"}),  # DFlash goes as its authors write it, for any release
-    ),
-    ExportFormat(
-        "sglang",
-        "SGLang",
-        {kind: kind.upper() for kind in ("eagle3", "eagle", "dflash", "dspark", "ngram")}
-        | {"draft_model": "STANDALONE"},
-        _sglang,
-    ),
-    ExportFormat(
-        "trtllm",
-        "TensorRT-LLM",
-        {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark", "draft_model": "Draft_Target", "ngram": "NGram"},
-        lambda serving, _: ["trtllm-serve", serving.target, "--config", f"{serving.head}/spec.yaml"],
-        settings_file=("spec.yaml", _trtllm_settings),
-    ),
-    ExportFormat(
-        "llamacpp",
-        "llama.cpp",
-        {kind: f"draft-{kind}" for kind in ("eagle3", "dflash", "dspark")}
-        | {"draft_model": "draft-simple", "ngram": "ngram-simple"},
-        _llamacpp,
-        reduced_vocabulary=_TAPPING,
-        reads_gguf=True,
-    ),
-    ExportFormat(
-        "ollama",
-        "Ollama",
-        _same("dflash"),
-        lambda serving, _: ["ollama", "create", "drafted", "-f", f"{serving.head}/Modelfile"],
-        settings_file=("Modelfile", _modelfile),
-        reads_gguf=True,
-    ),
-    ExportFormat(
-        "speculators",
-        "speculators",
-        _same("eagle3", "dflash", "dspark"),
-        _vllm,  # `vllm serve HEAD` alone would do, but only for a target on the Hub
-        reduced_vocabulary=_TAPPING,
-    ),
-    ExportFormat("tgi", "TGI", _same("medusa", "ngram"), _tgi),
-)
-ENGINES = {engine.name: engine for engine in _ALL}
+ENGINES = {
+    engine.name: engine
+    for engine in (
+        ExportFormat("vllm", "vLLM", _vllm),
+        ExportFormat("sglang", "SGLang", _sglang),
+        ExportFormat("trtllm", "TensorRT-LLM", _trtllm, ("spec.yaml", _trtllm_settings)),
+        ExportFormat("llamacpp", "llama.cpp", _llamacpp, weights_file=GGUF_FILE),
+        ExportFormat("ollama", "Ollama", _ollama, ("Modelfile", _modelfile), weights_file=GGUF_FILE),
+        ExportFormat("speculators", "speculators", _vllm),  # a layout that vLLM serves
+        ExportFormat("tgi", "TGI", _tgi, weights_file=TGI_WEIGHTS),
+    )
+}
+ALL_BUT_GGUF = tuple(name for name, engine in ENGINES.items() if not engine.reads_gguf)
 
 
 def find_engine(name: str) -> ExportFormat:
-    """By the format's name or the engine's own, in any letter case."""
-    known = ENGINES | {engine.title.lower(): engine for engine in _ALL}
+    """Look up an engine by its `--format` name or its title, in any letter case."""
+    known = ENGINES | {engine.title.lower(): engine for engine in ENGINES.values()}
     wanted, advice = name.strip().lower(), f"Use one of: {', '.join(ENGINES)}."
     require(
         not any(word in wanted for word in ("deepspeed", "fastgen", "mii")),

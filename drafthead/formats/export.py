@@ -1,4 +1,4 @@
-"""Write a head for an engine, read it back as a stranger's, and keep it only if the two agree."""
+"""Exporting a drafter: write it for an engine, read it back with the importer, and keep it only if the two agree."""
 
 import filecmp
 import shutil
@@ -11,33 +11,33 @@ from typing import Any
 import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, ExportFormat, Serving
+from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, WEIGHTS, ExportFormat, Method, ServingConfig
+from drafthead.formats.families import family_format, find_method
 from drafthead.formats.head import (
     CONFIG,
-    FILES_OF_A_MODEL,
+    DRAFT_MODEL_FILES,
     HEAD_FORMAT,
     SPECIAL_TOKENS,
-    head_config,
+    head_layout,
     head_metadata,
-    head_tensors,
     public_template_args,
     record_files,
     recorded_files,
 )
-from drafthead.formats.layouts import Layout, as_served, convert_to
+from drafthead.formats.layouts import OUTPUT, Destination, Layout
 from drafthead.formats.origin import Origin
 from drafthead.formats.portability import (
-    borrows_output,
     check_method,
     check_output_layer,
     check_portable,
-    engine_kind,
+    method_of,
+    uses_target_output,
     vocabulary_warning,
 )
 from drafthead.formats.stored import Stored, StoredHead, open_stored
 from drafthead.formats.weights import Tensors
 from drafthead.heads.base import Head
-from drafthead.heads.families import family
+from drafthead.heads.layers import Attention
 from drafthead.heads.parallel import ParallelHead
 from drafthead.heads.shape import HeadShape
 from drafthead.model.architecture import MAX_NODES
@@ -48,33 +48,18 @@ from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import write_tensors
 
 DEFAULT_CHAIN = 3
-MERGED_TARGET = "MERGED_TARGET"
+MERGED_TARGET = "MERGED_TARGET"  # what commands call a target whose adapter the user has yet to merge
 
 
 @dataclass(frozen=True)
 class Export:
-    """With no engine, the files are in our own layout."""
+    """A stored drafter on its way to an engine. Building one refuses anything that the engine cannot represent."""
 
     stored: Stored
     origin: Origin
-    engine: ExportFormat | None
-    chain: int | None = None
-    dtype: torch.dtype | None = None  # by default the narrowest that rounds nothing
-
-    def __post_init__(self) -> None:
-        """Refuses all that the engine cannot represent."""
-        if self.engine and self.head:
-            check_portable(self.engine, self.head.settings, self.head.shape, self.origin.model_type)
-            if self.stored.is_imported:
-                check_output_layer(self.engine, self.head, self.origin.model_info)
-        elif self.engine:
-            check_method(self.engine, self.stored.head_type)
-        copies_files = not self.head and not (self.engine and self.engine.reads_gguf)
-        require(not (self.dtype and copies_files), "A draft model is copied as it is stored. Leave --dtype out.")
-        longest = self._block or MAX_NODES
-        require(
-            self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."
-        )
+    engine: ExportFormat | None  # None keeps drafthead's own layout
+    chain: int | None = None  # draft tokens per round in the serving command
+    dtype: torch.dtype | None = None  # by default the narrowest type that rounds nothing
 
     @classmethod
     def open(
@@ -89,19 +74,53 @@ class Export:
         stored = open_stored(name)
         return cls(stored, Origin(stored, target), engine, chain, dtype)
 
+    def __post_init__(self) -> None:
+        if self.engine:
+            self._check_limits(self.engine)
+            if self.head and self.stored.is_imported:
+                check_output_layer(self.engine, self.head, self.origin.model_info)
+        copies_files = not self.head and not self.is_gguf
+        require(not (self.dtype and copies_files), "A draft model is copied as it is stored. Leave --dtype out.")
+        longest = self._block_length or MAX_NODES
+        require(
+            self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."
+        )
+
+    def _check_limits(self, engine: ExportFormat) -> None:
+        if self.head:
+            check_portable(engine, self.head.settings, self.head.shape, self.origin.model_type)
+        else:
+            check_method(engine, self.stored.head_type)
+
+    def is_portable_to(self, engine: ExportFormat) -> bool:
+        try:
+            self._check_limits(engine)
+        except InputError:
+            return False
+        return True
+
     @cached_property
     def head(self) -> Head | None:
+        """The loaded head, or None for a draft model."""
         if not isinstance(self.stored, StoredHead):
             return None
         return self.stored.load(None if self.stored.is_native else self.origin.model_info)
 
     @property
-    def _block(self) -> int | None:
+    def method(self) -> Method:
+        return method_of(self.head.settings) if self.head else find_method(self.stored.head_type)
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.engine and self.engine.reads_gguf)
+
+    @property
+    def _block_length(self) -> int | None:
         return self.head.settings.steps if isinstance(self.head, ParallelHead) else None
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """The `drafthead` entry, without the user's own text. A head from elsewhere gains one."""
+        """The `drafthead` entry of config.json, without the user's own text. Another project's head gets a new one."""
         if self.head and not self.stored.metadata:
             return head_metadata(self.head, self.origin.model_info, {}, {}) | {"imported": True}
         metadata = {key: value for key, value in self.stored.metadata.items() if key not in ("layout", FILES)}
@@ -111,44 +130,31 @@ class Export:
             metadata["withheld_template_args"] = withheld
         return metadata
 
-    def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> Serving:
-        """What is to be `shared` names no local target."""
-        origin = self.origin
+    def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> ServingConfig:
+        """How to serve the export from the folder or Hub id `head`. A `shared` command names no local target."""
+        origin, chain = self.origin, self.chain or self._block_length or DEFAULT_CHAIN
         target = MERGED_TARGET if origin.is_adapter else origin.shared_name if shared else origin.name
-        kind, taps = (engine_kind(self.head.settings), self.head.taps) if self.head else (self.stored.head_type, ())
-        return Serving(kind, self.chain or self._block or DEFAULT_CHAIN, target, head, taps, target_gguf)
-
-    def suits(self, engine: ExportFormat) -> bool:
-        try:
-            if self.head:
-                check_portable(engine, self.head.settings, self.head.shape, self.origin.model_type)
-            check_method(engine, self.serving("").kind)
-        except InputError:
-            return False
-        return True
+        return ServingConfig(self.method, chain, target, head, self.head.taps if self.head else (), target_gguf)
 
     def warnings(self) -> list[str]:
-        head, engine = self.head, self.engine
-        found = [vocabulary_warning(engine, head.settings, head.shape)] if head and engine else []
-        if engine and engine.name == "vllm" and self.stored.head_type == "medusa":
-            found.append("vLLM has Medusa only up to release 0.32.")
-        if engine and engine.name == "sglang" and self.serving("").kind == "dspark" and self.chain:
-            found.append("SGLang drafts this head's whole block, whatever --chain says.")
-        if engine and self.origin.is_adapter:
+        if not (engine := self.engine):
+            return []
+        found = [vocabulary_warning(engine, self.head.settings, self.head.shape)] if self.head else []
+        found += family_format(self.stored.head_type).warnings(engine.name, self.method, self.chain)
+        if self.origin.is_adapter:
             found.append(f"The target is an adapter. Merge it into its base, and put that in place of {MERGED_TARGET}.")
         return [warning for warning in found if warning]
 
-    def write(self, out: Path, serving: Serving, metadata: Mapping[str, Any] | None = None) -> list[Path]:
-        """An earlier export in `out` is replaced, once the new one has passed. Nothing else there is touched."""
+    def write(self, out: Path, serving: ServingConfig, metadata: Mapping[str, Any] | None = None) -> list[Path]:
+        """Write the files. An earlier export in `out` is replaced once the new one has passed; other files stay."""
         require(
             out.resolve() != self.stored.folder.resolve(), f"{out} is the head that is being exported. Change --out."
         )
         make_folder(out, "--out")
         earlier = _earlier_export(out, self.engine)
-        metadata = {
-            **(self.metadata if metadata is None else metadata),
-            **({"layout": self.engine.name} if self.engine else {}),
-        }
+        metadata = dict(self.metadata if metadata is None else metadata)
+        if self.engine:
+            metadata["layout"] = self.engine.name
         if withheld := metadata.get("withheld_template_args"):
             warn(
                 f"The template arguments {', '.join(withheld)} hold text, so they are left out of the files. "
@@ -156,9 +162,9 @@ class Export:
             )
         with staging(out / CONFIG) as staged:
             if isinstance(self.stored, StoredDraftModel):
-                self._write_model(self.stored, staged, metadata)
+                self._write_draft_model(self.stored, staged, metadata)
             else:
-                self._write_head(staged, serving, metadata)
+                self._write_head(self.stored, staged, serving, metadata)
             for file, text in (self.engine.files(serving) if self.engine else {}).items():
                 write_text(staged / file, text)
             record_files(staged)
@@ -170,45 +176,52 @@ class Export:
                     (out / name).unlink()
             return move_in(staged, out, CONFIG)
 
-    def _write_head(self, folder: Path, serving: Serving, metadata: Mapping[str, Any]) -> None:
+    def _write_head(
+        self, stored: StoredHead, folder: Path, serving: ServingConfig, metadata: Mapping[str, Any]
+    ) -> None:
+        """`served` is what the engine will compute, in our layout. `written` is the same in the engine's layout."""
         head, engine, origin = self.head, self.engine, self.origin
-        assert head and isinstance(self.stored, StoredHead)
-        dtype = self.dtype or _narrowest(head)
-        tokens = {key: self.stored.config[key] for key in SPECIAL_TOKENS if key in self.stored.config}
-        served = written = Layout(head_config(head, dtype) | tokens, head_tensors(head, dtype))
-        if not self.stored.is_native:  # SGLang refuses a head whose context is shorter than its target's
+        assert head
+        tokens = {key: stored.config[key] for key in SPECIAL_TOKENS if key in stored.config}
+        served = head_layout(head, self.dtype or _narrowest_exact_dtype(head)).with_config(**tokens)
+        if not stored.is_native:  # SGLang refuses a head whose context is shorter than its target's
             longest = max(head.shape.max_positions, origin.model_info.context)
-            served = written = served.changed(max_position_embeddings=longest)
+            served = served.with_config(max_position_embeddings=longest)
+        written = served
         if engine:
-            served = as_served(served, engine, serving.kind, borrows_output(engine, head.settings, head.shape), origin)
-            written = served if engine.reads_gguf else convert_to(served, engine, serving, origin)
+            family = family_format(stored.head_type)
+            to = Destination(engine.name, serving, head.shape.target_layers, lambda: origin.model_info)
+            if uses_target_output(engine, head.settings, head.shape):
+                served = _without_output_layer(served, head)
+            served = family.add_required_tensors(served, to)
+            written = served if self.is_gguf else family.convert_to(served, to)
         write_json(folder / CONFIG, {**written.config, "drafthead": metadata})
-        if engine and engine.reads_gguf:
-            from drafthead.formats.gguf_head import write_head
+        weights = folder / (engine.weights_file if engine else WEIGHTS)
+        if self.is_gguf:
+            from drafthead.formats.gguf_file import write_head  # only GGUF needs the gguf package
 
-            write_head(folder / GGUF_FILE, head.settings.type, written.config, written.tensors, origin.model_info)
+            write_head(weights, stored.head_type, written, origin.model_info)
         else:
-            write_tensors(folder / written.file, written.tensors, {"format": "pt"}, checksum=False)
-        check_head_files(folder, head.settings.type, served)
+            write_tensors(weights, written.tensors, {"format": "pt"}, checksum=False)
+        _check_read_back(folder, head, served)
 
-    def _write_model(self, model: StoredDraftModel, folder: Path, metadata: Mapping[str, Any]) -> None:
-        require(
-            not model.model_info.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first."
-        )
+    def _write_draft_model(self, model: StoredDraftModel, folder: Path, metadata: Mapping[str, Any]) -> None:
+        model_info = model.model_info
+        require(not model_info.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first.")
         config = read_json(model.folder / CONFIG, "draft model's configuration")
         config.pop("_name_or_path", None)
-        write_json(
-            folder / CONFIG, {**config, "drafthead": {"format": HEAD_FORMAT, "type": model.head_type, **metadata}}
-        )
-        if self.engine and self.engine.reads_gguf:
-            from drafthead.formats.gguf_file import NAMES, GgufFile, write_model
+        config["drafthead"] = {"format": HEAD_FORMAT, "type": model.head_type, **metadata}
+        write_json(folder / CONFIG, config)
+        if self.is_gguf:
+            from drafthead.formats.gguf_file import GgufFile, write_model
 
-            dtype = self.dtype or model.model_info.stored_dtype or torch.float32
-            tensors = write_model(model.model_info, folder / GGUF_FILE, dtype)
-            check_same_tensors(GgufFile(folder / GGUF_FILE).weights(NAMES), tensors)
+            tensors = write_model(
+                model_info, folder / GGUF_FILE, self.dtype or model_info.stored_dtype or torch.float32
+            )
+            _check_same_tensors(GgufFile(folder / GGUF_FILE).tensors(), tensors)
             return
-        assert model.model_info.weight_files  # which downloads them
-        for path in {path for pattern in FILES_OF_A_MODEL for path in model.folder.glob(pattern)}:
+        assert model_info.weight_files  # reading this property downloads them
+        for path in {path for pattern in DRAFT_MODEL_FILES for path in model.folder.glob(pattern)}:
             if not _is_same_file(path, Path(shutil.copyfile(path, folder / path.name))):
                 raise RunError(f"The copy of {path} differs from it. Check the disk.")
 
@@ -217,14 +230,23 @@ def _is_same_file(path: Path, other: Path) -> bool:
     return other.is_file() and not other.is_symlink() and filecmp.cmp(path, other, shallow=False)
 
 
-def _narrowest(head: Head) -> torch.dtype:
+def _narrowest_exact_dtype(head: Head) -> torch.dtype:
     weights = head.state_dict().values()
     exact = (t for t in (torch.bfloat16, torch.float16) if all(torch.equal(w.to(t).float(), w) for w in weights))
     return next(exact, torch.float32)
 
 
+def _without_output_layer(ours: Layout, head: Head) -> Layout:
+    """Drop `lm_head` and the draft vocabulary. Any other output layer gets rows of zeros for the added tokens."""
+    tensors = {name: tensor for name, tensor in ours.tensors.items() if name not in (OUTPUT, "d2t", "t2d")}
+    for name in head.output_weight_names() & tensors.keys():
+        zeros = tensors[name].new_zeros(head.shape.vocab_size, tensors[name].shape[1])
+        tensors[name] = zeros.index_copy(0, head.vocabulary, tensors[name])
+    return Layout(ours.config, tensors).with_config(draft_vocab_size=head.shape.vocab_size)
+
+
 def _earlier_export(out: Path, engine: ExportFormat | None) -> Checksums:
-    """The files in `out` that an export in the same format wrote. A head that was trained there is no export."""
+    """The files in `out` that an export in the same format wrote. A head that was trained there is not an export."""
     config = read_index(out / CONFIG)
     metadata = config.get("drafthead")
     if not (engine and isinstance(metadata, dict) and "layout" in metadata):
@@ -236,31 +258,28 @@ def _earlier_export(out: Path, engine: ExportFormat | None) -> Checksums:
     return recorded_files(config, [path.name for path in out.iterdir()])
 
 
-_SIZES_OF_MEDUSA = ("hidden_size", "vocab_size", "draft_vocab_size")
-
-
-def check_head_files(folder: Path, kind: str, served: Layout) -> None:
+def _check_read_back(folder: Path, head: Head, served: Layout) -> None:
+    """Import the export in `folder` like any other project's head, and compare the result with `served`."""
     copy = open_stored(str(folder))
-    _require(isinstance(copy, StoredHead) and copy.head_type == kind, f"it is taken for a {copy.head_type}")
+    _require_same(copy.head_type == head.settings.type, f"it is taken for a {copy.head_type}")
     assert isinstance(copy, StoredHead)
-    shape = copy.shape(None)
-    found = asdict(copy.resolve_settings(None, None)) | asdict(shape)
-    wanted = asdict(HeadShape.from_config(served.config, shape.target_layers))
-    del wanted["own_embedding"]  # which the tensors tell
-    if kind == "medusa":
-        wanted = {size: wanted[size] for size in _SIZES_OF_MEDUSA}
-    for key, value in (wanted | family(kind).stored_settings(served.config)).items():
-        _require(found[key] == value, f"its {key} is {found[key]}, not {value}")
-    tensors = copy.tensors()
-    check_same_tensors(tensors, {name: t for name, t in served.tensors.items() if name != "t2d" or name in tensors})
+    found = asdict(copy.resolve_settings(None, None)) | asdict(copy.shape(None))
+    expected = asdict(HeadShape.from_config(served.config, head.shape.target_layers))
+    del expected["own_embedding"]  # it follows from the tensors, which are compared below
+    if not any(isinstance(module, Attention) for module in head.modules()):  # the other sizes are then not stored
+        expected = {size: expected[size] for size in ("hidden_size", "vocab_size", "draft_vocab_size")}
+    for key, value in (expected | head.stored_settings(served.config)).items():
+        _require_same(found[key] == value, f"its {key} is {found[key]}, not {value}")
+    tensors = copy.tensors()  # GGUF has no `t2d`, which only repeats `d2t`
+    _check_same_tensors(tensors, {name: t for name, t in served.tensors.items() if name != "t2d" or name in tensors})
 
 
-def check_same_tensors(found: Tensors, wanted: Tensors) -> None:
-    for name in sorted(found.keys() | wanted.keys()):
-        _require(name in found and name in wanted, f"{name} is {'extra' if name in found else 'missing'}")
-        _require(torch.equal(found[name].to(wanted[name].dtype), wanted[name]), f"{name} has other values")
+def _check_same_tensors(found: Tensors, expected: Tensors) -> None:
+    for name in sorted(found.keys() | expected.keys()):
+        _require_same(name in found and name in expected, f"{name} is {'extra' if name in found else 'missing'}")
+        _require_same(torch.equal(found[name].to(expected[name].dtype), expected[name]), f"{name} has other values")
 
 
-def _require(condition: object, difference: str) -> None:
+def _require_same(condition: object, difference: str) -> None:
     if not condition:
         raise RunError(f"The export was read back and differs from its source: {difference}. It was not kept.")

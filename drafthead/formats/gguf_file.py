@@ -1,9 +1,8 @@
-"""What every GGUF of ours has: Llama-like layers under llama.cpp's names, rope, and the target's tokens."""
+"""Writing heads and Llama-like models as GGUF files for llama.cpp, and reading them back."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from torch import Tensor
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from drafthead.formats.families import family_format
+from drafthead.formats.layouts import Config, GgufNaming, Layout
 from drafthead.formats.weights import Tensors
 from drafthead.heads.shape import HeadShape
 from drafthead.model.architecture import rope_parameters
@@ -22,8 +23,8 @@ from drafthead.model.rotary import STATIC_ROPE_TYPES
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import atomic
 
-ROPE_FACTORS = "rope_freqs.weight"
-NAMES = {
+_ROPE_FACTORS = "rope_freqs.weight"
+_MODULE_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
     "lm_head": "output",
@@ -35,60 +36,83 @@ NAMES = {
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
-_ROTATES_NEIGHBOURS = ("llama", "eagle3")  # where transformers, and the other architectures, rotate halves
+_SIZE_KEYS = {
+    "num_hidden_layers": "block_count",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "vocab_size": "vocab_size",
+}
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 _YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
-_WHOLE_MODELS = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp name these alike
+_MODEL_TYPES = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp give these architectures the same names
 
 
-def llama_cpp_name(name: str, names: Mapping[str, str]) -> str:
-    module, _, ending = name.rpartition(".")
-    if inner := re.fullmatch(r"(?:midlayer|layers\.(\d+))\.(.+)", module):
-        return f"blk.{inner[1] or 0}.{names[inner[2]]}.{ending}"
-    return f"{names[module]}.{ending}"
+def write_head(path: Path, head_type: str, ours: Layout, model_info: ModelInfo) -> None:
+    """Write a head that is in our layout. llama.cpp's name for its architecture is `head_type`."""
+    _write(path, head_type, ours, model_info, getattr(torch, ours.config["dtype"]))
 
 
-def regroup(name: str, tensor: Tensor, architecture: str, head_size: int, back: bool = False) -> Tensor:
-    """Reorder the rows of a query or key projection for the way in which the architecture pairs up channels."""
-    if architecture not in _ROTATES_NEIGHBOURS or not re.search(r"\.attn_[qk]\.", name):
+def write_model(model_info: ModelInfo, path: Path, dtype: torch.dtype) -> Tensors:
+    """Write a whole Llama or Qwen model, as a draft model or as the target of a check, and return its tensors."""
+    reason, config = why_not_convertible(model_info), model_info.config
+    require(
+        not reason, f"{model_info.name} cannot be written as GGUF: {reason}. Use llama.cpp's convert_hf_to_gguf.py."
+    )
+    model = load_hf_model(model_info, dtype, torch.device("cpu"))
+    tensors = {name.removeprefix("model."): tensor for name, tensor in model.named_parameters()}  # tied weights once
+    sizes = HeadShape.like_target(config, config.vocab_size).to_config()
+    layout = Layout({**sizes, "num_hidden_layers": config.num_hidden_layers}, tensors)
+    _write(path, config.model_type, layout, model_info, dtype)
+    return tensors
+
+
+def _write(path: Path, architecture: str, ours: Layout, model_info: ModelInfo, dtype: torch.dtype) -> None:
+    shape = HeadShape.from_config(ours.config, model_info.config.num_hidden_layers)
+    sizes = {f"{architecture}.{key}": ours.config[size] for size, key in _SIZE_KEYS.items()}
+    with atomic(path) as scratch, closing(gguf.GGUFWriter(scratch, architecture)) as writer:
+        for key, value in (sizes | family_format(architecture).gguf_metadata(ours.config)).items():
+            add: Any = {bool: writer.add_bool, int: writer.add_uint32, list: writer.add_array}[type(value)]
+            add(key, value)
+        writer.add_context_length(shape.max_positions)
+        writer.add_value_length(shape.head_size)
+        writer.add_layer_norm_rms_eps(shape.norm_eps)
+        _add_rope(writer, shape)
+        _add_tokens(writer, model_info)
+        _add_tensors(writer, ours.tensors, shape.head_size, dtype)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _naming(architecture: str) -> GgufNaming:
+    naming = GgufNaming({}, interleaved_rope=True) if architecture == "llama" else family_format(architecture).gguf
+    return naming._replace(modules={**_MODULE_NAMES, **naming.modules})
+
+
+def _permute_for_rope(name: str, tensor: Tensor, naming: GgufNaming, head_size: int, inverse: bool = False) -> Tensor:
+    """Reorder the rows of a query or key projection from RoPE over halves to interleaved RoPE, or back."""
+    if not naming.interleaved_rope or not re.search(r"\.attn_[qk]\.", name):
         return tensor
-    pairs = (head_size // 2, 2) if back else (2, head_size // 2)
+    pairs = (head_size // 2, 2) if inverse else (2, head_size // 2)
     return torch.unflatten(tensor, 0, (-1, *pairs)).transpose(1, 2).flatten(0, 2)
 
 
-@contextmanager
-def new_gguf(path: Path, architecture: str, shape: HeadShape, layers: int, model_info: ModelInfo) -> Iterator[Any]:
-    """Yields a writer that already has the sizes, the rope and the tokens."""
-    with atomic(path) as scratch:
-        writer = gguf.GGUFWriter(scratch, architecture)
-        writer.add_block_count(layers)
-        writer.add_context_length(shape.max_positions)
-        writer.add_embedding_length(shape.hidden_size)
-        writer.add_feed_forward_length(shape.intermediate_size)
-        writer.add_head_count(shape.heads)
-        writer.add_head_count_kv(shape.kv_heads)
-        writer.add_key_length(shape.head_size)
-        writer.add_value_length(shape.head_size)
-        writer.add_layer_norm_rms_eps(shape.norm_eps)
-        writer.add_vocab_size(shape.vocab_size)
-        _add_rope(writer, shape)
-        _add_tokens(writer, model_info)
-        yield writer
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
-
-
-def add_weights(writer: Any, tensors: Tensors, names: Mapping[str, str], head_size: int, dtype: torch.dtype) -> None:
-    """llama.cpp wants vectors in float32, whatever the matrices are."""
-    kinds = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == torch.float32 else f"MOSTLY_{kinds[dtype]}"])
-    for ours, tensor in tensors.items():
-        name, own_type = llama_cpp_name(ours, names), dtype if tensor.dim() > 1 else torch.float32
-        values = regroup(name, tensor.detach(), writer.arch, head_size).to(own_type).contiguous()
-        writer.add_tensor(name, values.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType[kinds[own_type]])
+def _add_tensors(writer: Any, tensors: Tensors, head_size: int, dtype: torch.dtype) -> None:
+    naming = _naming(writer.arch)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == torch.float32 else f"MOSTLY_{_TYPE_NAMES[dtype]}"])
+    for our_name, tensor in tensors.items():
+        if parts := re.fullmatch(r"(?:(midlayer|layers\.(\d+))\.)?(.+)\.(weight|bias)", our_name):
+            layer = f"blk.{parts[2] or 0}." if parts[1] else ""
+            name = f"{layer}{naming.modules[parts[3]]}.{parts[4]}"
+            stored_type = dtype if tensor.dim() > 1 else torch.float32  # llama.cpp wants vectors in float32
+            values = _permute_for_rope(name, tensor.detach(), naming, head_size).to(stored_type).contiguous()
+            raw_dtype = gguf.GGMLQuantizationType[_TYPE_NAMES[stored_type]]
+            writer.add_tensor(name, values.view(torch.uint8).numpy(), raw_dtype=raw_dtype)
+    if "d2t" in tensors:  # it holds token ids here, and offsets in every other layout
+        writer.add_tensor("d2t", (tensors["d2t"] + torch.arange(len(tensors["d2t"]))).numpy())
 
 
 def _add_rope(writer: Any, shape: HeadShape) -> None:
@@ -105,18 +129,18 @@ def _add_rope(writer: Any, shape: HeadShape) -> None:
                 writer.add_float32(f"{writer.arch}.rope.scaling.{theirs}", rope[ours])
         if "truncate" in rope:
             writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", bool(rope["truncate"]))
-    if rope["rope_type"] == "llama3":  # stored as what each frequency is divided by
+    if rope["rope_type"] == "llama3":  # llama.cpp wants the divisor of each frequency
         plain, scaled = (
             LlamaRotaryEmbedding(
                 LlamaConfig(head_dim=shape.head_size, max_position_embeddings=shape.max_positions, rope_parameters=each)
             ).inv_freq
             for each in ({"rope_type": "default", "rope_theta": rope["rope_theta"]}, dict(rope))
         )
-        writer.add_tensor(ROPE_FACTORS, (plain / scaled).numpy())
+        writer.add_tensor(_ROPE_FACTORS, (plain / scaled).numpy())
 
 
 def _add_tokens(writer: Any, model_info: ModelInfo) -> None:
-    """Enough for llama.cpp to load the file and match it with the target's. It never cuts text into these tokens."""
+    """Write enough of the tokenizer for llama.cpp to match the file with the target's. It never tokenizes with it."""
     tokenizer = model_info.tokenizer
     texts = {index: text for text, index in tokenizer.get_vocab().items()}
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"] if hasattr(tokenizer, "backend_tokenizer") else {}
@@ -145,11 +169,11 @@ def _add_tokens(writer: Any, model_info: ModelInfo) -> None:
     writer.add_add_bos_token(first is not None and tokenizer.encode("a")[:1] == [first])
 
 
-def why_not_written(model_info: ModelInfo) -> str | None:
-    """What keeps `write_model` from a model, which llama.cpp's own converter may well take."""
+def why_not_convertible(model_info: ModelInfo) -> str | None:
+    """The reason why `write_model` cannot convert a model, or None. llama.cpp's own converter may still take it."""
     config = model_info.config
-    if config.model_type not in _WHOLE_MODELS:
-        return f"it is a {config.model_type} model, and drafthead converts only {', '.join(_WHOLE_MODELS)}"
+    if config.model_type not in _MODEL_TYPES:
+        return f"it is a {config.model_type} model, and drafthead converts only {', '.join(_MODEL_TYPES)}"
     if model_info.is_quantized or getattr(config, "use_sliding_window", False) or config.hidden_act != "silu":
         return "it is quantized, or has sliding windows or an unusual activation"
     if (rope := rope_parameters(config).get("rope_type", "default")) not in STATIC_ROPE_TYPES:
@@ -157,23 +181,8 @@ def why_not_written(model_info: ModelInfo) -> str | None:
     return None
 
 
-def write_model(model_info: ModelInfo, path: Path, dtype: torch.dtype) -> Tensors:
-    """A whole Llama or Qwen model, to be fed token ids: as a draft model, or as the target of a check."""
-    require(
-        not why_not_written(model_info),
-        f"{model_info.name} cannot be written as GGUF: {why_not_written(model_info)}. "
-        "Use llama.cpp's convert_hf_to_gguf.py.",
-    )
-    model = load_hf_model(model_info, dtype, torch.device("cpu"))
-    tensors = {name.removeprefix("model."): tensor for name, tensor in model.named_parameters()}  # tied ones once
-    shape = HeadShape.like_target(model_info.config, model_info.config.vocab_size)
-    with new_gguf(path, model_info.config.model_type, shape, shape.target_layers, model_info) as writer:
-        add_weights(writer, tensors, NAMES, shape.head_size, dtype)
-    return tensors
-
-
 class GgufFile:
-    """The way back: metadata by key, and tensors under our names."""
+    """Reads back a file that this module wrote."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -186,15 +195,26 @@ class GgufFile:
         field = self._reader.fields.get(key) or self._reader.fields.get(f"{self.architecture}.{key}")
         return field.contents() if field else default
 
-    def weights(self, names: Mapping[str, str], first_layer: str = "layers.0") -> Tensors:
-        ours, found = {theirs: name for name, theirs in names.items()}, {}
+    def head_config(self, config: Config) -> tuple[str, Config]:
+        """The head's type, and the `config` from beside the file, overridden by what llama.cpp reads in the file."""
+        sizes = {size: self.value(key) for size, key in _SIZE_KEYS.items()}
+        rope = {**config["rope_parameters"], "rope_theta": self.value("rope.freq_base")}
+        family_keys = family_format(self.architecture).config_from_gguf(self.value)
+        return self.architecture, {**config, **sizes, "rope_parameters": rope, **family_keys}
+
+    def tensors(self) -> Tensors:
+        """The tensors in our layout, with the weights in float32."""
+        naming, head_size, found = _naming(self.architecture), self.value("attention.key_length"), {}
+        our_names = {theirs: ours for ours, theirs in naming.modules.items()}
         for stored in self._reader.tensors:
             is_integer = stored.tensor_type == gguf.GGMLQuantizationType.I64
             values = torch.tensor(stored.data if is_integer else gguf.dequantize(stored.data, stored.tensor_type))
             name = stored.name
             if parts := re.fullmatch(r"(?:blk\.(\d+)\.)?(.+)\.(weight|bias)", name):
-                layer = {None: "", "0": f"{first_layer}."}.get(parts[1], f"layers.{parts[1]}.")
-                name = f"{layer}{ours.get(parts[2], parts[2])}.{parts[3]}"
-            found[name] = regroup(stored.name, values, self.architecture, self.value("attention.key_length"), back=True)
-        found.pop(ROPE_FACTORS, None)
+                layer = {None: "", "0": f"{naming.first_layer}."}.get(parts[1], f"layers.{parts[1]}.")
+                name = f"{layer}{our_names.get(parts[2], parts[2])}.{parts[3]}"
+            found[name] = _permute_for_rope(stored.name, values, naming, head_size, inverse=True)
+        found.pop(_ROPE_FACTORS, None)
+        if "d2t" in found:
+            found["d2t"] -= torch.arange(len(found["d2t"]))
         return found

@@ -1,4 +1,4 @@
-"""Writing a head: config.json and model.safetensors, under its family's own tensor names."""
+"""Writing a head in drafthead's own layout, and the metadata in the `drafthead` entry of its config.json."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from drafthead.formats.engines import ENGINES, GGUF_FILE
-from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS, Tensors
+from drafthead.formats.engines import ENGINES, WEIGHTS
+from drafthead.formats.layouts import Layout
 from drafthead.heads.base import Head
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
@@ -22,12 +22,44 @@ from drafthead.runtime.tensor_files import write_tensors
 HEAD_FORMAT = 1
 CONFIG = "config.json"
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id")
+DRAFT_MODEL_FILES = (
+    *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
+)
+_PUBLIC_WORDS = {"low", "medium", "high", "minimal", "none", "auto", "on", "off"}  # such as a reasoning effort
+
+
+def save_head(
+    head: Head,
+    folder: Path,
+    model_info: ModelInfo,
+    template_args: Mapping[str, Any],
+    training: Mapping[str, Any],
+    **more: Any,
+) -> None:
+    """Write config.json and the weights in bfloat16. `more` is added to the metadata."""
+    head.fold_scales()
+    layout = head_layout(head, torch.bfloat16)
+    write_tensors(folder / WEIGHTS, layout.tensors, {"format": "pt"}, checksum=False)
+    tokens = {key: getattr(model_info.config, key, None) for key in SPECIAL_TOKENS}
+    metadata = head_metadata(head, model_info, template_args, training) | more
+    write_json(folder / CONFIG, {**layout.config, **tokens, "drafthead": metadata})
+
+
+def head_layout(head: Head, dtype: torch.dtype) -> Layout:
+    """Draft token i is the target's token i + d2t[i], and `t2d` marks the target's tokens in the draft vocabulary."""
+    config = {**head.config(), **head.shape.to_config(), **dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype))}
+    tensors = {name: tensor.to(dtype) for name, tensor in head.state_dict().items()}
+    if head.shape.draft_vocab_size < head.shape.vocab_size:  # vLLM refuses the two maps for a whole vocabulary
+        vocabulary = head.vocabulary.cpu()
+        tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
+        tensors["t2d"] = torch.zeros(head.shape.vocab_size, dtype=torch.bool).index_fill(0, vocabulary, True)
+    return Layout(config, tensors)
 
 
 def head_metadata(
     head: Head, model_info: ModelInfo, template_args: Mapping[str, Any], training: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The `drafthead` entry of config.json."""
     return {
         "format": HEAD_FORMAT,
         "type": head.settings.type,
@@ -47,89 +79,48 @@ def read_sharpness(metadata: Mapping[str, Any], name: str) -> list[float]:
     return list(factors)
 
 
-def save_head(
-    head: Head,
-    folder: Path,
-    model_info: ModelInfo,
-    template_args: Mapping[str, Any],
-    training: Mapping[str, Any],
-    **more: Any,
-) -> None:
-    """`more` joins the `drafthead` entry."""
-    head.fold_scales()
-    write_tensors(folder / WEIGHTS, head_tensors(head, torch.bfloat16), {"format": "pt"}, checksum=False)
-    tokens = {key: getattr(model_info.config, key, None) for key in SPECIAL_TOKENS}
-    metadata = head_metadata(head, model_info, template_args, training) | more
-    write_json(folder / CONFIG, {**head_config(head, torch.bfloat16), **tokens, "drafthead": metadata})
-
-
-def head_config(head: Head, dtype: torch.dtype) -> dict[str, Any]:
-    return {**head.config(), **head.shape.to_config(), **dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype))}
-
-
-def head_tensors(head: Head, dtype: torch.dtype) -> Tensors:
-    """`d2t` holds offsets, not ids. With a whole vocabulary it and `t2d` are left out: vLLM would refuse them."""
-    tensors = {name: tensor.to(dtype) for name, tensor in head.state_dict().items()}
-    if head.shape.draft_vocab_size == head.shape.vocab_size:
-        return tensors
-    vocabulary = head.vocabulary.cpu()
-    kept = torch.zeros(head.shape.vocab_size, dtype=torch.bool).index_fill(0, vocabulary, True)
-    return tensors | {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": kept}
-
-
-_LEVELS = {"low", "medium", "high", "minimal", "none", "auto", "on", "off"}
-
-
 def holds_no_text(value: Any) -> bool:
     return all(map(holds_no_text, value)) if isinstance(value, list | tuple) else not isinstance(value, str | Mapping)
 
 
 def public_template_args(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The chat-template arguments that may leave a run's folder. Free text, such as a system prompt, is private."""
     return {
         key: value
         for key, value in arguments.items()
-        if holds_no_text(value) or (type(value) is str and value in _LEVELS)
+        if holds_no_text(value) or (type(value) is str and value in _PUBLIC_WORDS)
     }
 
 
-FILES_OF_A_MODEL = (
-    *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
-)
-
-
 def record_files(folder: Path) -> None:
-    """Call it last: it records every file in `folder` as ours."""
+    """List every file in `folder` with its checksum in the metadata, as written by drafthead. Call this last."""
     config = read_json(folder / CONFIG, "head's configuration")
-    config["drafthead"][FILES] = checksums(folder, CONFIG) | {CONFIG: _own_checksum(config)}
+    config["drafthead"][FILES] = checksums(folder, CONFIG) | {CONFIG: _config_checksum(config)}
     write_json(folder / CONFIG, config)
 
 
 def recorded_files(config: Mapping[str, Any], present: Iterable[str], unrecorded: Iterable[str] = ()) -> dict[str, Any]:
-    """Those of the `present` files that drafthead wrote, by `config`, each with its checksum if that is to be compared.
+    """Those `present` files that `config` says drafthead wrote, each with the checksum to compare it to, or None.
 
-    A head without a list is taken to consist of its layout's weights and the `unrecorded` files. An engine's settings
-    file is not among them, since people edit those.
+    Earlier heads have no list of files. They are taken to consist of config.json, their weights and the `unrecorded`
+    files. An engine's settings file is not among those, since people edit it.
     """
     metadata = config.get("drafthead")
     if not isinstance(metadata, dict):
         return {}
     if not isinstance(listed := metadata.get(FILES), dict):
-        patterns = (CONFIG, *_weight_files(metadata), *unrecorded)
+        patterns = (CONFIG, *_weight_patterns(metadata), *unrecorded)
         return dict.fromkeys(name for name in present if any(fnmatch(name, pattern) for pattern in patterns))
-    unchanged = {CONFIG: None} if listed.get(CONFIG) == _own_checksum(config) else {}
+    unchanged = {CONFIG: None} if listed.get(CONFIG) == _config_checksum(config) else {}
     return {name: str(listed[name]) for name in present if name in listed and name != CONFIG} | unchanged
 
 
-def _own_checksum(config: Mapping[str, Any]) -> str:
-    """A file cannot hold the hash of its own bytes, so this is of its content without the list."""
+def _config_checksum(config: Mapping[str, Any]) -> str:
+    """A file cannot hold the hash of its own bytes, so this hashes its content without the list of files."""
     return digest({**config, "drafthead": {**config["drafthead"], FILES: None}})
 
 
-def _weight_files(metadata: Mapping[str, Any]) -> tuple[str, ...]:
+def _weight_patterns(metadata: Mapping[str, Any]) -> tuple[str, ...]:
     engine = ENGINES.get(str(metadata.get("layout")))
-    if engine and engine.reads_gguf:
-        return (GGUF_FILE,)
-    if metadata.get("type") == "draft_model":
-        return FILES_OF_A_MODEL
-    return (MEDUSA_WEIGHTS if engine and engine.name == "tgi" else WEIGHTS,)
+    weights = engine.weights_file if engine else WEIGHTS
+    return DRAFT_MODEL_FILES if weights == WEIGHTS and metadata.get("type") == "draft_model" else (weights,)

@@ -1,20 +1,26 @@
-"""From our layout to an engine's: first what the engine will compute, then how it spells that."""
+"""`FamilyFormat`, through which a head family states its imports, exports and limits, and the parts that they share.
+
+A layout is one project's way of storing a head: the keys of its config.json and the names of its tensors.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-import torch
+from drafthead.formats.engines import Method, ServingConfig
+from drafthead.formats.weights import Shapes, Tensors
+from drafthead.heads.shape import HeadShape
+from drafthead.model.info import ModelInfo
+from drafthead.model.rotary import STATIC_ROPE_TYPES
+from drafthead.runtime.errors import require
 
-from drafthead.formats.engines import ExportFormat, Serving
-from drafthead.formats.origin import Origin
-from drafthead.formats.stored import EMBEDDING, OUTPUT
-from drafthead.formats.weights import MEDUSA_WEIGHTS, WEIGHTS, Tensors, embedding_of, output_rows_of
-from drafthead.heads.eagle3 import TAPS_KEY
+Config = Mapping[str, Any]
 
+EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 SPECULATORS_VERSION = "0.9.0"
-_MARKOV_OUTPUT = "markov_head.markov_w2.weight"
+# Imports drop these tensors: a cached RoPE table, a trainer's copies of the target, and a predictor of chain lengths.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.|^confidence_head\.")
 _LAYER_KEYS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "hidden_act", "rms_norm_eps"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "layer_types", "vocab_size"),
@@ -24,121 +30,173 @@ _LAYER_KEYS = (
 
 @dataclass(frozen=True)
 class Layout:
-    config: Mapping[str, Any]
+    """The contents of a head's files."""
+
+    config: Config
     tensors: Tensors
-    file: str = WEIGHTS
 
-    def changed(self, *leaving_out: str, **keys: Any) -> "Layout":
-        return replace(self, config={k: v for k, v in self.config.items() if k not in leaving_out} | keys)
+    def with_config(self, *dropped: str, **changed: Any) -> "Layout":
+        return replace(self, config={key: value for key, value in self.config.items() if key not in dropped} | changed)
 
-    def adding(self, tensors: Tensors) -> "Layout":
+    def with_tensors(self, tensors: Tensors) -> "Layout":
         return replace(self, tensors=self.tensors | tensors)
 
 
-def as_served(ours: Layout, engine: ExportFormat, kind: str, borrows_output: bool, origin: Origin) -> Layout:
-    """Still in our spelling, but with the output layer and the bias that the engine will use."""
-    config, dtype = ours.config, ours.tensors[OUTPUT].dtype
-    if borrows_output:
-        ours = _with_the_targets_output(ours)
-    if kind == "eagle" and engine.name == "sglang" and not config.get("bias"):  # it would leave one uninitialised
-        ours = ours.changed(bias=True).adding({"fc.bias": torch.zeros(config["hidden_size"], dtype=dtype)})
-    if kind == "medusa" and OUTPUT not in ours.tensors and (engine.name == "vllm" or config["medusa_num_layers"] > 1):
-        rows = output_rows_of(origin.model_info).to(dtype).repeat(1, config["medusa_num_heads"])
-        ours = ours.changed(own_outputs=True).adding({OUTPUT: rows})
-    if kind == "eagle3" and engine.name == "speculators" and EMBEDDING not in ours.tensors:
-        ours = ours.adding({EMBEDDING: embedding_of(origin.model_info)})  # it would take zeros for a missing one
-    return ours
+class Destination(NamedTuple):
+    """What an export is written for."""
+
+    engine: str  # the `--format` name
+    serving: ServingConfig
+    target_layers: int
+    open_target: Callable[[], ModelInfo]  # most exports need none of the target's files, so it is opened on demand
 
 
-def _with_the_targets_output(ours: Layout) -> Layout:
-    tensors, tokens = dict(ours.tensors), ours.config["vocab_size"]
-    del tensors[OUTPUT]
-    if "d2t" in tensors:
-        kept = tensors.pop("t2d")
-        del tensors["d2t"]
-        if (bias := tensors.get(_MARKOV_OUTPUT)) is not None:  # tokens outside the draft vocabulary get none
-            tensors[_MARKOV_OUTPUT] = bias.new_zeros(tokens, bias.shape[1]).index_put_((kept,), bias)
-    return replace(ours.changed(draft_vocab_size=tokens), tensors=tensors)
+class Limit(NamedTuple):
+    """A property of a head that only some engines can represent."""
+
+    applies: object  # truthy if this head has the property
+    engines: Collection[str]  # those that can represent it
+    description: str
+    fix: str  # the setting that trains a head without it
+
+    @classmethod
+    def of_switch(cls, settings: object, key: str, meaning: str, engines: Collection[str]) -> "Limit":
+        return cls(getattr(settings, key), engines, f"{key} ({meaning})", f"head.{key}=false")
 
 
-def convert_to(served: Layout, engine: ExportFormat, serving: Serving, origin: Origin) -> Layout:
-    if serving.kind == "medusa":
-        return _medusa(served, engine, serving)
-    if serving.kind == "eagle":
-        name = "LlamaForCausalLMEagle" if engine.name == "sglang" else "LlamaForCausalLM"
-        keys = {"model_type": "llama", "num_hidden_layers": 1, "bias": "fc.bias" in served.tensors}
-        return served.changed("draft_vocab_size", architectures=[name], **keys)
-    if serving.kind != "eagle3":
-        served = _dflash(served, serving.kind, origin.layers)
-    return _speculators(served, serving, origin) if engine.name == "speculators" else served
+class GgufNaming(NamedTuple):
+    """How an architecture's tensors in a GGUF file differ from those of a plain Qwen model."""
+
+    modules: Mapping[str, str]  # llama.cpp's names for our further modules
+    first_layer: str = "layers.0"  # our name for `blk.0`
+    interleaved_rope: bool = False  # llama.cpp rotates adjacent channels, where transformers rotates the two halves
 
 
-def _dflash(served: Layout, kind: str, target_layers: int) -> Layout:
-    config = served.config
-    served = served.changed(
-        *([] if "d2t" in served.tensors else ["draft_vocab_size"]),
-        model_type="qwen3",
-        layer_types=["full_attention"] * config["num_hidden_layers"],
-        num_target_layers=target_layers,
-    )
-    if kind == "dflash":
-        return served.changed("markov_rank", architectures=["DFlashDraftModel"])
-    return served.changed(
-        "dflash_config",
-        **config["dflash_config"],
-        architectures=["Qwen3DSparkModel"],
-        markov_head_type="vanilla",
-        enable_confidence_head=False,
-        confidence_head_with_markov=False,
-        shift_label=config["sample_from_anchor"],  # TensorRT-LLM's word for it
-    )
+class FamilyFormat:
+    """The defaults describe a family that no other project writes and no engine serves.
+
+    `settings` is always the family's own subclass of `HeadSettings`.
+    """
+
+    methods: ClassVar[tuple[Method, ...]] = ()
+    marker_keys: ClassVar[tuple[str, ...]] = ()  # any of these keys in config.json shows that a folder holds a head
+    marker_names: ClassVar[tuple[str, ...]] = ()  # and so does any of these patterns in `architectures` or `model_type`
+    min_taps = 1
+    own_embedding_engines: ClassVar[tuple[str, ...]] = ("vllm",)  # those that load an embedding from the head's files
+    gguf = GgufNaming({})
+
+    def recognises(self, config: Config, shapes: Shapes) -> bool:
+        """Whether another project's head is of this family. The names in `shapes` have passed `normalise_names`."""
+        return False
+
+    def import_config(self, name: str, config: Config, shapes: Shapes) -> Config:
+        """Convert the configuration of the recognised head `name` to our layout, or refuse it."""
+        raise NotImplementedError
+
+    def import_tensors(self, tensors: Tensors, config: Config) -> Tensors:
+        """Give the tensors our names. `config` is the imported one. The caller checks that none is missing."""
+        return normalise_names(tensors)
+
+    def drop_placeholders(self, tensors: Tensors, settings: Any) -> Any:
+        """Remove in place any tensors that only an engine needed, and return the settings that go with the rest."""
+        return settings
+
+    def method_name(self, settings: Any) -> str:
+        return str(settings.type)
+
+    def always_exports_output(self, settings: Any) -> bool:
+        """Whether every engine loads the head's output layer, and never uses the target's in its place."""
+        return False
+
+    def limits(self, settings: Any, shape: HeadShape, target_type: str) -> Iterable[Limit]:
+        return ()
+
+    def warnings(self, engine: str, method: Method, chain: int | None) -> list[str]:
+        return []
+
+    def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:
+        """Add, under our names, any tensors that the engine needs and the head lacks."""
+        return ours
+
+    def convert_to(self, ours: Layout, to: Destination) -> Layout:
+        """Convert to the layout of an engine that reads safetensors, changing only names and keys."""
+        return ours
+
+    def gguf_metadata(self, config: Config) -> dict[str, bool | int | list[int]]:
+        """The family's own metadata in a GGUF file."""
+        return {}
+
+    def config_from_gguf(self, value: Callable[..., Any]) -> Config:
+        """The inverse of `gguf_metadata`. `value` takes a key, with or without its architecture, and a default."""
+        return {}
 
 
-def _medusa(served: Layout, engine: ExportFormat, serving: Serving) -> Layout:
-    config, for_vllm = served.config, engine.name == "vllm"
-    heads, depth, tensors = config["medusa_num_heads"], config["medusa_num_layers"], {}
-    for name, tensor in served.tensors.items():
-        if block := re.fullmatch(r"(?:blocks|deeper\.(\d+))\.(\d+)\.(\w+)", name):
-            k, j, part = block[2], int(block[1] or -1) + 1, block[3]
-            tensors[f"blocks.{k}.layers.{j}.{part}" if for_vllm else f"{k}.{j}.linear.{part}"] = tensor
-        else:
-            for k, rows in enumerate(tensor.chunk(heads, dim=1)):
-                tensors[f"lm_heads.{k}.weight" if for_vllm else f"{k}.{depth}.weight"] = rows
-    if not for_vllm:  # given an `architectures` key, TGI would build no Medusa head
-        keys = {"medusa_num_heads": heads, "medusa_num_layers": depth, "base_model_name_or_path": serving.target}
-        return Layout(keys, tensors, MEDUSA_WEIGHTS)
-    sizes = {key: config[key] for key in ("hidden_size", "vocab_size", "dtype", "torch_dtype")}
-    keys = {"num_heads": heads, "num_hidden_layers": depth, "medusa_fc_bias": True}
-    return Layout({"model_type": "medusa", "architectures": ["MedusaModel"], **keys, **sizes}, tensors)
+def normalise_names(tensors: Mapping[str, Any], first_layer: str = "layers.0.") -> dict[str, Any]:
+    """Strip the `model.` prefix, give the first decoder layer one name, and drop the tensors that no draft needs."""
+    normalised: dict[str, Any] = {}
+    for stored, tensor in tensors.items():
+        name = re.sub(r"^(midlayer|layers\.0)\.", first_layer, stored.removeprefix("model."))
+        if not _UNUSED.search(name):
+            # A duplicate keeps its stored name, so that loading refuses it as an unexpected tensor.
+            normalised[stored if name in normalised else name] = tensor
+    return normalised
 
 
-def _speculators(served: Layout, serving: Serving, origin: Origin) -> Layout:
-    config, kind = served.config, serving.kind
-    if kind == "eagle3":  # each is written, since vLLM and speculators disagree on what a missing one means
-        switches = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-        own = {switch: bool(config.get(switch)) for switch in switches}
-        keys = {**own, TAPS_KEY: list(serving.taps)}
-    else:
-        kept = ("block_size", "sample_from_anchor", "markov_rank", "markov_head_type", "enable_confidence_head")
-        keys = {key: config[key] for key in (*kept, "confidence_head_with_markov") if key in config} | {
-            "aux_hidden_state_layer_ids": list(serving.taps),
-            "mask_token_id": config.get("dflash_config", config)["mask_token_id"],
-            "sliding_window_non_causal": True,  # or vLLM would make every layer causal, with a window or not
-        }
+def import_llama_layer(name: str, config: Config) -> dict[str, Any]:
+    """Read a head's Llama keys. A missing key takes the default of `LlamaConfig`, never the target's value."""
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope = {
+        "rope_type": rope.pop("type", "default"),
+        "rope_theta": config.get("rope_theta") or 10000.0,
+        **{key: value for key, value in rope.items() if value is not None},
+    }
+    windowed = "sliding_attention" in (config.get("layer_types") or ()) or config.get("use_sliding_window")
+    for unsupported, what in (
+        (rope["rope_type"] not in STATIC_ROPE_TYPES, f"the rope type {rope['rope_type']}"),
+        (rope.pop("partial_rotary_factor", config.get("partial_rotary_factor") or 1) != 1, "a partial_rotary_factor"),
+        (False in (config.get("rope_is_neox_style"), config.get("is_neox_style")), "interleaved rope"),
+        (config.get("hidden_act", "silu") not in ("silu", "swish"), f"the hidden_act {config.get('hidden_act')}"),
+        (windowed, "sliding-window attention"),
+        (config.get("quantization_config"), "quantized weights"),
+        (config.get("target_hidden_size") not in (None, config["hidden_size"]), "another width than its target"),
+    ):
+        refuse_if(unsupported, name, what)
+    heads = config["num_attention_heads"]
+    return {
+        **{key: config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")},
+        "num_key_value_heads": config.get("num_key_value_heads") or heads,
+        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+        "draft_vocab_size": config.get("draft_vocab_size") or config["vocab_size"],
+        "rms_norm_eps": config.get("rms_norm_eps", 1e-6),
+        "rope_parameters": rope,
+        "max_position_embeddings": config.get("max_position_embeddings", 2048),
+        "num_hidden_layers": config.get("num_hidden_layers", 1),
+        "num_target_layers": config.get("num_target_layers"),
+    }
+
+
+def refuse_if(unsupported: object, name: str, what: str) -> None:
+    require(not unsupported, f"The head {name} has {what}, which drafthead does not compute. Use or train another.")
+
+
+def to_speculators(ours: Layout, to: Destination, family_keys: Config) -> Layout:
+    """Convert to the speculators library's layout, which nests the layer's configuration and names the target."""
+    config, serving, method = ours.config, to.serving, to.serving.method
+    architectures = list(to.open_target().config.architectures or [])
     nested = {
-        "speculators_model_type": kind,
+        "speculators_model_type": method.name,
         "speculators_version": SPECULATORS_VERSION,
-        "architectures": [{"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}[kind] + "Speculator"],
+        "architectures": [method.engine_names["speculators"]],
         "transformer_layer_config": {key: config[key] for key in _LAYER_KEYS if key in config},
         "draft_vocab_size": config.get("draft_vocab_size", config["vocab_size"]),
         "target_hidden_size": None,
-        **keys,
+        **family_keys,
         "dtype": config["dtype"],
         "speculators_config": {
-            "algorithm": kind,
+            "algorithm": method.name,
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": serving.chain}],
-            "verifier": {"name_or_path": serving.target, "architectures": origin.architectures},
+            "verifier": {"name_or_path": serving.target, "architectures": architectures},
         },
     }
-    return Layout(nested, {name.replace("midlayer.", "layers.0."): t for name, t in served.tensors.items()})
+    return Layout(nested, normalise_names(ours.tensors))

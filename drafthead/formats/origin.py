@@ -1,4 +1,4 @@
-"""The target that a stored head was made for: its name at once, and its files only if they are needed."""
+"""Finding the target that a stored drafter was trained for."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,13 +10,12 @@ from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, read_json, user_path, write_json
 
-NOTE_FORMAT = 1
 LOCAL_TARGET = "TARGET"  # what shared files call a target that is not on the Hub
-_NOTE = "target.json"
+_TARGET_FILE, _TARGET_FILE_FORMAT = "target.json", 1
 
 
 def is_on_hub(target: str) -> bool:
-    """Both parts, if it is BASE+ADAPTER."""
+    """Whether `target` is a Hub id. In BASE+ADAPTER, both parts must be."""
     return not user_path(target).exists() and all(map(hub.is_id, target.split("+")))
 
 
@@ -25,14 +24,16 @@ def without_revisions(target: str) -> str:
 
 
 def record_local_target(run_folder: Path, model_info: ModelInfo) -> None:
-    """A head gets shared, so it holds no local path. Its run's folder keeps the way to a local target."""
+    """Write a local target's path to the run's folder. The head itself may be shared, so it holds no local path."""
     parts = model_info.adapter.named if model_info.adapter else [model_info.base]
     if not all(part.revision for part in parts):
         names = [part.name if part.revision else str(part.folder.resolve()) for part in parts]
-        write_json(run_folder / _NOTE, {"format": NOTE_FORMAT, "target": "+".join(names)})
+        write_json(run_folder / _TARGET_FILE, {"format": _TARGET_FILE_FORMAT, "target": "+".join(names)})
 
 
 class Origin:
+    """A stored drafter's target: the `given` one, or the one that it records. Its files are opened only on demand."""
+
     def __init__(self, stored: Stored, given: str | None = None) -> None:
         self._stored, self._recorded = stored, stored.metadata.get("target") or {}
         self._found = given or next(self._candidates(), None)
@@ -40,22 +41,23 @@ class Origin:
         self.is_found = self._found is not None
         self.is_on_hub = self.is_found and is_on_hub(self.name)
         self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
-        # Opening a given target also refuses a wrong one, even for a format that would only name it.
+        # A given target is opened at once, so that a wrong one is refused even if the export would only name it.
         self.is_adapter = bool(self.model_info.adapter if given else stored.metadata.get("adapter"))
         if given and isinstance(stored, StoredHead):
             warn_if_weights_differ(stored.name, stored.target, self.model_info)
 
     def _candidates(self) -> Iterator[str]:
+        """The recorded Hub revision, then the path in the run's folder, then the name in an engine's layout."""
         stored, name = self._stored, self._recorded.get("name")
         if self._recorded.get("revision"):
             yield f"{without_revisions(str(name))}@{self._recorded['revision']}"
         run = stored.folder.resolve().parent
-        if (run / "run.json").is_file() and (note := run / _NOTE).is_file():
-            content = read_json(note, "note of the run's target")
-            check_format(content.get("format"), NOTE_FORMAT, note)
+        if (run / "run.json").is_file() and (file := run / _TARGET_FILE).is_file():
+            content = read_json(file, "note of the run's target")
+            check_format(content.get("format"), _TARGET_FILE_FORMAT, file)
             if user_path(path := str(content.get("target"))).exists() or "+" in path:
                 yield path
-        if isinstance(stored, StoredHead):  # two layouts name their target
+        if isinstance(stored, StoredHead):  # the layouts of speculators and TGI name their target
             verifier = (stored.config.get("speculators_config") or {}).get("verifier") or {}
             named = verifier.get("name_or_path") or stored.config.get("base_model_name_or_path")
             if isinstance(named, str) and (user_path(named).is_dir() or ("/" in named and hub.is_id(named))):
@@ -74,13 +76,5 @@ class Origin:
         return model_info
 
     @property
-    def layers(self) -> int:
-        return int(self._recorded.get("layers") or self.model_info.config.num_hidden_layers)
-
-    @property
     def model_type(self) -> str:
         return str(self._recorded.get("model_type") or self.model_info.config.model_type)
-
-    @property
-    def architectures(self) -> list[str]:
-        return list(self.model_info.config.architectures or [])

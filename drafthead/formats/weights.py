@@ -1,4 +1,4 @@
-"""A head's tensors, in whichever files its maker left them."""
+"""Reading tensors: a head's, from whichever files hold them, and the two matrices that heads share with a target."""
 
 import pickle
 import zipfile
@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from drafthead.formats.engines import GGUF_FILE
+from drafthead.formats.engines import GGUF_FILE, TGI_WEIGHTS, WEIGHTS
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_hf_model
 from drafthead.runtime.errors import InputError, first_line, require
@@ -19,11 +19,11 @@ from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest, file_digest
 from drafthead.runtime.tensor_files import is_whole_tensor_file
 
-WEIGHTS, MEDUSA_WEIGHTS = "model.safetensors", "medusa_lm_head.safetensors"
 _INDEX = ".index.json"
-# In order of preference. The later group is downloaded only if a repository has nothing of the earlier one.
+_SAMPLED_ROWS = 2048
+# Pairs of download patterns and file names, in order of preference. Pickles are downloaded only as a last resort.
 _GROUPS = (
-    (("model*.safetensors", MEDUSA_WEIGHTS), (WEIGHTS, WEIGHTS + _INDEX, MEDUSA_WEIGHTS)),
+    (("model*.safetensors", TGI_WEIGHTS), (WEIGHTS, WEIGHTS + _INDEX, TGI_WEIGHTS)),
     (
         ("pytorch_model*.bin", "medusa_lm_head.pt", GGUF_FILE),
         ("pytorch_model.bin", "pytorch_model.bin" + _INDEX, "medusa_lm_head.pt", GGUF_FILE),
@@ -36,6 +36,8 @@ Fetch = Callable[[tuple[str, ...]], None]  # downloads the files that match some
 
 
 class WeightFiles:
+    """The weight files in a head's folder. They are downloaded when first needed."""
+
     def __init__(self, folder: Path, fetch: Fetch) -> None:
         self._folder, self._fetch = folder, fetch
 
@@ -70,8 +72,11 @@ class WeightFiles:
         found: Shapes = {}
         for path in self.paths:
             shapes = _shapes(path)
-            twice = sorted(found.keys() & shapes.keys())
-            require(not twice, f"{path} repeats the tensor {''.join(twice[:1])} of another shard. Copy the head again.")
+            repeated = sorted(found.keys() & shapes.keys())
+            require(
+                not repeated,
+                f"{path} repeats the tensor {''.join(repeated[:1])} of another shard. Copy the head again.",
+            )
             found |= shapes
         return found
 
@@ -116,27 +121,22 @@ def _read(path: Path) -> Tensors:
     return dict(content)
 
 
-_EMBEDDING = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
-_OUTPUT = ("lm_head.weight", "embed_out.weight")
-_SAMPLED_ROWS = 2048
+def target_embedding(model_info: ModelInfo) -> Tensor:
+    """The target's [V, H] embedding in its stored type, read without loading the model where that is possible."""
+    found = _read_matrix(model_info, ("embed_tokens.weight", "wte.weight", "embed_in.weight"))
+    return _load_matrix(model_info, "get_input_embeddings") if found is None else found
 
 
-def embedding_of(model_info: ModelInfo) -> Tensor:
-    """[V, H], as stored."""
-    found = _stored(model_info, _EMBEDDING)
-    return _from_model(model_info, "get_input_embeddings") if found is None else found
-
-
-def output_rows_of(model_info: ModelInfo) -> Tensor:
-    """[V, H], as stored."""
-    found = _stored(model_info, _OUTPUT)
+def target_output_weight(model_info: ModelInfo) -> Tensor:
+    """The [V, H] weight of the target's output layer, read in the same way."""
+    found = _read_matrix(model_info, ("lm_head.weight", "embed_out.weight"))
     if found is None and getattr(model_info.config, "tie_word_embeddings", False):
-        return embedding_of(model_info)
-    return _from_model(model_info, "get_output_embeddings") if found is None else found
+        return target_embedding(model_info)
+    return _load_matrix(model_info, "get_output_embeddings") if found is None else found
 
 
-def _stored(model_info: ModelInfo, endings: tuple[str, ...]) -> Tensor | None:
-    if model_info.adapter:  # which may change them
+def _read_matrix(model_info: ModelInfo, endings: tuple[str, ...]) -> Tensor | None:
+    if model_info.adapter:  # an adapter may change either matrix
         return None
     wanted = [model_info.config.vocab_size, model_info.config.hidden_size]
     for path in model_info.weight_files:
@@ -148,14 +148,14 @@ def _stored(model_info: ModelInfo, endings: tuple[str, ...]) -> Tensor | None:
     return None
 
 
-def _from_model(model_info: ModelInfo, getter: str) -> Tensor:
+def _load_matrix(model_info: ModelInfo, getter: str) -> Tensor:
     model = load_hf_model(model_info, model_info.stored_dtype or torch.float32, torch.device("cpu"))
     weight: Tensor = getattr(model, getter)().weight
     return weight
 
 
 def are_copies(ours: Tensor, theirs: Tensor, up_to_scale: bool = False) -> bool:
-    """Apart from rounding to 16 bits, judged by a spread of rows."""
+    """Whether two matrices are equal apart from rounding to 16 bits, judged by evenly spaced rows."""
     step = max(len(ours) // _SAMPLED_ROWS, 1)
     ours, theirs = ours[::step].float(), theirs[::step].float()
     if up_to_scale:

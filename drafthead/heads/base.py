@@ -130,6 +130,9 @@ class Head(nn.Module, ABC):
         """The layers with one row per draft token. Their concatenated weights map `Predictions.hidden` to logits."""
         return [self.lm_head]
 
+    def output_weight_names(self) -> set[str]:
+        return {f"{name}.weight" for name, module in self.named_modules() if module in self.output_layers()}
+
     def output(self, dtype: torch.dtype, position: int = 0) -> OutputLayer:
         """The output layer of a draft position, as one matrix for the loss."""
         weights = [layer.weight.to(dtype) for layer in self.output_layers()]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.engines import WEIGHTS
 from drafthead.formats.head import CONFIG, head_metadata, record_files, save_head
 from drafthead.formats.origin import record_local_target
 from drafthead.formats.stored import Stored, open_stored
-from drafthead.formats.weights import WEIGHTS
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape

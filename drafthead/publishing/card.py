@@ -17,16 +17,16 @@ from drafthead.formats.origin import LOCAL_TARGET
 from drafthead.runtime.files import write_text
 
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
-_LOAD_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # of EAGLE-3 and of a draft model
+_KEEP_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # for a method that loads unexported, these exports change nothing
 
 
 @dataclass(frozen=True)
 class Card:
-    """All that it is given must be fit to share."""
+    """The card shows whatever it is given, so `metadata` and `report` must already be free of private text."""
 
     export: Export
     metadata: Mapping[str, Any]
-    name: str = "THIS_HEAD"
+    name: str = "THIS_HEAD"  # the Hub id, or a placeholder in a card that is not published
     report: Report | None = None
     license: str | None = None
 
@@ -36,19 +36,19 @@ class Card:
 
     @property
     def _is_gguf_model(self) -> bool:
-        """Then only llama.cpp can open the files."""
-        return bool(not self.export.head and self.export.engine and self.export.engine.reads_gguf)
+        """Whether this is a draft model in GGUF, which only llama.cpp can open."""
+        return self.export.is_gguf and not self.export.head
 
     def text(self) -> str:
-        kind = self.export.stored.head_type
+        title = f"{self.export.stored.head_type} draft head" if self.export.head else "Draft model"
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
         generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
         blocks = [
             f"---\n{yaml.safe_dump(self._front_matter(), sort_keys=False)}---",
-            f"# {'Draft model' if kind == 'draft_model' else f'{kind} draft head'} for {target}",
+            f"# {title} for {target}",
             "It guesses the target's next tokens, and the target checks them in one pass. The output stays the "
             "target's own. It was made for that one model, whose licence may bind it too.",
-            *([] if self._is_gguf_model else [_code(shlex.join(generate))]),
+            *([] if self._is_gguf_model else [_code_block(shlex.join(generate))]),
             *map(escape_markdown, self.export.warnings()),
             *self._acceptance(),
             "## Training",
@@ -58,12 +58,17 @@ class Card:
         return "\n\n".join(blocks) + "\n"
 
     def _front_matter(self) -> dict[str, Any]:
-        engine, kind = self.export.engine, self.export.stored.head_type
+        engine, head_type = self.export.engine, self.export.stored.head_type
         metadata: dict[str, Any] = {
             "library_name": "speculators" if engine and engine.name == "speculators" else "drafthead",
             "pipeline_tag": "text-generation",
             "license": self.license or self.metadata.get("license") or "unknown",
-            "tags": ["speculative-decoding", "draft-model", kind, *(e.name for e in self._engines() if self._loads(e))],
+            "tags": [
+                "speculative-decoding",
+                "draft-model",
+                head_type,
+                *(e.name for e in self._engines() if self._loads_as_is(e)),
+            ],
         }
         if self.export.origin.is_on_hub:
             metadata |= {"base_model": self._target.rpartition("+")[2], "base_model_relation": "adapter"}
@@ -74,26 +79,30 @@ class Card:
         return metadata
 
     @property
-    def _kept_its_start(self) -> bool:
-        """No training step beat `head.init` on held-out prompts, so these weights have seen none of the run's data."""
+    def _kept_initial_weights(self) -> bool:
+        """Whether no training step beat `head.init` on held-out prompts, so that the weights saw none of the data."""
         return bool(self.metadata.get("training", {}).get("best_step") == 0)
 
     def _datasets(self) -> list[str]:
         sources = self.metadata.get("recipe", {}).get("data", {}).get("sources", [])
-        return [] if self._kept_its_start else list(dict.fromkeys(source["path"] for source in sources))
+        return [] if self._kept_initial_weights else list(dict.fromkeys(source["path"] for source in sources))
 
     def _acceptance(self) -> list[str]:
         if not self.report:
             return []
         report, chain = self.report, self.export.serving("").chain
         rows = [
-            (name, f"{row['prompts']:,}", *map(_figure, (row["acceptance_length"], _at(row, chain), row["speedup"])))
+            (
+                name,
+                f"{row['prompts']:,}",
+                *map(_two_places, (row["acceptance_length"], _chain_acceptance(row, chain), row["speedup"])),
+            )
             for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
         ]
         return [
             "## Acceptance",
             _table(("Data set", "Prompts", "Acceptance length", f"With a chain of {chain}", "Speedup"), rows),
-            escape_markdown(_method(report)),
+            escape_markdown(_describe_measurement(report)),
             f"![Acceptance by data set and by draft position]({PLOT})",
         ]
 
@@ -103,7 +112,7 @@ class Card:
         arguments = [f"{key}={value}" for key, value in self.metadata.get("template_args", {}).items()]
         return {
             "Target's revision": self.metadata.get("target", {}).get("revision"),
-            "Started from": _start(training, recipe),
+            "Started from": _describe_init(training, recipe),
             **self._training_facts(training, recipe),
             "Held-out accuracy by draft step": ", ".join(f"{s:.1%}" for s in training.get("held_out_accuracy") or ()),
             "Draft vocabulary in training": head
@@ -116,11 +125,12 @@ class Card:
         }
 
     def _training_facts(self, training: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, str | None]:
-        if self._kept_its_start:
+        if self._kept_initial_weights:
             return {"Training": "none: these are the starting head's weights, which did best on held-out prompts"}
         authors = {"keep": ", as given in the data", "generate": ", written by the target"}
-        budget, kept = recipe.get("data", {}).get("token_budget"), training.get("best_step")
-        best = f"; the weights are those of step {kept:,}" if kept not in (None, training.get("steps")) else ""
+        budget, best_step = recipe.get("data", {}).get("token_budget"), training.get("best_step")
+        is_last = best_step in (None, training.get("steps"))
+        best = "" if is_last else f"; the weights are those of step {best_step:,}"
 
         def count(key: str, unit: str) -> str | None:
             return f"{training[key]:,} {unit}" if isinstance(training.get(key), int) else None
@@ -141,24 +151,26 @@ class Card:
         return ", ".join([*self._datasets(), *(["data that is not published"] if has_own else [])])
 
     def _engines(self) -> list[ExportFormat]:
+        """The engines that can serve this drafter, from these files or after `drafthead export`."""
         return [
             engine
             for engine in ENGINES.values()
-            if self.export.suits(engine) and (not self._is_gguf_model or self._loads(engine))
+            if self.export.is_portable_to(engine) and (not self._is_gguf_model or self._loads_as_is(engine))
         ]
 
-    def _loads(self, engine: ExportFormat) -> bool:
-        """Whether `engine` takes these files as they are."""
-        ours = self.export.engine
-        head_type = self.export.stored.head_type
-        is_common = head_type in ("eagle3", "draft_model") and (not ours or ours.name in _LOAD_OUR_LAYOUT)
-        return engine is ours or (is_common and engine.name in ("vllm", "sglang"))
+    def _loads_as_is(self, engine: ExportFormat) -> bool:
+        """Whether `engine` loads the published files as they are."""
+        written_for = self.export.engine
+        is_our_layout = not written_for or written_for.name in _KEEP_OUR_LAYOUT
+        return engine is written_for or (
+            is_our_layout and self.export.method.loads_unexported and engine.name in ("vllm", "sglang")
+        )
 
     def _serving(self) -> list[str]:
         blocks, serving = ["## Serving"], self.export.serving(self.name, shared=True)
-        for engine in sorted(self._engines(), key=lambda engine: not self._loads(engine)):
+        for engine in sorted(self._engines(), key=lambda engine: not self._loads_as_is(engine)):
             folder, lines = f"head-{engine.name}", []
-            if not self._loads(engine):
+            if not self._loads_as_is(engine):
                 given = [] if self.export.origin.is_on_hub else ["--target", LOCAL_TARGET]
                 lines.append(["drafthead", "export", self.name, "--format", engine.name, "--out", folder, *given])
             elif engine.reads_gguf or engine.settings_file:
@@ -166,7 +178,7 @@ class Card:
             command = engine.command(replace(serving, head=folder) if lines else serving)
             where = f" in `{folder}`" if engine.name == "ollama" else ""
             note = f", with the target as `{TARGET_GGUF}`{where}" if engine.reads_gguf else ""
-            blocks += [f"{engine.title}{note}:", _code("\n".join([*map(shlex.join, lines), command]))]
+            blocks += [f"{engine.title}{note}:", _code_block("\n".join([*map(shlex.join, lines), command]))]
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
 
 
@@ -176,8 +188,8 @@ def write_local_card(folder: Path) -> None:
     write_text(folder / CARD, Card(export, export.metadata).text())
 
 
-def _start(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
-    """`head.init` by its Hub id. A local one's path is private, so it goes by the hash that its reports state."""
+def _describe_init(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
+    """Name `head.init` by its Hub id. A local path is private, so a local drafter is named by its hash."""
     if hub_id := recipe.get("head", {}).get("init"):
         return str(hub_id)
     if "head.init" not in recipe.get("withheld", ()):
@@ -185,11 +197,11 @@ def _start(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None
     return "a local drafter" + (f" with the hash {training['init']}" if training.get("init") else "")
 
 
-def _at(row: Mapping[str, Any], length: int) -> float | None:
+def _chain_acceptance(row: Mapping[str, Any], length: int) -> float | None:
     return next((chain["acceptance_length"] for chain in row.get("chains") or () if chain["length"] == length), None)
 
 
-def _figure(value: float | None) -> str:
+def _two_places(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
@@ -204,7 +216,7 @@ def _result(workload: tuple[str, Mapping[str, Any]]) -> dict[str, Any] | None:
     return {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics} if metrics else None
 
 
-def _method(report: Report) -> str:
+def _describe_measurement(report: Report) -> str:
     settings, where = report["settings"], report["environment"]
     shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
     choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
@@ -222,5 +234,5 @@ def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join([head, "|---" * len(columns) + "|", *body])
 
 
-def _code(text: str) -> str:
+def _code_block(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())

@@ -1,4 +1,4 @@
-"""What of a run may leave the machine. Numbers may; text only where it is known to be nobody's own."""
+"""Removing private text from what gets published. Numbers are kept, and text only under keys known to be harmless."""
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -17,20 +17,25 @@ from drafthead.runtime.errors import require
 from drafthead.runtime.ownership import FILES
 
 _RECIPE_SECTIONS = ("head", "data", "train", "distributed", "eval")
-_RECIPE_WORDS = {"head.type", "train.optimizer", "eval.rule", "data.overlong"}  # each is one of a few choices
-_REPORT_WORDS = {"prompts_from", "environment", "drafter", "rule", "target"}
-_SHORTEST_SECRET = 12  # a shorter one could stand in any file by chance
+_PUBLIC_RECIPE_KEYS = {
+    "head.type",
+    "train.optimizer",
+    "eval.rule",
+    "data.overlong",
+}  # each holds one of a few fixed words
+_PUBLIC_REPORT_KEYS = {"prompts_from", "environment", "drafter", "rule", "target"}
+_SHORTEST_SECRET = 12  # a shorter string could occur in any file by coincidence
 
 
 def shared_recipe(recipe: Mapping[str, Any], template_args: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a `Recipe` as a mapping, and under `withheld` the keys that were set but cannot be shown."""
+    """The public part of `asdict(recipe)`. Its key `withheld` lists the settings that were given but are private."""
     whole, withheld = deepcopy(dict(recipe)), []
     shared = {key: whole[key] for key in ("format", "seed", "dtype")}
     shared["target"] = recipe["target"] if is_on_hub(recipe["target"]) else LOCAL_TARGET
     whole["data"]["template_args"] = dict(template_args)
-    if recipe["data"]["replies"] not in ("generate", "keep"):  # the other data keys had no effect
+    if recipe["data"]["replies"] not in ("generate", "keep"):  # another run's replies, so no other data key applied
         whole["data"] = {key: whole["data"][key] for key in ("replies", "template_args")}
-    served = ["data.endpoint"] if whole["data"].get("endpoint") else []
+    endpoint = ["data.endpoint"] if whole["data"].get("endpoint") else []
     whole["data"] = {key: value for key, value in whole["data"].items() if not key.startswith("endpoint")}
     for section in _RECIPE_SECTIONS:
         shared[section] = {}
@@ -41,11 +46,12 @@ def shared_recipe(recipe: Mapping[str, Any], template_args: Mapping[str, Any]) -
                 withheld.append(key)
             if kept is not None:
                 shared[section][name] = kept
-    return shared | {"withheld": withheld + served}
+    return shared | {"withheld": withheld + endpoint}
 
 
 def _shared_value(key: str, value: Any) -> Any:
-    if holds_no_text(value) or key in _RECIPE_WORDS or (key == "data.replies" and value in ("generate", "keep")):
+    """The public part of a setting's value, or None if it has none."""
+    if holds_no_text(value) or key in _PUBLIC_RECIPE_KEYS or (key == "data.replies" and value in ("generate", "keep")):
         return value
     if key == "head.init":
         return value if hub.is_id(value) else None
@@ -55,17 +61,17 @@ def _shared_value(key: str, value: Any) -> Any:
 
 
 def _shared_source(source: Source) -> dict[str, Any]:
-    """Every option but the name, which is the user's own text and changes no result."""
+    """A Hub data set with all its options except `name`, which is the user's own text and changes no result."""
     options = {key: value for key, value in asdict(source).items() if value and key not in ("path", "name", "columns")}
     return {"path": source.hub_id, **options, **source.columns}
 
 
-def shared_about(metadata: Mapping[str, Any], target: str) -> dict[str, Any]:
-    """An export's `drafthead` entry. `target` is a Hub id, or `LOCAL_TARGET`."""
-    return {**metadata, "target": _named(metadata["target"], target)} if "target" in metadata else dict(metadata)
+def shared_metadata(metadata: Mapping[str, Any], target: str) -> dict[str, Any]:
+    """An export's metadata with its target renamed to `target`, which is a Hub id or `LOCAL_TARGET`."""
+    return {**metadata, "target": _renamed(metadata["target"], target)} if "target" in metadata else dict(metadata)
 
 
-def _named(identity: Mapping[str, Any], target: str) -> dict[str, Any]:
+def _renamed(identity: Mapping[str, Any], target: str) -> dict[str, Any]:
     is_same = without_revisions(identity["name"]) == target
     return {**identity, "name": target, "revision": identity["revision"] if is_same else None}
 
@@ -73,7 +79,7 @@ def _named(identity: Mapping[str, Any], target: str) -> dict[str, Any]:
 def shared_report(report: Report, target: str) -> Report:
     def without_text(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: inner if key in _REPORT_WORDS else without_text(inner) for key, inner in value.items()}
+            return {key: inner if key in _PUBLIC_REPORT_KEYS else without_text(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [without_text(item) for item in value if not isinstance(item, str)]
         return None if isinstance(value, str) else value
@@ -85,7 +91,7 @@ def shared_report(report: Report, target: str) -> Report:
     shared.pop(FILES, None)
     settings = report["settings"]
     shared["settings"] |= {
-        "target": _named(settings["target"], target),
+        "target": _renamed(settings["target"], target),
         "template_args": public_template_args(settings["template_args"]),
         "data": None,
     }
@@ -100,13 +106,17 @@ def _public_names(report: Report) -> dict[str, str]:
     return {name: f"held-out {number}" if len(names) > 1 else "held-out" for number, name in enumerate(names, start=1)}
 
 
+def is_text_file(path: Path) -> bool:
+    return path.suffix not in (".safetensors", ".gguf", ".png")
+
+
 def check_holds_no_secret(files: Iterable[Path], folders: Iterable[Path]) -> None:
-    """A last look at the text files, for what must not be in them whichever way it came."""
+    """The last check before an upload: no text file may hold the Hub token, a mirror's URL or one of `folders`."""
     secrets = {get_token() or "": "your Hub token", **{str(folder.resolve()): "a local path" for folder in folders}}
     if "huggingface.co" not in constants.ENDPOINT:
         secrets[constants.ENDPOINT] = "the Hub's endpoint"
     for path in files:
-        if path.suffix not in (".safetensors", ".gguf", ".png"):
+        if is_text_file(path):
             text = path.read_text(encoding="utf-8", errors="replace")
             for secret, what in secrets.items():
                 require(

@@ -1,4 +1,4 @@
-"""One commit with a head, its configuration, its recipe, its report and its card."""
+"""Publishing a drafter to the Hugging Face Hub: one commit with its weights, recipe, report and model card."""
 
 import re
 import tempfile
@@ -20,9 +20,8 @@ from drafthead.formats.engines import ExportFormat, find_engine
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG, record_files, recorded_files
 from drafthead.model import hub
-from drafthead.model.hub import is_valid_id
 from drafthead.publishing.card import CARD, PLOT, RECIPE, Card
-from drafthead.publishing.privacy import check_holds_no_secret, shared_about, shared_report
+from drafthead.publishing.privacy import check_holds_no_secret, is_text_file, shared_metadata, shared_report
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import write_json, write_text
 from drafthead.runtime.hashing import file_digest
@@ -30,17 +29,27 @@ from drafthead.runtime.http_client import retry_after
 from drafthead.runtime.ownership import in_the_way, read_index
 from drafthead.runtime.progress import say, warn
 
+T = TypeVar("T")
+
+RETRY_WAITS = (1.0, 2.0, 4.0, 8.0)  # seconds before each retry
+_MAX_WAIT_SECONDS, _PREVIEW_SECONDS = 300.0, 10.0
+_RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
+_MAX_PRINTED_BYTES = 50_000  # a dry run prints every text file but long ones, such as a tokenizer's
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+
 
 @dataclass(frozen=True)
 class PublishSettings:
+    """The `publish` section of a recipe, and the options of `drafthead publish`."""
+
     repo_id: str | None = None
-    format: str | None = None  # the engine that the head is for; with none, our own layout
+    format: str | None = None  # an engine's layout; by default drafthead's own
     public: bool = False
     license: str | None = None  # by default the target's
 
     def __post_init__(self) -> None:
         require(
-            self.repo_id is None or ("/" in self.repo_id and is_valid_id(self.repo_id)),
+            self.repo_id is None or ("/" in self.repo_id and hub.is_valid_id(self.repo_id)),
             f"The repository (publish.repo_id) must be OWNER/NAME, in letters, digits, '-', '_' and '.', "
             f"not {self.repo_id!r}.",
         )
@@ -48,48 +57,41 @@ class PublishSettings:
             self.license is None or re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", self.license),
             f"The licence must be one of the Hub's identifiers, such as apache-2.0 or mit, not {self.license!r}.",
         )
-        _ = self.engine
+        _ = self.engine  # refuses an unknown format
 
     @property
     def engine(self) -> ExportFormat | None:
         return None if self.format is None else find_engine(self.format)
 
 
-T = TypeVar("T")
-
-WAITS = (1.0, 2.0, 4.0, 8.0)  # seconds before each further attempt
-_LONGEST_WAIT, _PREVIEW_SECONDS = 300.0, 10.0
-_BESIDE_THE_HEAD = (CARD, RECIPE, REPORT_FILE, PLOT)
-_BUSY = (408, 429, 500, 502, 503, 504)
-_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
-
-
 class Repository:
+    """A model repository on the Hub. Only files that drafthead published there are ever replaced or deleted."""
+
     def __init__(self, repo_id: str, public: bool) -> None:
         self.id, self._public, self._api = repo_id, public, HfApi()
         self.is_private = not public
         self._files: set[str] = set()
-        self._ours: set[str] = set()  # those that drafthead published, and that nobody has changed since
+        self._ours: set[str] = set()  # the files that drafthead published and nobody has changed since
 
     def open(self) -> str:
-        """Create it if need be, which alone shows that the token and the name will do. Returns its URL."""
+        """Create the repository if need be, check that publishing to it is allowed, and return its URL."""
         require(get_token(), f"Publishing to {self.id} needs a Hugging Face token, and there is none. {_LOG_IN}")
-        url = str(self._call(lambda: self._api.create_repo(self.id, private=not self._public, exist_ok=True)))
-        # One that already exists gets through the above even if it is somebody else's.
-        self._call(lambda: _if_offered(lambda: self._api.auth_check(self.id, write=True)))
-        info = self._call(lambda: _if_offered(lambda: self._api.model_info(self.id)))
+        url = str(self._with_retries(lambda: self._api.create_repo(self.id, private=not self._public, exist_ok=True)))
+        # `create_repo` accepts an existing repository even if it is somebody else's.
+        self._with_retries(lambda: _if_supported(lambda: self._api.auth_check(self.id, write=True)))
+        info = self._with_retries(lambda: _if_supported(lambda: self._api.model_info(self.id)))
         require(
             info and info.private is not None and info.siblings is not None,
             f"The Hub does not say whether {self.id} is private and what it holds, so nothing is uploaded. "
             "Check HF_ENDPOINT: a mirror may not be able to tell.",
         )
-        self._call(lambda: self._examine(info))
+        self._with_retries(lambda: self._examine(info))
         if self.is_private and self._public:
             warn(f"{self.id} exists and keeps its visibility: it is private.")
         return url
 
     def preview(self, names: Collection[str]) -> str:
-        """What publishing these files would meet, in a sentence. It only reads, and no failure is an error."""
+        """Say in a sentence what publishing these files would do. This only reads, and reports failures as text."""
         unknown = f"drafthead does not know whether {self.id} exists, or whether it is public"
         if not get_token():
             return f"Without a Hugging Face token, {unknown}."
@@ -111,6 +113,7 @@ class Repository:
         return "private" if self.is_private else "public"
 
     def _examine(self, info: Any) -> None:
+        """Note the visibility and the files, and refuse a repository that is public unasked or holds other work."""
         self.is_private, self._files = bool(info.private), {file.rfilename for file in info.siblings}
         require(
             self.is_private or self._public,
@@ -128,9 +131,9 @@ class Repository:
                 return etag.startswith(checksum) or file_digest(download(name)) == checksum
 
             config = read_index(download(CONFIG)) if CONFIG in self._files else {}
-            listed = recorded_files(config, self._files, unrecorded=_BESIDE_THE_HEAD)
+            listed = recorded_files(config, self._files, unrecorded=(CARD, RECIPE, REPORT_FILE, PLOT))
             self._ours = {name for name, checksum in listed.items() if not checksum or is_unchanged(name, checksum)}
-        # Even without a clash of names, a config.json beside another model or an adapter changes how that loads.
+        # Even if no names clash, adding a config.json would change how another model or an adapter there loads.
         others = sorted(name for name in self._files if not name.startswith((".", "LICENSE")))
         require(
             "drafthead" in config or not others,
@@ -144,7 +147,10 @@ class Repository:
             raise in_the_way((f"{self.id}/{name}" for name in taken), "name another repository")
 
     def commit(self, files: Sequence[Path], message: str) -> None:
-        """One commit, or none if nothing differs. Files of the earlier publication go, unless they come again."""
+        """Add `files` and delete the rest of the earlier publication. There is no commit if nothing differs.
+
+        This uses `create_commit` because `upload_folder` may split an upload over Xet into several commits.
+        """
         self._refuse_foreign([path.name for path in files])
         if stale := sorted(self._ours - {path.name for path in files}):
             say(f"Removing {', '.join(stale)} of the earlier publication. The repository's history keeps them.")
@@ -152,40 +158,41 @@ class Repository:
 
         def attempt() -> None:
             operations: list[Any] = [CommitOperationAdd(path.name, path) for path in files]
-            if stale:  # an attempt whose answer was lost may have removed them already
+            if stale:  # an attempt whose response was lost may have deleted them already
                 left = {file.rfilename for file in self._api.model_info(self.id).siblings or ()}
                 operations += [CommitOperationDelete(name) for name in stale if name in left]
             self._api.create_commit(self.id, operations, commit_message=message)
 
-        def by_any_transfer() -> None:
+        def attempt_with_fallback() -> None:
             try:
                 attempt()
             except Exception as error:
                 if constants.HF_HUB_DISABLE_XET or "xet" not in str(error).lower() or _status(error) in (401, 403):
                     raise
-                with _without_xet():  # mirrors and proxies often lack it, and the client does not fall back
+                with _without_xet():  # mirrors and proxies often lack Xet, and the client does not fall back
                     attempt()
 
-        self._call(by_any_transfer)
+        self._with_retries(attempt_with_fallback)
 
-    def _call(self, request: Callable[[], T]) -> T:
-        for wait in (*WAITS, None):
+    def _with_retries(self, request: Callable[[], T]) -> T:
+        for wait in (*RETRY_WAITS, None):
             try:
                 return request()
             except InputError:
                 raise
             except Exception as error:
-                trouble = self._trouble(error)
-                if wait is None or (wait := max(wait, _asked_wait(error))) > _LONGEST_WAIT:
-                    raise RunError(f"Could not publish to {self.id}: {trouble}. Run the same command later.") from None
-            say(f"Publishing: {trouble}. Trying again in {wait:g} s.")
+                problem = self._describe_retryable(error)
+                requested = 0.0 if (response := _response(error)) is None else retry_after(response.headers)
+                if wait is None or (wait := max(wait, requested)) > _MAX_WAIT_SECONDS:
+                    raise RunError(f"Could not publish to {self.id}: {problem}. Run the same command later.") from None
+            say(f"Publishing: {problem}. Trying again in {wait:g} s.")
             time.sleep(wait)
         raise AssertionError
 
-    def _trouble(self, error: Exception) -> str:
-        """Words for a failure that may pass. Any other is raised."""
+    def _describe_retryable(self, error: Exception) -> str:
+        """Describe a failure that a retry may cure, and raise any other."""
         status = _status(error)
-        if status in _BUSY:
+        if status in _RETRYABLE_STATUSES:
             return "the Hub's rate limit was reached" if status == 429 else f"the Hub answered with status {status}"
         if status == 401:
             raise InputError(f"The Hub does not accept the token for {self.id}. {_LOG_IN}") from None
@@ -212,13 +219,8 @@ def _status(error: BaseException) -> int | None:
     return None if response is None else int(response.status_code)
 
 
-def _asked_wait(error: BaseException) -> float:
-    response = _response(error)
-    return 0.0 if response is None else retry_after(response.headers)
-
-
-def _if_offered(request: Callable[[], T]) -> T | None:
-    """None if the endpoint, such as a mirror, lacks that route."""
+def _if_supported(request: Callable[[], T]) -> T | None:
+    """Run `request`, or return None if the endpoint, such as a mirror, lacks that route."""
     try:
         return request()
     except Exception as error:
@@ -236,40 +238,37 @@ def _without_xet() -> Iterator[None]:
         constants.HF_HUB_DISABLE_XET = False
 
 
-_LONGEST_SHOWN = 50_000  # bytes; a tokenizer's files are longer
-
-
 def publish(
     head: str, settings: PublishSettings, target: str | None = None, report: Path | None = None, dry_run: bool = False
 ) -> None:
+    """Publish the drafter `head`. `target` and `report` override the ones that its folder leads to."""
     assert settings.repo_id
     export = Export.open(head, target, settings.engine)
-    stored = export.stored
     for warning in export.warnings():
         warn(warning)
     with tempfile.TemporaryDirectory() as scratch:
-        files = _gather(export, settings, _report_of(export, report), Path(scratch))
-        check_holds_no_secret(files, [stored.folder, Path.home(), Path.cwd()])
+        files = _write_files(export, settings, _matching_report(export, report), Path(scratch))
+        check_holds_no_secret(files, [export.stored.folder, Path.home(), Path.cwd()])
         repository = Repository(settings.repo_id, settings.public)
         if dry_run:
-            _show(files, repository)
+            _print_dry_run(files, repository)
             return
         url = repository.open()
-        repository.commit(files, f"Publish the {stored.head_type} drafter")
+        repository.commit(files, f"Publish the {export.stored.head_type} drafter")
         say(f"It holds {_listing(files)}.")
     say(f"Published: {url} ({repository.visibility})")
 
 
-def _license(export: Export) -> str | None:
-    """For a head that has recorded none."""
+def _upstream_license(export: Export) -> str | None:
+    """The licence of the target, or of a draft model itself, for a drafter that has not recorded one."""
     with suppress(InputError):
         owner = export.stored.model_info if isinstance(export.stored, StoredDraftModel) else export.origin.model_info
         return hub.license_of(*owner.base)
     return None
 
 
-def _report_of(export: Export, given: Path | None) -> Report | None:
-    """Figures are published only with the very weights that they were measured on."""
+def _matching_report(export: Export, given: Path | None) -> Report | None:
+    """Find the evaluation report. Metrics are published only with the weights that they were measured on."""
     stored = export.stored
     folder = (given.parent if given.is_file() else given) if given else stored.folder.resolve().parent / "eval"
     report = read_report(folder)
@@ -283,13 +282,13 @@ def _report_of(export: Export, given: Path | None) -> Report | None:
     return None
 
 
-def _gather(export: Export, settings: PublishSettings, report: Report | None, folder: Path) -> list[Path]:
-    """Every file is written anew, so that nothing goes up just because it lay beside the head."""
+def _write_files(export: Export, settings: PublishSettings, report: Report | None, folder: Path) -> list[Path]:
+    """Write every file anew into `folder`, so that nothing is uploaded just because it lay beside the head."""
     assert settings.repo_id
     target = export.origin.shared_name
     if not export.origin.is_on_hub:
         warn(f"The target is not on the Hub, so the files call it {target}. If it has a Hub id, give it as --target.")
-    metadata = shared_about(export.metadata, target)
+    metadata = shared_metadata(export.metadata, target)
     export.write(folder, export.serving(settings.repo_id, shared=True), metadata)
     write_text(folder / RECIPE, _recipe_text(metadata.get("recipe") or _recipe_from_head(export), target))
     if report:
@@ -298,14 +297,14 @@ def _gather(export: Export, settings: PublishSettings, report: Report | None, fo
         report = shared_report(report, target)
         write_json(folder / REPORT_FILE, report)
         (folder / PLOT).write_bytes(acceptance_png(report))
-    licence = settings.license or metadata.get("license") or _license(export)
+    licence = settings.license or metadata.get("license") or _upstream_license(export)
     write_text(folder / CARD, Card(export, metadata, settings.repo_id, report, licence).text())
     record_files(folder)
     return sorted(folder.iterdir())
 
 
 def _recipe_from_head(export: Export) -> dict[str, Any]:
-    """For a head that did not record its recipe."""
+    """A partial recipe for a head that did not record one, such as an imported head."""
     head = asdict(export.head.settings) if export.head else {"type": export.stored.head_type}
     kept = {key: list(v) if isinstance(v, tuple) else v for key, v in head.items() if v is not None}
     return {"head": kept, "withheld": ["data", "train"]}
@@ -324,9 +323,9 @@ def _listing(files: list[Path]) -> str:
     return ", ".join(f"{path.name} ({path.stat().st_size:,} bytes)" for path in files)
 
 
-def _show(files: list[Path], repository: Repository) -> None:
+def _print_dry_run(files: list[Path], repository: Repository) -> None:
     for path in files:
-        if path.suffix not in (".safetensors", ".gguf", ".png") and path.stat().st_size <= _LONGEST_SHOWN:
+        if is_text_file(path) and path.stat().st_size <= _MAX_PRINTED_BYTES:
             say(f"===== {path.name} =====\n{path.read_text(encoding='utf-8')}")
     say(f"Dry run: nothing was sent. One commit to {repository.id} would hold:")
     for path in files:

@@ -23,7 +23,7 @@ from helpers.tiny import VOCAB, random_tokens, save_model, stock_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from drafthead.formats import layouts
+from drafthead.formats.dflash import DFlashFormat
 from drafthead.formats.engines import ENGINES
 from drafthead.formats.families import serving_commands
 from drafthead.formats.stored import open_stored
@@ -189,15 +189,15 @@ def test_bad_options_are_refused(export):
 
 
 def test_an_export_that_reads_back_differently_is_not_kept(export, monkeypatch):
-    spell = layouts._dflash
+    convert = DFlashFormat.convert_to
     out = export("dflash", "sglang")[1]
     before = {path.name: path.read_bytes() for path in out.iterdir()}
     shifted = {"target_layer_ids": [0, 1, 1], "mask_token_id": 3}
     for fault, words in (
-        (lambda layout: layout.changed(dflash_config=shifted), "read back and differs"),
-        (lambda layout: layout.adding({"norm.weight": torch.ones(32)}), "norm.weight has other values"),
+        (lambda layout: layout.with_config(dflash_config=shifted), "read back and differs"),
+        (lambda layout: layout.with_tensors({"norm.weight": torch.ones(32)}), "norm.weight has other values"),
     ):
-        monkeypatch.setattr(layouts, "_dflash", lambda *given, fault=fault: fault(spell(*given)))
+        monkeypatch.setattr(DFlashFormat, "convert_to", lambda *given, fault=fault: fault(convert(*given)))
         outcome = export("dflash", "sglang")[0]
         assert outcome.status == 1 and words in outcome.err
         assert {path.name: path.read_bytes() for path in out.iterdir()} == before

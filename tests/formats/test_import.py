@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import drafthead
-from drafthead.formats.importers import convert_from
+from drafthead.formats.families import convert_from
 from drafthead.formats.stored import open_stored
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
@@ -255,13 +255,13 @@ def test_a_published_configuration_builds_a_head_of_its_shapes(path, deep, tmp_p
     config = json.loads(path.read_text())
     kind, shapes_of = ("eagle3", eagle3_shapes) if "draft_vocab_size" in config else ("eagle", eagle_shapes)
     shapes = shapes_of(config)
-    ours = convert_from(path.stem, config, shapes)
-    settings = family(ours.kind).Settings(type=ours.kind, **family(ours.kind).stored_settings(ours.config))
+    head_type, ours = convert_from(path.stem, config, shapes)
+    settings = family(head_type).Settings(type=head_type, **family(head_type).stored_settings(ours))
     with torch.device("meta"):
-        head = family(ours.kind)(settings, HeadShape.from_config(ours.config, target_layers=32))
+        head = family(head_type)(settings, HeadShape.from_config(ours, target_layers=32))
     built = {name: list(tensor.shape) for name, tensor in head.state_dict().items()}
     shapes.setdefault("lm_head.weight", [config["vocab_size"], config["hidden_size"]])
-    assert ours.kind == kind and built == {name: shape for name, shape in shapes.items() if "." in name}
+    assert head_type == kind and built == {name: shape for name, shape in shapes.items() if "." in name}
     assert head.shape.rope["rope_theta"] == config.get("rope_theta", 10000)
 
     small = {**LLAMA, "head_dim": 16, "draft_vocab_size": 100, "eagle_config": {TAPS: [1, 3, 4]}}

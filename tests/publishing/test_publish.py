@@ -37,7 +37,7 @@ def hub(monkeypatch, tmp_path):
     }.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(publish, "WAITS", (0.0, 0.0))
+    monkeypatch.setattr(publish, "RETRY_WAITS", (0.0, 0.0))
     yield server
     server.shutdown()
     server.server_close()

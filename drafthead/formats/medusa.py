@@ -1,0 +1,109 @@
+"""Medusa's layouts. Its authors and TGI name block j of head k `k.j.linear`, and vLLM names it `blocks.k.layers.j`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from drafthead.formats.engines import Method
+from drafthead.formats.layouts import OUTPUT, Config, Destination, FamilyFormat, Layout, Limit
+from drafthead.formats.weights import Shapes, Tensors, target_output_weight
+from drafthead.heads.medusa import MedusaSettings
+from drafthead.heads.shape import HeadShape
+from drafthead.runtime.errors import require
+
+# `HeadShape` needs these sizes, but Medusa has no decoder layer and never uses them.
+_UNUSED_SIZES = {
+    **dict.fromkeys(("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"), 1),
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1},
+}
+
+
+def _unify_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the blocks as the authors do, and the output layer of head k `output.k`."""
+    for pattern, replacement in (
+        (r"^medusa_head\.", ""),
+        (r"^blocks\.(\d+)\.layers\.(\d+)\.", r"\1.\2.linear."),
+        (r"^(?:lm_heads\.(\d+)|(\d+)\.\d+)\.weight$", r"output.\1\2"),
+    ):
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return dict(tensors)
+
+
+class MedusaFormat(FamilyFormat):
+    methods = (Method("medusa", {"vllm": "medusa", "tgi": "medusa"}),)
+    marker_keys, marker_names = ("medusa_num_heads",), ("medusa",)
+
+    def recognises(self, config: Config, shapes: Shapes) -> bool:
+        return "medusa_num_heads" in config or config.get("model_type") == "medusa"
+
+    def import_config(self, name: str, config: Config, shapes: Shapes) -> Config:
+        shapes = _unify_names(shapes)
+        blocks = [match for key in shapes if (match := re.fullmatch(r"(\d+)\.(\d+)\.linear\.weight", key))]
+        # The authors' loader builds five heads whatever the configuration says, so their files may hold more.
+        heads = max(config.get("medusa_num_heads") or config["num_heads"], len({block[1] for block in blocks}))
+        require(blocks, "A Medusa head needs tensors such as 0.0.linear.weight, and this one has none. Copy it again.")
+        outputs = [shape for key, shape in shapes.items() if key.startswith("output.")]
+        return {
+            **_UNUSED_SIZES,
+            "medusa_num_heads": heads,
+            "medusa_num_layers": config.get("medusa_num_layers") or config.get("num_hidden_layers") or 1,
+            "own_outputs": bool(outputs),
+            "hidden_size": shapes[blocks[0][0]][-1],
+            **({"vocab_size": outputs[0][0], "draft_vocab_size": outputs[0][0]} if outputs else {}),
+        }
+
+    def import_tensors(self, tensors: Tensors, config: Config) -> Tensors:
+        tensors = _unify_names(super().import_tensors(tensors, config))
+        if config["own_outputs"]:
+            heads, expected = range(config["medusa_num_heads"]), [config["vocab_size"], config["hidden_size"]]
+            for k in heads:
+                require(
+                    f"output.{k}" in tensors and list(tensors[f"output.{k}"].shape) == expected,
+                    f"The output layer of Medusa head {k} ({k}.{config['medusa_num_layers']}.weight) is missing or is "
+                    f"not {expected}. Copy the head again.",
+                )
+            tensors[OUTPUT] = torch.cat([tensors.pop(f"output.{k}") for k in heads], dim=1)
+
+        def our_name(block: re.Match[str]) -> str:
+            return f"deeper.{int(block[2]) - 1}.{block[1]}." if int(block[2]) else f"blocks.{block[1]}."
+
+        return {re.sub(r"^(\d+)\.(\d+)\.linear\.", our_name, name): tensor for name, tensor in tensors.items()}
+
+    def always_exports_output(self, settings: MedusaSettings) -> bool:
+        return settings.own_outputs
+
+    def limits(self, settings: MedusaSettings, shape: HeadShape, target_type: str) -> Iterator[Limit]:
+        reduced = settings.own_outputs and shape.draft_vocab_size < shape.vocab_size
+        yield Limit(reduced, (), "own_outputs over a reduced vocabulary", f"head.draft_vocab_size={shape.vocab_size}")
+
+    def warnings(self, engine: str, method: Method, chain: int | None) -> list[str]:
+        return ["vLLM has Medusa only up to release 0.32."] if engine == "vllm" else []
+
+    def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:
+        """Only TGI can share the target's output layer, and only with one block per head. Otherwise it is copied."""
+        config = ours.config
+        if OUTPUT in ours.tensors or (to.engine == "tgi" and config["medusa_num_layers"] == 1):
+            return ours
+        weight = target_output_weight(to.open_target()).to(ours.tensors["blocks.0.weight"].dtype)
+        return ours.with_config(own_outputs=True).with_tensors({OUTPUT: weight.repeat(1, config["medusa_num_heads"])})
+
+    def convert_to(self, ours: Layout, to: Destination) -> Layout:
+        config, for_vllm = ours.config, to.engine == "vllm"
+        heads, depth, tensors = config["medusa_num_heads"], config["medusa_num_layers"], {}
+        for name, tensor in ours.tensors.items():
+            if block := re.fullmatch(r"(?:blocks|deeper\.(\d+))\.(\d+)\.(\w+)", name):
+                k, j, part = block[2], int(block[1] or -1) + 1, block[3]
+                tensors[f"blocks.{k}.layers.{j}.{part}" if for_vllm else f"{k}.{j}.linear.{part}"] = tensor
+            else:
+                for k, weight in enumerate(tensor.chunk(heads, dim=1)):
+                    tensors[f"lm_heads.{k}.weight" if for_vllm else f"{k}.{depth}.weight"] = weight
+        if not for_vllm:  # with an `architectures` key, TGI would build no Medusa head
+            keys = {"medusa_num_heads": heads, "medusa_num_layers": depth, "base_model_name_or_path": to.serving.target}
+            return Layout(keys, tensors)
+        sizes = {key: config[key] for key in ("hidden_size", "vocab_size", "dtype", "torch_dtype")}
+        keys = {"num_heads": heads, "num_hidden_layers": depth, "medusa_fc_bias": True}
+        return Layout({"model_type": "medusa", "architectures": ["MedusaModel"], **keys, **sizes}, tensors)
