@@ -2,12 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
+from huggingface_hub import EvalResult, ModelCardData
 
 from drafthead.eval.output.render import escape_markdown
 from drafthead.eval.report import Report
@@ -44,7 +44,7 @@ class Card:
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
         generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
         blocks = [
-            f"---\n{yaml.safe_dump(self._front_matter(), sort_keys=False)}---",
+            f"---\n{self._card_data().to_yaml()}\n---",
             f"# {title} for {target}",
             "It guesses the target's next tokens, and the target checks them in one pass. The output stays the "
             "target's own. It was made for that one model, whose licence may bind it too.",
@@ -57,26 +57,21 @@ class Card:
         ]
         return "\n\n".join(blocks) + "\n"
 
-    def _front_matter(self) -> dict[str, Any]:
-        engine, head_type = self.export.engine, self.export.stored.head_type
-        metadata: dict[str, Any] = {
-            "library_name": "speculators" if engine and engine.name == "speculators" else "drafthead",
-            "pipeline_tag": "text-generation",
-            "license": self.license or self.metadata.get("license") or "unknown",
-            "tags": [
-                "speculative-decoding",
-                "draft-model",
-                head_type,
-                *(e.name for e in self._engines() if self._loads_as_is(e)),
-            ],
-        }
-        if self.export.origin.is_on_hub:
-            metadata |= {"base_model": self._target.rpartition("+")[2], "base_model_relation": "adapter"}
-        if datasets := self._datasets():
-            metadata["datasets"] = datasets
-        if self.report and (results := list(filter(None, map(_result, self.report["workloads"].items())))):
-            metadata["model-index"] = [{"name": self.name.rpartition("/")[2], "results": results}]
-        return metadata
+    def _card_data(self) -> ModelCardData:
+        engine, on_hub = self.export.engine, self.export.origin.is_on_hub
+        engines = [each.name for each in self._engines() if self._loads_as_is(each)]
+        results = list(_eval_results(self.report)) if self.report else []
+        return ModelCardData(
+            library_name="speculators" if engine and engine.name == "speculators" else "drafthead",
+            pipeline_tag="text-generation",
+            license=self.license or self.metadata.get("license") or "unknown",
+            tags=["speculative-decoding", "draft-model", self.export.stored.head_type, *engines],
+            base_model=self._target.rpartition("+")[2] if on_hub else None,
+            base_model_relation="adapter" if on_hub else None,
+            datasets=self._datasets() or None,
+            model_name=self.name.rpartition("/")[2] if results else None,
+            eval_results=results or None,
+        )
 
     @property
     def _kept_initial_weights(self) -> bool:
@@ -205,15 +200,14 @@ def _two_places(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def _result(workload: tuple[str, Mapping[str, Any]]) -> dict[str, Any] | None:
-    name, row = workload
-    metrics = [
-        {"type": key, "name": key.replace("_", " ").capitalize(), "value": round(row[key], 3)}
-        for key in ("acceptance_length", "acceptance_rate", "speedup")
-        if row[key] is not None
-    ]
-    dataset = {"name": name, "type": re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "custom"}
-    return {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics} if metrics else None
+def _eval_results(report: Report) -> Iterator[EvalResult]:
+    for name, row in report["workloads"].items():
+        slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "custom"
+        config = None if slug == name else name  # the library merges results that share a slug and a config
+        for key in ("acceptance_length", "acceptance_rate", "speedup"):
+            if row[key] is not None:
+                value, title = round(row[key], 3), key.replace("_", " ").capitalize()
+                yield EvalResult("text-generation", slug, name, key, value, dataset_config=config, metric_name=title)
 
 
 def _describe_measurement(report: Report) -> str:
