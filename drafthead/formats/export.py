@@ -183,7 +183,8 @@ class Export:
         head, engine, origin = self.head, self.engine, self.origin
         assert head
         tokens = {key: stored.config[key] for key in SPECIAL_TOKENS if key in stored.config}
-        served = head_layout(head, self.dtype or _narrowest_exact_dtype(head)).with_config(**tokens)
+        dtype = self.dtype or _narrowest_exact_dtype(head)
+        served = head_layout(head, dtype).with_config(**tokens)
         if not stored.is_native:  # SGLang refuses a head whose context is shorter than its target's
             longest = max(head.shape.max_positions, origin.model_info.context)
             served = served.with_config(max_position_embeddings=longest)
@@ -198,9 +199,9 @@ class Export:
         write_json(folder / CONFIG, {**written.config, "drafthead": metadata})
         weights = folder / (engine.weights_file if engine else WEIGHTS)
         if self.is_gguf:
-            from drafthead.formats.gguf_file import write_head  # only GGUF needs the gguf package
+            from drafthead.formats.gguf_file import write_gguf  # only GGUF needs the gguf package
 
-            write_head(weights, stored.head_type, written, origin.model_info)
+            write_gguf(weights, stored.head_type, written, origin.model_info, dtype)
         else:
             write_tensors(weights, written.tensors, {"format": "pt"}, checksum=False)
         _check_read_back(folder, head, served)

@@ -50,11 +50,6 @@ _YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 _MODEL_TYPES = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp give these architectures the same names
 
 
-def write_head(path: Path, head_type: str, ours: Layout, model_info: ModelInfo) -> None:
-    """Write a head that is in our layout. llama.cpp's name for its architecture is `head_type`."""
-    _write(path, head_type, ours, model_info, getattr(torch, ours.config["dtype"]))
-
-
 def write_model(model_info: ModelInfo, path: Path, dtype: torch.dtype) -> Tensors:
     """Write a whole Llama or Qwen model, as a draft model or as the target of a check, and return its tensors."""
     reason, config = why_not_convertible(model_info), model_info.config
@@ -65,11 +60,12 @@ def write_model(model_info: ModelInfo, path: Path, dtype: torch.dtype) -> Tensor
     tensors = {name.removeprefix("model."): tensor for name, tensor in model.named_parameters()}  # tied weights once
     sizes = HeadShape.like_target(config, config.vocab_size).to_config()
     layout = Layout({**sizes, "num_hidden_layers": config.num_hidden_layers}, tensors)
-    _write(path, config.model_type, layout, model_info, dtype)
+    write_gguf(path, config.model_type, layout, model_info, dtype)
     return tensors
 
 
-def _write(path: Path, architecture: str, ours: Layout, model_info: ModelInfo, dtype: torch.dtype) -> None:
+def write_gguf(path: Path, architecture: str, ours: Layout, model_info: ModelInfo, dtype: torch.dtype) -> None:
+    """Write `ours` with the tokenizer of `model_info`. For a head, llama.cpp's `architecture` is its `head.type`."""
     shape = HeadShape.from_config(ours.config, model_info.config.num_hidden_layers)
     sizes = {f"{architecture}.{key}": ours.config[size] for size, key in _SIZE_KEYS.items()}
     with atomic(path) as scratch, closing(gguf.GGUFWriter(scratch, architecture)) as writer:
