@@ -222,7 +222,7 @@ def test_a_head_away_from_its_local_target_needs_it_named_only_for_some_formats(
     cli(*start, "vllm", "--target", save_model(tmp_path / "other", hidden_size=48)).refused("hidden size of 32")
 
 
-def test_a_foreign_head_is_exported_without_rounding(cli, model_folder, tmp_path):
+def test_an_imported_head_is_exported_without_rounding(cli, model_folder, tmp_path):
     config = {**LLAMA, "draft_vocab_size": 100, TAPS: [1, 2, 3], "max_position_embeddings": 64}
     write(tmp_path / "theirs", config, tensors := random_tensors(eagle3_shapes(config)), "pytorch_model.bin")
     start = ("export", tmp_path / "theirs", "--format", "sglang", "--out", tmp_path / "out")

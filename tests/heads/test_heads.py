@@ -30,7 +30,7 @@ def forced_logits(monkeypatch):
     def draft(drafter, slot, root, position, path):
         found = []
 
-        def follow(_self, _stems, logits, expand):
+        def follow(_self, _draft_requests, logits, expand):
             found.append(logits[0, 0])
             for depth, token in enumerate(path, start=1):
                 origins = torch.tensor([[0, 0 if depth == 1 else 1]])
@@ -110,7 +110,7 @@ def test_copying_heads_are_wide_ungrouped_and_page_like_the_targets(sizes, expec
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("copying", [True, False])
 @torch.no_grad()
-def test_before_any_training_primed_attention_fetches_what_followed_the_same_token_before(copying, seed):
+def test_before_any_training_induction_heads_fetch_what_followed_the_same_token_before(copying, seed):
     """The target's every state is the embedding of its token, and the text is the same 60 tokens twice."""
     torch.manual_seed(seed)
     config = LlamaConfig(hidden_size=256, num_attention_heads=4, num_key_value_heads=2, vocab_size=VOCAB)
@@ -126,8 +126,12 @@ def test_before_any_training_primed_attention_fetches_what_followed_the_same_tok
     head.init_induction_heads([typical], embed)
     head.midlayer.self_attn.register_forward_hook(lambda _module, _inputs, out: fetched.append(out[0]))
     text = torch.randperm(VOCAB)[:60].repeat(2)
-    made = head(*with_features(text, 62), embed)
-    right = ((fetched[0] @ embed.weight.T).argmax(-1) == text[made.predicted[0]])[made.counted[0]].float().mean()
+    predictions = head(*with_features(text, 62), embed)
+    right = (
+        ((fetched[0] @ embed.weight.T).argmax(-1) == text[predictions.predicted[0]])[predictions.counted[0]]
+        .float()
+        .mean()
+    )
     assert right > 0.8 if copying else right < 0.1
 
 
@@ -166,21 +170,23 @@ def test_new_medusa_heads_equal_the_targets_own(target):
 def test_each_medusa_position_is_multiplied_only_by_its_own_output_layer(target):
     head, packed = random_head(target, "medusa", own_outputs=True), Packed.of([sample(40, 3)], 64, CPU)
     features = target.features(packed, head.taps)
-    made, teacher = head(packed, features, target.embed), target.logits(features[target.last_layer])
-    labels = teacher[:, head.vocabulary].softmax(-1)[made.predicted - 1]
-    logits = made.hidden @ torch.stack(head.lm_head.weight.chunk(4, dim=1)).mT
-    expected = -((labels * logits.log_softmax(-1)).sum(-1) * made.weights(head.settings.step_decay)).sum()
+    predictions, teacher = head(packed, features, target.embed), target.logits(features[target.last_layer])
+    labels = teacher[:, head.vocabulary].softmax(-1)[predictions.predicted - 1]
+    logits = predictions.hidden @ torch.stack(head.lm_head.weight.chunk(4, dim=1)).mT
+    expected = -((labels * logits.log_softmax(-1)).sum(-1) * predictions.weights(head.settings.step_decay)).sum()
     with FlopCounterMode(display=False) as counter:
         loss = Objective(head, target)(packed, features)
     assert_close(loss, expected)
     assert_close(*(torch.autograd.grad(each, list(head.parameters())) for each in (loss, expected)), **CLOSE)
     # The blocks, then four products of [D, H] per prediction: the label, the logits and their two gradients.
-    width, predictions = head.shape.hidden_size, int(made.counted.sum())
-    assert counter.get_total_flops() <= 2 * width * (made.hidden.numel() + 4 * 200 * predictions)
+    width, counted = head.shape.hidden_size, int(predictions.counted.sum())
+    assert counter.get_total_flops() <= 2 * width * (predictions.hidden.numel() + 4 * 200 * counted)
 
 
 def test_eagle_regresses_on_the_feature_of_the_token_that_it_was_fed(target):
     head, packed = random_head(target, "eagle", steps=1, regression_weight=2.0), Packed.of([sample(6, 3)], 64, CPU)
     (features,) = target.features(packed, head.taps).values()
-    made = head(packed, {target.last_layer: features}, target.embed)  # rows 1, 2 and 3 count
-    assert_close(made.extra_loss, 2 * 3 * torch.nn.functional.smooth_l1_loss(made.hidden[0, :3], features[2:5]))
+    predictions = head(packed, {target.last_layer: features}, target.embed)  # rows 1, 2 and 3 count
+    assert_close(
+        predictions.extra_loss, 2 * 3 * torch.nn.functional.smooth_l1_loss(predictions.hidden[0, :3], features[2:5])
+    )

@@ -1,4 +1,4 @@
-"""A stepwise head's loss the obvious way: every row at every step, one dense mask, and all logits at once."""
+"""An autoregressive head's loss the obvious way: every row at every step, one dense mask, and all logits at once."""
 
 import torch
 import torch.nn.functional as F

@@ -101,7 +101,7 @@ def test_another_format_replaces_the_files_and_a_revision_finds_the_old_ones(hub
     cli("export", f"{REPO}@nowhere", "--format", "vllm", "--out", bare_head / "out").refused("no revision nowhere")
 
 
-def test_a_foreign_head_and_its_target_are_found_on_the_hub(hub, cli, decode, model_folder, tmp_path):
+def test_an_imported_head_and_its_target_are_found_on_the_hub(hub, cli, decode, model_folder, tmp_path):
     theirs = write(tmp_path / "theirs", LLAMA, random_tensors(eagle_shapes(LLAMA)), "pytorch_model.bin")
     for name, folder in (("they/eagle", theirs), ("they/model", model_folder())):
         hub.repositories[name] = Repository(

@@ -16,15 +16,15 @@ def transcript(head, target, chain):
     drafter, drafts, prompt = head_drafter(head, target), [], random_tokens(12)
     propose = drafter.propose
 
-    def recording(stems):
-        tree = propose(stems)
+    def recording(draft_requests):
+        tree = propose(draft_requests)
         drafts.append([node.token for node in tree.nodes[0][1:]])
         return tree
 
     drafter.propose = recording
     engine = Engine(target, drafter, FixedPolicy(fixed_tree(chain=chain)))
-    (generation,) = engine.run([Request(prompt, 20, end_tokens=frozenset())])
-    return Transcript(prompt, generation.tokens, drafts)
+    (sequence,) = engine.run([Request(prompt, 20, end_tokens=frozenset())])
+    return Transcript(prompt, sequence.tokens, drafts)
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash with markov"])

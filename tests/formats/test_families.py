@@ -128,7 +128,7 @@ def assert_computes(folder, expected, target):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_foreign_head_computes_what_its_layout_says(name, deep, tmp_path):
+def test_an_imported_head_computes_what_its_layout_says(name, deep, tmp_path):
     (config, shapes, computes, file, theta, layer), (target, model) = CASES[name], deep
     tensors = random_tensors(shapes)
     write(tmp_path, config, tensors, file)
@@ -231,7 +231,7 @@ def test_a_pickle_that_holds_code_is_not_run(cli, model_folder, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("EAGLE, the authors'", "eagle"), ("Medusa, the authors'", "medusa")])
-def test_a_foreign_head_drafts_and_trains_on(name, kind, run, finished_run, model_folder, tmp_path):
+def test_an_imported_head_drafts_and_trains_on(name, kind, run, finished_run, model_folder, tmp_path):
     config, shapes, _, file, *_ = CASES[name]
     folder = write(tmp_path / "theirs", config, random_tensors(shapes), file)
     options = [f"head.init={folder}", f"data.replies={finished_run}", "stages=train", "train.max_steps=2"]
