@@ -1,5 +1,5 @@
 launch: r'''  # Keep this line first: with the last one, it lets `accelerate launch` run this file.
-# A DFlash block head for a small target, sized for two CPU cores. docs/recipes.md lists every key.
+# A DFlash parallel head for a small target, sized for two CPU cores. docs/recipes.md lists every key.
 # Change any of them on the command line: accelerate launch recipes/dflash.yaml target=Qwen/Qwen3-0.6B
 format: 1
 target: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-"""Behind scripts/run: bring .venv up to date, then become the command. Standard library only."""
+"""What scripts/run does: it brings .venv up to date and then executes the command. It needs no packages."""
 
 import fcntl
 import hashlib
@@ -12,12 +12,12 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 STAMP = VENV / "installed"  # written last, so an install that was cut short has none
 
-# The release that the tests and figures are made with; the package itself accepts a range.
+# The release that the tests and measurements are made with; the package itself accepts a range.
 TORCH = "torch==2.13.0"
 
 
 def wanted_stamp() -> str:
-    """Its first line is what a working environment cannot change: its scripts hold absolute paths."""
+    """If the first line differs, .venv is rebuilt, since it holds absolute paths. If the second does, it is updated."""
     dependencies = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + TORCH.encode()).hexdigest()
     return f"{ROOT} {sys.version_info[:2]}\n{dependencies}\n"
 

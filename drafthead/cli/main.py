@@ -17,14 +17,14 @@ from drafthead.cli.publish import publish
 from drafthead.cli.run import run
 from drafthead.cli.serve import serve
 from drafthead.cli.tune import tune
-from drafthead.runtime.errors import ending_of
+from drafthead.runtime.errors import exit_status_and_message
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (run, inspect, generate, evaluate, tune, compare, serve, export, check, publish):
     app.command("eval" if _command is evaluate else None)(_command)
 
-_INTERRUPTED = 130  # what typer makes of Ctrl-C
-_RESUMING = ("run", "eval")
+_INTERRUPTED = 130  # the exit status that typer gives Ctrl-C
+_RESUMING = ("run", "eval")  # the commands that keep their finished work when they are interrupted
 _LIST_OPTIONS = ("--data",)
 
 
@@ -48,9 +48,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(_repeat_list_options(arguments), prog_name="drafthead")
     except (Exception, SystemExit) as error:
         interrupted = isinstance(error, SystemExit) and error.code == _INTERRUPTED
-        if not (ending := ending_of(KeyboardInterrupt() if interrupted else error)):
+        if not (expected := exit_status_and_message(KeyboardInterrupt() if interrupted else error)):
             raise
-        status, message = ending
+        status, message = expected
         if interrupted:
             message = "\n" + (message if arguments[0] in _RESUMING else "Interrupted.")
         print(message, file=sys.stderr)

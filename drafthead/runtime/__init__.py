@@ -1,1 +1,1 @@
-"""Errors, files, progress and seeds: what every other package leans on."""
+"""What every other package uses: errors, safe file writes, hashes, progress, and process and rank coordination."""

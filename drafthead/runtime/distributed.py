@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from drafthead.runtime.errors import ending_of, first_line, require
+from drafthead.runtime.errors import exit_status_and_message, first_line, require
 from drafthead.runtime.process import exit_now, launched_world_size
 
 T = TypeVar("T")
@@ -160,7 +160,7 @@ def _watchdog() -> Iterator[None]:
         yield
         own_exit = 0, ""
     except BaseException as error:
-        if expected := ending_of(error):
+        if expected := exit_status_and_message(error):
             own_exit = expected
         else:
             # If a collective failed only because another rank died, the watcher reports that and exits meanwhile.

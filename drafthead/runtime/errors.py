@@ -25,18 +25,19 @@ def require_at_least(minimum: float, prefix: str, settings: object, *names: str)
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a misspelling of, if any is close."""
     matches = get_close_matches(word, list(known), n=1, cutoff=0.6)
     return matches[0] if matches else None
 
 
 def first_line(error: BaseException) -> str:
-    """A library's message cut to the part that fits inside one of ours."""
+    """The first line of an error's message, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
 
 
-def ending_of(error: BaseException) -> tuple[int, str] | None:
-    """The exit status and the last line for an error that needs no traceback."""
+def exit_status_and_message(error: BaseException) -> tuple[int, str] | None:
+    """How a command reports an expected error, or None for an unexpected one, which gets a traceback."""
     if isinstance(error, InputError | RunError):
         return 2 if isinstance(error, InputError) else 1, f"Error: {error}"
     if isinstance(error, OSError):

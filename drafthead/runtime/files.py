@@ -1,4 +1,4 @@
-"""Writes that leave the old file or the new one, never half of either, and reads that explain."""
+"""Atomic writes, which leave either the old file or the new one, and reads whose errors name the cause and the fix."""
 
 import json
 import os
@@ -18,6 +18,7 @@ _NETWORK_DELAY_SECONDS = 90
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block, such as a full disk, into an error that names `path`."""
     try:
         yield
     except OSError as error:
@@ -61,11 +62,11 @@ def sync(path: Path) -> None:
 
 
 def await_file(path: Path) -> None:
-    """For what another node has just written: a network filesystem remembers for a while that it was absent."""
+    """Wait for a file that another node has just written. A network filesystem may have cached its absence."""
     deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
     while not path.exists() and time.monotonic() < deadline:
         with suppress(OSError):
-            os.scandir(path.parent).close()  # opening the folder makes the client ask again
+            os.scandir(path.parent).close()  # opening the folder makes the filesystem's client refresh its cache
         time.sleep(0.1)
 
 
@@ -92,6 +93,7 @@ def user_path(name: str) -> Path:
 
 
 def is_valid_text(text: str) -> bool:
+    """Whether the text can be encoded as UTF-8, which a lone surrogate prevents."""
     try:
         text.encode()
     except UnicodeEncodeError:

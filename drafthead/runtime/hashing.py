@@ -1,4 +1,4 @@
-"""Names and seeds that follow from content, so that they are the same on every run and machine."""
+"""Hashes and seeds that are derived from content, so that they are the same in every run and on every machine."""
 
 import hashlib
 import json
@@ -18,18 +18,18 @@ def digest(*parts: object) -> str:
 
 
 def file_version(path: Path) -> tuple[object, ...]:
-    """It changes with every write to the file. Unlike the modification time, no tool can set `st_ctime` back."""
+    """A value that changes with every write to the file. It includes `st_ctime`, which no tool can set back."""
     status = path.stat()
     return str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def is_settled(path: Path) -> bool:
-    """A file that was written just now could change again within the same tick of its time stamps."""
+    """Whether `file_version` can be trusted. A file written just now could change again with the same time stamps."""
     return time.time() - path.stat().st_ctime > _SETTLED_SECONDS
 
 
 def once_per_version(read: Callable[[Path], T]) -> Callable[[Path], T]:
-    """Remember the result of reading a whole file, until the file changes."""
+    """Cache the result of a function that reads a whole file, until the file changes."""
     remembered = cache(lambda path, _version: read(path))
     return lambda path: remembered(path, file_version(path)) if is_settled(path) else read(path)
 

@@ -1,4 +1,4 @@
-"""Running out of memory ends in advice, not in a traceback or a silent kill."""
+"""Memory checks, so that running out of memory ends in advice and not in a traceback or the kernel's OOM killer."""
 
 import ctypes
 import platform
@@ -13,7 +13,7 @@ from drafthead.runtime.errors import RunError, first_line
 # PyTorch reports a failed allocation as a RuntimeError, worded differently on each device.
 _ALLOCATOR_PHRASES = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
 _CGROUP = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -22,6 +22,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def memory_advice(doing: str, advice: str) -> Iterator[None]:
+    """Turn a failed allocation in the block into an error that says which setting to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -40,7 +41,7 @@ def available_memory() -> int:
 
 
 def check_memory(needed: int, what: str) -> None:
-    """Linux grants more memory than it has and later kills the process without a word, so ask first."""
+    """Raise MemoryError if `needed` bytes are not free. Linux would grant them, and later kill the process."""
     available = available_memory()
     if needed > available:
         raise MemoryError(f"{needed / 1e9:.1f} GB needed for {what}, {available / 1e9:.1f} GB free")

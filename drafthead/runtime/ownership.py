@@ -15,14 +15,14 @@ from drafthead.runtime.errors import InputError
 from drafthead.runtime.files import read_json, sync
 from drafthead.runtime.hashing import file_digest
 
-FILES = "files"  # the key of that list
+FILES = "files"  # the key of that list in an index
 
-# By file name. None stands for a file that is known to be ours, but whose content was not recorded.
+# Checksums by file name. None stands for a file that is known to be ours, but whose content was not recorded.
 Checksums = Mapping[str, str | None]
 
 
 def read_index(path: Path) -> dict[str, Any]:
-    """Empty if there is no JSON object at `path`. The caller tells by the keys whether drafthead wrote it."""
+    """The JSON object at `path`, or an empty one. The caller tells from its keys whether drafthead wrote it."""
     with suppress(InputError):
         return {} if path.is_symlink() else read_json(path, "index")
     return {}
@@ -45,6 +45,7 @@ def refuse_foreign(paths: Iterable[Path], listed: Checksums, option: str) -> Non
 
 
 def in_the_way(files: Iterable[object], alternative: str) -> InputError:
+    """The error for files of the user's that have names which a command needs."""
     names = [str(file) for file in files]
     them = "them" if len(names) > 1 else "it"
     return InputError(

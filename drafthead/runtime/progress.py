@@ -44,12 +44,12 @@ def hours(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} hours" if seconds >= 360 else "a few minutes at most"
 
 
-def _pace(rate: float) -> str:
+def _rate_text(rate: float) -> str:
     return f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
 
 
 class Progress:
-    """One piece of long work, with its rate and the time left. `done` is what an earlier run finished."""
+    """Shows a long task's progress, rate and remaining time. `done` is how much of it an earlier run finished."""
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit, self.done = title, total, unit, done
@@ -92,7 +92,7 @@ class Progress:
             self._bar.stop()
         if error is None and self.done > self._done_before:
             elapsed = clock(time.monotonic() - self._started)
-            say(f"{self.title}: {self.done:,} {self.unit} in {elapsed} ({_pace(self._rate())})")
+            say(f"{self.title}: {self.done:,} {self.unit} in {elapsed} ({_rate_text(self._rate())})")
 
     def seconds_left(self) -> float:
         return max(self.total - self.done, 0) / self._rate()
@@ -103,5 +103,5 @@ class Progress:
     def _status(self) -> str:
         parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
         if rate := self._rate():
-            parts += [_pace(rate), f"{clock(self.seconds_left())} left"]
+            parts += [_rate_text(rate), f"{clock(self.seconds_left())} left"]
         return ", ".join([*parts, self.note] if self.note else parts)

@@ -24,7 +24,7 @@ _CHUNK_BYTES, _THREADS = 4 << 20, 8
 def write_tensors(
     path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str], private: bool = False, checksum: bool = True
 ) -> None:
-    """Files for other programs go without a `checksum`, since those programs may change them and keep the metadata."""
+    """Write atomically. An export has no `checksum`, since other programs may edit it and keep its metadata."""
     from safetensors.torch import save_file
 
     with atomic(path, private) as scratch:
@@ -41,7 +41,7 @@ def write_tensors(
 
 
 def _fill_in_checksum(path: Path) -> None:
-    """The keys are sorted too: safetensors writes metadata in a random order, and equal results must be equal files."""
+    """Rewrite the header in place. It also sorts the metadata, so that equal results make identical files."""
     checksum = digest(tensor_hashes(path))
     with path.open("rb+") as file:
         header, start = _read_header(file)
@@ -53,7 +53,7 @@ def _fill_in_checksum(path: Path) -> None:
 
 
 def is_whole_tensor_file(path: Path) -> bool:
-    """Whether it has a valid header and the length that the header states. This reads none of its values."""
+    """Whether the file has a valid header and the length that the header states. No tensor is read."""
     try:
         with safe_open(path, "np"):
             return True
@@ -62,7 +62,7 @@ def is_whole_tensor_file(path: Path) -> bool:
 
 
 def is_intact(path: Path) -> bool:
-    """Whether it is whole and, if it has a checksum, still holds the values that were written."""
+    """Whether the file is whole and, if it has a checksum, still holds the values that were written."""
     return is_whole_tensor_file(path) and (not has_checksum(path) or _matches_checksum(path))
 
 

@@ -32,7 +32,7 @@ class WandbSettings:
 
 @contextmanager
 def tracking(settings: WandbSettings, folder: Path, config: Mapping[str, Any]) -> Iterator[Log]:
-    """For the leading process only. A folder keeps its wandb run, so the same command goes on with it."""
+    """Yield a function that logs metrics; for rank 0 only. `folder` keeps the wandb run's id, for resuming it."""
     settings.check()
     if not settings.project:
         yield lambda _: None
@@ -76,7 +76,7 @@ def _start(settings: WandbSettings, folder: Path, config: Mapping[str, Any]) -> 
         tracker.start()
     except (wandb.Error, ValueError) as error:
         raise InputError(f"wandb did not start: {first_line(error)}. Mend that, or set WANDB_MODE=offline.") from error
-    # After a kill some steps are done again, which wandb's own step counter would refuse.
+    # A resumed run repeats the steps since its checkpoint, which wandb's own step counter would refuse.
     tracker.run.define_metric("train/*", step_metric="step")
     tracker.run.define_metric("held_out/*", step_metric="step")
     return tracker

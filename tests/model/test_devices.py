@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 from helpers.doubles import Oracle
-from helpers.tiny import random_tokens, reference_reply, save_model, stock_model
+from helpers.tiny import random_tokens, reference_reply, save_decisive_model, save_model, stock_model
 
 import drafthead
 from drafthead.inference.engine import Engine
@@ -19,11 +19,18 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backen
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["eagle3", "dflash"])
-def test_a_run_trains_and_decodes_unchanged(family, device, run, tmp_path):
-    assert (
-        run(f"device={device}", "train.max_steps=4", "eval.temperature=0.7", "eval.batch_size=2", recipe=family).status
-        == 0
-    )
+def test_a_run_trains_a_head_that_drafts_better_and_decodes_unchanged(family, device, run, jsonl, tmp_path):
+    folder, prompt = save_decisive_model(tmp_path / "model"), "What is the sum?"
+    settings = [f"target={folder}", f"device={device}", f"data.sources={jsonl([{'turns': [prompt]}])}"]
+    settings += ["data.temperatures=[0]", "head.draft_vocab_size=320", "train.epochs=60", "train.learning_rate=0.01"]
+
+    def acceptance_length(name, *more):
+        assert run(*settings, f"output={tmp_path / name}", *more, recipe=family).status == 0
+        decoder = drafthead.load(folder, tmp_path / name / "head", chain=3, device=device)
+        return decoder.generate(prompt, max_new_tokens=24).acceptance_length
+
+    untrained = acceptance_length("untrained", "train.max_steps=0", "stages=replies,train")
+    assert acceptance_length("run", "eval.temperature=0.7", "eval.batch_size=2") > 2 * untrained
     report = json.loads((tmp_path / "run" / "eval" / "report.json").read_text())
     assert (report["environment"]["device"], report["overall"]["differing_replies"]) == (device, 0)
 

@@ -21,6 +21,7 @@ from drafthead.model import fused, hf
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import Packed
+from drafthead.runtime import hashing
 from drafthead.runtime.distributed import Ranks
 from drafthead.training.batches import BatchSampler
 from drafthead.training.cost import HeadCost
@@ -122,6 +123,7 @@ def test_the_plans_memory_formula_is_near_what_a_step_takes(kind, optimizer, tmp
 
 def test_going_through_ten_times_the_data_takes_no_more_memory_and_misses_no_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "_SHARDS_AT_ONCE", 4)
+    monkeypatch.setattr(hashing, "is_settled", lambda _: False)  # or a slow machine would cache each shard's checksum
 
     def peak(shards):
         store, names = ReplyStore(tmp_path / str(shards)), [f"{number:05d}" for number in range(shards)]
