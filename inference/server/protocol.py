@@ -6,16 +6,19 @@ nothing, such as `presence_penalty: 0`, and any other gets a 400 that names it.
 
 import codecs
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from itertools import islice
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError, from_json
 
+from drafthead.chat.messages import MAX_MESSAGES
 from drafthead.inference.options import SamplingParams
 from drafthead.runtime.errors import InputError, first_line, nearest
 
@@ -79,7 +82,7 @@ def _must_be(description: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-# A list fails at its first bad item, since a body could hold a million of them.
+# A list fails at its first bad item. A body could hold a million, and pydantic keeps the GIL while it reports them.
 _Prompt = Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(min_length=1, fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Content = str | Annotated[list[Json], Field(fail_fast=True)]
@@ -90,7 +93,11 @@ class _StrictModel(BaseModel, extra="forbid", strict=True):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         """As at OpenAI, a null counts as left out."""
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        given = ((name, value) for name, value in data.items() if value is not None)
+        # One more than the model has is enough to include an unknown field, and saves reporting thousands of them.
+        return dict(islice(given, len(cls.model_fields) + 1))
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -198,8 +205,8 @@ class BaseRequest(_StrictModel):
 
 class CompletionRequest(BaseRequest):
     prompt: Annotated[
-        _Prompt | Annotated[list[_Prompt], Field(min_length=1, fail_fast=True)],
-        _must_be("a string or a list of token ids, or a list of those, and none may be empty"),
+        _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)],
+        _must_be(f"a string or a list of token ids, or a list of up to {MAX_CHOICES} of those, and none may be empty"),
     ]
 
     @property
@@ -227,7 +234,7 @@ class ChatMessage(_StrictModel):
 
 
 class ChatCompletionRequest(BaseRequest):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Any] | None = None
     chat_template_kwargs: Json | None = None
 
@@ -283,5 +290,5 @@ def validate(body: Json, model: type[ModelT]) -> ModelT:
         guess = nearest(str(location[-1])[:100], parent.model_fields)
         raise invalid(param, f"is unknown here.{f' Did you mean {guess}?' if guess else ''}", "unknown_parameter")
     # The parameter becomes the subject of pydantic's sentence, such as "Input should be a valid number".
-    problem = _PROBLEMS.get(error["type"], error["msg"].removeprefix("Input ").removeprefix("Value error, "))
+    problem = _PROBLEMS.get(error["type"], re.sub("^(Input|List|Value error,) ", "", error["msg"]))
     raise invalid(param, f"{problem}.", _UNSUPPORTED if error["type"] == _UNSUPPORTED else None)

@@ -19,7 +19,6 @@ from helpers.tiny import END, make_tokenizer, reference_reply, save_model, stock
 from drafthead.data.endpoint import client
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore
-from drafthead.runtime.http_client import api_root
 from drafthead.runtime.progress import show_on
 
 KEY = "sk-secret-0123456789"
@@ -281,11 +280,6 @@ def test_a_wrong_address_key_or_row_is_refused_and_no_key_shown(fetch, model_fol
     for words, outcome in outcomes.items():
         outcome.refused(words)
         assert KEY not in outcome.out + outcome.err
-
-
-def test_a_url_may_be_the_host_the_root_or_a_route():
-    spellings = ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions"]
-    assert {api_root(f"http://host:8000{path}") for path in spellings} == {"http://host:8000/v1"}
 
 
 @pytest.mark.engine

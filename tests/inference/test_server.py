@@ -158,6 +158,8 @@ REFUSED = [
     {"chat_template_kwargs": {"chat_template": "{{ 7 }}"}},
     {"chat_template_kwargs": {"return_tensors": "pt"}},
     {"messages": []},
+    {"messages": HELLO * 2001},
+    {f"unknown{number}": 1 for number in range(200)},
     {"messages": [{"role": "user", "content": 123}]},
     {"messages": [{"role": "user"}]},
     {"messages": [{"role": "user", "content": "Hello", "weight": 1}]},
