@@ -95,11 +95,8 @@ class Cells:
     def __init__(self, row: Any, options: Mapping[str, str] | None = None) -> None:
         options = options or {}
         self.original = read_fields(row, "the row")
-        require(
-            len(self.original) == len(row)
-            or len(self.original) == sum(not is_missing(value) for value in row.values()),
-            "two of its keys differ only in letter case or spacing",
-        )
+        values = sum(not is_missing(value) for value in row.values())
+        require(len(self.original) == values, "two of its keys differ only in letter case or spacing")
         found = [(option, path, look_up(self.original, path)) for option, path in named_paths(options)]
         for option, path, value in found:
             require(option not in PRIMARY_OPTIONS or value is not None, f'it has no "{path}"')

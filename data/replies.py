@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from drafthead.chat.chat import Chat
@@ -31,6 +31,7 @@ _GB = 10**9
 
 PromptSource = PromptIndex | SelfPrompts
 Advance = Callable[[int], None]  # reports that this many more reply tokens are done
+_AnsweredTurn = tuple[Exchange, Features | None]  # the features are [prompt and reply length, H] by layer
 _Respond = Callable[[Sequence[ReplyRequest]], Iterable[tuple[list[int], Features | None]]]
 
 
@@ -52,12 +53,10 @@ class SampleBuilder:
         engine = Engine(target, recorder, batch_size=self.settings.batch_size)
 
         def respond(requests: Sequence[ReplyRequest]) -> Iterable[tuple[list[int], Features | None]]:
-            sequences = [
-                engine.add(
-                    Request(each.prompt, each.max_tokens, SamplingParams(temperature=each.temperature, seed=each.seed))
-                )
-                for each in requests
-            ]
+            sequences = []
+            for request in requests:
+                sampling_params = SamplingParams(temperature=request.temperature, seed=request.seed)
+                sequences.append(engine.add(Request(request.prompt, request.max_tokens, sampling_params)))
             for advanced in engine.steps(sequences):
                 advance(len(advanced))
             return ((sequence.tokens, recorder.take(sequence.slot)) for sequence in sequences)
@@ -67,11 +66,11 @@ class SampleBuilder:
     def fetch(
         self, shard: Sequence[Conversation], server: ReplyEndpoint, counts: Counter[str], advance: Advance
     ) -> list[Sample]:
-        return self._converse(
-            shard, lambda requests: ((reply, None) for reply in server.generate(requests, counts, advance))
-        )
+        """Ask a server for the replies. It gives no features. `counts` gains its requests and failures."""
+        return self._converse(shard, lambda requests: zip(server.generate(requests, counts, advance), repeat(None)))
 
     def keep(self, shard: Sequence[Conversation], advance: Advance) -> list[Sample]:
+        """Tokenise the data's own replies."""
         samples = []
         for conversation in shard:
             exchanges = list(kept_exchanges(conversation, self.chat, self.max_length))
@@ -81,9 +80,7 @@ class SampleBuilder:
 
     def _converse(self, shard: Sequence[Conversation], respond: _Respond) -> list[Sample]:
         """Answer all first turns, then all second turns, and so on. A conversation ends when it grows too long."""
-        answered: dict[Dialogue, list[tuple[Exchange, Features | None]]] = {
-            Dialogue(row, self.chat): [] for row in shard
-        }
+        answered: dict[Dialogue, list[_AnsweredTurn]] = {Dialogue(row, self.chat): [] for row in shard}
         for requests in requests_by_turn(list(answered), self._next_request):
             replies = respond(list(requests.values()))
             for (dialogue, request), (reply, features) in zip(requests.items(), replies, strict=True):
@@ -107,7 +104,7 @@ class SampleBuilder:
         length = min(self.settings.max_new_tokens, self.max_length - len(prompt))
         return ReplyRequest(dialogue, prompt, length, temperature, seed)
 
-    def _samples(self, conversation: Conversation, turns: Sequence[tuple[Exchange, Features | None]]) -> list[Sample]:
+    def _samples(self, conversation: Conversation, turns: Sequence[_AnsweredTurn]) -> list[Sample]:
         if len(turns) < len(conversation.turns):
             self.cut_short.append(conversation.origin)
         return [
@@ -174,9 +171,7 @@ class ReplyGenerator:
     def _runs_target(self) -> bool:
         return self.builder.settings.replies != "keep" and not self.server
 
-    def _write_shards(
-        self, shards: Sequence[tuple[str, Sequence[Conversation]]], progress: Progress
-    ) -> list[_ShardStats]:
+    def _write_shards(self, shards: list[tuple[str, list[Conversation]]], progress: Progress) -> list[_ShardStats]:
         """Write this rank's shard of `shards`, and return what every data-parallel group has written."""
         own, before = _ShardStats(), progress.done
         complete = self.ranks.on_main_process(lambda: {name for name, _ in shards if self.store.has_shard(name)})
@@ -184,9 +179,8 @@ class ReplyGenerator:
             if name not in complete:
                 self._write(name, shard, progress.advance)
             if self.ranks.is_group_main:
-                own = _ShardStats(
-                    len(self.store.reply_tokens(name)), self.store.feature_bytes(name), name not in complete
-                )
+                tokens = len(self.store.reply_tokens(name))
+                own = _ShardStats(tokens, self.store.feature_bytes(name), is_new=name not in complete)
         stats = self.ranks.gather_from_groups(own)
         self._feature_bytes_left -= sum(each.feature_bytes for each in stats)
         progress.advance(sum(each.tokens for each in stats if each.is_new) - (progress.done - before))
@@ -195,10 +189,9 @@ class ReplyGenerator:
 
     def _write(self, name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
         if self._runs_target and shard:
-            samples = self.builder.generate(
-                shard, self.load_target(), self.layers if self._feature_bytes_left > 0 else (), advance
-            )
-        elif not self.ranks.is_group_main:
+            layers = self.layers if self._feature_bytes_left > 0 else ()
+            samples = self.builder.generate(shard, self.load_target(), layers, advance)
+        elif not self.ranks.is_group_main:  # the other ranks of a group are needed only to run the target
             return
         elif self.server:
             counts: Counter[str] = Counter()

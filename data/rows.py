@@ -60,7 +60,8 @@ def _parse_shape(cells: Cells, logged: bool) -> Conversation:
         key, option, conversation = prompt_key, "prompt", _from_prompt(cells, prompt_key, logged)
     else:
         key, conversation = _from_text(cells, logged)
-        option, conversation = "text" if conversation.kind == "text" else "messages", _with_inputs(conversation, cells)
+        conversation = _with_inputs(conversation, cells)
+        option = "text" if conversation.kind == "text" else "messages"
     columns.check_nothing_left_out(cells, conversation, f"{option}={key}")
     return conversation
 
@@ -82,9 +83,9 @@ def _from_list(cells: Cells, key: str, items: list[Any], logged: bool) -> Conver
     if all(not isinstance(item, dict) for item in items):
         if key == "turns":  # the texts are all the user's
             return _from_messages([message for text in items for message in _exchange(text, None)], cells, key)
+        # In any other list of plain texts, the user and the assistant take turns.
         items = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
-        return _from_messages(items, cells, key, logged)
-    if key == "messages" and _looks_logged(cells, items):
+    elif key == "messages" and _looks_logged(cells, items):
         return _from_request(cells, cells)
     return _from_messages(items, cells, key, logged)
 
@@ -163,7 +164,7 @@ def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
         return "chosen", _from_messages(messages, cells, "chosen", logged)
     key = cells.find_or_empty(*columns.TEXTS)
     if key is None:
-        for name in fields.keys() & {*columns.MESSAGES, "turns"}:
+        if name := cells.find_or_empty(*columns.MESSAGES, "turns"):
             raise InputError(f'its "{name}" is {"empty" if is_empty(parse_nested(fields[name])) else "not a list"}')
         require("custom_id" not in fields or "response" not in fields, "it is a response without its request")
         raise InputError(

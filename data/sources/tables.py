@@ -52,7 +52,7 @@ class Line(NamedTuple):
 
 
 def _find_header(top: Sequence[Line], known: KnownColumns) -> Line | None:
-    """The first line that names a primary column, and cannot be a row of data that happens to hold such a word."""
+    """The first line of `top` that names a primary column, and cannot be a row of data that holds such a word."""
     found: Line | None = None
     for index, line in enumerate(top):
         if not any(field_name(cell) in known.primary for cell in line.cells):
@@ -132,16 +132,13 @@ def _repeats_header(cells: list[str], header: Line) -> bool:
     )
 
 
-class _LineFeed:
+class _LineFeed(Iterator[str]):
     """Feeds lines to `csv.reader` and remembers those of the current row, so that a broken row can return them."""
 
     def __init__(self, lines: Iterator[tuple[int, str]], queued: list[tuple[int, str]], name: str) -> None:
         self._lines, self._queued, self._name = lines, deque(queued), name
         self.taken: list[tuple[int, str]] = []
         self._row_size = self._consumed = self._reread = 0  # in characters
-
-    def __iter__(self) -> "_LineFeed":
-        return self
 
     def __next__(self) -> str:
         self.taken.append(self._queued.popleft() if self._queued else next(self._lines))
@@ -172,6 +169,7 @@ class _LineFeed:
 def csv_records(
     file: IO[str], name: str, known: KnownColumns, notify: Notify, quoting: bool | None = None
 ) -> Iterator[Record]:
+    """Read a table whose separator is a comma, a tab, a semicolon or a bar. Every cell stays text."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
     numbered = numbered_lines(file, name)
     texts = list(islice(numbered, _HEADER_LINES))

@@ -112,14 +112,14 @@ NOT_LOCAL = {"numbered": (NUMBERED, 1), "switched": (SWITCHED, 1)}
 
 
 @pytest.mark.parametrize("name", LOCAL)
-def test_screening_a_conversation_is_linear_in_its_turns(name, work):
+def test_filtering_a_conversation_is_linear_in_its_turns(name, work):
     template, question_every = LOCAL[name]
 
-    def screen(turns):
+    def filter_row(turns):
         row = parse_row({"messages": conversation(turns, question_every)})
         assert len(SampleFilter(chat_with(template), NO_LIMIT, "keep")(row).exchanges) == turns
 
-    assert growth(work, screen, 40) < 6
+    assert growth(work, filter_row, 40) < 6
 
 
 def test_a_repeated_question_moves_the_tools_as_in_the_whole_rendering():
@@ -165,7 +165,7 @@ def test_a_long_conversation_gives_the_samples_of_whole_prompts(name, max_length
     assert_equal_to_whole_prompts(chat_with(template), as_read(conversation(36, question_every)), max_length)
 
 
-def test_so_it_does_if_the_template_counts_what_lies_outside_the_window():
+def test_samples_are_exact_if_the_template_counts_what_lies_outside_the_window():
     loop = conversation(2, question_every=2)
     messages = [*loop, *conversation(25)[1:], *loop[1:], *conversation(9)[1:]]
     assert_equal_to_whole_prompts(chat_with(NUMBERED_CALLS), as_read(messages))
@@ -173,7 +173,7 @@ def test_so_it_does_if_the_template_counts_what_lies_outside_the_window():
 
 @settings(max_examples=8, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(["t", "he", " ", "th", "é", "<|end|>"]), st.integers(1, 90)), min_size=2))
-def test_so_it_does_if_tokens_merge_across_messages(runs):
+def test_samples_are_exact_if_tokens_merge_across_messages(runs):
     texts = ["t" + text * count for text, count in runs]
     messages = [(assistant if n % 2 else user)(texts[n % len(texts)]) for n in range(40)]
     assert_equal_to_whole_prompts(chat_with(NO_CONTROL_TOKENS), messages)

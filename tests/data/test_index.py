@@ -1,4 +1,4 @@
-"""Hygiene: repeats, overlap with the evaluation, the split, the mix, and when a run stops."""
+"""The index: duplicates, overlap with the evaluation, the split, the weights, and when a run stops."""
 
 import json
 import random
@@ -27,8 +27,8 @@ def first_text(conversation):
 
 
 @pytest.fixture
-def corpus(tmp_path):
-    """Its fingerprint, its held-out rows and its training rows."""
+def index(tmp_path):
+    """Builds an index, and returns its fingerprint, its held-out rows and its training rows."""
     numbers = count()
 
     def build(*sources, **options):
@@ -40,20 +40,20 @@ def corpus(tmp_path):
     return build
 
 
-def test_the_split_ignores_the_order_of_rows_and_their_repeats(corpus, jsonl):
+def test_the_split_ignores_the_order_of_rows_and_their_repeats(index, jsonl):
     rows = questions("question", 50)
-    fingerprint, held_out, training = corpus(jsonl(rows))
-    assert corpus(jsonl(random.Random(0).sample(rows * 2, 100))) == (fingerprint, held_out, training)
+    fingerprint, held_out, training = index(jsonl(rows))
+    assert index(jsonl(random.Random(0).sample(rows * 2, 100))) == (fingerprint, held_out, training)
     assert (len(held_out), len({row.id for row in held_out + training})) == (5, 50)
-    assert corpus(jsonl(rows[1:]))[0] != fingerprint
+    assert index(jsonl(rows[1:]))[0] != fingerprint
 
 
 @pytest.mark.parametrize("replies", ["generate", "keep"])
-def test_the_order_and_the_fingerprint_are_those_that_stored_runs_record(corpus, jsonl, replies):
+def test_the_order_and_the_fingerprint_are_those_that_stored_runs_record(index, jsonl, replies):
     ids = {digest([[user(f"q{n}")]]): f"a{n}" for n in range(20)}
     order = sorted(ids, key=lambda each: derive_seed(0, each))
     path = jsonl([{"messages": [user(f"q{n}"), assistant(f"a{n}")]} for n in range(20)])
-    fingerprint, held_out, training = corpus(path, replies=replies)
+    fingerprint, held_out, training = index(path, replies=replies)
     assert [row.id for row in held_out + training] == order
     assert fingerprint == digest([(each, [digest([ids[each]] if replies == "keep" else [])]) for each in order])
 
@@ -69,7 +69,7 @@ def test_an_index_that_an_older_reader_built_is_not_reused(jsonl, tmp_path):
     assert [first_text(row) for row in next(built.shards())] == ["Who?\n\nAnn did."]
 
 
-def test_requests_that_extend_one_another_stay_on_one_side(corpus, jsonl):
+def test_requests_that_extend_one_another_stay_on_one_side(index, jsonl):
     shots = [user("An example"), assistant("Its answer")]  # common to all, but never a request itself
     rows = []
     for chat in range(30):
@@ -78,17 +78,17 @@ def test_requests_that_extend_one_another_stay_on_one_side(corpus, jsonl):
             history.append(user(f"{chat}: turn {turn}"))
             rows.append({"body": {"messages": list(history)}})
             history.append(assistant(f"reply {turn}"))
-    _, held_out, training = corpus(jsonl(rows))
+    _, held_out, training = index(jsonl(rows))
     held, trained = ({row.turns[0].messages[2]["content"] for row in side} for side in (held_out, training))
     assert (len(held), len(trained), len(training)) == (3, 27, 81) and not held & trained
 
 
-def test_every_stretch_of_the_order_has_the_proportions_of_the_weights(corpus, jsonl):
+def test_every_stretch_of_the_order_has_the_proportions_of_the_weights(index, jsonl):
     a, b = jsonl(questions("a", 60), "a"), jsonl(questions("b", 200), "b")
-    fingerprint, _, training = corpus(f"{a}::weight=3", b, held_out=1)
+    fingerprint, _, training = index(f"{a}::weight=3", b, held_out=1)
     labels = [first_text(row)[0] for row in training]
     assert Counter(labels[:20]) == Counter(labels[20:40]) == {"a": 15, "b": 5} and len(labels) == 259
-    assert len({fingerprint, corpus(a, f"{b}::weight=3")[0], corpus(a, b)[0]}) == 3
+    assert len({fingerprint, index(a, f"{b}::weight=3")[0], index(a, b)[0]}) == 3
 
 
 def test_evaluation_prompts_are_kept_out_and_those_trained_on_are_known(run, jsonl, tmp_path):
