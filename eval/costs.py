@@ -58,7 +58,7 @@ class RoundCosts:
         errors = abs(terms @ np.linalg.lstsq(terms, costs, rcond=None)[0] - costs)
         inliers = errors <= np.quantile(errors, _DRAFT_INLIERS)
         weights = np.linalg.lstsq(terms[inliers], costs[inliers], rcond=None)[0]
-        return cls(medians[0], sizes, latency.costs(batch_size, [1 + size for size in sizes]), weights.tolist())
+        return cls(medians[0], sizes, latency.knot_costs(), weights.tolist())
 
     def draft_cost(self, nodes: Array, depths: Array) -> Array:
         costs: Array = (_draft_terms(nodes, depths) @ self.draft_weights).clip(min=0)

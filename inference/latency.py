@@ -68,7 +68,6 @@ class LatencyModel:
         """`knots` are the ascending token counts between the pieces. `noise` is a timing's error in log2 seconds."""
         self._knots, self._noise = [math.log2(tokens) for tokens in knots], noise
         self._lengths = [end - start for start, end in pairwise(self._knots)]
-        self._max_slopes = [_MAX_SLOPE / min(length, 1) for length in self._lengths]
         # The prior: doubling a small pass is nearly free, and doubling a large one takes nearly twice as long.
         # Neighbouring pieces have similar slopes, but a short one may be steep: kernels work in tiles of a few tokens.
         starts, pieces = np.array(self._knots[:-1]), np.arange(len(self._lengths))
@@ -108,9 +107,17 @@ class LatencyModel:
             draw = self._random.standard_normal(len(estimate))
             estimate = estimate + np.linalg.cholesky(self._covariance[1:, 1:]) @ draw
         # Lists are faster than NumPy here, because the target's pass has just emptied the processor's caches.
-        slopes = [max(slope, _MIN_SLOPE) for slope in map(min, estimate.tolist(), self._max_slopes)]
+        slopes = [min(max(slope, _MIN_SLOPE), _MAX_SLOPE) for slope in estimate.tolist()]
         plain, *wider = (sum(map(mul, slopes, self._spans(batch_size * width))) for width in (1, *widths))
         return [2 ** (log_seconds - plain) for log_seconds in wider]
+
+    def knot_costs(self) -> list[float]:
+        """The latency at each knot relative to the first, for a model whose knots have all been timed.
+
+        No knot comes out cheaper than the one before it. Clamping the slopes instead would add up the timings' noise.
+        """
+        log_costs = np.maximum.accumulate(np.cumsum([0.0, *(self._mean[1:] * self._lengths)]))
+        return [2**log_cost for log_cost in log_costs.tolist()]
 
     def _spans(self, tokens: float) -> list[float]:
         """How much of each piece lies below log2(tokens). The last piece has no upper end."""

@@ -24,12 +24,8 @@ from drafthead.eval.output.document import (
 _CSV_COLUMNS = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acceptance_length", "acceptance_rate"]
 _CSV_COLUMNS += ["tokens_per_second", "plain_tokens_per_second", "speedup", "first_token_seconds"]
 _CSV_COLUMNS += ["plain_first_token_seconds", "differing_replies", "vocabulary_coverage", "repetitive_share"]
-_CSV_COLUMNS += [
-    "acceptance_length_not_repetitive",
-    "trained_on_prompts",
-    "acceptance_length_not_trained_on",
-    "best_chain",
-]
+_CSV_COLUMNS += ["acceptance_length_not_repetitive", "trained_on_prompts", "acceptance_length_not_trained_on"]
+_CSV_COLUMNS += ["best_chain"]
 _MAX_SERIES = 8
 _PHASES = {"draft": "Drafting", "target": "Target pass", "verify": "Verifying", "observe": "Drafter's update"}
 _WHY_REPLIES_DIFFER = {  # by whether the target ran in float32
