@@ -49,8 +49,10 @@ class SampleRef(NamedTuple):
 
 
 class ReplyStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_info: ModelInfo | None = None) -> None:
         self.folder = folder
+        # The first release, whose shards have no checksum, wrote on past an end token that only the tokenizer names.
+        self._missed_end_tokens = model_info.end_tokens - model_info.generation.end_tokens if model_info else set()
         self.feature_folder = folder / "features"
         self.features_match_target = True  # false for a target other than the one that computed them
         self._intact_features: dict[str, bool] = {}  # by shard; each file is checked on its first use
@@ -80,9 +82,8 @@ class ReplyStore:
         await_file(self._token_path(name))
 
     def reply_tokens(self, name: str) -> Tensor:
-        with safe_open(self._token_path(name), "pt") as file:
-            tokens: Tensor = file.get_tensor("tokens")[file.get_tensor("supervised")]
-        return tokens
+        tokens, supervised = self._read(name, slice(None))
+        return tokens[supervised]
 
     def feature_bytes(self, name: str = "*") -> int:
         return sum(path.stat().st_size for path in self.feature_folder.glob(f"{name}.safetensors"))
@@ -124,9 +125,14 @@ class ReplyStore:
 
     def read(self, ref: SampleRef) -> tuple[Tensor, Tensor]:
         """A sample's tokens, and which of them are supervised."""
-        with safe_open(self._token_path(ref.shard), "pt") as file:
-            span = slice(ref.start, ref.end)
-            return file.get_slice("tokens")[span], file.get_slice("supervised")[span]
+        return self._read(ref.shard, slice(ref.start, ref.end))
+
+    def _read(self, name: str, span: slice) -> tuple[Tensor, Tensor]:
+        with safe_open(self._token_path(name), "pt") as file:
+            tokens, supervised = file.get_slice("tokens")[span], file.get_slice("supervised")[span]
+        if self._missed_end_tokens and not has_checksum(self._token_path(name)):
+            supervised = _up_to_end_token(tokens, supervised, self._missed_end_tokens)
+        return tokens, supervised
 
     def read_features(self, ref: SampleRef, layers: Collection[int]) -> Features | None:
         """[length, H] by layer. None if they were not stored for these layers or are damaged, and must be computed."""
@@ -134,7 +140,7 @@ class ReplyStore:
         if not self.features_match_target or not path.exists():
             return None
         if ref.shard not in self._intact_features:
-            self._intact_features[ref.shard] = is_intact(path) and not _has_zeroed_states(path)
+            self._intact_features[ref.shard] = is_intact(path) and not self._has_zeroed_states(ref.shard)
             if not self._intact_features[ref.shard]:
                 warn(f"{path} is damaged, so the target computes those features again.")
         if not self._intact_features[ref.shard]:
@@ -145,6 +151,14 @@ class ReplyStore:
         except (OSError, SafetensorError):
             return None
 
+    def _has_zeroed_states(self, name: str) -> bool:
+        """Detect damage without a checksum. Past the embedding, only a sample's last token has a state of all zeros."""
+        if has_checksum(path := self._feature_path(name)):
+            return False
+        samples = len(self.samples([name]))
+        with safe_open(path, "pt") as file:
+            return any((~file.get_tensor(layer).any(-1)).sum() > samples for layer in set(file.keys()) - {"0"})
+
     def _token_path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
@@ -152,16 +166,17 @@ class ReplyStore:
         return self.feature_folder / f"{name}.safetensors"
 
 
-def _has_zeroed_states(path: Path) -> bool:
-    """Detect damage in a file that has no checksum: no hidden state after the embedding is ever all zeros."""
-    with safe_open(path, "pt") as file:
-        layers = [] if has_checksum(path) else set(file.keys()) - {"0"}
-        return not all(file.get_tensor(layer).any(-1).all() for layer in layers)
+def _up_to_end_token(tokens: Tensor, supervised: Tensor, end_tokens: Collection[int]) -> Tensor:
+    """Take the loss off what follows the first of `end_tokens` in each reply."""
+    is_end = supervised & torch.isin(tokens, torch.tensor(list(end_tokens)))
+    ends_before = is_end.cumsum(0) - is_end.long()
+    ends_before_reply = torch.where(supervised, 0, ends_before).cummax(0).values
+    return supervised & (ends_before == ends_before_reply)
 
 
 def borrow_store(folder: Path, model_info: ModelInfo) -> ReplyStore:
     """Open another run's finished store, given its own folder or the run's, and check that it suits this target."""
-    stores = [store for store in map(ReplyStore, (folder, folder / "replies")) if store.is_finished]
+    stores = [store for each in (folder, folder / "replies") if (store := ReplyStore(each, model_info)).is_finished]
     require(stores, f"data.replies must be generate, keep or a run with finished replies, and {folder} is none.")
     store = stores[0]
     manifest = store.manifest()

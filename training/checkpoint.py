@@ -16,7 +16,7 @@ from drafthead.model.packed import Packed
 from drafthead.model.target import Features
 from drafthead.runtime.files import STAGING_PREFIX, check_format
 from drafthead.runtime.progress import warn
-from drafthead.runtime.tensor_files import is_intact, write_tensors
+from drafthead.runtime.tensor_files import has_checksum, is_intact, write_tensors
 from drafthead.training.optimizer import MOMENTS
 from drafthead.training.strategies import DDPStrategy
 
@@ -93,12 +93,12 @@ class CheckpointFolder:
         for leftover in self.path.glob(f"{STAGING_PREFIX}*"):  # from saves that were killed
             shutil.rmtree(leftover)
         earlier = [path for path in self._files() if int(path.stem.removeprefix("step-")) <= step]
-        for old in set(earlier) - set([*filter(is_intact, earlier)][-self._keep :]):
+        for old in set(earlier) - set([*filter(_is_usable, earlier)][-self._keep :]):
             old.unlink()
 
     def newest(self) -> Path | None:
         for path in reversed(self._files()):
-            if is_intact(path):
+            if _is_usable(path):
                 return path
             warn(f"The checkpoint {path} is damaged, so training goes on from before it.")
         return None
@@ -108,7 +108,7 @@ class CheckpointFolder:
             write_tensors(self._best, tensors, _metadata(step=step, acceptance=acceptance))
 
     def best(self) -> Path | None:
-        if is_intact(self._best):
+        if _is_usable(self._best):
             return self._best
         if self._best.exists():
             warn(f"{self._best} is damaged, so the best weights are chosen among later steps.")
@@ -116,6 +116,15 @@ class CheckpointFolder:
 
     def _files(self) -> list[Path]:
         return sorted(path for path in self.path.glob("step-*.safetensors") if path.stem[5:].isdigit())
+
+
+def _is_usable(path: Path) -> bool:
+    """A file without a checksum counts as damaged if a tensor that training leaves non-zero is all zeros."""
+    if not is_intact(path) or has_checksum(path):
+        return is_intact(path)
+    with safe_open(path, "pt") as file:
+        names = [name for name in set(file.keys()) if name.endswith((".weight", "/exp_avg_sq"))]
+        return int(file.metadata()["step"]) <= 1 or all(file.get_tensor(name).any() for name in names)
 
 
 def _metadata(**values: float) -> dict[str, str]:

@@ -18,6 +18,7 @@ from drafthead.formats.head import (
     DRAFT_MODEL_FILES,
     HEAD_FORMAT,
     SPECIAL_TOKENS,
+    changed_weights,
     head_layout,
     head_metadata,
     public_template_args,
@@ -72,6 +73,11 @@ class Export:
     ) -> "Export":
         """Open the drafter `name`. Without a `target`, the one that the drafter records is used."""
         stored = open_stored(name)
+        if changed := changed_weights(stored.folder, stored.metadata):
+            raise InputError(
+                f"{changed} is damaged, or was changed after drafthead wrote it. Copy or train the head again. "
+                f"If the change is yours, remove drafthead.{FILES} from its {CONFIG}."
+            )
         return cls(stored, Origin(stored, target), engine, chain, dtype)
 
     def __post_init__(self) -> None:
@@ -151,7 +157,7 @@ class Export:
             out.resolve() != self.stored.folder.resolve(), f"{out} is the head that is being exported. Change --out."
         )
         make_folder(out, "--out")
-        earlier = _earlier_export(out, self.engine)
+        earlier = dict(_earlier_export(out, self.engine))
         metadata = dict(self.metadata if metadata is None else metadata)
         if self.engine:
             metadata["layout"] = self.engine.name
@@ -168,6 +174,8 @@ class Export:
             for file, text in (self.engine.files(serving) if self.engine else {}).items():
                 write_text(staged / file, text)
             record_files(staged)
+            if _may_have_been_edited(read_index(out / CONFIG), read_index(staged / CONFIG)):
+                earlier.pop(CONFIG, None)
             # Nothing is lost by replacing a file with the very same bytes, whoever wrote it.
             differing = (path for path in staged.iterdir() if not _is_same_file(path, out / path.name))
             refuse_foreign([out / path.name for path in differing], earlier, "--out")
@@ -257,6 +265,12 @@ def _earlier_export(out: Path, engine: ExportFormat | None) -> Checksums:
         f"{out} holds an export in the format {metadata['layout']}, which this one would remove. Change --out.",
     )
     return recorded_files(config, [path.name for path in out.iterdir()])
+
+
+def _may_have_been_edited(earlier: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """An earlier config.json without checksums is known to be unedited only if it has the new one's settings."""
+    metadata = earlier.get("drafthead")
+    return isinstance(metadata, dict) and FILES not in metadata and {**earlier, "drafthead": new["drafthead"]} != new
 
 
 def _check_read_back(folder: Path, head: Head, served: Layout) -> None:

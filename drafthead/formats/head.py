@@ -15,7 +15,7 @@ from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import read_json, write_json
-from drafthead.runtime.hashing import digest
+from drafthead.runtime.hashing import digest, file_digest
 from drafthead.runtime.ownership import FILES, checksums
 from drafthead.runtime.tensor_files import write_tensors
 
@@ -113,6 +113,13 @@ def recorded_files(config: Mapping[str, Any], present: Iterable[str], unrecorded
         return dict.fromkeys(name for name in present if any(fnmatch(name, pattern) for pattern in patterns))
     unchanged = {CONFIG: None} if listed.get(CONFIG) == _config_checksum(config) else {}
     return {name: str(listed[name]) for name in present if name in listed and name != CONFIG} | unchanged
+
+
+def changed_weights(folder: Path, metadata: Mapping[str, Any]) -> Path | None:
+    """A weights file in `folder` that no longer has the checksum that the metadata lists for it."""
+    listed = metadata[FILES] if isinstance(metadata.get(FILES), dict) else {}
+    weights = (path for path in folder.iterdir() if path.name in listed and path.suffix in (".safetensors", ".gguf"))
+    return next((path for path in weights if file_digest(path) != listed[path.name]), None)
 
 
 def _config_checksum(config: Mapping[str, Any]) -> str:

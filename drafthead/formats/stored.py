@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.families import convert_from, family_format, has_tensors_of_a_head, is_config_of_a_head
-from drafthead.formats.head import CONFIG, HEAD_FORMAT, read_sharpness
+from drafthead.formats.head import CONFIG, HEAD_FORMAT, changed_weights, read_sharpness
 from drafthead.formats.layouts import EMBEDDING, OUTPUT, Config
 from drafthead.formats.weights import Tensors, WeightFiles, are_copies, target_embedding, target_output_weight
 from drafthead.heads.base import STANDARD_MIDDLE_TAP, Head, HeadSettings, TapSettings
@@ -141,6 +141,8 @@ class StoredHead:
             if EMBEDDING in tensors:
                 shape = replace(shape, own_embedding=self._keeps_embedding(tensors, model_info))
         self._check_tensors(tensors, settings, shape)
+        if changed := changed_weights(self.folder, self.metadata):
+            warn(f"{changed} is damaged, or was changed. The output stays exact, but fewer drafts may be accepted.")
         head = self._family(settings, shape)
         head.vocabulary = self._pop_vocabulary(tensors, head)
         head.load_state_dict(tensors)

@@ -54,7 +54,7 @@ class DataStages:
             self.chat = model_info.chat(written_with)
             say(f"Using all replies in {self.store.folder}, as they are: the other data keys have no effect.")
             return
-        self.store = ReplyStore(context.output / "replies")
+        self.store = ReplyStore(context.output / "replies", model_info)
         if data.sources:
             self._index = PromptIndex(
                 context.output / "data/index.sqlite", data, self.chat, self._max_length, context.recipe.seed

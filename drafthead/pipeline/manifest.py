@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from drafthead.runtime.errors import InputError, require
-from drafthead.runtime.files import check_format, write_json
+from drafthead.runtime.files import check_format, read_bytes, write_json
 from drafthead.runtime.ownership import FILES, in_the_way, read_index
 
 MANIFEST_FORMAT = 1
@@ -21,6 +22,11 @@ _WRITTEN_BY = {
     "train": ("train", "head", "metrics.jsonl", "metrics.png", "target.json"),
     "eval": ("prompts",),
     "publish": (),
+}
+_OPENINGS = {
+    "metrics.jsonl": rb'{"format": \d+, "step": ',
+    "metrics.png": rb"\x89PNG.*Matplotlib",
+    "target.json": rb'{\s+"format": \d+,\s+"target": ',
 }
 # The folders with each stage's results. A stage's results are made from those of the stages before it.
 _RESULT_FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
@@ -35,15 +41,19 @@ class RunManifest:
             if "format" not in content or not isinstance(content.get("stages"), dict):
                 raise in_the_way([self._path], "choose another output")
             check_format(content["format"], MANIFEST_FORMAT, self._path)
-            self._content = {
-                FILES: _names(_WRITTEN_BY)
-            } | content  # the first release wrote no list, and owned every name
+            # The first release wrote no list, and owned every name.
+            self._content = {FILES: _names(_WRITTEN_BY)} | content
         self._stages: dict[str, Any] = self._content["stages"]
 
     def check_free(self, stages: Collection[str]) -> None:
-        """Refuse if the user has anything under a name that these stages write and the run has not claimed."""
-        unclaimed = (self._output / name for name in _names(["fetch", *stages]) if name not in self._content[FILES])
-        if taken := [path for path in unclaimed if _holds_anything(path)]:
+        """Refuse if the user has anything under a name that these stages write."""
+        paths = {name: self._output / name for name in _names(["fetch", *stages])}
+        taken = [
+            path
+            for name, path in paths.items()
+            if _holds_anything(path) and not (name in self._content[FILES] and _has_our_content(path))
+        ]
+        if taken:
             raise in_the_way(taken, "choose another output")
 
     def claim(self, stages: Collection[str]) -> None:
@@ -92,6 +102,14 @@ class RunManifest:
 
 def _names(stages: Collection[str]) -> list[str]:
     return sorted({name for stage in stages for name in _WRITTEN_BY[stage]})
+
+
+def _has_our_content(path: Path) -> bool:
+    """These files outlive the results that they belong to, so a claim alone does not show that they are still ours."""
+    if path.name not in _OPENINGS:
+        return True
+    opening = read_bytes(path, "run's file", 100)
+    return not opening or re.match(_OPENINGS[path.name], opening, re.DOTALL) is not None
 
 
 def _holds_anything(path: Path) -> bool:

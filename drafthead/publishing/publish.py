@@ -16,7 +16,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from drafthead.eval.report import REPORT_FILE, Report, read_report
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.engines import ExportFormat, find_engine
+from drafthead.formats.engines import ENGINES, ExportFormat, find_engine
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG, record_files, recorded_files
 from drafthead.model import hub
@@ -26,7 +26,7 @@ from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import write_json, write_text
 from drafthead.runtime.hashing import file_digest
 from drafthead.runtime.http_client import retry_after
-from drafthead.runtime.ownership import in_the_way, read_index
+from drafthead.runtime.ownership import FILES, in_the_way, read_index
 from drafthead.runtime.progress import say, warn
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ RETRY_WAITS = (1.0, 2.0, 4.0, 8.0)  # seconds before each retry
 _MAX_WAIT_SECONDS, _PREVIEW_SECONDS = 300.0, 10.0
 _RETRYABLE_STATUSES = (408, 429, 500, 502, 503, 504)
 _MAX_PRINTED_BYTES = 50_000  # a dry run prints every text file but long ones, such as a tokenizer's
+_COMMIT_MESSAGE = "Publish the {} drafter"
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
@@ -131,8 +132,10 @@ class Repository:
                 return etag.startswith(checksum) or file_digest(download(name)) == checksum
 
             config = read_index(download(CONFIG)) if CONFIG in self._files else {}
-            listed = recorded_files(config, self._files, unrecorded=(CARD, RECIPE, REPORT_FILE, PLOT))
+            listed = recorded_files(config, self._files, unrecorded=_published_with(config))
             self._ours = {name for name, checksum in listed.items() if not checksum or is_unchanged(name, checksum)}
+        if listed and FILES not in config["drafthead"] and self._has_later_commits():
+            self._ours = set()  # without checksums, any of them may have been edited
         # Even if no names clash, adding a config.json would change how another model or an adapter there loads.
         others = sorted(name for name in self._files if not name.startswith((".", "LICENSE")))
         require(
@@ -141,6 +144,11 @@ class Repository:
             "Name a new or an empty repository.",
         )
         self._refuse_foreign(listed.keys() | {CONFIG, CARD, RECIPE})
+
+    def _has_later_commits(self) -> bool:
+        """Whether anyone has committed since drafthead's last publication."""
+        commits = _if_supported(lambda: self._api.list_repo_commits(self.id))
+        return bool(commits and not re.fullmatch(_COMMIT_MESSAGE.format(r"\w+"), commits[0].title))
 
     def _refuse_foreign(self, names: Collection[str]) -> None:
         if taken := sorted(self._files.intersection(names) - self._ours):
@@ -210,6 +218,13 @@ class Repository:
         raise error
 
 
+def _published_with(config: Mapping[str, Any]) -> list[str]:
+    """The files that a publication with this config.json holds besides the head itself."""
+    metadata = config.get("drafthead")
+    engine = ENGINES.get(str(metadata.get("layout"))) if isinstance(metadata, dict) else None
+    return [CARD, RECIPE, REPORT_FILE, PLOT, *([engine.settings_file[0]] if engine and engine.settings_file else [])]
+
+
 def _response(error: BaseException) -> Any:
     return next((r for cause in hub.causes(error) if (r := getattr(cause, "response", None)) is not None), None)
 
@@ -254,7 +269,7 @@ def publish(
             _print_dry_run(files, repository)
             return
         url = repository.open()
-        repository.commit(files, f"Publish the {export.stored.head_type} drafter")
+        repository.commit(files, _COMMIT_MESSAGE.format(export.stored.head_type))
         say(f"It holds {_listing(files)}.")
     say(f"Published: {url} ({repository.visibility})")
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,7 +30,7 @@ def is_settled(path: Path) -> bool:
 
 def once_per_version(read: Callable[[Path], T]) -> Callable[[Path], T]:
     """Cache the result of a function that reads a whole file, until the file changes."""
-    remembered = cache(lambda path, _version: read(path))
+    remembered = lru_cache(maxsize=16)(lambda path, _version: read(path))
     return lambda path: remembered(path, file_version(path)) if is_settled(path) else read(path)
 
 

@@ -5,7 +5,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -119,10 +119,15 @@ def check_result_files(path: Path, option: str) -> None:
     paths, earlier = [path.with_suffix(suffix) for suffix in _SUFFIXES], read_index(path)
     listed: dict[str, str | None] = {}
     if any(keys <= earlier.keys() for keys in _RESULT_KEYS):
-        recorded = earlier.get(FILES)
-        listed = recorded if isinstance(recorded, dict) else dict.fromkeys(each.name for each in paths)
+        listed = earlier[FILES] if isinstance(earlier.get(FILES), dict) else _renderings_among(paths)
         listed[path.name] = None
     refuse_foreign(paths, listed, option)
+
+
+def _renderings_among(paths: Sequence[Path]) -> dict[str, str | None]:
+    """For a result that lists no files. Every rendering names the acceptance length or the speedup."""
+    pattern = re.compile(rb"acceptance.length|speedup", re.IGNORECASE)
+    return {path.name: None for path in paths if path.is_file() and pattern.search(path.read_bytes())}
 
 
 def write_result(path: Path, result: Mapping[str, Any], document: Document) -> None:

@@ -3,11 +3,18 @@
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+import torch
+from helpers.common import zero_second_half
+from helpers.tiny import BOS, END
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
+
+from drafthead.data.store import ReplyStore, SampleRef
+from drafthead.model.info import ModelInfo
 
 pytestmark = pytest.mark.usefixtures("no_kernels", "no_plots")
 
@@ -36,8 +43,44 @@ def test_a_finished_run_is_done_and_its_checkpoint_resumes(expected, cli):
     head = load_file(shutil.move("run/head/model.safetensors", "before.safetensors"))
     shutil.rmtree("run/head")
     Path("run/train/step-00000040.safetensors").unlink()
-    assert "after step 30 " in cli(*command, "stages=train").out
+    printed = cli(*command, "stages=train").out
+    assert "after step 30 " in printed and "Warning" not in printed
     assert_close(load_file("run/head/model.safetensors"), head, rtol=0.02, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["train/step-00000040", "replies/features/00000"])
+def test_zeroed_files_are_noticed_without_a_checksum(name, expected, cli):
+    shutil.rmtree("run/head")
+    if "features" in name:
+        Path("run/train/step-00000040.safetensors").unlink()
+    zero_second_half(Path(f"run/{name}.safetensors"))
+    printed = cli("run", "eagle3", *expected["run"], "output=run", "stages=train").out
+    assert f"{name}.safetensors is damaged" in printed and "after step 30 " in printed
+
+
+def test_replies_that_ran_past_the_tokenizers_end_token_carry_no_loss_there(expected):
+    model_info = ModelInfo("target")
+    tokens, supervised = [9, 7, END, 7, END, END, 7, END, 7], [0, 1, 1, 1, 1, 0, 1, 1, 1]
+    tensors = {"tokens": torch.tensor(tokens, dtype=torch.int32), "supervised": torch.tensor(supervised).bool()}
+    save_file(tensors, "run/replies/00000.safetensors", {"format": "1"})
+    model_info.generation = replace(model_info.generation, end_tokens=frozenset([BOS]))
+    store = ReplyStore(Path("run/replies"), model_info)
+    assert store.read(SampleRef("00000", 0, 9))[1].tolist() == [0, 1, 1, 0, 0, 0, 1, 1, 0]
+    assert store.reply_tokens("00000").tolist() == [7, END, 7, END]
+
+
+@pytest.mark.parametrize("name", ["run/metrics.jsonl", "run/metrics.png", "report/report.csv", "export/config.json"])
+def test_a_file_that_the_user_put_there_is_not_taken_for_ours(name, expected, cli):
+    path = Path(name)
+    path.write_text(path.read_text().replace("256", "512") if "config" in name else '{"step": 1}\n')
+    before = path.read_text()
+    commands = {
+        "run": ["run", "eagle3", *expected["run"], "output=run"],
+        "report": ["eval", *expected["measure"], "--out", "report"],
+        "export": ["export", "run/head", "--format", "vllm", "--out", "export"],
+    }
+    cli(*commands[path.parent.name]).refused(name)
+    assert path.read_text() == before
 
 
 def test_a_reply_store_and_a_head_start_another_run(expected, cli):
@@ -64,7 +107,5 @@ def test_an_unfinished_evaluation_goes_on(expected, cli, monkeypatch):
 
 def test_an_export_is_replaced_and_the_users_files_beside_it_are_not(expected, cli):
     Path("export/Modelfile").write_text("mine")
-    outcome = cli(
-        "export", "run/head", "--target", "target", "--format", "vllm", "--out", "export", "--dtype", "float32"
-    )
-    assert outcome.status == 0 and Path("export/Modelfile").read_text() == "mine"
+    assert cli("export", "run/head", "--format", "vllm", "--out", "export").status == 0
+    assert Path("export/Modelfile").read_text() == "mine"

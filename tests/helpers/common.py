@@ -20,3 +20,9 @@ def by_default(cases, *kept):
 
 def weights(run_folder):
     return (run_folder / "head" / "model.safetensors").read_bytes()
+
+
+def zero_second_half(path):
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    path.write_bytes(content[: (start + len(content)) // 2].ljust(len(content), b"\0"))

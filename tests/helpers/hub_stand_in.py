@@ -19,6 +19,7 @@ _ID = r"(?P<name>[\w.-]+/[\w.-]+?)"
 class Repository:
     private: bool
     commits: dict = field(default_factory=dict)  # each one's files, by its hash
+    last_title: str = "initial commit"
 
     def at(self, revision="main"):
         return (
@@ -89,6 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
             (f"/api/models/{_ID}/preupload/main", self.preupload),
             (rf"/{_ID}\.git/info/lfs/objects/batch", self.batch),
             (f"/api/models/{_ID}/commit/main", self.commit),
+            (f"/api/models/{_ID}/commits/main", self.history),
             (rf"/api/models/{_ID}(/revision/(?P<revision>\w+))?", self.info),
             (rf"/api/models/{_ID}/tree/(?P<revision>\w+)", self.tree),
             (rf"/{_ID}/resolve/(?P<revision>\w+)/(?P<file>.+)", self.resolve),
@@ -136,7 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
             key, value = line["key"], line["value"]
             if key == "deletedFile":
                 del files[value["path"]]
-            elif key != "header":
+            elif key == "header":
+                self.server.repositories[name].last_title = value["summary"]
+            else:
                 is_large = key == "lfsFile"
                 files[value["path"]] = (
                     self.server.blobs[value["oid"]] if is_large else base64.b64decode(value["content"])
@@ -144,6 +148,11 @@ class _Handler(BaseHTTPRequestHandler):
         sha = hashlib.sha1(f"{len(self.commits(name))}".encode() + self.body).hexdigest()
         self.commits(name)[sha] = files
         return 200, {"commitUrl": f"{self.server.url}/{name}/commit/{sha}", "commitOid": sha}, {}
+
+    def history(self, name):
+        repository = self.server.repositories[name]
+        last = {"id": repository.at()[0], "title": repository.last_title, "message": "", "authors": []}
+        return 200, [last | {"date": "2026-01-01T00:00:00.000Z"}], {}
 
     def info(self, name, revision="main"):
         repository = self.server.repositories[name]

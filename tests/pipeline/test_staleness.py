@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers.common import EVAL_ROWS, weights
+from helpers.common import EVAL_ROWS, weights, zero_second_half
 from helpers.tiny import save_model
 from safetensors.torch import load_file, save_file
 
@@ -26,12 +26,6 @@ def change_rope(folder):
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"]["rope_theta"] = 50.0
     (folder / "config.json").write_text(json.dumps(config))
-
-
-def zero_second_half(path):
-    content = path.read_bytes()
-    start = 8 + int.from_bytes(content[:8], "little")
-    path.write_bytes(content[: (start + len(content)) // 2].ljust(len(content), b"\0"))
 
 
 @pytest.fixture
@@ -136,3 +130,11 @@ def test_a_half_zeroed_checkpoint_and_shard_are_made_again(run, tmp_path):
         zero_second_half(out / f"{name}.safetensors")
     assert "after step 3 " in run(*settings).out
     assert weights(out) == head and (out / "replies/00001.safetensors").read_bytes() == shard
+
+
+def test_a_half_zeroed_head_is_not_exported(cli, tiny_options, finished_run, tmp_path):
+    head = shutil.copytree(finished_run / "head", tmp_path / "head")
+    content = (head / "model.safetensors").read_bytes()
+    (head / "model.safetensors").write_bytes(content[:-9000] + bytes(4000) + content[-5000:])
+    cli("export", head, "--format", "vllm", "--out", tmp_path / "out").refused("model.safetensors is damaged")
+    assert "is damaged" in cli("generate", *tiny_options, "--drafter", head, "--prompt", "Hi").err

@@ -181,14 +181,18 @@ def test_files_that_the_user_added_or_edited_on_the_hub_stay(hub, cli, bare_head
     assert hub.repositories[REPO].files is files
 
 
-def test_a_publication_without_a_list_of_its_files_is_replaced(hub, cli, bare_head):
-    assert cli("publish", bare_head, REPO).status == 0
-    files = hub.repositories[REPO].files
+def test_a_publication_without_a_list_of_its_files_is_replaced_unless_someone_committed_since(hub, cli, bare_head):
+    assert cli("publish", bare_head, REPO, "--format", "trtllm").status == 0
+    files, ours = hub.repositories[REPO].files, hub.repositories[REPO].last_title
     config = json.loads(files["config.json"])
     del config["drafthead"]["files"]
     files |= {"config.json": json.dumps(config).encode(), "tokenizer.json": b"mine"}
+    hub.repositories[REPO].last_title = "Update README.md"
+    cli("publish", bare_head, REPO).refused("README.md")
+    hub.repositories[REPO].last_title = ours
     assert cli("publish", bare_head, REPO, "--license", "mit").status == 0
     assert b"license: mit" in hub.repositories[REPO].files["README.md"]
+    assert "spec.yaml" not in hub.repositories[REPO].files
     assert hub.repositories[REPO].files["tokenizer.json"] == b"mine"
 
 

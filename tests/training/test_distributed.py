@@ -26,6 +26,12 @@ from drafthead.training.trainer import Trainer
 SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", "train.replay_prompts=0"]
 
 
+def muon_in_float32(rank):
+    """In bfloat16, Muon blows up the rounding in a low-rank gradient, which would hide a real difference."""
+    skip_plots(rank)
+    sys.modules["drafthead.training.optimizer"].has_fast_bfloat16 = lambda _: False
+
+
 def skip_plots(_rank):
     MetricsLog.plot = lambda _: None
     render._image = lambda _: ""
@@ -111,9 +117,12 @@ def test_ddp_and_zero_end_with_the_weights_of_one_rank(optimizer, alone, start, 
         thorough("mtp", 3, ["train.activation_checkpointing=true"]),
     ],
 )
-def test_every_family_shards_and_draws_the_same_random_numbers(family, stage, more, alone, start, replies, tmp_path):
+def test_every_family_shards_and_draws_the_same_random_numbers(
+    family, stage, more, alone, start, replies, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("drafthead.training.optimizer.has_fast_bfloat16", lambda _: False)
     reference = alone(*replies, *more, recipe=family)
-    start(2, "spread", *replies, *more, zero(stage, tmp_path), recipe=family).finish()
+    start(2, "spread", *replies, *more, zero(stage, tmp_path), recipe=family, prepare=muon_in_float32).finish()
     assert_same_weights(tmp_path / "spread", reference, muon=True)
 
 
