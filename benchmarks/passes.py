@@ -20,8 +20,8 @@ from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
-from drafthead.kernels.library import takes
-from drafthead.kernels.panels import Panels
+from drafthead.kernels.library import kernels_support
+from drafthead.kernels.linear import PackedLinear
 from drafthead.model.linear import library_product
 from drafthead.model.loading import load_hf_model
 from drafthead.model.target import Target
@@ -97,8 +97,8 @@ def main() -> None:
     target = start(options)
     weights = matrices(load_hf_model(target.model_info, target.dtype, target.device))
     kernels: dict[str, Any] = {"PyTorch's": [library_product(weight) for weight in weights]}
-    if takes(weights[0]):
-        kernels["our"] = [Panels(weight, None, None, 0.0, gated=False, int8=False) for weight in weights]
+    if kernels_support(weights[0]):
+        kernels["our"] = [PackedLinear(weight, None, None, 0.0, gated=False, int8=False) for weight in weights]
     rows = []
     for nodes in options.nodes:
         draft = drafting(target, options.context, options.recipe)

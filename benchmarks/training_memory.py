@@ -21,7 +21,7 @@ from drafthead.data.store import ReplyStore
 from drafthead.heads.families import family
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.distributed import Ranks
 from drafthead.training.cost import HeadCost
@@ -57,7 +57,7 @@ def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, flo
     shape = recipe.head.shape_for(target.model_info.config)
     head = family(recipe.head.type)(recipe.head, shape).to(target.device)
     sample = torch.randint(shape.vocab_size, (tokens,)), torch.arange(tokens) >= 2
-    packed = Packed.of([sample], tokens, target.device)
+    packed = PackedBatch.of([sample], tokens, target.device)
     # Memory does not depend on the features' values, and computing them would take most of the time.
     features = {
         layer: torch.randn(tokens, shape.hidden_size).to(target.device) for layer in {*head.taps, target.last_layer}

@@ -15,7 +15,7 @@ from drafthead.data.packing import padded_length
 from drafthead.heads.families import family
 from drafthead.model.device import head_dtype
 from drafthead.model.linear import library_product
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.runtime.distributed import Ranks
 from drafthead.training.cost import HeadCost
 from drafthead.training.loss import Objective, SampledSoftmax
@@ -36,7 +36,7 @@ def main() -> None:
 
     count, length = (options.batch_tokens or train.batch_tokens) // (PROMPT + REPLY), PROMPT + REPLY
     samples = [(torch.randint(head.shape.draft_vocab_size, [length]), torch.arange(length) >= PROMPT)] * count
-    packed = Packed.of(samples, padded_length(count * length), device)
+    packed = PackedBatch.of(samples, padded_length(count * length), device)
     features = target.features(packed, {*head.taps, target.last_layer})
     typical = {layer: states[packed.supervised] for layer, states in features.items()}
     head.initialise(head.vocabulary, target.output, typical | {0: target.embed(packed.tokens)})

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from drafthead.data.store import ReplyStore, SampleRef
-from drafthead.model.packed import SHAPE_STEP, Packed
+from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
 from drafthead.model.target import Features, Target
 from drafthead.runtime.hashing import derive_seed
 
@@ -19,7 +19,7 @@ _SHARDS_AT_ONCE = 64  # shards that are shuffled together; the bound keeps memor
 
 
 def padded_length(tokens: int) -> int:
-    return math.ceil(tokens / SHAPE_STEP) * SHAPE_STEP
+    return math.ceil(tokens / PAD_MULTIPLE) * PAD_MULTIPLE
 
 
 def pack(samples: Sequence[SampleRef], length: int, seed: int) -> list[Batch]:
@@ -80,11 +80,11 @@ def _balance(step: Batch, count: int, limit: int) -> list[Batch] | None:
 
 def load_batch(
     store: ReplyStore, samples: Sequence[SampleRef], target: Target, layers: Collection[int], seed: int = 0
-) -> tuple[Packed, Features]:
+) -> tuple[PackedBatch, Features]:
     """Pack the samples into a row of T tokens. Also return the target's features, [T, H] by layer."""
     length = padded_length(sum(sample.length for sample in samples))
     seeds = [derive_seed(seed, sample) for sample in samples]
-    packed = Packed.of([store.read(sample) for sample in samples], length, target.device, seeds)
+    packed = PackedBatch.of([store.read(sample) for sample in samples], length, target.device, seeds)
     stored = [store.read_features(sample, layers) for sample in samples]
     if not any(stored):
         return packed, target.features(packed, layers)

@@ -20,7 +20,7 @@ from drafthead.eval.records import ConversationRecord, ReplyRecord, ReplyTiming,
 from drafthead.eval.report import REPORT_FORMAT, Report, environment, write_report
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import ChainCounter, chain_configs
-from drafthead.eval.workloads import RequestBuilder, Workloads, evenly_spaced, fingerprints, groups
+from drafthead.eval.workloads import RequestBuilder, Workloads, fingerprints, groups, with_token_stride
 from drafthead.formats.families import serving_commands
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.detokenizer import Detokenizer
@@ -79,7 +79,7 @@ class Evaluator:
         settings = report_settings(plan, workloads, self._settings, self._seed)
         # The journal's name leaves out the threads, which change with the number of ranks.
         hashed = settings | {"target": without_full_hash(settings["target"])}
-        name = digest(hashed, where | {"threads": None}, plan.model_info.basic_behaviour())
+        name = digest(hashed, where | {"threads": None}, plan.model_info.basic_output_hashes())
         journal = Journal(folder, ranks.on_main_process(lambda: name), ranks, plan.model_info.fingerprint)
         records = self._measure_all(workloads, journal, ranks)
         costs = self._chain_costs(workloads, records)
@@ -190,7 +190,7 @@ class Evaluator:
         pairs = [pair for name in workloads for pair in zip(workloads[name], records[name], strict=True)]
         prompts = [
             with_half_reply(self._requests.first_request(conversation), record.replies[0].tokens)
-            for conversation, record in evenly_spaced(pairs, _CHAIN_TIMING_PROMPTS)
+            for conversation, record in with_token_stride(pairs, _CHAIN_TIMING_PROMPTS)
         ]
         drafter, chains = self._plan.drafter.build(self._target, measuring=True), chain_configs(settings.longest_chain)
         batch_size = min(settings.batch_size, len(pairs))

@@ -13,7 +13,7 @@ from drafthead.eval.output.acceptance import acceptance_document
 from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
 from drafthead.eval.output.render import show, write_result
-from drafthead.kernels.library import takes
+from drafthead.kernels.library import kernels_support
 from drafthead.model.device import dtype_name
 from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
@@ -100,7 +100,7 @@ def environment(target: Target) -> dict[str, Any]:
         "dtype": dtype_name(target.dtype),
         "device": target.device.type,
         "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
-        "cpu_kernels": takes(target.output.weight),
+        "cpu_kernels": kernels_support(target.output.weight),
         "threads": torch.get_num_threads(),
         "versions": {package: version(package) for package in ("drafthead", "torch", "transformers")},
     }

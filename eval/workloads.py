@@ -98,7 +98,7 @@ def fingerprints(workloads: Workloads, by: str | None) -> dict[str, str]:
     }
 
 
-def evenly_spaced(rows: Sequence[T], count: int) -> list[T]:
+def with_token_stride(rows: Sequence[T], count: int) -> list[T]:
     """At most `count` rows from all over the list, since files tend to be sorted by category."""
     count = min(count, len(rows))
     return [rows[index * len(rows) // count] for index in range(count)]

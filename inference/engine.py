@@ -103,7 +103,7 @@ class Engine:
         cache_width = scheduler.admit()
         self.last_batch = scheduler.admitted
         if cache_width:
-            self.cache.make_room(len(scheduler.admitted), cache_width)
+            self.cache.grow_to(len(scheduler.admitted), cache_width)
         if scheduler.prefilling and not (self._round_is_due and scheduler.running):
             advanced = self._prefill()
             self._round_is_due = self.limits.prefill_chunk is not None

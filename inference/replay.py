@@ -19,7 +19,7 @@ from drafthead.inference.sampler import Sampler, SamplerOutput, SamplingSite
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.info import ModelInfo
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import ForwardBatch
 
@@ -101,7 +101,7 @@ class _RecordedTarget(Target):
 
         return {layer: look_up(layer) for layer in layers}
 
-    def features(self, packed: Packed, layers: Collection[int]) -> Features:
+    def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
         return self._live.features(packed, layers)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -45,14 +45,14 @@ class KVBudget:
             self.tokens >= self.width_for(2),
             f"A cache of {cache_bytes:,} bytes holds no request: it takes at least {min_bytes:,}. Give it more memory.",
         )
-        bucket = self._cache.whole_buckets(1)
+        bucket = self._cache.round_to_bucket(1)
         self.max_length = min(self.max_length, self.tokens // bucket * bucket - self._tree_tokens)
         for cache in self._caches:
             cache.preallocate(self.tokens)
 
     def width_for(self, length: int) -> int:
         """The cache entries that a sequence of this length needs while its largest tree is verified."""
-        return self._cache.whole_buckets(length + self._tree_tokens)
+        return self._cache.round_to_bucket(length + self._tree_tokens)
 
     def fits(self, batch_size: int, longest: int) -> bool:
         """The cache is rectangular, so every sequence takes as much room as the longest."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drafthead.data.packing import Batch, epoch_batches, load_batch, padded_length, split_step
 from drafthead.data.store import ReplyStore
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
 from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import RunError
@@ -54,11 +54,11 @@ class BatchLoader:
         own = torch.cat([tokens[supervised] for tokens, supervised in samples]).numpy()
         return torch.from_numpy(np.concatenate(self.ranks.all_gather(own)))
 
-    def load(self, batch: Batch, step: int = 0) -> tuple[Packed, Features]:
+    def load(self, batch: Batch, step: int = 0) -> tuple[PackedBatch, Features]:
         """Pack the samples into one sequence of T tokens, with [T, H] features by layer. `step` seeds any noise."""
         return load_batch(self.store, batch, self.target, self.layers, derive_seed(self.seed, "step", step))
 
-    def load_own(self, micro_batch: MicroBatch, step: int) -> tuple[Packed, Features]:
+    def load_own(self, micro_batch: MicroBatch, step: int) -> tuple[PackedBatch, Features]:
         """Load this rank's samples. A tensor-parallel group must run the target together, so it loads all of its."""
         for rank in self.ranks.tp_ranks:
             loaded = self.load(micro_batch[rank], step)

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features
 from drafthead.runtime.files import STAGING_PREFIX, check_format
 from drafthead.runtime.progress import warn
@@ -71,7 +71,7 @@ class Checkpoint:
         names = self._file.keys()
         load_head(head, {name: self._file.get_tensor(name) for name in names if name.startswith("head/")})
 
-    def load_optimizer(self, strategy: DDPStrategy, any_batch: tuple[Packed, Features]) -> None:
+    def load_optimizer(self, strategy: DDPStrategy, any_batch: tuple[PackedBatch, Features]) -> None:
         def read(prefix: str, name: str) -> Tensor:
             tensor: Tensor = self._file.get_tensor(f"{prefix}/{name}")
             return tensor

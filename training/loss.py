@@ -3,7 +3,7 @@
 In shapes, T counts a packed batch's tokens, N the predictions in it, H the hidden size and D the draft vocabulary.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from drafthead.data.vocabulary import most_frequent_tokens
 from drafthead.heads.base import Head, Predictions
 from drafthead.heads.layers import MLP
 from drafthead.model.device import head_dtype
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, OutputLayer, Target
 
 ROWS_PER_CHUNK = 384  # logits exist for only this many predictions at a time
@@ -40,7 +39,7 @@ class Objective(nn.Module):
             elif isinstance(module, MLP):
                 module.forward = partial(_chunked_mlp, module.forward)  # type: ignore[method-assign]
 
-    def forward(self, packed: Packed, features: Features, candidates: Tensor | None = None) -> Tensor:
+    def forward(self, packed: PackedBatch, features: Features, candidates: Tensor | None = None) -> Tensor:
         """The loss, summed over the reply tokens. With `candidates`, both softmaxes span only those draft tokens."""
         head, target = self.head, self._target
         with mixed_precision(target):
@@ -138,3 +137,15 @@ class SampledSoftmax:
         noise = torch.rand(len(in_step), generator=torch.Generator().manual_seed(seed))
         priority = 2 * in_step + self._is_frequent + noise
         return priority.topk(max(self._size, int(in_step.sum()))).indices.sort().values
+
+
+def count_tokens(replies: Iterable[Tensor], vocab_size: int) -> Tensor:
+    counts = torch.zeros(vocab_size, dtype=torch.long)
+    for tokens in replies:
+        counts += tokens.bincount(minlength=vocab_size)
+    return counts
+
+
+def most_frequent_tokens(counts: Tensor, size: int) -> Tensor:
+    """The `size` most frequent ids, ascending. Ties go to low ids, which most tokenizers give to common text."""
+    return counts.argsort(descending=True, stable=True)[:size].sort().values

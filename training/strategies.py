@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features
 from drafthead.runtime.distributed import Ranks
 from drafthead.training.loss import Objective
@@ -35,7 +35,7 @@ class DDPStrategy:
         return DistributedDataParallel(objective, find_unused_parameters=True, gradient_as_bucket_view=True)
 
     def accumulate(
-        self, packed: Packed, features: Features, scale: float, last: bool, candidates: Tensor | None = None
+        self, packed: PackedBatch, features: Features, scale: float, last: bool, candidates: Tensor | None = None
     ) -> Tensor:
         """Backpropagate `scale` times one micro-batch's loss. After the `last` one, the ranks sum their gradients."""
         with self._model.no_sync() if self._ranks.world_size > 1 and not last else nullcontext():
@@ -55,7 +55,10 @@ class DDPStrategy:
         return cast(Tensor, self.optimizer.state[parameter][name])
 
     def load_moments(
-        self, readers: Mapping[nn.Parameter, Callable[[str], Tensor]], step: int, any_batch: tuple[Packed, Features]
+        self,
+        readers: Mapping[nn.Parameter, Callable[[str], Tensor]],
+        step: int,
+        any_batch: tuple[PackedBatch, Features],
     ) -> None:
         """Restore AdamW's state. ZeRO maps it to the parameters in its first step, so one with no effect goes first."""
         self.accumulate(*any_batch, scale=0.0, last=True)
@@ -106,7 +109,7 @@ class ZeroStrategy(DDPStrategy):
         return engine
 
     def accumulate(
-        self, packed: Packed, features: Features, scale: float, last: bool, candidates: Tensor | None = None
+        self, packed: PackedBatch, features: Features, scale: float, last: bool, candidates: Tensor | None = None
     ) -> Tensor:
         self._model.set_gradient_accumulation_boundary(last)
         loss: Tensor = self._model(packed, features, candidates) * scale

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from drafthead.data.packing import Batch, idle_batch, split_step
-from drafthead.data.vocabulary import count_tokens, most_frequent_tokens
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
@@ -22,7 +21,7 @@ from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
 from drafthead.training.batches import BatchLoader, BatchSampler
 from drafthead.training.checkpoint import Checkpoint, CheckpointFolder, all_tensors, head_tensors, load_head
-from drafthead.training.loss import Objective, SampledSoftmax
+from drafthead.training.loss import Objective, SampledSoftmax, count_tokens, most_frequent_tokens
 from drafthead.training.metrics import MetricsLog, peak_memory
 from drafthead.training.settings import TrainSettings
 from drafthead.training.strategies import DDPStrategy, ZeroStrategy

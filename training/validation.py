@@ -17,7 +17,7 @@ from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Recording, Replay, record
 from drafthead.inference.sequence import Request
 from drafthead.model.device import head_dtype
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
 from drafthead.training.batches import BatchLoader
 from drafthead.training.loss import chunks, mixed_precision
@@ -80,7 +80,9 @@ class Validator:
 
 
 @torch.no_grad()
-def count_hits(head: Head, target: Target, batches: Iterable[tuple[Packed, Features]]) -> tuple[Tensor, Tensor, Tensor]:
+def count_hits(
+    head: Head, target: Target, batches: Iterable[tuple[PackedBatch, Features]]
+) -> tuple[Tensor, Tensor, Tensor]:
     """For K draft steps: the correct predictions [K], all predictions [K], and the log-likelihoods [K, sharpnesses].
 
     A prediction is correct if its top token is the target's, which it cannot be if that is not in the draft vocabulary.

@@ -19,7 +19,7 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
-from drafthead.model.packed import SHAPE_STEP, Packed
+from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
 from drafthead.model.target import Target
 from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError, RunError, require
@@ -168,8 +168,8 @@ def _near_argmax(target: Target, prompt: list[int], reply: list[int]) -> list[bo
     if not reply or max(reply) >= target.vocab_size:
         return [False] * len(reply)
     tokens = torch.tensor(prompt + reply)
-    length = math.ceil(len(tokens) / SHAPE_STEP) * SHAPE_STEP
-    packed = Packed.of([(tokens, torch.zeros_like(tokens, dtype=torch.bool))], length, target.device)
+    length = math.ceil(len(tokens) / PAD_MULTIPLE) * PAD_MULTIPLE
+    packed = PackedBatch.of([(tokens, torch.zeros_like(tokens, dtype=torch.bool))], length, target.device)
     hidden = target.features(packed, [target.last_layer])[target.last_layer]  # [length, H]
     logits = target.logits(hidden[len(prompt) - 1 : len(tokens) - 1]).float().cpu()  # [len(reply), V]
     chosen = logits[torch.arange(len(reply)), torch.tensor(reply)]

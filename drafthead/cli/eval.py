@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from drafthead.cli import measuring, options
+from drafthead.cli import options
 from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
@@ -21,16 +21,16 @@ _NODES = Option(help="Candidate tokens per tree; 16 by default.", rich_help_pane
 @options.expand_flags
 def evaluate(
     *,
-    data: measuring.Data,
-    out: measuring.Out,
+    data: options.Data,
+    out: options.Out,
     target: Annotated[str | None, Option(help="The model: a Hub id or a folder. Optional with --endpoint.")] = None,
-    limit: measuring.Limit = None,
-    turns: measuring.Turns = None,
+    limit: options.Limit = None,
+    turns: options.Turns = None,
     by: Annotated[str | None, Option(metavar="COLUMN", help="Break workloads down; by category by default.")] = None,
     batch_size: Annotated[int, Option(help="Prompts decoded together.")] = 1,
     timing: Annotated[bool, Option(help="Compare with plain decoding.")] = True,
     longest_chain: Annotated[int, Option(help="Also count chains up to this length; 0 counts none.")] = 6,
-    replay: measuring.Replay = None,
+    replay: options.Replay = None,
     fail_under: Annotated[
         list[str] | None,
         Option(metavar="X", help="Exit with 1 if a workload's acceptance length is under X. Also speedup=X."),
@@ -68,7 +68,7 @@ def evaluate(
             "With --endpoint the server does the drafting, so leave out --drafter, --nodes, --depth, --chain, --rule, "
             "--draft-device, --replay and --by. --concurrency takes the place of --batch-size.",
         )
-    concurrencies, logging = measuring.parse_sizes(concurrency or "1", "--concurrency"), WandbSettings(wandb)
+    concurrencies, logging = options.parse_sizes(concurrency or "1", "--concurrency"), WandbSettings(wandb)
     logging.check()
     process.start(sys.stdout, shares_work=endpoint is None)
     from drafthead.eval import evaluation, report

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from drafthead.cli import measuring, options
+from drafthead.cli import options
 from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
@@ -29,15 +29,15 @@ _DEFAULT_CPU_NODES, _DEFAULT_NODES = 32, 64
 def tune(
     *,
     target: options.Target,
-    data: measuring.Data,
-    out: measuring.Out,
+    data: options.Data,
+    out: options.Out,
     drafters: options.Drafters = None,
     batch_sizes: Annotated[str, Option(metavar="N,...", help="The batch sizes to tune for.")] = "1,2,4,8,16,32",
     prompts: Annotated[int, Option(help="Rows to replay of each source, spread over it.")] = 16,
-    limit: measuring.Limit = None,
-    turns: measuring.Turns = None,
+    limit: options.Limit = None,
+    turns: options.Turns = None,
     repeats: Annotated[int, Option(help="Timed rounds per tree size at batch size 1; fewer at larger ones.")] = 9,
-    replay: measuring.Replay = None,
+    replay: options.Replay = None,
     tree_options: Annotated[TreeOptions, _TREE_FLAGS],
     draft_device: options.DraftDevice = None,
     max_new_tokens: options.MaxNewTokens = 128,
@@ -52,12 +52,12 @@ def tune(
     """Find the best tree for each workload and batch size on this device."""
     require(set(drafters or ()) - {"none"}, "Plain decoding has nothing to tune. Give --drafter.")
     require(min(prompts, repeats) >= 1, f"--prompts and --repeats must be 1 or more, not {min(prompts, repeats)}.")
-    sizes = measuring.parse_sizes(batch_sizes, "--batch-sizes")
+    sizes = options.parse_sizes(batch_sizes, "--batch-sizes")
     process.start(sys.stdout)
     from drafthead.eval.output import render, tuning
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.tuner import Tuner, grid
-    from drafthead.eval.workloads import check_prompts, evenly_spaced, read_workloads
+    from drafthead.eval.workloads import check_prompts, read_workloads, with_token_stride
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.policy import TUNING_FILE
     from drafthead.model.device import pick_device
@@ -76,7 +76,7 @@ def tune(
     if tree_options.nodes is None and tree_options.chain is None:
         nodes = _DEFAULT_CPU_NODES if pick_device(device).type == "cpu" else _DEFAULT_NODES
         tree_options = replace(tree_options, nodes=nodes)
-    workloads = {name: evenly_spaced(rows, prompts) for name, rows in read_workloads(settings).items()}
+    workloads = {name: with_token_stride(rows, prompts) for name, rows in read_workloads(settings).items()}
     model_info, arguments = ModelInfo(target), options.parse_template_args(template_args)
     plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
     tree_configs = grid(plan.tree_config)

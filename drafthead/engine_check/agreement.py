@@ -16,7 +16,7 @@ from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Target
 
 NEAR_TIE = 0.005  # the largest gap between two logits that the order of float32 sums can account for
@@ -71,7 +71,9 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
 
     for number, transcript in enumerate(transcripts, start=1):
         text, start = [*transcript.prompt, *transcript.tokens], len(transcript.prompt)
-        packed = Packed.of([(torch.tensor(text), torch.zeros(len(text), dtype=torch.bool))], len(text), target.device)
+        packed = PackedBatch.of(
+            [(torch.tensor(text), torch.zeros(len(text), dtype=torch.bool))], len(text), target.device
+        )
         features = target.features(packed, {*head.taps, target.last_layer})
         target_logits = target.logits(features[target.last_layer][start - 1 : len(text) - 1])
         for at, (logits, token) in enumerate(zip(target_logits, transcript.tokens, strict=True), start=1):

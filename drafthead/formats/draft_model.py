@@ -65,7 +65,7 @@ class StoredDraftModel:
         return DraftModel(settings, model, target.config.vocab_size)
 
     def fingerprint(self) -> str:
-        return digest(self.model_info.basic_behaviour(), self.sharpness)
+        return digest(self.model_info.basic_output_hashes(), self.sharpness)
 
     def save(self, head: Head, folder: Path, metadata: Mapping[str, Any]) -> None:
         """Merge the LoRA of `head`, which `load_for_training` returned, and save the model with its tokenizer."""

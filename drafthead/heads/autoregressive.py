@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head, Predictions
 from drafthead.heads.layers import Context, concat_layers
 from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features
 
 
@@ -31,7 +31,7 @@ class AutoregressiveHead(Head):
         """Map a state to the input of the output layer."""
         return state
 
-    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+    def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         embed = self.embedder(embed)
         distances = range(2, 2 + self.settings.steps)
         rows, counted = packed.rows_predicting(distances)

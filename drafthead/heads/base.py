@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from drafthead.heads.layers import Fusion
 from drafthead.heads.shape import HeadShape
 from drafthead.model.linear import freeze_linears
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
@@ -114,7 +114,7 @@ class Head(nn.Module, ABC):
         return self.embed_tokens or target_embedding
 
     @abstractmethod
-    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+    def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         """Predict the reply tokens of a training batch from its [T, H] features, with the code that also drafts."""
 
     def config(self) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class Head(nn.Module, ABC):
     def fit_scales(self, typical: Features) -> None:
         """Fit the input scale of each `Fusion` to [R, H] features of reply tokens. Layer 0 holds their embeddings."""
 
-    def init_induction_heads(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
+    def init_induction_heads(self, batches: Iterable[tuple[PackedBatch, Features]], embed: Embed) -> None:
         """After `initialise`, a family may replace random weights with ones fitted to as many batches as it needs."""
 
     def fold_scales(self) -> None:

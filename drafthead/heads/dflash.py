@@ -16,7 +16,7 @@ from drafthead.heads.base import Predictions, TapSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
@@ -87,7 +87,7 @@ class DFlash(ParallelHead):
     def output_layers(self) -> list[nn.Linear]:
         return [self.lm_head] if self.markov_head is None else [self.lm_head, self.markov_head.markov_w2]
 
-    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+    def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         # `rows` are the positions just before the anchors, which are the last whose features a block may see.
         distances = range(2, 2 + self.settings.steps)
         share = self.settings.anchor_share if self.training else 1.0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drafthead.heads.base import Head, HeadSettings, Predictions
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import SHAPE_STEP, Packed
+from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
@@ -54,11 +54,11 @@ class DraftModel(Head):
     def train(self, mode: bool = True) -> "DraftModel":
         return super().train(False)  # keeps the base model's dropout off
 
-    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+    def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         decoder, states = self.adapted.get_base_model().get_decoder(), []
         tokens = packed.tokens.clamp(max=len(self.vocabulary) - 1)
         for start, end in packed.spans:  # samples run one by one, since not every architecture can pack them
-            ids = F.pad(tokens[None, start:end], (0, -(end - start) % SHAPE_STEP))
+            ids = F.pad(tokens[None, start:end], (0, -(end - start) % PAD_MULTIPLE))
             # As in drafting, the model stays at its last position once a sample outgrows its context.
             positions = torch.arange(ids.shape[1], device=ids.device).clamp(max=self.shape.max_positions - 1)
             mask = torch.ones_like(ids)  # without one, transformers takes a repeated position for a new sample

@@ -12,7 +12,7 @@ from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings, Predictions
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, concat_layers
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require_at_least
 
@@ -44,7 +44,7 @@ class Eagle(AutoregressiveHead):
         out: Tensor = self.layers[0](self.fc(torch.cat([embedded, state], dim=-1)), context, rows)
         return out
 
-    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+    def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         state = clean = concat_layers(features, self.taps)
         if self.training:
             state = clean + (2 * packed.uniform(clean.shape[1]) - 1).to(clean.dtype) * self.settings.noise

@@ -12,7 +12,7 @@ from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import TapSettings
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require
 
@@ -97,7 +97,7 @@ class Eagle3(AutoregressiveHead):
         self.fc.fit_scale(self._normed_taps(typical))
 
     @torch.no_grad()
-    def init_induction_heads(self, batches: Iterable[tuple[Packed, Features]], embed: Embed) -> None:
+    def init_induction_heads(self, batches: Iterable[tuple[PackedBatch, Features]], embed: Embed) -> None:
         if not self.settings.copying:
             return
         examples, remaining = [], min(_EXAMPLES_PER_CHANNEL * self.shape.hidden_size, _MAX_EXAMPLES)

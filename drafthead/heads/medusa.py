@@ -12,7 +12,7 @@ from drafthead.heads.base import HeadSettings, Predictions
 from drafthead.heads.layers import concat_layers
 from drafthead.heads.parallel import OpenBlock, ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require
 
@@ -70,7 +70,7 @@ class Medusa(ParallelHead):
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         return self._run_heads(concat_layers(last, self.taps)).transpose(0, 1)
 
-    def forward(self, packed: Packed, features: Features, embed: Embed) -> Predictions:
+    def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         distances = range(2, 2 + self.settings.steps)  # the token at distance 1 is the root, which the target chooses
         rows, counted = packed.rows_predicting(distances)
         hidden = self._run_heads(concat_layers(features, self.taps)[rows])

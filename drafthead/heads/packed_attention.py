@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from drafthead.model.attention import additive_mask, grouped_attention
-from drafthead.model.packed import SHAPE_STEP, Packed
+from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
 
 _MAX_CPU_QUERIES, _MAX_GPU_QUERIES = 160, 1280  # per chunk
 _RECOMPUTE_ABOVE_KEYS = 512  # a chunk with more keys is recomputed in the backward pass, so memory stays linear
@@ -21,7 +21,7 @@ class PackedAttention:
     Each draft sees the prefix of its own sample up to and including its starting index, and M keys of its own.
     """
 
-    def __init__(self, packed: Packed, rows: Tensor) -> None:
+    def __init__(self, packed: PackedBatch, rows: Tensor) -> None:
         self._rows, self._sample_starts = rows, rows - packed.positions[rows]
         self._host_bounds = torch.stack([self._sample_starts, rows]).tolist()
 
@@ -36,7 +36,7 @@ class PackedAttention:
         outputs = []
         for start, chunk in zip(range(0, len(q), size), chunks, strict=True):
             starts, rows = (bounds[start : start + size] for bounds in self._host_bounds)
-            span = slice(starts[0] // SHAPE_STEP * SHAPE_STEP, (rows[-1] // SHAPE_STEP + 1) * SHAPE_STEP)
+            span = slice(starts[0] // PAD_MULTIPLE * PAD_MULTIPLE, (rows[-1] // PAD_MULTIPLE + 1) * PAD_MULTIPLE)
             arguments: tuple[Any, ...] = (span.start, prefix[0][span], prefix[1][span], *chunk)
             if span.stop - span.start > _RECOMPUTE_ABOVE_KEYS and q.requires_grad:
                 outputs.append(checkpoint(_attend_chunk, *arguments, use_reentrant=False, preserve_rng_state=False))

@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Context
 from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Embed, Features
 
 # Returns the context for a block: [B, N] tokens that start at the root's position and all attend to each other.
@@ -39,7 +39,7 @@ class PackedBlocks:
     A block attends to itself, and to its sample strictly before its root.
     """
 
-    def __init__(self, packed: Packed, rows: Tensor) -> None:
+    def __init__(self, packed: PackedBatch, rows: Tensor) -> None:
         self.positions = packed.positions[None]
         self._attention, self._root_positions = PackedAttention(packed, rows), packed.positions[rows, None] + 1
         self._prefix: dict[int, KeysAndValues] = {}

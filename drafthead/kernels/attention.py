@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from drafthead.kernels.library import evenly_spaced, is_half, library, takes
+from drafthead.kernels.library import is_bfloat16, kernels_support, library, with_token_stride
 
 _SIZES = ("batch", "nodes", "tail", "groups", "head_size")
 
@@ -22,7 +22,7 @@ class _Pass(ctypes.Structure):
 
 
 def can_attend(store: Tensor) -> bool:
-    return takes(store) and store.shape[-1] % library().run_lanes() == 0
+    return kernels_support(store) and store.shape[-1] % library().run_lanes() == 0
 
 
 class CachedAttention:
@@ -39,8 +39,10 @@ class CachedAttention:
         batch, new, heads, size = q.shape
         assert k.shape == v.shape == self._new_keys and q.dtype == k.dtype == v.dtype == self._dtype
         assert layer < self._layers and (batch, new) == self._new_keys[:2]
-        (q, q_stride), (k, k_stride), (v, v_stride) = evenly_spaced(q), evenly_spaced(k), evenly_spaced(v)
+        (q, q_stride), (k, k_stride), (v, v_stride) = with_token_stride(q), with_token_stride(k), with_token_stride(v)
         out = q.new_empty((batch, new, heads * size))
         inputs = (q.data_ptr(), q_stride, k.data_ptr(), k_stride, v.data_ptr(), v_stride)
-        self._run(is_half(q), self._pass, layer, window or 0, heads, *inputs, out.data_ptr(), torch.get_num_threads())
+        self._run(
+            is_bfloat16(q), self._pass, layer, window or 0, heads, *inputs, out.data_ptr(), torch.get_num_threads()
+        )
         return out

@@ -41,12 +41,12 @@ def library() -> ctypes.CDLL:
     return opened
 
 
-def takes(x: Tensor) -> bool:
+def kernels_support(x: Tensor) -> bool:
     """The kernels compute no gradients. The first call with a CPU tensor may have to wait for the compiler."""
     return x.is_cpu and x.dtype in _TYPES and not x.requires_grad and _opened() is not None
 
 
-def is_half(x: Tensor) -> bool:
+def is_bfloat16(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16
 
 
@@ -60,7 +60,7 @@ def token_stride(heads: Tensor) -> int:
     return per_token if batch == 1 or per_sequence == new * per_token else 0
 
 
-def evenly_spaced(heads: Tensor) -> tuple[Tensor, int]:
+def with_token_stride(heads: Tensor) -> tuple[Tensor, int]:
     """Return `heads` and its token stride, after a copy if the kernels could not address it as it is."""
     if stride := token_stride(heads):
         return heads, stride

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels import pages
+from drafthead.model.attention import CacheView
 from drafthead.model.tree import ForwardBatch
-from drafthead.model.view import CacheView
 from drafthead.runtime.memory import check_memory
 
 # Attention reads a multiple of this many tokens, so that passes have few distinct shapes. oneDNN compiles a kernel for
@@ -58,19 +58,19 @@ class KVCache:
         self._budget, self._memory, self._slot_in_row = tokens, self._allocate(tokens), []
         self._store = self._view_as(0, 0)
 
-    def make_room(self, slots: int, tokens: int) -> None:
+    def grow_to(self, slots: int, tokens: int) -> None:
         """Grow to hold `slots` sequences of `tokens` each. Calling this is optional, and saves growing in steps."""
         if self._budget and not self.lengths:  # an empty cache may shrink its rows after a long request
-            self._reshape(slots, self.whole_buckets(tokens))
-        self._ensure_capacity(slots, self.whole_buckets(tokens))
+            self._reshape(slots, self.round_to_bucket(tokens))
+        self._ensure_capacity(slots, self.round_to_bucket(tokens))
 
-    def whole_buckets(self, tokens: int) -> int:
+    def round_to_bucket(self, tokens: int) -> int:
         return math.ceil(tokens / self._bucket) * self._bucket
 
     def reserve(self, forward_batch: ForwardBatch) -> CacheView:
         """Make room for the batch's tokens past the end of each sequence. Only `commit` makes them part of it."""
         lengths = [self.lengths.setdefault(slot, 0) for slot in forward_batch.slots]
-        widths = [self.whole_buckets(length + forward_batch.visible.shape[2]) for length in lengths]
+        widths = [self.round_to_bucket(length + forward_batch.visible.shape[2]) for length in lengths]
         self._ensure_capacity(len(self.lengths), max(widths))
         first = self._make_adjacent(forward_batch.slots)
         store = self._store[:, :, first : first + len(lengths), :, : max(widths)]
@@ -94,7 +94,7 @@ class KVCache:
         """Copy the first slot's committed entries to the other slots, which share that prefix."""
         length = self.lengths[slots[0]]
         self.lengths |= dict.fromkeys(slots, length)
-        self._ensure_capacity(len(self.lengths), self.whole_buckets(length))
+        self._ensure_capacity(len(self.lengths), self.round_to_bucket(length))
         first = self._make_adjacent(slots)
         rows = self._store[:, :, first : first + len(slots), :, :length]
         rows[:, :, 1:] = rows[:, :, :1].clone()
@@ -128,10 +128,10 @@ class KVCache:
         rows, capacity = self._store.shape[2], self._store.shape[4]
         if slots <= rows and tokens <= capacity:
             return
-        rows, capacity = _grown(rows, slots), self.whole_buckets(_grown(capacity, tokens))
+        rows, capacity = _grown(rows, slots), self.round_to_bucket(_grown(capacity, tokens))
         if self._budget and rows * capacity > self._budget:
             rows = max(slots, len(self.lengths))
-            needed = max(tokens, self.whole_buckets(max(self.lengths.values(), default=0)))
+            needed = max(tokens, self.round_to_bucket(max(self.lengths.values(), default=0)))
             capacity = max(needed, min(capacity, self._budget // rows // self._bucket * self._bucket))
         self._reshape(rows, capacity)
 

@@ -11,15 +11,15 @@ from torch import Tensor
 from drafthead.kernels.build import switched_off
 from drafthead.kernels.rows import rms_norm
 from drafthead.model.architecture import attention_kinds, rope_parameters
+from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
-from drafthead.model.target import QUERIES_AT_ONCE, Embed, Features, OutputLayer, Target
+from drafthead.model.target import ATTENTION_CHUNK, Embed, Features, OutputLayer, Target
 from drafthead.model.tree import ForwardBatch
-from drafthead.model.view import CacheView
 
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
@@ -27,7 +27,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def why_not_fused(model_info: ModelInfo) -> str | None:
+def unsupported_by_fused(model_info: ModelInfo) -> str | None:
     """The reason why this backend cannot run the model, or None if it can."""
     config = model_info.config
     if config.model_type not in _MODEL_TYPES:
@@ -122,7 +122,7 @@ class FusedTarget(Target):
         return self.over_cache(forward_batch, cache.reserve(forward_batch), layers)
 
     @torch.no_grad()
-    def features(self, packed: Packed, layers: Collection[int]) -> Features:
+    def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
         attend = partial(_attend_within_samples, packed)
         features = self._backbone(packed.tokens[None], packed.positions[None], attend, layers)
         return {layer: states[0] for layer, states in features.items()}
@@ -131,16 +131,18 @@ class FusedTarget(Target):
         return self._lm_head(hidden)
 
 
-def _attend_within_samples(packed: Packed, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def _attend_within_samples(
+    packed: PackedBatch, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
+) -> Tensor:
     """Causal attention within each sample of a packed batch. `q` is [1, T, A, d], and `k` and `v` [1, T, G, d]."""
     out = torch.zeros_like(q)
     for start, end in packed.spans:
         # A sliding window needs an explicit mask. To keep that small, the queries then go in chunks.
         windowed = window is not None and end - start > window
-        for first in range(start, end, QUERIES_AT_ONCE if windowed else end - start):
+        for first in range(start, end, ATTENTION_CHUNK if windowed else end - start):
             last, first_key, mask = end, start, None
             if window and windowed:
-                last, first_key = min(first + QUERIES_AT_ONCE, end), max(first - window + 1, start)
+                last, first_key = min(first + ATTENTION_CHUNK, end), max(first - window + 1, start)
                 mask = torch.ones(last - first, last - first_key, dtype=torch.bool, device=q.device)
                 mask = mask.tril(first - first_key).triu(first - first_key + 1 - window)
             queries, keys, values = (

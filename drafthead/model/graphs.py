@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from drafthead.model.attention import CacheView
 from drafthead.model.target import Features
 from drafthead.model.tree import ForwardBatch
-from drafthead.model.view import CacheView
 from drafthead.runtime.errors import first_line
 from drafthead.runtime.progress import warn
 

@@ -1,7 +1,10 @@
-"""The transformers backend. It verifies trees on an unmodified model by passing a mask, position ids and a cache."""
+"""The transformers backend. It verifies trees on an unmodified model by passing a mask, position ids and a cache.
+
+A recurrent state cannot branch, so a model with recurrent layers verifies chains only.
+"""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +14,12 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from drafthead.model.architecture import attention_kinds
+from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.info import ModelInfo
-from drafthead.model.packed import Packed
-from drafthead.model.target import QUERIES_AT_ONCE, Features, OutputLayer, Target
+from drafthead.model.packed import PackedBatch
+from drafthead.model.target import ATTENTION_CHUNK, Features, OutputLayer, Target
 from drafthead.model.tree import ForwardBatch
-from drafthead.model.view import CacheView
 
 
 class _ViewLayer(DynamicLayer):  # type: ignore[misc]
@@ -56,14 +59,14 @@ class HFTarget(Target):
             forward_batch.tokens, layers, adapter, attention_mask=self._mask(view), position_ids=view.positions
         )
 
-    def features(self, packed: Packed, layers: Collection[int]) -> Features:
+    def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
         """Samples run one at a time, because not every architecture can be kept from attending across them."""
         chunks = []
         for start, end in packed.spans:
             # A long sample runs in chunks over a cache, which bounds the model's mask and its list of hidden states.
-            cache = DynamicCache(config=self.model.config) if end - start > QUERIES_AT_ONCE else None
+            cache = DynamicCache(config=self.model.config) if end - start > ATTENTION_CHUNK else None
             chunks += [
-                self.run(chunk, layers, cache) for chunk in packed.tokens[None, start:end].split(QUERIES_AT_ONCE, 1)
+                self.run(chunk, layers, cache) for chunk in packed.tokens[None, start:end].split(ATTENTION_CHUNK, 1)
             ]
         padding = (0, 0, 0, len(packed.tokens) - packed.spans[-1][1])
         return {layer: F.pad(torch.cat([states[layer][0] for states in chunks]), padding) for layer in layers}
@@ -90,3 +93,56 @@ class HFTarget(Target):
             for kind in set(attention_kinds(config))
         }
         return masks if len(masks) > 1 else next(iter(masks.values()))
+
+
+class RecurrentCache(KVCache):
+    """One transformers cache for each slot. Committing rolls its state back to the last accepted token."""
+
+    def __init__(self, config: Any, device: torch.device, token_bytes: int) -> None:
+        super().__init__(CacheLayout(0, 1, 1, torch.float32, device))
+        self._config, self.token_bytes = config, token_bytes
+        self._caches: dict[int, Any] = {}
+        self._tentative: dict[int, int] = {}  # by slot, the length of the chain that is being verified
+
+    def open(self, slot: int, tokens: int, tentative: bool) -> Any:
+        if slot not in self._caches:
+            self._caches[slot] = DynamicCache(config=self._config)
+        if tentative:  # rolling back needs a state for each token, which would be too much memory for a prompt
+            self._caches[slot].activate_past_recording(recurrent_states_to_keep=tokens - 1)
+            self._tentative[slot] = tokens
+        return self._caches[slot]
+
+    def commit(self, slots: Sequence[int], paths: Sequence[Sequence[int]]) -> None:
+        for slot, path in zip(slots, paths, strict=True):
+            self.lengths[slot] = self.lengths.get(slot, 0) + len(path)
+            if slot in self._tentative:
+                self._caches[slot].crop(len(path) - self._tentative.pop(slot))
+
+    def release(self, slot: int) -> None:
+        for by_slot in (self.lengths, self._caches, self._tentative):
+            by_slot.pop(slot, None)
+
+
+class RecurrentTarget(HFTarget):
+    """The sequences of a batch run one by one, because padding would enter the recurrent state."""
+
+    def new_cache(self) -> KVCache:
+        trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
+        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
+        tensors = [getattr(layer, name, None) for layer in trial.layers for name in ("keys", "values")]
+        return RecurrentCache(
+            self.model.config, self.device, sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        )
+
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+        assert isinstance(cache, RecurrentCache)
+        width, outputs = forward_batch.tokens.shape[1], []
+        lengths = (forward_batch.depths.amax(1) + 1).tolist()
+        for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
+            positions = torch.arange(length, device=self.device)[None] + cache.lengths.get(slot, 0)
+            hf_cache = cache.open(slot, length, forward_batch.tentative)
+            outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
+        return {
+            layer: torch.cat([F.pad(output[layer], (0, 0, 0, width - output[layer].shape[1])) for output in outputs])
+            for layer in layers
+        }

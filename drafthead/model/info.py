@@ -115,14 +115,14 @@ class ModelInfo:
     def tokenizer_hash(self) -> str:
         return digest(self.tokenizer.get_vocab())
 
-    def behaviour(self) -> dict[str, Any]:
+    def output_hashes(self) -> dict[str, Any]:
         """Hashes of all that decides what the target writes, each under the name that a message gives it."""
-        return self.basic_behaviour() | {
+        return self.basic_output_hashes() | {
             "the target's weights in full": self.identity.all_weights,
             "the target's generation settings": digest(self.generation.describe(), sorted(self.end_tokens)),
         }
 
-    def basic_behaviour(self) -> dict[str, str]:
+    def basic_output_hashes(self) -> dict[str, str]:
         """The hashes that every stored record has. Stored names are derived from them, so they must not change."""
         settings = read_json(self.folder / "config.json", "configuration")
         return {
@@ -137,7 +137,7 @@ class ModelInfo:
     @cached_property
     def fingerprint(self) -> str:
         """Replies and features are reused only under the fingerprint that they were made with."""
-        return digest(self.behaviour())
+        return digest(self.output_hashes())
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.kernels.library import takes
-from drafthead.kernels.panels import Panels
+from drafthead.kernels.library import kernels_support
+from drafthead.kernels.linear import PackedLinear
 
 _TYPICAL_ROWS = 16  # oneDNN chooses the weight layout for this many input rows
 
@@ -30,9 +30,9 @@ def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = Fa
     """
     weight = torch.cat([layer.weight for layer in layers]).detach() if len(layers) > 1 else layers[0].weight.detach()
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).detach()
-    if takes(weight) and not _has_amx(weight.dtype):
+    if kernels_support(weight) and not _has_amx(weight.dtype):
         gain, eps = norm or (None, 0.0)
-        return Panels(weight, bias, gain, eps, gated, int8)
+        return PackedLinear(weight, bias, gain, eps, gated, int8)
     product = library_product(weight, bias)
 
     def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:

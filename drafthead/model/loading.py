@@ -8,13 +8,12 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 from drafthead.model.device import pick_device, pick_dtype
-from drafthead.model.fused import FusedTarget, why_not_fused
-from drafthead.model.hf import HFTarget
+from drafthead.model.fused import FusedTarget, unsupported_by_fused
+from drafthead.model.hf import HFTarget, RecurrentTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.probe import Probe
-from drafthead.model.recurrent import RecurrentTarget
-from drafthead.model.sharding import check_shardable, replicate_embeddings, sharding_config
 from drafthead.model.target import Target
+from drafthead.model.tensor_parallel import check_shardable, replicate_embeddings, sharding_config
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice
 
@@ -43,7 +42,7 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
     if tp_size > 1:
         check_shardable(model_info, tp_size)
-    obstacle = "it is sharded by distributed.target_parallel" if tp_size > 1 else why_not_fused(model_info)
+    obstacle = "it is sharded by distributed.target_parallel" if tp_size > 1 else unsupported_by_fused(model_info)
     require(
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {model_info.name}: {obstacle}. Use the backend auto.",

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SHAPE_STEP = 64  # lengths are padded to a multiple of this, because oneDNN compiles a kernel for each shape
+PAD_MULTIPLE = 64  # lengths are padded to a multiple of this, because oneDNN compiles a kernel for each shape
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedBatch:
     tokens: Tensor  # [T]
     positions: Tensor  # [T]: restarts at 0 with each sample, and is 0 on padding
     supervised: Tensor  # [T] bool: the loss mask, which is true on reply tokens
@@ -54,7 +54,7 @@ class Packed:
         counted = torch.stack([F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances])
         taken = counted.any(0) if share == 1 else counted.any(0) & (self.uniform(1)[:, 0] < share)
         rows = taken.nonzero()[:, 0]
-        padding = -len(rows) % SHAPE_STEP if len(rows) else SHAPE_STEP
+        padding = -len(rows) % PAD_MULTIPLE if len(rows) else PAD_MULTIPLE
         filler = rows[-1:] if len(rows) else rows.new_zeros(1)
         return torch.cat([rows, filler.expand(padding)]), F.pad(counted[:, rows], (0, padding))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drafthead.model.cache import KVCache
 from drafthead.model.info import ModelInfo
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.tree import ForwardBatch
 
 # Hidden states by layer, numbered as transformers numbers `hidden_states`: entry i is the input of layer i,
@@ -19,7 +19,7 @@ from drafthead.model.tree import ForwardBatch
 Features = dict[int, Tensor]
 Embed = Callable[[Tensor], Tensor]
 
-QUERIES_AT_ONCE = 512  # the chunk size for a long sample whose attention needs an explicit mask
+ATTENTION_CHUNK = 512  # the chunk size for a long sample whose attention needs an explicit mask
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Target(ABC):
         """Run prefill chunks or draft trees after the cached tokens. Returns [B, N, H] for each of `layers`."""
 
     @abstractmethod
-    def features(self, packed: Packed, layers: Collection[int]) -> Features:
+    def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
         """Run training samples, with no cache and no logits. Returns [T, H] for each of `layers`."""
 
     def logits(self, hidden: Tensor) -> Tensor:

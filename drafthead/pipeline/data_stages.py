@@ -81,7 +81,7 @@ class DataStages:
         """For `prompts` and `replies`, the settings that their results depend on. Call it after `fetch`."""
         context, data = self._context, self._settings
         prompts = {
-            **context.model_info.behaviour(),
+            **context.model_info.output_hashes(),
             "dtype": dtype_name(context.dtype),
             "seed": context.recipe.seed,
             "data.sources": self._index.fingerprint if self._index else None,

@@ -13,11 +13,11 @@ from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
+from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.device import head_dtype
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import DraftTree, ForwardBatch
-from drafthead.model.view import CacheView
 
 State = TypeVar("State")
 

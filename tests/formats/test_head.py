@@ -15,7 +15,7 @@ import drafthead
 from drafthead.formats.head import save_head
 from drafthead.formats.stored import open_stored
 from drafthead.model.info import ModelInfo
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.runtime.errors import InputError
 
 
@@ -110,7 +110,7 @@ def test_the_files_compute_what_was_trained(name, target_of, model_folder, tmp_p
     head = random_head(target)
     for parameter in head.parameters():
         parameter.copy_(parameter.bfloat16())  # so that saving rounds nothing, the tap scales included
-    packed = Packed.of([(torch.tensor(tokens), torch.arange(50) > root)], 64, target.device)
+    packed = PackedBatch.of([(torch.tensor(tokens), torch.arange(50) > root)], 64, target.device)
     features = target.features(packed, head.taps)
     trained = head(packed, features, target.embed)
     save_head(head, tmp_path, target.model_info, {}, {})
@@ -190,7 +190,7 @@ def test_every_family_loads_as_it_was_saved(kind, target, tmp_path):
     head.sharpness = [1.2, 1.4]
     for parameter in head.parameters():
         parameter.copy_(parameter.bfloat16())
-    packed = Packed.of([(torch.tensor(random_tokens(30)), torch.arange(30) > 4)], 64, target.device)
+    packed = PackedBatch.of([(torch.tensor(random_tokens(30)), torch.arange(30) > 4)], 64, target.device)
     features = target.features(packed, head.taps)
     trained = head(packed, features, target.embed).hidden
     save_head(head, tmp_path, target.model_info, {}, {})

@@ -15,7 +15,7 @@ from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.target import OutputLayer
 from drafthead.training.loss import Objective
 
@@ -49,7 +49,7 @@ def forced_logits(monkeypatch):
 def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, name, target_of, forced_logits):
     target, steps = target_of(name), 4
     head = random_head(target, kind, steps=steps, **settings)
-    packed = Packed.of([sample(150, 9), sample(30, 6, seed=1), sample(12, 5, seed=2)], 256, CPU)
+    packed = PackedBatch.of([sample(150, 9), sample(30, 6, seed=1), sample(12, 5, seed=2)], 256, CPU)
     features = target.features(packed, range(target.last_layer + 1))
     predictions = head(packed, features, target.embed)
     trained = {
@@ -77,7 +77,7 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, nam
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_sample(kind, target):
-    packed = Packed.of([sample(6, 3), sample(4, 1)], 64, CPU)  # replies at 3, 4, 5 and at 7, 8, 9
+    packed = PackedBatch.of([sample(6, 3), sample(4, 1)], 64, CPU)  # replies at 3, 4, 5 and at 7, 8, 9
     head = random_head(target, kind, steps=3)
     predictions = head(packed, target.features(packed, head.taps), target.embed)
     predicted = [row[counted].tolist() for row, counted in zip(predictions.predicted, predictions.counted, strict=True)]
@@ -118,7 +118,7 @@ def test_before_any_training_induction_heads_fetch_what_followed_the_same_token_
     head, fetched = Eagle3(settings, settings.shape_for(config)), []
 
     def with_features(tokens, prompt):
-        packed = Packed.of([(tokens, torch.arange(len(tokens)) >= prompt)], len(tokens), CPU)
+        packed = PackedBatch.of([(tokens, torch.arange(len(tokens)) >= prompt)], len(tokens), CPU)
         return packed, dict.fromkeys(head.taps, embed(tokens))
 
     typical = with_features(torch.randint(VOCAB, [4096]), 1)
@@ -150,7 +150,7 @@ def test_dflash_computes_what_the_dflash_model_of_transformers_computes(target):
         {renamed.get(key, key): t for key, t in head.state_dict().items() if "lm_head" not in key}
     )
 
-    packed = Packed.of([(tokens, supervised)], 64, CPU)
+    packed = PackedBatch.of([(tokens, supervised)], 64, CPU)
     features = target.features(packed, head.taps)
     context = torch.cat([features[tap][None, :anchor] for tap in head.taps], dim=-1)
     block = target.embed(torch.tensor([[tokens[anchor], *[head.mask_token] * 4]]))
@@ -160,7 +160,7 @@ def test_dflash_computes_what_the_dflash_model_of_transformers_computes(target):
 
 
 def test_new_medusa_heads_equal_the_targets_own(target):
-    head, packed = random_head(target, "medusa"), Packed.of([sample(12, 3)], 64, CPU)
+    head, packed = random_head(target, "medusa"), PackedBatch.of([sample(12, 3)], 64, CPU)
     features = target.features(packed, head.taps)
     head.initialise(head.vocabulary, target.output, features)
     expected = target.logits(features[target.last_layer][0])[head.vocabulary]
@@ -168,7 +168,7 @@ def test_new_medusa_heads_equal_the_targets_own(target):
 
 
 def test_each_medusa_position_is_multiplied_only_by_its_own_output_layer(target):
-    head, packed = random_head(target, "medusa", own_outputs=True), Packed.of([sample(40, 3)], 64, CPU)
+    head, packed = random_head(target, "medusa", own_outputs=True), PackedBatch.of([sample(40, 3)], 64, CPU)
     features = target.features(packed, head.taps)
     predictions, teacher = head(packed, features, target.embed), target.logits(features[target.last_layer])
     labels = teacher[:, head.vocabulary].softmax(-1)[predictions.predicted - 1]
@@ -184,7 +184,7 @@ def test_each_medusa_position_is_multiplied_only_by_its_own_output_layer(target)
 
 
 def test_eagle_regresses_on_the_feature_of_the_token_that_it_was_fed(target):
-    head, packed = random_head(target, "eagle", steps=1, regression_weight=2.0), Packed.of([sample(6, 3)], 64, CPU)
+    head, packed = random_head(target, "eagle", steps=1, regression_weight=2.0), PackedBatch.of([sample(6, 3)], 64, CPU)
     (features,) = target.features(packed, head.taps).values()
     predictions = head(packed, {target.last_layer: features}, target.embed)  # rows 1, 2 and 3 count
     assert_close(

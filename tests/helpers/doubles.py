@@ -8,7 +8,7 @@ from drafthead.formats.head import save_head
 from drafthead.heads.families import family
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.tree_builder import PathTree
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.tree import DraftTree
 
 # name: (family, settings)
@@ -74,7 +74,7 @@ def saved_head(target, folder, name="eagle3", **settings):
 @torch.no_grad()
 def draft_logits(head, target, tokens, root):
     """[steps, V]: the logits for the tokens after `tokens[root]`, given the true ones before each."""
-    packed = Packed.of([(torch.tensor(tokens), torch.arange(len(tokens)) > root)], 64, target.device)
+    packed = PackedBatch.of([(torch.tensor(tokens), torch.arange(len(tokens)) > root)], 64, target.device)
     made = head.eval()(packed, target.features(packed, head.taps), target.embed)
     hidden = made.hidden[:, made.predicted[0].tolist().index(root + 1)]
     logits = torch.stack([head.output(torch.float32, step)(state) for step, state in enumerate(hidden)])

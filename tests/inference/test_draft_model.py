@@ -30,7 +30,7 @@ from drafthead.inference.sampler import Sampler, keyed, rejection
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 
 PROMPT = random_tokens(12)
 
@@ -93,7 +93,7 @@ def test_the_merged_model_gives_the_logits_that_were_trained(name, target, model
         if parameter.requires_grad:
             parameter.normal_(std=0.05)
     samples = [sample(9, 3), sample(20, 5, seed=1)]
-    made = head(Packed.of(samples, 64, target.device), {}, target.embed)
+    made = head(PackedBatch.of(samples, 64, target.device), {}, target.embed)
     trained = head.output(torch.float32)(made.hidden[made.counted])
     stored.save(head, tmp_path, {})
     for model, same in [(stock_model(tmp_path), True), (stock_model(model_folder(name)), False)]:

@@ -18,7 +18,7 @@ from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, fixed_tre
 from drafthead.inference.sampler import Sampler, rejection
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
-from drafthead.model import view
+from drafthead.model import attention
 from drafthead.runtime.errors import InputError, RunError
 
 ALL_DRAFTERS = DRAFTERS | {"draft model": lambda target: ModelDrafter(target, target)}
@@ -214,9 +214,9 @@ def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypa
 
 
 def test_rows_of_unlike_length_attend_apart_with_the_same_result(target, alone, monkeypatch):
-    monkeypatch.setattr(view, "_MAX_PADDING", 32)
-    monkeypatch.setattr(view, "can_attend", lambda _: False)  # the kernel reads no padding at all
-    assert view._group_by_length([32, 64, 256, 32]) == [(slice(0, 2), 64), (slice(2, 3), 256), (slice(3, 4), 32)]
+    monkeypatch.setattr(attention, "_MAX_PADDING", 32)
+    monkeypatch.setattr(attention, "can_attend", lambda _: False)  # the kernel reads no padding at all
+    assert attention._group_by_length([32, 64, 256, 32]) == [(slice(0, 2), 64), (slice(2, 3), 256), (slice(3, 4), 32)]
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 17)
     assert [reply.tokens for reply in engine.run(REQUESTS)] == alone
 

@@ -18,7 +18,7 @@ from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.kernels import build, library, rows
 from drafthead.kernels.attention import CachedAttention
-from drafthead.kernels.panels import Panels
+from drafthead.kernels.linear import PackedLinear
 from drafthead.model import linear
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
@@ -90,7 +90,7 @@ def test_products_need_neither_the_kernels_nor_onednn(onednn, no_kernels, monkey
 def test_weights_are_narrowed_only_if_that_rounds_nothing(kernels):
     weight = torch.randn(40, 24).bfloat16().float()
     for expected in (torch.bfloat16, torch.float32):
-        panels = Panels(weight, None, None, 0, gated=False, int8=False)
+        panels = PackedLinear(weight, None, None, 0, gated=False, int8=False)
         assert panels.stored_dtype == expected and torch.equal(panels(torch.eye(24)), weight.T)
         weight[7, 3] *= 1 + 2**-20
 
@@ -101,7 +101,7 @@ def test_eight_bits_stay_close_where_inputs_differ_in_size(kernels, dtype):
     weight, x = (torch.randn(50, 70) / sizes).to(dtype), (torch.randn(9, 70) * sizes).to(dtype)
     weight[3], weight[:, 5] = 0, 0
     expected = x.double() @ weight.double().T
-    error = Panels(weight, None, None, 0, gated=False, int8=True)(x) - expected
+    error = PackedLinear(weight, None, None, 0, gated=False, int8=True)(x) - expected
     assert 0 < error.std() < 0.015 * expected.std()
 
 

@@ -7,12 +7,11 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from drafthead.model import device
-from drafthead.model.attention import additive_mask, grouped_attention
+from drafthead.model.attention import CacheView, additive_mask, grouped_attention
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.model.tree import DraftTree, ForwardBatch, Node
-from drafthead.model.view import CacheView
 from drafthead.runtime.errors import InputError
 
 CPU = torch.device("cpu")
@@ -57,7 +56,7 @@ def check_tree_passes(target, model):
 def test_packed_samples_do_not_see_each_other_and_teach_the_true_logits(name, backend, target_of, model_folder):
     target, model = target_of(name, backend), stock_model(model_folder(name))
     samples = [torch.tensor(random_tokens(length, length)) for length in (5, 3 * WINDOW, 9)]
-    packed = Packed.of([(tokens, tokens > 0) for tokens in samples], 64, CPU)
+    packed = PackedBatch.of([(tokens, tokens > 0) for tokens in samples], 64, CPU)
     features, some = target.features(packed, [1, target.last_layer]), torch.tensor([3, 50, 200])
     for tokens, (start, end) in zip(samples, packed.spans, strict=True):
         plain = model(tokens[None], output_hidden_states=True)

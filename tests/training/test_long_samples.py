@@ -20,7 +20,7 @@ from drafthead.data.store import ReplyStore, Sample, SampleRef
 from drafthead.model import fused, hf
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.runtime import hashing
 from drafthead.runtime.distributed import Ranks
 from drafthead.training.batches import BatchSampler
@@ -73,7 +73,7 @@ def test_no_tensor_is_length_squared_or_length_by_vocabulary_and_gradients_are_t
     kind, recompute, long_target
 ):
     target, (tokens, supervised) = long_target, sample(LENGTH, 200)
-    head, packed = random_head(target, kind, VOCABULARY), Packed.of([(tokens, supervised)], LENGTH, CPU)
+    head, packed = random_head(target, kind, VOCABULARY), PackedBatch.of([(tokens, supervised)], LENGTH, CPU)
     layers = [*head.taps, target.last_layer]
     features = target.features(packed, layers)
     expected, dense = loss_and_gradients(head, lambda: dense_loss(head, target, tokens, supervised, features))
@@ -86,7 +86,10 @@ def test_no_tensor_is_length_squared_or_length_by_vocabulary_and_gradients_are_t
 
 
 def test_a_parallel_head_keeps_to_the_same_bound_and_recomputing_changes_no_gradient(long_target):
-    head, packed = random_head(long_target, "dflash", VOCABULARY).train(), Packed.of([sample(LENGTH, 900)], LENGTH, CPU)
+    head, packed = (
+        random_head(long_target, "dflash", VOCABULARY).train(),
+        PackedBatch.of([sample(LENGTH, 900)], LENGTH, CPU),
+    )
     features = long_target.features(packed, [*head.taps, long_target.last_layer])
     (kept, plain), (recomputed, lean) = (
         loss_and_gradients(head, lambda again=again: Objective(head, long_target, again)(packed, features))
@@ -99,9 +102,9 @@ def test_a_parallel_head_keeps_to_the_same_bound_and_recomputing_changes_no_grad
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt2", "qwen3_5"])
 def test_a_targets_features_in_pieces_equal_those_of_one_pass(name, target_of, model_folder, monkeypatch):
     for backend in (fused, hf):
-        monkeypatch.setattr(backend, "QUERIES_AT_ONCE", 12)
+        monkeypatch.setattr(backend, "ATTENTION_CHUNK", 12)
     samples = [sample(41, 3), sample(9, 3, seed=1), sample(25, 3, seed=2)]
-    found, model = target_of(name).features(Packed.of(samples, 75, CPU), [2, 4]), stock_model(model_folder(name))
+    found, model = target_of(name).features(PackedBatch.of(samples, 75, CPU), [2, 4]), stock_model(model_folder(name))
     for layer, states in found.items():
         expected = [model(tokens[None], output_hidden_states=True).hidden_states[layer][0] for tokens, _ in samples]
         assert_close(states, torch.cat(expected), atol=2e-4, rtol=1e-4)
@@ -111,7 +114,7 @@ def test_a_targets_features_in_pieces_equal_those_of_one_pass(name, target_of, m
 def test_the_plans_memory_formula_is_near_what_a_step_takes(kind, optimizer, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
     target = load_target(ModelInfo(str(save_model(tmp_path, **sizes))), "float32", "cpu")
-    settings, packed = TrainSettings(optimizer=optimizer), Packed.of([sample(256, 4)] * 2, 512, CPU)
+    settings, packed = TrainSettings(optimizer=optimizer), PackedBatch.of([sample(256, 4)] * 2, 512, CPU)
     with Tensors() as seen:
         head = random_head(target, kind, 320)
         strategy = DDPStrategy(Objective(head, target), settings, Ranks(CPU))

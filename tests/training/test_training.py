@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import drafthead
 from drafthead.heads.families import FAMILIES
-from drafthead.model.packed import Packed
+from drafthead.model.packed import PackedBatch
 from drafthead.runtime.distributed import Ranks
 from drafthead.training import loss as loss_module
 from drafthead.training.batches import BatchLoader
@@ -31,7 +31,7 @@ def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of,
     student = replace(head.output(torch.float32), softcap=target.output.softcap)
 
     def gradients(length, loss_of):
-        packed = Packed.of(samples, length, target.device)
+        packed = PackedBatch.of(samples, length, target.device)
         features = target.features(packed, [*head.taps, target.last_layer])
         loss = loss_of(head(packed, features, target.embed), features[target.last_layer])
         return loss, torch.autograd.grad(loss, list(head.parameters()))
@@ -57,7 +57,7 @@ def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, model_folder):
     choices = stock_model(model_folder())(tokens[None]).logits[0, 3:-1].argmax(-1)
     head.vocabulary = torch.tensor([int(choices.mode().values), 319])
     head.lm_head.weight.zero_()  # it always guesses its first token
-    packed = Packed.of([(tokens, supervised)], 256, target.device)
+    packed = PackedBatch.of([(tokens, supervised)], 256, target.device)
     hits, rows, _ = count_hits(head, target, [(packed, target.features(packed, range(5)))])
     assert float(hits / rows) == pytest.approx(float((choices == choices.mode().values).float().mean()), abs=1e-4)
 
@@ -102,7 +102,7 @@ def test_a_sampled_softmax_has_the_steps_tokens_the_most_frequent_and_in_time_al
 
 def test_a_sampled_softmax_loss_is_that_of_a_head_with_no_other_tokens(target):
     head, candidates = random_head(target), torch.arange(3, 200, 5)
-    packed = Packed.of([sample(40, 9)], 64, target.device)
+    packed = PackedBatch.of([sample(40, 9)], 64, target.device)
     features = target.features(packed, range(target.last_layer + 1))
     found = Objective(head, target)(packed, features, candidates)
     assert found != Objective(head, target)(packed, features)

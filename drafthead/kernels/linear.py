@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.library import is_half, library
+from drafthead.kernels.library import is_bfloat16, library
 from drafthead.kernels.pages import Arena
 
 _arena = Arena()
@@ -22,7 +22,7 @@ class _Matrix(ctypes.Structure):
     )
 
 
-class Panels:
+class PackedLinear:
     """A linear layer on our kernel. Its weights are rounded only if `int8` is set.
 
     Most checkpoints are bfloat16. When they are loaded as float32, the weights are still stored in bfloat16, which
@@ -61,7 +61,7 @@ class Panels:
             assert residual.shape == y.shape and residual.dtype == y.dtype and residual.is_contiguous()
             added = residual.data_ptr()
         rows = x.numel() // width
-        self._run(is_half(x), self._matrix, x.data_ptr(), added, y.data_ptr(), rows, torch.get_num_threads())
+        self._run(is_bfloat16(x), self._matrix, x.data_ptr(), added, y.data_ptr(), rows, torch.get_num_threads())
         return y
 
 

@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from drafthead.kernels import build
-from drafthead.kernels.cache import cached_library
+from drafthead.kernels.build import cached_library
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are built on Linux only")
 needs_root = pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="only root can give files away")

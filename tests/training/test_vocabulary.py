@@ -2,7 +2,7 @@
 
 import torch
 
-from drafthead.data.vocabulary import count_tokens, most_frequent_tokens
+from drafthead.training.loss import count_tokens, most_frequent_tokens
 
 
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_in_ascending_order():
