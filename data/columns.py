@@ -17,19 +17,19 @@ from typing import Any
 
 from drafthead.chat.messages import field_name, first_of, is_missing, read_fields, read_json_value, read_text
 from drafthead.data.conversation import Conversation
-from drafthead.data.sources.records import JSON, KnownColumns, listed
+from drafthead.data.sources.records import JSON, ROW_LISTS, KnownColumns, listed
 from drafthead.runtime.errors import InputError, require
 
 # Column names by what they hold, each tuple in the order of preference.
 MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat")
-QUESTIONS = ("question", "query", "problem", "user_prompt", "user_message")
+QUESTIONS = ("question", "query", "problem", "user_prompt", "user_message", "userprompt", "usermessage")
 INPUTS = ("input", "inputs")
 PROMPTS = ("instruction", "prompt", *QUESTIONS, *INPUTS)
 CONTEXTS = ("context", "contexts", "passage", "passages", "paragraph", "article")
 CHOICES = ("choices", "options", "answer_choices", "answer_options")
 REPLIES = ("reply", "completion", "response", "output", "answer", "solution", "assistant", "chosen", "targets")
 PAIRS = (("user", "assistant"), ("request", "response"))  # the first is a prompt only if the row has the second
-SYSTEMS = ("system", "system_prompt", "system_message")
+SYSTEMS = ("system", "system_prompt", "system_message", "systemprompt", "systemmessage")
 TEXTS = ("text", "content", "document")
 REQUESTS = ("body", "request", "request_body")
 GROUPS = ("workload", "category")  # the evaluation report is broken down by these
@@ -37,17 +37,24 @@ GROUPS = ("workload", "category")  # the evaluation report is broken down by the
 PRIMARY = frozenset((*MESSAGES, "turns", *PROMPTS, *TEXTS, *REQUESTS, "user"))  # every usable row has one of these
 PRIMARY_OPTIONS = ("messages", "turns", "prompt", "text")
 _HIDDEN_BY_OPTION = {**dict.fromkeys(PRIMARY_OPTIONS, tuple(PRIMARY)), "reply": REPLIES, "system": SYSTEMS}
-_CHOICE_COLUMN = re.compile(r"(?:option|choice)_?([a-j]|\d\d?)")  # a column that holds a single choice
+_CHOICE_COLUMN = re.compile(r"(?:option|choice|op(?=[a-e]))_?([a-j]|\d\d?)")  # a column that holds a single choice
+_MAY_BE_CHOICE = re.compile(r"(?:op|answer_?)?([a-d])")
+_SAMPLING_OPTIONS = {"temperature", "top_p", "top_k", "seed", "stop", "max_tokens", "num_predict", "num_ctx", "stream"}
 
-# Names that may be part of a prompt. They match retrieved_context and question_text, but not question_id or has_input.
+# Names that may be part of a prompt. They match retrieved_context and questionText, but not question_id or has_input.
 _PROMPT_WORDS = (
     "instruction|prompt|question|query|queries|problem|input|context|passage|paragraph|article|document|doc|choice|"
     "option|history|sentence|premise|hypothesis|story|schema|evidence|background|transcript|snippet|excerpt|constraint"
 )
 _MAY_BE_PROMPT = re.compile(
-    rf"(?!(?:has|is|n|num|use)_)(?:\w+_)?(?:{_PROMPT_WORDS})s?(?:_(?:text|body|content|title|[a-j])|_?\d+)?"
-    r"|(?:source_|src_|user_)?(?:text|content|body|message|code)s?|starter_code|table|ctx|human"
-    r"|endings?\d?|(?:op|answer_?)?[a-d]"
+    rf"(?!(?:has|is|n|num|use)(?:_|{_PROMPT_WORDS}))\w*(?:{_PROMPT_WORDS})s?_?(?:text|body|content|title|[a-j]|\d+)?"
+    r"|(?:source|src|user)?_?(?:text|content|body|message|code)s?|starter_?code|table|ctx|human"
+    rf"|endings?\d?|{_MAY_BE_CHOICE.pattern}"
+)
+# What a template adds to a row's own texts: special tokens, the labels of turns, and Alpaca's preamble.
+_TEMPLATE_MARKUP = re.compile(
+    r"<[^<>\s]{1,40}>|below is an instruction that.{1,200}?the request"
+    r"|\b(?:system|user|human|assistant|model|inst|instruction|input|context|question|q|response|output|answer|a)\b"
 )
 
 _CHOICE_LABEL = re.compile(r"\(?[A-Za-z0-9][.):] ")
@@ -80,7 +87,8 @@ def roots(path: str) -> set[str]:
 
 def known_columns(options: Mapping[str, str]) -> KnownColumns:
     named = tuple(options[option] for option in PRIMARY_OPTIONS if option in options)
-    primary = {root for path in named for root in roots(path)} or PRIMARY
+    primary = {root for path in named for root in roots(path)} or set(PRIMARY)
+    primary |= roots(options["rows"]) if "rows" in options else set()
     read = {*primary, *REPLIES, *(root for _, path in named_paths(options) for root in roots(path))}
     return KnownColumns(primary, named, lambda name: name in read or (not named and may_be_prompt(name)))
 
@@ -172,6 +180,10 @@ def parse_nested(value: Any) -> Any:
         return value if _lacks_commas(value) else literal
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, tokenize.TokenError, InputError):
         return value
+
+
+def list_in(value: Any) -> list[Any]:
+    return items if isinstance(items := parse_nested(value), list) else []
 
 
 def _lacks_commas(literal: str) -> bool:
@@ -272,19 +284,28 @@ def _format_choices(choices: list[tuple[str, str]]) -> str:
 
 def check_nothing_left_out(cells: Cells, conversation: Conversation, suggestion: str) -> None:
     """Refuse an unused column that may belong to the prompt. `suggestion` is the option that would leave it out."""
+    unused = [] if cells.prompt_is_named else [name for name in cells.unused() if name in cells.fields]
+    if name := next((name for name in unused if _holds_rows(cells, name)), None):
+        raise AmbiguousRow(
+            f"its {listed([name])} may be a list of rows. Add ::rows={name} to read each as a row with the columns "
+            f"beside the list, ::input={name} to join the list to one prompt, or ::{suggestion} to leave it out"
+        )
     paired = {ask for ask, answer in PAIRS if answer in cells.fields}
-    doubtful = [name for name in cells.unused() if name in cells.fields and (may_be_prompt(name) or name in paired)]
-    if cells.prompt_is_named or not doubtful:
+    if not (doubtful := [name for name in unused if may_be_prompt(name) or name in paired]):
         return
     messages = [each for turn in conversation.turns for each in (*turn.messages, turn.reply) if each]
     text = _collapse_spaces(" ".join(f"{each.get('reasoning_content', '')} {each['content']}" for each in messages))
-    first_question = next(each["content"] for each in messages if each["role"] == "user")
-    opening = _collapse_spaces(first_question.strip().partition("\n\n")[0])
 
     def is_copy(name: str) -> bool:
-        """Data sets often hold a row twice: a column repeats a message, or holds them all in a template."""
-        longest = _collapse_spaces(max(_texts(parse_nested(cells.fields[name])), key=len, default=""))
-        return longest in text or (name.endswith(("text", "prompt")) and name != "context" and opening in longest)
+        """Data sets often hold a row twice: a column repeats a message, or holds nothing but them in a template."""
+        value = parse_nested(cells.fields[name])
+        if choice := _MAY_BE_CHOICE.fullmatch(name):  # a question may mention a choice without listing it
+            return bool(re.search(rf"(?i)\b{choice[1]}\W+{re.escape(_collapse_spaces(str(value))[:200])}", text))
+        if name in CHOICES and isinstance(value, dict) and not _parse_choices(value):
+            return bool(value.keys() & _SAMPLING_OPTIONS)
+        longest = _collapse_spaces(max(_texts(value), key=len, default=""))
+        is_template = name.endswith(("text", "prompt")) and name != "context"
+        return longest in text or (is_template and _words(longest) <= _words(text))
 
     if left_out := [name for index, name in enumerate(doubtful) if index >= _MAX_COMPARED or not is_copy(name)]:
         raise AmbiguousRow(
@@ -292,6 +313,17 @@ def check_nothing_left_out(cells: Cells, conversation: Conversation, suggestion:
             f"that to the prompt, or ::{suggestion} to leave it out. A reply or a system prompt is named with ::reply= "
             "or ::system="
         )
+
+
+def _holds_rows(cells: Cells, name: str) -> bool:
+    """Whether the column is a list of objects that have prompts. The `examples` of a `prompt` only illustrate it."""
+    keys = {field_name(key) for item in list_in(cells.fields[name]) if isinstance(item, dict) for key in item}
+    prompts = PRIMARY if name in ROW_LISTS else {"instruction", "prompt", *QUESTIONS, *MESSAGES}
+    return bool(keys & prompts) and not (name == "examples" and cells.find("prompt"))
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", _TEMPLATE_MARKUP.sub(" ", text.lower())))
 
 
 def _texts(value: Any) -> Iterator[str]:

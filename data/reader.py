@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from drafthead.chat.messages import NOT_UTF8, field_name, read_fields
-from drafthead.data.columns import AmbiguousRow, known_columns, look_up, named_paths
+from drafthead.data.columns import AmbiguousRow, known_columns, list_in, look_up, named_paths
 from drafthead.data.conversation import Conversation
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.arrow import hub_records
@@ -150,4 +150,12 @@ def _check_named_columns(source: Source) -> None:
 
 
 def _records(source: Source, notify: Notify) -> Iterator[Record]:
-    return hub_records(source) if source.hub_id else local_records(source, known_columns(source.columns), notify)
+    """The source's records. Under `::rows`, each object in that list is one, with the columns that lie beside it."""
+    known, path = known_columns(source.columns), source.columns.get("rows")
+    for record in hub_records(source) if source.hub_id else local_records(source, known, notify):
+        row = record.value
+        items = list_in(look_up(read_fields(row, "the row"), path)) if path and isinstance(row, dict) else []
+        for item in items:
+            yield record._replace(value=row | (item if isinstance(item, dict) else {"prompt": item}))
+        if not items:
+            yield record

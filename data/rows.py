@@ -20,16 +20,17 @@ from drafthead.chat.messages import (
     read_tools,
 )
 from drafthead.data import columns
-from drafthead.data.columns import AmbiguousRow, Cells, Fields, is_empty, named_inputs, parse_nested
+from drafthead.data.columns import AmbiguousRow, Cells, Fields, is_empty, list_in, named_inputs, parse_nested
 from drafthead.data.conversation import Conversation, Turn
-from drafthead.data.sources.records import TOO_DEEP, BadRow, is_too_deep
+from drafthead.data.sources.records import CONVERSATION_ID, TOO_DEEP, BadRow, is_too_deep
 from drafthead.runtime.errors import InputError, require
 
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
 _PROMPT_ROLES = ("user", "tool")  # the roles whose messages call for a reply
 _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
-_MESSAGES_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content)["']\s*:""")
+# A list of messages that is cut short or lacks commas. One that closes and is followed by words is part of a prompt.
+_BROKEN_MESSAGES = re.compile(r"""(?s)\s*\[\s*\{\s*["'](?:role|from|content)["']\s*:(?!.*\}\s*\][\s,]*+[^]{}"'])""")
 
 
 def parse_row(row: Any, options: Mapping[str, str] | None = None, logged: bool = False) -> Conversation:
@@ -50,7 +51,7 @@ def _parse_shape(cells: Cells, logged: bool) -> Conversation:
         if request := _request_in(cells.fields.get(key)):
             cells.take(key)  # a request holds all that was sent, so no other column belongs to its prompt
             return _with_inputs(_from_request(Cells(request), cells), cells)
-    lists = {key: items for key in (*columns.MESSAGES, "turns") if (items := _list_in(cells.fields.get(key)))}
+    lists = {key: items for key in (*columns.MESSAGES, "turns") if (items := list_in(cells.fields.get(key)))}
     require(not lists.keys() >= {"messages", "turns"}, 'it has both "messages" and "turns"')
     if lists:
         key, items = next(iter(lists.items()))
@@ -64,10 +65,6 @@ def _parse_shape(cells: Cells, logged: bool) -> Conversation:
         option = "text" if conversation.kind == "text" else "messages"
     columns.check_nothing_left_out(cells, conversation, f"{option}={key}")
     return conversation
-
-
-def _list_in(value: Any) -> list[Any]:
-    return items if isinstance(items := parse_nested(value), list) else []
 
 
 def _request_in(value: Any) -> Fields | None:
@@ -103,7 +100,7 @@ def _looks_logged(cells: Cells, items: list[Any]) -> bool:
 
 def _has_response_choices(cells: Cells) -> bool:
     """Whether `choices` holds the replies of an OpenAI response, and not the answers to a multiple-choice question."""
-    choices = _list_in(cells.fields.get("choices"))
+    choices = list_in(cells.fields.get("choices"))
     keys = choices[0].keys() if choices and isinstance(choices[0], dict) else set()
     return bool(keys & {"message", "finish_reason"}) or (
         "model" in cells.fields and "text" in keys and "label" not in keys
@@ -131,22 +128,31 @@ def _from_prompt(cells: Cells, key: str, logged: bool) -> Conversation:
     reply, shape = cells.take(reply_key), f" and {reply_key}" if reply_key else ""
     if messages:
         cells.take(key)
-        replies = _messages_in(reply) or _reply_messages(reply)
-        items = replies if replies[: len(messages)] == messages else messages + replies
+        items = _with_reply(messages, reply, may_continue=isinstance(prompt, str) or not isinstance(reply, str))
         return _with_inputs(_from_messages(items, cells, key + shape, logged), cells)
-    is_broken = isinstance(inner, str) and _MESSAGES_OPENING.match(inner)
+    if not reply_key:
+        _check_is_no_message(cells, key)
+    is_broken = isinstance(inner, str) and _BROKEN_MESSAGES.match(inner)
     require(not is_broken, f'its "{key}" opens a list of messages that is not valid JSON')
     require(not isinstance(prompt, dict | list), f'its "{key}" is neither text nor a list of messages')
     require(not is_empty(prompt) or named_inputs(cells), f'its "{key}" is empty')
     parts = columns.prompt_parts(cells, key, reply)
-    question = {"role": "user", "content": "\n\n".join(parts.values())}
-    replies = _reply_messages(_messages_in(reply) or reply)
-    return _from_messages([*_history(cells), question, *replies], cells, " + ".join(parts) + shape, logged)
+    items = _with_reply([{"role": "user", "content": "\n\n".join(parts.values())}], reply)
+    return _from_messages([*_history(cells), *items], cells, " + ".join(parts) + shape, logged)
+
+
+def _with_reply(prompt: list[Any], reply: Any, may_continue: bool = False) -> list[Any]:
+    """Add the reply column. A model may write a chat as JSON, so that is text unless it carries on this prompt."""
+    said = _messages_in(reply)
+    if said[: len(prompt)] == prompt:
+        return said
+    continues = may_continue and said and read_role(read_fields(said[0], "a message")) in ("assistant", "call")
+    return prompt + (said if continues else _reply_messages(reply))
 
 
 def _history(cells: Cells) -> list[Any]:
     """The `history` column as messages, if it holds messages or pairs of prompt and reply. Else it is left unused."""
-    history = _list_in(cells.fields.get("history"))
+    history = list_in(cells.fields.get("history"))
     if history and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         history = [message for pair in history for message in _exchange(*pair)]
     if not _are_messages(history):
@@ -158,7 +164,7 @@ def _history(cells: Cells) -> list[Any]:
 def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
     """Read a row that has no prompt column. Returns the column that was read, and the conversation."""
     fields = cells.fields
-    _check_is_no_message(cells)
+    _check_is_no_message(cells, cells.find(*columns.TEXTS, "value", "message"))
     if messages := _messages_in(fields.get("chosen")):
         cells.take("chosen")
         return "chosen", _from_messages(messages, cells, "chosen", logged)
@@ -180,15 +186,18 @@ def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
     return key, Conversation(_split_turns([{"role": "user", "content": text}]), kind="text", shape=key)
 
 
-def _check_is_no_message(cells: Cells) -> None:
-    """Refuse a source with one message per row. Read as text, the assistant's messages would become prompts."""
-    speaker = next((name for name in _SPEAKERS if read_role({"role": cells.fields.get(name)})), None)
-    content = cells.find(*columns.TEXTS, "value", "message")
-    if speaker and content and not cells.prompt_is_named:
-        raise AmbiguousRow(
-            f"it is one message ({speaker}, {content}), so the source seems to have one message per row. Save each "
-            f'conversation as one row, with a list of "messages", or add ::prompt={content} if every row is a prompt'
-        )
+def _check_is_no_message(cells: Cells, content: str | None) -> None:
+    """Refuse a source with one message per row, since the assistant's messages would become prompts."""
+    for name in cells.fields if content and not cells.prompt_is_named else ():
+        role = read_role({"role": cells.fields[name]}) if name.endswith((*_SPEAKERS, "type")) else None
+        # A prompt may name its sender, and a type may be a category, so those take more than any role.
+        is_other_side = role == "assistant" or (role == "system" and any(map(CONVERSATION_ID.fullmatch, cells.fields)))
+        if is_other_side or (role and name in _SPEAKERS and content not in columns.PROMPTS):
+            raise AmbiguousRow(
+                f"it is one message ({name}, {content}), so the source seems to have one message per row. Save each "
+                f'conversation as one row, with a list of "messages", or add ::prompt={content} if every row is a '
+                "prompt"
+            )
 
 
 def _from_request(request: Cells, row: Cells) -> Conversation:

@@ -23,9 +23,8 @@ _ROW_END = re.compile(r"[ \t]*(?:\{|,?[^\S\n]*(?:\n|\Z))")
 _ARRAY = re.compile(r'\[(?=\s*(?:[{"\]]|\[\s*\{))')
 _KEY = re.compile(r'"([^"\n]{1,100})"\s*:')
 _STATUS_KEYS = ("code", "message")  # the keys in which an API reports its status, beside the rows
-_CONVERSATION_ID = re.compile(r"(?:conversation|conv|chat|thread|session|dialog(?:ue)?|message_tree)(?:_?id)?")
 _SCALAR_MEMBER = r'"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,\s*'
-_LIST_OF_ROWS = r'"(?:data|rows|records|items|examples|instances|requests)"\s*:\s*\[(?=\s*\{)'
+_LIST_OF_ROWS = rf'"(?:{"|".join(records.ROW_LISTS)})"\s*:\s*\[(?=\s*\{{)'
 _WRAPPED_ARRAY = re.compile(rf'\{{\s*(?:{_SCALAR_MEMBER})*(?:{_LIST_OF_ROWS}|"(?:prompts|questions)"\s*:\s*\[)')
 
 
@@ -140,7 +139,8 @@ def _is_conversation(items: list[Any]) -> bool:
     if not items or not is_message(items[0]):
         return False
     messages = [read_fields(item, "a message") for item in items if isinstance(item, dict)]
-    ids = {(key, str(value)) for each in messages for key, value in each.items() if _CONVERSATION_ID.fullmatch(key)}
+    is_id = records.CONVERSATION_ID.fullmatch
+    ids = {(key, str(value)) for each in messages for key, value in each.items() if is_id(key)}
     has_other_roles = len(messages) == 1 or any(read_role(each) != "user" for each in messages)
     return has_other_roles and len(ids) == len(dict(ids))
 

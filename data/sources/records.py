@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -17,6 +18,11 @@ MAX_LISTED_NAMES = 100  # in one message
 TOO_LARGE = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
+ROW_LISTS = ("data", "rows", "records", "items", "examples", "instances", "requests")  # keys that wrap a file's rows
+CONVERSATION_ID = re.compile(r"(?:conversation|conv|chat|thread|session|dialog(?:ue)?|message_tree)(?:_?id)?")
+
+# In cp1252, an accented letter before a quote, a dash, a no-break space or a sign can be valid UTF-8 by chance.
+_CHANCE_UTF8 = re.compile(rb"[\xc4-\xf4][\x85\x91-\x99\xa0\xab\xae\xb4\xbb]+")
 _BLOCK_BYTES, _BLOCKS_SEARCHED = 1 << 20, 32  # how much of a file is searched for a sample of its encoding
 
 Notify = Callable[[str], object]  # is told about the files that were skipped and the guesses that were made
@@ -91,8 +97,9 @@ def detect_encoding(stream: IO[bytes]) -> str:
     while len(block) == _BLOCK_BYTES and end and not block[end - 2 : end].isascii():
         end -= 2  # a full block may end in the middle of a character
     sample = block[:end]
-    # UTF-8 also decodes as cp1252, into garbage that can score as well. So text with any UTF-8 in it is never cp1252.
-    legacy = ["cp1252"] if sample.decode(errors="ignore").isascii() else []
+    # UTF-8 also decodes as cp1252, into garbage that can score as well. So text with true UTF-8 in it is never cp1252.
+    is_valid = sample.decode(errors="ignore").encode() == sample
+    legacy = [] if is_valid or not _CHANCE_UTF8.sub(b" ", sample).decode(errors="ignore").isascii() else ["cp1252"]
     match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", *legacy]).best()
     return codecs.lookup(match.encoding if match else "utf_8").name
 

@@ -14,7 +14,7 @@ from drafthead.runtime.files import user_path
 
 SourceSpec = str | dict[str, Any]
 
-COLUMN_OPTIONS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools")
+COLUMN_OPTIONS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools", "rows")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),

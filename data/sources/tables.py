@@ -19,6 +19,7 @@ from drafthead.runtime.errors import InputError, first_line, nearest, require
 
 _HEADER_LINES = 30  # the number of lines that are searched for the header
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
+_USUAL_COLUMN = re.compile(r"(?:\w+_)?id|#|no\.?|name|title|topic|category|workload|type|label|source|date|notes?")
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is text
@@ -59,7 +60,7 @@ def _find_header(top: Sequence[Line], known: KnownColumns) -> Line | None:
             continue
         if found is None and known.named:
             found = line
-        elif _could_be_header(top, index) and (
+        elif _could_be_header(top, index, known) and (
             found is None or (found.filled_cells == 1 < line.filled_cells and _follows_blank_line(top, index))
         ):
             found = line  # an earlier match was only a title, such as "Prompt"
@@ -70,15 +71,30 @@ def _follows_blank_line(top: Sequence[Line], index: int) -> bool:
     return index > 0 and not top[index - 1].filled_cells
 
 
-def _could_be_header(top: Sequence[Line], index: int) -> bool:
-    """Whether the line holds no number, and no line above it looks like the table's real header."""
+def _could_be_header(top: Sequence[Line], index: int, known: KnownColumns) -> bool:
+    """Whether the line is no row of data, in which a word such as "Problem" is a value, and has no header above it."""
     line, above = top[index], [each for each in top[:index] if each.filled_cells]
-    if any(_NUMBER.fullmatch(cell.strip()) for cell in line.cells):
+    names, is_set_apart = line.names, _follows_blank_line(top, index)
+    familiar = {name for name in names if known.matters(name) or _USUAL_COLUMN.fullmatch(name)}
+    is_evident = len(familiar) > 1 or bool(familiar & {"prompt", "messages"})
+    below = (each.names for each in top[index + 1 :] if each.names != names)
+    recurs = any(
+        name == value and name in known.primary for row in below for name, value in zip(names, row, strict=False)
+    )
+    is_terse = not any(" " in cell.strip() for cell in line.cells)
+    has_number = any(_NUMBER.fullmatch(cell.strip()) for cell in line.cells)  # years can head columns, after a name
+    if has_number and (recurs or not (is_evident or (is_terse and not above and names[0] in {*familiar, "column_1"}))):
         return False
     if line.filled_cells == 1 and above:
         rows_follow = any(each.filled_cells for each in top[index + 1 : index + 2])
-        return _follows_blank_line(top, index) and rows_follow and all(each.filled_cells == 1 for each in above)
-    return all(_is_caption(each) or (_follows_blank_line(top, index) and each.width != line.width) for each in above)
+        return is_set_apart and rows_follow and all(each.filled_cells == 1 for each in above)
+
+    def is_title(caption: Line) -> bool:
+        """A caption that fills half of the columns may as well be a header in which some have no name."""
+        is_short = 2 * caption.filled_cells < line.filled_cells or (is_terse and len(caption.cells) < line.width)
+        return (is_set_apart and caption.width != line.width) or (_is_caption(caption) and (is_evident or is_short))
+
+    return (is_evident or not recurs) and all(map(is_title, above))
 
 
 def _is_caption(line: Line) -> bool:
@@ -94,10 +110,10 @@ def _require_header(top: Sequence[Line], name: str, known: KnownColumns) -> Line
         return header
     widths = Counter(line.width for line in top if line.filled_cells)
     first = next(line for line in top if line.width >= max(widths, key=widths.__getitem__))
-    cells = [cell.strip() for cell in first.cells if cell.strip()]
-    columns = f"Line {first.number} has {listed(cells)}."
+    shown = {line.number: [cell.strip() for cell in line.cells if cell.strip()] for line in top[: first.number]}
+    columns = " ".join(f"Line {number} has {listed(cells)}." for number, cells in shown.items() if cells)
     if known.named:
-        guess = nearest(known.named[0], cells)
+        guess = nearest(known.named[0], [cell for cells in shown.values() for cell in cells])
         advice = f"Did you mean {guess}?" if guess else "Name one of those."
         raise InputError(f"{name} has no column {known.named[0]}. {columns} {advice}")
     raise InputError(
@@ -202,7 +218,6 @@ def _csv_rows(
     lines: _LineFeed, separator: str, header: str, name: str, notify: Notify, quoting: bool | None
 ) -> Iterator[TableRow]:
     """Parse the lines below the header. A quote that is never closed costs only the line that opens it."""
-    # A program that quotes cells properly leaves no stray quotes, so only the first cell that needs quotes is checked.
     check_quotes = quoting is None and not header.startswith('"')
     reader = csv.reader(
         lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar=None if quoting is False else '"'
@@ -223,8 +238,8 @@ def _csv_rows(
             else:
                 cells = BadRow("it has a quote that is not closed, or not doubled; ::quoting=false reads it as text")
         else:
-            if check_quotes and any(separator in cell or "\n" in cell for cell in cells):
-                check_quotes = False
+            if check_quotes and len(lines.taken) > 1:
+                check_quotes = separator != _NO_SEPARATOR  # one column gets a notice, and one notice is enough
                 _check_is_one_row(lines.taken, separator, header, name, notify)
         yield lines.taken[0][0], cells
 
@@ -232,7 +247,8 @@ def _csv_rows(
 def _check_is_one_row(taken: list[tuple[int, str]], separator: str, header: str, name: str, notify: Notify) -> None:
     """Two stray quotes make one valid cell of all rows between them. Refuse a cell whose lines are all whole rows."""
     lines = [line for _, line in taken if line.strip()]
-    if len(lines) == 1 or any('""' in line for line in lines):
+    numbered = [bool(_NUMBER.fullmatch(line.partition(separator)[0])) for line in lines]  # as rows with an id are
+    if len(lines) == 1 or any('""' in line for line in lines) or (numbered[0] and not all(numbered)):
         return
 
     def separators(line: str) -> int:

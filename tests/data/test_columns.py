@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import openpyxl
 import pytest
@@ -52,6 +53,12 @@ def asked(spec):
         ({"question": "Which?", "choices": {"text": ["x", "y"], "label": ["1", "2"]}}, "Which?\n\n1. x\n2. y"),
         ({"question": "Which?", "A": "x", "B": "y", "C": "z"}, "Which?\n\nA. x\nB. y\nC. z"),
         ({"question": "Which?", "option_a": "x", "option_b": "y"}, "Which?\n\nA. x\nB. y"),
+        ({"question": "Which?", "opa": 1, "opb": 2}, "Which?\n\nA. 1\nB. 2"),
+        ({"messages": [user("Which? (A) x (B) y")], "A": "x", "B": "y"}, "Which? (A) x (B) y"),
+        ({"question": "Why?", "answer": "So", "text": "<|user|>Why?<|end|>### Response: So"}, "Why?"),
+        ({"prompt": "Why?", "options": {"seed": 1}, "promptTokens": 3, "system_fingerprint": "f"}, "Why?"),
+        ({"prompt": "Why?", "hasInput": "no", "question_id": "q1", "type": "function", "score": 0.5}, "Why?"),
+        ({"prompt": '[{"role": "admin"}] as YAML'}, '[{"role": "admin"}] as YAML'),
         ({"instruction": "", "question": "Why?"}, "Why?"),
         ({"prompt": "Q: Why? (Ann left.)", "question": "Why?", "context": "Ann left."}, "Q: Why? (Ann left.)"),
         ({"instruction": "Add.", "input": "1 2", "output": "3", "prompt": "# Add.\n# 1 2\n# 3"}, "Add.\n\n1 2"),
@@ -75,6 +82,7 @@ def test_what_plainly_belongs_to_the_prompt_is_in_it_once(save, row, prompt):
         ({"prompt": "Fix it.", "text": "x = ("}, "text", "prompt=prompt"),
         ({"question": "Fix it.", "query": "x = ("}, "query", "prompt=question"),
         ({"question": "Fix it.", "retrieved_context": "x = ("}, "retrieved_context", "prompt=question"),
+        ({"question": "Fix it.", "retrievedContext": "x = ("}, "retrievedcontext", "prompt=question"),
         ({"question": "Fix it.", "history": "x = ("}, "history", "prompt=question"),
         ({"instruction": "Fix it.", "user": "x = (", "assistant": "Done"}, "user", "prompt=instruction"),
         ({"messages": [user("Fix it.")], "context": "x = ("}, "context", "messages=messages"),
@@ -88,6 +96,31 @@ def test_what_may_belong_to_it_is_refused_with_the_options_that_decide(save, row
     assert asked(f"{path}::input={column}") == ["Fix it.\n\nx = ("]
     (alone,) = read_conversations(f"{path}::{settled}")
     assert (alone.turns[0].messages, alone.unused_columns) == ((user("Fix it."),), (column,))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"answer_a": 1, "answer_b": 2},
+        {"options": {"first": 1, "second": 2}},
+        {"A": "tea", "B": "milk"},
+        {"source_text": "Ann asked: Is it tea or milk? It was neither."},
+    ],
+)
+def test_numbers_and_texts_that_overlap_the_question_are_not_taken_for_copies(save, columns):
+    with pytest.raises(InputError, match=re.escape(f"::input={'+'.join(columns).lower()} ")):
+        asked(save({"question": "Is it tea or milk?", **columns}))
+
+
+def test_a_system_prompt_may_be_spelt_in_camel_case(save):
+    (row,) = read_conversations(save({"systemPrompt": "Be brief.", "prompt": "Q"}))
+    assert row.turns == (Turn((system(), user("Q"))),)
+
+
+def test_a_reply_that_is_a_chat_in_json_is_text_unless_it_carries_on_the_prompt(save):
+    chat = json.dumps([user("Hi"), assistant("Yo")])
+    for prompt, reply in (("Write a chat", chat), ([user("Write a chat")], chat), ("Hi", "Yo")):
+        assert read_conversations(save({"prompt": prompt, "response": chat}))[0].turns[0].reply == assistant(reply)
 
 
 def test_columns_can_be_named_for_any_part(save):
@@ -131,12 +164,13 @@ def test_a_system_column_is_kept_beside_a_system_message():
         assert [message["content"] for message in row.turns[0].messages] == [expected, "Q"]
 
 
-def test_a_message_per_row_is_refused_by_that_name(save):
-    said = [(1, "user", "Hi"), (1, "assistant", "Hello"), (2, "user", "Bye")]
-    path = save(*({"chat_id": chat, "role": role, "text": text} for chat, role, text in said))
-    with pytest.raises(InputError, match=r"one message per row.*::prompt=text"):
+@pytest.mark.parametrize(("speaker", "content"), [("role", "text"), ("type", "content"), ("role", "prompt")])
+def test_a_message_per_row_is_refused_by_that_name(save, speaker, content):
+    said = [(1, "human", "Hi"), (1, "ai", "Hello"), (2, "human", "Bye")]
+    path = save(*({"chat_id": chat, speaker: role, content: text} for chat, role, text in said))
+    with pytest.raises(InputError, match=f"one message per row.*::prompt={content}"):
         asked(path)
-    assert asked(f"{path}::prompt=text") == ["Hi", "Hello", "Bye"]
+    assert asked(f"{path}::prompt={content}") == ["Hi", "Hello", "Bye"]
 
 
 def test_rows_that_say_who_they_are_from_are_still_rows(save):

@@ -258,6 +258,9 @@ def test_fences_and_comments_are_lines_like_any_other(read):
         "Kind,Summary\n\nQuestion,Lost card\n\nFault,No sound\n",
         ",Summary\n0,Question\n1,No sound\n",
         "Summary\nQuestion\nNo sound\n",
+        "Summary,\nLost card,Problem\nNo sound,Fault\n",
+        "Summary,2024\nLost card,Problem\nNo sound,Problem\n",
+        "Summary,,\nLost card,Problem,Ann\nNo sound,Problem,Bob\n",
         'Kind,Summary\nFault,"Hello\n\nQuestion\nNo sound"\n',
     ],
 )
@@ -265,6 +268,51 @@ def test_a_row_of_data_is_not_taken_for_the_header(read, text):
     with pytest.raises(InputError, match=r"Line 1 has .*Summary.*::prompt=COLUMN"):
         read("a.csv", text)
     assert read("a.csv", text, "::prompt=summary")[-1].endswith("No sound")
+
+
+@pytest.mark.parametrize("top", ["Ticket:,Kind:\n", "", "7,Question,Lost card\n"])
+def test_a_table_with_no_known_header_is_refused(read, top):
+    with pytest.raises(InputError, match="::prompt=COLUMN"):
+        read("a.csv", f"{top}Lost card,Problem\nNo sound,Problem\n")
+
+
+@pytest.mark.filterwarnings("ignore:The header")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,2023,2024\nWhy?,1,2\n",
+        ",prompt,0\n0,Why?,1\n",
+        "question,2023\nWhy?,1\n",
+        "Our survey,\nQuestion,Answer\nWhy?,So\n",
+        "Our survey\nTeam,Question\nRed,Why?\n",
+        "Our survey,,\nTeam,Question,Level\nRed,Why?,Easy\n",
+    ],
+)
+def test_a_plain_header_may_hold_numbers_or_follow_a_title(read, text):
+    assert read("a.csv", text) == ["Why?"]
+
+
+def test_stray_quotes_are_found_below_a_cell_that_is_properly_quoted(read):
+    proper = 'prompt,reply\n"Well, then",a\n"Two\nlines",b\n'
+    assert read("a.csv", proper) == ["Well, then", "Two\nlines"]
+    with pytest.raises(InputError, match=r"Line 5 .* line 7.*::quoting=false"):
+        read("a.csv", proper + '"open,c\nnext,d\nshut",e\n')
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Grüße aus Köln", "Er sagte „Spaß“ dazu", "Schön"],
+        ["Il a dit «\xa0café\xa0» hier", "Où est la gare\xa0?"],
+        ["JOSÉ\u2019s book", "A café"],
+    ],
+)
+def test_a_windows_file_may_hold_bytes_that_are_utf8_by_chance(read, texts):
+    content = "\n".join(["prompt", *texts])
+    with pytest.warns(UserWarning, match="read as cp1252"):
+        assert read("a.csv", content.encode("cp1252")) == texts
+    assert read("a.csv", content) == read("a.csv", content.encode() + b"\nd\xe9j\xe0 \xe9t\xe9")[:-1] == texts
+    assert read("a.txt", "Un \u0153uf") == ["Un \u0153uf"]
 
 
 @pytest.mark.parametrize("separator", ["\t", ",", ";", ", "])
@@ -292,10 +340,19 @@ def test_a_table_in_which_every_line_opens_a_quote_is_refused_in_linear_time(rea
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_row_with_a_list_is_not_taken_for_a_wrapper_around_rows(read, indent):
+def test_a_row_with_a_list_of_rows_is_read_as_the_options_say(read, indent):
     items = [{"input": "shown"}, {"input": "also shown"}]
     for row in ({"question": "Asked", "items": items}, {"items": items, "question": "Asked"}):
-        assert read("a.json", json.dumps(row, indent=indent)) == ["Asked"]
+        text = json.dumps(row, indent=indent)
+        with pytest.raises(InputError, match=r"::rows=items .*::prompt=question "):
+            read("a.json", text)
+        assert read("a.json", text, "::prompt=question") == ["Asked"]
+        assert read("a.json", text, "::rows=items") == ["Asked\n\nshown", "Asked\n\nalso shown"]
+    titled = json.dumps({"text": "Our set", "data": [{"prompt": "a"}, {"prompt": "b"}]}, indent=indent)
+    with pytest.raises(InputError, match=r"::rows=data .*::text=text "):
+        read("a.json", titled)
+    assert read("a.json", titled, "::rows=data::prompt=prompt") == ["a", "b"]
+    assert read("a.json", json.dumps({"prompt": "Asked", "examples": items}, indent=indent)) == ["Asked"]
     with pytest.raises(InputError, match="system beside its list"):
         read("a.json", json.dumps({"data": items, "system": "Be brief."}, indent=indent))
 
