@@ -61,7 +61,7 @@ def products_alone(products: list[Callable[[Tensor], Tensor]], weights: list[Ten
 
 def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]:
     cache, last = target.new_cache(), target.last_layer
-    target.extend(ForwardBatch.of_runs([0], [range(3, 3 + context)], target.device), cache, ())
+    target.extend(ForwardBatch.of_spans([0], [range(3, 3 + context)], target.device), cache, ())
     cache.commit([0], [range(context)])
     tree = DraftTree([[Node(5 + index, index // 2) for index in range(1 + nodes)]])
     return lambda: target.logits(target.extend(tree.forward_batch([0], target.device), cache, [last])[last])

@@ -38,8 +38,8 @@ def main() -> None:
     samples = [(torch.randint(head.shape.draft_vocab_size, [length]), torch.arange(length) >= PROMPT)] * count
     packed = PackedBatch.of(samples, padded_length(count * length), device)
     features = target.features(packed, {*head.taps, target.last_layer})
-    typical = {layer: states[packed.supervised] for layer, states in features.items()}
-    head.initialise(head.vocabulary, target.output, typical | {0: target.embed(packed.tokens)})
+    calibration = {layer: states[packed.supervised] for layer, states in features.items()}
+    head.initialise(head.vocabulary, target.output, calibration | {0: target.embed(packed.tokens)})
     sampled_softmax = SampledSoftmax(head.vocabulary.cpu(), torch.ones(target.vocab_size), train.loss_tokens)
     strategy = DDPStrategy(Objective(head, target), train, Ranks(device))
 

@@ -47,11 +47,15 @@ class SampleFilter:
         try:
             dialogue = Dialogue(conversation, self.chat)
             result = (
-                self._with_own_replies(dialogue) if self._keeps_replies(conversation) else self._first_prompt(dialogue)
+                self._with_dataset_replies(dialogue)
+                if self._keeps_replies(conversation)
+                else self._first_prompt(dialogue)
             )
             if conversation.tools and not dialogue.chat.shows_tools:
                 result.notes.append("have tools that the chat template does not show")
-            if any(_has_lookalikes(message["content"]) for turn in conversation.turns for message in turn.messages):
+            if any(
+                _has_nbsp_or_non_nfc(message["content"]) for turn in conversation.turns for message in turn.messages
+            ):
                 result.notes.append("have no-break spaces or decomposed accents, which are kept as typed")
             return result
         except Inexpressible as error:
@@ -69,7 +73,7 @@ class SampleFilter:
             raise self._too_long("its prompt leaves no room for a reply in")
         return FilterResult([Exchange(prompt, [])], [])
 
-    def _with_own_replies(self, dialogue: Dialogue) -> FilterResult:
+    def _with_dataset_replies(self, dialogue: Dialogue) -> FilterResult:
         conversation = dialogue.conversation
         turns = conversation.turns
         exchanges = list(kept_exchanges(conversation, self.chat, self.max_length))
@@ -95,7 +99,7 @@ class SampleFilter:
         return TooLong(f"{problem} {self.max_length:,} tokens (data.max_length, or the target's context)")
 
 
-def _has_lookalikes(text: str) -> bool:
+def _has_nbsp_or_non_nfc(text: str) -> bool:
     """Whether the text looks ordinary, but gets other tokens than the same words typed by hand."""
     return "\xa0" in text or not unicodedata.is_normalized("NFC", text)
 

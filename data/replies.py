@@ -174,7 +174,7 @@ class ReplyGenerator:
     def _write_shards(self, shards: list[tuple[str, list[Conversation]]], progress: Progress) -> list[_ShardStats]:
         """Write this rank's shard of `shards`, and return what every data-parallel group has written."""
         own, before = _ShardStats(), progress.done
-        complete = self.ranks.on_main_process(lambda: {name for name, _ in shards if self.store.has_shard(name)})
+        complete = self.ranks.on_main_process(lambda: {name for name, _ in shards if self.store.shard_is_intact(name)})
         for name, shard in self.ranks.partition(shards):
             if name not in complete:
                 self._write(name, shard, progress.advance)
@@ -208,7 +208,7 @@ class ReplyGenerator:
         allowed = settings.feature_cache_gb * _GB
         if not self._runs_target:
             return 0
-        if store.has_shard(HELD_OUT) and held_out:
+        if store.shard_is_intact(HELD_OUT) and held_out:
             return allowed if store.feature_bytes() else 0
         prompt_length = sum(len(Dialogue(row, self.builder.chat).prompt()) for row in held_out) / max(len(held_out), 1)
         size = stored_tokens(settings.token_budget, settings.max_new_tokens, prompt_length)

@@ -1,4 +1,4 @@
-"""Turn one row of a data file into a conversation. Its shape is told from its own keys, so a file may mix shapes."""
+"""Turn one row of a data file into a conversation. Each row's keys decide its shape, so a file may mix shapes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,10 @@ _BROKEN_MESSAGES = re.compile(r"""(?s)\s*\[\s*\{\s*["'](?:role|from|content)["']
 
 
 def parse_row(row: Any, options: Mapping[str, str] | None = None, logged: bool = False) -> Conversation:
-    """`options` are the source's column options, and `logged` is its `::logged`. Raises BadRow or AmbiguousRow."""
+    """`options` are the source's column options. Raises BadRow or AmbiguousRow.
+
+    With `logged`, the row is one request from a log: its earlier replies are history, and only a last one carries loss.
+    """
     try:
         cells = Cells({"messages": row} if isinstance(row, list) else row, options)
         conversation = _parse_shape(cells, logged)
@@ -78,24 +81,29 @@ def _request_in(value: Any) -> Fields | None:
 def _from_list(cells: Cells, key: str, items: list[Any], logged: bool) -> Conversation:
     cells.take(key)
     if all(not isinstance(item, dict) for item in items):
-        if key == "turns":  # the texts are all the user's
-            return _from_messages([message for text in items for message in _exchange(text, None)], cells, key)
-        # In any other list of plain texts, the user and the assistant take turns.
-        items = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
+        if key == "turns":  # the texts are all the user's, and each starts a turn
+            items, logged = [message for text in items for message in _message_pair(text, None)][:-1], False
+        else:  # in any other list of plain texts, the user and the assistant take turns
+            items = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
     elif key == "messages" and _looks_logged(cells, items):
         return _from_request(cells, cells)
+    if "reply" in cells.named and not _ends_in_reply(items):
+        items = _with_reply(items, cells.take("reply"))
     return _from_messages(items, cells, key, logged)
 
 
-def _exchange(prompt: Any, reply: Any) -> list[Fields]:
+def _message_pair(prompt: Any, reply: Any) -> list[Fields]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
 
 
 def _looks_logged(cells: Cells, items: list[Any]) -> bool:
     """Whether these messages are a request: beside a model or a response, and not ending in a reply."""
-    ends_in_reply = read_role(read_fields(items[-1], "a message")) in ("assistant", "call")
-    is_marked = cells.fields.keys() & {"model", "response", "completion", "reply"} or _has_response_choices(cells)
-    return not ends_in_reply and bool(is_marked)
+    has_log_columns = cells.fields.keys() & {"model", "response", "completion", "reply"} or _has_response_choices(cells)
+    return not _ends_in_reply(items) and bool(has_log_columns)
+
+
+def _ends_in_reply(items: list[Any]) -> bool:
+    return read_role(read_fields(items[-1], "a message")) in ("assistant", "call")
 
 
 def _has_response_choices(cells: Cells) -> bool:
@@ -131,7 +139,7 @@ def _from_prompt(cells: Cells, key: str, logged: bool) -> Conversation:
         items = _with_reply(messages, reply, may_continue=isinstance(prompt, str) or not isinstance(reply, str))
         return _with_inputs(_from_messages(items, cells, key + shape, logged), cells)
     if not reply_key:
-        _check_is_no_message(cells, key)
+        _refuse_message_per_row(cells, key)
     is_broken = isinstance(inner, str) and _BROKEN_MESSAGES.match(inner)
     require(not is_broken, f'its "{key}" opens a list of messages that is not valid JSON')
     require(not isinstance(prompt, dict | list), f'its "{key}" is neither text nor a list of messages')
@@ -142,19 +150,23 @@ def _from_prompt(cells: Cells, key: str, logged: bool) -> Conversation:
 
 
 def _with_reply(prompt: list[Any], reply: Any, may_continue: bool = False) -> list[Any]:
-    """Add the reply column. A model may write a chat as JSON, so that is text unless it carries on this prompt."""
-    said = _messages_in(reply)
-    if said[: len(prompt)] == prompt:
-        return said
-    continues = may_continue and said and read_role(read_fields(said[0], "a message")) in ("assistant", "call")
-    return prompt + (said if continues else _reply_messages(reply))
+    """Append the reply. A JSON string is literal text, unless it repeats or continues the prompt's messages."""
+    reply_messages = _messages_in(reply)
+    if reply_messages[: len(prompt)] == prompt:
+        return reply_messages
+    continues = (
+        may_continue
+        and reply_messages
+        and read_role(read_fields(reply_messages[0], "a message")) in ("assistant", "call")
+    )
+    return prompt + (reply_messages if continues else _reply_messages(reply))
 
 
 def _history(cells: Cells) -> list[Any]:
     """The `history` column as messages, if it holds messages or pairs of prompt and reply. Else it is left unused."""
     history = list_in(cells.fields.get("history"))
     if history and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        history = [message for pair in history for message in _exchange(*pair)]
+        history = [message for pair in history for message in _message_pair(*pair)]
     if not _are_messages(history):
         return []
     cells.take("history")
@@ -164,7 +176,7 @@ def _history(cells: Cells) -> list[Any]:
 def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
     """Read a row that has no prompt column. Returns the column that was read, and the conversation."""
     fields = cells.fields
-    _check_is_no_message(cells, cells.find(*columns.TEXTS, "value", "message"))
+    _refuse_message_per_row(cells, cells.find(*columns.TEXTS, "value", "message"))
     if messages := _messages_in(fields.get("chosen")):
         cells.take("chosen")
         return "chosen", _from_messages(messages, cells, "chosen", logged)
@@ -186,11 +198,12 @@ def _from_text(cells: Cells, logged: bool) -> tuple[str, Conversation]:
     return key, Conversation(_split_turns([{"role": "user", "content": text}]), kind="text", shape=key)
 
 
-def _check_is_no_message(cells: Cells, content: str | None) -> None:
+def _refuse_message_per_row(cells: Cells, content: str | None) -> None:
     """Refuse a source with one message per row, since the assistant's messages would become prompts."""
     for name in cells.fields if content and not cells.prompt_is_named else ():
         role = read_role({"role": cells.fields[name]}) if name.endswith((*_SPEAKERS, "type")) else None
-        # A prompt may name its sender, and a type may be a category, so those take more than any role.
+        # Any role in a speaker's column is evidence, unless the text is in a prompt column, which may name its sender.
+        # Other columns, such as `type`, must say assistant, or say system beside a conversation id.
         is_other_side = role == "assistant" or (role == "system" and any(map(CONVERSATION_ID.fullmatch, cells.fields)))
         if is_other_side or (role and name in _SPEAKERS and content not in columns.PROMPTS):
             raise AmbiguousRow(
@@ -240,7 +253,8 @@ def _reply_messages(value: Any) -> list[Any]:
     elif (inner := first_of(response, "body", "choices", "message", "text")) is not None:
         messages = _reply_messages(inner)
     else:
-        messages = [{"role": "assistant", **response}] if response.keys() & {"content", "tool_calls"} else []
+        has_reply = response.keys() & {"content", "tool_calls"} or is_message(response)
+        messages = [{"role": "assistant", **response}] if has_reply else []
     is_cut_off = response.get("finish_reason") == "length" or response.get("status") == "incomplete"
     return [{**message, "finish_reason": "length"} for message in messages] if is_cut_off else messages
 
@@ -290,6 +304,7 @@ def _messages_in(value: Any) -> list[Any]:
     """The messages in a cell, which may hold them as JSON text. Empty if it holds anything else."""
     if not isinstance(value, str):
         return value if _are_messages(value) else []
+    # Text may be a prompt that merely quotes JSON, so here every item needs a known role and content.
     items = parse_nested(value)
     items = items if isinstance(items, list) else [items]
     return items if all(map(is_message, items)) else []
@@ -317,11 +332,14 @@ def _split_turns(items: Any, logged: bool = False) -> tuple[Turn, ...]:
             continue
         fields = read_fields(item, "a message")
         is_history = fields.get("weight") in (0, "0") or (logged and index < last_prompt)
+        cut_off = fields.get("finish_reason") == "length"
         if needs_reply and not is_history:
-            answered.append((Turn(tuple(pending), cut_off=fields.get("finish_reason") == "length"), [message]))
+            answered.append((Turn(tuple(pending), cut_off=cut_off), [message]))
             pending, needs_reply = [], False
         elif answered and not pending and not is_history:  # one reply in several messages, such as text and then a call
-            answered[-1][1].append(message)
+            turn, parts = answered[-1]
+            parts.append(message)
+            answered[-1] = replace(turn, cut_off=cut_off), parts
         else:  # history, or a greeting that answers nobody
             pending.append(message)
     turns = [replace(turn, reply=_join_reply(parts)) for turn, parts in answered]

@@ -31,7 +31,7 @@ def shard_name(index: int) -> str:
 @dataclass
 class Sample:
     tokens: list[int]
-    supervised: list[bool]
+    supervised: list[bool]  # the loss mask
     cut_off: bool  # whether its last reply stopped at a length limit, and so has no end token
     features: Features | None = None  # [len(tokens), H] by layer
 
@@ -51,7 +51,8 @@ class SampleRef(NamedTuple):
 class ReplyStore:
     def __init__(self, folder: Path, model_info: ModelInfo | None = None) -> None:
         self.folder = folder
-        # The first release, whose shards have no checksum, wrote on past an end token that only the tokenizer names.
+        # In shards without a checksum, a reply may go on past an end token that generation_config.json lacks.
+        # Those tokens are masked when they are read.
         self._missed_end_tokens = model_info.end_tokens - model_info.generation.end_tokens if model_info else set()
         self.feature_folder = folder / "features"
         self.features_match_target = True  # false for a target other than the one that computed them
@@ -75,7 +76,7 @@ class ReplyStore:
         }
         write_tensors(self._token_path(name), tensors, {"format": str(STORE_FORMAT)}, private=True)
 
-    def has_shard(self, name: str) -> bool:
+    def shard_is_intact(self, name: str) -> bool:
         return is_intact(self._token_path(name))
 
     def await_shard(self, name: str) -> None:
@@ -101,8 +102,8 @@ class ReplyStore:
     def is_finished(self) -> bool:
         return self._manifest_path.is_file()
 
-    def is_whole(self) -> bool:
-        return all(map(self.has_shard, [HELD_OUT, *self.manifest()["shards"]]))
+    def all_shards_intact(self) -> bool:
+        return all(map(self.shard_is_intact, [HELD_OUT, *self.manifest()["shards"]]))
 
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest_path, "reply store's index")
@@ -116,7 +117,7 @@ class ReplyStore:
         refs = []
         for name in shards:
             require(
-                self.has_shard(name),
+                self.shard_is_intact(name),
                 f"{self._token_path(name)} is missing or damaged. Run the replies stage of its run again.",
             )
             with safe_open(self._token_path(name), "pt") as file:
@@ -152,7 +153,7 @@ class ReplyStore:
             return None
 
     def _has_zeroed_states(self, name: str) -> bool:
-        """Detect damage without a checksum. Past the embedding, only a sample's last token has a state of all zeros."""
+        """Detect damage in a file without a checksum: only each sample's last token, which is never run, is zeros."""
         if has_checksum(path := self._feature_path(name)):
             return False
         samples = len(self.samples([name]))
@@ -174,10 +175,10 @@ def _up_to_end_token(tokens: Tensor, supervised: Tensor, end_tokens: Collection[
     return supervised & (ends_before == ends_before_reply)
 
 
-def borrow_store(folder: Path, model_info: ModelInfo) -> ReplyStore:
+def open_existing_store(folder: Path, model_info: ModelInfo) -> ReplyStore:
     """Open another run's finished store, given its own folder or the run's, and check that it suits this target."""
     stores = [store for each in (folder, folder / "replies") if (store := ReplyStore(each, model_info)).is_finished]
-    require(stores, f"data.replies must be generate, keep or a run with finished replies, and {folder} is none.")
+    require(stores, f"data.replies must be generate, keep or a run with finished replies, which {folder} is not.")
     store = stores[0]
     manifest = store.manifest()
     written_by = TargetIdentity(**manifest["target"])

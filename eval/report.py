@@ -34,16 +34,18 @@ def open_report(path: Path) -> Report:
     path = path / REPORT_FILE if path.is_dir() else path
     report = read_json(path, "report")
     workloads = report.get("workloads")
-    parts = [report.get("overall"), report.get("settings"), *(workloads.values() if type(workloads) is dict else [0])]
+    rows = workloads.values() if isinstance(workloads, dict) else ()
+    is_tuning = "tuned_for" in report  # tuning.json has the other keys too
     require(
-        "tuned_for" not in report and all(isinstance(part, dict) for part in parts),
+        not is_tuning
+        and all(isinstance(part, dict) for part in (report.get("overall"), report.get("settings"), workloads, *rows)),
         f"{path} is not a report. Name the folder that `drafthead eval` wrote, or its {REPORT_FILE}.",
     )
     check_format(report.get("format"), REPORT_FORMAT, path)
     return report
 
 
-def read_report(folder: Path) -> Report | None:
+def report_if_readable(folder: Path) -> Report | None:
     """The report in `folder`, or None if there is no readable one."""
     with suppress(InputError):
         return open_report(folder)
@@ -51,7 +53,7 @@ def read_report(folder: Path) -> Report | None:
 
 
 def differing_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
-    """The keys in which two reports' settings differ. Targets are compared by the hashes that both reports hold."""
+    """The keys in which two reports' settings differ. The hash of all weights counts only if both have it."""
     if not all("all_weights" in each.get("target", {}) for each in (first, second)):
         first, second = ({**each, "target": without_full_hash(each.get("target", {}))} for each in (first, second))
     return {key for key in first.keys() | second.keys() if first.get(key) != second.get(key)}
@@ -66,11 +68,12 @@ def show_report(report: Report) -> None:
 
 
 def _document(report: Report, examples: Sequence[ExampleReply] = ()) -> Document:
-    return endpoints_document(report) if "concurrency" in report["settings"] else acceptance_document(report, examples)
+    is_of_endpoints = "concurrency" in report["settings"]
+    return endpoints_document(report) if is_of_endpoints else acceptance_document(report, examples)
 
 
-def shareable(report: Report) -> Report:
-    """The report without the fields that could reveal something about the prompts."""
+def without_prompt_fields(report: Report) -> Report:
+    """The report without its rows for single prompts and for groups. `publishing` removes the remaining text."""
     hidden = dict.fromkeys(_PRIVATE_FIELDS)
     return report | {
         "overall": report["overall"] | hidden,
@@ -79,7 +82,7 @@ def shareable(report: Report) -> Report:
 
 
 def wandb_metrics(report: Report) -> dict[str, float]:
-    """Every number of the report: as eval/METRIC for `overall`, and as eval/WORKLOAD/METRIC for a workload."""
+    """The report's scalar metrics: as eval/METRIC for `overall`, and as eval/WORKLOAD/METRIC for a workload."""
     rows = {"eval": report["overall"], **{f"eval/{name}": row for name, row in report["workloads"].items()}}
     for prefix, row in list(rows.items()):
         for level in row.get("by_concurrency", ()):
@@ -87,8 +90,8 @@ def wandb_metrics(report: Report) -> dict[str, float]:
     logged: dict[str, float] = {}
     for prefix, row in rows.items():
         logged |= {f"{prefix}/{key}": value for key, value in row.items() if isinstance(value, int | float)}
-        for position, share in enumerate(row["acceptance_by_position"] or (), start=1):
-            logged[f"{prefix}/acceptance_at_position_{position}"] = share
+        for position, rate in enumerate(row["acceptance_by_position"] or (), start=1):
+            logged[f"{prefix}/acceptance_at_position_{position}"] = rate
     return logged
 
 

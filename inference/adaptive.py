@@ -48,17 +48,17 @@ class AcceptanceCalibrator:
         return (self._accepted[is_first] + 1) / (self._predicted[is_first] + 1)
 
     def probabilities(self, nodes: Sequence[Node]) -> list[float]:
-        """The probability that each candidate is accepted, in the tree's order."""
+        """The probability that each draft is accepted, in the tree's order."""
         by_node, ratios = {0: 1.0}, {is_first: self.ratio(is_first) for is_first in (True, False)}
-        for index, confidence, is_first in _candidates(nodes):
+        for index, confidence, is_first in _drafts(nodes):
             by_node[index] = by_node[nodes[index].parent] * min(confidence * ratios[is_first], 1.0)
         return list(by_node.values())[1:]
 
     def record(self, nodes: Sequence[Node], tokens: Sequence[int]) -> None:
         """Follow the target's `tokens` down the unpruned tree, which also tests drafts that were never verified."""
-        candidates, parent = list(_candidates(nodes)), 0
+        drafts, parent = list(_drafts(nodes)), 0
         for token in tokens:
-            children = [candidate for candidate in candidates if nodes[candidate[0]].parent == parent]
+            children = [draft for draft in drafts if nodes[draft[0]].parent == parent]
             if not children:
                 break
             for is_first in (True, False):
@@ -72,8 +72,8 @@ class AcceptanceCalibrator:
                     parent = index
 
 
-def _candidates(nodes: Sequence[Node]) -> Iterator[tuple[int, float, bool]]:
-    """Each candidate's index, the drafter's probability for it given its parent, and whether it is the first child."""
+def _drafts(nodes: Sequence[Node]) -> Iterator[tuple[int, float, bool]]:
+    """Each draft's index, the drafter's probability for it given its parent, and whether it is the first child."""
     parents = set()
     for index, confidence in conditional_probabilities(nodes):
         yield index, confidence, nodes[index].parent not in parents
@@ -195,14 +195,14 @@ class AdaptivePolicy(Policy):
         return self._gates[bucket]
 
     def _expected_tokens(self, tree: DraftTree) -> list[float]:
-        """The mean tokens per sequence that a round yields if each sequence keeps its first 0, 1, 2, ... candidates."""
+        """The mean tokens per sequence that a round yields if each sequence keeps its first 0, 1, 2, ... drafts."""
         by_rank = zip_longest(*map(self._calibrator.probabilities, tree.nodes), fillvalue=0.0)
         return list(accumulate((sum(probabilities) / len(tree.nodes) for probabilities in by_rank), initial=1.0))
 
 
 def _truncate(nodes: Sequence[Node], size: int) -> list[Node]:
-    """Keep the root, `size` candidates and all lookahead guesses, which come last and hang from no candidate."""
-    kept = [node for node in nodes if node.candidate][: 1 + size]
-    guesses = [node for node in nodes if not node.candidate]
+    """Keep the root, `size` drafts and all lookahead guesses, which come last and hang from no draft."""
+    kept = [node for node in nodes if node.is_draft][: 1 + size]
+    guesses = [node for node in nodes if not node.is_draft]
     dropped = len(nodes) - len(kept) - len(guesses)
     return kept + [node._replace(parent=max(node.parent - dropped, 0)) for node in guesses]

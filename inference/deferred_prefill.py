@@ -14,7 +14,7 @@ _TOKENS_PER_PASS = 1024
 class _Pending(NamedTuple):
     """What the drafter has not observed of one sequence. As in `AcceptedTokens`, the last token has no features."""
 
-    run: list[int]
+    span: list[int]
     features: list[Tensor]  # consecutive pieces, each [tokens, layers, H]; empty if the drafter reads no features
 
 
@@ -29,11 +29,11 @@ class DeferredPrefill:
             self._drafter.observe(accepted)
             return
         states = torch.stack([accepted.features[layer] for layer in self._layers], dim=2) if self._layers else None
-        for row, (slot, run) in enumerate(zip(accepted.slots, accepted.runs, strict=True)):
-            pending = self.pending.setdefault(slot, _Pending([run[0]], []))
-            pending.run.extend(run[1:])
+        for row, (slot, span) in enumerate(zip(accepted.slots, accepted.spans, strict=True)):
+            pending = self.pending.setdefault(slot, _Pending([span[0]], []))
+            pending.span.extend(span[1:])
             if states is not None:
-                pending.features.append(states[row, : len(run) - 1].clone())  # a view would keep the whole batch alive
+                pending.features.append(states[row, : len(span) - 1].clone())  # a view would keep the whole batch alive
 
     def catch_up(self, slots: Sequence[int], max_tokens: float) -> bool:
         """Let the drafter observe up to `max_tokens` pending tokens of `slots`. Returns whether none are left."""
@@ -48,11 +48,11 @@ class DeferredPrefill:
         self.pending.pop(slot, None)
 
     def _observe_chunk(self, slot: int, max_tokens: int) -> int:
-        run, pieces = self.pending.pop(slot)
-        count = min(max_tokens, len(run) - 1)
+        span, pieces = self.pending.pop(slot)
+        count = min(max_tokens, len(span) - 1)
         pieces = [torch.cat(pieces)] if pieces else []
         features = {layer: pieces[0][None, :count, index] for index, layer in enumerate(self._layers)}
-        self._drafter.observe(AcceptedTokens([slot], [run[: count + 1]], features))
-        if count < len(run) - 1:
-            self.pending[slot] = _Pending(run[count:], [piece[count:] for piece in pieces])
+        self._drafter.observe(AcceptedTokens([slot], [span[: count + 1]], features))
+        if count < len(span) - 1:
+            self.pending[slot] = _Pending(span[count:], [piece[count:] for piece in pieces])
         return count

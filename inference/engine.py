@@ -26,7 +26,9 @@ from drafthead.model.tree import DraftTree, ForwardBatch
 from drafthead.runtime.errors import require
 
 PREFILL_TOKENS = 1024  # the most tokens in one prefill pass, padding included
-_CATCH_UP_CHUNKS = 4  # a drafter prefills at least this many times faster than the target
+_CATCH_UP_CHUNKS = (
+    4  # the prefill chunks that a resumed drafter may read in one round; it is far faster than the target
+)
 
 
 class Engine:
@@ -135,6 +137,9 @@ class Engine:
                 self.abort(sequence)
 
     def run(self, requests: Iterable[Request]) -> list[SequenceState]:
+        requests = list(requests)
+        for request in requests:  # a refusal must not leave the earlier requests queued
+            self.check(request)
         return self.finish([self.add(request) for request in requests])
 
     def finish(self, sequences: list[SequenceState]) -> list[SequenceState]:
@@ -162,7 +167,7 @@ class Engine:
         self.last_batch, slots = sequences, [sequence.slot for sequence in sequences]
         computed = sequences[:1] if shared_prefix else sequences
         chunks = [sequence.span(start, min(end, sequence.prefill_end)) for sequence in computed]
-        forward_batch = ForwardBatch.of_runs(slots[: len(chunks)], chunks, target.device)
+        forward_batch = ForwardBatch.of_spans(slots[: len(chunks)], chunks, target.device)
         features = target.extend(forward_batch, self.cache, self._layers)
         self.cache.commit(forward_batch.slots, [range(len(chunk)) for chunk in chunks])
         if shared_prefix:
@@ -170,6 +175,7 @@ class Engine:
             features = {layer: states.expand(len(slots), -1, -1) for layer, states in features.items()}
             chunks *= len(slots)
 
+        # Sample a first token where the prompt has just ended, unless the sequence is resuming from preemption.
         rows = [row for row, sequence in enumerate(sequences) if sequence.position <= end and not sequence.tokens]
         if started := [sequences[row] for row in rows]:
             last_states = features[target.last_layer][rows, [len(chunks[row]) - 1 for row in rows]]
@@ -177,8 +183,11 @@ class Engine:
             for sequence, token in zip(started, tokens, strict=True):
                 sequence.append_tokens([token])
 
-        runs = [sequence.span(start, start + len(chunk) + 1) for sequence, chunk in zip(sequences, chunks, strict=True)]
-        self._prefill_drafter(sequences, AcceptedTokens(slots, runs, features))
+        # A head pairs each hidden state with the next token, so its tokens reach one further than the features.
+        spans = [
+            sequence.span(start, start + len(chunk) + 1) for sequence, chunk in zip(sequences, chunks, strict=True)
+        ]
+        self._prefill_drafter(sequences, AcceptedTokens(slots, spans, features))
         self.scheduler.start_running([sequence for sequence in sequences if sequence.prefill_end <= end])
         return started
 
@@ -219,17 +228,17 @@ class Engine:
             ]
             return self._sample(logits.take(ends), sites)
 
-        paths, kept_nodes, runs = verify(tree, next_tokens), [], []
+        paths, kept_nodes, spans = verify(tree, next_tokens), [], []
         for sequence, root, path in zip(sequences, roots, paths, strict=True):
-            kept = sequence.append_round(path.tokens, path.candidates, path.rejected)
+            kept = sequence.append_round(path.tokens, path.num_drafts, path.rejected)
             kept_nodes.append(path.nodes[:kept])
-            runs.append([root, *path.tokens[:kept]])
+            spans.append([root, *path.tokens[:kept]])
         self.cache.commit(slots, kept_nodes)
         verify_seconds = stopwatch.lap()
 
         accepted_features = features_along(kept_nodes, {layer: features[layer] for layer in self.drafter.layers})
         observe = self.drafter.observe if proposed else self.deferred_prefill.defer
-        observe(AcceptedTokens(slots, runs, accepted_features, guessed))
+        observe(AcceptedTokens(slots, spans, accepted_features, guessed))
         seconds = RoundSeconds(draft_seconds, target_seconds, verify_seconds, stopwatch.lap())
         self.round_seconds += seconds
         self.policy.record_round(RoundResult(proposed, tree.width, [path.tokens for path in paths], seconds))

@@ -39,8 +39,8 @@ class FeatureRecorder(DrafterWrapper):
         if self.layers:
             states = torch.stack([accepted.features[layer] for layer in self.layers], dim=2)
             states = states.cpu() if self._on_host else states
-            for slot, run, piece in zip(accepted.slots, accepted.runs, states, strict=True):
-                self._pieces.setdefault(slot, []).append(piece[: len(run) - 1])
+            for slot, span, piece in zip(accepted.slots, accepted.spans, states, strict=True):
+                self._pieces.setdefault(slot, []).append(piece[: len(span) - 1])
 
     def take(self, slot: int) -> Features | None:
         """Hand over a finished sequence's [T, H] features. The target never read its last token, which gets zeros."""

@@ -1,4 +1,8 @@
-"""Verification: descend each draft tree for as long as the target's next token is among the current node's children."""
+"""Verification: descend each draft tree for as long as the target's next token is among the current node's children.
+
+Every emitted token is one that the sampler drew for the target, so the output does not depend on the drafts. For a
+sampled chain, that draw is speculative sampling's accept-or-resample step; see sampler.py.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +22,7 @@ NodeRef = tuple[int, int]  # a tree's row in the batch, and the index of one of 
 @dataclass
 class AcceptedPath:
     row: int  # of its tree in the batch
-    candidates: int  # the draft tokens in that tree
+    num_drafts: int  # the draft tokens in that tree
     nodes: list[int] = field(default_factory=lambda: [0])  # the indices of the root and the accepted nodes
     tokens: list[int] = field(default_factory=list)  # the target's token after each of `nodes`
     rejected: bool = False  # the path ended because all children of its last node were rejected, not at a leaf
@@ -30,7 +34,7 @@ def verify(tree: DraftTree, next_tokens: Callable[[Sequence[AcceptedPath]], Sequ
     Only the nodes that a path reaches are sampled, which spares a CPU the sampling of all the others.
     """
     edges_by_row = [
-        {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.candidate}
+        {(node.parent, node.token): index for index, node in enumerate(nodes) if index and node.is_draft}
         for nodes in tree.nodes
     ]
     growing = paths = [AcceptedPath(row, len(edges)) for row, edges in enumerate(edges_by_row)]
@@ -78,7 +82,7 @@ class TreeLogits:
 
     def tokens_after_guesses(self) -> list[list[int]]:
         """For each tree, the target's likeliest token after each of its guesses."""
-        guesses = [[index for index, node in enumerate(nodes) if not node.candidate] for nodes in self._trees]
+        guesses = [[index for index, node in enumerate(nodes) if not node.is_draft] for nodes in self._trees]
         if not (refs := [(row, node) for row, nodes in enumerate(guesses) for node in nodes]):
             return []
         tokens = iter(self._target.logits(*_gather([self._hidden], refs)).max(-1).indices.tolist())
@@ -108,6 +112,6 @@ def _subtree(nodes: Sequence[Node], top: int, max_nodes: int) -> list[int]:
     for index in range(top + 1, len(nodes)):
         if len(found) == max_nodes:
             break
-        if nodes[index].candidate and nodes[index].parent in found:
+        if nodes[index].is_draft and nodes[index].parent in found:
             found.append(index)
     return found

@@ -71,7 +71,7 @@ def distillation_loss(
     counted = predictions.counted
     weights = predictions.weights(step_decay)[counted]
     # Sorting by predicted position puts the draft steps that share a label into one chunk, which computes it once.
-    positions, order = predictions.predicted[counted].sort(stable=True)
+    positions, order = predictions.label_positions[counted].sort(stable=True)
 
     def labels(chunk: slice) -> Tensor:
         unique, inverse = positions[chunk].unique_consecutive(return_inverse=True)

@@ -216,16 +216,16 @@ def _initialise_head(head: Head, loader: BatchLoader, sampler: BatchSampler, cou
     samples, target = _first_samples(sampler), loader.target
     packed, features = loader.load(samples)
     # Scales are fitted on reply tokens only: a text's first token has activations thousands of times the usual size.
-    typical = {layer: states[packed.supervised.roll(-1)] for layer, states in features.items()}
-    if not all(states.isfinite().all() for states in typical.values()):
+    calibration = {layer: states[packed.supervised.roll(-1)] for layer, states in features.items()}
+    if not all(states.isfinite().all() for states in calibration.values()):
         loader.check_features_finite(samples)
-    typical[0] = target.embed(packed.tokens[packed.supervised])
+    calibration[0] = target.embed(packed.tokens[packed.supervised])
     if head.settings.init:  # a given head keeps its draft vocabulary, or its output rows would change meaning
-        head.fit_scales(typical)
+        head.fit_scales(calibration)
         return
     vocabulary = most_frequent_tokens(counts, head.shape.draft_vocab_size)
     torch.manual_seed(derive_seed(loader.seed, "weights"))
-    head.initialise(vocabulary.to(target.device), target.output, typical)
+    head.initialise(vocabulary.to(target.device), target.output, calibration)
     if not resuming:  # a checkpoint replaces all trained weights anyway
         splits = (split_step(batch, 1, _INITIALISATION_BATCH_TOKENS) for batch in sampler.batches(epochs=1))
         head.init_induction_heads((loader.load(batch) for (batch,) in chain.from_iterable(splits)), target.embed)

@@ -99,7 +99,7 @@ def count_hits(
             predictions = head(packed, features, target.embed)
         for step, counted in enumerate(predictions.counted):
             hidden = predictions.hidden[step, counted]
-            labels = draft_id[target_tokens[predictions.predicted[step, counted] - 1]]
+            labels = draft_id[target_tokens[predictions.label_positions[step, counted] - 1]]
             student = head.output(head_dtype(target.dtype), step)
             for chunk in chunks(len(hidden)):
                 logits = student(hidden[chunk].to(student.weight.dtype)).float()

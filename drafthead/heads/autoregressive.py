@@ -35,14 +35,14 @@ class AutoregressiveHead(Head):
         embed = self.embedder(embed)
         distances = range(2, 2 + self.settings.steps)
         rows, counted = packed.rows_predicting(distances)
-        predicted = packed.ahead(rows, distances)
+        label_positions = packed.ahead(rows, distances)
         context = _UnrollContext(PackedAttention(packed, rows), packed.positions[None])
         state = self.first_state({layer: features[layer][None] for layer in self.taps})
         states = [self.step(state, embed(packed.tokens.roll(-1))[None], context, rows)]
         for depth in range(1, self.settings.steps):
             context = context.next_step(packed.positions[None, rows] + depth)
-            states.append(self.step(states[-1], embed(packed.tokens[predicted[depth - 1]])[None], context))
-        return Predictions(self.readout(torch.cat(states)), predicted, counted)
+            states.append(self.step(states[-1], embed(packed.tokens[label_positions[depth - 1]])[None], context))
+        return Predictions(self.readout(torch.cat(states)), label_positions, counted)
 
 
 @dataclass

@@ -81,7 +81,7 @@ class Predictions:
     """
 
     hidden: Tensor  # [K, R, H]: the input of the output layer
-    predicted: Tensor  # [K, R]: the index of the predicted token in the packed batch
+    label_positions: Tensor  # [K, R]: the index of the predicted token in the packed batch
     counted: Tensor  # [K, R] bool: the loss mask, true where that token is a reply token of the same sample
     extra_loss: Tensor | float = 0.0  # a family's own loss term, already summed with `weights`
     share: float = 1.0  # the fraction of the possible starting positions that was sampled
@@ -143,9 +143,9 @@ class Head(nn.Module, ABC):
         return [(self.output(dtype), predictions)]
 
     @torch.no_grad()
-    def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
+    def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
         """Draw random weights, and copy the rows of the [D] `vocabulary` from the target's `output` layer."""
-        self.fit_scales(typical)
+        self.fit_scales(calibration)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 module.weight.normal_(std=_INITIAL_STD)
@@ -153,7 +153,7 @@ class Head(nn.Module, ABC):
         rows = output.weight[vocabulary].float() * output.scale
         self.lm_head.weight.copy_(rows.repeat(1, self.lm_head.in_features // rows.shape[1]))
 
-    def fit_scales(self, typical: Features) -> None:
+    def fit_scales(self, calibration: Features) -> None:
         """Fit the input scale of each `Fusion` to [R, H] features of reply tokens. Layer 0 holds their embeddings."""
 
     def init_induction_heads(self, batches: Iterable[tuple[PackedBatch, Features]], embed: Embed) -> None:

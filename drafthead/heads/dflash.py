@@ -94,20 +94,20 @@ class DFlash(ParallelHead):
         rows, counted = packed.rows_predicting(distances, share)
         blocks = PackedBlocks(packed, rows)
         self.write_context({tap: features[tap][None] for tap in self.taps}, blocks)
-        anchors, predicted = packed.tokens.roll(-1)[rows], packed.ahead(rows, distances)
+        anchors, label_positions = packed.tokens.roll(-1)[rows], packed.ahead(rows, distances)
         hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
         if self.markov_head is not None:  # `output` concatenates markov_w2 to lm_head, which adds the bias
-            hidden = torch.cat([hidden, self.markov_head.markov_w1(packed.tokens[predicted - 1])], dim=-1)
-        return Predictions(hidden, predicted, counted, share=share)
+            hidden = torch.cat([hidden, self.markov_head.markov_w1(packed.tokens[label_positions - 1])], dim=-1)
+        return Predictions(hidden, label_positions, counted, share=share)
 
-    def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
-        super().initialise(vocabulary, output, typical)
+    def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
+        super().initialise(vocabulary, output, calibration)
         if self.settings.mask_token_id is None:
             outside = set(range(self.shape.vocab_size)) - set(vocabulary.tolist())
             self.mask_token = max(outside, default=self.shape.vocab_size - 1)
 
-    def fit_scales(self, typical: Features) -> None:
-        self.fc.fit_scale(concat_layers(typical, self.taps))
+    def fit_scales(self, calibration: Features) -> None:
+        self.fc.fit_scale(concat_layers(calibration, self.taps))
 
     def config(self) -> dict[str, Any]:
         return {

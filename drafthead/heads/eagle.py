@@ -30,7 +30,7 @@ class EagleSettings(HeadSettings):
 
 
 class Eagle(AutoregressiveHead):
-    """Its state imitates a hidden state that has passed the target's final norm, so it has no final norm itself."""
+    """It predicts the target's hidden state after the final norm, so it has no final norm itself."""
 
     Settings = EagleSettings
     settings: EagleSettings
@@ -49,13 +49,14 @@ class Eagle(AutoregressiveHead):
         if self.training:
             state = clean + (2 * packed.uniform(clean.shape[1]) - 1).to(clean.dtype) * self.settings.noise
         predictions = super().forward(packed, {self.taps[0]: state}, embed)
-        next_features = clean[predictions.predicted - 1].float()
+        # Token t is predicted from the hidden state at t - 1, so that state is the label of the regression.
+        next_features = clean[predictions.label_positions - 1].float()
         errors = F.smooth_l1_loss(predictions.hidden.float(), next_features, reduction="none").mean(-1)
         regression = (errors * predictions.weights(self.settings.step_decay)).sum()
         return replace(predictions, extra_loss=self.settings.regression_weight * regression)
 
-    def fit_scales(self, typical: Features) -> None:
-        self.fc.fit_scale(concat_layers(typical, (0, *self.taps)))
+    def fit_scales(self, calibration: Features) -> None:
+        self.fc.fit_scale(concat_layers(calibration, (0, *self.taps)))  # feature 0 is the token embeddings
 
     def config(self) -> dict[str, Any]:
         return {"bias": self.settings.fc_bias}

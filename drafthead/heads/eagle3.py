@@ -93,8 +93,8 @@ class Eagle3(AutoregressiveHead):
     def readout(self, state: Tensor) -> Tensor:
         return state if self.settings.norm_output else self.norm(state)
 
-    def fit_scales(self, typical: Features) -> None:
-        self.fc.fit_scale(self._normed_taps(typical))
+    def fit_scales(self, calibration: Features) -> None:
+        self.fc.fit_scale(self._normed_taps(calibration))
 
     @torch.no_grad()
     def init_induction_heads(self, batches: Iterable[tuple[PackedBatch, Features]], embed: Embed) -> None:
@@ -107,10 +107,10 @@ class Eagle3(AutoregressiveHead):
             examples.append(torch.stack([states[rows - 1], embed(packed.tokens[rows]).float(), states[rows]]))
             if (remaining := remaining - len(rows)) <= 0:
                 break
-        typical = torch.cat(examples, dim=1)
-        if not (typical.numel() and typical.isfinite().all()):  # the trainer reports non-finite features itself
+        calibration = torch.cat(examples, dim=1)
+        if not (calibration.numel() and calibration.isfinite().all()):  # the trainer reports non-finite features itself
             return
-        induction.init_induction_heads(self.midlayer.self_attn, *typical)
+        induction.init_induction_heads(self.midlayer.self_attn, *calibration)
         # Start with logits of standard deviation 1: confident predictions from a random state give noisy gradients.
         self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
 

@@ -120,9 +120,9 @@ class Fusion(nn.Linear):
         self.weight *= self.scale / scale
         self.scale = scale
 
-    def fit_scale(self, typical: Tensor) -> None:
-        """Scale each channel by the power of two nearest to 1 / RMS of the [R, in_features] `typical` inputs."""
-        rms = typical.detach().float().square().mean(0).sqrt()
+    def fit_scale(self, calibration: Tensor) -> None:
+        """Scale each channel by the power of two nearest to 1 / RMS of the [R, in_features] `calibration` inputs."""
+        rms = calibration.detach().float().square().mean(0).sqrt()
         self.rescale(rms.clamp(min=float(rms.median()) / 64 + 1e-12).log2().round().neg().exp2())
 
 

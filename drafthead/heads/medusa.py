@@ -95,8 +95,8 @@ class Medusa(ParallelHead):
             self.add_module("lm_head", _SplitOutput(self.lm_head.weight.detach().chunk(self.settings.steps, dim=1)))
         return super().freeze(dtype, device, int8)
 
-    def initialise(self, vocabulary: Tensor, output: OutputLayer, typical: Features) -> None:
-        super().initialise(vocabulary, output, typical)
+    def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
+        super().initialise(vocabulary, output, calibration)
         # With blocks of zeros, every Medusa head starts out giving the target's own next-token logits.
         for parameter in (*self.blocks.parameters(), *self.deeper.parameters()):
             nn.init.zeros_(parameter)

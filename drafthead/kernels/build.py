@@ -29,7 +29,7 @@ class BuildError(Exception):
     pass
 
 
-def switched_off() -> bool:
+def acceleration_is_off() -> bool:
     """Whether the user has turned off both the CPU kernels and CUDA graphs."""
     return os.environ.get(SWITCH) == "0"
 
@@ -37,7 +37,7 @@ def switched_off() -> bool:
 @cache
 def start_building() -> Future[Path] | None:
     # Only on Linux do g++ and PyTorch share one OpenMP runtime. Two runtimes would compete for the cores.
-    if sys.platform != "linux" or switched_off():
+    if sys.platform != "linux" or acceleration_is_off():
         return None
     builder = ThreadPoolExecutor(1)
     built = builder.submit(build, Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache")))

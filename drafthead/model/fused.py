@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.build import switched_off
+from drafthead.kernels.build import acceleration_is_off
 from drafthead.kernels.rows import rms_norm
 from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.attention import CacheView
@@ -69,8 +69,8 @@ class _Layer:
         q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
         if self.qk_norm_weights:
             q, k = rms_norm(q, self.qk_norm_weights[0], self.eps), rms_norm(k, self.qk_norm_weights[1], self.eps)
-        x = self.out(attend(self.index, rotation.apply(q), rotation.apply(k), v, self.window), x)
-        return self.down(self.gate_up(x), x)
+        x = self.out(attend(self.index, rotation.apply(q), rotation.apply(k), v, self.window), residual=x)
+        return self.down(self.gate_up(x), residual=x)
 
 
 class _Backbone:
@@ -93,7 +93,7 @@ class _Backbone:
             features[len(self._layers)] = rms_norm(x, *self._norm)
         return features
 
-    def over_cache(self, forward_batch: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
+    def forward_with_cache(self, forward_batch: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
         return self(forward_batch.tokens, view.positions, view.attend, layers)
 
 
@@ -111,15 +111,15 @@ class FusedTarget(Target):
             _Backbone(backbone, config, head_size),
             frozen_linear(model.get_output_embeddings()),
         )
-        self.over_cache: Pass = self._backbone.over_cache
-        if self.device.type == "cuda" and not switched_off():
-            self.over_cache = GraphedPass(self.over_cache, partial(cuda_capture, self.device))
+        self.forward_with_cache: Pass = self._backbone.forward_with_cache
+        if self.device.type == "cuda" and not acceleration_is_off():
+            self.forward_with_cache = GraphedPass(self.forward_with_cache, partial(cuda_capture, self.device))
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        return self.over_cache(forward_batch, cache.reserve(forward_batch), layers)
+        return self.forward_with_cache(forward_batch, cache.reserve(forward_batch), layers)
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

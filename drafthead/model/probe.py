@@ -60,7 +60,7 @@ class Probe:
             block = DraftTree([list(nodes)]).forward_batch([0], target.device)
             return target.logits(target.extend(block, cache, [last])[last][0]).float()
 
-        target.extend(ForwardBatch.of_runs([0], [self._prefix], target.device), cache, ())
+        target.extend(ForwardBatch.of_spans([0], [self._prefix], target.device), cache, ())
         cache.commit([0], [range(_PREFIX)])
         if not target.model_info.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]

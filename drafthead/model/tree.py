@@ -26,15 +26,15 @@ class ForwardBatch:
     tentative: bool = False  # the tokens are drafts, of which only some will be committed
 
     @classmethod
-    def of_runs(cls, slots: Sequence[int], runs: Sequence[Sequence[int]], device: torch.device) -> Self:
-        """A batch with one run of consecutive tokens for each slot, such as a prompt chunk, padded on the right."""
-        width = max(map(len, runs))
-        tokens = torch.tensor([[*run, *[0] * (width - len(run))] for run in runs], device=device)
+    def of_spans(cls, slots: Sequence[int], spans: Sequence[Sequence[int]], device: torch.device) -> Self:
+        """A batch with one span of consecutive tokens for each slot, such as a prompt chunk, padded on the right."""
+        width = max(map(len, spans))
+        tokens = torch.tensor([[*span, *[0] * (width - len(span))] for span in spans], device=device)
         # Padding repeats the last position, so that it never runs off a table of learned positions.
-        last = torch.tensor([[len(run) - 1] for run in runs], device=device)
+        last = torch.tensor([[len(span) - 1] for span in spans], device=device)
         depths = torch.arange(width, device=device).minimum(last)
         causal = torch.ones(width, width, dtype=torch.bool, device=device).tril()
-        return cls(slots, tokens, depths, causal.expand(len(runs), -1, -1))
+        return cls(slots, tokens, depths, causal.expand(len(spans), -1, -1))
 
 
 class Node(NamedTuple):
@@ -44,7 +44,7 @@ class Node(NamedTuple):
     parent: int = 0  # its index in the list
     score: float = 0.0  # the log-probability that the node is accepted, which is never above its parent's
     # False marks a guess, such as Lookahead's. A guess is never accepted: it is run only for the target's next token.
-    candidate: bool = True
+    is_draft: bool = True
 
 
 class SampledDraft(NamedTuple):
@@ -75,7 +75,7 @@ class DraftTree:
 
     @property
     def max_guesses(self) -> int:
-        return max(sum(not node.candidate for node in nodes) for nodes in self.nodes)
+        return max(sum(not node.is_draft for node in nodes) for nodes in self.nodes)
 
     def sampled_child(self, row: int, node: int) -> SampledDraft | None:
         """The child of `node` in a sampled chain. It is None at the end of the chain, and for any other tree."""
@@ -104,7 +104,7 @@ def depths_of(nodes: Sequence[Node]) -> list[int]:
 
 
 def conditional_probabilities(nodes: Sequence[Node]) -> Iterator[tuple[int, float]]:
-    """The index of each candidate, and the probability that it is accepted given that its parent is."""
+    """The index of each draft token, and the probability that it is accepted given that its parent is."""
     for index, node in enumerate(nodes):
-        if index and node.candidate:
+        if index and node.is_draft:
             yield index, math.exp(node.score - nodes[node.parent].score)

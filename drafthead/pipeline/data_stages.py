@@ -17,7 +17,7 @@ from drafthead.data.replies import PromptSource, ReplyGenerator, SampleBuilder
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.sources.spec import Source
-from drafthead.data.store import HELD_OUT, ReplyStore, borrow_store
+from drafthead.data.store import HELD_OUT, ReplyStore, open_existing_store
 from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.report import HELD_OUT_ROWS
 from drafthead.eval.workloads import read_workloads
@@ -44,7 +44,7 @@ class DataStages:
         self._max_length = min(data.max_length, model_info.context)
         self._index: PromptIndex | None = None
         if data.borrows_replies:
-            self.store = borrow_store(user_path(data.replies), model_info)
+            self.store = open_existing_store(user_path(data.replies), model_info)
             written_with = self.store.manifest()["template_args"]
             require(
                 self.chat.template_args in ({}, written_with),
@@ -71,7 +71,7 @@ class DataStages:
         """Read the sources into the run's index, from which all ranks then take their prompts. Rank 0 only."""
         if not self._index:
             return
-        has_replies = self.store.has_shard(HELD_OUT)
+        has_replies = self.store.shard_is_intact(HELD_OUT)
         self._index.build(self._kept_out(has_replies), self._context.model_info.tokenizer_hash)
         say("\n".join(self._index.describe()))
         if not has_replies:
@@ -102,7 +102,7 @@ class DataStages:
             if ranks.is_main_process and (borrowed := trained_prompts(store.folder)):
                 borrowed.write(context.output)
             return
-        if ranks.on_main_process(lambda: store.is_finished and store.is_whole()):
+        if ranks.on_main_process(lambda: store.is_finished and store.all_shards_intact()):
             say(f"Replies are done: {store.manifest()['reply_tokens']:,} tokens in {store.folder}.")
             return
         endpoint = (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from drafthead.eval.evaluation import Evaluator, report_settings
 from drafthead.eval.output.render import check_result_files
-from drafthead.eval.report import REPORT_FILE, Report, differing_settings, read_report, wandb_metrics
+from drafthead.eval.report import REPORT_FILE, Report, differing_settings, report_if_readable, wandb_metrics
 from drafthead.eval.settings import check_thresholds
 from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
 from drafthead.formats.export import Export
@@ -54,7 +54,7 @@ class EvalStage:
             held_out, prompts_from = self._data.held_out()
             workloads = held_out_workloads(held_out, settings)
         plan = DecoderPlan(context.model_info, [str(head)], settings)
-        earlier = context.ranks.on_main_process(lambda: read_report(self.folder))
+        earlier = context.ranks.on_main_process(lambda: report_if_readable(self.folder))
         environment = {
             "backend": context.backend,
             "device": context.ranks.device.type,

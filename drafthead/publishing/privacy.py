@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import constants, get_token
 
 from drafthead.data.sources.spec import Source
-from drafthead.eval.report import HELD_OUT_ROWS, Report, shareable
+from drafthead.eval.report import HELD_OUT_ROWS, Report, without_prompt_fields
 from drafthead.formats.head import holds_no_text, public_template_args
 from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
 from drafthead.model import hub
@@ -84,7 +84,7 @@ def shared_report(report: Report, target: str) -> Report:
             return [without_text(item) for item in value if not isinstance(item, str)]
         return None if isinstance(value, str) else value
 
-    report = shareable(report)
+    report = without_prompt_fields(report)
     names = _public_names(report)
     rows = {names[name]: without_text(row) for name, row in report["workloads"].items()}
     shared: Report = without_text(report) | {"workloads": rows}

@@ -14,7 +14,7 @@ import yaml
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token, hf_hub_url
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from drafthead.eval.report import REPORT_FILE, Report, read_report
+from drafthead.eval.report import REPORT_FILE, Report, report_if_readable
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import ENGINES, ExportFormat, find_engine
 from drafthead.formats.export import Export
@@ -286,7 +286,7 @@ def _matching_report(export: Export, given: Path | None) -> Report | None:
     """Find the evaluation report. Metrics are published only with the weights that they were measured on."""
     stored = export.stored
     folder = (given.parent if given.is_file() else given) if given else stored.folder.resolve().parent / "eval"
-    report = read_report(folder)
+    report = report_if_readable(folder)
     drafter = report["settings"]["drafter"] if report else {}
     if (drafter.get("type"), drafter.get("weights")) == (stored.head_type, stored.fingerprint()):
         return report

@@ -15,12 +15,12 @@ from drafthead.model.tree import DraftTree
 class AcceptedTokens:
     """Tokens that have just entered the target's KV cache, from prompt chunks or from accepted paths.
 
-    `features[layer][b, i]` belongs to the token `runs[b][i]`. Each run has one more token at its end, which the target
-    has not read yet and which therefore has no features. The slot's next run begins with that token.
+    `features[layer][b, i]` belongs to the token `spans[b][i]`. Each span ends in one more token, which the target
+    has not read yet and which therefore has no features. The slot's next span begins with that token.
     """
 
     slots: Sequence[int]
-    runs: Sequence[Sequence[int]]
+    spans: Sequence[Sequence[int]]
     features: Features  # [B, N, H], padded on the right
     guessed: Sequence[Sequence[int]] = ()  # for each tree, the target's likeliest token after each of its guesses
 

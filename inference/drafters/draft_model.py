@@ -33,15 +33,15 @@ class ModelDrafter(Drafter):
         self._root_states: dict[int, Tensor] = {}  # by slot, the [H] hidden state that predicts the root's children
 
     def observe(self, accepted: AcceptedTokens) -> None:
-        # A run's first token is in the cache already, as the previous root, unless this is the slot's first run.
-        runs = [
-            [min(token, self._vocab_size - 1) for token in (run[1:] if slot in self._root_states else run)]
-            for slot, run in zip(accepted.slots, accepted.runs, strict=True)
+        # A span's first token is in the cache already, as the previous root, unless this is the slot's first span.
+        spans = [
+            [min(token, self._vocab_size - 1) for token in (span[1:] if slot in self._root_states else span)]
+            for slot, span in zip(accepted.slots, accepted.spans, strict=True)
         ]
-        states = self._forward(ForwardBatch.of_runs(accepted.slots, runs, self._model.device))
-        self.cache.commit(accepted.slots, [range(len(run)) for run in runs])
-        for row, (slot, run) in enumerate(zip(accepted.slots, runs, strict=True)):
-            self._root_states[slot] = states[row, len(run) - 1].clone()
+        states = self._forward(ForwardBatch.of_spans(accepted.slots, spans, self._model.device))
+        self.cache.commit(accepted.slots, [range(len(span)) for span in spans])
+        for row, (slot, span) in enumerate(zip(accepted.slots, spans, strict=True)):
+            self._root_states[slot] = states[row, len(span) - 1].clone()
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         slots = [draft_request.slot for draft_request in draft_requests]
@@ -76,7 +76,7 @@ def seconds_per_pass(model: Target) -> float:
     """The fastest of a few passes over one token, with its logits."""
     cache, stopwatch, timings = model.new_cache(), Stopwatch(model.device), []
     for _ in range(_TIMED_PASSES):
-        features = model.extend(ForwardBatch.of_runs([0], [[0]], model.device), cache, [model.last_layer])
+        features = model.extend(ForwardBatch.of_spans([0], [[0]], model.device), cache, [model.last_layer])
         model.logits(features[model.last_layer])
         timings.append(stopwatch.lap())
     return min(timings)

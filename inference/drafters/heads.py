@@ -57,12 +57,12 @@ class AutoregressiveDrafter(_HeadDrafter[Tensor]):
 
     def observe(self, accepted: AcceptedTokens) -> None:
         """Cache entries made while drafting are never kept. Accepted tokens are run again on true features."""
-        next_tokens = [run[1:] for run in accepted.runs]  # the features at position i are paired with token i + 1
-        forward_batch = ForwardBatch.of_runs(accepted.slots, next_tokens, self._device)
+        next_tokens = [span[1:] for span in accepted.spans]  # the features at position i are paired with token i + 1
+        forward_batch = ForwardBatch.of_spans(accepted.slots, next_tokens, self._device)
         states = self._step(self._head.first_state(self._features(accepted)), forward_batch)
-        self.cache.commit(accepted.slots, [range(len(run)) for run in next_tokens])
-        for row, (slot, run) in enumerate(zip(accepted.slots, next_tokens, strict=True)):
-            self._last_states[slot] = states[row, len(run) - 1].clone()
+        self.cache.commit(accepted.slots, [range(len(span)) for span in next_tokens])
+        for row, (slot, span) in enumerate(zip(accepted.slots, next_tokens, strict=True)):
+            self._last_states[slot] = states[row, len(span) - 1].clone()
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         slots = [draft_request.slot for draft_request in draft_requests]
@@ -99,12 +99,12 @@ class ParallelDrafter(_HeadDrafter[Features]):
         )
 
     def observe(self, accepted: AcceptedTokens) -> None:
-        slots, features, runs = accepted.slots, self._features(accepted), [run[:-1] for run in accepted.runs]
+        slots, features, spans = accepted.slots, self._features(accepted), [span[:-1] for span in accepted.spans]
         if self._head.cache_layers:
-            self._head.write_context(features, self.cache.reserve(ForwardBatch.of_runs(slots, runs, self._device)))
-            self.cache.commit(slots, [range(len(run)) for run in runs])
-        for row, (slot, run) in enumerate(zip(slots, runs, strict=True)):
-            self._last_states[slot] = {layer: states[row, len(run) - 1].clone() for layer, states in features.items()}
+            self._head.write_context(features, self.cache.reserve(ForwardBatch.of_spans(slots, spans, self._device)))
+            self.cache.commit(slots, [range(len(span)) for span in spans])
+        for row, (slot, span) in enumerate(zip(slots, spans, strict=True)):
+            self._last_states[slot] = {layer: states[row, len(span) - 1].clone() for layer, states in features.items()}
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         head, steps = self._head, self._head.settings.steps

@@ -43,7 +43,7 @@ class LookaheadDrafter(Drafter):
         self._states: dict[int, _JacobiState] = {}
 
     def observe(self, accepted: AcceptedTokens) -> None:
-        for row, (slot, run) in enumerate(zip(accepted.slots, accepted.runs, strict=True)):
+        for row, (slot, span) in enumerate(zip(accepted.slots, accepted.spans, strict=True)):
             state = self._states.setdefault(slot, _JacobiState())
             if accepted.guessed and accepted.guessed[row]:
                 new_row = list(accepted.guessed[row][-_WINDOW:])
@@ -51,7 +51,7 @@ class LookaheadDrafter(Drafter):
                     state.add_to_pool(column)
                 state.grid = [*state.grid[1:], new_row]
             elif not state.grid:  # this is still the prompt, whose n-grams start the pool
-                text = [*state.prompt_end[:-1], *run]
+                text = [*state.prompt_end[:-1], *span]
                 for start in range(len(text) - _NGRAM + 1):
                     state.add_to_pool(text[start : start + _NGRAM])
                 state.prompt_end = text[-_WINDOW * _NGRAM :]
@@ -82,8 +82,8 @@ def _append_grid(nodes: list[Node], state: _JacobiState) -> None:
     state.grid[0][0] = nodes[0].token
     above = [0]
     for token in state.grid[0][1:]:
-        nodes.append(Node(token, above[-1], candidate=False))
+        nodes.append(Node(token, above[-1], is_draft=False))
         above.append(len(nodes) - 1)
     for row in state.grid[1:]:
-        nodes += [Node(token, parent, candidate=False) for token, parent in zip(row, above, strict=True)]
+        nodes += [Node(token, parent, is_draft=False) for token, parent in zip(row, above, strict=True)]
         above = list(range(len(nodes) - _WINDOW, len(nodes)))

@@ -68,7 +68,7 @@ def merge(predicted: Trees, copied: Trees, tree_config: TreeConfig) -> list[Node
     for nodes in trees:  # guesses do not count against the budget, and their parents are the root or other guesses
         kept_index = {0: 0}
         for index, node in enumerate(nodes):
-            if not node.candidate:
+            if not node.is_draft:
                 kept_index[index] = len(kept)
                 kept.append(node._replace(parent=kept_index[node.parent]))
     return kept

@@ -93,8 +93,8 @@ class NgramDrafter(Drafter):
         self._texts: dict[int, IndexedText] = {}
 
     def observe(self, accepted: AcceptedTokens) -> None:
-        for slot, run in zip(accepted.slots, accepted.runs, strict=True):
-            self._texts.setdefault(slot, IndexedText(run[0], self.max_occurrences)).extend(run[1:])
+        for slot, span in zip(accepted.slots, accepted.spans, strict=True):
+            self._texts.setdefault(slot, IndexedText(span[0], self.max_occurrences)).extend(span[1:])
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         return DraftTree([self._draft(draft_request) for draft_request in draft_requests])

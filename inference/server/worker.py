@@ -132,7 +132,7 @@ class EngineWorker:
     def _check_target(self) -> None:
         """Raise if even a pass over one token fails, as after a device error. Then no request was at fault."""
         target, layer = self.engine.target, self.engine.target.last_layer
-        features = target.extend(ForwardBatch.of_runs([0], [[0]], target.device), target.new_cache(), [layer])
+        features = target.extend(ForwardBatch.of_spans([0], [[0]], target.device), target.new_cache(), [layer])
         if not target.logits(features[layer]).isfinite().all():
             raise RunError("The target's logits are not finite for any prompt.")
 

@@ -38,6 +38,7 @@ def response(message, finish_reason="stop"):
         {"request": {"url": "/", "body": {"messages": EXCHANGE[:2]}}, "response": response(assistant("A"))},
         {"prompt": EXCHANGE[:2], "completion": EXCHANGE[2:]},
         {"chosen": EXCHANGE, "rejected": []},
+        {"system": "Be brief.", "prompt": "Q", "chosen": [{"from": "gpt", "value": "A"}]},
         {"request": {"messages": EXCHANGE[:2]}, "response": response(assistant("A"))},
         {"request": json.dumps({"messages": EXCHANGE[:2]}), "response": json.dumps(response(assistant("A")))},
         {"body": {"messages": EXCHANGE[:2]}, "response": {"status_code": 200, "body": response(assistant("A"))}},
@@ -53,6 +54,18 @@ def response(message, finish_reason="stop"):
 )
 def test_every_shape_of_one_exchange_reads_alike(row):
     assert parse_row(row).turns == (Turn((system(), user("Q")), assistant("A")),)
+
+
+@pytest.mark.parametrize(
+    "prompt", [{"conversations": [{"from": "human", "value": "Q"}]}, {"messages": ["Q"]}, {"turns": ["Q"]}]
+)
+def test_a_named_reply_column_answers_any_list_of_messages(prompt):
+    assert parse_row(prompt | {"gold": "A"}, {"reply": "gold"}).turns == (Turn((user("Q"),), assistant("A")),)
+
+
+def test_a_reply_in_several_messages_is_cut_off_if_its_last_one_is():
+    (turn,) = parse_row([user("Q"), assistant("A"), assistant("B", finish_reason="length")]).turns
+    assert turn.cut_off
 
 
 def test_turns_inputs_and_histories():

@@ -6,7 +6,7 @@ from helpers.common import EVAL_ROWS as ROWS
 
 from drafthead.eval.evaluation import Evaluator
 from drafthead.eval.output.plots import acceptance_png
-from drafthead.eval.report import read_report, shareable, show_report, wandb_metrics
+from drafthead.eval.report import report_if_readable, show_report, wandb_metrics, without_prompt_fields
 from drafthead.inference.engine import Engine
 from drafthead.model.fused import FusedTarget
 from drafthead.publishing.privacy import shared_report
@@ -42,7 +42,7 @@ def test_the_report_follows_the_contract(evaluate, jsonl, finished_run, tmp_path
     assert wandb_metrics(report)["eval/b/acceptance_length"] == b["acceptance_length"]
     written = (tmp_path / "out" / "report.json").read_text()
     assert not any(private in written for private in ("the cat", str(tmp_path), str(finished_run)))
-    assert not any(prompt in json.dumps(shareable(report)) for prompt in a["by_prompt"])
+    assert not any(prompt in json.dumps(without_prompt_fields(report)) for prompt in a["by_prompt"])
 
 
 def test_plain_decoding_scores_exactly_one_and_the_unmeasured_is_null(evaluate, jsonl):
@@ -130,12 +130,12 @@ def test_fail_under_fails_on_any_workload_and_still_writes_the_reports(cli, tiny
 
 
 def test_a_published_report_still_opens_and_compares(cli, finished_run, tmp_path, capsys):
-    report = read_report(finished_run / "eval")
+    report = report_if_readable(finished_run / "eval")
     (tmp_path / "report.json").write_text(json.dumps(shared_report(report, "someone/model")))
     show_on(sys.stdout)
-    show_report(read_report(tmp_path))
+    show_report(report_if_readable(tmp_path))
     assert f"{report['overall']['acceptance_length']:.2f}" in capsys.readouterr().out
-    assert acceptance_png(read_report(tmp_path)).startswith(b"\x89PNG")
+    assert acceptance_png(report_if_readable(tmp_path)).startswith(b"\x89PNG")
     assert "no interval" in cli("compare", tmp_path, finished_run / "eval").out
 
 

@@ -115,7 +115,7 @@ def test_the_files_compute_what_was_trained(name, target_of, model_folder, tmp_p
     trained = head(packed, features, target.embed)
     save_head(head, tmp_path, target.model_info, {}, {})
     for step, logits in enumerate(engine_logits(tmp_path, stock_model(model_folder(name)), tokens, root, 3)):
-        row = trained.predicted[step].tolist().index(root + 1 + step)
+        row = trained.label_positions[step].tolist().index(root + 1 + step)
         assert_close(head.lm_head(trained.hidden[step, row]), logits, atol=2e-4, rtol=1e-4)
     loaded = open_stored(str(tmp_path)).load(target.model_info)
     assert_close(loaded(packed, features, target.embed).hidden, trained.hidden)

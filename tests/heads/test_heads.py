@@ -56,7 +56,7 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, nam
         (step, int(at)): logits
         for step, counted in enumerate(predictions.counted)
         for at, logits in zip(
-            predictions.predicted[step, counted],
+            predictions.label_positions[step, counted],
             head.output(torch.float32, step)(predictions.hidden[step, counted]),
             strict=True,
         )
@@ -80,7 +80,9 @@ def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_s
     packed = PackedBatch.of([sample(6, 3), sample(4, 1)], 64, CPU)  # replies at 3, 4, 5 and at 7, 8, 9
     head = random_head(target, kind, steps=3)
     predictions = head(packed, target.features(packed, head.taps), target.embed)
-    predicted = [row[counted].tolist() for row, counted in zip(predictions.predicted, predictions.counted, strict=True)]
+    predicted = [
+        row[counted].tolist() for row, counted in zip(predictions.label_positions, predictions.counted, strict=True)
+    ]
     assert predicted == [[3, 4, 5, 8, 9], [3, 4, 5, 9], [4, 5]]
 
 
@@ -121,14 +123,14 @@ def test_before_any_training_induction_heads_fetch_what_followed_the_same_token_
         packed = PackedBatch.of([(tokens, torch.arange(len(tokens)) >= prompt)], len(tokens), CPU)
         return packed, dict.fromkeys(head.taps, embed(tokens))
 
-    typical = with_features(torch.randint(VOCAB, [4096]), 1)
-    head.initialise(torch.arange(VOCAB), OutputLayer(embed.weight), typical[1])
-    head.init_induction_heads([typical], embed)
+    calibration = with_features(torch.randint(VOCAB, [4096]), 1)
+    head.initialise(torch.arange(VOCAB), OutputLayer(embed.weight), calibration[1])
+    head.init_induction_heads([calibration], embed)
     head.midlayer.self_attn.register_forward_hook(lambda _module, _inputs, out: fetched.append(out[0]))
     text = torch.randperm(VOCAB)[:60].repeat(2)
     predictions = head(*with_features(text, 62), embed)
     right = (
-        ((fetched[0] @ embed.weight.T).argmax(-1) == text[predictions.predicted[0]])[predictions.counted[0]]
+        ((fetched[0] @ embed.weight.T).argmax(-1) == text[predictions.label_positions[0]])[predictions.counted[0]]
         .float()
         .mean()
     )
@@ -155,7 +157,7 @@ def test_dflash_computes_what_the_dflash_model_of_transformers_computes(target):
     context = torch.cat([features[tap][None, :anchor] for tap in head.taps], dim=-1)
     block = target.embed(torch.tensor([[tokens[anchor], *[head.mask_token] * 4]]))
     ours = head(packed, features, target.embed)
-    row = ours.predicted[0].tolist().index(anchor + 1)
+    row = ours.label_positions[0].tolist().index(anchor + 1)
     assert_close(ours.hidden[:, row], reference(block, context).last_hidden_state[0, 1:], **CLOSE)
 
 
@@ -171,7 +173,7 @@ def test_each_medusa_position_is_multiplied_only_by_its_own_output_layer(target)
     head, packed = random_head(target, "medusa", own_outputs=True), PackedBatch.of([sample(40, 3)], 64, CPU)
     features = target.features(packed, head.taps)
     predictions, teacher = head(packed, features, target.embed), target.logits(features[target.last_layer])
-    labels = teacher[:, head.vocabulary].softmax(-1)[predictions.predicted - 1]
+    labels = teacher[:, head.vocabulary].softmax(-1)[predictions.label_positions - 1]
     logits = predictions.hidden @ torch.stack(head.lm_head.weight.chunk(4, dim=1)).mT
     expected = -((labels * logits.log_softmax(-1)).sum(-1) * predictions.weights(head.settings.step_decay)).sum()
     with FlopCounterMode(display=False) as counter:

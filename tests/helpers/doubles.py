@@ -76,6 +76,6 @@ def draft_logits(head, target, tokens, root):
     """[steps, V]: the logits for the tokens after `tokens[root]`, given the true ones before each."""
     packed = PackedBatch.of([(torch.tensor(tokens), torch.arange(len(tokens)) > root)], 64, target.device)
     made = head.eval()(packed, target.features(packed, head.taps), target.embed)
-    hidden = made.hidden[:, made.predicted[0].tolist().index(root + 1)]
+    hidden = made.hidden[:, made.label_positions[0].tolist().index(root + 1)]
     logits = torch.stack([head.output(torch.float32, step)(state) for step, state in enumerate(hidden)])
     return torch.full((len(logits), head.shape.vocab_size), -torch.inf).index_copy(1, head.vocabulary, logits)

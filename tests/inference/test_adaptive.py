@@ -109,10 +109,7 @@ def test_a_machine_that_slows_down_is_not_taken_for_an_expensive_tree():
 
 
 def test_a_sure_draft_is_verified_and_a_hopeless_one_is_cut_but_for_its_guesses():
-    policy, guesses = (
-        AdaptivePolicy(fixed_tree(MOST_NODES)),
-        [Node(7, 0, candidate=False), Node(8, 4, candidate=False)],
-    )
+    policy, guesses = (AdaptivePolicy(fixed_tree(MOST_NODES)), [Node(7, 0, is_draft=False), Node(8, 4, is_draft=False)])
     sure = [Node(0), *(Node(5, at, -0.01 * (at + 1)) for at in range(3))]
     hopeless = [Node(0), Node(1, 0, -0.01), Node(2, 0, -30.0), Node(3, 0, -30.0), *guesses]
     assert len(policy.prune(DraftTree([sure])).nodes[0]) == 4

@@ -127,7 +127,7 @@ def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
         )
         (nodes,) = tree.nodes
         (path,) = verify(tree, lambda accepted_paths, nodes=nodes: [nodes[accepted_paths[0].nodes[-1]].token + 1])
-        guesses = [index for index, node in enumerate(nodes) if not node.candidate]
+        guesses = [index for index, node in enumerate(nodes) if not node.is_draft]
         assert (
             sorted(depths_of(nodes)[index] for index in guesses)
             == sorted(r + c for r in range(3) for c in range(5))[1:]
@@ -160,9 +160,9 @@ def test_merging_keeps_each_proposed_path_once_within_the_budget(trees, size, de
 
 def test_agreement_raises_a_probability_and_carries_it_on_and_guesses_ride_along():
     head = [Node(9), Node(1, 0, math.log(0.5))]
-    lookup = [Node(9), Node(1, 0, math.log(0.2)), Node(7, 0, candidate=False), Node(2, 1, math.log(0.1))]
-    merged = merge([head, [*lookup, Node(8, 2, candidate=False)]], [], TreeConfig(2, 2))
-    assert [(node.token, node.parent, node.candidate) for node in merged[1:]] == [
+    lookup = [Node(9), Node(1, 0, math.log(0.2)), Node(7, 0, is_draft=False), Node(2, 1, math.log(0.1))]
+    merged = merge([head, [*lookup, Node(8, 2, is_draft=False)]], [], TreeConfig(2, 2))
+    assert [(node.token, node.parent, node.is_draft) for node in merged[1:]] == [
         (1, 0, True),
         (2, 1, True),
         (7, 0, False),

@@ -251,3 +251,10 @@ def test_a_wrapped_or_merged_drafter_declares_what_its_parts_need(target):
         assert (drafter.caches, drafter.layers, drafter.max_guesses) == ([head.cache], tuple(head.layers), 14)
         assert drafter.remembers_replies and not drafter.replayable and not drafter.copies_text
         assert drafter.deferrable == (drafter is merged)
+
+
+def test_a_refused_request_leaves_none_of_its_batch_queued(target):
+    engine = Engine(target)
+    with pytest.raises(InputError, match="empty"):
+        engine.run([Request(PROMPT, 4), Request([], 4)])
+    assert not engine.scheduler.waiting

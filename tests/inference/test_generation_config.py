@@ -244,4 +244,4 @@ def test_only_commands_that_decode_with_the_target_refuse_it(with_settings, cli,
 def test_settings_that_are_off_or_the_requests_own_change_nothing(with_settings):
     off = {"num_beams": 1, "guidance_scale": 1.0, "bad_words_ids": [], "no_repeat_ngram_size": 0, "length_penalty": 2}
     target, _ = with_settings(off | {"do_sample": True, "temperature": 0.6, "max_length": 9, "chat_format": "chatml"})
-    assert target.model_info.sequence.describe() == {"eos_token_id": [END]}
+    assert target.model_info.generation.describe() == {"eos_token_id": [END]}

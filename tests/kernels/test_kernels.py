@@ -24,7 +24,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.loading import load_target
 
-needs_kernels = pytest.mark.skipif(not library.takes(torch.zeros(1)), reason="no kernels on this machine")
+needs_kernels = pytest.mark.skipif(not library.kernels_support(torch.zeros(1)), reason="no kernels on this machine")
 TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 # The compiler splits vectors that are wider than the processor's, and pairs are then multiplied one by one.
 WIDTHS = [None, "-DLANES=16 -DHAS_PAIRS=1", thorough("-DLANES=4")]
@@ -32,7 +32,7 @@ WIDTHS = [None, "-DLANES=16 -DHAS_PAIRS=1", thorough("-DLANES=4")]
 
 @pytest.fixture(scope="module", params=WIDTHS)
 def opened(request, tmp_path_factory):
-    if not library.takes(torch.zeros(1)):
+    if not library.kernels_support(torch.zeros(1)):
         pytest.skip("no kernels on this machine")
     if request.param:
         flags = [*request.param.split(), "-O1"]

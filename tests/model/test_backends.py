@@ -34,7 +34,7 @@ def test_so_does_the_fused_pass_as_a_gpu_runs_it(name, model_folder, no_kernels)
 def check_tree_passes(target, model):
     cache, layers = target.new_cache(), range(target.last_layer + 1)
     texts = [random_tokens(3 * WINDOW), random_tokens(3, seed=1)]
-    target.extend(ForwardBatch.of_runs([0, 1], texts, CPU), cache, ())
+    target.extend(ForwardBatch.of_spans([0, 1], texts, CPU), cache, ())
     cache.commit([0, 1], [range(len(text)) for text in texts])
     parents, paths = [0, 0, 0, 1, 1, 2, 5], [[0, 1, 3], [0, 1, 4], [0, 2, 5, 6]]  # by hand
     for seed in (2, 3):
@@ -93,7 +93,7 @@ def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(mode
     target, graphs = load_target(ModelInfo(str(model_folder())), "float32", "cpu"), []
 
     def one_pass(block, view):
-        return target.over_cache(block, view, [target.last_layer])[target.last_layer]
+        return target.forward_with_cache(block, view, [target.last_layer])[target.last_layer]
 
     def record(graph, _inputs):
         graphs.append(graph)

@@ -19,7 +19,7 @@ def test_each_slot_holds_its_committed_paths_whatever_the_others_do(data):
     for _ in range(data.draw(st.integers(1, 12))):
         slots = data.draw(st.lists(st.integers(0, 5), min_size=1, max_size=4, unique=True))
         batch = [data.draw(trees(max_nodes=30)) for _ in slots]
-        view = cache.reserve(DraftTree(batch).block(slots, CPU))
+        view = cache.reserve(DraftTree(batch).forward_batch(slots, CPU))
         written = torch.tensor([[float(next(serial)) for _ in row] for row in view.positions])
         keys, values = view.write(1, written[..., None, None], -written[..., None, None])
         paths = []
@@ -41,4 +41,4 @@ def test_each_slot_holds_its_committed_paths_whatever_the_others_do(data):
 def test_a_cache_that_cannot_fit_is_refused_before_it_is_touched():
     cache = KVCache(CacheLayout(1000, 1000, 100_000, torch.float32, CPU))
     with pytest.raises(MemoryError, match="KV cache"):
-        cache.reserve(ForwardBatch.of_runs([0], [[1]], CPU))
+        cache.reserve(ForwardBatch.of_spans([0], [[1]], CPU))

@@ -42,7 +42,7 @@ def decode(model_folder, no_kernels):
 
             return counting
 
-        target.over_cache = graphs.GraphedPass(target._backbone.over_cache, new_counting_capture)
+        target.forward_with_cache = graphs.GraphedPass(target._backbone.forward_with_cache, new_counting_capture)
         model = stock_model(model_folder(name))
         for prompts in ([PROMPT], [PROMPT[:4], PROMPT[2:], PROMPT[::-1]]):
             expected = [reference_reply(model, prompt, 60) for prompt in prompts]

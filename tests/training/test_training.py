@@ -38,7 +38,7 @@ def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(name, target_of,
 
     def plain(predictions, _):
         labels = torch.cat([model(tokens[None]).logits[0] for tokens, _ in samples])[:, head.vocabulary].softmax(-1)
-        steps = zip(predictions.hidden, predictions.predicted, predictions.counted, strict=True)
+        steps = zip(predictions.hidden, predictions.label_positions, predictions.counted, strict=True)
         return sum(
             0.8**step
             * torch.nn.functional.cross_entropy(student(hidden[counted]), labels[at[counted] - 1], reduction="sum")
