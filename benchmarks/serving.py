@@ -89,17 +89,17 @@ class Arm:
             self._sent_at[self.engine.add(self._unsent.popleft())] = timings.seconds
         advanced = self.engine.step()
         timings.seconds += time.perf_counter() - started
-        for generation in advanced:
-            if not generation.accepted:
-                timings.first_tokens.append(timings.seconds - self._sent_at[generation])
-            if generation.finish_reason:
-                timings.latencies.append(timings.seconds - self._sent_at.pop(generation))
-                timings.tokens += len(generation.tokens)
-                self.replies.append(generation)
+        for sequence in advanced:
+            if not sequence.accepted:
+                timings.first_tokens.append(timings.seconds - self._sent_at[sequence])
+            if sequence.finish_reason:
+                timings.latencies.append(timings.seconds - self._sent_at.pop(sequence))
+                timings.tokens += len(sequence.tokens)
+                self.replies.append(sequence)
 
     def give_up(self) -> None:
-        for generation in self._sent_at:
-            self.engine.abort(generation)
+        for sequence in self._sent_at:
+            self.engine.abort(sequence)
 
     def cells(self) -> str:
         rounds = [accepted for reply in self.replies for accepted in reply.accepted]

@@ -17,7 +17,7 @@ _LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 12
 _LISTED_POSITIONS = 16  # these draft positions are exported from the start, and deeper ones once they are reached
 
 
-class Progress(NamedTuple):
+class SequenceCounts(NamedTuple):
     """How much of a sequence has been counted so far."""
 
     tokens: int = 0
@@ -46,7 +46,7 @@ class ServerMetrics:
         self._first_token = self._histogram("time_to_first_token_seconds", "With the wait for room.")
         self._latency = self._histogram("e2e_request_latency_seconds", "Until a reply's last token.")
 
-    def record(self, sequence: SequenceState, before: Progress, seconds: float) -> Progress:
+    def record(self, sequence: SequenceState, before: SequenceCounts, seconds: float) -> SequenceCounts:
         """Count what `sequence` gained since `before`, and return its progress. Its request is `seconds` old."""
         if sequence.tokens and not before.tokens:
             self._prompt_tokens.inc(len(sequence.request.prompt))
@@ -62,7 +62,7 @@ class ServerMetrics:
             self._replies.labels(sequence.finish_reason).inc()
         if sequence.finish_reason in ("stop", "length"):
             self._latency.observe(seconds)
-        return Progress(len(sequence.tokens), len(sequence.accepted), sequence.drafted)
+        return SequenceCounts(len(sequence.tokens), len(sequence.accepted), sequence.drafted)
 
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, help, labels, registry=self.registry)

@@ -14,7 +14,7 @@ from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import SequenceState
 from drafthead.inference.server.completions import Completion, Delta
-from drafthead.inference.server.metrics import Progress, ServerMetrics
+from drafthead.inference.server.metrics import SequenceCounts, ServerMetrics
 from drafthead.inference.server.protocol import ApiError
 from drafthead.model.tree import ForwardBatch
 from drafthead.runtime.errors import RunError, first_line
@@ -31,7 +31,7 @@ class _Choice:
     completion: Completion
     index: int
     sequence: SequenceState
-    published: Progress
+    published: SequenceCounts
 
 
 class EngineWorker:
@@ -110,7 +110,7 @@ class EngineWorker:
                 context = () if completion.is_chat else request.prompt[-_CONTEXT_TOKENS:]
                 sequence = self.engine.add(request, Detokenizer(self._chat, request.stop, context))
                 completion.sequences.append(sequence)
-                self._choices.append(_Choice(completion, index, sequence, Progress()))
+                self._choices.append(_Choice(completion, index, sequence, SequenceCounts()))
             self._arrivals.popleft()
         for choice in self._choices:
             if choice.completion.cancelled:
