@@ -100,8 +100,11 @@ def _snapshot(name: str, commit: str | None, files: Sequence[str], bars: type[_S
     api, (repo_id, asked) = HfApi(), split_revision(name)
     wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
     if unlisted := _unlisted_commit(api, repo_id, commit or asked):
-        for file in filter_repo_objects(api.list_repo_files(repo_id, revision=asked), **wanted):
-            api.hf_hub_download(repo_id, file, revision=unlisted, tqdm_class=bars)
+        # If the commit itself was asked for, only the default branch can be listed, and it may have newer files.
+        listed = api.list_repo_files(repo_id, revision=None if asked == unlisted else asked)
+        for file in filter_repo_objects(listed, **wanted):
+            with suppress(errors.RemoteEntryNotFoundError):
+                api.hf_hub_download(repo_id, file, revision=unlisted, tqdm_class=bars)
     return Path(snapshot_download(repo_id, revision=commit or asked, tqdm_class=bars, **wanted))
 
 

@@ -114,11 +114,12 @@ def test_an_imported_head_and_its_target_are_found_on_the_hub(hub, cli, decode, 
     assert decode(REPO) == decode(theirs)
 
 
-def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub, model_folder):
+@pytest.mark.parametrize("revision", ["", "@" + "a" * 40], ids=["branch", "commit"])
+def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub, model_folder, revision):
     files = {path.name: path.read_bytes() for path in model_folder().iterdir()}
     hub.repositories["they/model"] = Repository(False, {"a" * 40: files})
     hub.faults = [("/tree/aaaa", 404)] * 100
-    model_info = ModelInfo("they/model")
+    model_info = ModelInfo("they/model" + revision)
     assert model_info.weight_files and {path.name: path.read_bytes() for path in model_info.folder.iterdir()} == files
 
 
