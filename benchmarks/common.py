@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,6 +22,8 @@ from drafthead.model.device import synchronize
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
+from drafthead.pipeline.job import Hardware, TargetSize
+from drafthead.pipeline.sizing import head_sizes, train_sizes, usual_budget
 from drafthead.runtime import process
 from drafthead.training.settings import TrainSettings
 
@@ -42,9 +45,14 @@ def start(options: argparse.Namespace) -> Target:
     return target
 
 
-def bundled_recipe(name: str) -> tuple[HeadSettings, TrainSettings]:
+def bundled_recipe(name: str, target: Target) -> tuple[HeadSettings, TrainSettings]:
+    """A bundled recipe's head and train sections, with the sizes that a run would choose for this target."""
     recipe = yaml.safe_load((Path(drafthead.recipes.__file__).parent / f"{name}.yaml").read_text())
-    return family(recipe["head"]["type"]).Settings(**recipe["head"]), TrainSettings(**recipe["train"])
+    head = family(recipe["head"]["type"]).Settings(**recipe["head"])
+    size, hardware = TargetSize.of(target.model_info), Hardware.of(target.device, 1)
+    tokens = recipe["data"].get("token_budget") or usual_budget(head, size, hardware)
+    train = train_sizes(head, size, hardware, tokens, reply_share=0.6, sample=220) | recipe.get("train", {})
+    return replace(head, **head_sizes(head, size, tokens)), TrainSettings(**train)
 
 
 def prompts(path: Path, target: Target, count: int) -> list[list[int]]:

@@ -68,7 +68,7 @@ def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]
 
 
 def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:
-    settings, _ = bundled_recipe(recipe)
+    settings, _ = bundled_recipe(recipe, target)
     head = family(settings.type)(settings, settings.shape_for(target.model_info.config))
     drafter = head_drafter(head, target, int8=True)
 

@@ -22,6 +22,7 @@ from drafthead.heads.families import family
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import PackedBatch
+from drafthead.pipeline.plan import Plan
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime.distributed import Ranks
 from drafthead.training.cost import HeadCost
@@ -47,7 +48,8 @@ def memory(device: torch.device, reset: bool = False) -> int:
 
 def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, float]:
     """Bytes above the loaded target, the plan's figure for them, and the loss. Every token but two is a reply's."""
-    recipe = load_recipe("eagle3", [*overrides, *["train.activation_checkpointing=false"] * (arm != ARMS[1])])
+    words = [*overrides, *["train.activation_checkpointing=false"] * (arm != ARMS[1])]
+    recipe = Plan(load_recipe("eagle3", words)).recipe  # with the sizes that a run would choose
     target = load_target(ModelInfo(recipe.target), "float32", recipe.device)
     for parameter in (target.output.weight, target.embed(torch.arange(target.vocab_size, device=target.device))):
         parameter.sum()  # weights that are mapped from disk count once they are touched

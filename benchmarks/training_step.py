@@ -31,7 +31,7 @@ def main() -> None:
     arguments.add_argument("--turns", type=int, default=15)
     options = arguments.parse_args()
     target = start(options)
-    (settings, train), device = bundled_recipe(options.recipe), target.device
+    (settings, train), device = bundled_recipe(options.recipe, target), target.device
     head = family(settings.type)(settings, settings.shape_for(target.model_info.config)).to(device)
 
     count, length = (options.batch_tokens or train.batch_tokens) // (PROMPT + REPLY), PROMPT + REPLY

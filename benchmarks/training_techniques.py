@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import table
 
-from drafthead.data.store import HELD_OUT, ReplyStore
+from drafthead.data.store import ReplyStore
 from drafthead.training.checkpoint import Checkpoint
 
 WITHOUT = {
@@ -35,7 +35,7 @@ def first_shards(run: Path, count: int, folder: Path) -> Path:
     if not smaller.is_finished:
         shards = store.manifest()["shards"][:count]
         folder.mkdir(parents=True)
-        for name in ("features", *(f"{shard}.safetensors" for shard in (HELD_OUT, *shards))):
+        for name in ("features", *(f"{shard}.safetensors" for shard in (*store.held_out_shards(), *shards))):
             (folder / name).symlink_to(store.folder / name)
         tokens = sum(len(store.reply_tokens(shard)) for shard in shards)
         smaller.finish(shards, store.held_out_prompts(), store.manifest() | {"reply_tokens": tokens})

@@ -6,10 +6,10 @@ SQLite removes the duplicates and sorts, so memory does not grow with the data. 
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import count, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,11 @@ from drafthead.data.overlap import all_prompt_keys, history_keys
 from drafthead.data.reader import Drops, read_conversations, read_rows
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
+from drafthead.data.shard_rows import ShardRows
 from drafthead.data.sources.files import find_files
 from drafthead.data.sources.records import BadRow
 from drafthead.data.sources.spec import Source
+from drafthead.data.store import HELD_OUT, shard_name
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import atomic
 from drafthead.runtime.hashing import derive_seed, digest, file_digest
@@ -58,19 +60,25 @@ SELECT number, source, id, replies, rank, COALESCE(
         AND EXISTS (SELECT 1 FROM rows WHERE rows.opening = extends.opening) ORDER BY depth LIMIT 1),
     own.opening) AS family
 FROM rows AS own WHERE NOT overlaps;
+CREATE TEMP TABLE answered (key TEXT PRIMARY KEY, is_held_out INTEGER);
 CREATE TEMP TABLE held_families (family INTEGER PRIMARY KEY);
 CREATE TEMP TABLE weights (source INTEGER PRIMARY KEY, weight REAL);
 CREATE TABLE held_out (place INTEGER PRIMARY KEY, number INTEGER);
 CREATE TABLE training (place INTEGER PRIMARY KEY, number INTEGER);
 """
-# A family that makes up much of the data, such as all rows that open with "Hi", is the last to be held out.
+# A family that makes up much of the data, such as all rows that open with "Hi", is the last to be held out. In a run
+# that has replies, the families that were trained on are never held out, and those that were held out stay so.
 _CHOOSE = """
-INSERT INTO held_families SELECT family FROM members GROUP BY family ORDER BY COUNT(DISTINCT id) > ?, MIN(rank) LIMIT ?
+INSERT INTO held_families SELECT family FROM members LEFT JOIN answered ON key = id || replies
+GROUP BY family HAVING COALESCE(MIN(is_held_out), 1) ORDER BY COUNT(DISTINCT id) > ?, MIN(rank) LIMIT ?
+"""
+_KEEP_HELD_OUT = """
+INSERT OR IGNORE INTO held_families SELECT family FROM members JOIN answered ON key = id || replies WHERE is_held_out
 """
 _HOLD_OUT = """
 INSERT INTO held_out (number) SELECT number FROM (
-    SELECT number, rank, ROW_NUMBER() OVER (PARTITION BY family ORDER BY rank, replies) AS nth
-    FROM members WHERE family IN held_families
+    SELECT number, rank, ROW_NUMBER() OVER (PARTITION BY family ORDER BY is_held_out IS NOT 1, rank, replies) AS nth
+    FROM members LEFT JOIN answered ON key = id || replies WHERE family IN held_families
 ) WHERE nth = 1 ORDER BY rank
 """
 _SHUFFLE = (
@@ -161,7 +169,7 @@ def _storable(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def select_conversations(database: sqlite3.Connection, query: str, *values: int) -> list[Conversation]:
+def select_conversations(database: sqlite3.Connection, query: str, *values: int | str) -> list[Conversation]:
     """The conversations whose row numbers `query` selects, in that order."""
     found = []
     for (number,) in database.execute(query, values).fetchall():
@@ -171,13 +179,18 @@ def select_conversations(database: sqlite3.Connection, query: str, *values: int)
     return found
 
 
-def _split(database: sqlite3.Connection, sources: Sequence[Source], max_held_out: int) -> dict[str, int]:
+def _split(
+    database: sqlite3.Connection, sources: Sequence[Source], max_held_out: int, answered: Mapping[str, Sequence[str]]
+) -> dict[str, int]:
     """Fill the tables `held_out` and `training`. The other rows of the held-out families are `set_aside`."""
     database.executescript(_FAMILIES)
+    keys = ((key, shard.startswith(HELD_OUT)) for shard, keys in answered.items() for key in keys)
+    database.executemany("INSERT OR IGNORE INTO answered VALUES (?, ?)", keys)
     rows, families = database.execute("SELECT COUNT(*), COUNT(DISTINCT family) FROM members").fetchone()
     held_out = max(min(max_held_out, max(families // _HELD_OUT_SHARE, 1), families - 1), 0)
     database.execute(_CHOOSE, (max(rows // _HELD_OUT_SHARE, 1), held_out))
-    database.execute(_HOLD_OUT)
+    database.execute(_KEEP_HELD_OUT)
+    held_out = database.execute(_HOLD_OUT).rowcount
     database.executemany("INSERT INTO weights VALUES (?, ?)", enumerate(source.weight or 1 for source in sources))
     training = database.execute(_MIX if _is_weighted(sources) else _SHUFFLE).rowcount
     return {"training": training, "held_out": held_out, "set_aside": rows - training - held_out}
@@ -190,8 +203,8 @@ def _fingerprint(database: sqlite3.Connection, sources: Sequence[Source]) -> str
     """
     state = hashlib.sha256(b"[[")
     rows = database.execute("SELECT id, replies FROM rows ORDER BY rank, id, replies")
-    for count, (prompts, group) in enumerate(groupby(rows, lambda row: row[0])):
-        state.update(b", " * bool(count) + json.dumps([prompts, [replies for _, replies in group]]).encode())
+    for number, (prompts, group) in enumerate(groupby(rows, lambda row: row[0])):
+        state.update(b", " * bool(number) + json.dumps([prompts, [replies for _, replies in group]]).encode())
     state.update(b"]]")
     content = state.hexdigest()[:16]
     if not _is_weighted(sources):
@@ -207,9 +220,13 @@ def _is_weighted(sources: Sequence[Source]) -> bool:
 class PromptIndex:
     """The prompts of a run that has `data.sources`, as a held-out set and numbered shards."""
 
-    def __init__(self, path: Path, settings: DataSettings, chat: Chat, max_length: int, seed: int) -> None:
+    def __init__(
+        self, path: Path, settings: DataSettings, chat: Chat, max_length: int, seed: int, rows: ShardRows | None = None
+    ) -> None:
         """Refuse a file that is missing or has no usable row. Nothing more is read until `build`."""
         self._path, self._settings, self._seed = path, settings, seed
+        self._rows = rows or ShardRows(path.with_suffix(".rows"), may_write=False)
+        self.shard_size = settings.prompts_per_shard
         self._filter = SampleFilter(
             chat, max_length, "keep" if settings.replies == "keep" else "generate", settings.overlong
         )
@@ -244,7 +261,7 @@ class PromptIndex:
             metadata = {
                 "format": INDEX_FORMAT,
                 "made_from": made_from,
-                "figures": summary.as_json() | _split(database, self._sources, held_out),
+                "figures": summary.as_json() | _split(database, self._sources, held_out, self._rows.read()),
                 "drops": summary.drops.describe(),
                 "fingerprint": _fingerprint(database, self._sources),
             }
@@ -272,21 +289,86 @@ class PromptIndex:
             "that data.max_unusable allows. `drafthead inspect` lists them all: mend them, or raise data.max_unusable.",
         )
 
+    def check_most_rows_fit(self) -> None:
+        too_long, read, limit = self.summary["removed"]["too_long"], self.summary["read"], self._filter.max_length
+        require(
+            2 * too_long <= read,
+            f"{too_long:,} of {read:,} rows leave no room for a reply in the target's context of {limit:,} tokens. "
+            f"Shorten them, or add data.max_length={limit} to train on the other rows alone.",
+        )
+
+    def sample(self, size: int) -> list[Conversation]:
+        """Rows at random from all sources, the same on every call."""
+        with connect(self._path) as database:
+            query = "SELECT number FROM rows WHERE NOT overlaps ORDER BY rank, id, replies LIMIT ?"
+            return select_conversations(database, query, size)
+
+    def holds_answered_rows(self) -> bool:
+        """Whether every row that a shard answers is still in the sources, so that they have only gained rows."""
+        missing = {key for keys in self._rows.read().values() for key in keys}
+        with connect(self._path) as database:
+            missing.difference_update(key for (key,) in database.execute("SELECT id || replies FROM rows"))
+        return not missing
+
+    def has_unanswered_rows(self) -> bool:
+        answered = {key for keys in self._rows.read().values() for key in keys}
+        return any(key not in answered for key in self._ordered("training"))
+
+    def record_rows_by_position(self, shards: Collection[str], size: int, fingerprint: str) -> None:
+        """Record the rows of a store that has no such record. Its shards took `size` rows each, in the index's order.
+
+        That holds only for an index of the sources that the store was written from, which had this `fingerprint`.
+        """
+        with suppress(RunError):  # the index is damaged or missing
+            if self.fingerprint == fingerprint:
+                training = self._ordered("training")
+                for number, keys in enumerate(iter(lambda: list(islice(training, size)), [])):
+                    if shard_name(number) in shards:
+                        self._rows.write(shard_name(number), keys)
+                self._rows.write(HELD_OUT, list(self._ordered("held_out")))
+
     def prepare(self) -> None:
         """Unlike self-written prompts, these need no work after `build`."""
 
     def held_out(self) -> list[Conversation]:
-        with connect(self._path) as database:
-            return select_conversations(database, "SELECT number FROM held_out ORDER BY place")
+        return [row for shard in self.held_out_shards().values() for row in shard]
+
+    def held_out_shards(self) -> dict[str, list[Conversation]]:
+        """The held-out rows by shard, with the newest first. Rows that were added to the sources get a new one."""
+        shards = {name: keys for name, keys in self._rows.read().items() if name.startswith(HELD_OUT)}
+        answered = {key for keys in shards.values() for key in keys}
+        if (new := [key for key in self._ordered("held_out") if key not in answered]) or HELD_OUT not in shards:
+            name = next(name for n in count() if (name := f"{HELD_OUT}-{n}" if n else HELD_OUT) not in shards)
+            self._rows.write(name, new)
+            shards[name] = new
+        newest_first = sorted(shards, key=lambda name: (len(name), name), reverse=True)
+        return {name: self._rows_with(shards[name]) for name in newest_first}
 
     def shards(self) -> Iterator[list[Conversation]]:
         """The training prompts, the same on every call. None repeats, and none is held out."""
-        size = self._settings.prompts_per_shard
-        query = "SELECT number FROM training WHERE place > ? ORDER BY place LIMIT ?"
-        for start in range(0, self.summary["training"], size):
-            with connect(self._path) as database:
-                shard = select_conversations(database, query, start, size)
-            yield shard
+        recorded = self._rows.read()
+        answered = {key for keys in recorded.values() for key in keys}
+        unanswered = (key for key in self._ordered("training") if key not in answered)
+        for name in map(shard_name, count()):
+            if name not in recorded:
+                if not (keys := list(islice(unanswered, self.shard_size))):
+                    return
+                self._rows.write(name, keys)
+            yield self._rows_with(recorded.get(name) or keys)
+
+    def _ordered(self, table: str) -> Iterator[str]:
+        """The key of each row of `held_out` or `training`, in order. A key is the hashes of its prompts and replies."""
+        with connect(self._path) as database:
+            query = f"SELECT id || replies FROM {table} JOIN rows USING (number) ORDER BY place"
+            yield from (key for (key,) in database.execute(query))
+
+    def _rows_with(self, keys: Sequence[str]) -> list[Conversation]:
+        query = "SELECT number FROM rows WHERE rank = ? AND id || replies = ?"
+        with connect(self._path) as database:
+            ranks = (derive_seed(self._seed, key[: -len(_NO_REPLIES)]) for key in keys)
+            return [
+                row for pair in zip(ranks, keys, strict=True) for row in select_conversations(database, query, *pair)
+            ]
 
     def _metadata(self, name: str) -> Any:
         with connect(self._path) as database:

@@ -73,6 +73,10 @@ class TrainedPrompts:
     def of(cls, conversations: Iterable[Conversation]) -> "TrainedPrompts":
         return cls(np.fromiter((key for each in conversations for key in all_prompt_keys(each)), np.int64))
 
+    @classmethod
+    def union(cls, several: Iterable["TrainedPrompts"]) -> "TrainedPrompts":
+        return cls(np.concatenate([each._keys for each in several]))
+
     def __contains__(self, conversation: Conversation) -> bool:
         key = prompt_key(conversation)
         index = self._keys.searchsorted(key)

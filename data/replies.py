@@ -132,25 +132,30 @@ class ReplyGenerator:
     ranks: Ranks
     load_target: Callable[[], Target]
     layers: Collection[int]  # the layers whose features are stored, if they fit
-    feature_bytes_per_token: int
+    feature_bytes: float  # what they are expected to take, for the whole store
     server: ReplyEndpoint | None = None  # writes the replies in the target's place
 
-    def fill(self) -> tuple[list[str], int]:
-        """Return the names of the training shards, and the number of reply tokens in them."""
-        settings, ranks = self.builder.settings, self.ranks
-        held_out = self.prompts.held_out()
-        self._feature_bytes_left = ranks.on_main_process(lambda: self._feature_budget(held_out))
-        with Progress("Writing held-out replies", len(held_out) * settings.max_new_tokens, "tokens") as progress:
-            self._write_shards([(HELD_OUT, held_out)], progress)
-        self.store.await_shard(HELD_OUT)
+    def write_held_out(self, reply_length: float) -> list[str]:
+        """Answer the held-out prompts, and return the names of their shards. Call it before `fill`."""
+        shards = self.prompts.held_out_shards()
+        self._feature_bytes_left = self.ranks.on_main_process(lambda: self._feature_budget(any(shards.values())))
+        expected = round(reply_length * sum(len(row.turns) for shard in shards.values() for row in shard))
+        with Progress("Writing held-out replies", expected, "tokens") as progress:
+            for name, shard in shards.items():
+                self._write_shards([(name, shard)], progress)
+                self.store.await_shard(name)
+        return list(shards)
 
+    def fill(self, budget: int) -> tuple[list[str], int]:
+        """Return the names of the training shards, and the number of reply tokens in them."""
+        ranks = self.ranks
         names: list[str] = []
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
         tokens = 0
-        with Progress("Writing replies", settings.token_budget, "tokens") as progress:
-            while tokens < settings.token_budget and (next_shards := list(islice(shards, ranks.dp_size))):
+        with Progress("Writing replies", budget, "tokens") as progress:
+            while tokens < budget and (next_shards := list(islice(shards, ranks.dp_size))):
                 for (name, _), written in zip(next_shards, self._write_shards(next_shards, progress), strict=False):
-                    if tokens < settings.token_budget:
+                    if tokens < budget:
                         names.append(name)
                         tokens += written.tokens
                         self.store.await_shard(name)  # never a surplus shard, which rank 0 may have deleted
@@ -163,8 +168,8 @@ class ReplyGenerator:
                 f"{len(cut_short):,} conversations lost their later turns, the first at {cut_short[0]}. A turn is "
                 "lost if it does not fit data.max_length, has no reply to keep, or the chat template refuses it."
             )
-        if tokens < settings.token_budget:
-            say(f"The prompts ran out at {tokens:,} of {settings.token_budget:,} reply tokens.")
+        if tokens < budget:
+            say(f"The prompts ran out at {tokens:,} of {budget:,} reply tokens.")
         return names, tokens
 
     @property
@@ -202,17 +207,15 @@ class ReplyGenerator:
         if self.ranks.is_group_main:
             self.store.write_shard(name, samples)
 
-    def _feature_budget(self, held_out: Sequence[Conversation]) -> float:
+    def _feature_budget(self, has_held_out: bool) -> float:
         """The bytes that features may take. Recomputed ones round differently, so a resumed run keeps its choice."""
         settings, store = self.builder.settings, self.store
         allowed = settings.feature_cache_gb * _GB
         if not self._runs_target:
             return 0
-        if store.shard_is_intact(HELD_OUT) and held_out:
+        if store.shard_is_intact(HELD_OUT) and has_held_out:
             return allowed if store.feature_bytes() else 0
-        prompt_length = sum(len(Dialogue(row, self.builder.chat).prompt()) for row in held_out) / max(len(held_out), 1)
-        size = stored_tokens(settings.token_budget, settings.max_new_tokens, prompt_length)
-        size *= self.feature_bytes_per_token
+        size = self.feature_bytes
         if size <= min(allowed, (shutil.disk_usage(store.folder).free + store.feature_bytes()) / 2):
             say(f"Keeping the target's features for training: about {size / _GB:.1f} GB in {store.feature_folder}.")
             return allowed
@@ -221,8 +224,3 @@ class ReplyGenerator:
             "half of the free disk. Training will compute them as it goes."
         )
         return 0
-
-
-def stored_tokens(token_budget: int, max_new_tokens: int, prompt_length: float) -> float:
-    """Estimate the tokens in the store, prompts included, if a reply takes three quarters of its limit."""
-    return token_budget * (1 + prompt_length / (0.75 * max_new_tokens))

@@ -162,6 +162,9 @@ class SelfPrompts:
         self._write_all(self._missing([HELD_OUT]))
         return self._read(HELD_OUT, set())
 
+    def held_out_shards(self) -> dict[str, list[Conversation]]:
+        return {HELD_OUT: self.held_out()}
+
     def shards(self) -> Iterator[list[Conversation]]:
         """Training prompts, none repeated or held out. All ranks must iterate together, as they share the writing."""
         seen, at_once = {conversation.id for conversation in self.held_out()}, self.ranks.dp_size

@@ -1,6 +1,7 @@
 """The `data` section of a recipe."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,8 +19,10 @@ EndpointApi = Literal["auto", "vllm", "llamacpp", "completions", "chat"]
 
 @dataclass(frozen=True)
 class DataSettings:
+    """A run chooses the sizes that its recipe leaves open, so their defaults here apply only outside of one."""
+
     sources: tuple[SourceSpec, ...] = ()
-    replies: str = "generate"  # or "keep", or the folder of another run
+    replies: str | tuple[str, ...] = "generate"  # or "keep", or the folders of other runs
     token_budget: int = 300_000
     max_new_tokens: int = 160
     max_length: int = 1024
@@ -54,6 +57,7 @@ class DataSettings:
             self.sources or self.replies != "keep",
             "data.replies=keep trains on the replies in your files. Name them in data.sources.",
         )
+        require(self.replies, "data.replies is empty. Use generate, keep, or the folders of other runs.")
         require(0 <= self.max_unusable <= 1, f"data.max_unusable is a share from 0 to 1, not {self.max_unusable}.")
         for spec in self.sources:
             Source.of(spec)
@@ -80,6 +84,14 @@ class DataSettings:
     @property
     def borrows_replies(self) -> bool:
         return self.replies not in ("generate", "keep")
+
+    @property
+    def borrowed_runs(self) -> list[Path]:
+        """The folders that `replies` names: as a list, or with commas between them."""
+        names = self.replies
+        if isinstance(names, str):
+            names = (names,) if os.path.exists(names) else tuple(names.split(","))  # noqa: PTH110 (it never raises)
+        return [user_path(name.strip()) for name in names]
 
     @property
     def fewest_prompts(self) -> int:

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from drafthead.data.conversation import Conversation
 from drafthead.data.reader import read_conversations, write_conversations
-from drafthead.model.identity import TargetIdentity
 from drafthead.model.info import ModelInfo
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import await_file, check_format, read_json, write_json
-from drafthead.runtime.progress import say, warn
+from drafthead.runtime.hashing import digest
+from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import has_checksum, is_intact, write_tensors
 
 STORE_FORMAT = 1
-HELD_OUT = "held-out"  # the name of the shard that holds the held-out samples
+HELD_OUT = "held-out"  # the first shard of held-out samples; a run that grows may add "held-out-1" and so on
 
 
 def shard_name(index: int) -> str:
@@ -60,6 +60,10 @@ class ReplyStore:
         self._manifest_path = folder / "store.json"
         self._held_out_path = folder / f"{HELD_OUT}.jsonl"
 
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder]
+
     def write_shard(self, name: str, samples: Sequence[Sample]) -> None:
         """The tokens are written last, so a shard whose token file exists is complete."""
         captured = [sample.features for sample in samples if sample.features]
@@ -94,16 +98,37 @@ class ReplyStore:
             path.unlink(missing_ok=True)
 
     def finish(self, shards: Sequence[str], held_out: Sequence[Conversation], metadata: dict[str, Any]) -> None:
+        """A store that grows is finished again. It lists its earlier versions, so that runs that borrow it go on."""
         if held_out:
             write_conversations(self._held_out_path, held_out)
+        if self.is_finished:
+            metadata = metadata | {"grown_from": self.versions()}
         write_json(self._manifest_path, {"format": STORE_FORMAT, **metadata, "shards": list(shards)}, private=True)
+
+    def versions(self) -> list[str]:
+        """A hash of each manifest that the store has had, ending with the present one."""
+        return [*self.manifest().get("grown_from", []), digest(self.manifest())]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.versions()[-1]
+
+    def has_grown_from(self, fingerprint: str) -> bool:
+        return fingerprint in self.versions()
+
+    def held_out_shards(self) -> list[str]:
+        return list(self.manifest().get("held_out_shards", [HELD_OUT]))
+
+    def written_shards(self) -> list[str]:
+        """The names of all intact shards, whether or not a manifest lists them yet."""
+        return sorted(path.stem for path in self.folder.glob("*.safetensors") if is_intact(path))
 
     @property
     def is_finished(self) -> bool:
         return self._manifest_path.is_file()
 
     def all_shards_intact(self) -> bool:
-        return all(map(self.shard_is_intact, [HELD_OUT, *self.manifest()["shards"]]))
+        return all(map(self.shard_is_intact, [*self.held_out_shards(), *self.manifest()["shards"]]))
 
     def manifest(self) -> dict[str, Any]:
         manifest = read_json(self._manifest_path, "reply store's index")
@@ -173,23 +198,3 @@ def _up_to_end_token(tokens: Tensor, supervised: Tensor, end_tokens: Collection[
     ends_before = is_end.cumsum(0) - is_end.long()
     ends_before_reply = torch.where(supervised, 0, ends_before).cummax(0).values
     return supervised & (ends_before == ends_before_reply)
-
-
-def open_existing_store(folder: Path, model_info: ModelInfo) -> ReplyStore:
-    """Open another run's finished store, given its own folder or the run's, and check that it suits this target."""
-    stores = [store for each in (folder, folder / "replies") if (store := ReplyStore(each, model_info)).is_finished]
-    require(stores, f"data.replies must be generate, keep or a run with finished replies, which {folder} is not.")
-    store = stores[0]
-    manifest = store.manifest()
-    written_by = TargetIdentity(**manifest["target"])
-    require(
-        written_by.tokenizer == model_info.tokenizer_hash,
-        f"The replies in {folder} are in the tokens of {written_by.name}, which {model_info.name} does not share. "
-        "Use data.replies=generate.",
-    )
-    store.features_match_target = manifest.get("target_fingerprint") == model_info.fingerprint
-    if not written_by.has_weights_of(model_info.identity):
-        warn(f"The replies in {folder} are those of {written_by.name}. A head learns best from its own target's.")
-    elif not store.features_match_target and store.feature_bytes():
-        say(f"The features in {folder} may be those of another version of the target, so training computes them anew.")
-    return store

@@ -1,6 +1,6 @@
 launch: r'''  # Keep this line first: with the last one, it lets `accelerate launch` run this file.
-# A multi-token prediction module for a small target, sized for two CPU cores. docs/recipes.md lists every key.
-# Change any of them on the command line: accelerate launch recipes/mtp.yaml target=Qwen/Qwen3-0.6B
+# A multi-token prediction module. The run chooses its sizes for the target, the data and the machine.
+# docs/recipes.md lists every key. Set any on the command line: accelerate launch recipes/mtp.yaml target=Qwen/Qwen3-8B hours=8
 format: 1
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 seed: 0
@@ -8,21 +8,12 @@ dtype: auto
 
 head:
   type: mtp
-  draft_vocab_size: 8192
-  steps: 3
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
-  replies: generate  # or another run, such as runs/eagle3, to train on its replies
-  token_budget: 300000  # reply tokens in all
-  max_new_tokens: 160
-  max_length: 1024
 
 train:
   epochs: 2
-  batch_tokens: 1024
-  optimizer: muon
-  learning_rate: 0.003
 
 eval:
   data: []  # files or benchmarks to measure on; with none, held-out prompts

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.data.packing import Batch, epoch_batches, load_batch, padded_length, split_step
+from drafthead.data.packing import Batch, epoch_batches, load_batch, split_step
 from drafthead.data.store import ReplyStore
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
@@ -19,19 +20,38 @@ from drafthead.training.settings import TrainSettings
 MicroBatch = Sequence[Batch]  # the samples of one forward and backward pass, by rank
 
 
+@dataclass(frozen=True)
+class EarlierTraining:
+    """What the head of a run that grows has learnt from so far."""
+
+    steps: int = 0
+    reply_tokens: int = 0
+    epochs: int = 0
+
+
 class BatchSampler:
     """Chooses the samples of each optimizer step. The choice follows from the seed, whatever the number of ranks."""
 
-    def __init__(self, store: ReplyStore, settings: TrainSettings, seed: int) -> None:
+    def __init__(
+        self, store: ReplyStore, settings: TrainSettings, seed: int, earlier: EarlierTraining | None = None
+    ) -> None:
         self._store, self._epochs, self._seed = store, settings.epochs, seed
         self.shards: list[str] = store.manifest()["shards"]
         self.longest_sample = max(sample.length for shard in self.shards for sample in store.samples([shard]))
-        self.batch_tokens = max(settings.batch_tokens, padded_length(self.longest_sample))  # no sample is ever split
+        self.batch_tokens = settings.batch_tokens  # a sample is never split, so a longer one is a step of its own
+        self._earlier_epochs, self._new_shards = 0, self.shards
+        if earlier and earlier.reply_tokens:
+            totals = list(accumulate(len(store.reply_tokens(shard)) for shard in self.shards))
+            if earlier.reply_tokens in totals:  # otherwise shards were added in the middle, and all count as new
+                self._new_shards = self.shards[totals.index(earlier.reply_tokens) + 1 :]
+                self._earlier_epochs = earlier.epochs
 
     def batches(self, epochs: int | None = None) -> Iterator[Batch]:
+        """A run that grows makes only the passes that a shard lacks. The last has all shards, lest the head forget."""
         for epoch in range(epochs or self._epochs):
+            has_all = epoch >= min(self._earlier_epochs, self._epochs - 1)
             seed = derive_seed(self._seed, "order", epoch)
-            yield from epoch_batches(self._store, self.shards, self.batch_tokens, seed)
+            yield from epoch_batches(self._store, self.shards if has_all else self._new_shards, self.batch_tokens, seed)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ class Checkpoint:
         metadata = self._file.metadata()
         check_format(int(metadata["format"]), CHECKPOINT_FORMAT, path)
         self.step = int(metadata["step"])
+        self.first_step = int(metadata.get("first_step", 0))  # above 0 in a run that has grown
+        self.reply_tokens = int(metadata.get("reply_tokens", 0))  # of the store; 0 if that was not recorded
+        self.batch_tokens = int(metadata.get("batch_tokens", 0))  # likewise
         self.seconds = float(metadata.get("seconds", 0))  # training time so far, over all attempts
         self.acceptance = float(metadata.get("acceptance", 0))  # on held-out prompts; only the best weights have it
 
@@ -77,42 +80,55 @@ class Checkpoint:
             return tensor
 
         readers = {parameter: partial(read, prefix) for prefix, parameter in _adamw_parameters(strategy)}
-        strategy.load_moments(readers, self.step, any_batch)
+        strategy.load_moments(readers, self.step - self.first_step, any_batch)
         strategy.muon.load_momentum(lambda index: read(f"optimizer0/{index}", "momentum"))
 
 
 class CheckpointFolder:
-    """A run's last few checkpoints, and the weights that did best on held-out prompts. Only rank 0 writes here."""
+    """A run's last few checkpoints, and the weights that did best on held-out prompts. Only rank 0 writes here.
 
-    def __init__(self, path: Path, keep: int) -> None:
+    A run that grows trains again, from `first_step` and on more `reply_tokens`. Files of the earlier training are
+    passed over, and deleted at the next save.
+    """
+
+    def __init__(self, path: Path, keep: int, first_step: int, reply_tokens: int) -> None:
         self.path, self._keep, self._best = path, keep, path / "best.safetensors"
+        self._training = {"first_step": first_step, "reply_tokens": reply_tokens}
 
-    def save(self, step: int, tensors: dict[str, Tensor], seconds: float) -> None:
+    def save(self, step: int, tensors: dict[str, Tensor], seconds: float, batch_tokens: int) -> None:
         """Older checkpoints are deleted only once this one is whole, so a full disk loses nothing."""
-        write_tensors(self.path / f"step-{step:08d}.safetensors", tensors, _metadata(step=step, seconds=seconds))
+        metadata = _metadata(step=step, seconds=seconds, batch_tokens=batch_tokens, **self._training)
+        write_tensors(self.path / f"step-{step:08d}.safetensors", tensors, metadata)
         for leftover in self.path.glob(f"{STAGING_PREFIX}*"):  # from saves that were killed
             shutil.rmtree(leftover)
-        earlier = [path for path in self._files() if int(path.stem.removeprefix("step-")) <= step]
-        for old in set(earlier) - set([*filter(_is_usable, earlier)][-self._keep :]):
+        own = [path for path in self._files() if _is_usable(path) and self._is_own(path)]
+        kept = [path for path in own if int(path.stem.removeprefix("step-")) <= step][-self._keep :]
+        for old in set(self._files()) - set(kept):
             old.unlink()
 
-    def newest(self) -> Path | None:
+    def newest(self, quietly: bool = False) -> Path | None:
         for path in reversed(self._files()):
-            if _is_usable(path):
+            if not _is_usable(path):
+                if not quietly:
+                    warn(f"The checkpoint {path} is damaged, so training goes on from before it.")
+            elif self._is_own(path):
                 return path
-            warn(f"The checkpoint {path} is damaged, so training goes on from before it.")
         return None
 
     def save_if_best(self, step: int, tensors: dict[str, Tensor], acceptance: float) -> None:
         if not (best := self.best()) or acceptance >= Checkpoint(best).acceptance:
-            write_tensors(self._best, tensors, _metadata(step=step, acceptance=acceptance))
+            write_tensors(self._best, tensors, _metadata(step=step, acceptance=acceptance, **self._training))
 
     def best(self) -> Path | None:
         if _is_usable(self._best):
-            return self._best
+            return self._best if self._is_own(self._best) else None
         if self._best.exists():
             warn(f"{self._best} is damaged, so the best weights are chosen among later steps.")
         return None
+
+    def _is_own(self, path: Path) -> bool:
+        found, own = Checkpoint(path), self._training
+        return found.first_step == own["first_step"] and found.reply_tokens in (0, own["reply_tokens"])
 
     def _files(self) -> list[Path]:
         return sorted(path for path in self.path.glob("step-*.safetensors") if path.stem[5:].isdigit())

@@ -38,6 +38,10 @@ class MetricsLog:
             file.write(json.dumps({"format": METRICS_FORMAT, "step": step, **metrics}) + "\n")
         self._log({"step": step, **metrics})
 
+    def acceptance_by_step(self) -> dict[int, float]:
+        key = "held_out/acceptance_length"
+        return {int(row["step"]): row[key] for row in self._rows() if key in row}
+
     def plot(self) -> None:
         from matplotlib.figure import Figure
 

@@ -5,9 +5,13 @@ from typing import Literal
 
 from drafthead.runtime.errors import require, require_at_least
 
+VALIDATIONS = 5
+
 
 @dataclass(frozen=True)
 class TrainSettings:
+    """A run chooses the sizes that its recipe leaves open, so their defaults here apply only outside of one."""
+
     epochs: int = 2
     max_steps: int | None = None
     max_hours: float | None = None
@@ -24,7 +28,7 @@ class TrainSettings:
     decay_share: float = 0.6
     checkpoint_every: int = 100
     keep_checkpoints: int = 2
-    validate_every: int = 200
+    validate_every: int | None = None  # unset, a run validates VALIDATIONS times at equal distances
     replay_prompts: int = 32
     log_every: int = 10
 

@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.data.packing import Batch, idle_batch, split_step
+from drafthead.data.packing import Batch, idle_batch, padded_length, split_step
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.process import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say
 from drafthead.runtime.tracking import Log
-from drafthead.training.batches import BatchLoader, BatchSampler
+from drafthead.training.batches import BatchLoader, BatchSampler, EarlierTraining
 from drafthead.training.checkpoint import Checkpoint, CheckpointFolder, all_tensors, head_tensors, load_head
+from drafthead.training.forecast import gain_between_heads, gain_within_training
 from drafthead.training.loss import Objective, SampledSoftmax, count_tokens, most_frequent_tokens
 from drafthead.training.metrics import MetricsLog, peak_memory
-from drafthead.training.settings import TrainSettings
+from drafthead.training.settings import VALIDATIONS, TrainSettings
 from drafthead.training.strategies import DDPStrategy, ZeroStrategy
 from drafthead.training.validation import Validation, Validator
 
@@ -41,6 +42,9 @@ class TrainingSummary:
     held_out_accuracy: list[float] | None
     held_out_acceptance: float | None
     best_step: int  # the step whose weights were kept
+    first_step: int  # above 0 if the run has grown, and its earlier head had taken that many
+    initial_acceptance: float | None  # of the head that training started from, unless that was a new one
+    gain_per_doubling: float | None  # what twice the data would probably add to the acceptance length
 
 
 class Trainer:
@@ -52,19 +56,33 @@ class Trainer:
         output: Path,
         zero_config: Mapping[str, Any] | None,
         log: Log,
+        earlier: EarlierTraining,
+        refits_vocabulary: bool = False,
     ) -> None:
-        """Initialise the head, or restore it from the newest checkpoint in `output`."""
+        """Initialise the head, or restore it from the newest checkpoint in `output`.
+
+        A run that grows numbers its steps on from the `earlier` ones, with a new schedule of the learning rate.
+        """
         self.head, self.settings, self._loader, self._ranks = head, settings, loader, loader.ranks
-        self._sampler = sampler = BatchSampler(loader.store, settings, loader.seed)
-        self._planned_steps = sum(1 for _ in islice(sampler.batches(), settings.max_steps))
-        self._checkpoints = CheckpointFolder(output / "train", settings.keep_checkpoints)
+        self._earlier, self._reply_tokens = earlier, loader.store.manifest()["reply_tokens"]
+        self._sampler = sampler = BatchSampler(loader.store, settings, loader.seed, earlier)
+        keep = settings.keep_checkpoints
+        self._checkpoints = CheckpointFolder(output / "train", keep, earlier.steps, self._reply_tokens)
         newest = self._ranks.on_main_process(self._checkpoints.newest)
         resumed = Checkpoint(newest) if newest else None
-        self._steps_done, self._seconds = (resumed.step, resumed.seconds) if resumed else (0, 0.0)
+        if resumed:  # a checkpoint that does not state the size of its steps had them raised to the longest sample
+            longest = padded_length(sampler.longest_sample)
+            sampler.batch_tokens = resumed.batch_tokens or max(settings.batch_tokens, longest)
+        self._planned_steps = sum(1 for _ in islice(sampler.batches(), settings.max_steps))
+        self._validate_every = settings.validate_every or max(math.ceil(self._planned_steps / VALIDATIONS), 1)
+        self._steps_done, self._seconds = (resumed.step, resumed.seconds) if resumed else (earlier.steps, 0.0)
         self._metrics = MetricsLog(output, self._steps_done, log) if self._ranks.is_main_process else None
 
         token_counts = count_tokens(map(loader.store.reply_tokens, sampler.shards), head.shape.vocab_size)
         _initialise_head(head.to(self._ranks.device), loader, sampler, token_counts, resuming=bool(resumed))
+        if refits_vocabulary:
+            vocabulary = most_frequent_tokens(token_counts, head.shape.draft_vocab_size)
+            head.set_vocabulary(vocabulary.to(self._ranks.device), loader.target.output)
         if resumed:
             resumed.load_head(head)
         # It is a copy that trains, since ZeRO may partition it. `head` stays whole, to be validated and saved.
@@ -79,18 +97,18 @@ class Trainer:
     @property
     def _total_steps(self) -> int:
         """With `max_hours`, the steps that fit at the pace so far, so that the learning rate has decayed by then."""
-        done, max_hours = self._steps_done, self.settings.max_hours
-        if not (max_hours and done and self._seconds):
-            return self._planned_steps
-        return min(self._planned_steps, max(int(done * max_hours * 3600 / self._seconds), done))
+        first, max_hours = self._earlier.steps, self.settings.max_hours
+        if not (max_hours and (done := self._steps_done - first) and self._seconds):
+            return first + self._planned_steps
+        return first + min(self._planned_steps, max(int(done * max_hours * 3600 / self._seconds), done))
 
     def train(self) -> TrainingSummary:
         """Take the remaining steps, and leave `head` with the weights that did best on held-out prompts."""
-        done = self._steps_done
-        if done:
+        done, first = self._steps_done, self._earlier.steps
+        if done > first:
             say(f"Resuming training after step {done:,} of {self._total_steps:,}.")
         # A run may have stopped just before a validation, and a head from `head.init` sets the score to beat.
-        is_due = done % self.settings.validate_every == 0 if done else self.head.settings.init
+        is_due = (done - first) % self._validate_every == 0 if done > first else self.head.settings.init
         if is_due and done < self._total_steps:
             self._validate_and_keep_best()
         self._take_steps()
@@ -107,18 +125,34 @@ class Trainer:
             result, best_step = self._validator.validate(self.head), best.step
         if result:
             self.head.sharpness = result.sharpness
-        reply_tokens, longest_sample = self._loader.store.manifest()["reply_tokens"], self._sampler.longest_sample
         accuracy, acceptance = (result.accuracy, result.acceptance) if result else (None, None)
-        return TrainingSummary(self._steps_done, reply_tokens, longest_sample, accuracy, acceptance, best_step)
+        curve = self._metrics.acceptance_by_step() if self._metrics else {}
+        return TrainingSummary(
+            steps=self._steps_done,
+            reply_tokens=self._reply_tokens,
+            longest_sample=self._sampler.longest_sample,
+            held_out_accuracy=accuracy,
+            held_out_acceptance=acceptance,
+            best_step=best_step,
+            first_step=first,
+            initial_acceptance=curve.get(first) if self.head.settings.init else None,
+            gain_per_doubling=self._gain_per_doubling(curve, acceptance),
+        )
+
+    def _gain_per_doubling(self, curve: Mapping[int, float], acceptance: float | None) -> float | None:
+        first, earlier_tokens = self._earlier.steps, self._earlier.reply_tokens
+        if earlier_tokens and first in curve and acceptance:
+            return gain_between_heads({earlier_tokens: curve[first], self._reply_tokens: acceptance})
+        return gain_within_training(curve, self._steps_done, self.settings.decay_share)
 
     def _take_steps(self) -> None:
-        settings, first = self.settings, self._steps_done
-        batches, started = islice(self._sampler.batches(), first, None), time.monotonic() - self._seconds
+        settings, first, offset = self.settings, self._steps_done, self._earlier.steps
+        batches, started = islice(self._sampler.batches(), first - offset, None), time.monotonic() - self._seconds
         losses, tokens, logged_at = [], 0, self._seconds  # since the last row of metrics
         with Progress("Training", self._total_steps, "steps", first) as progress, deferred_interrupt() as interrupted:
             while self._steps_done < self._total_steps:
                 step, batch = self._steps_done + 1, next(batches)
-                learning_rate = settings.learning_rate_at(step - 1, self._total_steps)
+                learning_rate = settings.learning_rate_at(step - 1 - offset, self._total_steps - offset)
                 own_loss = self._step(batch, step, learning_rate)
                 # All ranks must reach the same decisions, so they share their losses, signals and rank 0's clock.
                 own = own_loss, interrupted.is_set(), time.monotonic() - started, peak_memory(self._ranks.device)
@@ -131,7 +165,7 @@ class Trainer:
                 progress.total, progress.note = self._total_steps, f"loss {losses[-1]:.3f}"
                 progress.advance()
                 if step == first + _STEPS_BEFORE_TIME_ESTIMATE:
-                    say(f"Expected for the {progress.total:,} steps of training: {hours(progress.seconds_left())}.")
+                    say(f"Expected for the {progress.total - step:,} steps left: {hours(progress.seconds_left())}.")
                 is_last = step == self._total_steps
                 if step % settings.log_every == 0 or is_last:
                     metrics = {
@@ -146,7 +180,7 @@ class Trainer:
                     self._save_checkpoint(batch)
                 if any(interrupts):
                     raise KeyboardInterrupt
-                if step % settings.validate_every == 0 and not is_last:
+                if (step - offset) % self._validate_every == 0 and not is_last:
                     self._validate_and_keep_best()
 
     def _step(self, batch: Batch, step: int, learning_rate: float) -> float:
@@ -166,7 +200,8 @@ class Trainer:
         floats = [tensor for tensor in tensors.values() if tensor.is_floating_point()]
         if not self._ranks.on_main_process(lambda: bool(torch.nn.utils.get_total_norm(floats).isfinite())):
             raise self._divergence_error("the size of the weights", self._steps_done, last_batch)
-        self._ranks.on_main_process(lambda: self._checkpoints.save(self._steps_done, tensors, self._seconds))
+        state = (self._steps_done, tensors, self._seconds, self._sampler.batch_tokens)
+        self._ranks.on_main_process(lambda: self._checkpoints.save(*state))
 
     def _validate_and_keep_best(self) -> None:
         weights = self._weights()

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice, zip_longest
 
 import torch
 from torch import Tensor
 
 from drafthead.data.packing import pack
-from drafthead.data.store import HELD_OUT, SampleRef
+from drafthead.data.store import SampleRef
 from drafthead.heads.base import Head
 from drafthead.heads.draft_model import DraftModel
 from drafthead.inference.drafters.heads import head_drafter
@@ -39,8 +40,9 @@ class Validator:
     """The ranks divide batches that were formed without regard to their number, so the metrics do not depend on it."""
 
     def __init__(self, loader: BatchLoader, settings: TrainSettings) -> None:
-        self._loader, self._samples = loader, loader.store.samples([HELD_OUT])
-        self._replayed = self._samples[: settings.replay_prompts]
+        self._loader, self._samples = loader, loader.store.samples(shards := loader.store.held_out_shards())
+        by_turns = chain.from_iterable(zip_longest(*(loader.store.samples([shard]) for shard in shards)))
+        self._replayed = list(islice(filter(None, by_turns), settings.replay_prompts))  # from every shard alike
 
     def validate(self, head: Head) -> Validation | None:
         if not self._samples:

@@ -59,6 +59,15 @@ class Chat:
     def shows_tools(self) -> bool:
         return bool(self._template and self._template.shows_tools)
 
+    @property
+    def reasons(self) -> bool:
+        """Whether the template expects reasoning before an answer. A prompt that closes the reasoning turns it off."""
+        if not (template := self._template):
+            return False
+        prompt, (opening, closing) = self.render_prompt([{"role": "user", "content": MARK}]), template.think_tags
+        has_place = bool(template.after_reasoning or template.knows_think_tags)
+        return prompt.rstrip().endswith(opening) or (has_place and not prompt.rstrip().endswith(closing))
+
     def check(self, messages: Sequence[Message]) -> None:
         """Raise Inexpressible if the template would silently leave out part of these messages."""
         if self._template:

@@ -3,12 +3,17 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from drafthead.runtime import process
+from drafthead.runtime.errors import require
 from drafthead.runtime.progress import say
+
+if TYPE_CHECKING:
+    from drafthead.eval.report import Report
+    from drafthead.pipeline.run import Run
 
 
 def run(
@@ -16,29 +21,52 @@ def run(
     overrides: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as target=... or train.epochs=3.")
     ] = None,
-    plan: Annotated[bool, Option("--plan", help="Only print the parameters, memory, disk and steps.")] = False,
+    plan: Annotated[bool, Option("--plan", help="Only print the sizes, memory, disk and hours.")] = False,
+    as_json: Annotated[bool, Option("--json", help="With --plan: print it as JSON.")] = False,
 ) -> None:
     """Train a head and measure it. The same command again goes on where it stopped."""
-    process.start(sys.stdout, shares_work=True)  # under `accelerate launch`, standard error is a pipe
-    from drafthead.eval.report import show_report
+    require(plan or not as_json, "--json goes with --plan. A run's figures are in its eval/report.json.")
+    # Under `accelerate launch`, standard error is a pipe, so progress goes to standard output.
+    process.start(sys.stderr if as_json else sys.stdout, shares_work=True)
+    from drafthead.eval.ranking import show_ranking
     from drafthead.pipeline.plan import show_plan
     from drafthead.pipeline.recipe import load_recipe
-    from drafthead.pipeline.run import start_run
+    from drafthead.pipeline.run import start_runs
 
     settings = load_recipe(recipe, overrides or ())
     if plan:
-        show_plan(settings)
+        show_plan(settings, as_json)
         return
-    with start_run(settings) as job:
-        report = job.execute()
-    if report:
+    measured = []
+    with start_runs(settings) as runs:
+        for job in runs:
+            report = job.execute()
+            if job.has_head:
+                _show_result(job, report, is_one_of_several=bool(settings.other_heads))
+            if report:
+                measured.append(job.output)
+    if len(measured) > 1:
+        show_ranking(measured)
+
+
+def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -> None:
+    """The verdict comes last, since that is what stays on the screen."""
+    from drafthead.eval.report import show_report, verdict
+
+    if report and not is_one_of_several:
         show_report(report)
+    if report:
         say(f"\nReport: {job.evaluation.folder / 'report.html'}")
-    if job.training.has_saved_head:
-        options = shlex.join(["--target", settings.target, "--drafter", str(job.training.head_folder)])
-        say(f"Head: {job.training.head_folder}\n\nTry next:")
-        say(f'  {_command()} generate {options} --prompt "Why is the sky blue?"')
-        say(f"  {_command()} eval {options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}")
+    if not job.training.has_saved_head:
+        return
+    say(f"Head: {job.training.head_folder}\n")
+    if is_one_of_several:
+        return
+    options = shlex.join(["--drafter", str(job.training.head_folder)])
+    say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
+    say(f"  {_command()} eval {options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}\n")
+    for line in [*job.outlook(), *([verdict(report)] if report else [])]:
+        say(line)
 
 
 def _command() -> str:

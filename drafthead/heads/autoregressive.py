@@ -19,6 +19,8 @@ class AutoregressiveHead(Head):
     Each further step stands one position later, and reads the head's own last output with the next token's embedding.
     """
 
+    may_change_vocabulary = True
+
     def first_state(self, features: Features) -> Tensor:
         """The [B, N, H] input of the first step, from the target's [B, N, H] features."""
         return concat_layers(features, self.taps)

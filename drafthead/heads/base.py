@@ -16,6 +16,7 @@ from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
 STANDARD_MIDDLE_TAP = 0.5  # the `middle_tap` that other projects assume for a head that names no taps
+MEDIUM_RUN, LONG_RUN = 500_000, 5_000_000  # reply tokens from which a run can fill a larger head
 _INITIAL_STD = 0.02
 _MAX_STEPS = 64
 
@@ -38,6 +39,10 @@ class HeadSettings:
     def layers(self, last_layer: int) -> tuple[int, ...]:
         """The head's taps: the indices of the target's hidden states that it reads."""
         return (last_layer,)
+
+    def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
+        """The family's own settings that follow the size of a run. They apply where the recipe leaves them open."""
+        return {}
 
     def shape_for(self, config: Any) -> HeadShape:
         """The sizes of a new head for the target that has this transformers configuration."""
@@ -96,6 +101,7 @@ class Head(nn.Module, ABC):
     """A draft head. Families subclass `AutoregressiveHead` or `ParallelHead`, each of which has a drafter."""
 
     Settings: ClassVar[type[HeadSettings]]
+    may_change_vocabulary: ClassVar[bool] = False  # true if nothing that is trained depends on the draft vocabulary
     vocabulary: Tensor  # [D]: the target's token id for each row of `lm_head`, ascending
 
     def __init__(self, settings: HeadSettings, shape: HeadShape) -> None:
@@ -149,6 +155,10 @@ class Head(nn.Module, ABC):
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 module.weight.normal_(std=_INITIAL_STD)
+        self.set_vocabulary(vocabulary, output)
+
+    @torch.no_grad()
+    def set_vocabulary(self, vocabulary: Tensor, output: OutputLayer) -> None:
         self.vocabulary = vocabulary
         rows = output.weight[vocabulary].float() * output.scale
         self.lm_head.weight.copy_(rows.repeat(1, self.lm_head.in_features // rows.shape[1]))

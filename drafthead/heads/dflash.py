@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.base import Predictions, TapSettings
+from drafthead.heads.base import LONG_RUN, Predictions, TapSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
 from drafthead.heads.shape import HeadShape
@@ -36,6 +36,9 @@ class DFlashSettings(TapSettings):
         require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
         share = self.anchor_share
         require(0 < share <= 1, f"head.anchor_share must be above 0 and at most 1, not {share}.")
+
+    def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
+        return {"steps": 7} if reply_tokens >= LONG_RUN else {}
 
     @property
     def block_size(self) -> int:

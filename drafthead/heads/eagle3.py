@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from drafthead.heads import induction
 from drafthead.heads.autoregressive import AutoregressiveHead
-from drafthead.heads.base import TapSettings
+from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, STANDARD_MIDDLE_TAP, TapSettings
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import PackedBatch
@@ -40,6 +40,15 @@ class Eagle3Settings(TapSettings):
         super().__post_init__()
         require(self.taps is None or len(self.taps) == 3, f"head.taps must name three layers, not {self.taps}.")
         require(0 < self.mlp_share <= 8, f"head.mlp_share must be above 0 and at most 8, not {self.mlp_share}.")
+
+    def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
+        sizes: dict[str, Any] = {}
+        if reply_tokens >= MEDIUM_RUN:
+            sizes = {"steps": 7 if reply_tokens >= 10 * LONG_RUN else 4, "mlp_share": 1.0}
+        # Serving engines budget one of the target's layers for a head's KV cache, and copying takes four to eight.
+        # Some releases also ignore the stored taps. So a large target gets the published shape.
+        published = {"copying": False, "middle_tap": STANDARD_MIDDLE_TAP, "mlp_share": 1.0}
+        return sizes | published if large_target else sizes
 
     def shape_for(self, config: Any) -> HeadShape:
         shape = super().shape_for(config)

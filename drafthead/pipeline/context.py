@@ -1,5 +1,6 @@
 """What all stages of a run share: the recipe, the ranks, and the target, which is loaded when it is first needed."""
 
+import copy
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ from drafthead.runtime.files import user_path
 
 class RunContext:
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
+        """`recipe` is replaced whenever the run has chosen more of its open values."""
         self.recipe, self.ranks, self.output = recipe, ranks, user_path(recipe.output or "")
         self.model_info = ModelInfo(recipe.target)
         if recipe.runs_target:
@@ -27,6 +29,16 @@ class RunContext:
         self.eval_dtype = pick_dtype(recipe.dtype, ranks.device, self.model_info.stored_dtype)
         self.backend = pick_backend(self.model_info, recipe.backend, ranks.tp_size).backend
 
+    def for_recipe(self, recipe: Recipe) -> "RunContext":
+        """The context of another recipe with the same target, such as that of one head among several."""
+        other = copy.copy(self)
+        other.recipe, other.output = recipe, user_path(recipe.output or "")
+        other.unload_target()
+        return other
+
+    def unload_target(self) -> None:
+        vars(self).pop("target", None)
+
     @cached_property
     def target(self) -> Target:
         return self._load(self.dtype)
@@ -35,7 +47,7 @@ class RunContext:
         """The target in the dtype that `generate` and `serve` will use. All ranks must ask for it together."""
         if self.eval_dtype == self.dtype:
             return self.target
-        vars(self).pop("target", None)  # two copies may not fit in memory
+        self.unload_target()  # two copies may not fit in memory
         return self._load(self.eval_dtype)
 
     def _load(self, dtype: torch.dtype) -> Target:

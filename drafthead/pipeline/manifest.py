@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from drafthead.runtime.files import check_format, read_bytes, write_json
 from drafthead.runtime.ownership import FILES, in_the_way, read_index
 
 MANIFEST_FORMAT = 1
+
+MayChange = Mapping[str, Callable[[Any, Any], bool]]  # by key: whether a run can grow from one value to another
 
 # What each stage may write. Reports and exports are not here, since they list their own files.
 _WRITTEN_BY = {
@@ -62,25 +64,49 @@ class RunManifest:
         self._content[FILES] = sorted({*self._content[FILES], *_names(["fetch", *stages])})
         write_json(self._path, self._content)
 
-    def record(self, dependencies: Mapping[str, Mapping[str, Any]], target: Mapping[str, Any], may_redo: bool) -> None:
-        """Record the settings that each stage depends on, and refuse if its results were made with other ones.
+    @property
+    def hours(self) -> float | None:
+        """The time that the recorded token budget was worked out for."""
+        hours: float | None = self._content.get("hours")
+        return hours
+
+    def made_with(self, stage: str) -> dict[str, Any]:
+        return dict(self._stages.get(stage, {}))
+
+    def chosen(self, keys: Collection[str], head_type: str) -> dict[str, Any]:
+        """The values that the run chose for `keys`, if it has any results. The first release recorded no choices, so
+        all values that its results were made with count as chosen.
+        """
+        if not any(map(self._folders_with_results, _RESULT_FOLDERS)):
+            return {}
+        made_with = self.made_with("replies") | self.made_with("train")
+        chosen = self._content.get("chosen", made_with)
+        sections = ("data.", "head.", "train.") if made_with.get("head.type") == head_type else ("data.",)
+        return {key: value for key, value in chosen.items() if key in keys and key.startswith(sections)}
+
+    def record(
+        self, dependencies: Mapping[str, Mapping[str, Any]], may_change: MayChange, may_redo: bool, **more: Any
+    ) -> None:
+        """Record `more`, and the settings that each stage depends on. Refuse if its results were made with others.
 
         `may_redo` says whether this run has stages that make results, and only chooses the advice in the message.
         """
         stages = json.loads(json.dumps(dependencies))
         for stage, depends in stages.items():
             if self._folders_with_results(stage):
-                self._check(stage, depends, may_redo)
+                self._check(stage, depends, may_change, may_redo)
                 stages[stage] = self._stages[stage] | depends
         self._stages |= stages
-        write_json(self._path, self._content | {"target": target})
+        self._content |= more
+        write_json(self._path, self._content)
 
-    def _check(self, stage: str, depends: Mapping[str, Any], may_redo: bool) -> None:
+    def _check(self, stage: str, depends: Mapping[str, Any], may_change: MayChange, may_redo: bool) -> None:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
         before = self._stages[stage]
         # A key may be on one side only: a login node records no dtype, and releases add keys with harmless defaults.
         changed = [key for key in depends if key in before and before[key] != depends[key]]
+        changed = [key for key in changed if not (key in may_change and may_change[key](before[key], depends[key]))]
         if not changed:
             return
         later = list(_RESULT_FOLDERS)[list(_RESULT_FOLDERS).index(stage) :]

@@ -1,214 +1,268 @@
-"""`drafthead run --plan`: estimates a run's memory, disk and FLOPs. It reads configurations, and no weights or data."""
+"""`drafthead run --plan`: a run's sizes, memory, disk and hours. It reads configurations and data, and no weights."""
 
-import math
+import json
 import shutil
-import time
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from drafthead.chat.chat import Chat
+from drafthead.data.borrowing import borrow_replies
+from drafthead.data.conversation import Conversation
 from drafthead.data.endpoint.client import endpoint_notice
-from drafthead.data.replies import stored_tokens
-from drafthead.formats.stored import StoredHead, open_stored
-from drafthead.heads.base import Head
-from drafthead.heads.draft_model import DraftModel, DraftModelSettings
-from drafthead.heads.families import family
-from drafthead.heads.shape import HeadShape
+from drafthead.data.index import PromptIndex
+from drafthead.data.reader import read_rows
+from drafthead.data.sources.spec import Source
 from drafthead.inference.generation_config import check_generation_config
-from drafthead.model.device import dtype_name, pick_device, pick_dtype, synchronize
+from drafthead.model.device import dtype_name, pick_device, pick_dtype
 from drafthead.model.info import ModelInfo
-from drafthead.model.linear import library_product
 from drafthead.model.loading import pick_backend
+from drafthead.pipeline.budget import budget_for_hours, follows_hours
+from drafthead.pipeline.data_stages import profile_of
+from drafthead.pipeline.estimate import H100, Estimate
+from drafthead.pipeline.job import PROFILED_ROWS, DataProfile, Hardware, Job, TargetSize
+from drafthead.pipeline.manifest import RunManifest
+from drafthead.pipeline.outlook import cautions, describe_sizes
 from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.recipe_file import bundled_target
-from drafthead.pipeline.train_stage import check_init_type
-from drafthead.runtime.errors import require
+from drafthead.pipeline.sizing import BUDGET, SIZED_KEYS, choose_sizes
+from drafthead.pipeline.speed import measure_rates
+from drafthead.runtime.errors import InputError, RunError, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.memory import available_memory
 from drafthead.runtime.process import launched_world_size
 from drafthead.runtime.progress import say, warn
-from drafthead.training.cost import HeadCost
 from drafthead.training.zero_config import zero_config, zero_stage
 
-_CACHE_GROWTH = 1 + 1 / 1.5  # while the KV cache grows by half, the old one is still there
-_UTILISATION = 0.5  # the share of a large matrix product's FLOP rate that the default run reaches
-_USABLE = 0.9  # the usable share of a GPU's memory; the rest goes to the CUDA context, to NCCL and to fragmentation
-_ADVICE = {
-    "replies": "Lower data.batch_size or data.max_length, or raise distributed.target_parallel.",
-    "train": "Lower train.micro_batch_tokens or data.max_length, set train.activation_checkpointing=true, or raise "
-    "distributed.zero_stage or distributed.target_parallel.",
-    "eval": "Set dtype=bfloat16.",
-}
+PLAN_FORMAT = 1
 
 
 class Plan:
-    """The estimates. They assume prompts of half of `data.max_new_tokens`, and replies of three quarters of it."""
+    """The plan for the GPUs that the recipe names, or else for this machine."""
 
-    def __init__(self, recipe: Recipe, model_info: ModelInfo, dtype: torch.dtype, ranks: int, zero_stage: int) -> None:
-        self.recipe, self.model_info, self.dtype = recipe, model_info, dtype
-        self.world_size, self.tp_size, self.zero_stage = ranks, recipe.distributed.target_parallel, zero_stage
-        self._shape = HeadShape.like_target(model_info.config, recipe.head.draft_vocab_size)
-        with torch.device("meta"):
-            target, head = _model_from_config(model_info), self._head()
-        self.target_parameters: int = sum(parameter.numel() for parameter in target.parameters())
-        embeddings = {layer.weight for layer in (target.get_input_embeddings(), target.get_output_embeddings())}
-        self._embedding_parameters = sum(weight.numel() for weight in embeddings)
-        self.head = HeadCost(head, recipe.train, dtype)
-        self._feature_layers = len({*head.taps, model_info.config.num_hidden_layers})
+    def __init__(self, recipe: Recipe) -> None:
+        distributed, self.assumptions = recipe.distributed, list[str]()
+        model_info = ModelInfo(str(bundled_target(recipe.target) or recipe.target))
+        check_generation_config(model_info)
+        stored = model_info.stored_dtype or torch.float32
+        if distributed.planned_gpus:
+            hardware = Hardware.of_gpus(distributed.planned_gpus, distributed.planned_gpu_memory_gb)
+            dtype = stored if recipe.dtype == "auto" else pick_dtype(recipe.dtype, torch.device("cpu"), stored)
+            self.eval_dtype, rates = dtype, H100
+            self.device = f"{distributed.planned_gpu_memory_gb:g} GB H100"
+            self.assumptions.append(f"Each GPU is taken for an {self.device}. No GPU was measured.")
+        else:
+            device = pick_device(recipe.device)
+            hardware, self.device = Hardware.of(device, launched_world_size()), str(device)
+            dtype = pick_dtype(recipe.dtype, device, stored, verifies_drafts=False)
+            self.eval_dtype, rates = pick_dtype(recipe.dtype, device, stored), measure_rates(device, dtype)
+            self.assumptions.append("Speeds follow from a few matrix products that were timed on this machine.")
+        self.usable_bytes = hardware.memory if hardware.is_gpu else available_memory() / hardware.count
+        require(
+            hardware.count % distributed.target_parallel == 0,
+            f"distributed.target_parallel={distributed.target_parallel} does not divide {hardware.count} ranks. "
+            "Set distributed.planned_gpus to a multiple of it.",
+        )
+        chat = self._chat(recipe, model_info)
+        job = Job(
+            model_info=model_info,
+            target=TargetSize.of(model_info),
+            reasons=bool(chat and chat.reasons),
+            hardware=hardware,
+            dtype=dtype,
+            zero_stage=zero_stage(zero_config(distributed, recipe.train)),
+            is_fused=pick_backend(model_info, recipe.backend, distributed.target_parallel).backend == "fused",
+            data=self._read_data(recipe, model_info, chat),
+        )
+        manifest = RunManifest(user_path(recipe.output or ""))
+        recorded = manifest.chosen(SIZED_KEYS, recipe.head.type)
+        self.sizes = choose_sizes(recipe, job, recorded)
+        self.estimate = Estimate([each.recipe for each in self.sizes], job)
+        self.speeds = self.estimate.calculated_speeds(rates)
+        if follows_hours(recipe, recorded.get(BUDGET), manifest.hours):
+            budget = budget_for_hours(self.estimate, self.speeds, 0, recorded.get(BUDGET))
+            for sizes in self.sizes:
+                sizes.set(BUDGET, budget, f"what fits hours={recipe.hours:g}")
+            self.estimate = Estimate([each.recipe for each in self.sizes], job)
+        self.recipe, self.job = self.sizes[0].recipe, job
+        if job.data.reply is None:
+            self.assumptions.append(f"A reply is assumed to have {self.estimate.lengths.reply:,.0f} tokens.")
+        if recipe.data.endpoint:
+            self.assumptions.append("The speed of data.endpoint is assumed; a run with hours measures it.")
 
-        data, train = recipe.data, recipe.train
-        self.longest_sample = min(data.max_length, model_info.context)
-        self.tokens = stored_tokens(data.token_budget, data.max_new_tokens, data.max_new_tokens / 2)
-        self.step_tokens = max(train.batch_tokens, min(self.longest_sample, 2 * data.max_new_tokens))
-        self._all_steps = math.ceil(train.epochs * self.tokens / self.step_tokens)
-        self.steps = self._all_steps if train.max_steps is None else min(self._all_steps, train.max_steps)
-        rank_tokens = math.ceil(self.step_tokens / ranks)
-        self.micro_batch_tokens = max(min(train.micro_batch_tokens, rank_tokens), self.longest_sample)
-        self.micro_batches = math.ceil(rank_tokens / self.micro_batch_tokens)
+    def _chat(self, recipe: Recipe, model_info: ModelInfo) -> Chat | None:
+        arguments = recipe.data.chat_arguments()
+        try:
+            _ = model_info.tokenizer
+        except InputError:
+            self.assumptions.append("With no tokenizer at hand, the target is taken not to reason.")
+            return None
+        return model_info.chat(arguments)
 
-    def _head(self) -> Head:
-        settings = self.recipe.head
-        if isinstance(settings, DraftModelSettings):
-            base = _model_from_config(ModelInfo(settings.init or "", "draft model"))
-            return DraftModel(settings, base, self.model_info.config.vocab_size)
-        if not settings.init:
-            return family(settings.type)(settings, settings.shape_for(self.model_info.config))
-        stored = open_stored(settings.init)
-        check_init_type(stored, settings)
-        assert isinstance(stored, StoredHead)
-        return family(settings.type)(stored.resolve_settings(settings, self.model_info), stored.shape(self.model_info))
+    def _read_data(self, recipe: Recipe, model_info: ModelInfo, chat: Chat | None) -> DataProfile:
+        """Local files are read as a run would read them. Of a Hub data set, only the first rows are streamed."""
+        data, sources = recipe.data, [Source.of(spec) for spec in recipe.data.sources]
+        if data.borrows_replies:
+            return DataProfile.of_store(borrow_replies(data.borrowed_runs, model_info))
+        if not sources:
+            return DataProfile.without_reading(has_sources=False)
+        if chat and not any(source.hub_id for source in sources):
+            limit = (
+                min(data.max_length, model_info.context) if "data.max_length" in recipe.given else model_info.context
+            )
+            with tempfile.TemporaryDirectory() as folder:
+                index = PromptIndex(Path(folder) / "index.sqlite", data, chat, limit, recipe.seed)
+                index.build(set())
+                say("\n".join(index.describe()))
+                index.check_usable()
+                if "data.max_length" not in recipe.given:
+                    index.check_most_rows_fit()
+                return profile_of(index, chat.tokenizer)
+        sample: list[Conversation] = []
+        counts = [self._sample(source, sample) for source in sources]
+        if not sample:
+            require(None in counts, "data.sources has no usable row. `drafthead inspect` says why.")
+            return DataProfile.without_reading(has_sources=True)
+        rows = None if None in counts else max(sum(filter(None, counts)) * 9 // 10, 1)  # the others are held out
+        return DataProfile.of_rows(sample, rows, chat.tokenizer if chat else None)
 
-    @property
-    def target_bytes(self) -> int:
-        """The target's size on one rank. Tensor parallelism leaves the embedding and the output layer whole."""
-        layers = (self.target_parameters - self._embedding_parameters) // self.tp_size
-        return (layers + self._embedding_parameters) * self.dtype.itemsize
+    def _sample(self, source: Source, sample: list[Conversation]) -> int | None:
+        """Add the source's first rows to `sample`. Return how many rows it has, or None for a Hub data set."""
+        streamed = replace(source, streaming=True, limit=PROFILED_ROWS) if source.hub_id else source
+        rows = (row for _, _, row in read_rows(streamed) if isinstance(row, Conversation))
+        if not source.hub_id:
+            sample += (first := list(islice(rows, PROFILED_ROWS)))
+            return len(first) + sum(1 for _ in rows)
+        with suppress(InputError, RunError):
+            sample += rows
+            self.assumptions.append(f"{source.path} is taken to have enough rows, like its first {PROFILED_ROWS}.")
+            return None
+        self.assumptions.append(f"{source.path} could not be read, so the lengths of its prompts are assumed.")
+        return None
 
     def memory(self) -> dict[str, dict[str, float]]:
-        """By stage and part: the bytes on one rank when every sample is as long as it may be."""
-        shape, size, batch = self._shape, self.dtype.itemsize, self.recipe.data.batch_size
-        per_token = 2 * shape.target_layers * shape.kv_heads * shape.head_size * size / self.tp_size
-        replies = {
-            "KV cache": batch * self.longest_sample * per_token * _CACHE_GROWTH,
-            "logits": batch * shape.vocab_size * 4 * 4,  # sampling holds about four float32 copies
-        }
-        head = self.head.memory(self.micro_batch_tokens, self.world_size, self.zero_stage)
-        training = {"head": head.weights, "gradients and optimizer": head.optimizer, "activations": head.activations}
-        stages: dict[str, Any] = {"replies": replies, "train": training}
-        return {stage: {"target": self.target_bytes, **parts} for stage, parts in stages.items()}
+        memory = self.estimate.memory()
+        if self.eval_dtype != self.job.dtype:
+            weights = self.job.target.bytes(self.eval_dtype, self.estimate.tp_size)
+            memory["eval"] = {f"target in {dtype_name(self.eval_dtype)}": weights}
+        return {stage: parts for stage, parts in memory.items() if stage in self.recipe.stages}
 
-    @property
-    def feature_bytes(self) -> float:
-        return self.tokens * self._feature_layers * self._shape.hidden_size * self.dtype.itemsize
+    def hours(self) -> dict[str, float]:
+        wanted = {*self.recipe.stages, *(["prompts"] if "replies" in self.recipe.stages else [])}
+        return {stage: time / 3600 for stage, time in self.estimate.seconds(self.speeds).items() if stage in wanted}
 
-    @property
-    def keeps_features(self) -> bool:
-        data = self.recipe.data
-        return data.replies != "keep" and self.feature_bytes <= data.feature_cache_gb * 1e9
+    def warnings(self) -> list[str]:
+        unit, warnings = "GPU" if self.job.hardware.is_gpu else "process", cautions(self.estimate, self.speeds)
+        for stage, parts in self.memory().items():
+            if sum(parts.values()) > self.usable_bytes:
+                advice = self._advice(stage, parts)
+                warnings.append(f"The stage {stage} will not fit: it may take {_total(parts)} per {unit}. {advice}")
+        output = user_path(self.recipe.output or "").absolute()
+        free = shutil.disk_usage(next(folder for folder in (output, *output.parents) if folder.exists())).free
+        if sum(self.estimate.disk().values()) > free:
+            warnings.append(
+                f"The results will not fit the {_gb(free)} free under {output}. "
+                "Change output, or data.feature_cache_gb."
+            )
+        return warnings
 
-    def disk(self) -> dict[str, float]:
-        """Bytes by kind of result. A checkpoint has float32 weights and one or two moments; a head is 16-bit."""
-        train, trained = self.recipe.train, 4 * self.head.trained
-        checkpoint = trained * (2 if train.optimizer == "muon" else 3)
+    def _advice(self, stage: str, parts: Mapping[str, float]) -> str:
+        """Only what the planned number of ranks allows."""
+        job, tp_size = self.job, self.estimate.tp_size
+        if stage == "eval":
+            return "Set dtype=bfloat16."
+        if parts["target"] > 0.8 * self.usable_bytes:
+            needed = next((n for n in (2, 4, 8, 16) if job.target.bytes(job.dtype, n) < 0.6 * self.usable_bytes), 16)
+            if not job.hardware.is_gpu:
+                return "The target alone is too large: use a machine with more memory, or GPUs."
+            if job.hardware.count >= needed:
+                return f"The target alone is too large: set distributed.target_parallel={needed}."
+            return f"The target alone is too large: use a quantised checkpoint of it, or at least {needed} such GPUs."
+        fixes = ["Lower data.batch_size or data.max_length"]
+        if stage == "train":
+            fixes = ["Lower train.micro_batch_tokens or data.max_length", "set train.activation_checkpointing=true"]
+            fixes += ["raise distributed.zero_stage"] if job.hardware.count > 1 and job.zero_stage < 3 else []
+        fixes += ["raise distributed.target_parallel"] if job.hardware.count > tp_size else []
+        return ", or ".join(fixes) + "."
+
+    def as_json(self) -> dict[str, Any]:
+        job, estimate, data = self.job, self.estimate, self.recipe.data
+        memory = {stage: sum(parts.values()) / 1e9 for stage, parts in self.memory().items()}
         return {
-            "replies": 5 * self.tokens,
-            "features": self.feature_bytes if self.keeps_features else 0,
-            # A new checkpoint is written before the oldest is deleted, and the best weights are kept too.
-            "checkpoints": (train.keep_checkpoints + 1) * checkpoint + trained,
-            "head": 2 * (self.head.trained + self.head.frozen),
+            "format": PLAN_FORMAT,
+            "basis": "calculated",
+            "device": self.device,
+            "ranks": job.hardware.count,
+            "hours": sum(self.hours().values()),
+            "stage_hours": self.hours(),
+            "reply_tokens": estimate.reply_tokens(),
+            "max_new_tokens": data.max_new_tokens,
+            "max_length": min(data.max_length, job.model_info.context),
+            "longest_sample": estimate.lengths.longest_sample,
+            "steps": estimate.steps(self.recipe, estimate.reply_tokens()),
+            "peak_gb": max(memory.values(), default=0.0),
+            "stage_gb": memory,
+            "usable_gb": self.usable_bytes / 1e9,
+            "disk_gb": sum(estimate.disk().values()) / 1e9,
+            "keeps_features": estimate.keeps_features(estimate.reply_tokens()),
+            "target_parameters": job.target.parameters,
+            "active_parameters": job.target.active,
+            "chosen": {key: choice.value for key, choice in self.sizes[0].choices.items()},
+            "assumptions": self.assumptions,
+            "warnings": self.warnings(),
         }
 
-    def flops(self) -> dict[str, float]:
-        data, epochs = self.recipe.data, self.recipe.train.epochs * self.steps / self._all_steps
-        target_flops = 2 * self.target_parameters * self.tokens
-        training = self.head.flops(epochs * data.token_budget, self.steps)
-        return {
-            "prompts": 0 if data.sources or data.borrows_replies else target_flops / 3,
-            "replies": target_flops if data.replies == "generate" else 0,
-            "train": training + (0 if self.keeps_features else epochs * target_flops),
-        }
+    def lines(self) -> list[tuple[str, str]]:
+        recipe, job, estimate, target = self.recipe, self.job, self.estimate, self.job.target
+        ranks, tokens, disk, hours = job.hardware.count, estimate.reply_tokens(), estimate.disk(), self.hours()
+        unit = "GPU" if job.hardware.is_gpu else "process"
+        active = f", of which {target.active:,} are active," if target.active < target.parameters else ""
+        stored = f"about {target.bits:.0f} bits" if target.bits else dtype_name(job.dtype)
+        groups = f"; each {estimate.tp_size} share a target" if estimate.tp_size > 1 else ""
+        strategy = f"ZeRO-{job.zero_stage}" if job.zero_stage else "DDP" if ranks > 1 else "not distributed"
+        limit = f", or what fits {recipe.train.max_hours:g} hours" if recipe.train.max_hours else ""
+        origin = "borrowed" if recipe.data.borrows_replies else f"in replies of up to {recipe.data.max_new_tokens:,}"
+        recomputed = f"computed in training, not {_gb(estimate.feature_bytes(tokens))} on disk"
+        by_stage = ", ".join(f"{stage} {time:,.2f}" for stage, time in hours.items() if time)
+        return [
+            ("Target", f"{recipe.target}: {target.parameters:,} parameters{active} in {stored}"),
+            *(
+                ("Head", f"{each.head.type}: {head.trained:,} parameters trained, {head.frozen:,} frozen")
+                for each, head in zip(estimate.recipes, estimate.heads, strict=True)
+            ),
+            ("Ranks", f"{ranks} x {self.device} ({strategy}{groups}), with {_gb(self.usable_bytes)} usable per {unit}"),
+            ("Data", f"about {tokens:,} reply tokens, {origin}; {estimate.with_prompts(tokens):,.0f} with prompts"),
+            ("Steps", f"about {estimate.steps(recipe, tokens):,} of {estimate.step_tokens(recipe):,.0f} tokens{limit}"),
+            *(
+                (f"Memory, {stage}", f"{_total(parts)} per {unit} at most {_list(parts)}")
+                for stage, parts in self.memory().items()
+            ),
+            ("Disk", f"{_total(disk)} {_list(disk)}, and {_gb(target.bytes(torch.bfloat16))} for the target"),
+            ("Features", "kept on disk" if estimate.keeps_features(tokens) else recomputed),
+            ("Hours", f"{sum(hours.values()):,.2f} ({by_stage})"),
+        ]
 
-    def seconds(self, stages: Collection[str], device: torch.device) -> float:
-        """A rough duration: the stages' FLOPs, at a fixed share of the rate that `device` shows on a matrix product."""
-        shape, timings = self._shape, []
-        x, weight = (torch.ones(rows, shape.hidden_size, dtype=self.dtype, device=device) for rows in (512, 2048))
-        product = library_product(weight)
-        for _ in range(4):
-            started = time.perf_counter()
-            product(x)
-            synchronize(device)
-            timings.append(time.perf_counter() - started)
-        rate = _UTILISATION * self.world_size * 2 * len(x) * weight.numel() / min(timings)
-        seconds = {stage: flops / rate for stage, flops in self.flops().items() if stage in stages}
-        deadline = 3600 * (self.recipe.train.max_hours or math.inf)
-        return sum(min(each, deadline) if stage == "train" else each for stage, each in seconds.items())
 
-
-def _model_from_config(model_info: ModelInfo) -> Any:
-    with model_info.reading("configuration"):
-        return AutoModelForCausalLM.from_config(model_info.config)
-
-
-def show_plan(recipe: Recipe) -> None:
-    """Print the plan for the GPUs that the recipe names, or else for this machine, and warn of what will not fit."""
-    distributed, train = recipe.distributed, recipe.train
-    model_info = ModelInfo(str(bundled_target(recipe.target) or recipe.target))
-    check_generation_config(model_info)
-    if distributed.planned_gpus:
-        ranks, usable_bytes, unit = distributed.planned_gpus, distributed.planned_gpu_memory_gb * 1e9 * _USABLE, "GPU"
-        stored = model_info.stored_dtype or torch.float32
-        dtype = stored if recipe.dtype == "auto" else pick_dtype(recipe.dtype, torch.device("cpu"), stored)
-        eval_dtype = dtype
-    else:
-        device, ranks = pick_device(recipe.device), launched_world_size()
-        unit, usable_bytes = "process", available_memory() / ranks
-        dtype = pick_dtype(recipe.dtype, device, model_info.stored_dtype, verifies_drafts=False)
-        eval_dtype = pick_dtype(recipe.dtype, device, model_info.stored_dtype)
-        if device.type == "cuda":
-            unit, usable_bytes = "GPU", torch.cuda.get_device_properties(device).total_memory * _USABLE
-    require(
-        ranks % distributed.target_parallel == 0,
-        f"distributed.target_parallel={distributed.target_parallel} does not divide {ranks} ranks. "
-        "Set distributed.planned_gpus to a multiple of it.",
-    )
-    pick_backend(model_info, recipe.backend, distributed.target_parallel)
-    plan = Plan(recipe, model_info, dtype, ranks, zero_stage(zero_config(distributed, train)))
-    memory, disk = plan.memory(), plan.disk()
-    if eval_dtype != dtype:
-        eval_bytes = plan.target_bytes / dtype.itemsize * eval_dtype.itemsize
-        memory["eval"] = {f"target in {dtype_name(eval_dtype)}": eval_bytes}
-
-    groups = f"; each {plan.tp_size} share a target" if plan.tp_size > 1 else ""
-    strategy = f"ZeRO-{plan.zero_stage}" if plan.zero_stage else "DDP" if ranks > 1 else "not distributed"
-    limit = f", or what fits {train.max_hours:g} hours" if train.max_hours else ""
-    micro_batches = f"{plan.micro_batches} x up to {plan.micro_batch_tokens:,}"
-    recomputed = f"computed in training, not {_gb(plan.feature_bytes)} on disk"
-    lines = {
-        "Target": f"{recipe.target}: {plan.target_parameters:,} parameters in {dtype_name(dtype)}",
-        "Head": f"{recipe.head.type}: {plan.head.trained:,} parameters trained, {plan.head.frozen:,} frozen",
-        "Ranks": f"{ranks} ({strategy}{groups}), with {_gb(usable_bytes)} usable per {unit}",
-        "Data": f"{recipe.data.token_budget:,} reply tokens, about {plan.tokens:,.0f} with their prompts",
-        "Steps": f"about {plan.steps:,} of {plan.step_tokens:,} tokens{limit}; each rank takes {micro_batches}",
-        **{f"Memory, {stage}": f"{_total(parts)} per {unit} at most {_list(parts)}" for stage, parts in memory.items()},
-        "Disk": f"{_total(disk)} {_list(disk)}, and {_gb(plan.target_parameters * 2)} for the target",
-        "Features": "kept on disk" if plan.keeps_features else recomputed,
-        "Arithmetic": ", ".join(f"{stage} {flops / 1e15:,.2f} PFLOP" for stage, flops in plan.flops().items() if flops),
-    }
-    for title, text in lines.items():
+def show_plan(recipe: Recipe, as_json: bool) -> None:
+    plan = Plan(recipe)
+    if as_json:
+        print(json.dumps(plan.as_json(), indent=2))
+        return
+    for title, text in plan.lines():
         say(f"{title:<17}{text}")
-    say("Calculated from the configurations. Lengths of prompts and replies are assumed.")
+    for line in describe_sizes(plan.sizes):
+        say(line)
+    say(" ".join(["All of this is calculated, not measured.", *plan.assumptions]))
     if notice := endpoint_notice(recipe.data):
         say(notice)
-
-    for stage, parts in memory.items():
-        if stage in recipe.stages and sum(parts.values()) > usable_bytes:
-            warn(f"The stage {stage} will not fit: it may take {_total(parts)} per {unit}. {_ADVICE[stage]}")
-    output = user_path(recipe.output or "").absolute()
-    free = shutil.disk_usage(next(folder for folder in (output, *output.parents) if folder.exists())).free
-    if sum(disk.values()) > free:
-        warn(f"The results will not fit the {_gb(free)} free under {output}. Change output, or data.feature_cache_gb.")
+    for warning in plan.warnings():
+        warn(warning)
 
 
 def _total(parts: Mapping[str, float]) -> str:

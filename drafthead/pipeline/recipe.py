@@ -7,8 +7,8 @@ decoding run without pydantic.
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any, Generic, Literal, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
@@ -17,7 +17,7 @@ from typing_extensions import TypeVar
 from drafthead.data.settings import DataSettings
 from drafthead.eval.settings import EvalSettings
 from drafthead.heads.base import HeadSettings
-from drafthead.heads.families import family
+from drafthead.heads.families import FAMILIES, family
 from drafthead.model.device import DtypeName
 from drafthead.model.loading import BackendName
 from drafthead.pipeline.recipe_file import BUNDLED, SECTIONS, TEMPLATE_ARGS, Entry, find_recipe, read_entries
@@ -31,6 +31,7 @@ from drafthead.runtime.tracking import WandbSettings
 from drafthead.training.settings import DistributedSettings, TrainSettings
 
 RECIPE_FORMAT = 1
+_NOT_KEYS = ("given", "other_heads")  # fields of a recipe that loading it fills in
 _KEY_ENV = "data.endpoint_key_env"
 
 Stage = Literal["fetch", "prompts", "replies", "train", "eval", "publish"]
@@ -44,6 +45,7 @@ class Recipe(Generic[FamilySettings]):
     head: FamilySettings  # the settings class of the family that `head.type` names
     format: int = RECIPE_FORMAT
     output: str | None = None
+    hours: float | None = None  # the time for the whole run, which sets the token budget
     seed: int = 0
     dtype: DtypeName = "auto"
     device: str = "auto"
@@ -55,9 +57,21 @@ class Recipe(Generic[FamilySettings]):
     eval: EvalSettings = field(default_factory=EvalSettings)
     publish: PublishSettings = field(default_factory=PublishSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
+    # The keys that the file or the command line set. Some of the others are chosen for the job, in sizing.py.
+    given: tuple[str, ...] = field(default=(), compare=False)
+    other_heads: tuple[Any, ...] = ()  # the settings of the further families that `head.type` lists
 
     def __post_init__(self) -> None:
         require(self.stages, f"stages is empty. Name some of: {', '.join(get_args(Stage))}.")
+        require(self.hours is None or 0 < self.hours <= 1e5, f"hours must be above 0, up to 100,000, not {self.hours}.")
+
+    @property
+    def heads(self) -> tuple[HeadSettings, ...]:
+        return self.head, *self.other_heads
+
+    def settings(self) -> dict[str, Any]:
+        """The value of every key, by section."""
+        return {name: value for name, value in asdict(self).items() if name not in _NOT_KEYS}
 
     @property
     def runs_target(self) -> bool:
@@ -76,20 +90,51 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     )
     # Scalars go to pydantic as the text that was typed, so `007` stays a name and `3e-3` becomes a number.
     values = {"head.type": "eagle3"} | {key: entry.as_text() for key, entry in entries.items()}
-    head_settings = family(str(values["head.type"])).Settings
-    _refuse_unknown_keys(entries, head_settings)
+    families = _families(values["head.type"])
+    if "head.type" in entries and not entries["head.type"].from_file:
+        # The file's own family may have keys that the one on the command line lacks.
+        foreign = {key for each in FAMILIES.values() for key in _head_keys(each.Settings)}
+        foreign -= {key for each in families.values() for key in _head_keys(each)}
+        entries = {key: entry for key, entry in entries.items() if not (key in foreign and entry.from_file)}
+    _refuse_unknown_keys(entries, families.values())
     if TEMPLATE_ARGS in entries:
         values[TEMPLATE_ARGS] = _template_args(entries[TEMPLATE_ARGS])
     if _KEY_ENV not in entries or entries[_KEY_ENV].from_file:
         values[_KEY_ENV] = _implied_key_variable(entries, values)
-    recipe = _validate(TypeAdapter(Recipe[head_settings]), values, entries)  # type: ignore[valid-type]
-    return replace(recipe, output=recipe.output or _default_output(path.stem, recipe))
+    recipe, *further = (_for_family(name, settings, values, entries) for name, settings in families.items())
+    require(
+        not further or not (recipe.head.init or recipe.publish.repo_id),
+        "head.init and publish.repo_id are for one head, and head.type lists several. Remove them, or name one type.",
+    )
+    output = recipe.output or _default_output(path.stem, recipe)
+    return replace(recipe, output=output, given=tuple(entries), other_heads=tuple(each.head for each in further))
 
 
-def _refuse_unknown_keys(entries: Mapping[str, Entry], head_settings: type[HeadSettings]) -> None:
-    known: list[str] = []
-    for name, kind in ({each.name: each.type for each in fields(Recipe)} | {"head": head_settings}).items():
-        known += [f"{name}.{each.name}" for each in fields(kind)] if is_dataclass(kind) else [name]
+def _families(types: Any) -> dict[str, type[HeadSettings]]:
+    names = types if isinstance(types, list) else str(types).split(",")
+    require(names, f"head.type is empty. Name one or more of: {', '.join(FAMILIES)}.")
+    return {name: family(name).Settings for name in (str(each).strip() for each in names)}
+
+
+def _head_keys(settings: type[HeadSettings]) -> list[str]:
+    return [f"head.{each.name}" for each in fields(settings)]
+
+
+def _for_family(
+    name: str, settings: type[HeadSettings], values: dict[str, Any], entries: Mapping[str, Entry]
+) -> Recipe:
+    """The recipe for one family, which takes those `head` keys that it has."""
+    own = {key: value for key, value in values.items() if not key.startswith("head.") or key in _head_keys(settings)}
+    return _validate(TypeAdapter(Recipe[settings]), own | {"head.type": name}, entries)  # type: ignore[valid-type]
+
+
+def _refuse_unknown_keys(entries: Mapping[str, Entry], families: Iterable[type[HeadSettings]]) -> None:
+    known = list(dict.fromkeys(key for settings in families for key in _head_keys(settings)))
+    for section in fields(Recipe):
+        if is_dataclass(section.type):
+            known += [f"{section.name}.{each.name}" for each in fields(section.type)]
+        elif section.name not in ("head", *_NOT_KEYS):
+            known.append(section.name)
     for key, entry in entries.items():
         if key not in known:
             raise InputError(f"Unknown key {key}{entry.location}. {_suggestion(key, known)}")

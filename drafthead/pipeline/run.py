@@ -1,28 +1,36 @@
 """A run: fetch > prompts > replies > train > eval > publish. The same command again goes on where it stopped."""
 
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any
 
 from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.eval.report import Report
 from drafthead.model.device import dtype_name, pick_device
+from drafthead.pipeline.budget import budget_for_hours, budget_for_rows, follows_hours, seconds_spent_earlier
 from drafthead.pipeline.context import RunContext
 from drafthead.pipeline.data_stages import DataStages
+from drafthead.pipeline.estimate import Estimate, Speeds
 from drafthead.pipeline.eval_publish_stages import EvalStage, PublishStage
+from drafthead.pipeline.job import DataProfile, Hardware, Job, TargetSize
 from drafthead.pipeline.lock import lock_output
 from drafthead.pipeline.manifest import RunManifest
-from drafthead.pipeline.plan import Plan
+from drafthead.pipeline.outlook import describe_estimate, describe_outlook
 from drafthead.pipeline.recipe import Recipe
+from drafthead.pipeline.sizing import BUDGET, SIZED_KEYS, choose_sizes
+from drafthead.pipeline.speed import measure_speeds
 from drafthead.pipeline.train_stage import TrainStage
 from drafthead.runtime.distributed import Ranks, init_distributed
-from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
-from drafthead.runtime.progress import hours, say
-from drafthead.runtime.tracking import WandbSettings, tracking
+from drafthead.runtime.progress import say
+from drafthead.runtime.tracking import Log, WandbSettings, tracking
 from drafthead.training.zero_config import check_deepspeed, warn_of_launcher_precision, zero_config, zero_stage
 
+_DATA_STAGES = ("fetch", "prompts", "replies")
+_IMPORT_SECONDS = 8  # what the process has spent before the run's clock starts
 _TRAINING_ADVICE = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true; the run then goes on. A rank holds "
     "at least one sample, so if that is not enough, raise distributed.zero_stage or lower data.max_length."
@@ -30,58 +38,129 @@ _TRAINING_ADVICE = (
 
 
 @contextmanager
-def start_run(recipe: Recipe) -> Iterator["Run"]:
-    """Connect the launched processes, and yield the run on each of them."""
+def start_runs(recipe: Recipe) -> Iterator[Iterator["Run"]]:
+    """Connect the launched processes, and yield the recipe's runs on each of them. Execute each before the next.
+
+    There is one, unless `head.type` lists several families. Then the first writes the replies, and each head has a run
+    in a folder of its own, which borrows them.
+    """
     zero = zero_config(recipe.distributed, recipe.train)
     device, tp_size = (recipe.device, recipe.distributed.target_parallel) if recipe.runs_target else ("cpu", 1)
     with init_distributed(pick_device(device), tp_size, always=bool(zero) and recipe.runs_target) as ranks:
-        yield Run(recipe, ranks, zero)
+        later = _recipes_of_heads(recipe) if recipe.other_heads and set(recipe.stages) - set(_DATA_STAGES) else []
+        yield (Run(each, ranks, zero) for each in (recipe, *later))
+
+
+def _recipes_of_heads(recipe: Recipe) -> list[Recipe]:
+    replies = recipe.data.replies if recipe.data.borrows_replies else (str(recipe.output),)
+    data = replace(recipe.data, replies=replies, endpoint=None)
+    return [_for_head(replace(recipe, head=head, data=data)) for head in recipe.heads]
+
+
+def _for_head(recipe: Recipe) -> Recipe:
+    """The recipe of its first head alone. One among several has a folder that is named after its family."""
+    return (
+        replace(recipe, other_heads=(), output=f"{recipe.output}/{recipe.head.type}") if recipe.other_heads else recipe
+    )
 
 
 class Run:
     def __init__(self, recipe: Recipe, ranks: Ranks, zero: Mapping[str, Any] | None) -> None:
         """Each stage checks its settings when it is built, so bad input is refused before any long work."""
-        self.recipe, self._ranks, self._zero_stage = recipe, ranks, zero_stage(zero)
+        self.recipe, self._ranks, self._zero, self._started = recipe, ranks, zero, time.monotonic() - _IMPORT_SECONDS
+        self.has_head = not recipe.other_heads  # a recipe with several only writes the replies that they share
+        self._stages = [stage for stage in recipe.stages if self.has_head or stage in _DATA_STAGES]
         recipe.wandb.check()
         with ranks.main_process_first():  # rank 0 downloads, and the others then find the files in the cache
             self._context = context = RunContext(recipe, ranks)
-            self.training = TrainStage(context, zero)
-            self._publishing = PublishStage(context, self.training)
+            self.output, manifest = context.output, RunManifest(context.output)
+            # The data is not read yet. Its index must be the same for every command, so the values that the data and
+            # the clock decide are left out here, even if they are recorded.
+            recorded = manifest.chosen(set(SIZED_KEYS) - {BUDGET, "data.max_new_tokens"}, recipe.head.type)
+            self._size(self._job_before_reading(), recorded)
+            publishers = [PublishStage(context, training) for training in self._trainings]
+            self._publishing = publishers[0]
             self._data = DataStages(context)
             self.evaluation = EvalStage(context, self._data)
-        self.output = context.output
-        RunManifest(self.output).check_free(recipe.stages)
-        if zero and "train" in recipe.stages:
+        manifest.check_free(self._stages)
+        if zero and "train" in self._stages:
             check_deepspeed(zero, ranks)
 
+    @property
+    def training(self) -> TrainStage:
+        return self._trainings[0]
+
     def execute(self) -> Report | None:
-        stages, ranks, report = self.recipe.stages, self._ranks, None
+        stages, ranks = self._stages, self._ranks
         with lock_output(self.output, ranks):
-            ranks.on_main_process(self._prepare)
+            self._size_for_data()
+            ranks.on_main_process(self._check_and_record)
             logs_to_wandb = ranks.is_main_process and {"train", "eval"} & set(stages)
             wandb = self.recipe.wandb if logs_to_wandb else WandbSettings()
-            with tracking(wandb, self.output, asdict(self.recipe)) as log:
-                if ranks.tp_size > 1:
-                    _ = self._context.target  # all ranks must load it together, also those with no work of their own
-                if "prompts" in stages:
-                    with memory_advice("writing prompts", "Lower data.batch_size."):
-                        self._data.write_prompts()
-                if "replies" in stages:
-                    with memory_advice("writing replies", "Lower data.batch_size."):
-                        self._data.write_replies(self.training.feature_layers)
-                if "train" in stages:
-                    with memory_advice("training", _TRAINING_ADVICE):
-                        self.training.train(self._data, log)
-                if "eval" in stages:
-                    with memory_advice("evaluating", "Lower eval.batch_size or eval.nodes."):
-                        report = self.evaluation.evaluate(self.training.head_folder, log)
+            if ranks.tp_size > 1:
+                _ = self._context.target  # all ranks must load it together, also those with no work of their own
+            self._make_data()
+            with tracking(wandb, self.output, self._context.recipe.settings()) as log:
+                report = self._make_head(log)
             if "publish" in stages:
                 ranks.on_main_process(self._publishing.publish)
+        self._context.unload_target()  # the next run loads its own
         return report
 
-    def _prepare(self) -> None:
-        """On rank 0: claim the output's file names, fetch, and check earlier results against the settings."""
-        context, stages, ranks = self._context, self.recipe.stages, self._ranks
+    def outlook(self) -> list[str]:
+        """What training achieved, and what more time would give."""
+        return describe_outlook(self._context.recipe, self.training.summary(), self._data.can_grow)
+
+    def _job_before_reading(self) -> Job:
+        context, recipe = self._context, self.recipe
+        hardware, planned = Hardware.of(self._ranks.device, self._ranks.world_size), recipe.distributed.planned_gpus
+        if planned and not recipe.runs_target:  # a login node fetches for the GPUs
+            hardware = Hardware.of_gpus(planned, recipe.distributed.planned_gpu_memory_gb)
+        return Job(
+            model_info=context.model_info,
+            target=TargetSize.of(context.model_info),
+            reasons=context.model_info.chat(recipe.data.chat_arguments()).reasons,
+            hardware=hardware,
+            dtype=context.dtype,
+            zero_stage=zero_stage(self._zero),
+            is_fused=context.backend == "fused",
+            data=DataProfile.without_reading(bool(recipe.data.sources)),
+        )
+
+    def _size(self, job: Job, recorded: Mapping[str, Any]) -> None:
+        """Choose the recipe's open values, and build the stages that train its heads with them."""
+        self._job, self._sizes, context = job, choose_sizes(self.recipe, job, recorded), self._context
+        context.recipe = self._sizes[0].recipe
+        contexts = [context] if self.has_head else [context.for_recipe(_for_head(each.recipe)) for each in self._sizes]
+        self._trainings = [TrainStage(each, self._zero) for each in contexts]
+
+    def _set_budget(self, budget: int, reason: str) -> None:
+        for sizes in self._sizes:
+            sizes.set(BUDGET, budget, reason)
+        self._context.recipe = self._sizes[0].recipe
+
+    def _size_for_data(self) -> None:
+        """Read the data, and size the run for it. All ranks go by what rank 0 finds."""
+
+        def facts() -> tuple[dict[str, Any], dict[str, Any], float | None, tuple[int, int]]:
+            profile, manifest, data = self._fetch(), RunManifest(self.output), self._data
+            written = 0 if self.recipe.data.borrows_replies else data.written
+            trained = min(training.earlier_training().reply_tokens for training in self._trainings)
+            job = {"data": profile, "hardware": self._job.hardware, "written": written, "trained": trained}
+            return job, manifest.chosen(SIZED_KEYS, self.recipe.head.type), manifest.hours, data.training_rows()
+
+        job, recorded, self._recorded_hours, rows = self._ranks.on_main_process(facts)
+        self._size(replace(self._job, **job), recorded)
+        self._recorded_budget = recorded.get(BUDGET)
+        self._follows_hours = follows_hours(self.recipe, self._recorded_budget, self._recorded_hours)
+        if "replies" in self._stages and self._recorded_budget and BUDGET not in self.recipe.given:
+            budget = budget_for_rows(self._recorded_budget, self._job.written, *rows)
+            if budget > self._recorded_budget and not self.recipe.hours:
+                self._set_budget(budget, f"the sources have grown from {rows[0]:,} to {rows[1]:,} rows")
+
+    def _fetch(self) -> DataProfile:
+        """On rank 0: claim the output's file names, and read the data."""
+        context, stages, ranks = self._context, self._stages, self._ranks
         self._check_stage_inputs()
         manifest = RunManifest(self.output)
         manifest.claim(stages)
@@ -94,27 +173,109 @@ class Run:
             say(notice)
         if self.recipe.runs_target:
             warn_of_launcher_precision(dtype_name(context.dtype))
+        return self._data.fetch(manifest.made_with("replies"))
+
+    def _check_and_record(self) -> None:
+        """On rank 0: check earlier results against the settings, and record those and the chosen sizes."""
+        context, chosen = self._context, self._sizes[0].record()
         # Hashing the weights downloads them, so every run does the work of `fetch`, whichever stages it names.
-        self._data.fetch()
         depends = self._data.dependencies()
-        depends["train"] = depends["replies"] | self.training.dependencies()
+        if self._follows_hours:  # the budget is recorded once it is worked out
+            del depends["replies"][BUDGET]
+            chosen = {key: value for key, value in chosen.items() if key != BUDGET or self._recorded_budget}
+        if self.has_head:
+            depends["train"] = depends["replies"] | self.training.dependencies()
         for stage in depends.values() if not self.recipe.runs_target else ():
             del stage["dtype"]  # `auto` means another dtype here than on the nodes that do the work
-        manifest.record(depends, asdict(context.model_info.identity), may_redo=not set(stages) <= {"eval", "publish"})
-        if "publish" in stages:
+        may_redo, may_change = not set(self._stages) <= {"eval", "publish"}, dict(self._data.may_change())
+        if may_redo:
+            may_change |= dict.fromkeys((BUDGET, "train.epochs"), lambda before, now: now > before)
+        target = asdict(context.model_info.identity)
+        RunManifest(self.output).record(
+            depends, may_change, may_redo, target=target, chosen=chosen, hours=self._recorded_hours
+        )
+        if "publish" in self._stages:
             self._publishing.check_access()
-        self._say_expected_hours()
 
-    def _say_expected_hours(self) -> None:
-        context, ahead = self._context, {"prompts", "replies", "train"} & set(self.recipe.stages)
-        if ahead and not self._data.store.is_finished:  # if only training is left, it soon gives its own estimate
-            with suppress(InputError):  # a model that cannot be built without its weights can still be run
-                plan = Plan(self.recipe, context.model_info, context.dtype, self._ranks.world_size, self._zero_stage)
-                expected = hours(plan.seconds(ahead, self._ranks.device))
-                say(f"Expected for the whole token budget, very roughly: {expected}.")
+    def _make_data(self) -> None:
+        """The stages `prompts` and `replies`, after the run has said what it will do and how long that takes."""
+        stages, data, ranks = self._stages, self._data, self._ranks
+        writes = bool({"prompts", "replies"} & set(stages)) and ranks.on_main_process(self._has_replies_to_write)
+        trains = "train" in stages and not ranks.on_main_process(lambda: self.training.is_done(data.written))
+        if "replies" in stages and self.recipe.data.borrows_replies:
+            ranks.on_main_process(data.copy_trained_prompts)
+        if not (writes or trains):
+            return
+        estimate = self._estimate()
+        with memory_advice("measuring the speed", "Lower data.batch_size or train.micro_batch_tokens."):
+            speeds = measure_speeds(estimate, lambda: self._context.target, ranks)
+        if writes and self._follows_hours:
+            self._set_budget(self._budget_for_hours(speeds), f"about what fits hours={self.recipe.hours:g}")
+        budget = None if writes else data.written
+        for line in describe_estimate(self._sizes, self._estimate(), speeds, budget):
+            say(line)
+        if writes and "prompts" in stages and not self._follows_hours:  # otherwise they are written as they are needed
+            with memory_advice("writing prompts", "Lower data.batch_size."):
+                data.write_prompts()
+        if writes and "replies" in stages:
+            with memory_advice("writing replies", "Lower data.batch_size."):
+                self._write_replies(speeds)
+
+    def _has_replies_to_write(self) -> bool:
+        data, settings = self._data, self._context.recipe.data
+        if settings.borrows_replies or not data.is_whole:
+            return not data.is_whole
+        wants_more = self._follows_hours or data.written < settings.token_budget
+        if wants_more and data.can_grow:
+            if not any(training.was_interrupted(data.written) for training in self._trainings):
+                return True
+            say("The interrupted training is finished first. After that, the same command adds the further replies.")
+            return False
+        rows_then, rows_now = data.training_rows()
+        unused = " The added rows get none, since the budget is met: raise data.token_budget or hours."
+        say(f"Replies are done: {data.written:,} tokens in {data.store.folder}.{unused * (rows_now > rows_then)}")
+        return False
+
+    def _write_replies(self, speeds: Speeds) -> None:
+        data, estimate = self._data, self._estimate()
+        layers = sorted({layer for training in self._trainings for layer in training.feature_layers})
+        generator = data.generator(layers, estimate.feature_bytes(estimate.reply_tokens()))
+        started = time.monotonic()
+        held_out = generator.write_held_out(estimate.lengths.reply)
+        seconds, lengths = time.monotonic() - started, self._ranks.on_main_process(data.held_out_reply_lengths)
+        if self._follows_hours:  # the held-out replies have shown how long the target's replies are
+            self._job = replace(self._job, data=self._job.data.with_replies(lengths), has_held_out=True)
+            if self.recipe.data.endpoint and not self._job.written:
+                speeds = replace(speeds, endpoint_token=seconds / max(sum(lengths), 1))
+            self._set_budget(self._budget_for_hours(speeds), "")
+            self._follows_hours, self._recorded_hours = False, self.recipe.hours
+            self._ranks.on_main_process(self._check_and_record)
+            say(f"The token budget for hours={self.recipe.hours:g} is {self._context.recipe.data.token_budget:,}.")
+        data.write_replies(generator, held_out)
+
+    def _estimate(self) -> Estimate:
+        return Estimate([sizes.recipe for sizes in self._sizes], self._job)
+
+    def _budget_for_hours(self, speeds: Speeds) -> int:
+        def work_out() -> int:
+            estimate = self._estimate()
+            earlier = seconds_spent_earlier(estimate, speeds, self._recorded_hours, self._recorded_budget)
+            spent = earlier + time.monotonic() - self._started
+            return budget_for_hours(estimate, speeds, spent, self._recorded_budget)
+
+        return self._ranks.on_main_process(work_out)
+
+    def _make_head(self, log: Log) -> Report | None:
+        if "train" in self._stages:
+            with memory_advice("training", _TRAINING_ADVICE):
+                self.training.train(self._data, log)
+        if "eval" not in self._stages:
+            return None
+        with memory_advice("evaluating", "Lower eval.batch_size or eval.nodes."):
+            return self.evaluation.evaluate(self.training.head_folder, log)
 
     def _check_stage_inputs(self) -> None:
-        stages, store = self.recipe.stages, self._data.store
+        stages, store = self._stages, self._data.store
         trains = "train" in stages and not self.training.has_saved_head
         needs_replies = trains or ("eval" in stages and self.evaluation.needs_replies)
         require(

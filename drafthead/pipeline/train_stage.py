@@ -20,6 +20,7 @@ from drafthead.model import hub
 from drafthead.model.device import head_dtype
 from drafthead.pipeline.context import RunContext, dotted_keys
 from drafthead.pipeline.data_stages import DataStages
+from drafthead.pipeline.estimate import check_init_type
 from drafthead.publishing.card import write_local_card
 from drafthead.publishing.privacy import shared_recipe
 from drafthead.runtime.errors import require
@@ -30,7 +31,8 @@ from drafthead.runtime.ownership import FILES, free_number, is_ours, move_in, re
 from drafthead.runtime.progress import say
 from drafthead.runtime.tensor_files import is_whole_tensor_file
 from drafthead.runtime.tracking import Log
-from drafthead.training.batches import BatchLoader
+from drafthead.training.batches import BatchLoader, EarlierTraining
+from drafthead.training.checkpoint import Checkpoint, CheckpointFolder
 from drafthead.training.cost import HeadCost
 from drafthead.training.trainer import Trainer, TrainingSummary
 from drafthead.training.zero_config import zero_stage
@@ -44,10 +46,6 @@ _CHANGEABLE = (
     "validate_every",
     "log_every",
 )
-
-
-def check_init_type(init: Stored, wanted: HeadSettings) -> None:
-    require(init.head_type == wanted.type, f"head.init is of type {init.head_type}, but head.type is {wanted.type}.")
 
 
 class TrainStage:
@@ -91,28 +89,61 @@ class TrainStage:
             return False
         return FILES not in metadata or is_ours(weights, metadata[FILES])  # the first release recorded no checksums
 
+    def summary(self) -> dict[str, Any]:
+        """What the saved head says about its training, or nothing if there is none."""
+        return dict(read_index(self.head_folder / CONFIG)["drafthead"]["training"]) if self.has_saved_head else {}
+
+    def earlier_training(self) -> EarlierTraining:
+        if not (summary := self.summary()):
+            return EarlierTraining()
+        recipe = read_index(self.head_folder / CONFIG)["drafthead"].get("recipe", {})
+        epochs = recipe.get("train", {}).get("epochs", self._context.recipe.train.epochs)
+        return EarlierTraining(summary["steps"], summary["reply_tokens"], epochs)
+
+    def is_done(self, reply_tokens: int) -> bool:
+        """Whether the saved head has learnt from that many reply tokens, for all the epochs that are asked for."""
+        earlier = self.earlier_training()
+        return earlier.reply_tokens == reply_tokens > 0 and earlier.epochs >= self._context.recipe.train.epochs
+
+    def was_interrupted(self, reply_tokens: int) -> bool:
+        """Whether there are checkpoints of a training on that many reply tokens, whose head is not saved yet."""
+        first_step = self.earlier_training().steps
+        newest = CheckpointFolder(self._context.output / "train", 1, first_step, reply_tokens).newest(quietly=True)
+        return bool(newest and Checkpoint(newest).step > first_step)
+
     def initial_head(self) -> Head:
-        settings, model_info = self.head_settings, self._context.model_info
-        if isinstance(self._init, StoredDraftModel):
-            return self._init.load_for_training(model_info, settings, head_dtype(self._context.dtype))
-        if self._init:
-            return self._init.load(model_info, settings)
+        return self._load(self._init, self.head_settings)
+
+    def _load(self, stored: Stored | None, settings: HeadSettings) -> Head:
+        model_info = self._context.model_info
+        if isinstance(stored, StoredDraftModel):
+            return stored.load_for_training(model_info, settings, head_dtype(self._context.dtype))
+        if stored:
+            return stored.load(model_info, settings)
         return family(settings.type)(settings, settings.shape_for(model_info.config))
 
     def train(self, data: DataStages, log: Log) -> None:
         context, settings, ranks = self._context, self._context.recipe.train, self._context.ranks
-        if ranks.on_main_process(lambda: self.has_saved_head):
+        if ranks.on_main_process(lambda: self.is_done(data.written)):
             say(f"Training is done: the head is in {self.head_folder}.")
             return
         target, seed = context.target, context.recipe.seed
         torch.manual_seed(derive_seed(seed, "weights"))
-        head = self.initial_head()
+        earlier, start, head_settings = ranks.on_main_process(self.earlier_training), self._init, self.head_settings
+        if earlier.reply_tokens:
+            say(f"Training on from {self.head_folder}, which has learnt from {earlier.reply_tokens:,} reply tokens.")
+            start = open_stored(str(self.head_folder))
+            head_settings = start.resolve_settings(replace(head_settings, init=start.name), context.model_info)
+        head = self._load(start, head_settings)
+        # More replies show better which tokens are frequent. The output rows of `head.init` may not be the target's.
+        refits_vocabulary = bool(earlier.reply_tokens) and head.may_change_vocabulary and not self._init
         if ranks.device.type == "cpu":
             tokens = min(settings.micro_batch_tokens, settings.batch_tokens // ranks.world_size)
             cost = HeadCost(head, settings, context.dtype)
             check_memory(sum(cost.memory(tokens, ranks.world_size, zero_stage(self._zero_config))), "a step")
         loader = BatchLoader(data.store, target, self.feature_layers, ranks, seed, settings.micro_batch_tokens)
-        summary = Trainer(head, loader, settings, context.output, self._zero_config, log).train()
+        trainer = Trainer(head, loader, settings, context.output, self._zero_config, log, earlier, refits_vocabulary)
+        summary = trainer.train()
         ranks.on_main_process(lambda: self._save(head, summary, data))
 
     def _save(self, head: Head, summary: TrainingSummary, data: DataStages) -> None:
@@ -121,8 +152,9 @@ class TrainStage:
         training["init"] = self._init.fingerprint() if self._init else None
         record = (model_info, data.chat.template_args, training)
         licensor = self._init.model_info if isinstance(self._init, StoredDraftModel) else model_info
+        recipe = replace(context.recipe, head=self.head_settings)
         extra: dict[str, Any] = {
-            "recipe": shared_recipe(asdict(replace(context.recipe, head=self.head_settings)), data.chat.template_args),
+            "recipe": shared_recipe(recipe.settings(), data.chat.template_args),
             "license": hub.license_of(*licensor.base),
             "imported": self.is_imported,
             "adapter": model_info.adapter is not None,
@@ -136,11 +168,11 @@ class TrainStage:
                 save_head(head, new, *record, **extra)
             write_local_card(new)
             record_files(new)
-            _move_into_place(new, self.head_folder)
+            _move_into_place(new, self.head_folder, was_intact=self.has_saved_head)
 
 
-def _move_into_place(new: Path, folder: Path) -> None:
-    """Move a new head to `folder`. Files in the way go to `head.N/`: a damaged head may be one that the user edited."""
+def _move_into_place(new: Path, folder: Path, was_intact: bool) -> None:
+    """Move a new head to `folder`. The earlier head goes to `head.N/`, even if it is damaged: it may be edited."""
     if not folder.exists():
         for path in new.iterdir():
             sync(path)
@@ -151,5 +183,6 @@ def _move_into_place(new: Path, folder: Path) -> None:
         kept.mkdir()
         for path in taken:
             path.rename(kept / path.name)
-        say(f"{folder} held a head that is damaged or was changed. Its files are now in {kept}.")
+        which = "the earlier head" if was_intact else "a head that is damaged or was changed"
+        say(f"{folder} held {which}. Its files are now in {kept}.")
     move_in(new, folder, CONFIG)

@@ -41,7 +41,9 @@ def clock(seconds: float) -> str:
 
 
 def hours(seconds: float) -> str:
-    return f"{seconds / 3600:,.1f} hours" if seconds >= 360 else "a few minutes at most"
+    if seconds < 90:
+        return "a minute or so"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
 
 
 def _rate_text(rate: float) -> str:

@@ -5,33 +5,15 @@ launch: r'''  # Keep this line first: with the last one, it lets `accelerate lau
 format: 1
 target: meta-llama/Llama-3.3-70B-Instruct
 dtype: bfloat16
+hours: 6
 
 head:
   type: medusa
-  draft_vocab_size: 32000
-  steps: 4  # heads
 
 data:
   sources:  # only their prompts are used
     - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, messages: messages}
     - {path: mlabonne/open-perfectblend, split: train}
-  token_budget: 50000000
-  max_new_tokens: 1024
-  max_length: 4096
-  held_out: 256
-  shard_size: 512
-  batch_size: 128
-  feature_cache_gb: 0
-
-train:
-  epochs: 2
-  batch_tokens: 131072
-  micro_batch_tokens: 4096
-  optimizer: muon
-  learning_rate: 0.001
-  warmup_steps: 200
-  checkpoint_every: 200
-  validate_every: 500
 
 distributed:
   target_parallel: 8
@@ -40,6 +22,5 @@ distributed:
 
 eval:
   data: [mt_bench, humaneval, gsm8k, alpaca]
-  limit: 80
   max_new_tokens: 512
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -5,40 +5,21 @@ launch: r'''  # Keep this line first: with the last one, it lets `accelerate lau
 format: 1
 target: Qwen/Qwen3-8B
 dtype: bfloat16
+hours: 2
 
 head:
   type: medusa
-  draft_vocab_size: 32000
-  steps: 4  # heads
 
 data:
   sources:  # only their prompts are used
     - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, messages: messages}
     - {path: mlabonne/open-perfectblend, split: train}
-  token_budget: 50000000
-  max_new_tokens: 1024
-  max_length: 4096
-  held_out: 256
-  shard_size: 512
-  batch_size: 48
-  feature_cache_gb: 0
   template_args: {enable_thinking: false}  # as the target will be served
-
-train:
-  epochs: 2
-  batch_tokens: 65536
-  micro_batch_tokens: 8192
-  optimizer: muon
-  learning_rate: 0.001
-  warmup_steps: 200
-  checkpoint_every: 200
-  validate_every: 500
 
 distributed:
   planned_gpus: 8
 
 eval:
   data: [mt_bench, humaneval, gsm8k, alpaca]
-  limit: 80
   max_new_tokens: 512
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -85,9 +85,9 @@ def test_stages_run_one_by_one_give_the_same_head(run, finished_run, tmp_path):
         "seed=1",
         "dtype=bfloat16",
         "data.max_length=200",
-        "data.token_budget=700",
+        "data.token_budget=500",
         "head.draft_vocab_size=99",
-        "train.epochs=3",
+        "train.epochs=1",
     ],
 )
 def test_a_changed_setting_neither_reuses_nor_overwrites(change, run, finished):

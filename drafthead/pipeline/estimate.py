@@ -1,0 +1,269 @@
+"""Estimates of a run's tokens, memory, disk and time, from the facts of its job and the speed of its devices."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from drafthead.formats.stored import Stored, StoredHead, open_stored
+from drafthead.heads.base import Head, HeadSettings
+from drafthead.heads.draft_model import DraftModel, DraftModelSettings
+from drafthead.heads.families import family
+from drafthead.model.info import ModelInfo
+from drafthead.pipeline.job import Job, model_from_config
+from drafthead.runtime.errors import require
+from drafthead.training.cost import HeadCost
+from drafthead.training.settings import VALIDATIONS
+
+if TYPE_CHECKING:  # the benchmarks size a head on machines that have no pydantic
+    from drafthead.pipeline.recipe import Recipe
+
+CACHE_GROWTH = 1 + 1 / 1.5  # while the KV cache grows by half, the old one is still there
+_TYPICAL_REPLY, _TYPICAL_REASONING = 500, 2500  # tokens, if no limit cuts them off
+_FILLED_SHARE = 0.85  # of a limit that cuts most replies off
+_SELF_WRITTEN, _LONGEST_SELF_WRITTEN = 42, 80  # the tokens that the target adds to a prompt's first words
+_CACHE_READS = 1.9  # a batch's rows are padded to the longest, so attention reads this many times the real keys
+_REPLAYED_TOKENS = 96  # of each held-out prompt in a validation
+_VALIDATION_STEPS = 1.2  # a validation costs as much for each token as this many steps of training
+_EVAL_PASSES = 2.4  # an evaluation costs as much for each token as this many plain decoding steps
+_EVAL_PREFILLS = 2
+_HELD_OUT_EVAL_PROMPTS, _BENCHMARK_PROMPTS = 16, 80
+_OVERHEAD_SECONDS = 10.0  # of training and of evaluating: building the head, saving it, and drawing the plots
+_ENDPOINT_TOKENS_PER_SECOND = 40  # assumed for each open request, until the server has answered some
+_MOST_TOKENS = 10**12
+
+
+@dataclass(frozen=True)
+class DeviceRates:
+    """What one device sustains."""
+
+    flops: float  # a second, in large matrix products
+    bandwidth: float  # bytes of weights a second
+    layer_seconds: float  # the cost of launching a decoder layer's kernels, outside the fused backend
+    token_seconds: float  # the host's work for each generated token
+
+
+H100 = DeviceRates(flops=380e12, bandwidth=2.6e12, layer_seconds=6e-4, token_seconds=5e-5)
+TWO_CORES = DeviceRates(flops=120e9, bandwidth=40e9, layer_seconds=6e-4, token_seconds=2e-4)
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """In seconds, on one rank or tensor-parallel group."""
+
+    decode_pass: float  # the part of a decoding pass that does not depend on its batch
+    decode_token: float  # what each sequence adds to it
+    prefill_token: float
+    train_token: Sequence[float]  # for each head: a step's time for each of its tokens, given the target's features
+    endpoint_token: float | None = None  # for a reply token of `data.endpoint`, over all requests
+
+
+def check_init_type(init: Stored, wanted: HeadSettings) -> None:
+    require(init.head_type == wanted.type, f"head.init is of type {init.head_type}, but head.type is {wanted.type}.")
+
+
+def untrained_head(settings: HeadSettings, model_info: ModelInfo) -> Head:
+    """A head of the shape that the run will train, with random weights."""
+    if isinstance(settings, DraftModelSettings):
+        base = model_from_config(ModelInfo(settings.init or "", "draft model"))
+        return DraftModel(settings, base, model_info.config.vocab_size)
+    if not settings.init:
+        return family(settings.type)(settings, settings.shape_for(model_info.config))
+    stored = open_stored(settings.init)
+    check_init_type(stored, settings)
+    assert isinstance(stored, StoredHead)
+    stored.check_fits(model_info)
+    return family(settings.type)(stored.resolve_settings(settings, model_info), stored.shape(model_info))
+
+
+class Lengths:
+    """The lengths to expect, in tokens. Means are over turns."""
+
+    def __init__(self, recipe: "Recipe", job: Job) -> None:
+        data, profile = recipe.data, job.data
+        limit = min(data.max_length, job.model_info.context)
+        generates = data.replies == "generate"
+        longest_reply = data.max_new_tokens if generates else profile.long_reply
+        typical = min(_TYPICAL_REASONING if job.reasons else _TYPICAL_REPLY, _FILLED_SHARE * data.max_new_tokens)
+        self.prompt = min(profile.prompt, limit - 1)
+        self.reply = max(min(profile.reply or typical, longest_reply or math.inf, limit - self.prompt), 1)
+        self.longest_reply = int(max(min(longest_reply, limit - self.prompt), self.reply))
+        self.turn = self.prompt + self.reply
+        self.sample = min(profile.turns * self.turn, limit)
+        self.history = self.prompt + (self.sample - self.turn) / 2  # each turn reads the earlier ones again
+        earlier_replies = (profile.most_turns - 1) * self.reply
+        self.longest_sample = int(min(profile.longest_prompt + earlier_replies + longest_reply, limit))
+        self.replies_per_row = profile.turns * self.reply
+        self.available = profile.rows * self.replies_per_row if profile.rows is not None else math.inf
+
+
+class Estimate:
+    """The estimates for `recipes`, which share their data and differ in the head."""
+
+    def __init__(self, recipes: Sequence["Recipe"], job: Job) -> None:
+        self.recipes, self.job, self.lengths = recipes, job, Lengths(recipes[0], job)
+        self._data, self.tp_size = recipes[0].data, recipes[0].distributed.target_parallel
+        self._groups = max(job.hardware.count // self.tp_size, 1)
+        with torch.device("meta"):
+            heads = [untrained_head(recipe.head, job.model_info) for recipe in recipes]
+        self.heads = [HeadCost(head, recipe.train, job.dtype) for head, recipe in zip(heads, recipes, strict=True)]
+        self._feature_layers = len({job.target.shape.target_layers, *(tap for head in heads for tap in head.taps)})
+
+    def reply_tokens(self, budget: int | None = None) -> int:
+        """The reply tokens that a budget gives. A store ends with a whole shard, so it is half of one over."""
+        data, lengths = self._data, self.lengths
+        if data.borrows_replies:
+            return round(lengths.available)
+        if (budget := budget or data.token_budget) <= self.job.written:
+            return self.job.written
+        overshoot = min(data.shard_size * lengths.replies_per_row, budget) / 2
+        return max(round(min(budget + overshoot, lengths.available)), self.job.written, 1)
+
+    def with_prompts(self, reply_tokens: float) -> float:
+        return reply_tokens * self.lengths.turn / self.lengths.reply
+
+    def step_tokens(self, recipe: "Recipe") -> float:
+        """A sample that is longer than `train.batch_tokens` makes a step of its own."""
+        return max(recipe.train.batch_tokens, self.lengths.sample)
+
+    def steps(self, recipe: "Recipe", reply_tokens: float) -> int:
+        """A run that grows makes one more pass over the replies that it has learnt from."""
+        train, trained = recipe.train, self.job.trained
+        passes = train.epochs * (reply_tokens - trained) + trained
+        steps = math.ceil(self.with_prompts(passes) / self.step_tokens(recipe))
+        return steps if train.max_steps is None else min(steps, train.max_steps)
+
+    def micro_batch_tokens(self, recipe: "Recipe") -> int:
+        """The most tokens that one rank runs at once."""
+        share = math.ceil(recipe.train.batch_tokens / self.job.hardware.count)
+        return max(min(recipe.train.micro_batch_tokens, share), self.lengths.longest_sample)
+
+    def memory(self) -> dict[str, dict[str, float]]:
+        """By stage and part: the bytes on one rank when every sample is as long as the longest."""
+        job, data, longest = self.job, self._data, self.lengths.longest_sample
+        target, stages = job.target.bytes(job.dtype, self.tp_size), {}
+        if data.replies == "generate" and not data.endpoint:
+            batch = min(data.batch_size, data.shard_size, job.data.rows or data.batch_size)
+            stages["replies"] = {
+                "target": target,
+                "KV cache": batch * longest * job.target.cache_bytes(job.dtype, self.tp_size) * CACHE_GROWTH,
+                "logits": batch * job.target.shape.vocab_size * 4 * 4,  # sampling holds about four float32 copies
+            }
+        head = max(map(self._training_memory, self.recipes, self.heads), key=lambda parts: sum(parts.values()))
+        return stages | {"train": {"target": target, **head}}
+
+    def _training_memory(self, recipe: "Recipe", cost: HeadCost) -> dict[str, float]:
+        head = cost.memory(self.micro_batch_tokens(recipe), self.job.hardware.count, self.job.zero_stage)
+        return {"head": head.weights, "gradients and optimizer": head.optimizer, "activations": head.activations}
+
+    def feature_bytes(self, reply_tokens: float) -> float:
+        token_bytes = self._feature_layers * self.job.target.shape.hidden_size * self.job.dtype.itemsize
+        return self.with_prompts(reply_tokens) * token_bytes
+
+    def keeps_features(self, reply_tokens: float) -> bool:
+        """Only the target's own decoding gives features. Borrowed replies have them if their run kept them."""
+        data = self._data
+        fits = self.feature_bytes(reply_tokens) <= data.feature_cache_gb * 1e9
+        return fits and data.replies != "keep" and not data.endpoint
+
+    def disk(self) -> dict[str, float]:
+        """Bytes by kind of result. A checkpoint has float32 weights and one or two moments; a head is 16-bit."""
+        tokens = 0 if self._data.borrows_replies else self.reply_tokens()
+        sizes = {
+            "replies": 5 * self.with_prompts(tokens),
+            "features": self.feature_bytes(tokens) if self.keeps_features(tokens) else 0,
+            "checkpoints": 0,
+            "head": 0,
+        }
+        for recipe, head in zip(self.recipes, self.heads, strict=True):
+            checkpoint = 4 * head.trained * (2 if recipe.train.optimizer == "muon" else 3)
+            # A new checkpoint is written before the oldest is deleted, and the best weights are kept too.
+            sizes["checkpoints"] += (recipe.train.keep_checkpoints + 1) * checkpoint + 4 * head.trained
+            sizes["head"] += 2 * (head.trained + head.frozen)
+        return sizes
+
+    def calculated_speeds(self, rates: DeviceRates) -> Speeds:
+        job, lengths, target = self.job, self.lengths, self.job.target
+        prefill = 2 * target.active / self.tp_size / rates.flops
+        context = lengths.history + lengths.reply / 2
+        attention = _CACHE_READS * context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
+        # A batch is routed to nearly every expert, so a pass reads all weights. The fused backend has fewer launches.
+        launches = target.shape.target_layers * rates.layer_seconds * (0.1 if job.is_fused and self.tp_size == 1 else 1)
+        decode_pass = target.bytes(job.dtype, self.tp_size) / rates.bandwidth + launches
+        train = [
+            head.flops(self.step_tokens(recipe) * lengths.reply / lengths.turn, 1) / self.step_tokens(recipe)
+            for recipe, head in zip(self.recipes, self.heads, strict=True)
+        ]
+        # On a CPU, a head's small products and its elementwise work reach about half the rate of a large product.
+        efficiency = 1.0 if job.hardware.is_gpu else 0.55
+        train_seconds = [flops / rates.flops / efficiency for flops in train]
+        return Speeds(decode_pass, prefill + attention + rates.token_seconds, prefill, train_seconds)
+
+    def seconds(self, speeds: Speeds, budget: int | None = None) -> dict[str, float]:
+        """The time that each stage still needs."""
+        data, lengths, tokens = self._data, self.lengths, self.reply_tokens(budget)
+        rows = 0 if data.borrows_replies else (tokens - self.job.written) / lengths.replies_per_row
+        held_out = min(data.held_out_prompts, max((self.job.data.rows or math.inf) / 9, 1))
+        stages = {"prompts": 0.0, "replies": 0.0, "train": 0.0, "eval": 0.0}
+        for count in (rows, held_out) if rows and not (self.job.written or self.job.has_held_out) else (rows,):
+            if not data.sources:
+                opening = lengths.prompt - _SELF_WRITTEN
+                stages["prompts"] += self._generating(speeds, count, opening / 2, _SELF_WRITTEN, _LONGEST_SELF_WRITTEN)
+            stages["replies"] += self._replying(speeds, count)
+        for recipe, train_token in zip(self.recipes, speeds.train_token, strict=True):
+            stages["train"] += self._training(recipe, speeds, train_token, tokens, held_out)
+            stages["eval"] += self._evaluating(recipe, speeds, held_out)
+        return stages
+
+    def whole_seconds(self, speeds: Speeds, budget: int | None = None) -> float:
+        """`hours` covers all stages, also when separate commands run them."""
+        return sum(self.seconds(speeds, budget).values())
+
+    def budget_for(self, seconds: float, speeds: Speeds) -> int:
+        """The largest token budget for which the work that is left takes no more than `seconds`, and at least 1."""
+        most = int(min(self.lengths.available * 2, _MOST_TOKENS))  # twice, since the lengths are only estimates
+        budgets = range(1, most + 2)
+        return max(bisect_right(budgets, seconds, key=lambda budget: self.whole_seconds(speeds, budget)), 1)
+
+    def _generating(self, speeds: Speeds, rows: float, prefill: float, mean: float, longest: float) -> float:
+        """Decode `rows` sequences shard by shard. Each shard's last batch drains until its longest sequence ends."""
+        if not rows:
+            return 0.0
+        shard = min(self._data.shard_size, rows)
+        batch = min(self._data.batch_size, shard)
+        passes = rows / shard * ((shard - batch) / batch * mean + longest)
+        work = passes * speeds.decode_pass + rows * (mean * speeds.decode_token + prefill * speeds.prefill_token)
+        return work / min(self._groups, rows / shard)
+
+    def _replying(self, speeds: Speeds, rows: float) -> float:
+        data, lengths = self._data, self.lengths
+        if data.endpoint:
+            assumed = 1 / (_ENDPOINT_TOKENS_PER_SECOND * data.endpoint_concurrency)
+            return rows * lengths.replies_per_row * (speeds.endpoint_token or assumed)
+        if data.replies != "generate":
+            return 0.0
+        longest = min(lengths.longest_reply, 4 * lengths.reply)
+        return self.job.data.turns * self._generating(speeds, rows, lengths.history, lengths.reply, longest)
+
+    def _training(self, recipe: "Recipe", speeds: Speeds, train_token: float, tokens: int, held_out: float) -> float:
+        lengths, train, steps = self.lengths, recipe.train, self.steps(recipe, tokens)
+        # Without stored features the target runs on every sample, and a tensor-parallel group runs on each rank's.
+        per_token = train_token + (0 if self.keeps_features(tokens) else speeds.prefill_token * self.tp_size)
+        stepping = steps * self.step_tokens(recipe) * per_token / self.job.hardware.count
+        stepping = min(stepping, 3600 * (train.max_hours or math.inf))
+        validations = (steps // train.validate_every + 1) if train.validate_every else VALIDATIONS
+        validations += bool(recipe.head.init or self.job.trained)
+        validating = validations * held_out * lengths.sample * (per_token + (_VALIDATION_STEPS - 1) * train_token)
+        replayed, length = min(held_out, train.replay_prompts), min(lengths.reply, _REPLAYED_TOKENS)
+        recording = self._generating(speeds, replayed, lengths.history, length, length)
+        return stepping + validating / self._groups + recording + _OVERHEAD_SECONDS
+
+    def _evaluating(self, recipe: "Recipe", speeds: Speeds, held_out: float) -> float:
+        settings, lengths = recipe.eval, self.lengths
+        prompts = len(settings.data) * (settings.limit or _BENCHMARK_PROMPTS) or min(held_out, _HELD_OUT_EVAL_PROMPTS)
+        decoding = _EVAL_PASSES * min(lengths.reply, 128) * (speeds.decode_pass + speeds.decode_token)
+        turn = decoding + _EVAL_PREFILLS * lengths.history * speeds.prefill_token
+        return prompts * self.job.data.turns * turn / self._groups + _OVERHEAD_SECONDS

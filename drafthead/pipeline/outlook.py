@@ -1,0 +1,73 @@
+"""What a run tells its user before the work, and after it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from drafthead.pipeline.estimate import Estimate, Speeds
+from drafthead.pipeline.recipe import Recipe
+from drafthead.pipeline.sizing import BUDGET, Sizes, rounded, usual_budget
+from drafthead.runtime.progress import hours
+
+_TOO_FEW = 0.1  # of the usual token budget
+_OVERRUN = 1.15
+
+
+def describe_sizes(all_sizes: Sequence[Sizes]) -> list[str]:
+    """Each of several heads has its own sizes, and states them when its run begins."""
+    lines = [line for line in all_sizes[0].describe() if len(all_sizes) == 1 or line.lstrip().startswith("data.")]
+    return ["Chosen for this job; a key that you set wins:", *lines] if lines else []
+
+
+def describe_estimate(all_sizes: Sequence[Sizes], estimate: Estimate, speeds: Speeds, budget: int | None) -> list[str]:
+    recipe = estimate.recipes[0]
+    wanted = {*recipe.stages, *(["prompts"] if "replies" in recipe.stages else [])}
+    stages = {stage: seconds for stage, seconds in estimate.seconds(speeds, budget).items() if stage in wanted}
+    parts = ", ".join(f"{stage} {hours(seconds)}" for stage, seconds in stages.items() if seconds >= 90)
+    total = f"Expected: {hours(sum(stages.values()))}" + (f" ({parts})." if parts else ".")
+    return [*describe_sizes(all_sizes), total, *cautions(estimate, speeds, budget)]
+
+
+def cautions(estimate: Estimate, speeds: Speeds, budget: int | None = None) -> list[str]:
+    recipe, lines = estimate.recipes[0], []
+    tokens, usual = estimate.reply_tokens(budget), usual_budget(recipe.head, estimate.job.target, estimate.job.hardware)
+    if recipe.hours and (needed := estimate.whole_seconds(speeds, budget)) > _OVERRUN * 3600 * recipe.hours:
+        cause = f"{BUDGET} is set, and wins" if BUDGET in recipe.given else "no smaller run is possible"
+        lines.append(f"This takes {hours(needed)}, more than hours={recipe.hours:g}: {cause}.")
+    if tokens < _TOO_FEW * usual and not (recipe.head.init or recipe.data.borrows_replies or BUDGET in recipe.given):
+        ran_out = estimate.lengths.available <= tokens
+        lines.append(
+            f"About {rounded(tokens):,} reply tokens are few for a new head of {estimate.heads[0].trained:,} "
+            f"parameters, which usually gets {rounded(usual):,}. "
+            + ("Add sources, or adapt a trained head with head.init." if ran_out else "Expect a weak head.")
+        )
+    return lines
+
+
+def describe_outlook(recipe: Recipe, training: Mapping[str, Any], can_grow: bool) -> list[str]:
+    """`training` is the saved head's summary of it. `can_grow` says whether there are prompts left to answer."""
+    if not (now := training.get("held_out_acceptance")):
+        return []
+    lines = []
+    if before := training.get("initial_acceptance"):
+        if training["best_step"] == training["first_step"]:
+            lines.append(
+                f"Training did not improve the head that it started from: the saved head has the same weights, with "
+                f"a held-out acceptance length of {now:.2f}. Give it more data, or a lower train.learning_rate."
+            )
+            return lines
+        lines.append(f"Training raised the held-out acceptance length from {before:.2f} to {now:.2f}.")
+    twice = f"{BUDGET}={rounded(2 * training['reply_tokens'])}"
+    if recipe.hours and BUDGET not in recipe.given:
+        twice = f"hours={2 * recipe.hours:g}"
+    how = f"The same command with {twice} goes on from here."
+    if recipe.data.borrows_replies:
+        how = "Let the run that wrote the replies grow, and then repeat this command."
+    elif not can_grow:
+        how = "Every row is answered, so add rows or a source, and then repeat this command."
+    if (gain := training.get("gain_per_doubling")) is None:
+        return [*lines, f"The held-out curve is too short to tell what twice the time would give. {how}"]
+    return [
+        *lines,
+        f"Twice the time would probably raise the held-out acceptance length from {now:.2f} to about "
+        f"{now + gain:.1f}, by this run's curve. {how}",
+    ]

@@ -1,0 +1,123 @@
+"""What a recipe leaves open follows the job, is recorded, and never overrides the user."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from helpers.common import weights
+from helpers.tiny import make_tokenizer, save_model
+
+from drafthead.data.replies import SampleBuilder
+from drafthead.model.info import ModelInfo
+from drafthead.pipeline.estimate import Speeds
+from drafthead.training.forecast import gain_between_heads, gain_within_training
+
+THINKS = "{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<think>\n{% endif %}"
+SMOLLM2 = {
+    **{"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
+    **{"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192},
+}
+
+
+@pytest.fixture
+def open_run(cli, model_folder, tmp_path, no_plots):
+    """A run that sets no size."""
+    return lambda *words: cli("run", "eagle3", f"target={model_folder()}", f"output={tmp_path / 'run'}", *words)
+
+
+def chosen(folder):
+    return json.loads((folder / "run.json").read_text())["chosen"]
+
+
+def with_speed(monkeypatch, seconds):
+    speeds = Speeds(seconds, seconds, seconds, [seconds])
+    monkeypatch.setattr("drafthead.pipeline.run.measure_speeds", lambda *_: speeds)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("eagle3", (120_000, 16384, 640, 0.003, 0.8, 96, 2560)),
+        ("eagle3-long", (None, 24576, 1280, 0.0025, 0.85, 192, 3584)),
+    ],
+)
+def test_the_small_target_gets_the_sizes_that_its_figures_were_measured_with(recipe, expected, cli, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMOLLM2))
+    found = json.loads(cli("run", recipe, f"target={tmp_path}", "device=cpu", "--plan", "--json").out)["chosen"]
+    keys = ["data.token_budget", "head.draft_vocab_size"]
+    keys += [f"train.{key}" for key in ("batch_tokens", "learning_rate", "momentum", "muon_rows", "loss_tokens")]
+    assert tuple(map(found.get, keys)) == expected
+
+
+def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
+    words = ["hours=1", "data.token_budget=77", "data.max_new_tokens=160", "train.muon_rows=null", "head.steps=2"]
+    found = json.loads(open_run(*words, "--plan", "--json").out)
+    assert not {word.partition("=")[0] for word in words} & found["chosen"].keys()
+    assert found["max_new_tokens"] == 160 and found["reply_tokens"] < 200
+
+
+def test_speed_sets_only_the_budget_which_is_then_kept_until_there_are_more_hours(open_run, tmp_path, monkeypatch):
+    words, first = ["data.max_new_tokens=24", "data.shard_size=4", "data.held_out=2", "stages=replies"], {}
+    for seconds in (0.4, 0.8):
+        with_speed(monkeypatch, seconds)
+        assert open_run(*words, "hours=0.3", f"output={tmp_path / str(seconds)}").status == 0
+        first[seconds] = chosen(tmp_path / str(seconds))
+    assert [key for key in first[0.4] if first[0.4][key] != first[0.8][key]] == ["data.token_budget"]
+    assert first[0.4]["data.token_budget"] > 2 * first[0.8]["data.token_budget"]
+    out = f"output={tmp_path / '0.4'}"
+    assert "Replies are done" in open_run(*words, "hours=0.3", out).out and chosen(tmp_path / "0.4") == first[0.4]
+    with_speed(monkeypatch, 0.4)
+    assert open_run(*words, "hours=0.6", out).status == 0
+    assert chosen(tmp_path / "0.4")["data.token_budget"] > 1.9 * first[0.4]["data.token_budget"]
+
+
+def test_a_resumed_run_keeps_its_sizes_when_the_rules_would_give_others(run, finished_run, tmp_path, monkeypatch):
+    assert "train.momentum=0.8" in run("stages=replies").out
+    monkeypatch.setattr("drafthead.pipeline.sizing.MEDIUM_RUN", 1)
+    assert "as this run began" in run("stages=train").out and weights(tmp_path / "run") == weights(finished_run)
+
+
+def test_long_prompts_are_kept_up_to_the_context(cli, jsonl, tmp_path):
+    folder = save_model(tmp_path / "model", max_position_embeddings=4096)
+    rows = [{"prompt": f"{n} " + "x y z " * 250} for n in range(4)]
+    words = [f"target={folder}", f"data.sources={jsonl(rows)}", "data.max_new_tokens=4", "stages=replies,train"]
+    outcome = cli("run", "eagle3", *words, "train.max_steps=1", f"output={tmp_path / 'run'}")
+    assert outcome.status == 0 and "4 kept" in outcome.out, outcome
+    assert json.loads((tmp_path / "run/head/config.json").read_text())["drafthead"]["training"]["longest_sample"] > 1024
+
+
+def test_a_run_that_would_drop_most_rows_stops_unless_the_user_set_the_length(run, model_folder, jsonl):
+    context = ModelInfo(str(model_folder())).context
+    rows = [{"prompt": f"{n} " + "x" * (2 * context if n < 5 else 1)} for n in range(9)]
+    words = [f"data.sources={jsonl(rows)}", "stages=replies"]
+    run(*words).refused("5 of 9 rows", f"data.max_length={context}")
+    assert run(*words, f"data.max_length={context}").status == 0
+
+
+def test_a_reasoning_target_gets_long_replies_and_stops_if_they_never_reach_an_answer(cli, tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "model", max_position_embeddings=8192)
+    make_tokenizer(THINKS).save_pretrained(folder)
+    words = [
+        "run",
+        "eagle3",
+        f"target={folder}",
+        f"output={tmp_path / 'run'}",
+        "data.token_budget=20",
+        "stages=replies",
+    ]
+    assert json.loads(cli(*words, "--plan", "--json").out)["max_new_tokens"] == 4096
+    original = SampleBuilder._next_request
+
+    def cut_short(self, dialogue):  # as the limit would, only sooner
+        return (request := original(self, dialogue)) and replace(request, max_tokens=8)
+
+    monkeypatch.setattr(SampleBuilder, "_next_request", cut_short)
+    cli(*words).refused("inside their reasoning", "data.max_new_tokens=16384")
+    assert cli(*words, "data.max_new_tokens=8").status == 0
+
+
+def test_the_forecast_is_the_slope_for_each_doubling_before_the_learning_rate_falls():
+    curve = {0: 1.0, 100: 2.0, 200: 2.25, 300: 2.6, 500: 3.0}
+    assert gain_within_training(curve, steps=500, decay_share=0.6) == 0.25
+    assert gain_within_training({500: 3.0}, steps=500, decay_share=0.6) is None
+    assert gain_between_heads({1000: 2.0, 4000: 2.6}) == 0.3 and gain_between_heads({1000: 2.0, 1010: 2.1}) is None
