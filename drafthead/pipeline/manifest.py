@@ -64,10 +64,12 @@ class RunManifest:
         self._content[FILES] = sorted({*self._content[FILES], *_names(["fetch", *stages])})
         write_json(self._path, self._content)
 
-    @property
-    def hours(self) -> float | None:
-        """The time that the recorded token budget was worked out for."""
-        hours: float | None = self._content.get("hours")
+    def hours(self, of_recipe_file: float | None) -> float | None:
+        """The time that the recorded token budget was worked out for.
+
+        The first release had no `hours`, and its recipes for GPUs have gained them. They must not change its runs.
+        """
+        hours: float | None = self._content.get("hours", of_recipe_file if self._stages else None)
         return hours
 
     def made_with(self, stage: str) -> dict[str, Any]:

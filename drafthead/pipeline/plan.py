@@ -85,7 +85,7 @@ class Plan:
         self.sizes = choose_sizes(recipe, job, recorded)
         self.estimate = Estimate([each.recipe for each in self.sizes], job)
         self.speeds = self.estimate.calculated_speeds(rates)
-        if follows_hours(recipe, recorded.get(BUDGET), manifest.hours):
+        if follows_hours(recipe, recorded.get(BUDGET), manifest.hours(recipe.hours_of_file)):
             budget = budget_for_hours(self.estimate, self.speeds, 0, recorded.get(BUDGET))
             for sizes in self.sizes:
                 sizes.set(BUDGET, budget, f"what fits hours={recipe.hours:g}")

@@ -31,7 +31,7 @@ from drafthead.runtime.tracking import WandbSettings
 from drafthead.training.settings import DistributedSettings, TrainSettings
 
 RECIPE_FORMAT = 1
-_NOT_KEYS = ("given", "other_heads")  # fields of a recipe that loading it fills in
+_NOT_KEYS = ("given", "overridden", "other_heads")  # fields of a recipe that loading it fills in
 _KEY_ENV = "data.endpoint_key_env"
 
 Stage = Literal["fetch", "prompts", "replies", "train", "eval", "publish"]
@@ -59,6 +59,7 @@ class Recipe(Generic[FamilySettings]):
     wandb: WandbSettings = field(default_factory=WandbSettings)
     # The keys that the file or the command line set. Some of the others are chosen for the job, in sizing.py.
     given: tuple[str, ...] = field(default=(), compare=False)
+    overridden: tuple[str, ...] = field(default=(), compare=False)  # those that the command line set
     other_heads: tuple[Any, ...] = ()  # the settings of the further families that `head.type` lists
 
     def __post_init__(self) -> None:
@@ -68,6 +69,10 @@ class Recipe(Generic[FamilySettings]):
     @property
     def heads(self) -> tuple[HeadSettings, ...]:
         return self.head, *self.other_heads
+
+    @property
+    def hours_of_file(self) -> float | None:
+        return None if "hours" in self.overridden else self.hours
 
     def settings(self) -> dict[str, Any]:
         """The value of every key, by section."""
@@ -107,7 +112,14 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         "head.init and publish.repo_id are for one head, and head.type lists several. Remove them, or name one type.",
     )
     output = recipe.output or _default_output(path.stem, recipe)
-    return replace(recipe, output=output, given=tuple(entries), other_heads=tuple(each.head for each in further))
+    overridden = tuple(key for key, entry in entries.items() if not entry.from_file)
+    return replace(
+        recipe,
+        output=output,
+        given=tuple(entries),
+        overridden=overridden,
+        other_heads=tuple(each.head for each in further),
+    )
 
 
 def _families(types: Any) -> dict[str, type[HeadSettings]]:

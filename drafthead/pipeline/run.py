@@ -147,7 +147,11 @@ class Run:
             written = 0 if self.recipe.data.borrows_replies else data.written
             trained = min(training.earlier_training().reply_tokens for training in self._trainings)
             job = {"data": profile, "hardware": self._job.hardware, "written": written, "trained": trained}
-            return job, manifest.chosen(SIZED_KEYS, self.recipe.head.type), manifest.hours, data.training_rows()
+            recorded, hours = (
+                manifest.chosen(SIZED_KEYS, self.recipe.head.type),
+                manifest.hours(self.recipe.hours_of_file),
+            )
+            return job, recorded, hours, data.training_rows()
 
         job, recorded, self._recorded_hours, rows = self._ranks.on_main_process(facts)
         self._size(replace(self._job, **job), recorded)

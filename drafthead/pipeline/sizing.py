@@ -105,7 +105,8 @@ def _sizes_for_budget(recipe: "Recipe", job: Job, recorded: Mapping[str, Any], b
         _choose_data(data, job, budget)
     lengths = Lengths(data.recipe, job)
     wanted = data.recipe.data.token_budget if BUDGET in recipe.given or not budget else budget
-    tokens = int(lengths.available if recipe.data.borrows_replies else min(wanted, lengths.available))
+    takes_all = recipe.data.borrows_replies and job.data.rows
+    tokens = int(lengths.available if takes_all else min(wanted, lengths.available))
     all_sizes = []
     for head in recipe.heads:
         sizes = Sizes(replace(data.recipe, head=head), recorded, dict(data.choices))
@@ -210,7 +211,7 @@ def _micro_batch(recipe: "Recipe", job: Job) -> int:
 
 def _batch_size(most: float) -> int:
     """Round down to a multiple of 8, where that leaves any."""
-    return int(most // 8 * 8) or max(int(most), 1)
+    return int(most // 8 * 8) if most >= 8 else max(int(most), 1)
 
 
 def rounded(count: float) -> int:

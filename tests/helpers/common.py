@@ -4,7 +4,7 @@ import pytest
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_BUDGET = ["data.token_budget=600", "data.max_new_tokens=24", "data.shard_size=8", "train.batch_tokens=128"]
-TINY_BUDGET += ["head.draft_vocab_size=200", "train.loss_tokens=150"]
+TINY_BUDGET += ["head.draft_vocab_size=200", "train.loss_tokens=150", "train.learning_rate=0.003"]
 TINY_BUDGET += ["eval.max_new_tokens=12", "eval.limit=2", "device=cpu"]
 EVAL_ROWS = [{"turns": [f"the cat sat on the mat {n} " * 3, "And the dog?"], "category": "ab"[n % 2]} for n in range(5)]
 

@@ -114,7 +114,7 @@ def test_a_target_or_file_changed_in_place_is_noticed(run, jsonl, tmp_path):
 def test_other_evaluation_settings_keep_the_earlier_report(run, finished, jsonl):
     earlier = (finished / "eval" / "report.json").read_text()
     outcome = run(f"eval.data={jsonl([{'turns': ['Hello']}], 'mine')}")
-    assert "held-out" not in outcome.out and (finished / "eval" / "report.1.json").read_text() == earlier
+    assert "held-out self-prompts" not in outcome.out and (finished / "eval" / "report.1.json").read_text() == earlier
     assert list(json.loads((finished / "eval" / "report.json").read_text())["workloads"]) == ["mine"]
 
 

@@ -58,17 +58,17 @@ def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
 
 def test_speed_sets_only_the_budget_which_is_then_kept_until_there_are_more_hours(open_run, tmp_path, monkeypatch):
     words, first = ["data.max_new_tokens=24", "data.shard_size=4", "data.held_out=2", "stages=replies"], {}
-    for seconds in (0.4, 0.8):
+    for seconds in (0.04, 0.08):
         with_speed(monkeypatch, seconds)
         assert open_run(*words, "hours=0.3", f"output={tmp_path / str(seconds)}").status == 0
         first[seconds] = chosen(tmp_path / str(seconds))
-    assert [key for key in first[0.4] if first[0.4][key] != first[0.8][key]] == ["data.token_budget"]
-    assert first[0.4]["data.token_budget"] > 2 * first[0.8]["data.token_budget"]
-    out = f"output={tmp_path / '0.4'}"
-    assert "Replies are done" in open_run(*words, "hours=0.3", out).out and chosen(tmp_path / "0.4") == first[0.4]
-    with_speed(monkeypatch, 0.4)
+    assert [key for key in first[0.04] if first[0.04][key] != first[0.08][key]] == ["data.token_budget"]
+    assert first[0.04]["data.token_budget"] > 2 * first[0.08]["data.token_budget"]
+    out = f"output={tmp_path / '0.04'}"
+    assert "Replies are done" in open_run(*words, "hours=0.3", out).out and chosen(tmp_path / "0.04") == first[0.04]
+    with_speed(monkeypatch, 0.04)
     assert open_run(*words, "hours=0.6", out).status == 0
-    assert chosen(tmp_path / "0.4")["data.token_budget"] > 1.9 * first[0.4]["data.token_budget"]
+    assert chosen(tmp_path / "0.04")["data.token_budget"] > 1.9 * first[0.04]["data.token_budget"]
 
 
 def test_a_resumed_run_keeps_its_sizes_when_the_rules_would_give_others(run, finished_run, tmp_path, monkeypatch):

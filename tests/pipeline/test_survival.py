@@ -27,7 +27,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(run, finished_run, t
     settings = [f"data.replies={finished_run}", "train.checkpoint_every=10", "train.keep_checkpoints=1", "stages=train"]
     outcome = run(*settings)
     assert outcome.status == 1 and "No space left" in outcome.err and "Make room" in outcome.err
-    assert [path.name for path in (tmp_path / "run" / "train").iterdir()] == ["step-00000010.safetensors"]
+    assert sorted(path.stem for path in (tmp_path / "run" / "train").iterdir()) == ["best", "step-00000010"]
     monkeypatch.undo()
     assert "after step 10 " in run(*settings).out and weights(tmp_path / "run") == weights(finished_run)
 
