@@ -31,7 +31,7 @@ def check_generation_config(model_info: ModelInfo) -> None:
         if problem := _problem(model_info, key, value):
             raise InputError(
                 f"The target {model_info.name} sets {key} in its {model_info.generation.file}, {problem}. "
-                f"Remove {key} from that file, in a local copy if the model is on the Hub."
+                f"Remove {key} from it, or from a local copy if it is a file on the Hub."
             )
 
 

@@ -149,8 +149,10 @@ def _read_matrix(model_info: ModelInfo, endings: tuple[str, ...]) -> Tensor | No
 
 
 def _load_matrix(model_info: ModelInfo, getter: str) -> Tensor:
-    model = load_hf_model(model_info, model_info.stored_dtype or torch.float32, torch.device("cpu"))
-    weight: Tensor = getattr(model, getter)().weight
+    model = load_hf_model(
+        model_info, model_info.stored_dtype or torch.float32, model_info.device or torch.device("cpu")
+    )
+    weight: Tensor = getattr(model, getter)().weight.cpu()
     return weight
 
 

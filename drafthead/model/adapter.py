@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,14 @@ _NOT_MERGEABLE = (
     "layer_replication",
     "megatron_config",
 )
+
+
+def check_mergeable(config: Mapping[str, Any], name: str) -> None:
+    for key in _NOT_MERGEABLE:
+        require(
+            not config.get(key),
+            f"The adapter {name} sets {key}, so it cannot be merged into its base. Use a plain LoRA.",
+        )
 
 
 class Files(NamedTuple):
@@ -50,11 +59,7 @@ class Adapter:
             f"{files.name} has no {_CONFIG}. After the + of BASE+ADAPTER, name a peft adapter.",
         )
         self._config = read_json(files.folder / _CONFIG, "adapter's configuration")
-        for key in _NOT_MERGEABLE:
-            require(
-                not self._config.get(key),
-                f"The adapter {files.name} sets {key}, so it cannot be merged into its base. Use a plain LoRA.",
-            )
+        check_mergeable(self._config, files.name)
         self.base = base or self._own_base()
 
     def _own_base(self) -> Files:

@@ -11,7 +11,8 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, option: str = "device") -> torch.device:
+    """`option` is what messages call the setting."""
     if name == "auto":
         if is_on("ACCELERATE_USE_CPU"):
             return torch.device("cpu")
@@ -22,14 +23,14 @@ def pick_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise InputError(f"Unknown device {name!r}. {choices}") from None
+        raise InputError(f"Unknown {option} {name!r}. {choices}") from None
     present = {
         "cpu": True,
         "mps": torch.backends.mps.is_available(),
         "cuda": (device.index or 0) < torch.cuda.device_count(),
     }
-    require(device.type in present, f"Unsupported device {name!r}. {choices}")
-    require(present[device.type], f"PyTorch finds no device {name!r} on this machine. Use auto or cpu.")
+    require(device.type in present, f"Unsupported {option} {name!r}. {choices}")
+    require(present[device.type], f"PyTorch finds no {option} {name!r} on this machine. Use auto or cpu.")
     return device
 
 

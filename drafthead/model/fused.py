@@ -32,6 +32,8 @@ def unsupported_by_fused(model_info: ModelInfo) -> str | None:
     config = model_info.config
     if config.model_type not in _MODEL_TYPES:
         return f"its architecture is {config.model_type}"
+    if model_info.customization:
+        return model_info.customization
     rope = rope_parameters(config)
     unsupported = {
         "it is quantized": model_info.is_quantized,
@@ -47,7 +49,7 @@ def unsupported_by_fused(model_info: ModelInfo) -> str | None:
 class _Layer:
     """A decoder layer. The norms, the SiLU gate and the residual additions are fused into its matmuls."""
 
-    def __init__(self, layer: Any, index: int, config: Any) -> None:
+    def __init__(self, layer: Any, index: int, config: Any, shared: bool) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.eps = index, config.rms_norm_eps
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -55,9 +57,11 @@ class _Layer:
         self.window: int | None = config.sliding_window if sliding else None
         attention_norm = Norm(layer.input_layernorm.weight, self.eps)
         mlp_norm = Norm(layer.post_attention_layernorm.weight, self.eps)
-        self.qkv = frozen_linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm)
+        self.qkv = frozen_linear(
+            attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm, shared=shared
+        )
         self.out = frozen_linear(attention.o_proj)
-        self.gate_up = frozen_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True)
+        self.gate_up = frozen_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True, shared=shared)
         self.down = frozen_linear(mlp.down_proj)
         self.qk_norm_weights: tuple[Tensor, Tensor] | None = None  # Qwen3 norms every query and key head
         if hasattr(attention, "q_norm"):
@@ -76,10 +80,10 @@ class _Layer:
 class _Backbone:
     """The model without its LM head. No shape in it depends on a tensor's values, so a CUDA graph can capture it."""
 
-    def __init__(self, model: Any, config: Any, head_size: int) -> None:
+    def __init__(self, model: Any, config: Any, head_size: int, shared: bool) -> None:
         self._embed: Embed = model.embed_tokens
         self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
-        self._layers = [_Layer(model.layers.pop(0), index, config) for index in range(config.num_hidden_layers)]
+        self._layers = [_Layer(model.layers.pop(0), index, config, shared) for index in range(config.num_hidden_layers)]
         self._norm = Norm(model.norm.weight, config.rms_norm_eps)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
@@ -108,7 +112,7 @@ class FusedTarget(Target):
         head_size = backbone.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
         self._backbone, self._lm_head = (
-            _Backbone(backbone, config, head_size),
+            _Backbone(backbone, config, head_size, shared=model_info.device == self.device),
             frozen_linear(model.get_output_embeddings()),
         )
         self.forward_with_cache: Pass = self._backbone.forward_with_cache

@@ -38,13 +38,12 @@ _OFF = {
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    file: str  # the name of the file that holds them
-    end_tokens: frozenset[int]  # as the file names them; `TargetSource.end_tokens` adds the tokenizer's
+    file: str  # the name of the file that holds them, or of a loaded model's attribute
+    end_tokens: frozenset[int]  # as the file names them; `ModelInfo.end_tokens` adds the tokenizer's
     options: dict[str, Any]  # every other setting that is turned on and changes the output, as JSON values
 
     @classmethod
     def read(cls, folder: Path, model_config: Any) -> "GenerationSettings":
-        """A setting that a later transformers adds counts as one that changes the output."""
         if (folder / (file := "generation_config.json")).is_file():
             config = GenerationConfig.from_pretrained(folder)
         else:
@@ -52,6 +51,11 @@ class GenerationSettings:
             file = "config.json"
             config = GenerationConfig.from_pretrained(folder, config_file_name=file, _from_model_config=True)
             config.eos_token_id = GenerationConfig.from_model_config(model_config).eos_token_id
+        return cls.of(config, file)
+
+    @classmethod
+    def of(cls, config: Any, file: str) -> "GenerationSettings":
+        """A setting that a later transformers adds counts as one that changes the output."""
         stored = json.loads(config.to_json_string(use_diff=False))
         keys = vars(GenerationConfig()).keys() - _SET_BY_THE_REQUEST - _WITHOUT_EFFECT - {"eos_token_id"}
         if config.min_new_tokens is not None:

@@ -33,6 +33,17 @@ def locate(name: str, role: str) -> tuple[Path, str | None]:
     return folder, folder.name
 
 
+def local_folders(name: str) -> list[Path]:
+    """The folder of this name, or the cached revisions of this Hub id. Nothing is downloaded."""
+    if is_id(name):
+        return sorted(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"))
+    return [user_path(name)] if name else []
+
+
+def weight_files_in(folder: Path) -> list[Path]:
+    return sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
+
+
 def split_revision(name: str) -> tuple[str, str | None]:
     """`owner/name@revision` names a branch, a tag or a commit. A folder's name is never split."""
     repo_id, _, revision = name.partition("@")

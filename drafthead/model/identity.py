@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.files import user_path, write_json
@@ -18,6 +19,7 @@ from drafthead.runtime.hashing import digest, file_version, is_settled
 from drafthead.runtime.tensor_files import tensor_hashes
 
 _SMALLEST_CACHED_BYTES = 1 << 30  # a smaller file is hashed in about a second
+_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int64: "I64"}
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,22 @@ def first_row_hashes(files: Sequence[Path]) -> dict[str, str]:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 stored = file.get_slice(name)
                 row = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
-                hashes[name] = hashlib.sha256(row.reshape(-1).view(torch.uint8).numpy()).hexdigest()
+                hashes[name] = _bytes_hash(row)
     return hashes
+
+
+def hashes_in_memory(tensors: Iterable[tuple[str, Tensor]]) -> tuple[dict[str, str], dict[str, str]]:
+    """What `first_row_hashes` and `full_hashes` would give for a file of these tensors."""
+    first_rows, everything = {}, {}
+    for name, tensor in tensors:
+        first_rows[name] = _bytes_hash(tensor[:1] if tensor.dim() > 1 else tensor)
+        dtype = _SAFETENSORS_DTYPES.get(tensor.dtype, str(tensor.dtype))
+        everything[name] = digest(dtype, list(tensor.shape), _bytes_hash(tensor))
+    return first_rows, everything
+
+
+def _bytes_hash(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
 
 
 def full_hashes(files: Sequence[Path]) -> dict[str, str]:

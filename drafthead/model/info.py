@@ -24,7 +24,13 @@ from drafthead.runtime.memory import is_out_of_memory
 class ModelInfo:
     """A model's files, configuration, tokenizer and hashes. `role` is what error messages call the model."""
 
-    def __init__(self, name: str, role: str = "target") -> None:
+    # These differ only for a model that the caller has loaded.
+    device: torch.device | None = None  # where its weights already are
+    customization: str | None = None  # what it computes beyond its configuration, such as a hook
+    has_exact_identity = True  # whether another identity proves other weights
+
+    def __init__(self, name: str, role: str = "target", tokenizer: Any = None) -> None:
+        """A `tokenizer` takes the place of the one in the model's files."""
         self.name, self.role = name, role
         self.base, self.adapter = locate_parts(name, role)
         self.folder, self.revision = self.base.folder, self.base.revision
@@ -34,11 +40,7 @@ class ModelInfo:
         )
         with self.reading("configuration"):
             full_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        require(
-            type(full_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(full_config, "is_encoder_decoder", False),
-            f"The {role} {name} is a {full_config.model_type} model, not a causal language model.",
-        )
-        self.config = full_config.get_text_config(decoder=True)
+        self._describe(full_config, tokenizer)
         self.is_quantized = getattr(full_config, "quantization_config", None) is not None
         require(
             not (self.adapter and self.is_quantized),
@@ -46,11 +48,31 @@ class ModelInfo:
             "Name the unquantized model: BASE+ADAPTER.",
         )
         self.stored_dtype: torch.dtype | None = full_config.dtype or self.config.dtype
-        check_verifiable(self.config, name)
-        self.context = usable_context(self.config)
-        self.chains_only = is_recurrent(self.config)
         with self.reading("generation settings"):
             self.generation = GenerationSettings.read(self._folder_with("generation_config.json"), full_config)
+
+    def _describe(self, full_config: Any, tokenizer: Any) -> None:
+        require(
+            type(full_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(full_config, "is_encoder_decoder", False),
+            f"The {self.role} {self.name} is a {full_config.model_type} model, not a causal language model.",
+        )
+        self.config = full_config.get_text_config(decoder=True)
+        check_verifiable(self.config, self.name)
+        self.context = usable_context(self.config)
+        self.chains_only = is_recurrent(self.config)
+        if tokenizer is not None:
+            require(
+                tokenizer.vocab_size <= self.config.vocab_size,
+                f"The tokenizer has {tokenizer.vocab_size:,} tokens, and the {self.role} {self.name} only "
+                f"{self.config.vocab_size:,}. Give the model's own tokenizer.",
+            )
+            self.tokenizer = tokenizer
+
+    def release(self) -> None:
+        """Let go of a model that the caller has loaded, so that its memory is freed once the caller drops it too."""
+
+    def check_unchanged(self) -> None:
+        """Refuse a model that the caller has loaded and then changed, since a backend holds copies of some weights."""
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -85,12 +107,23 @@ class ModelInfo:
         """The safetensors files. For a model on the Hub, reading this downloads them."""
         if self.revision:
             hub.download_weights(self.base.name, self.role, self.revision)
-        files = sorted(file for pattern in hub.WEIGHT_FILES for file in self.folder.glob(pattern))
+        files = hub.weight_files_in(self.folder)
         require(
             files,
             f"The {self.role} {self.name} has no model.safetensors. Pickled weights can run code, so they are "
             "not read: load the model yourself and write it out with save_pretrained.",
         )
+        # transformers unpickles a file that the configuration or a shard index names, even if told to use safetensors.
+        named = [read_json(self.folder / "config.json", "configuration").get("transformers_weights")]
+        for index in self.folder.glob("*.safetensors.index.json"):
+            with self.reading("shard index"):
+                named += read_json(index, "shard index")["weight_map"].values()
+        for file in filter(None, named):
+            require(
+                str(file).endswith((".safetensors", ".safetensors.index.json")) and "/" not in str(file),
+                f"The {self.role} {self.name} keeps weights in {file}. Pickled weights can run code, so only "
+                "safetensors files beside its config.json are read.",
+            )
         return files
 
     @cached_property
@@ -99,16 +132,24 @@ class ModelInfo:
         with self.reading("weights"):
             first_rows, everything = first_row_hashes(files), full_hashes(files)
         adapter = [self.adapter.fingerprint()] if self.adapter else []
+        return self._identity(
+            "+".join(part.public_name for part in named),
+            named[-1].revision if all(part.revision for part in named) else None,
+            digest(first_rows, *adapter),
+            digest(everything, *adapter, self.adapter and self.adapter.settings),
+        )
+
+    def _identity(self, name: str, revision: str | None, weights: str, all_weights: str) -> TargetIdentity:
         return TargetIdentity(
-            name="+".join(part.public_name for part in named),
-            revision=named[-1].revision if all(part.revision for part in named) else None,
+            name=name,
+            revision=revision,
             model_type=self.config.model_type,
             hidden_size=self.config.hidden_size,
             layers=self.config.num_hidden_layers,
             vocab_size=self.config.vocab_size,
             tokenizer=self.tokenizer_hash,
-            weights=digest(first_rows, *adapter),
-            all_weights=digest(everything, *adapter, self.adapter and self.adapter.settings),
+            weights=weights,
+            all_weights=all_weights,
         )
 
     @cached_property

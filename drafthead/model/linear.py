@@ -1,6 +1,6 @@
 """Frozen linear layers on the fastest kernel available. No other module calls oneDNN's private operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -22,18 +22,25 @@ class Norm(NamedTuple):
 Linear = Callable[..., Tensor]  # it takes an input and, optionally, a residual to add to the output
 
 
-def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = False, int8: bool = False) -> Linear:
+def frozen_linear(
+    *layers: nn.Linear, norm: Norm | None = None, gated: bool = False, int8: bool = False, shared: bool = False
+) -> Linear:
     """Fuse `layers`, which read the same input, into one matmul. With `norm`, the input is RMS-normed first.
 
     With `gated`, the layers are a gate and an up projection, and the result is silu(gate) * up. With `int8`, our CPU
     kernel quantises the weights. They are repacked for the kernel, so they can be neither sliced nor trained.
+
+    With `shared`, the layers' own weights stay in memory. They are then copied only for a CPU's faster layout, since
+    elsewhere one matmul in place of two or three would not repay a second copy of the model.
     """
-    weight = torch.cat([layer.weight for layer in layers]).detach() if len(layers) > 1 else layers[0].weight.detach()
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).detach()
-    if kernels_support(weight) and not _has_amx(weight.dtype):
+    first = layers[0].weight.detach()
+    if kernels_support(first) and not _has_amx(first.dtype):
         gain, eps = norm or (None, 0.0)
-        return PackedLinear(weight, bias, gain, eps, gated, int8)
-    product = library_product(weight, bias)
+        return PackedLinear(*_concatenated(layers), gain, eps, gated, int8)
+    if shared and len(layers) > 1 and not _is_prepacked(first):
+        product: Callable[[Tensor], Tensor] = partial(_one_by_one, layers)
+    else:
+        product = library_product(*_concatenated(layers))
 
     def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = product(torch.rms_norm(x, x.shape[-1:], *norm) if norm else x)
@@ -45,9 +52,25 @@ def frozen_linear(*layers: nn.Linear, norm: Norm | None = None, gated: bool = Fa
     return linear
 
 
+def _concatenated(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
+    def joined(tensors: list[Tensor]) -> Tensor:
+        return (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).detach()
+
+    weight = joined([layer.weight for layer in layers])
+    return weight, None if layers[0].bias is None else joined([layer.bias for layer in layers])
+
+
+def _one_by_one(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
+    return torch.cat([F.linear(x, layer.weight, layer.bias) for layer in layers], -1)
+
+
+def _is_prepacked(weight: Tensor) -> bool:
+    return weight.is_cpu and bool(torch.backends.mkldnn.enabled) and _can_prepack(weight.dtype)
+
+
 def library_product(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """The fastest matmul that PyTorch has. On a CPU, prepacking for oneDNN is up to three times faster for a tree."""
-    if weight.is_cpu and torch.backends.mkldnn.enabled and _can_prepack(weight.dtype):
+    if _is_prepacked(weight):
         return partial(_prepacked_linear, weight=_prepack(weight), bias=bias)
     return partial(F.linear, weight=weight, bias=bias)
 

@@ -11,6 +11,7 @@ from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
 from drafthead.model.hf import HFTarget, RecurrentTarget
 from drafthead.model.info import ModelInfo
+from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
 from drafthead.model.target import Target
 from drafthead.model.tensor_parallel import check_shardable, replicate_embeddings, sharding_config
@@ -26,15 +27,29 @@ def load_target(
     model_info: ModelInfo, dtype: str = "auto", device: str = "auto", backend: str = "auto", tp_size: int = 1
 ) -> Target:
     """With tensor parallelism, each group of `tp_size` ranks holds one copy, and all ranks must call this together."""
-    torch_device = pick_device(device)
-    torch_dtype = pick_dtype(dtype, torch_device, model_info.stored_dtype)
+    torch_dtype, torch_device = _placement(model_info, dtype, device)
     backend_class = pick_backend(model_info, backend, tp_size)
     with memory_advice(f"loading {model_info.name}", _ADVICE):
         model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
-        probe = Probe(model, model_info.tokenizer)
-        target = backend_class(model_info, model)
+        with model_info.reading("layers"):
+            probe = Probe(model, model_info.tokenizer)
+            target = backend_class(model_info, model)
         probe.check(target)
     return target
+
+
+def _placement(model_info: ModelInfo, dtype: str, device: str) -> tuple[torch.dtype, torch.device]:
+    """A model that the caller has loaded stays on its device unless told otherwise. If quantized, it stays as it is."""
+    own_device, own_dtype = model_info.device, model_info.stored_dtype
+    torch_device = pick_device(str(own_device) if own_device and device in ("auto", own_device.type) else device)
+    torch_dtype = pick_dtype(dtype, torch_device, own_dtype)
+    if not (own_device and own_dtype and model_info.is_quantized):
+        return torch_dtype, torch_device
+    require(
+        torch_device == own_device and (dtype == "auto" or torch_dtype == own_dtype),
+        f"{model_info.name} is quantized, so it cannot take another dtype or device. Leave both out.",
+    )
+    return own_dtype, own_device
 
 
 def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[FusedTarget | HFTarget]:
@@ -54,6 +69,8 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
 
 def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, tp_size: int = 1) -> Any:
     with model_info.reading("weights"):
+        if isinstance(model_info, LoadedModelInfo):
+            return model_info.borrowed.shallow_copy(dtype, device)
         parameters = _count_parameters(model_info)
         if device.type == "cpu" and not model_info.is_quantized:
             check_memory(parameters * dtype.itemsize // tp_size, "its weights")
