@@ -17,7 +17,7 @@ from drafthead.runtime.progress import say
 @options.expand_flags
 def generate(
     *,
-    target: options.Target,
+    target: options.OptionalTarget = None,
     prompt: Annotated[str, Option(help="The user's turn.", show_default=False)],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     drafters: options.Drafters = None,
@@ -39,12 +39,11 @@ def generate(
     if device in ("auto", "cpu"):
         start_building()  # on first use, the CPU kernels compile while PyTorch is being imported
     from drafthead.inference.decoder import DecoderPlan, Stream
-    from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
 
     arguments = options.parse_template_args(template_args)
     plan = DecoderPlan(
-        ModelInfo(target),
+        options.open_target(target, drafters),
         drafters or (),
         tree_options,
         template_args=arguments,

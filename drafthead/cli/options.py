@@ -2,18 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Option
 
 from drafthead.inference.drafters import BUILT_IN_DRAFTERS
 from drafthead.inference.options import SamplingOptions, TreeOptions
 from drafthead.runtime.errors import InputError, first_line, require
+
+if TYPE_CHECKING:
+    from drafthead.model.info import ModelInfo
 
 DRAFTING, _SAMPLING, _RUNNING = "Drafting", "Sampling", "Running"
 _MAX_BATCH_SIZE = 1024
@@ -81,6 +84,8 @@ def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
 Sampling = Annotated[SamplingOptions, Flags(_SAMPLING)]
 Tree = Annotated[TreeOptions, Flags(DRAFTING)]
 Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
+TARGET_HELP = "The model: a Hub id or a folder; by default the one that the head names."
+OptionalTarget = Annotated[str | None, Option(help=TARGET_HELP, show_default=False)]
 DRAFTERS_HELP = (
     f"none (the default), {', '.join(name for name in BUILT_IN_DRAFTERS if name != 'none')}, "
     "or the folder or Hub id of a head or a draft model. Repeat it to merge drafters."
@@ -106,6 +111,14 @@ Backend = Annotated[str, Option(help="auto, fused or transformers.", rich_help_p
 TemplateArgs = Annotated[
     str | None, Option(metavar="JSON", help="For the chat template; by default the head's.", rich_help_panel=_RUNNING)
 ]
+
+
+def open_target(target: str | None, drafters: Sequence[str] | None) -> "ModelInfo":
+    """The model of --target, or without it the one that a head among --drafter names. This imports PyTorch."""
+    from drafthead.inference.drafters.choice import named_target
+    from drafthead.model.info import ModelInfo
+
+    return named_target(drafters or ()) if target is None else ModelInfo(target)
 
 
 def parse_template_args(text: str | None) -> dict[str, Any] | None:

@@ -21,7 +21,7 @@ _EXTRA = ("fastapi", "uvicorn")
 _SERVING = "Serving"
 
 # Where an option has two flags, the second is vLLM's name for it.
-_TARGET = Option("--target", "--model", help="The model: a Hub id or a folder.", show_default=False)
+_TARGET = Option("--target", "--model", help=options.TARGET_HELP, show_default=False)
 _DRAFTERS = Option("--drafter", "--speculative-model", help=options.DRAFTERS_HELP, rich_help_panel=options.DRAFTING)
 _CHAIN = Option(
     "--chain", "--num-speculative-tokens", help="Draft a chain of this many tokens.", rich_help_panel=options.DRAFTING
@@ -33,7 +33,7 @@ _SHARE = Option("--share-suffix-index", help="Let suffix draft from other reques
 @options.expand_flags
 def serve(
     *,
-    target: Annotated[str, _TARGET],
+    target: Annotated[str | None, _TARGET] = None,
     settings: Annotated[ServerSettings, options.Flags(_SERVING)],
     log_requests: Annotated[str | None, _LOG_REQUESTS] = None,
     share_suffix_index: Annotated[bool, _SHARE] = False,
@@ -51,20 +51,22 @@ def serve(
     missing = " ".join(name for name in _EXTRA if not find_spec(name))
     require(not missing, f"The server needs the extra `serve`. Install what is missing with: pip install {missing}")
     process.start(sys.stderr)
+    from drafthead.formats.origin import without_revisions
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.scheduler import Limits
     from drafthead.inference.server.http_server import HttpServer, bind, kv_cache_bytes, limit_onednn_cache
     from drafthead.inference.server.request_log import RequestLog
-    from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
 
     limit_onednn_cache()
     api_key = os.environ.get(KEY_VARIABLE) if settings.api_key is None else settings.api_key
-    settings = replace(settings, api_key=api_key, served_model_name=settings.served_model_name or target)
+    settings = replace(settings, api_key=api_key)
     names = ["ngram" if name == "[ngram]" else name for name in drafters or ()]  # vLLM's old spelling
     require("suffix" in names or not share_suffix_index, "--share-suffix-index needs --drafter suffix.")
     arguments = options.parse_template_args(template_args)
-    model_info = ModelInfo(target)
+    model_info = options.open_target(target, names)
+    served_name = settings.served_model_name or target or without_revisions(model_info.name)
+    settings = replace(settings, served_model_name=served_name)
     require(
         (settings.max_length or 0) <= model_info.context,
         f"--max-length {settings.max_length} is beyond the target's context of {model_info.context:,}. Lower it.",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from drafthead.formats.stored import Stored, StoredHead, warn_if_weights_differ
 from drafthead.model import hub
@@ -36,8 +37,9 @@ class Origin:
 
     def __init__(self, stored: Stored, given: str | None = None) -> None:
         self._stored, self._recorded = stored, stored.metadata.get("target") or {}
+        require(isinstance(self._recorded, dict), f"The config.json of {stored.name} has a bad target. Copy it again.")
         self._found = given or next(self._candidates(), None)
-        self.name = without_revisions(self._found or self._recorded.get("name") or LOCAL_TARGET)
+        self.name = without_revisions(str(self._found or self._recorded.get("name") or LOCAL_TARGET))
         self.is_found = self._found is not None
         self.is_on_hub = self.is_found and is_on_hub(self.name)
         self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
@@ -49,8 +51,10 @@ class Origin:
     def _candidates(self) -> Iterator[str]:
         """The recorded Hub revision, then the path in the run's folder, then the name in an engine's layout."""
         stored, name = self._stored, self._recorded.get("name")
-        if self._recorded.get("revision"):
-            yield f"{without_revisions(str(name))}@{self._recorded['revision']}"
+        # A head may come from anybody, so the name that it records counts only as a Hub id, and never as a path.
+        pinned = f"{without_revisions(str(name))}@{self._recorded.get('revision')}"
+        if self._recorded.get("revision") and is_on_hub(pinned):
+            yield pinned
         run = stored.folder.resolve().parent
         if (run / "run.json").is_file() and (file := run / _TARGET_FILE).is_file():
             content = read_json(file, "note of the run's target")
@@ -65,13 +69,16 @@ class Origin:
 
     @cached_property
     def model_info(self) -> ModelInfo:
+        return self.open()
+
+    def open(self, tokenizer: Any = None) -> ModelInfo:
         known = f"was trained on a local model, {self.name}, which is not in its place" if self._recorded else None
         require(
             self._found,
             f"This needs the target, and the head {self._stored.name} {known or 'does not name one'}. Give --target.",
         )
         assert self._found
-        model_info = ModelInfo(self._found)
+        model_info = ModelInfo(self._found, tokenizer=tokenizer)
         self._stored.check_fits(model_info)
         return model_info
 

@@ -18,6 +18,7 @@ from drafthead.heads.base import STANDARD_MIDDLE_TAP, Head, HeadSettings, TapSet
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model import hub
+from drafthead.model.adapter import Files
 from drafthead.model.identity import TargetIdentity
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, first_line, require
@@ -222,12 +223,25 @@ class StoredHead:
 Stored = StoredHead | StoredDraftModel
 
 
+def _locate(name: str) -> Files:
+    files = Files.locate(name, "drafter")
+    head = files.folder / "head"
+    is_run = not (files.folder / CONFIG).exists() and (head / CONFIG).exists()
+    return Files(str(head), head, files.revision) if is_run else files
+
+
+def is_drafter(name: str) -> bool:
+    """Whether the configuration under `name` is that of a head, or of a draft model that drafthead trained."""
+    try:
+        config = read_json(_locate(name).folder / CONFIG, "drafter's configuration")
+    except InputError:
+        return False
+    return isinstance(config.get("drafthead"), dict) or is_config_of_a_head(config)
+
+
 def open_stored(name: str) -> Stored:
     """Open a head or a draft model. `name` is a folder, a run's folder, or a Hub id with an optional `@revision`."""
-    folder, revision = hub.locate(name, "drafter")
-    if not (folder / CONFIG).exists() and (folder / "head" / CONFIG).exists():
-        folder /= "head"
-        name = str(folder)
+    name, folder, revision = _locate(name)
 
     def fetch(patterns: tuple[str, ...]) -> None:
         if revision:
@@ -250,7 +264,8 @@ def open_stored(name: str) -> Stored:
 def warn_if_weights_differ(head: str, trained_on: TargetIdentity | None, model_info: ModelInfo) -> None:
     """This is separate from `check_fits` because it downloads the target's weights."""
     if trained_on and not trained_on.has_weights_of(model_info.identity):
+        has = "has" if model_info.has_exact_identity else "may have"
         warn(
-            f"The head {head} was trained on {trained_on.name}, and {model_info.name} has other weights. The output "
+            f"The head {head} was trained on {trained_on.name}, and {model_info.name} {has} other weights. The output "
             "stays exact, but fewer drafts may be accepted: measure with `drafthead eval`."
         )

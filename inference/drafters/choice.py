@@ -7,6 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from drafthead.formats.origin import Origin
 from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
@@ -41,7 +42,7 @@ class DrafterChoice:
             draft_device is None or len(self._heads) < len(self._stored),
             "draft-device is for a separate draft model. A head reads the target's features, so it runs beside them.",
         )
-        self._draft_device = None if draft_device is None else pick_device(draft_device)
+        self._draft_device = None if draft_device is None else pick_device(draft_device, "draft-device")
         self._factories: dict[str, Callable[[], Drafter]] = {}  # for stored drafters, with their weights loaded
         self.remembers_replies = any(each.remembers_replies for each in self._built_in.values())
         self.replayable = all(each.replayable for each in self._built_in.values())
@@ -109,6 +110,13 @@ class DrafterChoice:
                 f"{_COSTLY_DRAFT_STEP:.0%} it may well slow decoding down: measure it, or train a head."
             )
         return lambda: ModelDrafter(model, target, stored.sharpness, cost)
+
+
+def named_target(drafters: Sequence[str], tokenizer: Any = None) -> ModelInfo:
+    """The target of the first of these drafters that names one."""
+    origins = [Origin(_open(name)) for name in drafters if name not in BUILT_IN_DRAFTERS]
+    require(origins, "Give --target, or as --drafter a head, which names its own target.")
+    return next((origin for origin in origins if origin.is_found), origins[0]).open(tokenizer)
 
 
 def _built_in_class(name: str) -> type[Drafter]:
