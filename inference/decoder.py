@@ -1,35 +1,34 @@
-"""The Python API: `load` returns a `Decoder`, which puts a chat template and a detokenizer around one engine."""
+"""The `Decoder` of the Python API, which puts a chat template and a detokenizer around an engine, and its settings."""
 
-import os
 import secrets
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from drafthead.chat.chat import OVERRIDE, Chat, Message
+from drafthead.chat.chat import OVERRIDE, Chat
+from drafthead.inference import arguments
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
-from drafthead.inference.options import SamplingParams, TreeOptions
+from drafthead.inference.options import SamplingOptions, SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
+from drafthead.inference.prompts import Prompt, Tools, encode_prompt, split_prompts
 from drafthead.inference.sampler import Sampler, keyed, rejection
 from drafthead.inference.scheduler import Limits
-from drafthead.inference.sequence import Request
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
-from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError, require
-from drafthead.runtime.files import is_valid_text
+from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import warn
 
-DEFAULT_MAX_NEW_TOKENS = 256
+DEFAULT_MAX_NEW_TOKENS, DEFAULT_BATCH_SIZE = 256, 16
 
-Name = str | os.PathLike[str]
-Prompt = str | Sequence[Message]
+_REQUEST_TYPES = {"max_new_tokens": int, "seed": int | None, **arguments.field_types(SamplingOptions)}
 
 
 @dataclass(frozen=True)
@@ -88,15 +87,17 @@ class DecoderPlan:
 
     def request(
         self,
-        prompt: Prompt,
+        prompt: Prompt | None,
         max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        tools: Tools | None = None,
         **sampling_options: Any,
     ) -> Request:
         sampling_params = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **sampling_options)
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        request = Request(_prompt_tokens(prompt, self.chat), max_new_tokens, sampling_params, stop=stops)
+        tokens = encode_prompt(prompt, self.chat, self.model_info.config.vocab_size, tools)
+        request = Request(tokens, max_new_tokens, sampling_params, stop=stops)
         request.check(self.model_info.context)
         return request
 
@@ -107,10 +108,12 @@ class DecoderPlan:
         measuring: bool = False,
         limits: Limits | None = None,
         share_replies: bool = True,
+        policy: Policy | None = None,
     ) -> Engine:
+        """The `policy` of an earlier engine brings along what it has learnt."""
         drafter = self.drafter.build(target, measuring, share_replies)
         sampler = Sampler(target.model_info, rejection if self.tree_config.sampled else keyed)
-        return Engine(target, drafter, self._policy(target), batch_size, sampler, limits)
+        return Engine(target, drafter, policy or self._policy(target), batch_size, sampler, limits)
 
     def _template_args(self, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
         """The user's arguments replace the head's, except for a chat template that the head was trained with."""
@@ -132,37 +135,61 @@ class DecoderPlan:
         return self._tuned
 
 
-def _prompt_tokens(prompt: Prompt, chat: Chat) -> list[int]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    require(
-        all(isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str) for m in messages),
-        'A prompt is a string, or a list of messages such as {"role": "user", "content": "..."}.',
-    )
-    require(any(message["content"] for message in messages), "The prompt is empty. Give some text to reply to.")
-    require(all(is_valid_text(message["content"]) for message in messages), "The prompt is not valid UTF-8.")
-    return chat.encode_prompt(messages)
-
-
 class Decoder:
     """`drafthead.load` makes it. Use it from one thread at a time."""
 
     def __init__(self, plan: DecoderPlan, target: Target) -> None:
         self._plan, self._engine = plan, plan.engine(target)
 
-    def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        """Return the whole reply to a user's text, or to a list of messages.
+    def generate(self, prompt: Prompt | None = None, **options: Any) -> Reply:
+        """Return the whole reply to a user's text, to a list of messages, or to token ids.
 
-        The options are `max_new_tokens`, `stop`, `seed` and the fields of `SamplingOptions`, such as `temperature`.
+        The options are `max_new_tokens`, `stop`, `seed`, `tools` and the fields of `SamplingOptions`, such as
+        `temperature`.
         """
-        stream = self.stream(prompt, **options)
+        stream = self._stream("generate", prompt, options)
         for _ in stream:
             pass
         assert stream.reply
         return stream.reply
 
-    def stream(self, prompt: Prompt, **options: Any) -> "Stream":
+    def stream(self, prompt: Prompt | None = None, **options: Any) -> "Stream":
         """Like `generate`, but return the text in pieces as soon as they are verified."""
-        return Stream(self._engine, self._plan.chat, self._plan.request(prompt, **options))
+        return self._stream("stream", prompt, options)
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt] | Prompt | None = None, *, batch_size: int = DEFAULT_BATCH_SIZE, **options: Any
+    ) -> list[Reply]:
+        """Return what `generate` would for each prompt, in order. Up to `batch_size` prompts are decoded together."""
+        plan, requests = self._plan, []
+        with arguments.naming_keywords():
+            options = self._checked("generate_batch", options, "prompts", "batch_size")
+            batch_size = arguments.checked("batch_size", batch_size, int)
+            require(batch_size >= 1, f"batch_size must be 1 or more, not {batch_size}.")
+            for index, prompt in enumerate(split_prompts(prompts)):
+                try:
+                    requests.append(plan.request(prompt, **options))
+                except InputError as error:
+                    raise InputError(f"For prompts[{index}]: {error}") from None
+        # The batch has an engine of its own, so that its large KV cache is freed when it ends.
+        engine = plan.engine(self._engine.target, batch_size, policy=self._engine.policy)
+        with memory_advice("decoding", "Lower batch_size."):
+            return _decode_batch(engine, plan.chat, requests)
+
+    def _stream(self, method: str, prompt: Prompt | None, options: Mapping[str, Any]) -> "Stream":
+        with arguments.naming_keywords():
+            request = self._plan.request(prompt, **self._checked(method, options, "prompt"))
+        return Stream(self._engine, self._plan.chat, request)
+
+    def _checked(self, method: str, options: Mapping[str, Any], *others: str) -> dict[str, Any]:
+        """Check a call's `options`. `others` are the names of the method's other arguments."""
+        self._plan.model_info.check_unchanged()
+        arguments.refuse_unknown(method, options, [*others, *_REQUEST_TYPES, "stop", "tools"])
+        stop = () if options.get("stop") is None else options["stop"]
+        stops = [stop] if isinstance(stop, str) else stop
+        if not (isinstance(stops, list | tuple | set) and all(isinstance(each, str) for each in stops)):
+            raise arguments.wrong_type("stop", "a string or a list of strings", stop)
+        return {**options, **arguments.checked_options(options, _REQUEST_TYPES), "stop": stops}
 
 
 class Stream(Iterator[str]):
@@ -194,37 +221,20 @@ def _decode(engine: Engine, chat: Chat, request: Request) -> Generator[str, None
             if piece := sequence.read_text():
                 text += piece
                 yield piece
-    seconds = engine.decode_seconds - seconds_before
-    return Reply(text, sequence.tokens, finish_reason, len(sequence.accepted), seconds, request.sampling_params.seed)
+    return _reply(sequence, text, engine.decode_seconds - seconds_before)
 
 
-def load(
-    target: Name,
-    drafter: Name | Sequence[Name] = "none",
-    *,
-    tuned: Name | None = None,
-    workload: str | None = None,
-    dtype: str = "auto",
-    device: str = "auto",
-    draft_device: str | None = None,
-    backend: str = "auto",
-    template_args: Mapping[str, Any] | None = None,
-    **tree_options: Any,
-) -> Decoder:
-    """Load a target and a drafter, or several to merge. The options are those of `drafthead generate`.
+def _decode_batch(engine: Engine, chat: Chat, requests: Sequence[Request]) -> list[Reply]:
+    sequences = [engine.add(request, Detokenizer(chat, request.stop)) for request in requests]
+    seconds, seconds_before = dict.fromkeys(sequences, 0.0), engine.decode_seconds
+    for advanced in engine.steps(sequences):
+        for sequence in advanced:
+            seconds[sequence] += engine.decode_seconds - seconds_before
+        seconds_before = engine.decode_seconds
+    return [_reply(sequence, sequence.read_text(), seconds[sequence]) for sequence in sequences]
 
-    `tree_options` are the fields of `TreeOptions`, such as `nodes`.
-    """
-    model_info = ModelInfo(os.fspath(target))
-    names = [os.fspath(name) for name in ([drafter] if isinstance(drafter, str | os.PathLike) else drafter)]
-    plan = DecoderPlan(
-        model_info,
-        names,
-        TreeOptions(**tree_options),
-        template_args=template_args,
-        draft_device=draft_device,
-        adaptive=True,
-        tuned=None if tuned is None else os.fspath(tuned),
-        workload=workload,
-    )
-    return Decoder(plan, load_target(model_info, dtype, device, backend))
+
+def _reply(sequence: SequenceState, text: str, seconds: float) -> Reply:
+    assert sequence.finish_reason
+    seed = sequence.request.sampling_params.seed
+    return Reply(text, sequence.tokens, sequence.finish_reason, len(sequence.accepted), seconds, seed)

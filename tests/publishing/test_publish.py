@@ -11,9 +11,12 @@ import pytest
 import yaml
 from helpers.hub_stand_in import OWNER, TOKEN, Hub, Repository
 from helpers.layouts import LLAMA, eagle_shapes, random_tensors, write
+from helpers.tiny import reference_reply, stock_model
 from huggingface_hub import ModelCard, constants
 
+import drafthead
 from drafthead.data.sources.spec import Source
+from drafthead.inference.server.http_server import HttpServer
 from drafthead.model.info import ModelInfo
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.publishing import publish
@@ -121,6 +124,29 @@ def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub,
     hub.faults = [("/tree/aaaa", 404)] * 100
     model_info = ModelInfo("they/model" + revision)
     assert model_info.weight_files and {path.name: path.read_bytes() for path in model_info.folder.iterdir()} == files
+
+
+def test_a_published_head_finds_its_target_at_the_commit_that_it_was_trained_on(
+    hub, cli, bare_head, model_folder, monkeypatch
+):
+    def commit(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    config = json.loads((bare_head / "config.json").read_text())
+    config["drafthead"]["target"] |= {"name": "they/model", "revision": "a" * 40}
+    (bare_head / "config.json").write_text(json.dumps(config))
+    commits = {"a" * 40: commit(model_folder()), "b" * 40: commit(model_folder("mistral"))}
+    hub.repositories |= {
+        "they/model": Repository(False, commits),
+        REPO: Repository(False, {"c" * 40: commit(bare_head)}),
+    }
+    reply = drafthead.load(REPO).generate([5, 6, 7], max_new_tokens=8)
+    assert reply.token_ids == reference_reply(stock_model(model_folder()), [5, 6, 7], 8)
+    monkeypatch.setattr(
+        HttpServer, "__init__", lambda _, engine, chat, settings, log: print(settings.served_model_name)
+    )
+    monkeypatch.setattr(HttpServer, "run", lambda *_: None)
+    assert cli("serve", "--drafter", REPO, "--port", 0, "--cache-gb", 0.01).out == "they/model\n"
 
 
 def test_a_run_publishes_last_and_nothing_planted_goes_up(hub, run, cli, jsonl, model_folder, tmp_path):
