@@ -146,13 +146,13 @@ class ReplyGenerator:
                 self.store.await_shard(name)
         return list(shards)
 
-    def fill(self, budget: int) -> tuple[list[str], int]:
-        """Return the names of the training shards, and the number of reply tokens in them."""
+    def fill(self, budget: int, expected: int) -> tuple[list[str], int]:
+        """Return the names of the training shards, and their reply tokens. The prompts may give only `expected`."""
         ranks = self.ranks
         names: list[str] = []
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
         tokens = 0
-        with Progress("Writing replies", budget, "tokens") as progress:
+        with Progress("Writing replies", min(budget, expected), "tokens") as progress:
             while tokens < budget and (next_shards := list(islice(shards, ranks.dp_size))):
                 for (name, _), written in zip(next_shards, self._write_shards(next_shards, progress), strict=False):
                     if tokens < budget:

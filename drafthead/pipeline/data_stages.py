@@ -6,7 +6,7 @@ from dataclasses import asdict, fields, replace
 from itertools import chain, groupby, islice
 from typing import Any
 
-from drafthead.data.borrowing import borrow_replies
+from drafthead.data.borrowed_replies import borrow_replies
 from drafthead.data.conversation import Conversation
 from drafthead.data.endpoint.client import describe_counts, total_counts
 from drafthead.data.endpoint.replies import open_endpoint
@@ -132,6 +132,13 @@ class DataStages:
         """The reply tokens of the store, once it has been finished."""
         return int(self.store.manifest()["reply_tokens"]) if self.store.is_finished else 0
 
+    def count_written(self) -> int:
+        """The reply tokens in all training shards so far, also those of a store that is not finished."""
+        if self._settings.borrows_replies:
+            return 0
+        shards = (name for name in self.store.written_shards() if not name.startswith(HELD_OUT))
+        return sum(len(self.store.reply_tokens(name)) for name in shards)
+
     def training_rows(self) -> tuple[int, int]:
         """How many the sources had when the store was finished, and have now. A stream's count follows the budget."""
         if not (self._index and self.written) or any(Source.of(spec).streaming for spec in self._settings.sources):
@@ -190,10 +197,10 @@ class DataStages:
             )
         return lengths
 
-    def write_replies(self, generator: ReplyGenerator, held_out_shards: list[str]) -> None:
+    def write_replies(self, generator: ReplyGenerator, held_out_shards: list[str], expected: int) -> None:
         """Fill the store up to the token budget. Shards that it has already are kept."""
         context, ranks = self._context, self._context.ranks
-        shards, tokens = generator.fill(self._settings.token_budget)
+        shards, tokens = generator.fill(self._settings.token_budget, expected)
         # Reading self-written prompts is a collective, so every rank reads them, though only rank 0 writes.
         trained = TrainedPrompts.of(chain.from_iterable(islice(self._prompts.shards(), len(shards))))
         ranks.on_main_process(lambda: trained.write(context.output))

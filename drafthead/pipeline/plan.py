@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from drafthead.chat.chat import Chat
-from drafthead.data.borrowing import borrow_replies
+from drafthead.data.borrowed_replies import borrow_replies
 from drafthead.data.conversation import Conversation
 from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.data.index import PromptIndex

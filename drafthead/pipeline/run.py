@@ -144,9 +144,8 @@ class Run:
 
         def facts() -> tuple[dict[str, Any], dict[str, Any], float | None, tuple[int, int]]:
             profile, manifest, data = self._fetch(), RunManifest(self.output), self._data
-            written = 0 if self.recipe.data.borrows_replies else data.written
             trained = min(training.earlier_training().reply_tokens for training in self._trainings)
-            job = {"data": profile, "hardware": self._job.hardware, "written": written, "trained": trained}
+            job = {"data": profile, "hardware": self._job.hardware, "written": data.count_written(), "trained": trained}
             recorded, hours = (
                 manifest.chosen(SIZED_KEYS, self.recipe.head.type),
                 manifest.hours(self.recipe.hours_of_file),
@@ -158,7 +157,7 @@ class Run:
         self._recorded_budget = recorded.get(BUDGET)
         self._follows_hours = follows_hours(self.recipe, self._recorded_budget, self._recorded_hours)
         if "replies" in self._stages and self._recorded_budget and BUDGET not in self.recipe.given:
-            budget = budget_for_rows(self._recorded_budget, self._job.written, *rows)
+            budget = budget_for_rows(self._recorded_budget, self._data.written, *rows)
             if budget > self._recorded_budget and not self.recipe.hours:
                 self._set_budget(budget, f"the sources have grown from {rows[0]:,} to {rows[1]:,} rows")
 
@@ -247,15 +246,15 @@ class Run:
         started = time.monotonic()
         held_out = generator.write_held_out(estimate.lengths.reply)
         seconds, lengths = time.monotonic() - started, self._ranks.on_main_process(data.held_out_reply_lengths)
+        self._job = replace(self._job, data=self._job.data.with_replies(lengths), has_held_out=True)
         if self._follows_hours:  # the held-out replies have shown how long the target's replies are
-            self._job = replace(self._job, data=self._job.data.with_replies(lengths), has_held_out=True)
             if self.recipe.data.endpoint and not self._job.written:
                 speeds = replace(speeds, endpoint_token=seconds / max(sum(lengths), 1))
             self._set_budget(self._budget_for_hours(speeds), "")
             self._follows_hours, self._recorded_hours = False, self.recipe.hours
             self._ranks.on_main_process(self._check_and_record)
             say(f"The token budget for hours={self.recipe.hours:g} is {self._context.recipe.data.token_budget:,}.")
-        data.write_replies(generator, held_out)
+        data.write_replies(generator, held_out, self._estimate().reply_tokens())
 
     def _estimate(self) -> Estimate:
         return Estimate([sizes.recipe for sizes in self._sizes], self._job)

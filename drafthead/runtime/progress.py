@@ -105,6 +105,6 @@ class Progress:
     def _status(self) -> str:
         parts = [f"{self.done:,}/{self.total:,} {self.unit}"]
         # The first few units also bear the cost of starting, such as a batch's prefill, so their rate would mislead.
-        if (rate := self._rate()) and self.done - self._done_before >= min(0.02 * self.total, 200):
+        if (rate := self._rate()) and self.done - self._done_before >= min(0.05 * self.total, 2000):
             parts += [_rate_text(rate), f"{clock(self.seconds_left())} left"]
         return ", ".join([*parts, self.note] if self.note else parts)
