@@ -10,6 +10,7 @@ import re
 import tokenize
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from string import ascii_uppercase
@@ -32,6 +33,8 @@ PAIRS = (("user", "assistant"), ("request", "response"))  # the first is a promp
 SYSTEMS = ("system", "system_prompt", "system_message", "systemprompt", "systemmessage")
 TEXTS = ("text", "content", "document")
 REQUESTS = ("body", "request", "request_body")
+TEMPERATURES = ("temperature", "options.temperature")  # Ollama nests its settings
+REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "options.num_predict")
 GROUPS = ("workload", "category")  # the evaluation report is broken down by these
 
 PRIMARY = frozenset((*MESSAGES, "turns", *PROMPTS, *TEXTS, *REQUESTS, "user"))  # every usable row has one of these
@@ -132,6 +135,16 @@ class Cells:
         if name and name not in self.named:
             self._used.add(name)
         return self.fields[name] if name else None
+
+    def take_number(self, paths: tuple[str, ...], least: float, most: float) -> float | None:
+        """The first number in this range at any of the dotted `paths`. Other values stay unused, and cost no row."""
+        for path in paths:
+            value = look_up(self.fields, path)
+            with suppress(TypeError, ValueError, OverflowError):  # a table may hold the number as text
+                if not isinstance(value, bool) and least <= float(value) <= most:
+                    self._used.add(path)
+                    return float(value)
+        return None
 
     def unused(self) -> list[str]:
         return [name for name, value in self.original.items() if name not in self._used and not is_empty(value)]

@@ -30,6 +30,9 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()
     template_args: Mapping[str, Any] = field(default_factory=dict)
     kind: Kind = "chat"
+    # What a logged request asked for. An evaluation follows these, and they are no part of `id`.
+    temperature: float | None = None
+    max_new_tokens: int | None = None
     shape: str = field(default="", compare=False)  # how its row was read, such as "instruction and output"
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
     unused_columns: tuple[str, ...] = field(default=(), compare=False)
@@ -55,9 +58,12 @@ class Conversation:
         row: dict[str, Any] = {"workload": self.workload}
         if self.kind == "text":
             return row | {"text": first.messages[0]["content"]}
+        asked = {"temperature": self.temperature, "max_tokens": self.max_new_tokens}
+        asked = {key: value for key, value in asked.items() if value is not None}
         if self.kind == "completion":
             choice = {"text": first.reply["content"], **_ending(first)} if first.reply else {}
-            return row | {"request": {"prompt": first.messages[0]["content"]}, "response": {"choices": [choice]}}
+            request = {"prompt": first.messages[0]["content"], **asked}
+            return row | {"request": request, "response": {"choices": [choice]}}
         messages: list[Message] = []
         for turn in self.turns:
             messages += [{**each, "weight": 0} if each["role"] == "assistant" else each for each in turn.messages]
@@ -65,7 +71,7 @@ class Conversation:
         if messages[-1] == _NO_REPLY and messages[-2]["role"] != "assistant":
             messages.pop()  # the empty reply is implied, and could take the row past the limit on messages
         options = {"tools": list(self.tools), "chat_template_kwargs": dict(self.template_args)}
-        return row | {"messages": messages} | {key: value for key, value in options.items() if value}
+        return row | {"messages": messages, **asked} | {key: value for key, value in options.items() if value}
 
 
 def _ending(turn: Turn) -> dict[str, str]:

@@ -26,6 +26,7 @@ from drafthead.data.sources.records import CONVERSATION_ID, TOO_DEEP, BadRow, is
 from drafthead.runtime.errors import InputError, require
 
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
+_MAX_TEMPERATURE, _MAX_REPLY_LIMIT = 100, 2**31
 _PROMPT_ROLES = ("user", "tool")  # the roles whose messages call for a reply
 _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
@@ -233,7 +234,14 @@ def _from_request(request: Cells, row: Cells) -> Conversation:
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     require(isinstance(prompt, str), 'its request has no "messages", and no "prompt" that is one text')
     turns = _split_turns([{"role": "user", "content": prompt}, *replies], logged=True)
-    return Conversation(turns, kind="completion", shape="logged completion")
+    return _with_sampling(Conversation(turns, kind="completion", shape="logged completion"), request)
+
+
+def _with_sampling(conversation: Conversation, request: Cells) -> Conversation:
+    """Add the temperature and the length limit that a request asked for."""
+    temperature = request.take_number(columns.TEMPERATURES, 0, _MAX_TEMPERATURE)
+    limit = request.take_number(columns.REPLY_LIMITS, 1, _MAX_REPLY_LIMIT)
+    return replace(conversation, temperature=temperature, max_new_tokens=int(limit) if limit else None)
 
 
 def _reply_messages(value: Any) -> list[Any]:
@@ -277,7 +285,9 @@ def _from_messages(
         arguments.setdefault("reasoning_effort", read_text(effort))
     tools = read_tools(cells.take("tools", "functions"))
     require(not is_too_deep([tools, arguments]), TOO_DEEP)
-    return Conversation(turns, tools=tuple(tools), template_args=arguments, shape=shape)
+    conversation = Conversation(turns, tools=tuple(tools), template_args=arguments, shape=shape)
+    # A row of `messages` has the form of a request's body. In any other data set, a temperature could be anything.
+    return _with_sampling(conversation, cells) if logged or shape == "messages" else conversation
 
 
 def _with_system(turns: tuple[Turn, ...], system: Any) -> tuple[Turn, ...]:

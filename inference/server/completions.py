@@ -156,7 +156,12 @@ class Preprocessor:
                 self._engine.check(first)
             engine_requests += [replace(first, sampling_params=replace(sampling_params, seed=seed)) for seed in seeds]
             # Token ids are logged as text, and can be decoded only after the check that they are in the vocabulary.
-            logged_prompts += [logged or {"prompt": self._chat.decode_text(tokens)}] * request.n
+            logged = (logged or {"prompt": self._chat.decode_text(tokens)}) | {
+                "temperature": sampling_params.temperature
+            }
+            if request.max_completion_tokens or request.max_tokens or not is_chat:  # else only the context limits it
+                logged["max_tokens"] = max_tokens
+            logged_prompts += [logged] * request.n
         return Completion(request, engine_requests, logged_prompts, self._settings.served_model_name)
 
     def _encode_chat(self, body: Json) -> tuple[list[int], Json | None]:

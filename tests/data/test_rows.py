@@ -1,6 +1,7 @@
 """Each shape of row, to the turns that it means."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from helpers.templates import assistant, call, result, system, user
@@ -204,3 +205,22 @@ def test_any_json_is_a_bad_row_or_a_conversation_that_survives_being_stored(row)
         return
     assert all(isinstance(message["content"], str) for turn in conversation.turns for message in turn.messages)
     assert parse_row(json.loads(json.dumps(conversation.as_row()))) == conversation
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"request": {"messages": [user("Q")], "temperature": 0, "max_completion_tokens": 9}}, (0, 9)),
+        ({"body": {"prompt": "Q", "temperature": 0.7, "max_tokens": 9}}, (0.7, 9)),
+        ({"request": {"input": "Q", "max_output_tokens": 9}}, (None, 9)),
+        ({"model": "m", "messages": [user("Q")], "options": {"temperature": 1, "num_predict": -1}}, (1, None)),
+        ({"messages": [user("Q")], "temperature": "0.5", "max_tokens": "9"}, (0.5, 9)),
+        ({"messages": [user("Q")], "temperature": "warm", "max_tokens": True}, (None, None)),
+        ({"question": "Is it warm?", "temperature": 1.5}, (None, None)),
+    ],
+)
+def test_a_request_keeps_its_temperature_and_limit_which_are_no_part_of_its_id(row, asked):
+    conversation = parse_row(row)
+    assert (conversation.temperature, conversation.max_new_tokens) == asked
+    assert parse_row(json.loads(json.dumps(conversation.as_row()))) == conversation
+    assert conversation.id == replace(conversation, temperature=None, max_new_tokens=None).id

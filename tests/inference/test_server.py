@@ -58,6 +58,7 @@ def test_a_real_process_serves_the_official_client_logs_and_drains(model_folder,
         finally:
             server.kill()
     assert [row.turns[-1].reply["content"] for row in read_conversations(log)] == [text, streamed]
+    assert [(row.temperature, row.max_new_tokens) for row in read_conversations(log)] == [(0, 20), (0, 100)]
     assert log.stat().st_mode & 0o077 == 0
 
 
