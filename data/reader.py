@@ -86,12 +86,13 @@ def read_conversations(
     check: Callable[[Conversation], object] | None = None,
     quietly: bool = False,
     used_columns: Collection[str] = (),
+    drops: Drops | None = None,
 ) -> list[Conversation]:
-    """The first `limit` usable rows. `check` may drop a row by raising BadRow.
+    """The first `limit` usable rows. `check` may drop a row by raising BadRow, and `drops` counts those dropped.
 
     Dropped rows and unused columns are reported, except for the `used_columns`, which the caller reads itself.
     """
-    source, drops = Source.of(spec), Drops()
+    source, drops = Source.of(spec), drops or Drops()
     conversations: list[Conversation] = []
     for file, line, content in read_rows(source, _ignore if quietly else warn):
         try:

@@ -4,46 +4,70 @@ Pairing by prompt takes the spread between prompts out of each difference.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from drafthead.eval.metrics import COUNTS, Array, bootstrap, speedup, sum_by_prompt
+from drafthead.eval.metrics import (
+    ALL_COUNTS,
+    COUNTS,
+    END_TO_END_COUNTS,
+    Array,
+    bootstrap,
+    end_to_end_speedup,
+    speedup,
+    sum_by_prompt,
+)
 from drafthead.eval.output.document import Bars, Document, Row, Rows, Section, Table, cell, csv_fields, workload_rows
-from drafthead.eval.report import Report, differing_settings, open_report
+from drafthead.eval.output.ranking import ranking_section
+from drafthead.eval.report import REPORT_FILE, RUN_REPORT_FOLDER, Report, differing_settings, open_report
 from drafthead.inference.options import SAMPLING_OPTIONS
 from drafthead.runtime.errors import InputError, first_line, require
 
 COMPARISON_FORMAT = 1
 COMPARISON_FILE = "comparison.json"
 
-_METRICS: dict[str, Callable[..., Any]] = {  # each takes the COUNTS
+_METRICS: dict[str, Callable[..., Any]] = {  # each takes ALL_COUNTS
     "acceptance_length": lambda tokens, rounds, *_: tokens / rounds,
     "tokens_per_second": lambda tokens, _, seconds, *__: tokens / seconds,
     "speedup": speedup,
+    "end_to_end_speedup": end_to_end_speedup,
 }
 # Reports that differ in any of these settings measured different replies.
-_REPLY_SETTINGS = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "stop", "template_args", "models")
+_REPLY_SETTINGS = ("target", *SAMPLING_OPTIONS, "max_new_tokens", "logged", "stop", "template_args", "models")
 _TITLES = {"acceptance_length": "Acceptance length", "speedup": "Speedup", "tokens_per_second": "Tokens/s"}
+_TITLES |= {"end_to_end_speedup": "Speedup with prefill"}
 
 Pairs = dict[str, Array]  # by prompt: the baseline's counts, followed by the other report's
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """The evaluated runs inside a folder, such as those of a run with several values of `head.type`."""
+    return sorted(path.parents[1] for path in folder.glob(f"*/{RUN_REPORT_FOLDER}/{REPORT_FILE}"))
+
+
+@contextmanager
+def refusing_damage(paths: Sequence[Path]) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{' or '.join(map(str, paths))} is damaged ({first_line(error)}). Evaluate again.") from error
+
+
 def compare_reports(paths: Sequence[Path]) -> dict[str, Any]:
-    require(len(paths) >= 2, "Name two reports or more: the first is the baseline of the others.")
+    require(len(paths) >= 2, "Name two reports or runs or more, or a folder that holds several evaluated runs.")
     (baseline_path, baseline), *others = [(path, open_report(path)) for path in paths]
     comparisons = []
     for path, report in others:
-        try:
-            comparisons.append({"report": str(path), **_compare_two(baseline, report, f"{baseline_path} and {path}")})
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{baseline_path} or {path} is damaged ({first_line(error)}). Evaluate again.") from error
+        with refusing_damage([baseline_path, path]):
+            comparisons.append({"report": str(path), **compare_two(baseline, report, f"{baseline_path} and {path}")})
     return {"format": COMPARISON_FORMAT, "baseline": str(baseline_path), "comparisons": comparisons}
 
 
-def _compare_two(baseline: Report, report: Report, both: str) -> dict[str, Any]:
+def compare_two(baseline: Report, report: Report, both: str) -> dict[str, Any]:
     names = [name for name in baseline["workloads"] if name in report["workloads"]]
     require(names, f"{both} have no workload in common. Evaluate both on the same files.")
     workloads, notes = {}, _caveats(baseline, report)
@@ -68,26 +92,41 @@ def _compare_two(baseline: Report, report: Report, both: str) -> dict[str, Any]:
 
 
 def _caveats(baseline: Report, report: Report) -> list[str]:
-    first, second = baseline["settings"], report["settings"]
     notes = []
     if alone := sorted(baseline["workloads"].keys() ^ report["workloads"].keys()):
         notes.append(f"In one report only, and left out: {', '.join(alone)}.")
-    relevant = (*_REPLY_SETTINGS, "seed", "sampled") if first.get("temperature") else _REPLY_SETTINGS
-    if changed := [key for key in relevant if key in differing_settings(first, second)]:
+    if changed := differing_reply_settings(baseline, report):
         notes.append(f"The reports differ in {', '.join(changed)}, so they measured different replies.")
-    loads = [each.get("batch_size") or each.get("concurrency", [1])[0] for each in (first, second)]
-    if baseline.get("environment") != report.get("environment") or loads[0] != loads[1]:
+    if not timed_alike(baseline, report):
         notes.append("The reports differ in device, type, versions or load, which changes their speed.")
+    if bool(baseline.get("adaptive")) != bool(report.get("adaptive")):
+        notes.append("One report timed a fixed tree, and the other trees that were sized at run time.")
     return notes
 
 
+def differing_reply_settings(baseline: Report, report: Report) -> list[str]:
+    first, second = baseline["settings"], report["settings"]
+    is_sampled = first.get("temperature") or "temperature" in (first.get("logged") or {})
+    relevant = (*_REPLY_SETTINGS, "seed", "sampled") if is_sampled else _REPLY_SETTINGS
+    return [key for key in relevant if key in differing_settings(first, second)]
+
+
+def timed_alike(baseline: Report, report: Report) -> bool:
+    settings = baseline["settings"], report["settings"]
+    first, second = (each.get("batch_size") or each.get("concurrency", [1])[0] for each in settings)
+    return bool(baseline.get("environment") == report.get("environment") and first == second)
+
+
 def _pairs(first: Mapping[str, Mapping[str, float]], second: Mapping[str, Mapping[str, float]]) -> Pairs:
-    shared = first.keys() & second.keys()
-    return sum_by_prompt((key, [each[key][count] for each in (first, second) for count in COUNTS]) for key in shared)
+    def counts(prompt: Mapping[str, float]) -> list[float]:
+        """Servers' reports and those of earlier versions do not time prefill on its own."""
+        return [*(prompt[name] for name in COUNTS), *(prompt.get(name, 0) for name in END_TO_END_COUNTS)]
+
+    return sum_by_prompt((key, [*counts(first[key]), *counts(second[key])]) for key in first.keys() & second.keys())
 
 
 def _paired_differences(pairs: Pairs) -> dict[str, Any]:
-    sums, half = np.sum(list(pairs.values()), axis=0), len(COUNTS)
+    sums, half = np.sum(list(pairs.values()), axis=0), len(ALL_COUNTS)
     row: dict[str, Any] = {"prompts": len(pairs)}
     for name, metric in _METRICS.items():
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -101,7 +140,7 @@ def _paired_differences(pairs: Pairs) -> dict[str, Any]:
 
 
 def _unpaired_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    return {"prompts": None, **{name: _difference(first[name], second[name]) for name in _METRICS}}
+    return {"prompts": None, **{name: _difference(first.get(name), second.get(name)) for name in _METRICS}}
 
 
 def _difference(baseline: float | None, value: float | None) -> dict[str, Any]:
@@ -120,6 +159,7 @@ def comparison_document(result: Row) -> Document:
             for name, row in rows
             for metric in _TITLES
         ]
+    sections.append(ranking_section(result["ranking"]))
     return Document(f"Comparison with {result['baseline']}", sections, records)
 
 

@@ -16,15 +16,17 @@ from drafthead.eval.journal import Journal
 from drafthead.eval.metrics import Metrics, compute_metrics, prompt_counts
 from drafthead.eval.output.document import ExampleReply
 from drafthead.eval.recordings import Recorder
-from drafthead.eval.records import ConversationRecord, ReplyRecord, ReplyTiming, token_parts
-from drafthead.eval.report import REPORT_FORMAT, Report, environment, write_report
+from drafthead.eval.records import ConversationRecord, ReplyRecord, token_parts
+from drafthead.eval.report import REPORT_FORMAT, Report, environment, finish_report, write_report
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import ChainCounter, chain_configs
-from drafthead.eval.workloads import RequestBuilder, Workloads, fingerprints, groups, with_token_stride
+from drafthead.eval.timing import timed_run, warm_up
+from drafthead.eval.workloads import RequestBuilder, Workloads, fingerprints, groups, reply_settings, with_token_stride
 from drafthead.formats.families import serving_commands
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
+from drafthead.inference.policy import FixedPolicy, Policy, TreeConfig, fixed_tree
 from drafthead.inference.replay import FeatureRecorder, Recording, Replay
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.identity import without_full_hash
@@ -36,7 +38,6 @@ from drafthead.runtime.progress import Progress
 
 Records = Mapping[str, Sequence[ConversationRecord]]  # by workload
 
-_WARM_UP_TOKENS = 16
 _PROMPT_END_TOKENS = 16  # within which a chat template may open the reply's reasoning
 _CHAIN_TIMINGS, _CHAIN_TIMING_PROMPTS = 4, 16
 _EXAMPLES_PER_WORKLOAD, _MAX_EXAMPLE_GROUPS, _EXAMPLE_PROMPT_CHARACTERS = 3, 16, 600
@@ -49,36 +50,52 @@ def report_settings(plan: DecoderPlan, workloads: Workloads, settings: EvalSetti
         "target": asdict(plan.model_info.identity),
         "drafter": plan.drafter.description,
         **options,
+        **reply_settings(workloads, settings),
         "stop": list(settings.stop),
         "timing": settings.times_plain_decoding,
         "replay": bool(settings.replay),
-        **plan.tree_config.to_json(),
+        **_counted_tree(plan, settings).to_json(),
         "seed": seed,
         "template_args": plan.chat.template_args,
         "data": fingerprints(workloads, settings.by),
     }
 
 
+def _counted_tree(plan: DecoderPlan, settings: EvalSettings) -> TreeConfig:
+    """The tree of the acceptance metrics. It is fixed even if the plan is adaptive, so that they are free of noise."""
+    if not plan.adaptive:
+        return plan.tree_config
+    tree = fixed_tree(depth=settings.depth)
+    return tree.as_chain() if plan.model_info.chains_only else tree
+
+
 class Evaluator:
     def __init__(self, plan: DecoderPlan, target: Target, settings: EvalSettings, seed: int) -> None:
         self._plan, self._target, self._settings, self._seed = plan, target, settings, seed
         self._requests = RequestBuilder(plan.chat, plan.model_info.context, settings, seed)
-        self._plain = Engine(target, batch_size=settings.batch_size) if settings.times_plain_decoding else None
+        self._tree = _counted_tree(plan, settings)
+        self._policy: Policy | None = None
         self._warmed_up = self._plain_first = False
         self._reset_drafters()
         self._recorder = None
         if settings.replay:
-            layers = self._engine.drafter.layers
+            layers = self._timed.drafter.layers
             self._recorder = Recorder(target, layers, settings.batch_size, user_path(settings.replay))
 
     def evaluate(
-        self, workloads: Workloads, folder: Path, prompts_from: str = "files", ranks: Ranks = SINGLE_PROCESS
+        self,
+        workloads: Workloads,
+        skipped_rows: Mapping[str, int],
+        folder: Path,
+        prompts_from: str = "files",
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> Report:
         """Measure all workloads, sharing the work between `ranks`, and write the report into `folder`."""
         plan, where = self._plan, environment(self._target)
         settings = report_settings(plan, workloads, self._settings, self._seed)
         # The journal's name leaves out the threads, which change with the number of ranks.
         hashed = settings | {"target": without_full_hash(settings["target"])}
+        hashed |= {"adaptive": True} if plan.adaptive else {}
         name = digest(hashed, where | {"threads": None}, plan.model_info.basic_output_hashes())
         journal = Journal(folder, ranks.on_main_process(lambda: name), ranks, plan.model_info.fingerprint)
         records = self._measure_all(workloads, journal, ranks)
@@ -86,7 +103,8 @@ class Evaluator:
 
         def write() -> Report:
             report = {"format": REPORT_FORMAT, "prompts_from": prompts_from, "settings": settings, "environment": where}
-            report |= self._results(workloads, records, costs)
+            report |= {"adaptive": plan.adaptive, **self._results(workloads, records, costs)}
+            report = finish_report(report, skipped_rows)
             write_report(report, folder, _examples(workloads, records, plan.chat, self._settings.by))
             journal.discard()
             return report
@@ -130,49 +148,82 @@ class Evaluator:
         }
 
     def measure(self, conversations: Sequence[Conversation]) -> list[list[ReplyRecord]]:
-        """Measure one batch. Both engines get the same prompts, in which earlier replies are the speculative one's."""
+        """Measure one batch. Both engines get the same prompts, in which earlier replies are the counted ones."""
         return self._requests.converse(conversations, self._replay if self._recorder else self._decode)
 
     def _reset_drafters(self) -> None:
-        """Build the engine and the chain counter with drafters that have seen nothing."""
-        plan, target, settings = self._plan, self._target, self._settings
-        engine = self._engine = plan.engine(target, settings.batch_size, measuring=True)
-        self._chains = None
+        """Build the engines and the chain counter with drafters that have seen nothing.
+
+        The timed engine also counts the rounds of a fixed tree. An adaptive one's rounds depend on timing, so then
+        another engine counts those of the fixed tree: by replay of plain decoding's replies, if the drafter allows it.
+        """
+        plan, target, settings, size = self._plan, self._target, self._settings, self._settings.batch_size
+        timed = self._timed = plan.engine(target, size, measuring=True)
+        timed.policy = self._policy = self._policy or timed.policy  # it keeps what it has learnt, as in a server
+        self._plain = Engine(target, batch_size=size) if settings.times_plain_decoding else None
+        self._counter: Engine | None = None
+        self._chains: ChainCounter | None = None
+        self._features: FeatureRecorder | None = None
         # No serving engine merges drafters, and under the rejection rule the main metrics are a chain's already.
         kind = plan.drafter.description["type"]
         is_single = kind != "none" and "+" not in kind
-        if settings.longest_chain and is_single and plan.drafter.replayable and not plan.tree_config.sampled:
+        if settings.longest_chain and is_single and plan.drafter.replayable and not self._tree.sampled:
             self._chains = ChainCounter(plan.drafter, target, settings.longest_chain)
-        if settings.replay:
-            self._engine = Replay(target, engine.drafter, engine.policy, settings.batch_size)
+        if settings.replay or plan.adaptive:
+            engine_class = Replay if plan.drafter.replayable else Engine
+            drafter = plan.drafter.build(target, measuring=True)
+            self._counter = engine_class(target, drafter, FixedPolicy(self._tree), size)
+        if self._plain and isinstance(self._counter, Replay):
+            self._features = FeatureRecorder([target.last_layer, *timed.drafter.layers], on_host=False)
+            self._plain = Engine(target, self._features, batch_size=size)
         elif self._chains:
-            self._features = FeatureRecorder([target.last_layer], engine.drafter, on_host=False)
-            self._engine = Engine(target, self._features, engine.policy, settings.batch_size)
+            self._features = FeatureRecorder([target.last_layer], timed.drafter, on_host=False)
+            self._timed = Engine(target, self._features, timed.policy, size)
 
     def _replay(self, requests: Sequence[Request]) -> list[ReplyRecord]:
-        assert self._recorder and isinstance(self._engine, Replay)
+        assert self._recorder and isinstance(self._counter, Replay)
         recordings = self._recorder.recordings(requests)
-        return list(map(self._reply_record, self._engine.replay(recordings), recordings))
+        return list(map(self._reply_record, self._counter.replay(recordings), recordings))
 
     def _decode(self, requests: Sequence[Request]) -> list[ReplyRecord]:
-        if not self._warmed_up:  # kernels are built on first use
-            self._warmed_up = True
-            for engine in filter(None, (self._engine, self._plain)):
-                engine.run(replace(request, max_new_tokens=_WARM_UP_TOKENS) for request in requests)
-            self._reset_drafters()
+        if not self._warmed_up:
+            self._warm_up(requests)
         self._plain_first = not self._plain_first  # so that neither always finds the machine as the other left it
-        engines = [self._engine, *filter(None, [self._plain])]
-        runs = {engine: _timed_run(engine, requests) for engine in (engines[::-1] if self._plain_first else engines)}
-        records = []
-        for index, (sequence, timing) in enumerate(runs[self._engine]):
-            features = self._features.take(sequence.slot) if self._chains else None
-            record = self._reply_record(sequence, Recording(sequence.request, sequence.tokens, features or {}))
-            record.timed = timing
-            if self._plain:
-                plain, record.plain = runs[self._plain][index]
-                record.differs = sequence.tokens != plain.tokens if self._settings.replies_should_match else None
-            records.append(record)
+        engines = [self._timed, *filter(None, [self._plain])]
+        runs = {engine: timed_run(engine, requests) for engine in (engines[::-1] if self._plain_first else engines)}
+        timed, timings = runs[self._timed]
+        plain, plain_timings = runs[self._plain] if self._plain else ([], [])
+        if isinstance(self._counter, Replay):
+            recordings = self._recordings(plain)
+            counted = self._counter.replay(recordings)
+        else:
+            recordings = self._recordings(timed)
+            counted = self._counter.run(requests) if self._counter else timed
+        records = list(map(self._reply_record, counted, recordings))
+        for index, (record, request) in enumerate(zip(records, requests, strict=True)):
+            record.timed = timings[index]
+            if plain:
+                record.plain = plain_timings[index]
+                record.plain.seconds["observe"] = 0.0  # recording features is no part of plain decoding
+                # The rejection rule keeps only the distribution of sampled replies.
+                if not (self._tree.sampled and request.sampling_params.temperature):
+                    record.differs = timed[index].tokens != plain[index].tokens
         return records
+
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        self._warmed_up = True
+        for engine in filter(None, (self._timed, self._plain)):
+            sequences = warm_up(engine, requests)
+            if engine.drafter is self._features:
+                self._recordings(sequences)  # frees their features
+        if self._plan.drafter.remembers_replies:
+            self._reset_drafters()
+
+    def _recordings(self, sequences: Sequence[SequenceState]) -> list[Recording]:
+        features = self._features
+        return [
+            Recording(each.request, each.tokens, (features and features.take(each.slot)) or {}) for each in sequences
+        ]
 
     def _reply_record(self, sequence: SequenceState, recording: Recording) -> ReplyRecord:
         prompt, tokenizer = sequence.request.prompt, self._plan.chat.tokenizer
@@ -183,7 +234,7 @@ class Evaluator:
         return replace(record, parts=[parts[start] for start in record.round_starts])
 
     def _chain_costs(self, workloads: Workloads, records: Records) -> RoundCosts | None:
-        """Time a few rounds with each chain length, from which the chains' speedups are predicted."""
+        """Time a few rounds with each chain length, from which the chains' speedups in our decoder are predicted."""
         settings = self._settings
         if not (settings.times_plain_decoding and self._chains):
             return None
@@ -200,7 +251,7 @@ class Evaluator:
         """The report's `overall`, `workloads` and `serving`."""
         plan, pooled = self._plan, [record for each in records.values() for record in each]
         accepted = (drafts for record in pooled for reply in record.replies for drafts in reply.accepted)
-        depth = plan.tree_config.depth if plan.tree_config.chain else max(accepted, default=0)
+        depth = self._tree.depth if self._tree.chain else max(accepted, default=0)
         vocabulary = plan.drafter.vocabulary or (range(self._target.vocab_size) if plan.drafter.folders else None)
 
         def metrics(some: Sequence[ConversationRecord]) -> Metrics:
@@ -215,17 +266,6 @@ class Evaluator:
             target = plan.model_info.name if plan.model_info.revision else "TARGET"  # a local path stays private
             serving = serving_commands(plan.drafter.description["type"], chain, target, taps=plan.drafter.taps)
         return {"overall": overall, "workloads": by_workload, "serving": serving}
-
-
-def _timed_run(engine: Engine, requests: Sequence[Request]) -> list[tuple[SequenceState, ReplyTiming]]:
-    before = engine.round_seconds
-    sequences = engine.run(requests)
-    seconds, rounds = asdict(engine.round_seconds - before), max(sum(len(each.accepted) for each in sequences), 1)
-    timed = []
-    for sequence in sequences:
-        share = {phase: spent * len(sequence.accepted) / rounds for phase, spent in seconds.items()}
-        timed.append((sequence, ReplyTiming(len(sequence.tokens) - 1, share, sequence.first_token_seconds or 0.0)))
-    return timed
 
 
 def _with_best_chain(metrics: Metrics, costs: RoundCosts | None) -> Metrics:

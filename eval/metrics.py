@@ -14,7 +14,10 @@ Array = NDArray[np.float64]
 Interval = list[float] | None
 Metrics = dict[str, Any]
 
-COUNTS = ("tokens", "rounds", "seconds", "plain_tokens", "plain_seconds")  # kept by prompt, for pairing reports
+# These are kept by prompt, for pairing reports. The last two include prefill.
+COUNTS = ("tokens", "rounds", "seconds", "plain_tokens", "plain_seconds")
+END_TO_END_COUNTS = ("end_to_end_seconds", "plain_end_to_end_seconds")
+ALL_COUNTS = (*COUNTS, *END_TO_END_COUNTS)
 _SHORTEST_CONTEXT = 128  # the end of the first range of `by_context`
 _NGRAM, _REPEATED_SHARE = 4, 0.5
 _CONFIDENCE, _RESAMPLES = 0.95, 2000
@@ -31,6 +34,7 @@ def compute_metrics(
     varied = [reply for reply in replies if not is_repetitive(reply.tokens)]
     return {
         "prompts": len(records),
+        "distinct_prompts": len({record.id for record in records}),
         "replies": len(replies),
         "skipped_turns": sum(record.skipped_turns for record in records),
         **_totals(records),
@@ -48,16 +52,22 @@ def compute_metrics(
 
 
 def prompt_counts(records: Sequence[ConversationRecord]) -> dict[str, dict[str, float]]:
-    """A workload's `by_prompt`: the `COUNTS` of each prompt id."""
+    """A workload's `by_prompt`: `ALL_COUNTS` of each prompt id."""
     return {
-        prompt: {name: value if "seconds" in name else int(value) for name, value in zip(COUNTS, sums, strict=True)}
+        prompt: {name: value if "seconds" in name else int(value) for name, value in zip(ALL_COUNTS, sums, strict=True)}
         for prompt, sums in _prompt_sums(records).items()
     }
 
 
-def speedup(tokens: Any, _rounds: Any, seconds: Any, plain_tokens: Any, plain_seconds: Any) -> Any:
+def speedup(tokens: Any, _rounds: Any, seconds: Any, plain_tokens: Any, plain_seconds: Any, *_: Any) -> Any:
     """Takes the `COUNTS`, as numbers or as arrays."""
     return tokens / seconds / (plain_tokens / plain_seconds)
+
+
+def end_to_end_speedup(*counts: Any) -> Any:
+    """Takes `ALL_COUNTS`."""
+    seconds, plain_seconds = counts[len(COUNTS) :]
+    return plain_seconds / seconds
 
 
 def is_repetitive(tokens: Sequence[int]) -> bool:
@@ -69,9 +79,13 @@ def is_repetitive(tokens: Sequence[int]) -> bool:
 def _prompt_sums(records: Sequence[ConversationRecord]) -> dict[str, Array]:
     def counts(reply: ReplyRecord) -> list[float]:
         # Each round also yields one token of the target's own. The prefill's token is left out.
-        rounds, seconds = len(reply.accepted), reply.timed.total if reply.timed else 0
-        plain = (reply.plain.tokens, reply.plain.total) if reply.plain else (0, 0)
-        return [rounds + sum(reply.accepted), rounds, seconds, *plain]
+        rounds, timed, plain = len(reply.accepted), reply.timed, reply.plain
+        tokens = rounds + sum(reply.accepted)
+        ours = [tokens, rounds, timed.seconds_for(tokens) if timed else 0]
+        if not (timed and plain):
+            return [*ours, 0, 0, 0, 0]
+        whole = [each.prefill_seconds + each.seconds_for(tokens) for each in (timed, plain)]
+        return [*ours, plain.tokens, plain.total, *whole]
 
     return sum_by_prompt((record.id, counts(reply)) for record in records for reply in record.replies)
 
@@ -89,7 +103,8 @@ def _acceptance(accepted: Sequence[int]) -> Metrics:
 
 def _totals(records: Sequence[ConversationRecord]) -> Metrics:
     prompts = _prompt_sums(records).values()
-    tokens, rounds, seconds, plain_tokens, plain_seconds = sum(prompts, np.zeros(len(COUNTS))).tolist()
+    sums = sum(prompts, np.zeros(len(ALL_COUNTS))).tolist()
+    tokens, rounds, seconds, plain_tokens, plain_seconds, whole_seconds, plain_whole_seconds = sums
     speed, plain_speed = ratio(tokens, seconds), ratio(plain_tokens, plain_seconds)
     return {
         "tokens": int(tokens),
@@ -100,6 +115,8 @@ def _totals(records: Sequence[ConversationRecord]) -> Metrics:
         "plain_tokens_per_second": plain_speed,
         "speedup": speed / plain_speed if speed and plain_speed else None,
         "speedup_interval": bootstrap(prompts, speedup) if speed and plain_speed else None,
+        "end_to_end_speedup": ratio(plain_whole_seconds, whole_seconds),
+        "end_to_end_speedup_interval": bootstrap(prompts, end_to_end_speedup) if whole_seconds else None,
     }
 
 
@@ -144,12 +161,15 @@ def _coverage(replies: Sequence[ReplyRecord], vocabulary: Collection[int] | None
 def _timing(replies: Sequence[ReplyRecord]) -> Metrics:
     timed, plain = [each.timed for each in replies if each.timed], [each.plain for each in replies if each.plain]
     compared = [reply.differs for reply in replies if reply.differs is not None]
-    rounds = sum(len(reply.accepted) for reply in replies)
-    phases = timed[0].seconds if timed and rounds else ()
+    rounds, prefill = sum(each.rounds for each in timed), sum(each.prefill_seconds for each in plain)
+    phases = timed[-1].seconds if rounds else ()
+    by_phase = {phase: sum(each.seconds.get(phase, 0) for each in timed) / rounds for phase in phases}
     return {
         "first_token_seconds": percentile([each.first_token_seconds for each in timed], 50),
         "plain_first_token_seconds": percentile([each.first_token_seconds for each in plain], 50),
-        "round_seconds": {phase: sum(each.seconds[phase] for each in timed) / rounds for phase in phases} or None,
+        "prefill_share": ratio(prefill, prefill + sum(each.total for each in plain)),
+        "round_seconds": by_phase or None,
+        "timed_acceptance_length": ratio(sum(each.tokens for each in timed), rounds),
         "differing_replies": sum(compared) if compared else None,
     }
 

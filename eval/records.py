@@ -23,15 +23,21 @@ _BARE_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|argu
 
 @dataclass
 class ReplyTiming:
-    """How long one engine took over a reply. A batch's time is divided by the number of rounds that each reply took."""
+    """How long one engine took over a reply. A batch shares its rounds' time by rounds, and its prefill by tokens."""
 
     tokens: int  # not counting the first, which comes from the prefill
     seconds: dict[str, float]  # by phase of the round
     first_token_seconds: float
+    prefill_seconds: float  # the drafter's too
+    rounds: int
 
     @property
     def total(self) -> float:
         return sum(self.seconds.values())
+
+    def seconds_for(self, tokens: int) -> float:
+        """The time for that many tokens at this speed. Engines' replies can differ in length, as in 16 bits."""
+        return self.total * (tokens / self.tokens) if self.tokens else 0.0
 
 
 @dataclass
@@ -55,7 +61,12 @@ class ReplyRecord:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        timings = {key: ReplyTiming(**stored[key]) for key in ("timed", "plain") if stored[key]}
+        def timing(fields: Mapping[str, Any]) -> ReplyTiming:
+            """Fields are only ever added to a journal's format, so a stored timing may lack these two."""
+            implied = {"prefill_seconds": fields["first_token_seconds"], "rounds": len(stored["accepted"])}
+            return ReplyTiming(**{**implied, **fields})
+
+        timings = {key: timing(stored[key]) for key in ("timed", "plain") if stored[key]}
         return cls(**{**stored, **timings})
 
 
@@ -63,7 +74,7 @@ class ReplyRecord:
 class ConversationRecord:
     id: str
     replies: list[ReplyRecord]  # one for each turn
-    skipped_turns: int = 0  # that no longer fitted the context
+    skipped_turns: int = 0  # that no longer fitted the context or the chat template
     trained_on: bool | None = None  # None if the head's training prompts are unknown
 
 

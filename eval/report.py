@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from drafthead.eval.output.acceptance import acceptance_document
 from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
 from drafthead.eval.output.render import show, write_result
+from drafthead.eval.verdict import verdict as verdict
+from drafthead.formats.stored import Stored
 from drafthead.kernels.library import kernels_support
 from drafthead.model.device import dtype_name
 from drafthead.model.identity import without_full_hash
@@ -22,6 +25,7 @@ from drafthead.runtime.files import check_format, read_json
 
 REPORT_FORMAT = 1
 REPORT_FILE = "report.json"
+RUN_REPORT_FOLDER = "eval"  # in a run's output
 HELD_OUT_ROWS = "held-out rows of data.sources"  # a value of `prompts_from`
 
 Report = dict[str, Any]
@@ -30,8 +34,10 @@ _PRIVATE_FIELDS = ("by_prompt", "groups")  # hashes of the user's prompts, and t
 
 
 def open_report(path: Path) -> Report:
-    """Read a report from its folder or its JSON file."""
-    path = path / REPORT_FILE if path.is_dir() else path
+    """Read a report from its JSON file, its folder, or the folder of the run that made it."""
+    if path.is_dir():
+        is_run = not (path / REPORT_FILE).exists() and (path / RUN_REPORT_FOLDER).is_dir()
+        path = path / RUN_REPORT_FOLDER / REPORT_FILE if is_run else path / REPORT_FILE
     report = read_json(path, "report")
     workloads = report.get("workloads")
     rows = workloads.values() if isinstance(workloads, dict) else ()
@@ -52,11 +58,33 @@ def report_if_readable(folder: Path) -> Report | None:
     return None
 
 
+def run_report_folder(stored: Stored) -> Path:
+    """Where the run that trained this drafter has its report, if the drafter is still in that run's folder."""
+    return stored.folder.resolve().parent / RUN_REPORT_FOLDER
+
+
+def is_report_of(report: Report, stored: Stored) -> bool:
+    """Whether the report measured exactly these weights, and no other drafter with them."""
+    drafter = report["settings"].get("drafter") or {}
+    return (drafter.get("type"), drafter.get("weights")) == (stored.head_type, stored.fingerprint())
+
+
 def differing_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
     """The keys in which two reports' settings differ. The hash of all weights counts only if both have it."""
     if not all("all_weights" in each.get("target", {}) for each in (first, second)):
         first, second = ({**each, "target": without_full_hash(each.get("target", {}))} for each in (first, second))
     return {key for key in first.keys() | second.keys() if first.get(key) != second.get(key)}
+
+
+def finish_report(report: Report, skipped_rows: Mapping[str, int]) -> Report:
+    """Add the number of rows that each workload had to skip, and open the report with its verdict."""
+    report = report | {
+        "overall": report["overall"] | {"skipped_rows": sum(skipped_rows.values())},
+        "workloads": {
+            name: row | {"skipped_rows": skipped_rows.get(name, 0)} for name, row in report["workloads"].items()
+        },
+    }
+    return {"verdict": verdict(report), **report}
 
 
 def write_report(report: Report, folder: Path, examples: Sequence[ExampleReply] = ()) -> None:
@@ -69,7 +97,8 @@ def show_report(report: Report) -> None:
 
 def _document(report: Report, examples: Sequence[ExampleReply] = ()) -> Document:
     is_of_endpoints = "concurrency" in report["settings"]
-    return endpoints_document(report) if is_of_endpoints else acceptance_document(report, examples)
+    document = endpoints_document(report) if is_of_endpoints else acceptance_document(report, examples)
+    return replace(document, opening=verdict(report))
 
 
 def without_prompt_fields(report: Report) -> Report:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from drafthead.data.sources.spec import SourceSpec
-from drafthead.inference.options import SamplingOptions, TreeOptions
+from drafthead.inference.options import SAMPLING_OPTIONS, SamplingOptions, SamplingParams, TreeOptions
 from drafthead.inference.policy import fixed_tree
 from drafthead.runtime.errors import RunError, require, require_at_least
 
+DEFAULT_REPLY_LIMIT = 128
 _MAX_CHAIN = 32
-_THRESHOLD_METRICS = ("acceptance_length", "acceptance_rate", "speedup")
+_SPEEDUPS = ("speedup", "end_to_end_speedup")
+_THRESHOLD_METRICS = ("acceptance_length", "acceptance_rate", *_SPEEDUPS)
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,9 @@ class EvalSettings(TreeOptions, SamplingOptions):
     turns: int | None = None
     batch_size: int = 1
     timing: bool = True
-    max_new_tokens: int = 128
+    # Unless these two are set, each logged request has its own.
+    max_new_tokens: int | None = None
+    temperature: float | None = field(default=None, kw_only=True)  # type: ignore[assignment]
     stop: tuple[str, ...] = ()
     by: str | None = None  # the column to break each workload down by; by default, category
     longest_chain: int = 6
@@ -31,7 +35,7 @@ class EvalSettings(TreeOptions, SamplingOptions):
     def __post_init__(self) -> None:
         require_at_least(1, "The evaluation's ", self, "limit", "turns", "batch_size", "max_new_tokens")
         fixed_tree(self.nodes, self.depth, self.chain, self.rule)
-        super().__post_init__()
+        self.sampling_params(0)  # refuses a value that is out of range
         require(
             0 <= self.longest_chain <= _MAX_CHAIN,
             f"longest-chain must be from 0 (no chain figures) to {_MAX_CHAIN}, not {self.longest_chain}.",
@@ -41,7 +45,7 @@ class EvalSettings(TreeOptions, SamplingOptions):
             "Under the rejection rule the reply depends on the drafter, so it cannot be replayed. Leave replay out.",
         )
         require(
-            "speedup" not in parse_thresholds(self.fail_under) or self.times_plain_decoding,
+            parse_thresholds(self.fail_under).keys().isdisjoint(_SPEEDUPS) or self.times_plain_decoding,
             "fail-under names a speedup, which is not measured with replay, without timing or with no baseline.",
         )
 
@@ -49,10 +53,13 @@ class EvalSettings(TreeOptions, SamplingOptions):
     def times_plain_decoding(self) -> bool:
         return self.timing and not self.replay
 
-    @property
-    def replies_should_match(self) -> bool:
-        """Whether replies are compared with plain decoding's. The rejection rule keeps only their distribution."""
-        return self.times_plain_decoding and (self.rule == "keyed" or self.temperature == 0)
+    def sampling_params(self, seed: int, logged_temperature: float | None = None) -> SamplingParams:
+        options = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
+        options["temperature"] = (logged_temperature or 0.0) if self.temperature is None else self.temperature
+        return SamplingParams(**options, seed=seed)
+
+    def reply_limit(self, logged_limit: int | None = None) -> int:
+        return self.max_new_tokens or logged_limit or DEFAULT_REPLY_LIMIT
 
 
 def parse_thresholds(words: Sequence[str]) -> dict[str, float]:
@@ -77,10 +84,10 @@ def parse_thresholds(words: Sequence[str]) -> dict[str, float]:
 def check_thresholds(workloads: Mapping[str, Mapping[str, Any]], words: Sequence[str]) -> None:
     """Fail if any workload is below a minimum. A metric that could not be measured fails too."""
     misses = [
-        f"{name} of {workload!r} is {'not measured' if row[name] is None else f'{row[name]:.4f}'}, under {least:g}"
+        f"{name} of {workload!r} is {'not measured' if row.get(name) is None else f'{row[name]:.4f}'}, under {least:g}"
         for name, least in parse_thresholds(words).items()
         for workload, row in workloads.items()
-        if row[name] is None or row[name] < least
+        if row.get(name) is None or row[name] < least
     ]
     if misses:
         raise RunError(f"The fail-under check failed: {'; '.join(misses)}.")

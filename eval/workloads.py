@@ -5,13 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from drafthead.chat.chat import Chat
 from drafthead.chat.messages import field_name
+from drafthead.chat.template import Inexpressible
 from drafthead.data.columns import roots
 from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
-from drafthead.data.reader import read_conversations
+from drafthead.data.reader import Drops, read_conversations
+from drafthead.data.sources.records import BadRow
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.eval.benchmarks import BENCHMARKS, DEFAULT_ROWS, fetch, find_benchmark
 from drafthead.eval.records import ReplyRecord
@@ -24,16 +26,26 @@ from drafthead.runtime.hashing import derive_seed, digest
 from drafthead.runtime.progress import warn
 
 Workloads = dict[str, list[Conversation]]
+RowCheck = Callable[[Conversation], object]  # raises BadRow for a row that is to be skipped
 T = TypeVar("T")
 Reply = TypeVar("Reply", ReplyRecord, Recording)
 
 _DEFAULT_COLUMN, _NO_VALUE, _MAX_GROUPS = "category", "(none)", 100
-_HELD_OUT_PER_WORKLOAD = 4  # timing is slow, and a run should end soon after its training
+# Timing is slow, and a run should end soon after its training. Yet it needs enough prompts for a verdict.
+_HELD_OUT_PER_WORKLOAD, _HELD_OUT_IN_ALL = 4, 8
 
 
-def read_workloads(settings: EvalSettings) -> Workloads:
-    """Read each data source as one workload under the source's name, fetching the benchmarks among them."""
+def read_workloads(settings: EvalSettings, check: RowCheck | None = None) -> Workloads:
+    return read_and_count_skipped(settings, check)[0]
+
+
+def read_and_count_skipped(settings: EvalSettings, check: RowCheck | None = None) -> tuple[Workloads, dict[str, int]]:
+    """Read each data source as one workload under the source's name, fetching the benchmarks among them.
+
+    Rows that cannot be read, or that fail the `check`, are skipped. The second result is their number by workload.
+    """
     workloads: Workloads = {}
+    skipped = {}
     for spec in settings.data:
         source, limit = _source(spec, settings.limit)
         require(
@@ -41,11 +53,30 @@ def read_workloads(settings: EvalSettings) -> Workloads:
             f"Two data sources are named {source.name}, and a workload takes its source's name. "
             "Rename one, or add ::name=OTHER to it.",
         )
-        rows = read_conversations(source, limit, used_columns=roots(settings.by) if settings.by else ())
-        workloads[source.name] = [_first_turns(row, settings) for row in rows]
+        used_columns, drops = roots(settings.by) if settings.by else set(), Drops()
+        rows = read_conversations(source, limit, check, used_columns=used_columns, drops=drops)
+        workloads[source.name], skipped[source.name] = [_first_turns(row, settings) for row in rows], drops.total
     if settings.by and workloads:
         _check_group_column(workloads, settings.by)
-    return workloads
+    return workloads, skipped
+
+
+def prompt_check(chat: Chat, context: int) -> RowCheck:
+    """The check that the target can reply to a row's first turn."""
+    return lambda conversation: _prompt(Dialogue(conversation, chat), context)
+
+
+def _prompt(dialogue: Dialogue, context: int) -> list[int]:
+    """The current turn's prompt. Raises BadRow if the chat template or the context has no place for it."""
+    try:
+        prompt = dialogue.prompt(context)
+    except InputError as error:
+        raise BadRow(error.reason if isinstance(error, Inexpressible) else str(error).rstrip(".")) from None
+    if not prompt:
+        raise BadRow("its prompt is empty")
+    if len(prompt) >= context:
+        raise BadRow(f"its prompt leaves no room for a reply in the target's context of {context:,} tokens")
+    return prompt
 
 
 def _source(spec: SourceSpec, limit: int | None) -> tuple[Source, int | None]:
@@ -98,6 +129,22 @@ def fingerprints(workloads: Workloads, by: str | None) -> dict[str, str]:
     }
 
 
+def reply_settings(workloads: Workloads, settings: EvalSettings) -> dict[str, Any]:
+    """A report's `temperature` and `max_new_tokens`: the value that all rows have, or else that of rows with none.
+
+    If the rows differ, `logged` has the range of each, and a hash of every row's values.
+    """
+    rows = [row for each in workloads.values() for row in each]
+    values: dict[str, list[float]] = {
+        "temperature": [settings.sampling_params(0, row.temperature).temperature for row in rows],
+        "max_new_tokens": [settings.reply_limit(row.max_new_tokens) for row in rows],
+    }
+    described = {"temperature": settings.sampling_params(0).temperature, "max_new_tokens": settings.reply_limit()}
+    described |= {key: each[0] for key, each in values.items() if len(set(each)) == 1}
+    ranges = {key: [min(each), max(each)] for key, each in values.items() if len(set(each)) > 1}
+    return described | ({"logged": {**ranges, "hash": digest(values)}} if ranges else {})
+
+
 def with_token_stride(rows: Sequence[T], count: int) -> list[T]:
     """At most `count` rows from all over the list, since files tend to be sorted by category."""
     count = min(count, len(rows))
@@ -109,24 +156,12 @@ def held_out_workloads(conversations: Iterable[Conversation], settings: EvalSett
     workloads: Workloads = {}
     for conversation in conversations:
         workloads.setdefault(conversation.workload, []).append(_first_turns(conversation, settings))
-    return {name: rows[: settings.limit or _HELD_OUT_PER_WORKLOAD] for name, rows in workloads.items()}
+    limit = settings.limit or max(_HELD_OUT_PER_WORKLOAD, _HELD_OUT_IN_ALL // max(len(workloads), 1))
+    return {name: rows[:limit] for name, rows in workloads.items()}
 
 
 def _first_turns(conversation: Conversation, settings: EvalSettings) -> Conversation:
     return replace(conversation, turns=conversation.turns[: settings.turns])
-
-
-def check_prompts(workloads: Workloads, chat: Chat, context: int) -> None:
-    """Refuse prompts that do not fit the context. Leaving them out would change what is measured."""
-    for conversations in workloads.values():
-        for conversation in conversations:
-            try:
-                dialogue = Dialogue(conversation, chat)
-                while not dialogue.finished:
-                    Request(dialogue.prompt(), 1).check(context)
-                    dialogue.add_reply_tokens([])  # empty replies give the shortest possible history
-            except InputError as error:
-                raise InputError(f"{conversation.origin}: {error}") from error
 
 
 def turn_seed(seed: int, conversation: Conversation, turn: int) -> int:
@@ -151,19 +186,21 @@ class RequestBuilder:
     ) -> list[list[Reply]]:
         """Return each conversation's replies. `answer` gets a batch: the next turn of each unfinished conversation."""
         replies: dict[Dialogue, list[Reply]] = {Dialogue(each, self.chat): [] for each in conversations}
-        for requests in requests_by_turn(list(replies), self._request_if_it_fits):
+        for requests in requests_by_turn(list(replies), self._request_if_usable):
             for dialogue, reply in zip(requests, answer(list(requests.values())), strict=True):
                 replies[dialogue].append(reply)
                 dialogue.add_reply_tokens(reply.tokens)
         return list(replies.values())
 
-    def _request_if_it_fits(self, dialogue: Dialogue) -> Request | None:
-        if len((request := self._request(dialogue)).prompt) >= self.context:
-            origin = dialogue.conversation.origin
-            warn(f"{origin}: turn {dialogue.turn + 1} no longer fits the context, so it ends before.")
+    def _request_if_usable(self, dialogue: Dialogue) -> Request | None:
+        try:
+            return self._request(dialogue)
+        except BadRow as reason:
+            warn(f"{dialogue.conversation.origin} ends before turn {dialogue.turn + 1}: {reason}.")
             return None
-        return request
 
     def _request(self, dialogue: Dialogue) -> Request:
-        settings, seed = self.settings, turn_seed(self.seed, dialogue.conversation, dialogue.turn)
-        return Request(dialogue.prompt(), settings.max_new_tokens, settings.sampling_params(seed), stop=settings.stop)
+        settings, row = self.settings, dialogue.conversation
+        sampling_params = settings.sampling_params(turn_seed(self.seed, row, dialogue.turn), row.temperature)
+        limit = settings.reply_limit(row.max_new_tokens)
+        return Request(_prompt(dialogue, self.context), limit, sampling_params, stop=settings.stop)

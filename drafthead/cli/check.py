@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from drafthead.cli.export import Chain, Head, Target
+from drafthead.cli.export import Head, Target
 from drafthead.formats.engines import find_engine
 from drafthead.runtime import process
 from drafthead.runtime.errors import RunError, require
@@ -23,7 +23,7 @@ def check(
     engine: Annotated[str, Option(help="Only llamacpp can be run.")] = "llamacpp",
     llama_cpp: Annotated[str | None, Option(metavar="DIR", help="Where llama-server is, if not on PATH.")] = None,
     target: Target = None,
-    chain: Chain = None,
+    chain: Annotated[int | None, Option(help="Drafts per round; by default 3, or a block head's whole block.")] = None,
     data: Annotated[list[str] | None, Option(metavar="FILE...", help="Prompts; by default 20 built-in ones.")] = None,
     limit: Annotated[int, Option(help="Take the first N prompts of each file.")] = 20,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 64,

@@ -12,17 +12,20 @@ from drafthead.runtime import process
 
 def compare(
     reports: Annotated[
-        list[Path], Argument(help="Folders that eval wrote, or their JSON files. The first is the baseline.")
+        list[Path],
+        Argument(help="Runs, folders that eval wrote, or JSON files, with the baseline first; or one folder of runs."),
     ],
     out: Annotated[Path | None, Option(metavar="DIR", help="Also write the comparison there.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:
-    """Compare reports prompt by prompt, with an interval on each difference."""
+    """Compare reports or runs prompt by prompt, and rank their drafters."""
     process.start(sys.stderr if as_json else sys.stdout)
-    from drafthead.eval.compare import COMPARISON_FILE, compare_reports, comparison_document
+    from drafthead.eval.compare import COMPARISON_FILE, compare_reports, comparison_document, runs_in
     from drafthead.eval.output import render
+    from drafthead.eval.ranking import rank_reports
 
-    result = compare_reports(reports)
+    paths = runs_in(reports[0]) if len(reports) == 1 else reports
+    result = compare_reports(paths) | {"ranking": rank_reports(paths)}
     if out:
         render.prepare_result_folder(out / COMPARISON_FILE)
     document = comparison_document(result)

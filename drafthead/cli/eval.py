@@ -8,14 +8,29 @@ from typing import Annotated
 from typer import Option
 
 from drafthead.cli import options
-from drafthead.inference.options import TreeOptions
+from drafthead.inference.options import SamplingOptions, TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.tracking import WandbSettings, tracking
 
 _ENDPOINT_PANEL = "In your own engine"
-_NODES = Option(help="Candidate tokens per tree; 16 by default.", rich_help_panel=options.DRAFTING)
+_NODES = Option(
+    help="Candidate tokens per tree. By default 16 for acceptance, and as many as pay for speed.",
+    rich_help_panel=options.DRAFTING,
+)
+_SAMPLING_PANEL = "Sampling"
+
+# These two have no default value, because one that is given must win over a logged request's own.
+ReplyLimit = Annotated[
+    int | None,
+    Option(help="The longest reply; by default a logged request's own, or 128.", rich_help_panel=_SAMPLING_PANEL),
+]
+Temperature = Annotated[
+    float | None,
+    Option(help="By default a logged request's own, or 0, which is greedy.", rich_help_panel=_SAMPLING_PANEL),
+]
+OtherSampling = Annotated[SamplingOptions, options.Flags(_SAMPLING_PANEL, temperature=None)]
 
 
 @options.expand_flags
@@ -33,7 +48,10 @@ def evaluate(
     replay: options.Replay = None,
     fail_under: Annotated[
         list[str] | None,
-        Option(metavar="X", help="Exit with 1 if a workload's acceptance length is under X. Also speedup=X."),
+        Option(
+            metavar="X",
+            help="Exit with 1 if a workload's acceptance length is under X. Also speedup=X and end_to_end_speedup=X.",
+        ),
     ] = None,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log the figures to Weights & Biases.")] = None,
     endpoint: Annotated[
@@ -48,8 +66,9 @@ def evaluate(
     drafters: options.Drafters = None,
     tree_options: Annotated[TreeOptions, options.Flags(options.DRAFTING, nodes=_NODES)],
     draft_device: options.DraftDevice = None,
-    max_new_tokens: options.MaxNewTokens = 128,
-    sampling_options: options.Sampling,
+    max_new_tokens: ReplyLimit = None,
+    temperature: Temperature = None,
+    sampling_options: OtherSampling,
     stop: options.Stop = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
@@ -75,7 +94,7 @@ def evaluate(
     from drafthead.eval.endpoint.evaluation import EndpointEvaluation, connect
     from drafthead.eval.output.render import prepare_result_folder, print_location
     from drafthead.eval.settings import EvalSettings, check_thresholds, parse_thresholds
-    from drafthead.eval.workloads import check_prompts, read_workloads
+    from drafthead.eval.workloads import prompt_check, read_and_count_skipped
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.model.device import pick_device
     from drafthead.model.info import ModelInfo
@@ -89,7 +108,8 @@ def evaluate(
         batch_size=batch_size,
         timing=timing if endpoint is None else baseline_endpoint is not None,
         max_new_tokens=max_new_tokens,
-        **asdict(sampling_options),
+        temperature=temperature,
+        **{name: value for name, value in asdict(sampling_options).items() if name != "temperature"},
         stop=tuple(stop or ()),
         **asdict(tree_options),
         by=by,
@@ -99,32 +119,39 @@ def evaluate(
     )
     needs_rate = "acceptance_rate" in parse_thresholds(settings.fail_under)
     require(endpoint is None or not needs_rate, "No engine gives an acceptance_rate to fail under.")
-    workloads, arguments = read_workloads(settings), options.parse_template_args(template_args)
+    arguments = options.parse_template_args(template_args)
     with ExitStack() as stack:
         if endpoint is not None:
+            workloads, skipped = read_and_count_skipped(settings)
             servers = stack.enter_context(connect(endpoint, baseline_endpoint, target))
             prepare_result_folder(out / report.REPORT_FILE)
             log = stack.enter_context(tracking(logging, out, {}))
             endpoints = EndpointEvaluation(servers, settings, seed or 0, arguments or {})
-            result = endpoints.run(workloads, concurrencies, out)
+            result = endpoints.run(workloads, skipped, concurrencies, out)
         else:
             ranks = stack.enter_context(init_distributed(pick_device(device)))
             model_info = ModelInfo(target or "")
             plan = DecoderPlan(
-                model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device
+                model_info,
+                drafters or (),
+                tree_options,
+                template_args=arguments,
+                draft_device=draft_device,
+                adaptive=settings.times_plain_decoding,
             )
             require(
                 not replay or plan.drafter.replayable,
                 "lookahead reads the target's choices off the accepted path, which no recording holds. "
                 "Leave --replay out.",
             )
-            check_prompts(workloads, plan.chat, model_info.context)
+            workloads, skipped = read_and_count_skipped(settings, prompt_check(plan.chat, model_info.context))
             prepare_result_folder(out / report.REPORT_FILE)
             described = evaluation.report_settings(plan, workloads, settings, seed or 0)
             log = stack.enter_context(tracking(logging if ranks.is_main_process else WandbSettings(), out, described))
             loaded = load_target(model_info, dtype, str(ranks.device), backend)
             with memory_advice("evaluating", "Lower --batch-size or --nodes."):
-                result = evaluation.Evaluator(plan, loaded, settings, seed or 0).evaluate(workloads, out, ranks=ranks)
+                evaluator = evaluation.Evaluator(plan, loaded, settings, seed or 0)
+                result = evaluator.evaluate(workloads, skipped, out, ranks=ranks)
         log(report.wandb_metrics(result))
     report.show_report(result)
     print_location(out / report.REPORT_FILE)

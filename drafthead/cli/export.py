@@ -13,7 +13,7 @@ from drafthead.runtime.progress import say, warn
 
 Head = Annotated[str, Argument(help="A head's folder, its run's folder, or a Hub id.", show_default=False)]
 Target = Annotated[str | None, Option(help="A Hub id or a folder; by default the head's own target.")]
-Chain = Annotated[int | None, Option(help="Drafts per round; by default 3, or a block head's whole block.")]
+_CHAIN = Option(help="Drafts per round; by default as in the run's report, or else 3 or a block head's whole block.")
 
 
 def export(
@@ -21,7 +21,7 @@ def export(
     engine_name: Annotated[str, Option("--format", help=f"{', '.join(ENGINES)}.", show_default=False)],
     out: Annotated[Path, Option(metavar="DIR", help="Where the files go.", show_default=False)],
     target: Target = None,
-    chain: Chain = None,
+    chain: Annotated[int | None, _CHAIN] = None,
     dtype: Annotated[str, Option(help="auto (as stored) or float32.")] = "auto",
     target_gguf: Annotated[
         Path | None, Option(metavar="FILE", help="The target's GGUF, to name in the command or the Modelfile.")
@@ -34,8 +34,9 @@ def export(
     import torch
 
     from drafthead.formats.export import Export
+    from drafthead.publishing.measured import with_run_chain
 
-    exporter = Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None)
+    exporter = with_run_chain(Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None))
     serving = exporter.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
     files = exporter.write(out, serving)
     say(f"Wrote {', '.join(path.name for path in files)} to {out}. Read back, the export equals its source.")
@@ -49,3 +50,4 @@ def export(
     say(f"\nServe it with:\n  {engine.command(serving)}")
     if engine.name == "ollama":
         say("  ollama run drafted")
+    say("Its speed there is not known. To measure it, see --endpoint in `drafthead eval --help`.")

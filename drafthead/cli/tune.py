@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from drafthead.cli import options
+from drafthead.cli.eval import OtherSampling, ReplyLimit, Temperature
 from drafthead.inference.options import TreeOptions
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
@@ -40,8 +41,9 @@ def tune(
     replay: options.Replay = None,
     tree_options: Annotated[TreeOptions, _TREE_FLAGS],
     draft_device: options.DraftDevice = None,
-    max_new_tokens: options.MaxNewTokens = 128,
-    sampling_options: options.Sampling,
+    max_new_tokens: ReplyLimit = None,
+    temperature: Temperature = None,
+    sampling_options: OtherSampling,
     stop: options.Stop = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
@@ -57,7 +59,7 @@ def tune(
     from drafthead.eval.output import render, tuning
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.tuner import Tuner, grid
-    from drafthead.eval.workloads import check_prompts, read_workloads, with_token_stride
+    from drafthead.eval.workloads import prompt_check, read_workloads, with_token_stride
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.policy import TUNING_FILE
     from drafthead.model.device import pick_device
@@ -69,18 +71,19 @@ def tune(
         limit=limit,
         turns=turns,
         max_new_tokens=max_new_tokens,
-        **asdict(sampling_options),
+        temperature=temperature,
+        **{name: value for name, value in asdict(sampling_options).items() if name != "temperature"},
         stop=tuple(stop or ()),
         replay=replay,
     )
     if tree_options.nodes is None and tree_options.chain is None:
         nodes = _DEFAULT_CPU_NODES if pick_device(device).type == "cpu" else _DEFAULT_NODES
         tree_options = replace(tree_options, nodes=nodes)
-    workloads = {name: with_token_stride(rows, prompts) for name, rows in read_workloads(settings).items()}
     model_info, arguments = ModelInfo(target), options.parse_template_args(template_args)
     plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
     tree_configs = grid(plan.tree_config)
-    check_prompts(workloads, plan.chat, model_info.context)
+    usable = read_workloads(settings, prompt_check(plan.chat, model_info.context))
+    workloads = {name: with_token_stride(rows, prompts) for name, rows in usable.items()}
     render.prepare_result_folder(out / TUNING_FILE)
     loaded = load_target(model_info, dtype, device, backend)
     with memory_advice("tuning", "Lower --batch-sizes or --nodes."):

@@ -87,7 +87,7 @@ class Export:
                 check_output_layer(self.engine, self.head, self.origin.model_info)
         copies_files = not self.head and not self.is_gguf
         require(not (self.dtype and copies_files), "A draft model is copied as it is stored. Leave --dtype out.")
-        longest = self._block_length or MAX_NODES
+        longest = self.longest_chain
         require(
             self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."
         )
@@ -123,6 +123,10 @@ class Export:
     @property
     def _block_length(self) -> int | None:
         return self.head.settings.steps if isinstance(self.head, ParallelHead) else None
+
+    @property
+    def longest_chain(self) -> int:
+        return self._block_length or MAX_NODES
 
     @cached_property
     def metadata(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from drafthead.data.sources.spec import Source
 from drafthead.data.store import HELD_OUT, ReplyStore, open_existing_store
 from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.report import HELD_OUT_ROWS
-from drafthead.eval.workloads import read_workloads
+from drafthead.eval.workloads import prompt_check, read_workloads
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.context import RunContext, dotted_keys
 from drafthead.runtime.errors import require
@@ -139,7 +139,8 @@ class DataStages:
         for spec in evaluation.data:
             source = Source.of(spec)
             if source.path in trained_on or source.streaming or find_benchmark(source.path):
-                (rows,) = read_workloads(replace(evaluation, data=(spec,), by=None)).values()  # only the measured rows
+                check = prompt_check(self.chat, self._context.model_info.context)
+                (rows,) = read_workloads(replace(evaluation, data=(spec,), by=None), check).values()  # those measured
             else:
                 rows = read_conversations(source, quietly=True)
             keys.update(map(prompt_key, rows))

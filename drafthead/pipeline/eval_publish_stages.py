@@ -4,9 +4,16 @@ from pathlib import Path
 
 from drafthead.eval.evaluation import Evaluator, report_settings
 from drafthead.eval.output.render import check_result_files
-from drafthead.eval.report import REPORT_FILE, Report, differing_settings, report_if_readable, wandb_metrics
+from drafthead.eval.report import (
+    REPORT_FILE,
+    RUN_REPORT_FOLDER,
+    Report,
+    differing_settings,
+    report_if_readable,
+    wandb_metrics,
+)
 from drafthead.eval.settings import check_thresholds
-from drafthead.eval.workloads import check_prompts, held_out_workloads, read_workloads
+from drafthead.eval.workloads import held_out_workloads, prompt_check, read_and_count_skipped
 from drafthead.formats.export import Export
 from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
 from drafthead.inference.decoder import DecoderPlan
@@ -14,6 +21,8 @@ from drafthead.model.device import dtype_name
 from drafthead.pipeline.context import RunContext
 from drafthead.pipeline.data_stages import DataStages
 from drafthead.pipeline.train_stage import TrainStage
+from drafthead.publishing.local_card import update_local_card
+from drafthead.publishing.measured import with_run_chain
 from drafthead.publishing.publish import Repository, publish
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import make_folder
@@ -24,13 +33,13 @@ from drafthead.runtime.tracking import Log
 class EvalStage:
     def __init__(self, context: RunContext, data: DataStages) -> None:
         """Reading the workloads here also downloads them, so that the later stages need no network."""
-        self._context, self._data, self.folder = context, data, context.output / "eval"
+        self._context, self._data, self.folder = context, data, context.output / RUN_REPORT_FOLDER
         require(
             not context.recipe.eval.replay or context.ranks.tp_size == 1,
             "eval.replay cannot record a target that is sharded over processes. Remove it, or use drafthead eval.",
         )
-        self._workloads = read_workloads(context.recipe.eval)
-        check_prompts(self._workloads, data.chat, context.model_info.context)
+        check = prompt_check(data.chat, context.model_info.context)
+        self._workloads, self._skipped_rows = read_and_count_skipped(context.recipe.eval, check)
 
     @property
     def needs_replies(self) -> bool:
@@ -43,6 +52,7 @@ class EvalStage:
     def evaluate(self, head: Path, log: Log) -> Report:
         """A head that falls short of `eval.fail_under` stops the run here, so that it is not published."""
         report = self._report(head, log)
+        self._context.ranks.on_main_process(lambda: update_local_card(head, report))
         check_thresholds(report["workloads"], self._context.recipe.eval.fail_under)
         return report
 
@@ -53,7 +63,9 @@ class EvalStage:
         if not workloads:
             held_out, prompts_from = self._data.held_out()
             workloads = held_out_workloads(held_out, settings)
-        plan = DecoderPlan(context.model_info, [str(head)], settings)
+        # The ranks that share a target must make the same calls to it, so their trees cannot depend on timing.
+        adaptive = settings.times_plain_decoding and context.ranks.tp_size == 1
+        plan = DecoderPlan(context.model_info, [str(head)], settings, adaptive=adaptive)
         earlier = context.ranks.on_main_process(lambda: report_if_readable(self.folder))
         environment = {
             "backend": context.backend,
@@ -71,7 +83,7 @@ class EvalStage:
         context.ranks.on_main_process(self.check_folder)
         make_folder(self.folder, "output")
         evaluator = Evaluator(plan, context.eval_target(), settings, seed)
-        report = evaluator.evaluate(workloads, self.folder, prompts_from, context.ranks)
+        report = evaluator.evaluate(workloads, self._skipped_rows, self.folder, prompts_from, context.ranks)
         log(wandb_metrics(report))
         return report
 
@@ -102,7 +114,7 @@ class PublishStage:
             publish(head, self._settings)
         elif engine and self._training.has_saved_head:
             out = self._context.output / engine.name
-            export = Export.open(head, self._context.recipe.target, engine)
+            export = with_run_chain(Export.open(head, self._context.recipe.target, engine))
             serving = export.serving(str(out.resolve()))
             export.write(out, serving)
             say(f"Exported for {engine.title}. Serve it with:\n  {engine.command(serving)}")

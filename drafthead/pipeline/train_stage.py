@@ -20,7 +20,7 @@ from drafthead.model import hub
 from drafthead.model.device import head_dtype
 from drafthead.pipeline.context import RunContext, dotted_keys
 from drafthead.pipeline.data_stages import DataStages
-from drafthead.publishing.card import write_local_card
+from drafthead.publishing.local_card import write_local_card
 from drafthead.publishing.privacy import shared_recipe
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import staging, sync
@@ -134,8 +134,8 @@ class TrainStage:
                 self._init.save(head, new, head_metadata(head, *record) | extra)
             else:
                 save_head(head, new, *record, **extra)
-            write_local_card(new)
             record_files(new)
+            write_local_card(new)  # it changes after each evaluation, so it is not among the recorded files
             _move_into_place(new, self.head_folder)
 
 

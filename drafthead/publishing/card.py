@@ -4,20 +4,28 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from drafthead.eval.output.acceptance import describe_figures
+from drafthead.eval.output.document import Table, cell, describe_replies, format_value
 from drafthead.eval.output.render import escape_markdown
-from drafthead.eval.report import Report
+from drafthead.eval.report import Report, verdict
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, ExportFormat
 from drafthead.formats.export import Export
 from drafthead.formats.origin import LOCAL_TARGET
-from drafthead.runtime.files import write_text
 
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
+_UNPUBLISHED = "THIS_HEAD"  # stands for the Hub id
+_NOT_EVALUATED = "There is no verdict on deploying it, since it comes with no report: measure it with `drafthead eval`."
 _KEEP_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # for a method that loads unexported, these exports change nothing
+_RESULTS = {  # the metrics in the Hub's metadata
+    "acceptance_length": "Acceptance length",
+    "acceptance_rate": "Acceptance rate",
+    "speedup": "Speedup in drafthead",
+    "end_to_end_speedup": "Speedup with prefill in drafthead",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Card:
 
     export: Export
     metadata: Mapping[str, Any]
-    name: str = "THIS_HEAD"  # the Hub id, or a placeholder in a card that is not published
+    name: str = _UNPUBLISHED  # the Hub id
     report: Report | None = None
     license: str | None = None
 
@@ -46,6 +54,7 @@ class Card:
         blocks = [
             f"---\n{self._card_data().to_yaml()}\n---",
             f"# {title} for {target}",
+            escape_markdown(verdict(self.report)) if self.report else _NOT_EVALUATED,
             "It guesses the target's next tokens, and the target checks them in one pass. The output stays the "
             "target's own. It was made for that one model, whose licence may bind it too.",
             *([] if self._is_gguf_model else [_code_block(shlex.join(generate))]),
@@ -86,19 +95,20 @@ class Card:
         if not self.report:
             return []
         report, chain = self.report, self.export.serving("").chain
-        rows = [
-            (
-                name,
-                f"{row['prompts']:,}",
-                *map(_two_places, (row["acceptance_length"], _chain_acceptance(row, chain), row["speedup"])),
-            )
-            for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
-        ]
+        cells = {
+            "Prompts": cell("prompts", "{:,}"),
+            "Acceptance length": cell("acceptance_length"),
+            f"With a chain of {chain}": lambda row: format_value(_chain_acceptance(row, chain), "{:.2f}"),
+            "Speedup in drafthead": cell("speedup", "{:.2f}x"),
+            "With prefill": cell("end_to_end_speedup", "{:.2f}x"),
+        }
+        table = Table.of("Data set", [*report["workloads"].items(), ("overall", report["overall"])], cells)
+        published = ["All figures are in report.json.", f"![Acceptance length by data set]({PLOT})"]
         return [
             "## Acceptance",
-            _table(("Data set", "Prompts", "Acceptance length", f"With a chain of {chain}", "Speedup"), rows),
+            _table(table.columns, table.rows),
             escape_markdown(_describe_measurement(report)),
-            f"![Acceptance by data set and by draft position]({PLOT})",
+            *(published if self.name != _UNPUBLISHED else []),
         ]
 
     def _facts(self) -> dict[str, str | None]:
@@ -167,6 +177,7 @@ class Card:
             folder, lines = f"head-{engine.name}", []
             if not self._loads_as_is(engine):
                 given = [] if self.export.origin.is_on_hub else ["--target", LOCAL_TARGET]
+                given += ["--chain", str(self.export.chain)] if self.export.chain else []
                 lines.append(["drafthead", "export", self.name, "--format", engine.name, "--out", folder, *given])
             elif engine.reads_gguf or engine.settings_file:
                 lines.append(["hf", "download", self.name, "--local-dir", folder])
@@ -175,12 +186,6 @@ class Card:
             note = f", with the target as `{TARGET_GGUF}`{where}" if engine.reads_gguf else ""
             blocks += [f"{engine.title}{note}:", _code_block("\n".join([*map(shlex.join, lines), command]))]
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
-
-
-def write_local_card(folder: Path) -> None:
-    """Write the card of the head that a run has just saved in `folder`."""
-    export = Export.open(str(folder))
-    write_text(folder / CARD, Card(export, export.metadata).text())
 
 
 def _describe_init(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
@@ -196,35 +201,28 @@ def _chain_acceptance(row: Mapping[str, Any], length: int) -> float | None:
     return next((chain["acceptance_length"] for chain in row.get("chains") or () if chain["length"] == length), None)
 
 
-def _two_places(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
-
-
 def _eval_results(report: Report) -> Iterator[EvalResult]:
     for name, row in report["workloads"].items():
         slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "custom"
         config = None if slug == name else name  # the library merges results that share a slug and a config
-        for key in ("acceptance_length", "acceptance_rate", "speedup"):
-            if row[key] is not None:
-                value, title = round(row[key], 3), key.replace("_", " ").capitalize()
+        for key, title in _RESULTS.items():
+            if row.get(key) is not None:
+                value = round(row[key], 3)
                 yield EvalResult("text-generation", slug, name, key, value, dataset_config=config, metric_name=title)
 
 
 def _describe_measurement(report: Report) -> str:
     settings, where = report["settings"], report["environment"]
-    shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
-    choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
     prompts = "" if report["prompts_from"] == "files" else f" on {report['prompts_from']}"
     return (
-        f"Measured in its own layout, by drafthead{prompts}: {shape}, {choice}, up to {settings['max_new_tokens']} new "
-        f"tokens, batch {settings['batch_size']}, {where['dtype']}, on {where['hardware']}. Acceptance length is "
-        "tokens per pass of the target, so plain decoding scores 1. Speedup is over plain decoding there. Serving "
-        "engines draft a chain. All figures are in report.json."
+        f"Measured in its own layout, by drafthead{prompts}: {describe_replies(settings)}, batch "
+        f"{settings['batch_size']}, {where['dtype']}, on {where['hardware']}. {describe_figures(report)} Serving "
+        "engines draft a chain, and their speed was not measured."
     )
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    head, *body = (f"| {' | '.join(escape_markdown(str(cell)) for cell in row)} |" for row in (columns, *rows))
+    head, *body = (f"| {' | '.join(escape_markdown(str(text)) for text in row)} |" for row in (columns, *rows))
     return "\n".join([head, "|---" * len(columns) + "|", *body])
 
 

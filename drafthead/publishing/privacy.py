@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import constants, get_token
 
 from drafthead.data.sources.spec import Source
-from drafthead.eval.report import HELD_OUT_ROWS, Report, without_prompt_fields
+from drafthead.eval.report import HELD_OUT_ROWS, Report, verdict, without_prompt_fields
 from drafthead.formats.head import holds_no_text, public_template_args
 from drafthead.formats.origin import LOCAL_TARGET, is_on_hub, without_revisions
 from drafthead.model import hub
@@ -95,7 +95,9 @@ def shared_report(report: Report, target: str) -> Report:
         "template_args": public_template_args(settings["template_args"]),
         "data": None,
     }
-    return shared
+    return shared | {
+        "verdict": verdict(shared)
+    }  # it may name workloads, so it is written again with their public names
 
 
 def _public_names(report: Report) -> dict[str, str]:

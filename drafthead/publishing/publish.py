@@ -14,13 +14,14 @@ import yaml
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token, hf_hub_url
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from drafthead.eval.report import REPORT_FILE, Report, report_if_readable
+from drafthead.eval.report import REPORT_FILE, Report, is_report_of, report_if_readable, run_report_folder
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import ENGINES, ExportFormat, find_engine
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG, record_files, recorded_files
 from drafthead.model import hub
 from drafthead.publishing.card import CARD, PLOT, RECIPE, Card
+from drafthead.publishing.measured import with_chain_of
 from drafthead.publishing.privacy import check_holds_no_secret, is_text_file, shared_metadata, shared_report
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import write_json, write_text
@@ -259,10 +260,12 @@ def publish(
     """Publish the drafter `head`. `target` and `report` override the ones that its folder leads to."""
     assert settings.repo_id
     export = Export.open(head, target, settings.engine)
+    measured = _matching_report(export, report)
+    export = with_chain_of(measured, export)
     for warning in export.warnings():
         warn(warning)
     with tempfile.TemporaryDirectory() as scratch:
-        files = _write_files(export, settings, _matching_report(export, report), Path(scratch))
+        files = _write_files(export, settings, measured, Path(scratch))
         check_holds_no_secret(files, [export.stored.folder, Path.home(), Path.cwd()])
         repository = Repository(settings.repo_id, settings.public)
         if dry_run:
@@ -285,10 +288,9 @@ def _upstream_license(export: Export) -> str | None:
 def _matching_report(export: Export, given: Path | None) -> Report | None:
     """Find the evaluation report. Metrics are published only with the weights that they were measured on."""
     stored = export.stored
-    folder = (given.parent if given.is_file() else given) if given else stored.folder.resolve().parent / "eval"
+    folder = (given.parent if given.is_file() else given) if given else run_report_folder(stored)
     report = report_if_readable(folder)
-    drafter = report["settings"]["drafter"] if report else {}
-    if (drafter.get("type"), drafter.get("weights")) == (stored.head_type, stored.fingerprint()):
+    if report and is_report_of(report, stored):
         return report
     problem = f"The report in {folder} is not of this head alone" if report else f"{folder} holds no {REPORT_FILE}"
     fix = "Measure the head with `drafthead eval --out DIR`, and give --report DIR."

@@ -21,9 +21,9 @@ from drafthead.eval.endpoint.metrics import (
 )
 from drafthead.eval.journal import Journal
 from drafthead.eval.metrics import COUNTS
-from drafthead.eval.report import REPORT_FORMAT, Report, write_report
+from drafthead.eval.report import REPORT_FORMAT, Report, finish_report, write_report
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.workloads import Workloads, fingerprints, turn_seed
+from drafthead.eval.workloads import Workloads, fingerprints, reply_settings, turn_seed
 from drafthead.inference.options import SAMPLING_OPTIONS, SamplingOptions
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import Progress, warn
@@ -51,7 +51,9 @@ class EndpointEvaluation:
         self._servers, self._settings, self._seed, self._template_args = servers, settings, seed, template_args
         self._order = list(servers)  # reversed for each batch, so that neither server always goes first
 
-    def run(self, workloads: Workloads, concurrencies: Sequence[int], folder: Path) -> Report:
+    def run(
+        self, workloads: Workloads, skipped_rows: Mapping[str, int], concurrencies: Sequence[int], folder: Path
+    ) -> Report:
         settings = self._report_settings(workloads, concurrencies)
         roots = [server.root for server in self._servers.values()]
         journal = Journal(folder, digest(settings | {"concurrency": None}, roots))
@@ -63,7 +65,8 @@ class EndpointEvaluation:
                 concurrency_metrics([result for name in names for result in results[name, concurrency]], concurrency)
                 for concurrency in concurrencies
             ]
-            return summary_metrics(levels[0], sum(len(workloads[name]) for name in names)) | {"by_concurrency": levels}
+            prompts = [row.id for name in names for row in workloads[name]]
+            return summary_metrics(levels[0], prompts) | {"by_concurrency": levels}
 
         def workload_metrics(name: str) -> dict[str, Any]:
             # `compare` pairs prompts, whose latencies add up to the total time only at a concurrency of 1.
@@ -75,6 +78,7 @@ class EndpointEvaluation:
         report["environment"] = {"versions": {"drafthead": version("drafthead")}}
         report["overall"] = metrics(list(workloads))
         report["workloads"] = {name: workload_metrics(name) for name in workloads}
+        report = finish_report(report, skipped_rows)
         write_report(report, folder)
         journal.discard()
         return report
@@ -85,6 +89,7 @@ class EndpointEvaluation:
             "models": {role: server.model and PurePath(server.model).name for role, server in self._servers.items()},
             "concurrency": list(concurrencies),
             **{key: getattr(self._settings, key) for key in ("limit", "turns", "max_new_tokens", *SAMPLING_OPTIONS)},
+            **reply_settings(workloads, self._settings),
             "stop": list(self._settings.stop),
             "seed": self._seed,
             "template_args": dict(self._template_args),
@@ -136,12 +141,14 @@ class EndpointEvaluation:
     def _request(self, history: History) -> TimedRequest:
         """Options that are off are left out of the request, since not every server knows all of them."""
         conversation, settings = history.conversation, self._settings
-        body: dict[str, Any] = {"max_tokens": settings.max_new_tokens, "temperature": settings.temperature}
+        params = settings.sampling_params(turn_seed(self._seed, conversation, history.turn), conversation.temperature)
+        body: dict[str, Any] = {"max_tokens": settings.reply_limit(conversation.max_new_tokens)}
+        body["temperature"] = params.temperature
         for option in fields(SamplingOptions):
-            if (value := getattr(settings, option.name)) != option.default:
+            if (value := getattr(params, option.name)) != option.default:
                 body[option.name] = value
-        if settings.temperature:
-            body |= {"top_p": settings.top_p, "seed": turn_seed(self._seed, conversation, history.turn) % 2**31}
+        if params.temperature:
+            body |= {"top_p": params.top_p, "seed": params.seed % 2**31}
         optional: dict[str, Any] = {"stop": settings.stop}
         if conversation.kind == "completion":
             body["prompt"] = history.messages[-1]["content"]

@@ -117,10 +117,16 @@ def concurrency_metrics(results: Sequence[BatchResult], concurrency: int) -> dic
     return metrics
 
 
-def summary_metrics(metrics: Mapping[str, Any], prompts: int) -> dict[str, Any]:
-    """The fields that every report has, taken from one entry of `by_concurrency`."""
+def summary_metrics(metrics: Mapping[str, Any], prompts: Sequence[str]) -> dict[str, Any]:
+    """The fields that every report has, taken from one entry of `by_concurrency`. `prompts` are the rows' ids."""
     shared = ("tokens", "rounds", "acceptance_length", "acceptance_by_position", "tokens_per_second")
-    summary = {"prompts": prompts, "replies": metrics[HEAD]["requests"], **{key: metrics[HEAD][key] for key in shared}}
+    summary: dict[str, Any] = {
+        "prompts": len(prompts),
+        "distinct_prompts": len(set(prompts)),
+        "replies": metrics[HEAD]["requests"],
+    }
+    summary |= {key: metrics[HEAD][key] for key in shared}
+    summary |= {f"end_to_end_speedup{part}": metrics[f"request_speedup{part}"] for part in ("", "_interval")}
     summary["acceptance_rate"] = None  # it needs the number of rounds that ended in a rejection, which no server gives
     return summary | {key: metrics[key] for key in ("speedup", "differing_replies")}
 

@@ -15,9 +15,11 @@ from drafthead.eval.output.document import (
     cell,
     csv_fields,
     describe_environment,
-    describe_sampling,
+    describe_replies,
+    describe_tree,
     format_value,
     settings_section,
+    skipped_notes,
     workload_rows,
 )
 
@@ -25,9 +27,10 @@ _CSV_COLUMNS = ["prompts", "replies", "skipped_turns", "tokens", "rounds", "acce
 _CSV_COLUMNS += ["tokens_per_second", "plain_tokens_per_second", "speedup", "first_token_seconds"]
 _CSV_COLUMNS += ["plain_first_token_seconds", "differing_replies", "vocabulary_coverage", "repetitive_share"]
 _CSV_COLUMNS += ["acceptance_length_not_repetitive", "trained_on_prompts", "acceptance_length_not_trained_on"]
-_CSV_COLUMNS += ["best_chain"]
+_CSV_COLUMNS += ["best_chain", "end_to_end_speedup", "prefill_share", "skipped_rows"]
 _MAX_SERIES = 8
 _PHASES = {"draft": "Drafting", "target": "Target pass", "verify": "Verifying", "observe": "Drafter's update"}
+_PHASES |= {"other": "Between rounds"}
 _WHY_REPLIES_DIFFER = {  # by whether the target ran in float32
     False: "In 16 bits, rounding depends on how many tokens share a pass and flips near-ties; float32 is exact.",
     True: "In float32 that takes two logits within about 1e-4 of each other, so it should be very rare.",
@@ -71,17 +74,15 @@ def _summary_table(rows: Rows, first: str) -> Table:
         "Acceptance rate": cell("acceptance_rate", "{:.1%}"),
         "Tokens/s": cell("tokens_per_second", "{:,.1f}"),
         "Speedup": cell("speedup", "{:.2f}x"),
+        "With prefill": cell("end_to_end_speedup", "{:.2f}x"),
     }
     return Table.of(first, rows, cells)
 
 
 def _summary(report: Row) -> Section:
     overall, rows = report["overall"], list(report["workloads"].items())
-    notes = [*_verdicts(rows), _setup_line(report)]
-    notes.append(
-        "Acceptance length is tokens per target pass; plain decoding scores 1. Speedup is over plain decoding. "
-        "In brackets: 95% intervals over prompts."
-    )
+    notes = [_setup_line(report), f"{describe_figures(report)} In brackets: 95% intervals over prompts."]
+    notes += skipped_notes(report)
     if report["prompts_from"] != "files":
         notes.append(f"Measured on {report['prompts_from']}. To measure on your own traffic, set eval.data.")
     notes += [
@@ -98,31 +99,28 @@ def _summary(report: Row) -> Section:
     plots = [acceptance_bars(report)]
     if overall["speedup"]:
         plots.append(Bars.of("Speedup over plain decoding, with 95% intervals", rows, "speedup", 1))
+    if overall.get("end_to_end_speedup"):
+        plots.append(Bars.of("Speedup with prefill, with 95% intervals", rows, "end_to_end_speedup", 1))
     return Section("Summary", _summary_table(workload_rows(report), "Workload"), notes, plots, in_terminal=True)
 
 
 def _setup_line(report: Row) -> str:
     settings = report["settings"]
-    shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
-    choice = describe_sampling(settings) + (" with the rejection rule" if settings["sampled"] else "")
     how = "by replay" if settings["replay"] else f"batch {settings['batch_size']}"
     return (
-        f"Drafter {settings['drafter']['type']}, {shape}, {choice}, up to {settings['max_new_tokens']} new tokens, "
-        f"{how}; {describe_environment(report['environment'])}."
+        f"Drafter {settings['drafter']['type']}, {describe_replies(settings)}, {how}; "
+        f"{describe_environment(report['environment'])}."
     )
 
 
-def _verdicts(rows: Rows) -> list[str]:
-    verdicts: dict[str, list[str]] = {}
-    for name, row in rows:
-        if row["speedup_interval"]:
-            low, high = row["speedup_interval"]
-            verdict = "Faster than" if low > 1 else "Slower than" if high < 1 else "Not clearly different from"
-            verdicts.setdefault(verdict, []).append(name)
-    notes = [f"{verdict} plain decoding on {', '.join(names)}." for verdict, names in verdicts.items()]
-    if verdicts.keys() - {"Faster than"}:
-        notes[-1] += " Another tree may do better: see drafthead tune. generate and serve size theirs as they go."
-    return notes
+def describe_figures(report: Row) -> str:
+    """What acceptance and speed were measured with. Model cards say this too."""
+    tree = describe_tree(report["settings"])
+    text = f"Acceptance length is tokens per target pass with {tree}; plain decoding scores 1."
+    if not report["overall"]["speedup"]:
+        return text
+    trees = "trees sized at run time, as generate and serve do" if report.get("adaptive") else "the same drafts"
+    return f"{text} Speedups are over plain decoding, in drafthead's own decoder, with {trees}."
 
 
 def _groups(report: Row) -> Section | None:
@@ -143,21 +141,18 @@ def _chains(report: Row) -> Section | None:
     lengths = [str(chain["length"]) for chain in overall["chains"]]
     series = [(name, [chain["acceptance_length"] for chain in row["chains"]]) for name, row in rows if row["chains"]]
     cells = {f"Chain of {length}": cell(length) for length in lengths}
-    cells |= {"Best": cell("best", "{}"), "Its predicted speedup": cell("speedup", "{:.2f}x")}
-    table_rows = []
-    for name, row in rows:
-        chains = {str(chain["length"]): chain for chain in row["chains"] or ()}
-        best = {"best": row["best_chain"], "speedup": chains.get(str(row["best_chain"]), {}).get("predicted_speedup")}
-        table_rows.append((name, {length: chain["acceptance_length"] for length, chain in chains.items()} | best))
+    table_rows = [
+        (name, {str(chain["length"]): chain["acceptance_length"] for chain in row["chains"] or ()})
+        for name, row in rows
+    ]
     notes = ["Serving engines draft a chain, not a tree. These acceptance lengths are what one will get."]
     if "weights" not in report["settings"]["drafter"]:
         notes[0] = "Serving engines draft a chain, not a tree. Each has a text matcher of its own, so it will differ."
-    if overall["best_chain"]:
-        pays = overall["chains"][overall["best_chain"] - 1]["predicted_speedup"] > 1
-        notes.append(
-            f"At this device's costs a chain of {overall['best_chain']} is best{'' if pays else ', but does not pay'}. "
-            "Where a wider pass costs less, a longer one gains more: measure your engine with eval --endpoint."
-        )
+    start = f"Start with a chain of {overall['best_chain']}, the best in drafthead's own decoder on this device. "
+    notes.append(
+        f"{start if overall['best_chain'] else ''}An engine's speed was not measured, and a drafter can even slow "
+        "one down: measure yours with eval --endpoint."
+    )
     plot = Lines("Chain length", "Acceptance length", lengths, series[-_MAX_SERIES:], reference=1)
     table = Table.of("Workload", table_rows, cells)
     return Section("In a serving engine", table, notes, [plot], report["serving"] or {}, in_terminal=True)
@@ -240,13 +235,15 @@ def _time(rows: Rows) -> Section | None:
     timed = []
     for name, row in rows:
         seconds = (row["round_seconds"] or {}) | {key: row[key] for key in row if key.endswith("first_token_seconds")}
-        speeds = {"plain": row["plain_tokens_per_second"]}
+        speeds = {key: row.get(key) for key in ("plain_tokens_per_second", "prefill_share", "timed_acceptance_length")}
         timed.append((name, {key: value and value * 1000 for key, value in seconds.items()} | speeds))
     cells = {title: cell(phase) for phase, title in _PHASES.items()}
     cells["First token"] = cell("first_token_seconds", "{:,.0f}")
     cells["First token, plain"] = cell("plain_first_token_seconds", "{:,.0f}")
-    cells["Plain tokens/s"] = cell("plain", "{:,.1f}")
-    plot = Bars("Milliseconds of a round", list(_PHASES.values()), [timed[-1][1][phase] for phase in _PHASES])
+    cells["Tokens per round"] = cell("timed_acceptance_length")
+    cells["Plain tokens/s"] = cell("plain_tokens_per_second", "{:,.1f}")
+    cells["Prefill's share, plain"] = cell("prefill_share", "{:.0%}")
+    plot = Bars("Milliseconds of a round", list(_PHASES.values()), [timed[-1][1].get(phase) for phase in _PHASES])
     note = "Milliseconds: of a round, per sequence in it, and the median time to a reply's first token."
     return Section("Where the time goes", Table.of("Workload", timed, cells), [note], [plot])
 

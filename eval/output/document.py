@@ -76,6 +76,7 @@ class Document:
     title: str
     sections: Sequence[Section]
     records: Sequence[Row]  # for CSV: flat, and with numbers unrounded
+    opening: str = ""  # a sentence that comes before all sections
 
 
 def workload_rows(result: Row) -> Rows:
@@ -100,7 +101,7 @@ def csv_fields(row: Row, keys: Iterable[str]) -> dict[str, Any]:
     """The metrics `keys` of a row, with the ends of their intervals as KEY_low and KEY_high."""
     record = {}
     for key in keys:
-        record[key] = row[key]
+        record[key] = row.get(key)
         if f"{key}_interval" in row:
             record[f"{key}_low"], record[f"{key}_high"] = row[f"{key}_interval"] or (None, None)
     return record
@@ -111,8 +112,36 @@ def printable(text: str, keeping: str = "") -> str:
     return "".join(character if character.isprintable() or character in keeping else " " for character in text)
 
 
-def describe_sampling(settings: Row) -> str:
-    return f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+def describe_replies(settings: Row) -> str:
+    """The temperature and the length limit, or their ranges if logged requests differ in them."""
+    logged = settings.get("logged") or {}
+    choice = f"temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
+    length = f"up to {settings['max_new_tokens']:,} new tokens"
+    if "temperature" in logged:
+        choice = "temperatures of {:g} to {:g} as logged".format(*logged["temperature"])
+    if "max_new_tokens" in logged:
+        length = "limits of {:,} to {:,} new tokens as logged".format(*logged["max_new_tokens"])
+    return f"{choice}, {length}"
+
+
+def describe_tree(settings: Row) -> str:
+    shape = f"a chain of {settings['nodes']}" if settings["chain"] else f"trees of up to {settings['nodes']} nodes"
+    return shape + (" with the rejection rule" if settings["sampled"] else "")
+
+
+def tree_flags(tree: Row) -> str:
+    """The flags of `generate` and `serve` that give this fixed tree."""
+    if tree["chain"]:
+        return f"{'--rule rejection ' if tree.get('sampled') else ''}--chain {tree['depth']}"
+    return f"--nodes {tree['nodes']} --depth {tree['depth']}"
+
+
+def skipped_notes(report: Row) -> list[str]:
+    return [
+        f"Rows of {name} that could not be used, and were skipped: {row['skipped_rows']:,}."
+        for name, row in report["workloads"].items()
+        if row.get("skipped_rows")
+    ]
 
 
 def describe_environment(where: Row) -> str:

@@ -9,9 +9,10 @@ from drafthead.eval.output.document import (
     Table,
     cell,
     csv_fields,
-    describe_sampling,
+    describe_replies,
     format_value,
     settings_section,
+    skipped_notes,
     workload_rows,
 )
 
@@ -49,7 +50,8 @@ def _speed(report: Row, rows: Rows, levels: Rows) -> Section:
     settings, compared = report["settings"], "baseline" in report["settings"]["models"]
     notes = [
         f"{'With the drafter / without. ' * compared}Measured at the client, so with prefill and queueing; "
-        f"{describe_sampling(settings)}, up to {settings['max_new_tokens']} new tokens."
+        f"{describe_replies(settings)}.",
+        *skipped_notes(report),
     ]
     key, axis = ("speedup", "Speedup in throughput") if compared else ("tokens_per_second", "Tokens/s")
     series = [(name, [{**level["head"], **level}[key] for level in row["by_concurrency"]]) for name, row in rows]

@@ -21,6 +21,8 @@ from drafthead.runtime.progress import say
 
 
 def show(document: Document) -> None:
+    if document.opening:
+        say(f"\n{printable(document.opening)}")
     for section in document.sections:
         if section.in_terminal:
             if section.table:
@@ -39,7 +41,7 @@ def _terminal_table(table: Table) -> rich.table.Table:
 
 
 def markdown(document: Document) -> str:
-    blocks = [f"# {escape_markdown(document.title)}"]
+    blocks = [f"# {escape_markdown(document.title)}", *filter(None, [escape_markdown(document.opening)])]
     for section in (section for section in document.sections if not section.examples):
         blocks.append(f"## {escape_markdown(section.title)}")
         if table := section.table:

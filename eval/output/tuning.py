@@ -10,8 +10,9 @@ from drafthead.eval.output.document import (
     cell,
     csv_fields,
     describe_environment,
-    describe_sampling,
+    describe_replies,
     settings_section,
+    tree_flags,
     workload_rows,
 )
 
@@ -44,9 +45,7 @@ def tuning_document(tuning: Row) -> Document:
 
 
 def _flags(tree: Row) -> str:
-    if not tree["nodes"]:
-        return "no drafter"
-    return f"--chain {tree['depth']}" if tree["chain"] else f"--nodes {tree['nodes']} --depth {tree['depth']}"
+    return tree_flags(tree) if tree["nodes"] else "no drafter"
 
 
 def _summary(tuning: Row, rows: Rows) -> Section:
@@ -60,7 +59,7 @@ def _summary(tuning: Row, rows: Rows) -> Section:
     sizes = [row["batch_size"] for row in tuning["overall"]["batch_sizes"]]
     notes = [f"{name}: speculation {_verdict(workload['stops_paying_at'], sizes)}." for name, workload in rows]
     notes.append(
-        f"For full batches, {describe_sampling(tuning['settings'])}; {describe_environment(tuning['environment'])}. "
+        f"For full batches, {describe_replies(tuning['settings'])}; {describe_environment(tuning['environment'])}. "
         "In brackets: 95% intervals over prompts, which leave out the noise of the timing."
     )
     series = [(name, [row["best"]["speedup"] for row in workload["batch_sizes"]]) for name, workload in rows]

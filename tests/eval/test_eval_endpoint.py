@@ -89,6 +89,14 @@ def test_both_servers_get_the_same_requests_and_the_counters_are_read(cli, measu
     assert same["workloads"]["rows"]["acceptance_length"]["value"] == 2.5
 
 
+def test_a_server_gets_a_logged_requests_own_settings_and_no_verdict_from_one_prompt(measure, servers):
+    outcome = measure(rows=[{"request": {"input": "a", "temperature": 0.5, "max_tokens": 7}}, "not JSON"])
+    assert [servers[0].bodies[-1][key] for key in ("temperature", "max_tokens")] == [0.5, 7]
+    assert "before you deploy it in this engine at a concurrency of 1: on 1 prompt that was left" in " ".join(
+        outcome.out.split()
+    )
+
+
 def test_our_own_servers_counters_give_the_metrics_of_a_local_evaluation(cli, evaluate, target, jsonl, tmp_path):
     data = jsonl([{"prompt": "a" * length} for length in range(1, 9)])
     options = ["--data", data, "--max-new-tokens", 40]

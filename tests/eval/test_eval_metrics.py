@@ -1,5 +1,7 @@
 """Each metric against a case worked out by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers.doubles import Oracle
@@ -21,8 +23,8 @@ FIRST = ReplyRecord(
     refused=[False, True],
     parts=["reasoning", "answer"],
     chains=[(3, 3)],
-    timed=ReplyTiming(5, {"draft": 0.25, "target": 0.75}, 0.1),
-    plain=ReplyTiming(5, {"draft": 0.0, "target": 2.0}, 0.2),
+    timed=ReplyTiming(5, {"draft": 0.25, "target": 0.75}, 0.1, prefill_seconds=1.0, rounds=2),
+    plain=ReplyTiming(5, {"draft": 0.0, "target": 2.0}, 0.2, prefill_seconds=1.0, rounds=5),
     differs=False,
 )
 SECOND = ReplyRecord(
@@ -32,8 +34,8 @@ SECOND = ReplyRecord(
     refused=[True, True],
     parts=["answer", "answer"],
     chains=[(4, 4)],
-    timed=ReplyTiming(5, {"draft": 0.25, "target": 0.75}, 0.3),
-    plain=ReplyTiming(5, {"draft": 0.0, "target": 3.0}, 0.6),
+    timed=ReplyTiming(5, {"draft": 0.25, "target": 0.75}, 0.3, prefill_seconds=3.0, rounds=3),
+    plain=ReplyTiming(5, {"draft": 0.0, "target": 3.0}, 0.6, prefill_seconds=2.0, rounds=5),
     differs=True,
 )
 
@@ -45,6 +47,7 @@ def test_metrics_worked_out_by_hand():
     ]
     assert compute_metrics(rows, depth=4, vocabulary={2, 3, 7}) == {
         "prompts": 2,
+        "distinct_prompts": 2,
         "replies": 2,
         "skipped_turns": 1,
         "tokens": 10,
@@ -73,9 +76,13 @@ def test_metrics_worked_out_by_hand():
         "plain_tokens_per_second": 2.0,
         "speedup": 2.5,
         "speedup_interval": [2.0, 3.0],  # each prompt's own, as a quarter of the draws hold it twice
+        "end_to_end_speedup": (3 + 5) / (2 + 4),
+        "end_to_end_speedup_interval": [5 / 4, 3 / 2],
+        "prefill_share": 3 / 8,
+        "timed_acceptance_length": 2.0,  # the timed decoder took five rounds, where the counted tree took four
         "first_token_seconds": 0.2,
         "plain_first_token_seconds": 0.4,
-        "round_seconds": {"draft": 0.125, "target": 0.375},
+        "round_seconds": {"draft": 0.1, "target": 0.3},
         "differing_replies": 1,
         "chains": [
             {
@@ -88,6 +95,12 @@ def test_metrics_worked_out_by_hand():
             }
         ],
     }
+
+
+def test_a_timed_reply_of_another_length_is_compared_token_for_token():
+    longer = replace(FIRST, timed=ReplyTiming(10, {"target": 2.0}, 0.1, prefill_seconds=1.0, rounds=4))
+    row = compute_metrics([ConversationRecord("a", [longer])], depth=4)
+    assert (row["tokens_per_second"], row["speedup"], row["end_to_end_speedup"]) == (5, 2, 3 / 2)
 
 
 @pytest.mark.parametrize(

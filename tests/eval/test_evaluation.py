@@ -7,7 +7,8 @@ from helpers.common import EVAL_ROWS as ROWS
 from drafthead.eval.evaluation import Evaluator
 from drafthead.eval.output.plots import acceptance_png
 from drafthead.eval.report import report_if_readable, show_report, wandb_metrics, without_prompt_fields
-from drafthead.inference.engine import Engine
+from drafthead.eval.timing import timed_run
+from drafthead.inference.adaptive import AdaptivePolicy
 from drafthead.model.fused import FusedTarget
 from drafthead.publishing.privacy import shared_report
 from drafthead.runtime.progress import show_on
@@ -15,7 +16,7 @@ from drafthead.runtime.progress import show_on
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 FILE_TYPES = ("json", "csv", "md", "html")
-_TIMED = ("tokens_per_second", "first_token_seconds", "round_seconds")
+_TIMED = ("tokens_per_second", "first_token_seconds", "round_seconds", "timed_acceptance_length")
 
 
 def counts(row):
@@ -34,8 +35,9 @@ def test_the_report_follows_the_contract(evaluate, jsonl, finished_run, tmp_path
     assert overall["acceptance_length_interval"][0] < overall["acceptance_length"]
     assert 0 < overall["vocabulary_coverage"] < 1 and overall["trained_on_prompts"] == 0
     assert sum(overall["round_seconds"].values()) * overall["tokens_per_second"] == pytest.approx(
-        overall["acceptance_length"]
+        overall["timed_acceptance_length"]
     )
+    assert overall["end_to_end_speedup"] > 0 and 0 < overall["prefill_share"] < 1
     assert {name: row["prompts"] for name, row in a["groups"].items()} == {"a": 2, "b": 1}
     assert sum(row["tokens"] for row in a["groups"].values()) == a["tokens"]
     assert f'"num_speculative_tokens": {overall["best_chain"]}' in report["serving"]["vLLM"]
@@ -90,15 +92,88 @@ def test_a_breakdown_by_any_column(evaluate, tmp_path):
 
 
 def test_a_reply_that_differs_from_plain_decoding_is_counted(evaluate, jsonl, monkeypatch):
-    original = Engine.run
+    def faulty(engine, requests):
+        replies, timings = timed_run(engine, requests)
+        replies[0].tokens[-1] += isinstance(engine.policy, AdaptivePolicy)
+        return replies, timings
 
-    def faulty(self, requests):
-        replies = original(self, requests)
-        replies[0].tokens[-1] += type(self.drafter).__name__ == "Drafter"
-        return replies
-
-    monkeypatch.setattr(Engine, "run", faulty)
+    monkeypatch.setattr("drafthead.eval.evaluation.timed_run", faulty)
     assert evaluate("--data", jsonl(ROWS), "--turns", 1, "--drafter", "ngram")["overall"]["differing_replies"] == 5
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The policy and the request of each timed reply."""
+    seen = []
+
+    def spy(engine, requests):
+        seen.extend((engine.policy, request) for request in requests)
+        return timed_run(engine, requests)
+
+    monkeypatch.setattr("drafthead.eval.evaluation.timed_run", spy)
+    return seen
+
+
+@pytest.mark.parametrize("drafter", ["head", "suffix", "lookahead"])
+def test_the_adaptive_decoder_is_timed_and_the_fixed_tree_is_counted(drafter, evaluate, jsonl, finished_run, timed):
+    options = ["--data", jsonl(ROWS[:1], "a"), jsonl(ROWS[1:2], "b"), "--temperature", 2 * (drafter == "head")]
+    options += ["--drafter", finished_run if drafter == "head" else drafter, "--longest-chain", 0]
+    default = evaluate(*options)
+    adaptive = [policy for policy, _ in timed if isinstance(policy, AdaptivePolicy)]
+    assert len(adaptive) == len(timed) / 2 and len(set(adaptive)) == 1  # it keeps what it learnt in the warm-up
+    timed.clear()
+    fixed = evaluate(*options, "--nodes", 16)
+    assert not any(isinstance(policy, AdaptivePolicy) for policy, _ in timed)
+    assert (default["adaptive"], fixed["adaptive"], default["settings"]) == (True, False, fixed["settings"])
+    for key in ("tokens", "rounds_by_accepted_drafts", "acceptance_rate", "by_context"):
+        assert default["overall"][key] == fixed["overall"][key]
+    assert fixed["overall"]["timed_acceptance_length"] == fixed["overall"]["acceptance_length"]
+    assert "default trees:" in default["verdict"] and "--nodes 16 --depth 16:" in fixed["verdict"]
+
+
+def test_a_long_prompt_is_prefilled_once_by_each_engine_and_once_to_time_chains(evaluate, jsonl, monkeypatch):
+    lengths, original = [], FusedTarget.extend
+
+    def extend(self, batch, *arguments):
+        lengths.append(batch.visible.shape[1])
+        return original(self, batch, *arguments)
+
+    monkeypatch.setattr("drafthead.eval.timing._WARM_UP_PROMPT_TOKENS", 8)
+    monkeypatch.setattr(FusedTarget, "extend", extend)
+    evaluate("--data", jsonl([{"prompt": letter * 100} for letter in "xz"]), "--drafter", "ngram")
+    assert sum(length > 100 for length in lengths) == 2 * 2 + 1
+
+
+def test_a_logged_request_has_its_own_temperature_and_limit_unless_an_option_is_given(evaluate, jsonl, timed):
+    def logged(text, **asked):
+        return {"request": {"messages": [{"role": "user", "content": text}], **asked}}
+
+    data = jsonl([logged("a", temperature=0.5, max_tokens=3), logged("b", temperature=0, max_tokens=5), logged("c")])
+
+    def asked(*options):
+        timed.clear()
+        report = evaluate("--data", data, "--no-timing", *options)
+        return report["settings"], [(each.sampling_params.temperature, each.max_new_tokens) for _, each in timed]
+
+    settings, requests = asked()  # the fixture gives --max-new-tokens 16
+    assert requests == [(0.5, 16), (0, 16), (0, 16)] and settings["logged"]["temperature"] == [0, 0.5]
+    settings, requests = asked("--temperature", 0)
+    assert requests == [(0, 16)] * 3 and "logged" not in settings
+
+
+def test_logged_limits_apply_to_the_report(cli, model_folder, jsonl, tmp_path):
+    rows = [{"request": {"prompt": "a" * limit, "temperature": 2, "max_tokens": limit}} for limit in (3, 5)]
+    outcome = cli("eval", "--target", model_folder(), "--device", "cpu", "--data", jsonl(rows), "--out", tmp_path)
+    assert "temperature 2, limits of 3 to 5 new tokens as logged" in " ".join(outcome.out.split())
+    assert report_if_readable(tmp_path)["overall"]["tokens"] == 2 + 4
+
+
+def test_rows_that_cannot_be_used_are_skipped_and_counted(evaluate, jsonl):
+    rows = [{"prompt": "x" * 300}, "not JSON", {"turns": ["a", "x" * 300]}, {"prompt": "b"}, {"prompt": "c"}]
+    report = evaluate("--data", jsonl(rows), "--limit", 2, "--drafter", "ngram", "--no-timing")
+    for row in (report["overall"], report["workloads"]["rows"]):
+        assert [row[key] for key in ("prompts", "replies", "skipped_rows", "skipped_turns")] == [2, 2, 2, 1]
+    assert "2 prompts that were left after skipping 2" in report["verdict"]
 
 
 def test_an_interrupted_evaluation_keeps_its_finished_prompts(evaluate, jsonl, tmp_path, monkeypatch):
@@ -147,6 +222,8 @@ def test_a_published_report_still_opens_and_compares(cli, finished_run, tmp_path
         (["--by", "topic"], ["topic", "category"]),
         (["--fail-under", "nan"], ["fail-under", "2.0"]),
         (["--fail-under", "speedup=1", "--no-timing"], ["speedup", "timing"]),
+        (["--fail-under", "end-to-end-speedup=1", "--no-timing"], ["speedup", "timing"]),
+        (["--temperature", "-1"], ["temperature"]),
         (["--replay", "{data}.kept", "--drafter", "lookahead"], ["lookahead", "--replay"]),
         (["--replay", "{data}.kept", "--rule", "rejection"], ["rejection", "replay"]),
         (["--longest-chain", "1000"], ["longest-chain"]),

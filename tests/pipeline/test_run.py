@@ -113,7 +113,8 @@ def test_a_target_or_file_changed_in_place_is_noticed(run, jsonl, tmp_path):
 
 def test_other_evaluation_settings_keep_the_earlier_report(run, finished, jsonl):
     earlier = (finished / "eval" / "report.json").read_text()
-    outcome = run(f"eval.data={jsonl([{'turns': ['Hello']}], 'mine')}")
+    outcome = run(f"eval.data={jsonl([{'turns': ['x' * 300]}, {'turns': ['Hello']}], 'mine')}")
+    assert "1 prompt that was left after skipping 1" in (finished / "head" / "README.md").read_text()
     assert "held-out" not in outcome.out and (finished / "eval" / "report.1.json").read_text() == earlier
     assert list(json.loads((finished / "eval" / "report.json").read_text())["workloads"]) == ["mine"]
 
@@ -150,13 +151,13 @@ def test_any_target_trains_a_head_and_decodes_with_it(name, family, changes, run
 
 
 def test_bad_input_is_refused_before_any_work(run, jsonl, tmp_path):
-    long = jsonl([{"turns": ["Hello"]}, {"turns": ["x" * 300]}], "long")
+    long = jsonl([{"turns": ["x" * 300]}], "long")
     (tmp_path / "file").touch()
     run("data.sources=[missing.jsonl]").refused("missing.jsonl", "does not exist")
     run("eval.data=[missing.jsonl]").refused("missing.jsonl", "does not exist")
     run(f"data.sources={jsonl([''])}").refused("is empty")
     run(f"data.sources={jsonl([{'turns': ['x' * 300]}])}").refused("no usable row", "data.max_length")
-    run(f"eval.data={long}").refused("long.jsonl, line 2", "context")
+    run(f"eval.data={long}").refused("long.jsonl", "no usable row", "context")
     run("data.max_length=20").refused("data.max_length")
     run("data.replies=generat").refused("data.replies")
     run("head.taps=[1,2,9]").refused("head.taps")
