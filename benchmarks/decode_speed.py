@@ -6,11 +6,17 @@ A rival with several modes is represented by its fastest.
 
     python benchmarks/decode_speed.py --drafter HEAD HEAD+suffix --data mt_bench.jsonl humaneval.jsonl ... \\
         [--assistant MODEL] [--gguf target-f32.gguf target-bf16.gguf --gguf-head EXPORT]
+
+With `--run`, every run of the benchmark decodes exactly the held-out prompts that a training run evaluated, pooled as
+in the `overall` of its report:
+
+    python benchmarks/decode_speed.py --run runs/eagle3 --no-transformers --runs 3
 """
 
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection
@@ -20,8 +26,13 @@ from pathlib import Path
 from common import median_and_range, parser, prompts, start, table
 from rivals import Arm, llama_cpp_arms, transformers_arms
 
+from drafthead.data.reader import read_conversations
+from drafthead.eval.report import open_report
+from drafthead.eval.settings import EvalSettings
+from drafthead.eval.workloads import RequestBuilder, fingerprints, held_out_workloads
 from drafthead.inference.decoder import DecoderPlan
-from drafthead.inference.options import TreeOptions
+from drafthead.inference.options import SAMPLING_OPTIONS, TreeOptions
+from drafthead.inference.replay import Recording, record
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress, say
@@ -31,8 +42,11 @@ Run = dict[str, list[float]]  # each arm's tokens a second on each workload
 
 def parse() -> argparse.Namespace:
     arguments = parser(__doc__)
-    arguments.add_argument("--drafter", nargs="+", required=True, help="one arm each; a+b merges")
-    arguments.add_argument("--data", nargs="+", type=Path, required=True)
+    arguments.add_argument("--drafter", nargs="+", help="one arm each; a+b merges; with --run, its head by default")
+    source = arguments.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", nargs="+", type=Path)
+    source.add_argument("--run", type=Path, help="a run's folder, to decode the held-out prompts that it evaluated")
+    arguments.add_argument("--no-transformers", action="store_true", help="leave out its arms, which are slow")
     arguments.add_argument("--nodes", nargs="+", default=["adaptive"], help="numbers or `adaptive`; one arm each")
     arguments.add_argument("--lookup", nargs="*", type=int, default=[3, 10], help="transformers' prompt lookup lengths")
     arguments.add_argument("--assistant", help="a smaller model, for transformers' assisted generation")
@@ -44,7 +58,33 @@ def parse() -> argparse.Namespace:
     arguments.add_argument("--runs", type=int, default=5)
     arguments.add_argument("--prompts", type=int, default=2, help="per workload and run; each run takes others")
     arguments.add_argument("--max-new-tokens", type=int, default=128)
-    return arguments.parse_args()
+    options = arguments.parse_args()
+    if not (options.drafter or options.run):
+        arguments.error("--data needs --drafter")
+    return options
+
+
+def evaluated_requests(run: Path, target: Target) -> list[Request]:
+    """The requests of a run's evaluation on held-out prompts, made again from its report's settings."""
+    stored = open_report(run)["settings"]
+    names = {"limit", "turns", "max_new_tokens", *SAMPLING_OPTIONS} - set(stored.get("logged", ()))
+    settings = EvalSettings(**{name: stored[name] for name in names}, stop=tuple(stored["stop"]))
+    workloads = held_out_workloads(read_conversations(run / "replies" / "held-out.jsonl"), settings)
+    if fingerprints(workloads, stored["by"]) != stored["data"]:
+        sys.exit(f"The report of {run} was not measured on its held-out.jsonl. Give its prompts with --data.")
+    model_info, requests = target.model_info, []
+    builder = RequestBuilder(model_info.chat(stored["template_args"]), model_info.context, settings, stored["seed"])
+
+    def answer(batch: list[Request]) -> list[Recording]:
+        requests.extend(batch)
+        return record(target, batch, (), 1)
+
+    for row in (row for rows in workloads.values() for row in rows):
+        if len(row.turns) == 1:
+            requests.append(builder.first_request(row))
+        else:  # a later turn follows the target's own replies
+            builder.converse([row], answer)
+    return requests
 
 
 def engine_arm(target: Target, drafters: list[str], nodes: int | None) -> Arm:
@@ -99,24 +139,29 @@ def report(runs: list[Run], rivals: list[list[str]]) -> None:
 def main() -> None:
     options = parse()
     target = start(options)
-    generate, assisted = transformers_arms(target, options.lookup, options.assistant)
-    rivals, own = [["transformers"], list(assisted), ["plain"]], {}
-    for drafter in options.drafter:
+    arms, rivals, own = {}, [["plain"]], {}
+    if not options.no_transformers:
+        generate, assisted = transformers_arms(target, options.lookup, options.assistant)
+        arms, rivals = {"transformers": generate, **assisted}, [["transformers"], list(assisted), *rivals]
+    for drafter in options.drafter or [str(options.run / "head")]:
         for size in options.nodes:
             nodes, name = (int(size), f"{size} nodes") if size != "adaptive" else (None, size)
             own[f"{drafter}, {name}"] = engine_arm(target, drafter.split("+"), nodes)
-    arms = {"transformers": generate, **assisted, "plain": engine_arm(target, [], 0), **own}
+    arms |= {"plain": engine_arm(target, [], 0), **own}
     arms["control"] = engine_arm(target, [], 0)
-    needed, length = options.runs * options.prompts, options.max_new_tokens
-    workloads = [[Request(prompt, length) for prompt in prompts(path, target, needed)] for path in options.data]
+    if options.run:
+        shares = [[evaluated_requests(options.run, target)]] * options.runs
+    else:
+        needed, length = options.runs * options.prompts, options.max_new_tokens
+        workloads = [[Request(prompt, length) for prompt in prompts(path, target, needed)] for path in options.data]
+        shares = [[each[run :: options.runs] for each in workloads] for run in range(options.runs)]
     chains = {"ngram": options.gguf_ngram_chains, "eagle3": options.gguf_head_chains if options.gguf_head else []}
     with ExitStack() as servers:
         for gguf in options.gguf:
             modes = llama_cpp_arms(servers, options.llama_cpp, gguf, options.gguf_head, chains)
             arms, rivals = arms | modes, [*rivals, list(modes)]
         warm_up(arms, target, learners=own)
-        with Progress("Timing", needed * len(workloads), "prompts") as progress:
-            shares = ([each[run :: options.runs] for each in workloads] for run in range(options.runs))
+        with Progress("Timing", sum(len(each) for share in shares for each in share), "prompts") as progress:
             runs = [one_run(arms, share, progress) for share in shares]
     report(runs, rivals)
 
