@@ -155,7 +155,7 @@ def test_a_full_disk_loses_whole_lines_of_the_log_and_no_reply(target, tmp_path,
     row = json.loads(line)
     assert (cut_off, row["request"], row["response"]["choices"][0]["text"], end) == (
         '{"cut off',
-        {"prompt": "the cat"},
+        {"prompt": "the cat", "temperature": 1.0, "max_tokens": 16},
         text,
         "",
     )
