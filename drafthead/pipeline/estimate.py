@@ -30,7 +30,7 @@ _REPLAYED_TOKENS = 96  # of each held-out prompt in a validation
 _VALIDATION_STEPS = 1.2  # a validation costs as much for each token as this many steps of training
 _EVAL_PASSES = 2.4  # an evaluation costs as much for each token as this many plain decoding steps
 _EVAL_PREFILLS = 2
-_HELD_OUT_EVAL_PROMPTS, _BENCHMARK_PROMPTS = 16, 80
+_HELD_OUT_EVAL_PROMPTS, _BENCHMARK_PROMPTS = 4, 80  # of each workload; self-written prompts have four
 _OVERHEAD_SECONDS = 10.0  # of training and of evaluating: building the head, saving it, and drawing the plots
 _ENDPOINT_TOKENS_PER_SECOND = 40  # assumed for each open request, until the server has answered some
 _MOST_TOKENS = 10**12
@@ -263,7 +263,10 @@ class Estimate:
 
     def _evaluating(self, recipe: "Recipe", speeds: Speeds, held_out: float) -> float:
         settings, lengths = recipe.eval, self.lengths
-        prompts = len(settings.data) * (settings.limit or _BENCHMARK_PROMPTS) or min(held_out, _HELD_OUT_EVAL_PROMPTS)
-        decoding = _EVAL_PASSES * min(lengths.reply, 128) * (speeds.decode_pass + speeds.decode_token)
+        of_held_out = _HELD_OUT_EVAL_PROMPTS * max(len(self._data.sources) or 4, 2)
+        prompts = len(settings.data) * (settings.limit or _BENCHMARK_PROMPTS) or min(held_out, of_held_out)
+        decoding = (
+            _EVAL_PASSES * min(lengths.reply, settings.reply_limit()) * (speeds.decode_pass + speeds.decode_token)
+        )
         turn = decoding + _EVAL_PREFILLS * lengths.history * speeds.prefill_token
         return prompts * self.job.data.turns * turn / self._groups + _OVERHEAD_SECONDS
