@@ -15,7 +15,7 @@ from drafthead.eval.recordings import Recorder
 from drafthead.eval.report import environment
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import Sweep
-from drafthead.eval.workloads import RequestBuilder, read_workloads, with_token_stride
+from drafthead.eval.workloads import RequestBuilder, evenly_spaced, read_workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, fixed_tree
@@ -43,7 +43,7 @@ def main() -> None:
     plan = DecoderPlan(target.model_info, options.drafter.split("+"))
     settings = EvalSettings(tuple(options.data), max_new_tokens=options.max_new_tokens, temperature=options.temperature)
     asker = RequestBuilder(plan.chat, target.model_info.context, settings, seed=0)
-    rows = [row for rows in read_workloads(settings).values() for row in with_token_stride(rows, options.prompts)]
+    rows = [row for rows in read_workloads(settings).values() for row in evenly_spaced(rows, options.prompts)]
     engines = [Engine(target, plan.drafter.build(target, measuring=True), FixedPolicy(each)) for each in BUDGETS]
     sweep, recorder = Sweep(plan.drafter, target, BUDGETS), Recorder(target, engines[0].drafter.layers, batch_size=1)
     plan.engine(target).run([Request(asker.first_request(rows[0]).prompt, 8)])  # warms up

@@ -15,7 +15,7 @@ from collections import Counter
 from drafthead.eval.report import environment
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.tuner import Tuner, grid
-from drafthead.eval.workloads import RequestBuilder, read_workloads, with_token_stride
+from drafthead.eval.workloads import RequestBuilder, evenly_spaced, read_workloads
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import TreeOptions
@@ -59,7 +59,7 @@ def main() -> None:
     settings = EvalSettings(tuple(options.data), turns=1, max_new_tokens=options.max_new_tokens, replay=options.cache)
     rows, tree_configs = [row for rows in read_workloads(settings).values() for row in rows], grid(plan.tree_config)
     tuner = Tuner(plan, target, tree_configs, settings, seed=0)
-    (tuned,) = tuner.tune({"even": with_token_stride(rows[::2], options.tune_prompts)}, [size], repeats=9)["overall"][
+    (tuned,) = tuner.tune({"even": evenly_spaced(rows[::2], options.tune_prompts)}, [size], repeats=9)["overall"][
         "batch_sizes"
     ]
 
@@ -70,9 +70,7 @@ def main() -> None:
     for tree, tree_config in zip(tuned["trees"], tree_configs, strict=True):
         arms[name_of(tree)] = Engine(target, plan.drafter.build(target, measuring=True), FixedPolicy(tree_config), size)
     builder = RequestBuilder(plan.chat, target.model_info.context, settings, seed=0)
-    measured = speedups(
-        arms, [builder.first_request(row) for row in with_token_stride(rows[1::2], options.prompts)], size
-    )
+    measured = speedups(arms, [builder.first_request(row) for row in evenly_spaced(rows[1::2], options.prompts)], size)
 
     print(json.dumps(environment(target)))
     print("| Nodes x depth | Predicted | Measured | Error |\n|---|--:|--:|--:|")

@@ -18,7 +18,7 @@ class ShardRows:
     def read(self) -> dict[str, list[str]]:
         """The keys of the rows, by shard."""
         rows = {}
-        for path in sorted(self._folder.glob("*.json")):
+        for path in sorted(self._folder.glob("[!.]*.json")):  # a name with a dot first is still being written
             stored = read_json(path, "list of a shard's rows")
             check_format(stored.get("format"), _FORMAT, path)
             rows[path.stem] = stored["rows"]

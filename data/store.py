@@ -121,7 +121,7 @@ class ReplyStore:
 
     def written_shards(self) -> list[str]:
         """The names of all intact shards, whether or not a manifest lists them yet."""
-        return sorted(path.stem for path in self.folder.glob("*.safetensors") if is_intact(path))
+        return sorted(path.stem for path in self.folder.glob("[!.]*.safetensors") if is_intact(path))
 
     @property
     def is_finished(self) -> bool:

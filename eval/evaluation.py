@@ -21,7 +21,7 @@ from drafthead.eval.report import REPORT_FORMAT, Report, environment, finish_rep
 from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import ChainCounter, chain_configs
 from drafthead.eval.timing import timed_run, warm_up
-from drafthead.eval.workloads import RequestBuilder, Workloads, fingerprints, groups, reply_settings, with_token_stride
+from drafthead.eval.workloads import RequestBuilder, Workloads, evenly_spaced, fingerprints, groups, reply_settings
 from drafthead.formats.families import serving_commands
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.detokenizer import Detokenizer
@@ -241,7 +241,7 @@ class Evaluator:
         pairs = [pair for name in workloads for pair in zip(workloads[name], records[name], strict=True)]
         prompts = [
             with_half_reply(self._requests.first_request(conversation), record.replies[0].tokens)
-            for conversation, record in with_token_stride(pairs, _CHAIN_TIMING_PROMPTS)
+            for conversation, record in evenly_spaced(pairs, _CHAIN_TIMING_PROMPTS)
         ]
         drafter, chains = self._plan.drafter.build(self._target, measuring=True), chain_configs(settings.longest_chain)
         batch_size = min(settings.batch_size, len(pairs))

@@ -145,7 +145,7 @@ def reply_settings(workloads: Workloads, settings: EvalSettings) -> dict[str, An
     return described | ({"logged": {**ranges, "hash": digest(values)}} if ranges else {})
 
 
-def with_token_stride(rows: Sequence[T], count: int) -> list[T]:
+def evenly_spaced(rows: Sequence[T], count: int) -> list[T]:
     """At most `count` rows from all over the list, since files tend to be sorted by category."""
     count = min(count, len(rows))
     return [rows[index * len(rows) // count] for index in range(count)]

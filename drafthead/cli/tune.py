@@ -59,7 +59,7 @@ def tune(
     from drafthead.eval.output import render, tuning
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.tuner import Tuner, grid
-    from drafthead.eval.workloads import prompt_check, read_workloads, with_token_stride
+    from drafthead.eval.workloads import evenly_spaced, prompt_check, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.policy import TUNING_FILE
     from drafthead.model.device import pick_device
@@ -82,7 +82,7 @@ def tune(
     plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
     tree_configs = grid(plan.tree_config)
     usable = read_workloads(settings, prompt_check(plan.chat, model_info.context))
-    workloads = {name: with_token_stride(rows, prompts) for name, rows in usable.items()}
+    workloads = {name: evenly_spaced(rows, prompts) for name, rows in usable.items()}
     render.prepare_result_folder(out / TUNING_FILE)
     loaded = load_target(model_info, dtype, device, backend)
     with memory_advice("tuning", "Lower --batch-sizes or --nodes."):

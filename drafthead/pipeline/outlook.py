@@ -10,11 +10,14 @@ from drafthead.runtime.progress import hours
 
 _TOO_FEW = 0.1  # of the usual token budget
 _OVERRUN = 1.15
+_OF_A_HEAD = ("head.", "train.")
 
 
 def describe_sizes(all_sizes: Sequence[Sizes]) -> list[str]:
     """Each of several heads has its own sizes, and states them when its run begins."""
-    lines = [line for line in all_sizes[0].describe() if len(all_sizes) == 1 or line.lstrip().startswith("data.")]
+    lines = [
+        line for line in all_sizes[0].describe() if len(all_sizes) == 1 or not line.lstrip().startswith(_OF_A_HEAD)
+    ]
     return ["Chosen for this job; a key that you set wins:", *lines] if lines else []
 
 
@@ -66,8 +69,8 @@ def describe_outlook(recipe: Recipe, training: Mapping[str, Any], can_grow: bool
         how = "Every row is answered, so add rows or a source, and then repeat this command."
     if (gain := training.get("gain_per_doubling")) is None:
         return [*lines, f"The held-out curve is too short to tell what twice the time would give. {how}"]
-    return [
-        *lines,
-        f"Twice the time would probably raise the held-out acceptance length from {now:.2f} to about "
-        f"{now + gain:.1f}, by this run's curve. {how}",
-    ]
+    change = f"about {gain:.2f}" if gain >= 0.05 else "little"
+    forecast = (
+        f"By this run's curve, twice the time would probably add {change} to its held-out acceptance of {now:.2f}."
+    )
+    return [*lines, f"{forecast} {how}"]

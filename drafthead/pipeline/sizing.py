@@ -84,7 +84,9 @@ class Sizes:
         by_reason: dict[str, list[str]] = {}
         for key, (value, reason) in self.choices.items():
             by_reason.setdefault(reason, []).append(f"{key}={'null' if value is None else str(value).lower()}")
-        return [f"  {' '.join(settings)}: {reason}." for reason, settings in by_reason.items()]
+        kept = [f"  The {'other ' * (len(by_reason) > 1)}sizes are {_RECORDED}; run.json lists them."]
+        lines = [f"  {' '.join(settings)}: {why}." for why, settings in by_reason.items() if why != _RECORDED]
+        return lines + kept if _RECORDED in by_reason else lines
 
 
 def choose_sizes(recipe: "Recipe", job: Job, recorded: Mapping[str, Any]) -> list[Sizes]:

@@ -111,7 +111,8 @@ def test_a_fault_fails_its_own_request_and_a_dead_engine_fails_health(target, mo
 def test_an_engine_that_hangs_fails_health_until_it_moves(target, monkeypatch):
     monkeypatch.setattr(worker, "STUCK_SECONDS", 0.0)
     with serving(target) as served, ThreadPoolExecutor() as pool:
-        served.held, answer = True, pool.submit(served.chat)
+        served.held = True
+        answer = pool.submit(served.chat)
         eventually(lambda: served.http.get("/health").status_code == 503)
         served.held = False
         assert answer.result().status_code == served.http.get("/health").status_code == 200
@@ -124,7 +125,8 @@ def test_a_drain_closes_the_port_and_gives_open_requests_their_time(seconds, sta
             return probe.connect_ex(("127.0.0.1", served.port)) != 0
 
     with serving(target, drain_seconds=seconds) as served, ThreadPoolExecutor() as pool:
-        served.held, answer = True, pool.submit(served.chat)
+        served.held = True
+        answer = pool.submit(served.chat)
         eventually(lambda: served.engine.scheduler.waiting)
         served.server.drain()
         eventually(port_is_closed)

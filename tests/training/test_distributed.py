@@ -24,6 +24,7 @@ from drafthead.training.trainer import Trainer
 
 # Two or three samples of unlike lengths a step, so the ranks' shares are uneven and a third rank often has none.
 SHORT = ["train.max_steps=6", "train.batch_tokens=192", "train.warmup_steps=2", "train.replay_prompts=0"]
+SHORT += ["train.validate_every=1000"]
 
 
 def muon_in_float32(rank):
@@ -99,8 +100,8 @@ def test_ddp_and_zero_end_with_the_weights_of_one_rank(optimizer, alone, start, 
     settings = [*replies, f"train.optimizer={optimizer}"]
     reference = alone(*settings)
     ways = {"ddp": (3, []), "zero2": (2, [zero(2, tmp_path)]), "zero3": (2, [zero(3, tmp_path)])}
-    for name, (ranks, with_token_stride) in ways.items():
-        start(ranks, name, *settings, *with_token_stride, "train.micro_batch_tokens=64").finish()
+    for name, (ranks, more) in ways.items():
+        start(ranks, name, *settings, *more, "train.micro_batch_tokens=64").finish()
         assert_same_weights(tmp_path / name, reference, optimizer == "muon")
         theirs, ours = (
             json.loads((run / "metrics.jsonl").read_text().splitlines()[0]) for run in (reference, tmp_path / name)

@@ -133,7 +133,7 @@ def test_a_head_that_has_learnt_one_reply_drafts_nearly_all_of_it(kind, run, jso
 def test_every_trained_tensor_moves_and_stays_float32(kind, setting, run, tmp_path):
     steps = ["train.max_steps=2", "train.checkpoint_every=1", "data.token_budget=100", "stages=replies,train"]
     assert run(setting, *steps, *overrides_for(kind), recipe=HEADS[kind][0]).status == 0
-    before, after = map(load_file, sorted((tmp_path / "run" / "train").iterdir()))
+    before, after = map(load_file, sorted((tmp_path / "run" / "train").glob("step-*")))
     frozen = {"head/vocabulary", "head/fc.scale"} & after.keys()
     assert {name for name in after if torch.equal(before[name], after[name])} == frozen
     assert {tensor.dtype for name, tensor in after.items() if name not in frozen} == {torch.float32}
