@@ -75,7 +75,7 @@ class RunManifest:
     def made_with(self, stage: str) -> dict[str, Any]:
         return dict(self._stages.get(stage, {}))
 
-    def chosen(self, keys: Collection[str], head_type: str) -> dict[str, Any]:
+    def chosen(self, keys: Collection[str], head_type: str | None) -> dict[str, Any]:
         """The values that the run chose for `keys`, if it has any results. The first release recorded no choices, so
         all values that its results were made with count as chosen.
         """
@@ -83,8 +83,13 @@ class RunManifest:
             return {}
         made_with = self.made_with("replies") | self.made_with("train")
         chosen = self._content.get("chosen", made_with)
-        sections = ("data.", "head.", "train.") if made_with.get("head.type") == head_type else ("data.",)
+        sections = ("data.", "head.", "train.") if head_type and made_with.get("head.type") == head_type else ("data.",)
         return {key: value for key, value in chosen.items() if key in keys and key.startswith(sections)}
+
+    def choices_for_head(self) -> dict[str, Any]:
+        """All that was chosen for the head in this folder, if there is one."""
+        chosen = self._content.get("chosen", self.made_with("train"))
+        return {key: value for key, value in chosen.items() if key.startswith(("head.", "train."))}
 
     def record(
         self, dependencies: Mapping[str, Mapping[str, Any]], may_change: MayChange, may_redo: bool, **more: Any

@@ -15,9 +15,9 @@ _OF_A_HEAD = ("head.", "train.")
 
 def describe_sizes(all_sizes: Sequence[Sizes]) -> list[str]:
     """Each of several heads has its own sizes, and states them when its run begins."""
-    lines = [
-        line for line in all_sizes[0].describe() if len(all_sizes) == 1 or not line.lstrip().startswith(_OF_A_HEAD)
-    ]
+    lines = all_sizes[0].describe()
+    if len(all_sizes) > 1:
+        lines = [line for line in lines if not line.lstrip().startswith(_OF_A_HEAD)]
     return ["Chosen for this job; a key that you set wins:", *lines] if lines else []
 
 
@@ -70,7 +70,5 @@ def describe_outlook(recipe: Recipe, training: Mapping[str, Any], can_grow: bool
     if (gain := training.get("gain_per_doubling")) is None:
         return [*lines, f"The held-out curve is too short to tell what twice the time would give. {how}"]
     change = f"about {gain:.2f}" if gain >= 0.05 else "little"
-    forecast = (
-        f"By this run's curve, twice the time would probably add {change} to its held-out acceptance of {now:.2f}."
-    )
+    forecast = f"Twice the time would probably add {change} to the held-out acceptance length of {now:.2f}."
     return [*lines, f"{forecast} {how}"]

@@ -81,7 +81,7 @@ class Plan:
             data=self._read_data(recipe, model_info, chat),
         )
         manifest = RunManifest(user_path(recipe.output or ""))
-        recorded = manifest.chosen(SIZED_KEYS, recipe.head.type)
+        recorded = manifest.chosen(SIZED_KEYS, recipe.sole_head_type)
         self.sizes = choose_sizes(recipe, job, recorded)
         self.estimate = Estimate([each.recipe for each in self.sizes], job)
         self.speeds = self.estimate.calculated_speeds(rates)

@@ -71,6 +71,11 @@ class Recipe(Generic[FamilySettings]):
         return self.head, *self.other_heads
 
     @property
+    def sole_head_type(self) -> str | None:
+        """None if there are several heads, each of which has a folder of its own."""
+        return None if self.other_heads else self.head.type
+
+    @property
     def hours_of_file(self) -> float | None:
         return None if "hours" in self.overridden else self.hours
 

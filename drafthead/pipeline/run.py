@@ -58,10 +58,8 @@ def _recipes_of_heads(recipe: Recipe) -> list[Recipe]:
 
 
 def _for_head(recipe: Recipe) -> Recipe:
-    """The recipe of its first head alone. One among several has a folder that is named after its family."""
-    return (
-        replace(recipe, other_heads=(), output=f"{recipe.output}/{recipe.head.type}") if recipe.other_heads else recipe
-    )
+    """The recipe of its first head alone, in a folder that is named after the family."""
+    return replace(recipe, other_heads=(), output=f"{recipe.output}/{recipe.head.type}")
 
 
 class Run:
@@ -76,7 +74,7 @@ class Run:
             self.output, manifest = context.output, RunManifest(context.output)
             # The data is not read yet. Its index must be the same for every command, so the values that the data and
             # the clock decide are left out here, even if they are recorded.
-            recorded = manifest.chosen(set(SIZED_KEYS) - {BUDGET, "data.max_new_tokens"}, recipe.head.type)
+            recorded = manifest.chosen(set(SIZED_KEYS) - {BUDGET, "data.max_new_tokens"}, recipe.sole_head_type)
             self._size(self._job_before_reading(), recorded)
             publishers = [PublishStage(context, training) for training in self._trainings]
             self._publishing = publishers[0]
@@ -146,11 +144,8 @@ class Run:
             profile, manifest, data = self._fetch(), RunManifest(self.output), self._data
             trained = min(training.earlier_training().reply_tokens for training in self._trainings)
             job = {"data": profile, "hardware": self._job.hardware, "written": data.count_written(), "trained": trained}
-            recorded, hours = (
-                manifest.chosen(SIZED_KEYS, self.recipe.head.type),
-                manifest.hours(self.recipe.hours_of_file),
-            )
-            return job, recorded, hours, data.training_rows()
+            recorded = manifest.chosen(SIZED_KEYS, self.recipe.sole_head_type)
+            return job, recorded, manifest.hours(self.recipe.hours_of_file), data.training_rows()
 
         job, recorded, self._recorded_hours, rows = self._ranks.on_main_process(facts)
         self._size(replace(self._job, **job), recorded)
@@ -188,6 +183,9 @@ class Run:
             chosen = {key: value for key, value in chosen.items() if key != BUDGET or self._recorded_budget}
         if self.has_head:
             depends["train"] = depends["replies"] | self.training.dependencies()
+        else:  # an earlier run of one head may have left it in this folder
+            chosen = {key: value for key, value in chosen.items() if key.startswith("data.")}
+            chosen |= RunManifest(self.output).choices_for_head()
         for stage in depends.values() if not self.recipe.runs_target else ():
             del stage["dtype"]  # `auto` means another dtype here than on the nodes that do the work
         may_redo, may_change = not set(self._stages) <= {"eval", "publish"}, dict(self._data.may_change())

@@ -156,3 +156,10 @@ def test_several_families_share_one_set_of_replies_and_are_ranked(run, cli, fini
     assert training(out / "medusa")["reply_tokens"] == training(finished_run)["reply_tokens"]
     last_line = outcome.out.strip().splitlines()[-1]
     assert last_line in cli("compare", out / "eagle3", out / "medusa").out
+
+
+def test_several_families_reuse_the_replies_of_a_finished_run_and_leave_its_head(run, finished, answered):
+    before = weights(finished)
+    outcome = run("head.type=eagle3,mtp", "stages=replies,train", "train.max_steps=1")
+    assert outcome.status == 0 and not answered and weights(finished / "mtp") != before, outcome
+    assert "Training is done" in run("stages=train").out and weights(finished) == before
