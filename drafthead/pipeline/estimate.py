@@ -47,7 +47,7 @@ class DeviceRates:
 
 
 H100 = DeviceRates(flops=380e12, bandwidth=2.6e12, layer_seconds=6e-4, token_seconds=5e-5)
-TWO_CORES = DeviceRates(flops=120e9, bandwidth=40e9, layer_seconds=6e-4, token_seconds=2e-4)
+TWO_CORES = DeviceRates(flops=95e9, bandwidth=40e9, layer_seconds=6e-4, token_seconds=2e-4)
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,8 @@ class Estimate:
 
     def calculated_speeds(self, rates: DeviceRates) -> Speeds:
         job, lengths, target = self.job, self.lengths, self.job.target
-        prefill = 2 * target.active / self.tp_size / rates.flops
+        prefill = 2 * (target.active - target.embeddings) / self.tp_size / rates.flops
+        logits = 2 * target.shape.vocab_size * target.shape.hidden_size / rates.flops
         context = lengths.history + lengths.reply / 2
         attention = _CACHE_READS * context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
         # A batch is routed to nearly every expert, so a pass reads all weights. The fused backend has fewer launches.
@@ -197,10 +198,10 @@ class Estimate:
             head.flops(self.step_tokens(recipe) * lengths.reply / lengths.turn, 1) / self.step_tokens(recipe)
             for recipe, head in zip(self.recipes, self.heads, strict=True)
         ]
-        # On a CPU, a head's small products and its elementwise work reach about half the rate of a large product.
-        efficiency = 1.0 if job.hardware.is_gpu else 0.55
+        # On a CPU, a head's small products and its elementwise work stay below the rate of a large product.
+        efficiency = 1.0 if job.hardware.is_gpu else 0.75
         train_seconds = [flops / rates.flops / efficiency for flops in train]
-        return Speeds(decode_pass, prefill + attention + rates.token_seconds, prefill, train_seconds)
+        return Speeds(decode_pass, prefill + logits + attention + rates.token_seconds, prefill, train_seconds)
 
     def seconds(self, speeds: Speeds, budget: int | None = None) -> dict[str, float]:
         """The time that each stage still needs."""
