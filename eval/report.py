@@ -15,7 +15,7 @@ from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
 from drafthead.eval.output.render import show, write_result
 from drafthead.eval.verdict import verdict as verdict
-from drafthead.formats.stored import Stored
+from drafthead.formats.stored import Stored, open_stored
 from drafthead.kernels.library import kernels_support
 from drafthead.model.device import dtype_name
 from drafthead.model.identity import without_full_hash
@@ -35,9 +35,15 @@ _PRIVATE_FIELDS = ("by_prompt", "groups")  # hashes of the user's prompts, and t
 
 def open_report(path: Path) -> Report:
     """Read a report from its JSON file, its folder, or the folder of the run that made it."""
-    if path.is_dir():
-        is_run = not (path / REPORT_FILE).exists() and (path / RUN_REPORT_FOLDER).is_dir()
-        path = path / RUN_REPORT_FOLDER / REPORT_FILE if is_run else path / REPORT_FILE
+    if path.is_dir() and not (path / REPORT_FILE).exists() and (path / RUN_REPORT_FOLDER).is_dir():
+        report = open_report(file := path / RUN_REPORT_FOLDER / REPORT_FILE)
+        require(
+            not (path / "head").is_dir() or is_report_of(report, open_stored(str(path / "head"))),
+            f"{file} is of an earlier head than the one in {path}. Repeat that run's command with the stage eval, "
+            "or name the report itself.",
+        )
+        return report
+    path = path / REPORT_FILE if path.is_dir() else path
     report = read_json(path, "report")
     workloads = report.get("workloads")
     rows = workloads.values() if isinstance(workloads, dict) else ()

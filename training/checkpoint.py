@@ -115,6 +115,10 @@ class CheckpointFolder:
                 return path
         return None
 
+    def has_later_steps(self) -> bool:
+        """Whether any checkpoint, of whatever training, is past the step that this one starts from."""
+        return any(_is_usable(path) and Checkpoint(path).step > self._training["first_step"] for path in self._files())
+
     def save_if_best(self, step: int, tensors: dict[str, Tensor], acceptance: float) -> None:
         if not (best := self.best()) or acceptance >= Checkpoint(best).acceptance:
             write_tensors(self._best, tensors, _metadata(step=step, acceptance=acceptance, **self._training))

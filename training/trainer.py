@@ -17,7 +17,7 @@ from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.process import deferred_interrupt
-from drafthead.runtime.progress import Progress, hours, say
+from drafthead.runtime.progress import Progress, hours, say, warn
 from drafthead.runtime.tracking import Log
 from drafthead.training.batches import BatchLoader, BatchSampler, EarlierTraining
 from drafthead.training.checkpoint import Checkpoint, CheckpointFolder, all_tensors, head_tensors, load_head
@@ -70,6 +70,11 @@ class Trainer:
         self._checkpoints = CheckpointFolder(output / "train", keep, earlier.steps, self._reply_tokens)
         newest = self._ranks.on_main_process(self._checkpoints.newest)
         resumed = Checkpoint(newest) if newest else None
+        if not resumed and self._ranks.is_main_process and self._checkpoints.has_later_steps():
+            warn(
+                f"The checkpoints in {self._checkpoints.path} are of a training on other replies, or from a head that "
+                f"is gone, so training starts {'from the saved head' if earlier.steps else 'anew'}."
+            )
         if resumed:  # a checkpoint that does not state the size of its steps had them raised to the longest sample
             longest = padded_length(sampler.longest_sample)
             sampler.batch_tokens = resumed.batch_tokens or max(settings.batch_tokens, longest)
@@ -80,6 +85,7 @@ class Trainer:
 
         token_counts = count_tokens(map(loader.store.reply_tokens, sampler.shards), head.shape.vocab_size)
         _initialise_head(head.to(self._ranks.device), loader, sampler, token_counts, resuming=bool(resumed))
+        self._earlier_vocabulary = head.vocabulary.to("cpu", copy=True) if refits_vocabulary else None
         if refits_vocabulary:
             vocabulary = most_frequent_tokens(token_counts, head.shape.draft_vocab_size)
             head.set_vocabulary(vocabulary.to(self._ranks.device), loader.target.output)
@@ -87,7 +93,7 @@ class Trainer:
             resumed.load_head(head)
         # It is a copy that trains, since ZeRO may partition it. `head` stays whole, to be validated and saved.
         objective = Objective(copy.deepcopy(head), loader.target, settings.recomputes(sampler.longest_sample))
-        self._sampled_softmax = SampledSoftmax(head.cpu().vocabulary, token_counts, settings.loss_tokens)
+        self._sampled_softmax = SampledSoftmax(head.cpu().vocabulary.clone(), token_counts, settings.loss_tokens)
         arguments = (objective, settings, self._ranks)
         self._strategy = ZeroStrategy(*arguments, zero_config) if zero_config else DDPStrategy(*arguments)
         if resumed:
@@ -110,7 +116,9 @@ class Trainer:
         # A run may have stopped just before a validation, and a head from `head.init` sets the score to beat.
         is_due = (done - first) % self._validate_every == 0 if done > first else self.head.settings.init
         if is_due and done < self._total_steps:
-            self._validate_and_keep_best()
+            # The score to beat is that of the earlier head as it was saved, with its own draft vocabulary.
+            is_earlier = done == first and self._earlier_vocabulary is not None
+            self._validate_and_keep_best({"head/vocabulary": self._earlier_vocabulary} if is_earlier else {})
         self._take_steps()
         result, best_step = self._validate(self._weights()), self._steps_done
         best_path = self._ranks.on_main_process(self._checkpoints.best)
@@ -122,6 +130,7 @@ class Trainer:
         ):
             say(f"Keeping the weights of step {best.step:,}, which did best on held-out prompts.")
             best.load_head(self.head)
+            self._follow_vocabulary()
             result, best_step = self._validator.validate(self.head), best.step
         if result:
             self.head.sharpness = result.sharpness
@@ -203,8 +212,13 @@ class Trainer:
         state = (self._steps_done, tensors, self._seconds, self._sampler.batch_tokens)
         self._ranks.on_main_process(lambda: self._checkpoints.save(*state))
 
-    def _validate_and_keep_best(self) -> None:
-        weights = self._weights()
+    def _follow_vocabulary(self) -> None:
+        """Stored weights hold the draft vocabulary, but not the frozen output rows that belong to it."""
+        if self._earlier_vocabulary is not None:
+            self.head.set_vocabulary(self.head.vocabulary, self._loader.target.output)
+
+    def _validate_and_keep_best(self, replaced: Mapping[str, Any] | None = None) -> None:
+        weights = self._weights() | dict(replaced or {})
         result = self._validate(weights)
         if self._ranks.is_main_process and result and result.acceptance:
             self._checkpoints.save_if_best(self._steps_done, weights, result.acceptance)
@@ -212,6 +226,7 @@ class Trainer:
     def _validate(self, weights: dict[str, Tensor]) -> Validation | None:
         """Load `weights` into `head`, and measure and log how it does on the held-out prompts, if there are any."""
         load_head(self.head, weights)
+        self._follow_vocabulary()
         if result := self._validator.validate(self.head):
             accuracy = ", ".join(f"{share:.1%}" for share in result.accuracy)
             acceptance = f"; acceptance length {result.acceptance:.2f}" if result.acceptance else ""

@@ -37,14 +37,16 @@ def run(
     if plan:
         show_plan(settings, as_json)
         return
-    measured = []
+    measured, first = [], None
     with start_runs(settings) as runs:
         for job in runs:
-            report = job.execute()
+            report, first = job.execute(), first or job
             if job.has_head:
                 _show_result(job, report, is_one_of_several=bool(settings.other_heads))
             if report:
                 measured.append(job.output)
+    if first and settings.other_heads and "train" in settings.stages:
+        say("\n".join(first.outlook()))
     if len(measured) > 1:
         show_ranking(measured)
 

@@ -190,10 +190,11 @@ class DataStages:
         is_new = data.replies == "generate" and not store.shard_is_intact(shard_name(0))
         if is_open and is_new and 2 * unfinished > len(lengths):
             store.drop_shard(HELD_OUT)  # so that the run can go on with another length
+            longer = f"data.max_new_tokens={4 * data.max_new_tokens}, or " * (max(lengths) >= data.max_new_tokens)
             raise InputError(
                 f"{unfinished} of the target's first {len(lengths)} replies end inside their reasoning, at "
-                f"{max(lengths):,} tokens, so a head would learn no answers. Add data.max_new_tokens="
-                f"{4 * data.max_new_tokens}, or data.max_new_tokens={data.max_new_tokens} to train on them as they are."
+                f"{max(lengths):,} tokens, so a head would learn no answers. Add {longer}"
+                f"data.max_new_tokens={data.max_new_tokens} to train on them as they are."
             )
         return lengths
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -224,10 +224,13 @@ class Estimate:
         return sum(self.seconds(speeds, budget).values())
 
     def budget_for(self, seconds: float, speeds: Speeds) -> int:
-        """The largest token budget for which the work that is left takes no more than `seconds`, and at least 1."""
-        most = int(min(self.lengths.available * 2, _MOST_TOKENS))  # twice, since the lengths are only estimates
-        budgets = range(1, most + 2)
-        return max(bisect_right(budgets, seconds, key=lambda budget: self.whole_seconds(speeds, budget)), 1)
+        """The largest token budget for which the work that is left takes no more than `seconds`, and at least 1.
+
+        It supposes that the prompts never run out, so that rows which are added later can use the time that is left.
+        """
+        endless = Estimate(self.recipes, replace(self.job, data=replace(self.job.data, rows=None)))
+        budgets = range(1, _MOST_TOKENS)
+        return max(bisect_right(budgets, seconds, key=lambda budget: endless.whole_seconds(speeds, budget)), 1)
 
     def _generating(self, speeds: Speeds, rows: float, prefill: float, mean: float, longest: float) -> float:
         """Decode `rows` sequences shard by shard. Each shard's last batch drains until its longest sequence ends."""

@@ -8,6 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from drafthead.heads.families import FAMILIES
+from drafthead.pipeline.recipe import Recipe
+from drafthead.pipeline.sizing import BUDGET
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import check_format, read_bytes, write_json
 from drafthead.runtime.ownership import FILES, in_the_way, read_index
@@ -64,26 +67,33 @@ class RunManifest:
         self._content[FILES] = sorted({*self._content[FILES], *_names(["fetch", *stages])})
         write_json(self._path, self._content)
 
-    def hours(self, of_recipe_file: float | None) -> float | None:
+    def hours(self, recipe: Recipe) -> float | None:
         """The time that the recorded token budget was worked out for.
 
         The first release had no `hours`, and its recipes for GPUs have gained them. They must not change its runs.
         """
-        hours: float | None = self._content.get("hours", of_recipe_file if self._stages else None)
+        of_file = None if "hours" in recipe.overridden else recipe.hours
+        hours: float | None = self._content.get("hours", of_file if self._stages else None)
         return hours
 
     def made_with(self, stage: str) -> dict[str, Any]:
         return dict(self._stages.get(stage, {}))
 
-    def chosen(self, keys: Collection[str], head_type: str | None) -> dict[str, Any]:
-        """The values that the run chose for `keys`, if it has any results. The first release recorded no choices, so
-        all values that its results were made with count as chosen.
+    def chosen(self, keys: Collection[str], recipe: Recipe) -> dict[str, Any]:
+        """The values that the run chose for `keys`, if it has any results. Its last token budget counts as chosen.
+
+        The first release recorded no choices, so all values that its results were made with count.
         """
         if not any(map(self._folders_with_results, _RESULT_FOLDERS)):
             return {}
         made_with = self.made_with("replies") | self.made_with("train")
-        chosen = self._content.get("chosen", made_with)
-        sections = ("data.", "head.", "train.") if head_type and made_with.get("head.type") == head_type else ("data.",)
+        chosen = {key: made_with[key] for key in {BUDGET} & made_with.keys()} | self._content.get("chosen", made_with)
+        other_budget = BUDGET in recipe.given and recipe.data.token_budget != made_with.get(BUDGET)
+        is_resized = other_budget or recipe.hours not in (None, self.hours(recipe))
+        is_same_head = not recipe.other_heads and made_with.get("head.type") == recipe.head.type
+        # A head that has not begun to train is sized anew for another amount of data.
+        keeps_head = is_same_head and (self._folders_with_results("train") or not is_resized)
+        sections = ("data.", "head.", "train.") if keeps_head else ("data.",)
         return {key: value for key, value in chosen.items() if key in keys and key.startswith(sections)}
 
     def choices_for_head(self) -> dict[str, Any]:
@@ -117,7 +127,11 @@ class RunManifest:
         if not changed:
             return
         later = list(_RESULT_FOLDERS)[list(_RESULT_FOLDERS).index(stage) :]
-        stale = " ".join(shlex.quote(str(path)) for each in later for path in self._folders_with_results(each))
+        folders = [path for each in later for path in self._folders_with_results(each)]
+        if stage != "train":  # the heads of a list in `head.type` are made from these results too
+            heads = (self._output / name for name in FAMILIES if (self._output / name / self._path.name).is_file())
+            folders += [path for head in heads for path in RunManifest(head)._folders_with_results("train")]
+        stale = " ".join(shlex.quote(str(path)) for path in folders)
         has_replies = stage == "train" and self._folders_with_results("replies")
         reuse = f" (data.replies={shlex.quote(str(self._output))} reuses the replies)" if has_replies else ""
         differences = "; ".join(

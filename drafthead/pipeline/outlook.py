@@ -35,6 +35,7 @@ def cautions(estimate: Estimate, speeds: Speeds, budget: int | None = None) -> l
     tokens, usual = estimate.reply_tokens(budget), usual_budget(recipe.head, estimate.job.target, estimate.job.hardware)
     if recipe.hours and (needed := estimate.whole_seconds(speeds, budget)) > _OVERRUN * 3600 * recipe.hours:
         cause = f"{BUDGET} is set, and wins" if BUDGET in recipe.given else "no smaller run is possible"
+        cause = "the run keeps the replies that it has" if estimate.job.written >= tokens else cause
         lines.append(f"This takes {hours(needed)}, more than hours={recipe.hours:g}: {cause}.")
     if tokens < _TOO_FEW * usual and not (recipe.head.init or recipe.data.borrows_replies or BUDGET in recipe.given):
         ran_out = estimate.lengths.available <= tokens
@@ -46,29 +47,44 @@ def cautions(estimate: Estimate, speeds: Speeds, budget: int | None = None) -> l
     return lines
 
 
-def describe_outlook(recipe: Recipe, training: Mapping[str, Any], can_grow: bool) -> list[str]:
-    """`training` is the saved head's summary of it. `can_grow` says whether there are prompts left to answer."""
+def describe_outlook(
+    recipe: Recipe, trainings: Mapping[str, Mapping[str, Any]], written: int, can_grow: bool, is_postponed: bool
+) -> list[str]:
+    """`trainings` has each saved head's summary, by family, and `written` counts the reply tokens.
+
+    `can_grow` says whether there are prompts left to answer, and `is_postponed` whether more are asked for already.
+    """
+    several = len(trainings) > 1
+    lines = [f"{name}: {line}" if several else line for name, each in trainings.items() for line in _gains(each)]
+    twice = f"{BUDGET}={rounded(2 * written)}"
+    if recipe.hours and BUDGET not in recipe.given:
+        twice = f"hours={2 * recipe.hours:g}"
+    if is_postponed:
+        return [
+            *lines,
+            "The run has fewer replies than it is asked for. Repeat the command, with all stages, to add them.",
+        ]
+    if recipe.data.borrows_replies:
+        return [*lines, "For more, let the run that wrote the replies grow, and then repeat this command."]
+    if not can_grow:
+        return [*lines, "Every row is answered. For more, add rows or a source, and then repeat this command."]
+    return [*lines, f"The same command with {twice} goes on from here."]
+
+
+def _gains(training: Mapping[str, Any]) -> list[str]:
+    """A draft model has no held-out acceptance length."""
     if not (now := training.get("held_out_acceptance")):
         return []
     lines = []
     if before := training.get("initial_acceptance"):
-        if training["best_step"] == training["first_step"]:
-            lines.append(
-                f"Training did not improve the head that it started from: the saved head has the same weights, with "
-                f"a held-out acceptance length of {now:.2f}. Give it more data, or a lower train.learning_rate."
-            )
-            return lines
+        if round(now, 2) <= round(before, 2):
+            kept = ", and the saved head has its weights" * (training["best_step"] == training["first_step"])
+            return [
+                f"Training did not improve the head that it started from{kept}: the held-out acceptance length is "
+                f"still {now:.2f}. It needs more data, or a lower train.learning_rate in a new run."
+            ]
         lines.append(f"Training raised the held-out acceptance length from {before:.2f} to {now:.2f}.")
-    twice = f"{BUDGET}={rounded(2 * training['reply_tokens'])}"
-    if recipe.hours and BUDGET not in recipe.given:
-        twice = f"hours={2 * recipe.hours:g}"
-    how = f"The same command with {twice} goes on from here."
-    if recipe.data.borrows_replies:
-        how = "Let the run that wrote the replies grow, and then repeat this command."
-    elif not can_grow:
-        how = "Every row is answered, so add rows or a source, and then repeat this command."
     if (gain := training.get("gain_per_doubling")) is None:
-        return [*lines, f"The held-out curve is too short to tell what twice the time would give. {how}"]
+        return [*lines, "The held-out curve is too short to tell what twice the time would give."]
     change = f"about {gain:.2f}" if gain >= 0.05 else "little"
-    forecast = f"Twice the time would probably add {change} to the held-out acceptance length of {now:.2f}."
-    return [*lines, f"{forecast} {how}"]
+    return [*lines, f"Twice the time would probably add {change} to the held-out acceptance length of {now:.2f}."]

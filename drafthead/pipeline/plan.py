@@ -19,11 +19,12 @@ from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.data.index import PromptIndex
 from drafthead.data.reader import read_rows
 from drafthead.data.sources.spec import Source
+from drafthead.data.store import ReplyStore
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import pick_backend
-from drafthead.pipeline.budget import budget_for_hours, follows_hours
+from drafthead.pipeline.budget import RecordedBudget
 from drafthead.pipeline.data_stages import profile_of
 from drafthead.pipeline.estimate import H100, Estimate
 from drafthead.pipeline.job import PROFILED_ROWS, DataProfile, Hardware, Job, TargetSize
@@ -48,7 +49,7 @@ class Plan:
 
     def __init__(self, recipe: Recipe) -> None:
         distributed, self.assumptions = recipe.distributed, list[str]()
-        model_info = ModelInfo(str(bundled_target(recipe.target) or recipe.target))
+        model_info = _open_target(recipe.target)
         check_generation_config(model_info)
         stored = model_info.stored_dtype or torch.float32
         if distributed.planned_gpus:
@@ -81,12 +82,13 @@ class Plan:
             data=self._read_data(recipe, model_info, chat),
         )
         manifest = RunManifest(user_path(recipe.output or ""))
-        recorded = manifest.chosen(SIZED_KEYS, recipe.sole_head_type)
+        recorded = manifest.chosen(SIZED_KEYS, recipe)
         self.sizes = choose_sizes(recipe, job, recorded)
         self.estimate = Estimate([each.recipe for each in self.sizes], job)
         self.speeds = self.estimate.calculated_speeds(rates)
-        if follows_hours(recipe, recorded.get(BUDGET), manifest.hours(recipe.hours_of_file)):
-            budget = budget_for_hours(self.estimate, self.speeds, 0, recorded.get(BUDGET))
+        is_reached = ReplyStore(user_path(recipe.output or "") / "replies").is_finished
+        if (earlier := RecordedBudget(recorded.get(BUDGET), manifest.hours(recipe), is_reached)).is_outdated(recipe):
+            budget = earlier.for_hours(self.estimate, self.speeds, 0)
             for sizes in self.sizes:
                 sizes.set(BUDGET, budget, f"what fits hours={recipe.hours:g}")
             self.estimate = Estimate([each.recipe for each in self.sizes], job)
@@ -247,6 +249,16 @@ class Plan:
             ("Features", "kept on disk" if estimate.keeps_features(tokens) else recomputed),
             ("Hours", f"{sum(hours.values()):,.2f} ({by_stage})"),
         ]
+
+
+def _open_target(name: str) -> ModelInfo:
+    """A bundled configuration stands in for a model that is gated or out of reach. It comes with no chat template."""
+    try:
+        return ModelInfo(name)
+    except (InputError, RunError):
+        if not (folder := bundled_target(name)):
+            raise
+        return ModelInfo(str(folder))
 
 
 def show_plan(recipe: Recipe, as_json: bool) -> None:

@@ -70,15 +70,6 @@ class Recipe(Generic[FamilySettings]):
     def heads(self) -> tuple[HeadSettings, ...]:
         return self.head, *self.other_heads
 
-    @property
-    def sole_head_type(self) -> str | None:
-        """None if there are several heads, each of which has a folder of its own."""
-        return None if self.other_heads else self.head.type
-
-    @property
-    def hours_of_file(self) -> float | None:
-        return None if "hours" in self.overridden else self.hours
-
     def settings(self) -> dict[str, Any]:
         """The value of every key, by section."""
         return {name: value for name, value in asdict(self).items() if name not in _NOT_KEYS}

@@ -1,5 +1,6 @@
 """A run: fetch > prompts > replies > train > eval > publish. The same command again goes on where it stopped."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from drafthead.data.endpoint.client import endpoint_notice
 from drafthead.eval.report import Report
 from drafthead.model.device import dtype_name, pick_device
-from drafthead.pipeline.budget import budget_for_hours, budget_for_rows, follows_hours, seconds_spent_earlier
+from drafthead.pipeline.budget import RecordedBudget
 from drafthead.pipeline.context import RunContext
 from drafthead.pipeline.data_stages import DataStages
 from drafthead.pipeline.estimate import Estimate, Speeds
@@ -74,7 +75,7 @@ class Run:
             self.output, manifest = context.output, RunManifest(context.output)
             # The data is not read yet. Its index must be the same for every command, so the values that the data and
             # the clock decide are left out here, even if they are recorded.
-            recorded = manifest.chosen(set(SIZED_KEYS) - {BUDGET, "data.max_new_tokens"}, recipe.sole_head_type)
+            recorded = manifest.chosen(set(SIZED_KEYS) - {BUDGET, "data.max_new_tokens"}, recipe)
             self._size(self._job_before_reading(), recorded)
             publishers = [PublishStage(context, training) for training in self._trainings]
             self._publishing = publishers[0]
@@ -107,7 +108,10 @@ class Run:
 
     def outlook(self) -> list[str]:
         """What training achieved, and what more time would give."""
-        return describe_outlook(self._context.recipe, self.training.summary(), self._data.can_grow)
+        data, recipe = self._data, self._context.recipe
+        is_postponed = data.can_grow and (self._follows_hours or data.written < recipe.data.token_budget)
+        summaries = {training.head_settings.type: training.summary() for training in self._trainings}
+        return describe_outlook(recipe, summaries, data.written, data.can_grow, is_postponed)
 
     def _job_before_reading(self) -> Job:
         context, recipe = self._context, self.recipe
@@ -140,21 +144,20 @@ class Run:
     def _size_for_data(self) -> None:
         """Read the data, and size the run for it. All ranks go by what rank 0 finds."""
 
-        def facts() -> tuple[dict[str, Any], dict[str, Any], float | None, tuple[int, int]]:
+        def facts() -> tuple[dict[str, Any], dict[str, Any], RecordedBudget, tuple[int, int]]:
             profile, manifest, data = self._fetch(), RunManifest(self.output), self._data
             trained = min(training.earlier_training().reply_tokens for training in self._trainings)
             job = {"data": profile, "hardware": self._job.hardware, "written": data.count_written(), "trained": trained}
-            recorded = manifest.chosen(SIZED_KEYS, self.recipe.sole_head_type)
-            return job, recorded, manifest.hours(self.recipe.hours_of_file), data.training_rows()
+            recorded = manifest.chosen(SIZED_KEYS, self.recipe)
+            budget = RecordedBudget(recorded.get(BUDGET), manifest.hours(self.recipe), data.store.is_finished)
+            return job, recorded, budget, data.training_rows()
 
-        job, recorded, self._recorded_hours, rows = self._ranks.on_main_process(facts)
+        job, recorded, self._budget, rows = self._ranks.on_main_process(facts)
         self._size(replace(self._job, **job), recorded)
-        self._recorded_budget = recorded.get(BUDGET)
-        self._follows_hours = follows_hours(self.recipe, self._recorded_budget, self._recorded_hours)
-        if "replies" in self._stages and self._recorded_budget and BUDGET not in self.recipe.given:
-            budget = budget_for_rows(self._recorded_budget, self._data.written, *rows)
-            if budget > self._recorded_budget and not self.recipe.hours:
-                self._set_budget(budget, f"the sources have grown from {rows[0]:,} to {rows[1]:,} rows")
+        self._follows_hours = self._budget.is_outdated(self.recipe)
+        is_open = "replies" in self._stages and BUDGET not in self.recipe.given and not self.recipe.hours
+        if is_open and (budget := self._budget.for_rows(self._data.written, *rows)) > (self._budget.tokens or math.inf):
+            self._set_budget(budget, f"the sources have grown from {rows[0]:,} to {rows[1]:,} rows")
 
     def _fetch(self) -> DataProfile:
         """On rank 0: claim the output's file names, and read the data."""
@@ -180,7 +183,7 @@ class Run:
         depends = self._data.dependencies()
         if self._follows_hours:  # the budget is recorded once it is worked out
             del depends["replies"][BUDGET]
-            chosen = {key: value for key, value in chosen.items() if key != BUDGET or self._recorded_budget}
+            chosen = {key: value for key, value in chosen.items() if key != BUDGET or self._budget.tokens}
         if self.has_head:
             depends["train"] = depends["replies"] | self.training.dependencies()
         else:  # an earlier run of one head may have left it in this folder
@@ -191,9 +194,11 @@ class Run:
         may_redo, may_change = not set(self._stages) <= {"eval", "publish"}, dict(self._data.may_change())
         if may_redo:
             may_change |= dict.fromkeys((BUDGET, "train.epochs"), lambda before, now: now > before)
+        if not self._budget.is_reached:
+            may_change[BUDGET] = lambda *_: True
         target = asdict(context.model_info.identity)
         RunManifest(self.output).record(
-            depends, may_change, may_redo, target=target, chosen=chosen, hours=self._recorded_hours
+            depends, may_change, may_redo, target=target, chosen=chosen, hours=self._budget.hours
         )
         if "publish" in self._stages:
             self._publishing.check_access()
@@ -249,7 +254,7 @@ class Run:
             if self.recipe.data.endpoint and not self._job.written:
                 speeds = replace(speeds, endpoint_token=seconds / max(sum(lengths), 1))
             self._set_budget(self._budget_for_hours(speeds), "")
-            self._follows_hours, self._recorded_hours = False, self.recipe.hours
+            self._follows_hours, self._budget = False, replace(self._budget, hours=self.recipe.hours)
             self._ranks.on_main_process(self._check_and_record)
             say(f"The token budget for hours={self.recipe.hours:g} is {self._context.recipe.data.token_budget:,}.")
         data.write_replies(generator, held_out, self._estimate().reply_tokens())
@@ -258,13 +263,8 @@ class Run:
         return Estimate([sizes.recipe for sizes in self._sizes], self._job)
 
     def _budget_for_hours(self, speeds: Speeds) -> int:
-        def work_out() -> int:
-            estimate = self._estimate()
-            earlier = seconds_spent_earlier(estimate, speeds, self._recorded_hours, self._recorded_budget)
-            spent = earlier + time.monotonic() - self._started
-            return budget_for_hours(estimate, speeds, spent, self._recorded_budget)
-
-        return self._ranks.on_main_process(work_out)
+        spent = time.monotonic() - self._started
+        return self._ranks.on_main_process(lambda: self._budget.for_hours(self._estimate(), speeds, spent))
 
     def _make_head(self, log: Log) -> Report | None:
         if "train" in self._stages:

@@ -67,10 +67,19 @@ def test_a_larger_budget_gives_the_replies_of_a_fresh_run_and_keeps_the_earlier_
     assert run(*SHORT).status == 0 and not (out / "head.2").exists()
 
 
-def test_one_more_epoch_is_one_more_pass(run, finished, answered):
+def test_a_grown_head_is_compared_with_the_earlier_one_as_it_was_saved(run, tmp_path):
+    out, words = tmp_path / "run", ["stages=replies,train", "head.draft_vocab_size=40", "train.learning_rate=0.3"]
+    assert run(*words, "data.token_budget=100").status == run(*words, "data.token_budget=400").status == 0
+    earlier, grown = training(out, "head.1")["held_out_acceptance"], training(out)
+    assert grown["initial_acceptance"] == pytest.approx(earlier, abs=0.03)
+    assert grown["held_out_acceptance"] >= grown["initial_acceptance"]
+
+
+def test_one_more_epoch_is_one_more_pass_and_outdates_the_report(run, cli, finished, finished_run, answered):
     before = training(finished)["steps"]
     assert run("stages=replies,train", "train.epochs=3").status == 0 and not answered
     assert training(finished)["steps"] - before == pytest.approx(before / 2, abs=1)
+    cli("compare", finished_run, finished).refused("earlier head")
 
 
 def test_a_growth_that_is_interrupted_ends_in_the_same_head(run, finished, tmp_path, monkeypatch):
@@ -130,7 +139,8 @@ def test_rows_that_arrive_during_training_wait_until_it_is_finished(run, jsonl, 
     assert run(*words).status == 1
     restore()
     jsonl(questions(range(16)))
-    assert "Resuming training after step 2" in run(*words).out
+    printed = run(*words).out
+    assert "Resuming training after step 2" in printed and "Repeat the command" in printed.splitlines()[-1]
     assert run(*words).status == 0
     assert training(tmp_path / "run")["reply_tokens"] > training(tmp_path / "run", "head.1")["reply_tokens"]
 
@@ -155,7 +165,8 @@ def test_several_families_share_one_set_of_replies_and_are_ranked(run, cli, fini
     assert weights(out / "eagle3") == weights(finished_run) and not (out / "head").exists()
     assert training(out / "medusa")["reply_tokens"] == training(finished_run)["reply_tokens"]
     last_line = outcome.out.strip().splitlines()[-1]
-    assert last_line in cli("compare", out / "eagle3", out / "medusa").out
+    assert last_line in cli("compare", out / "eagle3", out / "medusa").out and "medusa: T" in outcome.out
+    run("head.type=[eagle3,medusa]", "data.max_new_tokens=9").refused("replies", "eagle3/head", "medusa/head")
 
 
 def test_several_families_reuse_the_replies_of_a_finished_run_and_leave_its_head(run, finished, answered):

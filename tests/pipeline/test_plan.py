@@ -10,6 +10,7 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from drafthead.data.reader import read_rows
+from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, RunError
 from drafthead.training.settings import DistributedSettings, TrainSettings
 from drafthead.training.zero_config import zero_config, zero_stage
@@ -25,13 +26,20 @@ QWEN3_MOE = {  # Qwen3-30B-A3B
 
 
 @pytest.fixture(autouse=True)
-def no_hub_data_sets(monkeypatch):
+def no_hub(monkeypatch):
     def read_local_rows(source):
         if source.hub_id:
             raise RunError("There is no connection.")
         yield from read_rows(source)
 
     monkeypatch.setattr("drafthead.pipeline.plan.read_rows", read_local_rows)
+
+    def open_local_model(name):
+        if not Path(name).is_dir():
+            raise RunError("There is no connection.")
+        return ModelInfo(name)
+
+    monkeypatch.setattr("drafthead.pipeline.plan.ModelInfo", open_local_model)
 
 
 @pytest.fixture

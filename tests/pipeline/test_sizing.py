@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from helpers.common import weights
@@ -71,6 +72,30 @@ def test_speed_sets_only_the_budget_which_is_then_kept_until_there_are_more_hour
     assert chosen(tmp_path / "0.04")["data.token_budget"] > 1.9 * first[0.04]["data.token_budget"]
 
 
+def test_hours_may_be_added_to_a_run_that_was_interrupted(open_run, tmp_path, monkeypatch):
+    words = ["data.max_new_tokens=24", "data.shard_size=4", "data.held_out=2", "stages=replies"]
+    with_speed(monkeypatch, 0.08)
+    with monkeypatch.context() as patch:
+        patch.setattr(SampleBuilder, "generate", Mock(side_effect=KeyboardInterrupt))
+        assert open_run(*words).status == 1 and chosen(tmp_path / "run")["data.token_budget"] > 90_000
+    assert open_run(*words, "hours=0.2").status == 0 and chosen(tmp_path / "run")["data.token_budget"] < 2000
+
+
+def test_rows_that_are_added_use_the_hours_that_are_left(open_run, jsonl):
+    for rows in (5, 60):
+        source = jsonl([{"prompt": f"question {n}"} for n in range(rows)])
+        printed = open_run("hours=1", f"data.sources={source}", "data.max_new_tokens=4", "stages=replies").out
+        assert "The prompts ran out" in printed
+
+
+def test_a_run_remembers_the_users_budget_and_sizes_an_untrained_head_for_a_new_one(open_run):
+    def planned(*words):
+        return json.loads(open_run("data.max_new_tokens=8", *words, "--plan", "--json").out)["chosen"]
+
+    assert open_run("data.max_new_tokens=8", "data.token_budget=16", "stages=replies").status == 0
+    assert planned()["data.token_budget"] == 16 and planned("data.token_budget=2e7")["head.steps"] == 4
+
+
 def test_a_resumed_run_keeps_its_sizes_when_the_rules_would_give_others(run, finished_run, tmp_path, monkeypatch):
     assert "train.momentum=0.8" in run("stages=replies").out
     monkeypatch.setattr("drafthead.pipeline.sizing.MEDIUM_RUN", 1)
@@ -112,7 +137,7 @@ def test_a_reasoning_target_gets_long_replies_and_stops_if_they_never_reach_an_a
         return (request := original(self, dialogue)) and replace(request, max_tokens=8)
 
     monkeypatch.setattr(SampleBuilder, "_next_request", cut_short)
-    cli(*words).refused("inside their reasoning", "data.max_new_tokens=16384")
+    cli(*words).refused("inside their reasoning", "data.max_new_tokens=4096")
     assert cli(*words, "data.max_new_tokens=8").status == 0
 
 
