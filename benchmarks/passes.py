@@ -16,10 +16,11 @@ from common import bundled_recipe, in_turns, parser, start, table
 from torch import Tensor
 
 from drafthead.heads.families import family
-from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
+from drafthead.inference.replay import DrafterFeed
 from drafthead.kernels.library import kernels_support
 from drafthead.kernels.linear import PackedLinear
 from drafthead.model.linear import library_product
@@ -62,7 +63,7 @@ def products_alone(products: list[Callable[[Tensor], Tensor]], weights: list[Ten
 def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]:
     cache, last = target.new_cache(), target.last_layer
     target.extend(ForwardBatch.of_spans([0], [range(3, 3 + context)], target.device), cache, ())
-    cache.commit([0], [range(context)])
+    cache.commit([0], [context])
     tree = DraftTree([[Node(5 + index, index // 2) for index in range(1 + nodes)]])
     return lambda: target.logits(target.extend(tree.forward_batch([0], target.device), cache, [last])[last])
 
@@ -72,15 +73,16 @@ def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:
     head = family(settings.type)(settings, settings.shape_for(target.model_info.config))
     drafter = head_drafter(head, target, int8=True)
 
-    def commit(tokens: int) -> AcceptedTokens:
-        states = torch.randn(1, tokens, head.shape.hidden_size).to(target.device, target.dtype)
-        return AcceptedTokens([0], [range(1 + tokens)], dict.fromkeys(head.taps, states))
+    feed = DrafterFeed(drafter, target, fixed_tree(chain=LEVELS))
 
-    drafter.observe(commit(context))
-    accepted = commit(LEVELS)
+    def features(tokens: int) -> dict[int, Tensor]:
+        return dict.fromkeys(head.taps, torch.randn(tokens, head.shape.hidden_size).to(target.device, target.dtype))
+
+    feed.extend(0, range(1 + context), features(context))
+    accepted = features(LEVELS)
 
     def run() -> None:
-        drafter.observe(accepted)
+        feed.extend(0, range(1 + LEVELS), accepted)
         drafter.propose([DraftRequest(0, 5, context, SamplingParams(), fixed_tree(chain=LEVELS))])
 
     return run

@@ -1,10 +1,9 @@
 """A conversation as the data gives it, and the multi-turn loop that reply generation and evaluation share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from drafthead.chat.chat import Chat, Message
 from drafthead.runtime.hashing import digest
@@ -126,17 +125,25 @@ HistoryT = TypeVar("HistoryT", bound=History)
 RequestT = TypeVar("RequestT")
 
 
+class TurnQueue(Generic[HistoryT, RequestT]):
+    """The multi-turn loop. It hands out a conversation's next request as soon as the last one has been answered.
+
+    A conversation ends early when it is given no reply, or when `make_request` returns None for it.
+    """
+
+    def __init__(self, histories: Sequence[HistoryT], make_request: Callable[[HistoryT], RequestT | None]) -> None:
+        self._make_request = make_request
+        self._asked = dict.fromkeys(histories, -1)  # the latest turn that was handed out
+
+    def take(self, histories: Iterable[HistoryT] | None = None) -> dict[HistoryT, RequestT]:
+        """The requests that are due, for `histories` or for all."""
+        due = [each for each in histories or self._asked if each.turn > self._asked[each] and not each.finished]
+        self._asked.update((each, each.turn) for each in due)
+        return {each: request for each in due if (request := self._make_request(each)) is not None}
+
+
 def requests_by_turn(
     histories: Sequence[HistoryT], make_request: Callable[[HistoryT], RequestT | None]
 ) -> Iterator[dict[HistoryT, RequestT]]:
-    """The multi-turn loop: yield the requests of all first turns, then those of all second turns, and so on.
-
-    The caller adds a reply to each history before it takes the next batch. A conversation ends early when it is
-    given no reply, or when `make_request` returns None for it.
-    """
-    for turn in count():
-        unfinished = (history for history in histories if history.turn == turn and not history.finished)
-        requests = {history: request for history in unfinished if (request := make_request(history)) is not None}
-        if not requests:
-            return
-        yield requests
+    """All first turns, then all second turns, and so on. The caller answers each batch before it takes the next."""
+    return iter(TurnQueue(histories, make_request).take, {})

@@ -2,13 +2,13 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, repeat
+from itertools import islice
 from typing import NamedTuple
 
 from drafthead.chat.chat import Chat
-from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
+from drafthead.data.conversation import Conversation, Dialogue, TurnQueue, requests_by_turn
 from drafthead.data.endpoint.apis import ReplyRequest
 from drafthead.data.endpoint.client import write_counts
 from drafthead.data.endpoint.replies import ReplyEndpoint
@@ -19,8 +19,10 @@ from drafthead.data.settings import DataSettings
 from drafthead.data.store import HELD_OUT, ReplyStore, Sample, shard_name
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
+from drafthead.inference.policy import NO_DRAFTS, FixedPolicy
 from drafthead.inference.replay import FeatureRecorder
-from drafthead.inference.sequence import Request
+from drafthead.inference.scheduler import Limits
+from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.target import Features, Target
 from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError, require
@@ -32,7 +34,6 @@ _GB = 10**9
 PromptSource = PromptIndex | SelfPrompts
 Advance = Callable[[int], None]  # reports that this many more reply tokens are done
 _AnsweredTurn = tuple[Exchange, Features | None]  # the features are [prompt and reply length, H] by layer
-_Respond = Callable[[Sequence[ReplyRequest]], Iterable[tuple[list[int], Features | None]]]
 
 
 @dataclass
@@ -48,26 +49,51 @@ class SampleBuilder:
     def generate(
         self, shard: Sequence[Conversation], target: Target, layers: Collection[int], advance: Advance
     ) -> list[Sample]:
-        """Decode the replies, recording the features of `layers`. The engine is new, as rounding depends on a batch."""
-        recorder = FeatureRecorder(layers)
-        engine = Engine(target, recorder, batch_size=self.settings.batch_size)
+        """Decode the replies, recording the features of `layers`.
 
-        def respond(requests: Sequence[ReplyRequest]) -> Iterable[tuple[list[int], Features | None]]:
-            sequences = []
+        A conversation's next turn takes the place of its last, so the batch stays full and the history is still cached.
+        The engine is new, since on some devices rounding depends on the batch, and a resumed run must not differ.
+        """
+        recorder, limits = FeatureRecorder(layers), Limits(cache_bytes=int(self.settings.cache_gb * _GB))
+        engine = Engine(target, recorder, FixedPolicy(NO_DRAFTS), self.settings.batch_size, limits=limits)
+        answered = self._dialogues(shard)
+        # Those with the most turns start first, so that few are left to finish alone.
+        turns = TurnQueue(sorted(answered, key=lambda each: -len(each.conversation.turns)), self._next_request)
+        unfinished: dict[SequenceState, ReplyRequest] = {}
+
+        def start(requests: Iterable[ReplyRequest]) -> None:
             for request in requests:
+                length, dialogue = len(request.prompt) + request.max_tokens, request.dialogue
+                require(
+                    length <= engine.kv.max_length,
+                    f"{dialogue.conversation.origin} needs {length:,} tokens of KV cache, and data.cache_gb holds "
+                    f"{engine.kv.max_length:,}. Raise it, or lower data.max_length.",
+                )
                 sampling_params = SamplingParams(temperature=request.temperature, seed=request.seed)
-                sequences.append(engine.add(Request(request.prompt, request.max_tokens, sampling_params)))
-            for advanced in engine.steps(sequences):
-                advance(len(advanced))
-            return ((sequence.tokens, recorder.take(sequence.slot)) for sequence in sequences)
+                sequence = engine.add(
+                    Request(request.prompt, request.max_tokens, sampling_params), first=dialogue.turn > 0
+                )
+                unfinished[sequence] = request
 
-        return self._converse(shard, respond)
+        start(turns.take().values())
+        while unfinished:
+            advance(len(advanced := engine.step()))
+            for sequence in (each for each in advanced if each.finish_reason):
+                request = unfinished.pop(sequence)
+                _add_reply(answered[request.dialogue], request, sequence.tokens, recorder.take(sequence.slot))
+                start(turns.take([request.dialogue]).values())
+        return self._all_samples(answered)
 
     def fetch(
         self, shard: Sequence[Conversation], server: ReplyEndpoint, counts: Counter[str], advance: Advance
     ) -> list[Sample]:
         """Ask a server for the replies. It gives no features. `counts` gains its requests and failures."""
-        return self._converse(shard, lambda requests: zip(server.generate(requests, counts, advance), repeat(None)))
+        answered = self._dialogues(shard)
+        for by_dialogue in requests_by_turn(list(answered), self._next_request):
+            requests = list(by_dialogue.values())
+            for request, reply in zip(requests, server.generate(requests, counts, advance), strict=True):
+                _add_reply(answered[request.dialogue], request, reply, None)
+        return self._all_samples(answered)
 
     def keep(self, shard: Sequence[Conversation], advance: Advance) -> list[Sample]:
         """Tokenise the data's own replies."""
@@ -78,18 +104,10 @@ class SampleBuilder:
             samples += self._samples(conversation, [(each, None) for each in exchanges])
         return samples
 
-    def _converse(self, shard: Sequence[Conversation], respond: _Respond) -> list[Sample]:
-        """Answer all first turns, then all second turns, and so on. A conversation ends when it grows too long."""
-        answered: dict[Dialogue, list[_AnsweredTurn]] = {Dialogue(row, self.chat): [] for row in shard}
-        for requests in requests_by_turn(list(answered), self._next_request):
-            replies = respond(list(requests.values()))
-            for (dialogue, request), (reply, features) in zip(requests.items(), replies, strict=True):
-                if reply:
-                    earlier = answered[dialogue]
-                    if earlier and earlier[-1][0].is_prefix_of(request.prompt):
-                        earlier[-1] = (earlier[-1][0], None)  # this turn's features include those
-                    earlier.append((Exchange(request.prompt, reply), features))
-                    dialogue.add_reply_tokens(reply)
+    def _dialogues(self, shard: Sequence[Conversation]) -> dict[Dialogue, list[_AnsweredTurn]]:
+        return {Dialogue(row, self.chat): [] for row in shard}
+
+    def _all_samples(self, answered: Mapping[Dialogue, Sequence[_AnsweredTurn]]) -> list[Sample]:
         return [sample for each, turns in answered.items() for sample in self._samples(each.conversation, turns)]
 
     def _next_request(self, dialogue: Dialogue) -> ReplyRequest | None:
@@ -111,6 +129,14 @@ class SampleBuilder:
             Sample(tokens, supervised, tokens[-1] not in self.chat.end_tokens, turns[last][1])
             for tokens, supervised, last in join_exchanges([exchange for exchange, _ in turns])
         ]
+
+
+def _add_reply(turns: list[_AnsweredTurn], request: ReplyRequest, reply: list[int], features: Features | None) -> None:
+    if reply:
+        if turns and turns[-1][0].is_prefix_of(request.prompt):
+            turns[-1] = (turns[-1][0], None)  # this turn's features include those
+        turns.append((Exchange(request.prompt, reply), features))
+        request.dialogue.add_reply_tokens(reply)
 
 
 class _ShardStats(NamedTuple):

@@ -30,6 +30,7 @@ class DataSettings:
     held_out: int = 64
     shard_size: int = 128
     batch_size: int = 128
+    cache_gb: float = 4.0
     feature_cache_gb: float = 8.0
     template_args: dict[str, Any] = field(default_factory=dict)
     chat_template: str | None = None
@@ -49,6 +50,7 @@ class DataSettings:
         require_at_least(2, "data.", self, "max_new_tokens")
         require_at_least(8, "data.", self, "max_length")
         require_at_least(0, "data.", self, "feature_cache_gb")
+        require(0 < self.cache_gb < math.inf, f"data.cache_gb must be above 0, not {self.cache_gb}.")
         require(
             self.temperatures and all(0 <= temperature <= 100 for temperature in self.temperatures),
             f"data.temperatures must list numbers from 0 to 100, not {list(self.temperatures)}.",

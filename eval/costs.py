@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from drafthead.eval.metrics import Array
-from drafthead.eval.sweep import tree_shapes, widest
+from drafthead.eval.sweep import tree_shapes
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.engine import Engine
 from drafthead.inference.latency import LatencyModel
-from drafthead.inference.policy import NO_DRAFTS, Policy, RoundResult, TreeConfig
+from drafthead.inference.policy import NO_DRAFTS, Policy, RoundResult, TreeConfig, widest
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree
@@ -103,7 +103,8 @@ class _RoundTimer(Policy):
             self._running += [engine.add(next(self._requests)) for _ in range(self._batch_size - len(self._running))]
             engine.step()
         result = self._results.pop()
-        shapes, seconds = tree_shapes(result.proposed) if result.proposed else [(0, 0)], result.seconds
+        proposed, seconds = result.proposed, result.seconds
+        shapes = tree_shapes(proposed, [tree_config], engine.drafter) if proposed else [(0, 0)]
         nodes, depth = map(max, zip(*shapes, strict=True))
         draft_seconds, verify_seconds = seconds.draft + seconds.observe, seconds.target + seconds.verify
         return RoundTiming(nodes, depth, draft_seconds, result.width - 1, verify_seconds)

@@ -4,12 +4,13 @@ import platform
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
+import drafthead
 from drafthead.eval.output.acceptance import acceptance_document
 from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
@@ -140,7 +141,7 @@ def environment(target: Target) -> dict[str, Any]:
         "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
         "cpu_kernels": kernels_support(target.output.weight),
         "threads": torch.get_num_threads(),
-        "versions": {package: version(package) for package in ("drafthead", "torch", "transformers")},
+        "versions": {package.__name__: str(package.__version__) for package in (drafthead, torch, transformers)},
     }
 
 

@@ -1,5 +1,6 @@
 """Count the rounds that one recorded reply takes under many tree configs, or under chains of every length."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree
+from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree, widest
 from drafthead.inference.replay import Recording, Replay
 from drafthead.inference.sequence import Request
 from drafthead.model.target import Target
@@ -28,12 +29,10 @@ class Rounds(NamedTuple):
     shapes: list[TreeShape]  # of each round's tree
 
 
-def widest(tree_configs: Sequence[TreeConfig]) -> TreeConfig:
-    nodes, depth = max(each.nodes for each in tree_configs), max(each.depth for each in tree_configs)
-    return replace(tree_configs[0], nodes=nodes, depth=depth)
-
-
-def tree_shapes(tree: DraftTree) -> list[TreeShape]:
+def tree_shapes(tree: DraftTree, tree_configs: Sequence[TreeConfig], drafter: Drafter) -> list[TreeShape]:
+    """The shapes that decide what a round costs. In a CUDA graph those are the configs' own."""
+    if drafter.fixed_shapes:
+        return [(each.nodes, each.depth) for each in tree_configs]
     return [(len(nodes) - 1, max(depths_of(nodes))) for nodes in tree.nodes]
 
 
@@ -50,13 +49,9 @@ class _TreePerSlot(DrafterWrapper):
         self.shapes: dict[int, list[TreeShape]] = {}  # by slot
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
-        # The engine has already cut each request's depth to what the length limit leaves.
-        own = [
-            replace(each, tree_config=self.tree_configs[each.slot].no_deeper_than(each.tree_config.depth))
-            for each in draft_requests
-        ]
+        own = [replace(each, full_config=self.tree_configs[each.slot]) for each in draft_requests]
         tree = super().propose(own)
-        for draft_request, shape in zip(own, tree_shapes(tree), strict=True):
+        for draft_request, shape in zip(own, tree_shapes(tree, [each.full_config for each in own], self), strict=True):
             self.shapes.setdefault(draft_request.slot, []).append(shape)
         return tree
 
@@ -109,12 +104,12 @@ def count_rounds(drafts: Sequence[ChainDraft], length: int) -> tuple[int, int]:
 class _ChainProbe(DrafterWrapper):
     """Notes how far each chain is correct and then withholds it, so that the engine visits every position."""
 
-    def start(self, text: Sequence[int], longest: int) -> None:
-        self._text, self._tree_config = text, fixed_tree(chain=longest)
+    def start(self, text: Sequence[int]) -> None:
+        self._text = text
         self.drafts: dict[int, ChainDraft] = {}  # by the root's position
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
-        chains = super().propose([replace(each, tree_config=self._tree_config) for each in draft_requests]).nodes
+        chains = super().propose([replace(each, max_depth=math.inf) for each in draft_requests]).nodes
         for draft_request, (_, *chain) in zip(draft_requests, chains, strict=True):
             pairs = zip(chain, self._text[draft_request.position + 1 :][: len(chain)], strict=False)
             correct = sum(1 for _ in takewhile(lambda pair: pair[0].token == pair[1], pairs))
@@ -133,7 +128,7 @@ class ChainCounter:
         self._longest, self._sweep = longest, None
         if choice.chains_nest:
             self._probe = _ChainProbe(choice.build(target, measuring=True))
-            self._replay = Replay(target, self._probe, FixedPolicy(fixed_tree(chain=1)), _MAX_SEGMENTS)
+            self._replay = Replay(target, self._probe, FixedPolicy(fixed_tree(chain=longest)), _MAX_SEGMENTS)
             self._max_segments = 1 if choice.remembers_replies else _MAX_SEGMENTS
         else:
             self._sweep = Sweep(choice, target, chain_configs(longest))
@@ -147,7 +142,7 @@ class ChainCounter:
         # For speed, the reply is cut into segments that share a batch.
         segments = min(max(_CHAIN_BATCH_TOKENS // len(text), 1), self._max_segments)
         size = max(-(-roots // segments), 1)
-        self._probe.start(text, self._longest)
+        self._probe.start(text)
         self._replay.replay([_segment(recording, start, size) for start in range(0, roots, size)])
         drafts = [self._probe.drafts[len(prompt) + root] for root in range(roots)]
         return [count_rounds(drafts, length) for length in range(1, self._longest + 1)]

@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import asdict, replace
 
 from drafthead.eval.records import ReplyTiming
-from drafthead.inference.adaptive import AdaptivePolicy
 from drafthead.inference.engine import Engine
 from drafthead.inference.latency import Stopwatch
 from drafthead.inference.sequence import Request, SequenceState
@@ -19,7 +18,7 @@ def warm_up(engine: Engine, requests: Sequence[Request]) -> list[SequenceState]:
 
     Only the end of each prompt is used, since a long prefill takes time and teaches nothing.
     """
-    tokens = _ADAPTIVE_WARM_UP_TOKENS if isinstance(engine.policy, AdaptivePolicy) else _WARM_UP_TOKENS
+    tokens = _ADAPTIVE_WARM_UP_TOKENS if engine.policy.learns else _WARM_UP_TOKENS
     return engine.run(
         replace(each, prompt=each.prompt[-_WARM_UP_PROMPT_TOKENS:], max_new_tokens=min(each.max_new_tokens, tokens))
         for each in requests
@@ -28,6 +27,7 @@ def warm_up(engine: Engine, requests: Sequence[Request]) -> list[SequenceState]:
 
 def timed_run(engine: Engine, requests: Sequence[Request]) -> tuple[list[SequenceState], list[ReplyTiming]]:
     """The engine's own count leaves out its work between rounds, which becomes the phase `other`."""
+    engine.kv.prefix_cache.clear()  # a prompt's time must not depend on what was measured before it
     sequences, before = [engine.add(request) for request in requests], engine.round_seconds
     stopwatch, counted, prefill, decode = Stopwatch(engine.target.device), engine.decode_seconds, 0.0, 0.0
     with closing(engine.steps(sequences)) as steps:

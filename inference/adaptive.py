@@ -135,6 +135,8 @@ class SpeculationGate:
 class AdaptivePolicy(Policy):
     """Drafts and verifies the nodes whose probability of acceptance is worth the latency that they add."""
 
+    learns = True
+
     def __init__(self, max_tree: TreeConfig) -> None:
         super().__init__(max_tree)
         self._latency, self._calibrator = LatencyModel(), AcceptanceCalibrator()

@@ -10,9 +10,11 @@ from drafthead.chat.chat import OVERRIDE, Chat
 from drafthead.inference import arguments
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
+from drafthead.inference.ladder import LadderPolicy
 from drafthead.inference.options import SamplingOptions, SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
 from drafthead.inference.prompts import Prompt, Tools, encode_prompt, split_prompts
@@ -27,6 +29,7 @@ from drafthead.runtime.memory import memory_advice
 from drafthead.runtime.progress import warn
 
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_BATCH_SIZE = 256, 16
+_USUAL_GPU_DEPTH = 6
 
 _REQUEST_TYPES = {"max_new_tokens": int, "seed": int | None, **arguments.field_types(SamplingOptions)}
 
@@ -64,6 +67,7 @@ class DecoderPlan:
         check_generation_config(model_info)
         options = tree_options or TreeOptions()
         self.model_info = model_info
+        self._depth_is_open = options.nodes is not None and options.depth is None
         self.tree_config = fixed_tree(options.nodes, options.depth, options.chain, options.rule)
         require(tuned or workload is None, "workload picks a part of a tuning. Give tuned as well.")
         require(
@@ -113,7 +117,7 @@ class DecoderPlan:
         """The `policy` of an earlier engine brings along what it has learnt."""
         drafter = self.drafter.build(target, measuring, share_replies)
         sampler = Sampler(target.model_info, rejection if self.tree_config.sampled else keyed)
-        return Engine(target, drafter, policy or self._policy(target), batch_size, sampler, limits)
+        return Engine(target, drafter, policy or self._policy(target, drafter), batch_size, sampler, limits)
 
     def _template_args(self, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
         """The user's arguments replace the head's, except for a chat template that the head was trained with."""
@@ -123,9 +127,16 @@ class DecoderPlan:
             return {OVERRIDE: self.drafter.template_args[OVERRIDE], **given}
         return given
 
-    def _policy(self, target: Target) -> Policy:
+    def _policy(self, target: Target, drafter: Drafter) -> Policy:
+        if self.adaptive:
+            return (LadderPolicy if drafter.fixed_shapes else AdaptivePolicy)(self.tree_config)
         if not self._tuned:
-            return AdaptivePolicy(self.tree_config) if self.adaptive else FixedPolicy(self.tree_config)
+            if drafter.fixed_shapes and self._depth_is_open and self.tree_config.depth > _USUAL_GPU_DEPTH:
+                warn(
+                    f"On a GPU every round drafts all levels that its tree may have, here {self.tree_config.depth}. "
+                    f"A depth of {_USUAL_GPU_DEPTH} is usually faster."
+                )
+            return FixedPolicy(self.tree_config)
         self._tuned.warn_of_differences(
             target=self.model_info.identity.weights,
             drafter=self.drafter.description,

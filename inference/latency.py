@@ -32,7 +32,7 @@ class RoundSeconds:
     draft: float = 0.0  # the drafter proposes its tree
     target: float = 0.0  # the target's forward pass, with its logits
     verify: float = 0.0  # choosing tokens and committing the accepted path
-    observe: float = 0.0  # the drafter reads what was committed
+    observe: float = 0.0  # the drafter notes what was committed, or catches up after a pause
 
     @property
     def total(self) -> float:
@@ -49,9 +49,10 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device, self._last = device, time.perf_counter()
 
-    def lap(self) -> float:
+    def lap(self, wait: bool = True) -> float:
         """Wait for the device to finish its queued work, and return the seconds since the last lap."""
-        synchronize(self._device)
+        if wait:
+            synchronize(self._device)
         started, self._last = self._last, time.perf_counter()
         return self._last - started
 

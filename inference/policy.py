@@ -49,6 +49,12 @@ class TreeConfig:
 NO_DRAFTS = TreeConfig(0, 0)
 
 
+def widest(tree_configs: Sequence[TreeConfig]) -> TreeConfig:
+    """A config within which all of these fit."""
+    nodes, depth = max(each.nodes for each in tree_configs), max(each.depth for each in tree_configs)
+    return replace(tree_configs[0], nodes=nodes, depth=depth, chain=all(each.chain for each in tree_configs))
+
+
 def fixed_tree(
     nodes: int | None = None, depth: int | None = None, chain: int | None = None, rule: str = "keyed"
 ) -> TreeConfig:
@@ -71,6 +77,7 @@ def fixed_tree(
 class RoundResult:
     """What the engine tells the policy after a round."""
 
+    tree_config: TreeConfig  # NO_DRAFTS while the drafter catches up, whatever the policy asked for
     proposed: DraftTree | None  # the drafter's tree before pruning; None if the drafter did not run
     width: int  # tokens per sequence in the target's forward pass
     tokens: Sequence[Sequence[int]]  # for each sequence, its accepted drafts and then the target's own token
@@ -80,6 +87,8 @@ class RoundResult:
 class Policy(ABC):
     """Decides how much to speculate. In each round the engine calls `tree_config`, `prune` and `record_round`."""
 
+    learns = False  # its trees depend on the timing of earlier rounds
+
     def __init__(self, max_tree: TreeConfig) -> None:
         self.max_tree = max_tree  # the largest tree that it ever asks for, which the KV cache must have room for
 
@@ -88,7 +97,7 @@ class Policy(ABC):
         """The tree that each of `batch_size` sequences may draft next. With no nodes, the drafter does not run."""
 
     def prune(self, tree: DraftTree) -> DraftTree:
-        """The part of the drafter's tree that the target should verify."""
+        """The part of the drafter's tree that the target should verify. A round that is one graph skips this."""
         return tree
 
     def record_round(self, result: RoundResult) -> None:  # noqa: B027 (optional)
@@ -107,7 +116,7 @@ class TunedPolicy(Policy):
     """The best tree for each batch size, as `drafthead tune` found it. It has no nodes where drafting does not pay."""
 
     def __init__(self, by_batch_size: Mapping[int, TreeConfig], tuned_for: Mapping[str, Any]) -> None:
-        super().__init__(max(by_batch_size.values(), key=lambda tree_config: tree_config.nodes))
+        super().__init__(widest(list(by_batch_size.values())))
         self.by_batch_size, self.tuned_for = by_batch_size, tuned_for
 
     def tree_config(self, batch_size: int) -> TreeConfig:

@@ -5,6 +5,7 @@ the accepted path, which are the recorded ones. It cannot serve a drafter that r
 (see `Drafter.replayable`), nor the rejection rule, whose output does depend on the drafter.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DrafterWrapper
+from drafthead.inference.drafters.base import AcceptedTokens, DeviceDraft, Drafter, DrafterWrapper, DraftRequest
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import Policy
+from drafthead.inference.kv_manager import KVManager
+from drafthead.inference.policy import Policy, TreeConfig
 from drafthead.inference.sampler import Sampler, SamplerOutput, SamplingSite
 from drafthead.inference.sequence import Request, SequenceState
-from drafthead.model.cache import CacheLayout, KVCache
+from drafthead.model.cache import CacheLayout, FeatureCache, KVCache
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
@@ -32,22 +34,26 @@ class FeatureRecorder(DrafterWrapper):
         super().__init__(drafter or Drafter())
         self.layers = tuple(dict.fromkeys([*layers, *self.layers]))
         self._on_host = on_host
-        self._pieces: dict[int, list[Tensor]] = {}  # by slot, each [tokens, layers, H]
+        self._released: dict[int, Features] = {}  # by slot
 
-    def observe(self, accepted: AcceptedTokens) -> None:
-        super().observe(accepted)
+    def attach(self, features: FeatureCache) -> None:
+        super().attach(features)
+        self._features = features
+
+    def prepare(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft | None:
+        return self.drafters[0].prepare(draft_requests)
+
+    def release(self, slot: int) -> None:
         if self.layers:
-            states = torch.stack([accepted.features[layer] for layer in self.layers], dim=2)
-            states = states.cpu() if self._on_host else states
-            for slot, span, piece in zip(accepted.slots, accepted.spans, states, strict=True):
-                self._pieces.setdefault(slot, []).append(piece[: len(span) - 1])
+            features = self._features.of_slot(slot).items()
+            self._released[slot] = {layer: states.cpu() if self._on_host else states for layer, states in features}
+        super().release(slot)
 
     def take(self, slot: int) -> Features | None:
         """Hand over a finished sequence's [T, H] features. The target never read its last token, which gets zeros."""
         if not self.layers:
             return None
-        states = F.pad(torch.cat(self._pieces.pop(slot)), (0, 0, 0, 0, 0, 1))
-        return dict(zip(self.layers, states.unbind(1), strict=True))
+        return {layer: F.pad(states, (0, 0, 0, 1)) for layer, states in self._released.pop(slot).items()}
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,25 @@ class Replay(Engine):
         return self.finish(sequences)
 
 
+class DrafterFeed:
+    """Gives a drafter a text and its features without an engine, so that it can be asked for a tree at any point."""
+
+    def __init__(self, drafter: Drafter, target: Target, max_tree: TreeConfig) -> None:
+        self._drafter, self._kv = drafter, KVManager(_RecordedTarget(target, {}), drafter, max_tree)
+
+    def extend(self, slot: int, span: Sequence[int], features: Features) -> None:
+        """`span` is as in `AcceptedTokens`, and the [T, H] `features` are those of all its tokens but the last."""
+        kv, count = self._kv, len(span) - 1
+        kv.reserve(slot, kv.cache.lengths.get(slot, 0) + count)
+        kv.features.write(kv.cache.table([slot], count), {layer: states[None] for layer, states in features.items()})
+        kv.cache.commit([slot], [count])
+        self._drafter.observe(AcceptedTokens([slot], [span]))
+        self._drafter.catch_up(self._drafter.lagging([slot]), math.inf)
+
+    def release(self, slot: int) -> None:
+        self._kv.free(slot)
+
+
 class _RecordedTarget(Target):
     """Gives every node the features that were recorded at its position. They are right for the accepted nodes."""
 
@@ -91,7 +116,7 @@ class _RecordedTarget(Target):
         return KVCache(CacheLayout(0, 1, 1, self.dtype, self.device))  # with no layers, it only counts tokens
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        positions = cache.reserve(forward_batch).positions.cpu()  # [B, N]
+        positions = cache.view(forward_batch).positions.cpu()  # [B, N]
 
         def look_up(layer: int) -> Tensor:
             recorded = [self._recordings[slot].features[layer] for slot in forward_batch.slots]
@@ -112,6 +137,9 @@ class _RecordedSampler(Sampler):
     def __init__(self, model_info: ModelInfo, recordings: Mapping[int, Recording]) -> None:
         super().__init__(model_info)
         self._recordings = recordings
+
+    def needs_host(self, sequences: Sequence[SequenceState], device: torch.device) -> bool:
+        return True
 
     def sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> SamplerOutput:
         replies = [(self._recordings[site.sequence.slot].tokens, site.reply_length) for site in sites]

@@ -4,10 +4,8 @@ An acceptance rule returns a token, and verification accepts a draft if it equal
 target's distribution exactly.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,7 +14,7 @@ from torch import Tensor
 
 from drafthead.inference.generation_config import logits_processors
 from drafthead.inference.options import SamplingParams
-from drafthead.inference.sampling import distribution, gumbel, perturb, warp
+from drafthead.inference.sampling import SamplingBatch, warp
 from drafthead.inference.sequence import LogitsProcessor, SequenceState
 from drafthead.kernels.rows import top
 from drafthead.model.info import ModelInfo
@@ -59,10 +57,20 @@ AcceptanceRule = Callable[[RuleInput], list[int]]
 
 def keyed(sites: RuleInput) -> list[int]:
     """Take the argmax under noise that is keyed by seed and position. The token does not depend on the drafts."""
-    vocabulary = _token_ids(sites.logits.shape[1], sites.logits.device)
-    scores = perturb(sites.logits[:, None], sites.sampling_params, sites.positions, vocabulary)
-    best, tokens = (found[:, 0].tolist() for found in top(scores[:, 0], 1))
-    return [token if math.isfinite(score) else _NOT_FINITE for score, token in zip(best, tokens, strict=True)]
+    sampling = SamplingBatch.of(sites.sampling_params, sites.positions, sites.logits.device)
+    return keyed_tokens(sites.logits, sampling).tolist()
+
+
+def keyed_tokens(logits: Tensor, sampling: SamplingBatch) -> Tensor:
+    """The keyed rule's [R] tokens for [R, V] logits. It does not wait for the device."""
+    token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    best, tokens = top(sampling.perturb(logits[:, None], token_ids)[:, 0], 1)
+    return tokens.where(best.isfinite(), _NOT_FINITE)[:, 0]
+
+
+def check_finite(tokens: Sequence[int]) -> None:
+    if _NOT_FINITE in tokens:
+        raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
 
 
 def rejection(sites: RuleInput) -> list[int]:
@@ -74,7 +82,7 @@ def rejection(sites: RuleInput) -> list[int]:
     for row, (draft, sampling_params) in enumerate(zip(sites.drafts, sites.sampling_params, strict=True)):
         if draft and sampling_params.temperature and tokens[row] != _NOT_FINITE:
             seed = derive_seed(sampling_params.seed, "rejection")  # independent of the noise that sampled the draft
-            p = distribution(sites.logits[row], sampling_params)
+            p = warp(sites.logits[row], sampling_params).softmax(-1)
             tokens[row] = _keep_or_resample(p, *draft, seed, sites.positions[row])
     return tokens
 
@@ -85,14 +93,8 @@ def _keep_or_resample(p: Tensor, token: int, q: Tensor, seed: int, position: int
     uniform = derive_seed(seed, position) / 2**63
     if uniform * float(q[token]) < float(p[token]) or not residual.any():
         return token
-    noise = gumbel([(seed, position)], _token_ids(len(p), p.device))[0]
-    return int((residual.log() + noise).argmax())
-
-
-@lru_cache(maxsize=4)
-def _token_ids(vocab_size: int, device: torch.device) -> Tensor:
-    """This is cached because building the range takes longer than the argmax does."""
-    return torch.arange(vocab_size, device=device)
+    sampling = SamplingBatch.of([SamplingParams(temperature=1.0, seed=seed)], [position], p.device)
+    return int(keyed_tokens(residual.log()[None], sampling))
 
 
 class Sampler:
@@ -112,9 +114,13 @@ class Sampler:
                 logits[row], sampling_params[row] = processors.apply(logits[row], site)
         positions = [site.sequence.position + len(site.accepted) for site in sites]
         tokens = self.rule(RuleInput(logits, sampling_params, positions, [site.draft for site in sites]))
-        if _NOT_FINITE in tokens:
-            raise RunError("The target's logits are not finite. Its type has overflowed: use bfloat16 or float32.")
+        check_finite(tokens)
         return SamplerOutput(tokens, None if logprobs is None else logprobs[range(len(tokens)), tokens].tolist())
+
+    def needs_host(self, sequences: Sequence[SequenceState], device: torch.device) -> bool:
+        """Whether it does more for these sequences than `keyed_tokens`, which a device can run on a whole tree."""
+        has_processors = any(self._processors_of(sequence, device) for sequence in sequences)
+        return has_processors or self._logprobs or self.rule is not keyed
 
     def release(self, slot: int) -> None:
         self._processors.pop(slot, None)
@@ -149,7 +155,7 @@ class _ProcessorChain:
                 "Loosen the bans in the target's generation_config.json."
             )
         if self.after and sampling_params.temperature:
-            scores = warp(scores, sampling_params)
+            scores = warp(scores[0], sampling_params)[None]
             sampling_params = SamplingParams(temperature=1.0, seed=sampling_params.seed)
         for processor in self.after:
             scores = processor(history, scores)

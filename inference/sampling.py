@@ -7,89 +7,105 @@ round, and a drafter that wants to guess the sample.
 
 import hashlib
 import math
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drafthead.inference.options import SamplingParams
-from drafthead.kernels.rows import keyed_gumbel, top
+from drafthead.kernels.sampling import add_noise, filter_floors, scaled
+from drafthead.model.graphs import Arrays, upload
 
-_FIRST_NUCLEUS_SIZE = 64
-_NOISE_ELEMENTS = 1 << 17  # a CPU adds noise to this many logits at once, so that the temporaries stay in its cache
-
-
-def truncate(logits: Tensor, params: SamplingParams) -> Tensor:
-    """Apply top-k, top-p and min-p, in that order, to [..., V] logits. Tokens that tie at a cut-off are all kept."""
-    if 0 < params.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < top(logits, params.top_k)[0][..., -1:], -math.inf)
-    if params.top_p < 1:
-        logits = logits.masked_fill(logits < _nucleus_floor(logits, params), -math.inf)
-    if params.min_p > 0:
-        floor = logits.amax(-1, keepdim=True) + params.temperature * math.log(params.min_p)
-        logits = logits.masked_fill(logits < floor, -math.inf)
-    return logits
+_NO_FILTERS = (0, 1.0, -math.inf)
+_MAX_TOP_K = 2**24  # it is larger than any vocabulary, and exact in float32
 
 
-def _nucleus_floor(logits: Tensor, params: SamplingParams) -> Tensor:
-    """The lowest logit that top-p keeps. Most nuclei are small, so this sorts only as many tokens as it must."""
-    probabilities = _scale(logits, params.temperature).softmax(-1)
-    size = _FIRST_NUCLEUS_SIZE
-    while True:
-        best, tokens = top(logits, min(size, logits.shape[-1]))
-        below_top_p = probabilities.gather(-1, tokens).cumsum(-1) < params.top_p
-        if size >= logits.shape[-1] or not below_top_p[..., -1].any():
-            return best.gather(-1, below_top_p[..., :-1].sum(-1, keepdim=True))
-        size *= 8
+def sampling_arrays(sampling_params: Sequence[SamplingParams], positions: Sequence[int], steps: int = 1) -> Arrays:
+    """The fields of a `SamplingBatch`, for `steps` positions from each of `positions` on. Unused ones are left out."""
+    if not any(params.temperature for params in sampling_params):
+        return {}
+    keys = [
+        _key(params.seed, position + step) if params.temperature else bytes(8)
+        for params, position in zip(sampling_params, positions, strict=True)
+        for step in range(steps)
+    ]
+    arrays = {
+        "temperatures": np.array([params.temperature for params in sampling_params], np.float32),
+        "keys": np.frombuffer(bytearray().join(keys), "<i4").reshape(-1, steps, 2),
+    }
+    filters = list(map(_filters, sampling_params))
+    return arrays if set(filters) == {_NO_FILTERS} else arrays | {"filters": np.array(filters, np.float32)}
+
+
+def _filters(params: SamplingParams) -> tuple[int, float, float]:
+    if not params.temperature:
+        return _NO_FILTERS
+    min_p_offset = params.temperature * math.log(params.min_p) if params.min_p else -math.inf
+    return min(params.top_k, _MAX_TOP_K), params.top_p, min_p_offset
+
+
+@lru_cache(maxsize=4096)  # each round asks again for most of the last one's positions
+def _key(seed: int, position: int) -> bytes:
+    """The noise comes from a hash, because a torch.Generator differs by device and drops half of a seed on a CPU."""
+    return hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
+
+
+class SamplingBatch(NamedTuple):
+    """The sampling parameters of B sequences as tensors, so that one CUDA graph serves any. All are None if greedy."""
+
+    temperatures: Tensor | None = None  # [B]
+    keys: Tensor | None = None  # [B, steps, 2]: the noise of each position
+    filters: Tensor | None = None  # [B, 3], as `filter_floors` takes them
+
+    @classmethod
+    def of(cls, sampling_params: Sequence[SamplingParams], positions: Sequence[int], device: torch.device) -> Self:
+        (fields,) = upload([sampling_arrays(sampling_params, positions)], device)
+        return cls(**fields)
+
+    def at(self, steps: Tensor) -> "SamplingBatch":
+        """The batch of B * N rows whose first positions are these [B, N] steps."""
+        if self.keys is None:
+            return self
+        keys = self.keys.gather(1, steps[..., None].expand(-1, -1, 2)).view(-1, 1, 2)
+        return SamplingBatch(
+            _repeated(self.temperatures, steps.shape[1]), keys, _repeated(self.filters, steps.shape[1])
+        )
+
+    def perturb(self, logits: Tensor, token_ids: Tensor, step: int = 0) -> Tensor:
+        """Turn [B, N, D] logits into float32 scores whose argmax is the sample. `token_ids` [D] are the target's ids.
+
+        The N distributions of a batch row are all for one position, so they share its noise.
+        """
+        logits = logits.float()
+        if self.temperatures is None or self.keys is None:
+            return logits
+        return add_noise(logits, self.temperatures, self.keys[:, step], token_ids, self._floors(logits))
+
+    def warp(self, logits: Tensor) -> Tensor:
+        """Apply the temperature and the filters to [B, V] logits, like transformers' logits warpers.
+
+        Their softmax gives the probabilities with which the argmax of `perturb` picks each token.
+        """
+        logits = logits.float()
+        if (floors := self._floors(logits[:, None])) is not None:
+            logits = logits.masked_fill(logits < floors, -math.inf)
+        return scaled(logits, logits.new_zeros(len(logits)) if self.temperatures is None else self.temperatures)
+
+    def _floors(self, logits: Tensor) -> Tensor | None:
+        """[B, N]. Tokens that tie at a cut-off are all kept."""
+        temperatures, filters = (_repeated(each, logits.shape[1]) for each in (self.temperatures, self.filters))
+        if temperatures is None or filters is None:
+            return None
+        return filter_floors(logits.flatten(0, 1), temperatures, filters).view(logits.shape[:2])
+
+
+def _repeated(rows: Tensor | None, count: int) -> Tensor | None:
+    return None if rows is None else rows[:, None].expand(-1, count, *rows.shape[1:]).flatten(0, 1)
 
 
 def warp(logits: Tensor, params: SamplingParams) -> Tensor:
-    """Apply the temperature and the filters, like transformers' logits warpers."""
-    return _scale(truncate(logits, params), params.temperature)
-
-
-def distribution(logits: Tensor, params: SamplingParams) -> Tensor:
-    """The probabilities with which the argmax of `perturb` picks each token."""
-    return warp(logits.float(), params).softmax(-1)
-
-
-def _scale(logits: Tensor, temperature: float) -> Tensor:
-    floor = torch.finfo(logits.dtype).tiny  # a temperature may be too small for float32
-    return (logits - logits.amax(-1, keepdim=True)) / max(temperature, floor)
-
-
-def perturb(
-    logits: Tensor, sampling_params: Sequence[SamplingParams], positions: Sequence[int], token_ids: Tensor
-) -> Tensor:
-    """Turn [B, N, D] logits into float32 scores whose argmax is the sample. `token_ids` [D] are the target's ids.
-
-    The N distributions of batch row b are all for position `positions[b]`, so they share that position's noise.
-    """
-    rows_by_params: dict[SamplingParams, list[int]] = defaultdict(list)
-    for row, params in enumerate(sampling_params):
-        if params.temperature > 0:
-            rows_by_params[params].append(row)
-    scores = logits.to(torch.float32, copy=bool(rows_by_params))
-    for params, all_rows in rows_by_params.items():
-        step = max(_NOISE_ELEMENTS // scores[0].numel(), 1) if scores.is_cpu else len(all_rows)
-        for start in range(0, len(all_rows), step):
-            rows = all_rows[start : start + step]
-            noise = gumbel([(sampling_params[row].seed, positions[row]) for row in rows], token_ids)
-            # Multiplying the noise by the temperature picks the same token as dividing the logits, and cannot overflow.
-            scores[rows] = truncate(scores[rows], params).add_(noise[:, None], alpha=params.temperature)
-    return scores
-
-
-def gumbel(keys: Sequence[tuple[int, int]], token_ids: Tensor) -> Tensor:
-    """Standard Gumbel noise, [R, D], for R keys of (seed, position) and D token ids.
-
-    It comes from an integer hash, because a torch.Generator differs by device and drops half of a seed on a CPU.
-    """
-    words = torch.tensor([_key_words(*key) for key in keys], dtype=torch.int32, device=token_ids.device)
-    return keyed_gumbel(words, token_ids.int())
-
-
-def _key_words(seed: int, position: int) -> tuple[int, int]:
-    key = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
-    return int.from_bytes(key[:4], "little", signed=True), int.from_bytes(key[4:], "little", signed=True)
+    """`SamplingBatch.warp` for the [V] logits of one request."""
+    return SamplingBatch.of([params], [0], logits.device).warp(logits[None])[0]

@@ -1,21 +1,19 @@
 """Continuous batching: which sequences wait, which are prefilled and which decode. Nothing here depends on timing."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
-from drafthead.inference.drafters.base import Drafter
+from drafthead.inference.kv_manager import KVManager
 from drafthead.inference.sequence import SequenceState
-from drafthead.model.cache import KVCache
-from drafthead.model.target import Target
-from drafthead.runtime.errors import require
 
-_EXPECTED_REPLY = 256  # admission reserves room for at most this many new tokens; a longer reply grows the cache later
-_MIN_HEADROOM = 14  # cache entries beyond the tree, because a head may expand more nodes than the tree finally keeps
-_MIN_SHARED_PREFIX = 8  # a shorter common prefix would not repay a pass of its own
-_MAX_PADDING = 64  # a prompt that would need more padding is prefilled in a pass of its own
+_EXPECTED_REPLY = 256  # admission keeps room for at most this many new tokens; a longer reply may preempt another
+_MIN_SHARED_PREFIX = 8  # a shorter common prefix is not worth waiting for
+# In a large batch, one sequence or another ends in almost every round. Prompts then wait until this share of the batch
+# is free, because each prefill pass holds up all the others.
+_REFILL_SHARE = 1 / 32
+_MAX_CPU_PADDING, _MAX_GPU_PADDING = 8, 256  # the tokens of padding that cost as much as one more prefill pass
 
 
 @dataclass(frozen=True)
@@ -26,75 +24,92 @@ class Limits:
     prefill_chunk: int | None = None  # the most prompt tokens that are prefilled between two rounds
 
 
-class KVBudget:
-    """Converts a memory budget into tokens. The target's KV cache and each of the drafter's hold the same number."""
+class PrefillBatch(NamedTuple):
+    """One prefill pass: the next chunk of each sequence."""
 
-    def __init__(self, target: Target, cache: KVCache, drafter: Drafter, max_nodes: int) -> None:
-        self._cache, self._caches = cache, [cache, *drafter.caches]
-        self._tree_tokens = max_nodes + max(drafter.max_guesses, _MIN_HEADROOM)
-        # While the drafter is paused, `DeferredPrefill` also keeps the target's features for every token.
-        feature_bytes = len(drafter.layers) * target.model_info.config.hidden_size * target.dtype.itemsize
-        self._token_bytes = max(sum(each.token_bytes for each in self._caches) + feature_bytes, 1)
-        self.tokens: int | None = None  # over all sequences; None lets the caches grow without limit
-        self.max_length = target.model_info.context  # of one sequence, prompt and reply together
+    sequences: Sequence[SequenceState]
+    chunks: Sequence[list[int]]
 
-    def preallocate(self, cache_bytes: int, batch_size: int) -> None:
-        self.tokens = min(cache_bytes // self._token_bytes, batch_size * self.width_for(self.max_length))
-        min_bytes = self.width_for(2) * self._token_bytes
-        require(
-            self.tokens >= self.width_for(2),
-            f"A cache of {cache_bytes:,} bytes holds no request: it takes at least {min_bytes:,}. Give it more memory.",
-        )
-        bucket = self._cache.round_to_bucket(1)
-        self.max_length = min(self.max_length, self.tokens // bucket * bucket - self._tree_tokens)
-        for cache in self._caches:
-            cache.preallocate(self.tokens)
-
-    def width_for(self, length: int) -> int:
-        """The cache entries that a sequence of this length needs while its largest tree is verified."""
-        return self._cache.round_to_bucket(length + self._tree_tokens)
-
-    def fits(self, batch_size: int, longest: int) -> bool:
-        """The cache is rectangular, so every sequence takes as much room as the longest."""
-        return self.tokens is None or batch_size * self.width_for(longest) <= self.tokens
+    @property
+    def size(self) -> int:
+        """The tokens in the pass, padding included."""
+        return len(self.chunks) * max(map(len, self.chunks))
 
 
 class Scheduler:
     """First come, first served. When replies outgrow the cache, the newest is preempted and prefilled again later."""
 
-    def __init__(self, batch_size: int, kv_budget: KVBudget, releases: Sequence[Callable[[int], None]]) -> None:
-        """Each of `releases` is called with the slot of a sequence that finishes or is preempted."""
-        self.batch_size, self._kv_budget, self._releases = batch_size, kv_budget, releases
+    def __init__(self, batch_size: int, kv: KVManager, on_release: Callable[[int], None]) -> None:
+        """`on_release` is called with the slot of a sequence that finishes or is preempted."""
+        self.batch_size, self._kv, self._on_release = batch_size, kv, on_release
         self.waiting: deque[SequenceState] = deque()
         self.prefilling: list[SequenceState] = []
-        self.running: list[SequenceState] = []  # in the order of the cache's rows
+        self.running: list[SequenceState] = []
         self.preemptions = 0
 
     @property
     def admitted(self) -> list[SequenceState]:
         return self.running + self.prefilling
 
-    def admit(self) -> int:
-        """Admit waiting sequences while they fit. Returns the width that the cache then needs, or 0 if none fitted."""
-        if not self.waiting:
-            return 0
-        count, longest = len(self.admitted), max(map(_expected_length, self.admitted), default=0)
-        new: list[SequenceState] = []
-        while self.waiting and count < self.batch_size:
-            longest_with_next = max(longest, _expected_length(self.waiting[0]))
-            if not self._kv_budget.fits(count + 1, longest_with_next):
+    def admit(self) -> None:
+        """Admit waiting sequences while they fit. One whose prefix another is about to prefill waits for that."""
+        kv, free = self._kv, self.batch_size - len(self.running) - len(self.prefilling)
+        if not self.waiting or free < max(min(int(self.batch_size * _REFILL_SHARE), len(self.waiting)), 1):
+            return
+        promised = sum(kv.missing_pages(each.slot, _expected_length(each)) for each in self.admitted)
+        earlier, followers = len(self.prefilling), []
+        for _ in range(min(free, len(self.waiting))):
+            match, length = kv.match(sequence := self.waiting[0]), _expected_length(sequence)
+            if self._has_leader(sequence, match.tokens):
+                followers.append(self.waiting.popleft())
+                continue
+            if promised + kv.pages_to_admit(match, length) > kv.available_pages:
                 break
-            new.append(self.waiting.popleft())
-            count, longest = count + 1, longest_with_next
-        self.prefilling += sorted(new, key=lambda sequence: -sequence.position)  # so that similar lengths share a pass
-        return self._kv_budget.width_for(longest) if new else 0
+            self.prefilling.append(self.waiting.popleft())
+            kv.allocate(sequence, match)
+            promised += kv.missing_pages(sequence.slot, length)
+        self.waiting.extendleft(reversed(followers))
+        # Short prompts should not wait for a long one that came with them, and similar lengths can share a pass.
+        self.prefilling[earlier:] = sorted(self.prefilling[earlier:], key=self._unread)
 
-    def preempt_until_round_fits(self) -> None:
+    def _has_leader(self, sequence: SequenceState, cached: int) -> bool:
+        end = cached + _MIN_SHARED_PREFIX + 1
+        if end > sequence.prefill_end or not self._kv.shares(sequence):
+            return False
+        scope, next_tokens = sequence.request.cache_scope, sequence.span(cached, end)
+        return any(
+            other.span(cached, end) == next_tokens
+            and other.request.cache_scope == scope
+            and other.span(0, cached) == sequence.span(0, cached)
+            for other in self.prefilling
+        )
+
+    def _unread(self, sequence: SequenceState) -> int:
+        return sequence.prefill_end - self._kv.cache.lengths[sequence.slot]
+
+    def next_prefill_batch(self, max_tokens: int) -> PrefillBatch:
+        """The first few prompts, or a chunk of the first, in a pass of at most `max_tokens`."""
+        max_padding = _MAX_CPU_PADDING if self._kv.cache.device.type == "cpu" else _MAX_GPU_PADDING
+        batch = PrefillBatch([], [])
+        for sequence in self.prefilling:
+            start = self._kv.cache.lengths[sequence.slot]
+            chunk = sequence.span(start, min(start + max_tokens, sequence.prefill_end))
+            wider = PrefillBatch([*batch.sequences, sequence], [*batch.chunks, chunk])
+            if batch.sequences and (
+                wider.size > min(max_tokens, batch.size + len(chunk) + max_padding)
+                or any(each.isolated for each in wider.sequences)
+            ):
+                break
+            batch = wider
+        return batch
+
+    def reserve_for_round(self) -> None:
         """The oldest sequence always fits alone, so it is never preempted and some sequence makes progress."""
-        while admitted := self.admitted:
-            if self._kv_budget.fits(len(admitted), max(sequence.position for sequence in admitted)):
-                return
-            self.preempt([max(admitted, key=lambda sequence: sequence.slot)])
+        kv = self._kv
+        while sum(kv.missing_pages(each.slot, each.position) for each in self.running) > kv.available_pages:
+            self.preempt([max(self.admitted, key=lambda sequence: sequence.slot)])
+        for sequence in self.running:
+            kv.reserve(sequence.slot, sequence.position)
 
     def preempt(self, sequences: Sequence[SequenceState]) -> None:
         """Free their caches and put them back at the front of the queue, the oldest first."""
@@ -117,56 +132,15 @@ class Scheduler:
                 self.remove(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
-        if sequence in self.running:
-            # The last sequence takes its place, so that the caches move one row instead of all that follow.
-            self.running[self.running.index(sequence)] = self.running[-1]
-            self.running.pop()
-        elif sequence in self.prefilling:
-            self.prefilling.remove(sequence)
-        else:
-            if sequence in self.waiting:
-                self.waiting.remove(sequence)
-            return
-        for release in self._releases:
-            release(sequence.slot)
+        for queue in (self.running, self.prefilling):
+            if sequence in queue:
+                queue.remove(sequence)
+                self._kv.release(sequence)
+                self._on_release(sequence.slot)
+                return
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
 
 
 def _expected_length(sequence: SequenceState) -> int:
     return sequence.position + min(sequence.tokens_left, _EXPECTED_REPLY)
-
-
-class PrefillBatch(NamedTuple):
-    """One prefill pass: the tokens of each sequence from position `start` to `end`, or to the end of its prompt."""
-
-    sequences: Sequence[SequenceState]
-    start: int
-    end: int
-    shared_prefix: bool = False  # the tokens are the same for all sequences, so they are run once
-
-    @property
-    def size(self) -> int:
-        """The tokens in the pass, padding included."""
-        return (self.end - self.start) * (1 if self.shared_prefix else len(self.sequences))
-
-
-def next_prefill_batch(
-    queue: Sequence[SequenceState], cached_lengths: Mapping[int, int], max_tokens: int, may_share_prefix: bool
-) -> PrefillBatch:
-    """Choose a pass of at most `max_tokens`: a common prefix, else the first few prompts, else a chunk of the first."""
-    start = cached_lengths.get(queue[0].slot, 0)
-    aligned = list(takewhile(lambda each: cached_lengths.get(each.slot, 0) == start and not each.isolated, queue))
-    if may_share_prefix and len(aligned) > 1:
-        # The last common token is left for the next pass, because a drafter also gets the token after each chunk.
-        end = _common_length([each.span(0, min(start + max_tokens + 1, each.prefill_end)) for each in aligned]) - 1
-        if end - start >= _MIN_SHARED_PREFIX:
-            return PrefillBatch(aligned, start, end, shared_prefix=True)
-    end = min(queue[0].prefill_end, start + max_tokens)
-    others = takewhile(
-        lambda each: 0 <= end - each.prefill_end <= _MAX_PADDING, aligned[1 : max_tokens // (end - start)]
-    )
-    return PrefillBatch([queue[0], *others], start, end)
-
-
-def _common_length(texts: Sequence[list[int]]) -> int:
-    first, last = min(texts), max(texts)  # in sorted order, these two differ soonest
-    return next((index for index, token in enumerate(first) if token != last[index]), len(first))

@@ -1,7 +1,7 @@
 """A request to the engine, and its state while it is decoded."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,6 +26,7 @@ class Request:
     end_tokens: frozenset[int] | None = None  # None uses the target's end tokens and its `stop_strings`
     stop: tuple[str, ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()  # these run after the target's own, before the temperature
+    cache_scope: Hashable | None = ""  # requests reuse each other's prefixes only within a scope, and never with None
 
     def check(self, context: int) -> None:
         require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
@@ -51,6 +52,7 @@ class SequenceState:
     accepted: list[int] = field(default_factory=list)  # the number of drafts accepted in each round
     rejected: list[bool] = field(default_factory=list)  # whether each round ended by rejecting drafts, not at a leaf
     drafted: int = 0  # the draft tokens verified in all rounds
+    cached_tokens: int = 0  # of the prompt, which came from the prefix cache
     finish_reason: FinishReason | None = None
     added_at: float = field(default_factory=time.perf_counter)
     first_token_seconds: float | None = None  # since `added_at`, so it includes the time in the queue

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from drafthead.model.target import Features, Target
-from drafthead.model.tree import DraftTree, Node
+from drafthead.model.target import Target
+from drafthead.model.tree import DraftTree, Node, TreeTensors
 
 # The output layer computes this many rows at hardly more cost than one, because reading its weights takes longer.
 _CPU_FREE_ROWS, _GPU_FREE_ROWS = 5, 256
@@ -52,6 +52,16 @@ def verify(tree: DraftTree, next_tokens: Callable[[Sequence[AcceptedPath]], Sequ
     return paths
 
 
+def accepted_nodes(tree: TreeTensors, visible: Tensor, choices: Tensor, longest: int) -> Tensor:
+    """The nodes of the paths that `verify` finds, [B, longest], from the target's [B, N] `choices` after all nodes.
+
+    This lets a device commit a path without the host. A shorter path is followed by arbitrary nodes.
+    """
+    is_wrong = tree.tokens[:, 1:] != choices.gather(1, tree.parents[:, 1:])
+    is_rejected = (visible[..., 1:] & is_wrong[:, None]).any(2) | ~visible[..., 0]  # padding does not see the root
+    return is_rejected.to(torch.uint8).argsort(dim=1, stable=True)[:, :longest]
+
+
 class TreeLogits:
     """The target's logits after a tree's nodes, computed on demand from the last hidden states, [B, N, H].
 
@@ -68,7 +78,7 @@ class TreeLogits:
         if missing := [ref for ref in refs if ref not in self._computed]:
             share = max(self._free_rows // len(missing), 1)
             wanted = [(row, index) for row, node in missing for index in _subtree(self._trees[row], node, share)]
-            logits = self._target.logits(*_gather([self._hidden], wanted))
+            logits = self._target.logits(_gather(self._hidden, wanted))
             self._computed |= {ref: (logits, index) for index, ref in enumerate(wanted)}
 
     def take(self, refs: Sequence[NodeRef]) -> Tensor:
@@ -85,25 +95,14 @@ class TreeLogits:
         guesses = [[index for index, node in enumerate(nodes) if not node.is_draft] for nodes in self._trees]
         if not (refs := [(row, node) for row, nodes in enumerate(guesses) for node in nodes]):
             return []
-        tokens = iter(self._target.logits(*_gather([self._hidden], refs)).max(-1).indices.tolist())
+        tokens = iter(self._target.logits(_gather(self._hidden, refs)).max(-1).indices.tolist())
         return [[next(tokens) for _ in nodes] for nodes in guesses]
 
 
-def features_along(paths: Sequence[Sequence[int]], features: Features) -> Features:
-    """Cut the [B, N, H] features of trees down to the nodes of one path each. Short paths are padded with the root."""
-    if not features:
-        return {}
-    width = max(map(len, paths))
-    refs = [(row, node) for row, path in enumerate(paths) for node in [*path, *[0] * (width - len(path))]]
-    gathered = _gather(list(features.values()), refs)
-    return {layer: states.view(len(paths), width, -1) for layer, states in zip(features, gathered, strict=True)}
-
-
-def _gather(tensors: Sequence[Tensor], refs: Sequence[NodeRef]) -> list[Tensor]:
-    """Select the same R nodes from each of several [B, N, H] tensors, giving [R, H] each."""
-    width = tensors[0].shape[1]
-    index = torch.tensor([row * width + node for row, node in refs], device=tensors[0].device)
-    return [states.flatten(0, 1).index_select(0, index) for states in tensors]
+def _gather(states: Tensor, refs: Sequence[NodeRef]) -> Tensor:
+    """Select R nodes from [B, N, H], giving [R, H]."""
+    index = torch.tensor([row * states.shape[1] + node for row, node in refs], device=states.device)
+    return states.flatten(0, 1).index_select(0, index)
 
 
 def _subtree(nodes: Sequence[Node], top: int, max_nodes: int) -> list[int]:

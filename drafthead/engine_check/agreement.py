@@ -12,10 +12,11 @@ from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
-from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
+from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Target
 
@@ -67,6 +68,7 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
     """Draft a greedy chain at every root of the `transcripts`. This freezes `head`, and hooks its output layer."""
     drafter, agreement, draft_logits = head_drafter(head, target), Agreement(len(transcripts)), list[Tensor]()
     head.lm_head.register_forward_hook(lambda _module, _inputs, logits: draft_logits.append(logits[0]))
+    feed = DrafterFeed(drafter, target, fixed_tree(chain=chain))
     draft_ids = {token: index for index, token in enumerate(head.vocabulary.tolist())}
 
     for number, transcript in enumerate(transcripts, start=1):
@@ -85,8 +87,7 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
         for count, theirs in enumerate(transcript.drafts, start=1):
             if root >= len(text) - 1:
                 break
-            new_features = {layer: features[layer][None, seen:root] for layer in head.taps}
-            drafter.observe(AcceptedTokens([number], [text[seen : root + 1]], new_features))
+            feed.extend(number, text[seen : root + 1], {layer: features[layer][seen:root] for layer in head.taps})
             draft_logits.clear()
             tree = drafter.propose([DraftRequest(number, text[root], root, SamplingParams(), fixed_tree(chain=chain))])
             path = [node.token for node in tree.nodes[0]]
@@ -103,7 +104,7 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             seen, root = root, root + emitted
             agreement.rounds, agreement.tokens = agreement.rounds + 1, agreement.tokens + emitted
         agreement.incomplete += root < len(text) - 2  # the very last token needs no round
-        drafter.release(number)
+        feed.release(number)
     return agreement
 
 

@@ -1,14 +1,21 @@
-// Tree attention over the KV cache. Each query reads only the keys that it may see, in the order of its own text. So
-// padding and the other nodes of a tree cost it no time and cannot change its rounding.
+// Tree attention over the paged KV cache. Each query reads only the keys that it may see, in the order of its own text.
+// So padding and the other nodes of a tree cost it no time and cannot change its rounding.
 #pragma once
 #include "vectors.h"
 
+constexpr long PAGE_TOKENS = 16;
+
 struct Pass {
-    char *store;  // [layers, 2, B, G, capacity, d]
-    long plane_stride, sequence_stride, group_stride;
+    char *pool;              // [layers, 2, G, capacity, d]
+    const int32_t *pages;    // [B, table_width]
     const int64_t *lengths;  // [B] the number of committed tokens
     const bool *visible;     // [B, N, tail]: the mask over the uncommitted entries, whose last N are the new tokens
-    long batch, nodes, tail, groups, head_size;
+    long groups, capacity, head_size, table_width, batch, nodes, tail;
+
+    // The offset into a KV head of the entry at this index of a sequence.
+    long offset(long sequence, unsigned long index) const {
+        return (pages[sequence * table_width + index / PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS) * head_size;
+    }
 };
 
 constexpr int MAX_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // the accumulators fit in registers
@@ -87,10 +94,12 @@ NOINLINE void attend_heads(const T *q, const T *keys, const T *values, VisibleKe
 INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long window) {
     long length = pass.lengths[sequence], count = 0, *offsets = scratch<long>(length + pass.tail + LANES);
     const bool *visible = pass.visible + (sequence * pass.nodes + node) * pass.tail;
-    for (long row = window ? std::max(length - window, 0L) : 0; row < length; row++)
-        offsets[count++] = row * pass.head_size;
+    for (long row = window ? std::max(length - window, 0L) : 0; row < length;) {
+        long offset = pass.offset(sequence, row), end = std::min((row / PAGE_TOKENS + 1) * PAGE_TOKENS, length);
+        for (long step = pass.head_size; row < end; row++, offset += step) offsets[count++] = offset;
+    }
     for (long row = 0; row < pass.tail; row++)
-        if (visible[row]) offsets[count++] = (length + row) * pass.head_size;
+        if (visible[row]) offsets[count++] = pass.offset(sequence, length + row);
     std::fill_n(offsets + count, LANES, count ? offsets[count - 1] : 0);
     long first = window ? std::max(count - window, 0L) : 0;
     return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES};
@@ -107,9 +116,8 @@ template <class T>
 static void attend(const Pass &pass, long layer, long window, long heads, Heads<T> q, Heads<T> k, Heads<T> v, T *out,
                    int threads) {
     long size = pass.head_size, per_group = heads / pass.groups, queries = pass.batch * pass.groups * pass.nodes;
-    auto plane = [&](long side, long sequence, long group) {
-        long offset = (2 * layer + side) * pass.plane_stride + sequence * pass.sequence_stride;
-        return (T *)pass.store + offset + group * pass.group_stride;
+    auto plane = [&](long side, long group) {
+        return (T *)pass.pool + ((2 * layer + side) * pass.groups + group) * pass.capacity * size;
     };
     long work = queries * per_group * size * (pass.lengths[0] + pass.tail);
 #pragma omp parallel num_threads(threads) if (work > MIN_PARALLEL / 4)
@@ -118,9 +126,9 @@ static void attend(const Pass &pass, long layer, long window, long heads, Heads<
         for (long query = 0; query < queries; query++) {
             long node = query % pass.nodes, group = query / pass.nodes % pass.groups;
             long sequence = query / pass.nodes / pass.groups, token = sequence * pass.nodes + node;
-            long row = pass.lengths[sequence] + pass.tail - pass.nodes + node;
-            std::copy_n(k.at + token * k.stride + group * size, size, plane(0, sequence, group) + row * size);
-            std::copy_n(v.at + token * v.stride + group * size, size, plane(1, sequence, group) + row * size);
+            long offset = pass.offset(sequence, pass.lengths[sequence] + pass.tail - pass.nodes + node);
+            std::copy_n(k.at + token * k.stride + group * size, size, plane(0, group) + offset);
+            std::copy_n(v.at + token * v.stride + group * size, size, plane(1, group) + offset);
         }
 #pragma omp for schedule(guided) nowait
         for (long query = 0; query < queries; query++) {
@@ -130,7 +138,7 @@ static void attend(const Pass &pass, long layer, long window, long heads, Heads<
             for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
                 some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
                 (some == 1 ? attend_heads<1, T> : some == 2 ? attend_heads<2, T> : attend_heads<3, T>)(
-                    q.at + token * q.stride + head * size, plane(0, sequence, group), plane(1, sequence, group), seen,
+                    q.at + token * q.stride + head * size, plane(0, group), plane(1, group), seen,
                     out + (token * heads + head) * size, size);
             }
         }

@@ -1,39 +1,54 @@
-"""The Python side of attention.h: tree attention over the KV cache."""
+"""The page table that the attention kernels read, and the Python side of attention.h."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from drafthead.kernels.library import is_bfloat16, kernels_support, library, with_token_stride
 
-_SIZES = ("batch", "nodes", "tail", "groups", "head_size")
+PAGE_SIZE = 16  # tokens; attention.h has the same constant
+
+
+class PageTable(NamedTuple):
+    """Where the sequences of a pass lie in the pool of a paged cache."""
+
+    pages: Tensor  # [B, P] int32
+    lengths: Tensor  # [B] int64: the committed tokens
+
+    def locate(self, offsets: Tensor) -> Tensor:
+        """The [B, N] places in the pool of the entries at [B, N] or [N] offsets from each sequence's end."""
+        indices = self.lengths[:, None] + offsets
+        return torch.add(indices % PAGE_SIZE, self.pages.gather(1, indices // PAGE_SIZE), alpha=PAGE_SIZE)
 
 
 class _Pass(ctypes.Structure):
     """This mirrors `struct Pass` in attention.h."""
 
     _fields_ = (
-        ("store", ctypes.c_void_p),
-        *((name, ctypes.c_long) for name in ("plane_stride", "sequence_stride", "group_stride")),
-        *((name, ctypes.c_void_p) for name in ("lengths", "visible")),
-        *((name, ctypes.c_long) for name in _SIZES),
+        *((name, ctypes.c_void_p) for name in ("pool", "pages", "lengths", "visible")),
+        *((name, ctypes.c_long) for name in ("groups", "capacity", "head_size", "table_width")),
+        *((name, ctypes.c_long) for name in ("batch", "nodes", "tail")),
     )
 
 
-def can_attend(store: Tensor) -> bool:
-    return kernels_support(store) and store.shape[-1] % library().run_lanes() == 0
+def can_attend(pool: Tensor) -> bool:
+    return kernels_support(pool) and pool.shape[-1] % library().run_lanes() == 0
 
 
-class CachedAttention:
-    def __init__(self, store: Tensor, lengths: Tensor, visible: Tensor) -> None:
-        """The arguments are those of `CacheView`. They are kept, since the kernel holds pointers into them."""
-        self._tensors = store, lengths, (visible := visible.contiguous())
-        self._layers, _, batch, groups, _, size = store.shape
-        self._new_keys, self._dtype = (batch, visible.shape[1], groups, size), store.dtype
-        assert len(visible) == len(lengths) == batch and visible.dtype == torch.bool
-        pointers = (store.data_ptr(), *store.stride()[1:4], lengths.data_ptr(), visible.data_ptr())
-        self._pass, self._run = ctypes.pointer(_Pass(*pointers, *visible.shape, groups, size)), library().run_attend
+class CpuAttention:
+    def __init__(self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool) -> None:
+        """The tensors are kept, since the kernel holds pointers into them."""
+        self._tensors = pool, table.pages.contiguous(), table.lengths.contiguous(), visible.contiguous()
+        self._layers, _, groups, _, size = pool.shape
+        self._new_keys, self._dtype = (*visible.shape[:2], groups, size), pool.dtype
+        assert len(visible) == len(table.lengths) == len(table.pages) and pool.is_contiguous()
+        assert (table.pages.dtype, table.lengths.dtype, visible.dtype) == (torch.int32, torch.int64, torch.bool)
+        assert max(table.lengths.tolist()) + visible.shape[2] <= table.pages.shape[1] * PAGE_SIZE
+        pointers = (tensor.data_ptr() for tensor in self._tensors)
+        self._pass = ctypes.pointer(_Pass(*pointers, *pool.shape[2:], table.pages.shape[1], *visible.shape))
+        self._run = library().run_attend
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         batch, new, heads, size = q.shape

@@ -26,17 +26,25 @@ void run_attend(long half, const Pass *pass, long layer, long window, long heads
                              (T *)out, threads))
 }
 
-void run_rms_norm(long half, void *x, void *gain, void *y, long rows, long width, float eps) {
-    IN_EITHER_TYPE(rms_norm((T *)x, (T *)gain, (T *)y, rows, width, eps))
+void run_rms_norm(long half, void *x, void *gain, void *y, long rows, long gain_rows, long width, float eps) {
+    IN_EITHER_TYPE(rms_norm((T *)x, (T *)gain, (T *)y, rows, gain_rows, width, eps))
 }
 
 void run_rotate(long half, void *x, long stride, void *cos, void *sin, void *y, long tokens, long heads, long size) {
     IN_EITHER_TYPE(rotate((T *)x, stride, (T *)cos, (T *)sin, (T *)y, tokens, heads, size))
 }
 
-void run_gumbel(const uint32_t *keys, const uint32_t *tokens, float *noise, long rows, long width, long threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * width > MIN_PARALLEL / 4)
-    for (long row = 0; row < rows; row++) gumbel(keys + 2 * row, tokens, noise + row * width, width);
+// The `nodes` rows of `x` that belong to one key share its noise. `floors` may be null.
+void run_perturb(const float *x, const float *temperatures, const uint32_t *keys, const uint32_t *tokens,
+                 const float *floors, float *y, long count, long nodes, long width, long threads) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (count > 1 && count * width > MIN_PARALLEL / 4)
+    for (long key = 0; key < count; key++) {
+        float *noise = scratch<float>(width);
+        if (temperatures[key] > 0) gumbel(keys + 2 * key, tokens, noise, width);
+        else std::fill_n(noise, width, 0);
+        for (long row = key * nodes; row < (key + 1) * nodes; row++)
+            perturb(x + row * width, noise, temperatures[key], floors ? floors[row] : -INFINITY, y + row * width, width);
+    }
 }
 
 // With a `sharpness` above 0, the values become those of log_softmax(sharpness * x).

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.kernels.huge_pages import Arena
 from drafthead.kernels.library import is_bfloat16, library
-from drafthead.kernels.pages import Arena
 
 _arena = Arena()
 

@@ -2,8 +2,11 @@
 #pragma once
 #include "vectors.h"
 
-template <class T> static void rms_norm(const T *x, const T *gain, T *y, long rows, long width, float eps) {
-    for (; rows--; x += width, y += width) {
+// The rows take the `gain_rows` rows of `gains` in turn.
+template <class T>
+static void rms_norm(const T *x, const T *gains, T *y, long rows, long gain_rows, long width, float eps) {
+    for (long row = 0; row < rows; row++, x += width, y += width) {
+        const T *gain = gains + row % gain_rows * width;
         float scale = inverse_rms(x, width, eps);
         for (long at = 0; at < width; at += LANES)
             store(y + at, load(x + at, width - at) * scale * load(gain + at, width - at), width - at);
@@ -31,7 +34,7 @@ INLINE Bits scramble(Bits x) {
     return x ^ x >> 16;
 }
 
-// Computes the same noise as the fallback in `keyed_gumbel`, for one key of two words.
+// Computes the same noise as `_gumbel` in sampling.py, for one key of two words.
 static void gumbel(const uint32_t *key, const uint32_t *tokens, float *noise, long width) {
     for (long at = 0; at < width; at += LANES) {
         Bits bits = scramble(scramble((Bits)load((const float *)tokens + at, width - at) + key[0]) ^ key[1]);
@@ -39,6 +42,15 @@ static void gumbel(const uint32_t *key, const uint32_t *tokens, float *noise, lo
         u = u < 1 - 0x1p-24f ? u : splat(1 - 0x1p-24f);
         Floats exponential_draw = u < 0.25f ? log_of_ratio(u / (2 - u)) : -logarithm(1 - u);
         store(noise + at, -logarithm(exponential_draw), width - at);
+    }
+}
+
+// y = x + temperature * noise, or minus infinity where x is below the floor.
+static void perturb(const float *x, const float *noise, float temperature, float floor, float *y, long width) {
+    for (long at = 0; at < width; at += LANES) {
+        Floats logits = load(x + at, width - at);
+        Floats scores = multiply_add(load(noise + at, width - at), splat(temperature), logits);
+        store(y + at, logits < floor ? splat(-INFINITY) : scores, width - at);
     }
 }
 

@@ -1,32 +1,63 @@
-"""The Python side of rows.h: RMSNorm, RoPE, top-k and Gumbel noise, each with its PyTorch fallback."""
+"""Row-wise operations: RMSNorm, RoPE, the SiLU gate and top-k. Each takes a kernel if one fits, or its PyTorch twin."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.kernels import gpu
 from drafthead.kernels.library import is_bfloat16, kernels_support, library, with_token_stride
 
 _MAX_KERNEL_K = 128  # the kernel's insertion sort is slower than PyTorch for a larger k
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    if not (kernels_support(x) and kernels_support(gain) and x.dtype == gain.dtype and gain.shape == x.shape[-1:]):
-        return torch.rms_norm(x, x.shape[-1:], gain, eps)
-    x, gain, y, width = x.contiguous(), gain.contiguous(), x.new_empty(x.shape), len(gain)
-    library().run_rms_norm(is_bfloat16(x), x.data_ptr(), gain.data_ptr(), y.data_ptr(), x.numel() // width, width, eps)
+    """`gain` is [H], or [A, d] to give each attention head its own."""
+    fits, width = x.dtype == gain.dtype and gain.shape == x.shape[-gain.dim() :] and not gain.requires_grad, x.shape[-1]
+    if not (fits and kernels_support(x)):
+        kernel = gpu.kernel("rms_norm", _rms_norm, x, width) if fits and gain.dim() == 1 else None
+        return (kernel or _rms_norm)(x, gain, eps)
+    x, gain, y = x.contiguous(), gain.contiguous(), x.new_empty(x.shape)
+    rows = (x.numel() // width, gain.numel() // width)
+    library().run_rms_norm(is_bfloat16(x), x.data_ptr(), gain.data_ptr(), y.data_ptr(), *rows, width, eps)
     return y
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE to [B, N, A, d] in transformers' rotate-half form. `cos` and `sin` are those of a `Rotation`."""
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    if gain.dim() > 1:
+        return torch.rms_norm(x, x.shape[-1:], None, eps) * gain
+    return torch.rms_norm(x, x.shape[-1:], gain, eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None = None, eps: float = 0.0) -> Tensor:
+    """Apply RoPE to [B, N, A, d] in transformers' rotate-half form. `cos` and `sin` are those of a `Rotation`.
+
+    With [A, d] `gains`, each head is RMS-normed first.
+    """
     batch, new, heads, size = x.shape
-    if not (
-        kernels_support(x) and cos.shape == sin.shape == (batch, new, 1, size) and x.dtype == cos.dtype == sin.dtype
-    ):
-        return torch.addcmul(x * cos, x.roll(size // 2, -1), sin)
-    (x, stride), cos, sin, y = with_token_stride(x), cos.contiguous(), sin.contiguous(), x.new_empty(x.shape)
+    fits = cos.shape == sin.shape == (batch, new, 1, size) and x.dtype == cos.dtype == sin.dtype
+    if not (fits and kernels_support(x)):
+        kernel = gpu.kernel("rotate", _rotate, x, heads, size) if fits else None
+        return (kernel or _rotate)(x, cos, sin, gains, eps)
+    x, stride = with_token_stride(x if gains is None else rms_norm(x, gains, eps))
+    cos, sin, y = cos.contiguous(), sin.contiguous(), x.new_empty(x.shape)
     pointers = (cos.data_ptr(), sin.data_ptr(), y.data_ptr())
     library().run_rotate(is_bfloat16(x), x.data_ptr(), stride, *pointers, batch * new, heads, size)
     return y
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: float) -> Tensor:
+    x = x if gains is None else _rms_norm(x, gains, eps)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def silu_gate(x: Tensor) -> Tensor:
+    """silu(gate) * up, where the last axis is the gate and then the up projection. A CPU's is part of linear.h."""
+    return (gpu.kernel("silu_gate", _silu_gate, x, x.shape[-1]) or _silu_gate)(x)
+
+
+def _silu_gate(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate).mul_(up)
 
 
 def top(scores: Tensor, count: int, sharpness: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -40,25 +71,3 @@ def top(scores: Tensor, count: int, sharpness: float = 0.0) -> tuple[Tensor, Ten
     pointers = (scores.data_ptr(), values.data_ptr(), indices.data_ptr())
     library().run_top(*pointers, scores.numel() // width, width, count, sharpness, torch.get_num_threads())
     return values, indices
-
-
-def keyed_gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
-    """[R, D] standard Gumbel noise: a hash of [R, 2] keys and [D] tokens, which are int32."""
-    assert keys.dtype == tokens.dtype == torch.int32 and keys.shape[1:] == (2,)
-    noise = keys.new_empty((len(keys), len(tokens)), dtype=torch.float32)
-    if kernels_support(noise):
-        keys, tokens = keys.contiguous(), tokens.contiguous()
-        pointers = (keys.data_ptr(), tokens.data_ptr(), noise.data_ptr())
-        library().run_gumbel(*pointers, *noise.shape, torch.get_num_threads())
-        return noise
-    bits = _scramble(_scramble(tokens + keys[:, :1]).bitwise_xor_(keys[:, 1:]))
-    # An unlikely token is sampled only when its uniform number is near 0, which is where floats are most precise.
-    uniform = noise.copy_(bits.bitwise_and_(0x7FFFFFFF)).add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
-
-
-def _scramble(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser, in place. Products wrap, and the masks make signed shifts logical."""
-    x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(0x85EBCA6B - 2**32)
-    x.bitwise_xor_((x >> 13).bitwise_and_(0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
-    return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))

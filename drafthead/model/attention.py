@@ -1,85 +1,122 @@
-"""Tree attention over the KV cache, for one forward pass."""
+"""Tree attention over the paged KV cache, for one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.attention import CachedAttention, can_attend
+from drafthead.kernels import gpu
+from drafthead.kernels.attention import PAGE_SIZE, CpuAttention, PageTable, can_attend
 from drafthead.model.tree import ForwardBatch
 
+# (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
+Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
+
 _MAX_PADDING = 1024  # on a CPU, this many tokens of padding cost as much as one more attention call
+_CPU_BUCKET = 2 * PAGE_SIZE  # oneDNN compiles a kernel for each shape, so a CPU reads a multiple of this many tokens
 # From this batch size on, a CPU's bfloat16 SDPA is slower for single-token queries than two batched matmuls.
 _WIDE_BATCH = 16
 
 
 class CacheView:
-    """The cache rows of one pass. A token sees its sequence's committed entries, and the uncommitted ones in `visible`.
+    """A pass's use of the cache. A token sees its sequence's committed entries, and the uncommitted ones in `visible`.
 
     Everything that varies between passes of one shape is held in tensors, so that a CUDA graph can replay the pass.
     """
 
-    def __init__(self, store: Tensor, lengths: Tensor, forward_batch: ForwardBatch, widths: Sequence[int] = ()) -> None:
-        """`store` is [layers, 2, B, G, S, d], `lengths` [B] counts committed tokens, and `widths` all that are used."""
-        self.store, self.lengths, self._visible = store, lengths, forward_batch.visible
-        self.positions = lengths[:, None] + forward_batch.depths  # [B, N]
-        self._kernel = CachedAttention(store, lengths, forward_batch.visible) if can_attend(store) else None
-        self._spans = _group_by_length(widths) if widths and store.is_cpu and not self._kernel else []
+    def __init__(self, pool: Tensor, table: PageTable, forward_batch: ForwardBatch) -> None:
+        self.positions = table.lengths[:, None] + forward_batch.depths  # [B, N]
+        self._arguments = pool, table, forward_batch.visible, forward_batch.is_causal
+        self.dense = DenseAttention(*self._arguments)
+        self._attend: Attend | None = None
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.dense.write(layer, keys, values)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        """Cache `k` and `v`, [B, N, G, d], and attend from `q`, [B, N, A, d]. Returns [B, N, A * d]."""
+        if not self._attend:
+            pool, *_ = self._arguments
+            kernel = CpuAttention if can_attend(pool) else None
+            kernel = kernel or gpu.kernel("attention", DenseAttention, pool, q.shape[2], *k.shape[2:])
+            self._attend = kernel(*self._arguments) if kernel else self.dense
+        return self._attend(layer, q, k, v, window)
+
+
+class DenseAttention:
+    """The attention kernels' twin in PyTorch. It gathers each sequence's pages into a dense row, and masks the rest."""
+
+    def __init__(self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool) -> None:
+        self._pool, self._table, self._visible = pool, table, visible
         self._masks: dict[int | None, Tensor] = {}
-        self._new_indices: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        self.write(layer, k, v)
+        if window not in self._masks:
+            self._masks[window] = self.mask(window).repeat(1, 1, q.shape[2] // k.shape[2], 1)
+        parts = []
+        for rows, width in self._spans:
+            keys, values = self.read(layer, k.shape[2:], v.shape[2:], rows=rows, width=width)
+            parts.append(grouped_attention(q[rows], keys, values, self._masks[window][rows, ..., :width]))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def mask(self, window: int | None = None, chunk: int | None = None) -> Tensor:
         """The additive attention mask [B, 1, N, S], for a sliding `window` or attention in fixed chunks if given."""
-        batch, new, _ = self._visible.shape
-        columns = torch.arange(self.store.shape[4], device=self.store.device).expand(batch, new, -1)  # [B, N, S]
-        lengths, uncommitted = self.lengths[:, None, None], self._uncommitted()[:, None].expand(-1, new, -1)
+        batch, new, tail = self._visible.shape
+        columns = self._columns.expand(batch, new, -1)  # [B, N, S]
+        lengths = self._table.lengths[:, None, None]
+        uncommitted = (lengths + self._columns[:tail]).expand(-1, new, -1)
         visible = (columns < lengths).scatter(2, uncommitted, self._visible)
         if window or chunk:
             # A window is measured in positions, not cache indices. A node's ancestors have consecutive positions.
-            keys, queries = (
-                columns.scatter(2, uncommitted, lengths + self._visible.cumsum(2) - 1),
-                self.positions[..., None],
-            )
+            along_path = lengths + self._visible.cumsum(2) - 1
+            keys, queries = columns.scatter(2, uncommitted, along_path), along_path[..., -1:]
             if window:
                 visible = visible & (queries - keys < window)
             if chunk:
                 visible = visible & (queries // chunk == keys // chunk)
-        return additive_mask(visible, self.store.dtype)[:, None]
+        return additive_mask(visible, self._pool.dtype)[:, None]
 
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store [B, N, G, d] keys and values, and return all of the layer's, as [B, G, S, d]."""
-        return self._write(self.store[layer, 0], keys), self._write(self.store[layer, 1], values)
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Store [B, N, G, d] keys and values."""
+        for plane, rows in zip(self._pool[layer], (keys, values), strict=True):
+            heads, head_size = rows.shape[2:]  # the cache is sized for the model's widest layer
+            plane[:heads, :, :head_size].index_copy_(1, self._new_locations, rows.flatten(0, 1).transpose(0, 1))
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        """Cache `k` and `v`, [B, N, G, d], and attend from `q`, [B, N, A, d]. Returns [B, N, A * d]."""
-        if self._kernel:
-            return self._kernel(layer, q, k, v, window)
-        keys, values = self.write(layer, k, v)
-        if window not in self._masks:
-            self._masks[window] = self.mask(window).repeat(1, 1, q.shape[2] // k.shape[2], 1)
-        mask = self._masks[window]
-        if len(self._spans) <= 1:
-            return grouped_attention(q, keys, values, mask)
-        return torch.cat(
-            [
-                grouped_attention(q[rows], keys[rows, :, :width], values[rows, :, :width], mask[rows, ..., :width])
-                for rows, width in self._spans
-            ]
+    def read(
+        self, layer: int, *heads: Sequence[int], rows: slice = slice(None), width: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, [B, G, S, d]. `heads` gives the (G, d) of each."""
+        keys, values = (
+            F.embedding(self._locations[rows, :count, :width], plane.flatten(0, 1))[..., :size]
+            for plane, (count, size) in zip(self._pool[layer], heads, strict=True)
         )
+        return keys, values
 
-    def _uncommitted(self) -> Tensor:
-        """The cache indices [B, P + N] of the uncommitted entries: P from earlier passes, and the N new ones."""
-        return self.lengths[:, None] + torch.arange(self._visible.shape[2], device=self.store.device)
+    @cached_property
+    def _columns(self) -> Tensor:
+        return torch.arange(self._table.pages.shape[1] * PAGE_SIZE, device=self._pool.device)
 
-    def _write(self, cached: Tensor, rows: Tensor) -> Tensor:
-        batch, new, heads, head_size = rows.shape
-        if cached.shape[1::2] != (heads, head_size):  # the cache is sized for the model's widest layer
-            cached = cached[:, :heads, :, :head_size]
-        if self._new_indices is None:
-            self._new_indices = torch.arange(batch, device=rows.device)[:, None], self._uncommitted()[:, -new:]
-        cached.transpose(1, 2).index_put_(self._new_indices, rows)  # in 16 bits, `scatter_` would copy the layer
-        return cached
+    @cached_property
+    def _new_locations(self) -> Tensor:
+        _, new, tail = self._visible.shape
+        return self._table.locate(self._columns[tail - new : tail]).flatten()
+
+    @cached_property
+    def _locations(self) -> Tensor:
+        """[B, G, S] rows of a layer's keys. The last entry repeats, as a stale NaN past it would survive the mask."""
+        offsets = (self._columns - self._table.lengths[:, None]).clamp(max=self._visible.shape[2] - 1)
+        groups, tokens = self._pool.shape[2:4]
+        return self._table.locate(offsets)[:, None] + tokens * torch.arange(groups, device=offsets.device)[:, None]
+
+    @cached_property
+    def _spans(self) -> list[tuple[slice, int]]:
+        if not self._pool.is_cpu:
+            return [(slice(None), len(self._columns))]
+        ends = (self._table.lengths + self._visible.shape[2]).tolist()
+        return _group_by_length([end + -end % _CPU_BUCKET for end in ends])
 
 
 def _group_by_length(widths: Sequence[int]) -> list[tuple[slice, int]]:

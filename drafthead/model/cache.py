@@ -1,26 +1,28 @@
-"""The KV cache of targets and heads.
+"""The paged caches: keys and values for targets and heads, and the target's features for the drafters that read them.
 
-A forward pass reserves entries past each sequence's end and writes its keys and values there. Afterwards the caller
-commits the accepted path, and the entries of rejected drafts are simply overwritten by the next pass.
+A forward pass writes its keys and values past each sequence's end. Afterwards the caller commits the accepted path, and
+the entries of rejected drafts are simply overwritten by the next pass.
 """
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.kernels import pages
+from drafthead.kernels import huge_pages
+from drafthead.kernels.attention import PAGE_SIZE, PageTable
 from drafthead.model.attention import CacheView
+from drafthead.model.graphs import Arrays, upload
+from drafthead.model.pages import PageAllocator, pages_for
 from drafthead.model.tree import ForwardBatch
 from drafthead.runtime.memory import check_memory
 
-# Attention reads a multiple of this many tokens, so that passes have few distinct shapes. oneDNN compiles a kernel for
-# each shape, and a CUDA graph is valid for one shape only.
-_CPU_BUCKET, _GPU_BUCKET = 32, 256
-_GROWTH = 1.5
+_MIN_PADDED_PAGES = 64
+
+_Features = dict[int, Tensor]  # by layer
 
 
 @dataclass(frozen=True)
@@ -31,137 +33,114 @@ class CacheLayout:
     dtype: torch.dtype
     device: torch.device
 
+
+class PagedTensor:
+    """A pool of shape [*planes, tokens, width], in which each page is a run of tokens."""
+
+    def __init__(
+        self, planes: Sequence[int], width: int, dtype: torch.dtype, device: torch.device, allocator: PageAllocator
+    ) -> None:
+        self.allocator, self.device = allocator, device
+        self.token_bytes = math.prod(planes) * width * dtype.itemsize
+        self._pool = torch.empty(*planes, 0, width, dtype=dtype, device=device)
+
     @property
-    def token_bytes(self) -> int:
-        return self.layers * 2 * self.heads * self.head_size * self.dtype.itemsize
+    def pool(self) -> Tensor:
+        """It is allocated here if the allocator has grown."""
+        *planes, tokens, width = self._pool.shape
+        if (needed := self.allocator.capacity * PAGE_SIZE) > tokens:
+            if self.device.type == "cpu":
+                check_memory(needed * self.token_bytes, "the KV cache")
+                pool = huge_pages.empty((*planes, needed, width), self._pool.dtype)
+            else:
+                pool = self._pool.new_empty((*planes, needed, width))
+            pool[..., :PAGE_SIZE, :] = 0  # padding reads the null page, where a stale NaN would survive a mask
+            pool[..., :tokens, :] = self._pool
+            self._pool = pool
+        return self._pool
+
+    def copy_page(self, source: int, destination: int) -> None:
+        pages = self.pool.unflatten(-2, (-1, PAGE_SIZE))
+        pages[..., destination, :, :] = pages[..., source, :, :]
 
 
-class KVCache:
-    """One dense tensor with a row for each sequence. Callers identify a sequence by an integer, its slot.
-
-    The sequences of a pass are moved into adjacent rows, so that attention reads a view and never a copy. All rows have
-    the same capacity, so the memory is the number of rows times the longest sequence.
-    """
+class KVCache(PagedTensor):
+    """Its pool is [layers, 2, G, tokens, d]."""
 
     def __init__(self, layout: CacheLayout) -> None:
-        self.layout, self.token_bytes = layout, layout.token_bytes
+        planes = (layout.layers, 2, layout.heads)
+        super().__init__(planes, layout.head_size, layout.dtype, layout.device, PageAllocator())
+        self.layout = layout
         self.lengths: dict[int, int] = {}  # committed tokens by slot
-        self._slot_in_row: list[int | None] = []
-        self._bucket = _CPU_BUCKET if layout.device.type == "cpu" else _GPU_BUCKET
-        self._budget: int | None = None  # in tokens over all rows
-        self._memory = self._allocate(0)  # [layers, 2, tokens, G * d]
-        self._store = self._view_as(0, 0)  # a view of it: [layers, 2, rows, G, capacity, d]
 
-    def preallocate(self, tokens: int) -> None:
-        """Allocate memory for this many tokens now. The cache is then reshaped within it, and never grows."""
-        assert not self.lengths
-        self._budget, self._memory, self._slot_in_row = tokens, self._allocate(tokens), []
-        self._store = self._view_as(0, 0)
+    def table_arrays(self, slots: Sequence[int], new_tokens: int, padded: bool = False) -> Arrays:
+        """The fields of a `PageTable` for passes that write up to `new_tokens` past each end.
 
-    def grow_to(self, slots: int, tokens: int) -> None:
-        """Grow to hold `slots` sequences of `tokens` each. Calling this is optional, and saves growing in steps."""
-        if self._budget and not self.lengths:  # an empty cache may shrink its rows after a long request
-            self._reshape(slots, self.round_to_bucket(tokens))
-        self._ensure_capacity(slots, self.round_to_bucket(tokens))
-
-    def round_to_bucket(self, tokens: int) -> int:
-        return math.ceil(tokens / self._bucket) * self._bucket
-
-    def reserve(self, forward_batch: ForwardBatch) -> CacheView:
-        """Make room for the batch's tokens past the end of each sequence. Only `commit` makes them part of it."""
-        lengths = [self.lengths.setdefault(slot, 0) for slot in forward_batch.slots]
-        widths = [self.round_to_bucket(length + forward_batch.visible.shape[2]) for length in lengths]
-        self._ensure_capacity(len(self.lengths), max(widths))
-        first = self._make_adjacent(forward_batch.slots)
-        store = self._store[:, :, first : first + len(lengths), :, : max(widths)]
-        return CacheView(store, torch.tensor(lengths, device=store.device), forward_batch, widths)
-
-    def commit(self, slots: Sequence[int], paths: Sequence[Sequence[int]]) -> None:
-        """Append to each sequence the reserved entries that its path lists, by their index in the pass.
-
-        A node's key was rotated for its position in the text, so it only has to be moved there.
+        A `padded` table has one of a few widths, so that one CUDA graph serves many lengths.
         """
-        moves = []
-        for slot, path in zip(slots, paths, strict=True):
-            row, end = self._slot_in_row.index(slot), self.lengths[slot]
-            moves += [(row, end + node, end + depth) for depth, node in enumerate(path) if node != depth]
-            self.lengths[slot] += len(path)
-        if moves:
-            rows, sources, destinations = torch.tensor(moves, device=self.layout.device).T
-            self._store[:, :, rows, :, destinations] = self._store[:, :, rows, :, sources]
+        lengths = [self.lengths.get(slot, 0) for slot in slots]
+        width = pages_for(max(lengths) + new_tokens)
+        # Any other is of even width, because oneDNN compiles a kernel for each shape of PyTorch's attention.
+        width = max(1 << (width - 1).bit_length(), _MIN_PADDED_PAGES) if padded else width + width % 2
+        return {"pages": self.allocator.page_array(slots, width), "lengths": np.array(lengths, np.int64)}
 
-    def fork(self, slots: Sequence[int]) -> None:
-        """Copy the first slot's committed entries to the other slots, which share that prefix."""
-        length = self.lengths[slots[0]]
-        self.lengths |= dict.fromkeys(slots, length)
-        self._ensure_capacity(len(self.lengths), self.round_to_bucket(length))
-        first = self._make_adjacent(slots)
-        rows = self._store[:, :, first : first + len(slots), :, :length]
-        rows[:, :, 1:] = rows[:, :, :1].clone()
+    def table(self, slots: Sequence[int], new_tokens: int) -> PageTable:
+        (fields,) = upload([self.table_arrays(slots, new_tokens)], self.device)
+        return PageTable(**fields)
+
+    def view(self, forward_batch: ForwardBatch) -> CacheView:
+        """Outside an engine no scheduler has allocated the batch's pages, so that is done here."""
+        if (table := forward_batch.table) is None:
+            slots, new_tokens = forward_batch.slots, forward_batch.visible.shape[2]
+            for slot in slots:
+                self.allocator.reserve(slot, self.lengths.get(slot, 0) + new_tokens)
+            table = self.table(slots, new_tokens)
+        return CacheView(self.pool, table, forward_batch)
+
+    def move_paths(self, table: PageTable, paths: Tensor) -> None:
+        """Move the entries of the [B, D] nodes, given by their index in the last pass, to the end of each sequence.
+
+        A node's key was rotated for its position in the text, so nothing is computed again. The root is in place.
+        """
+        steps = torch.arange(1, paths.shape[1], device=paths.device)
+        sources, destinations = (table.locate(offsets).flatten() for offsets in (paths[:, 1:], steps))
+        self.pool.index_copy_(3, destinations, self.pool.index_select(3, sources))
+
+    def commit(self, slots: Sequence[int], counts: Sequence[int]) -> None:
+        """Make the first `counts` entries past each end a part of the sequence."""
+        for slot, count in zip(slots, counts, strict=True):
+            self.lengths[slot] = self.lengths.get(slot, 0) + count
 
     def release(self, slot: int) -> None:
+        """Its pages are the allocator's to release, since other caches have them too."""
         self.lengths.pop(slot, None)
-        self._slot_in_row = [None if slot_in_row == slot else slot_in_row for slot_in_row in self._slot_in_row]
-
-    def _make_adjacent(self, slots: Sequence[int]) -> int:
-        """Put `slots` in adjacent rows, in order, and return the first. Usually nothing has to move."""
-        slot_in_row = self._slot_in_row
-        for slot in slots:
-            if slot not in slot_in_row:
-                row = slot_in_row.index(None)
-                slot_in_row[row] = slot
-                self._store[:, :, row] = 0  # a stale NaN would survive the mask's zero weight
-        starts = Counter(slot_in_row.index(slot) - index for index, slot in enumerate(slots))
-        first = max(range(len(slot_in_row) - len(slots) + 1), key=starts.__getitem__)  # this needs the fewest moves
-        for row, slot in enumerate(slots, start=first):
-            if slot_in_row[row] != slot:
-                other = slot_in_row.index(slot)
-                if slot_in_row[row] is None:
-                    self._store[:, :, row] = self._store[:, :, other]
-                else:
-                    self._store[:, :, [row, other]] = self._store[:, :, [other, row]]
-                slot_in_row[row], slot_in_row[other] = slot, slot_in_row[row]
-        return first
-
-    def _ensure_capacity(self, slots: int, tokens: int) -> None:
-        """Grow geometrically. If that would exceed the budget, keep only the rows in use and share it among them."""
-        rows, capacity = self._store.shape[2], self._store.shape[4]
-        if slots <= rows and tokens <= capacity:
-            return
-        rows, capacity = _grown(rows, slots), self.round_to_bucket(_grown(capacity, tokens))
-        if self._budget and rows * capacity > self._budget:
-            rows = max(slots, len(self.lengths))
-            needed = max(tokens, self.round_to_bucket(max(self.lengths.values(), default=0)))
-            capacity = max(needed, min(capacity, self._budget // rows // self._bucket * self._bucket))
-        self._reshape(rows, capacity)
-
-    def _reshape(self, rows: int, capacity: int) -> None:
-        """Copy one layer's keys or values at a time, so that the old shape and the new one can share their memory."""
-        old, slots = self._store, [slot for slot in self._slot_in_row if slot is not None]
-        if rows * capacity > self._memory.shape[2]:
-            self._memory = self._allocate(rows * capacity)
-        self._store = self._view_as(rows, capacity)
-        if slots:
-            live, width = list(map(self._slot_in_row.index, slots)), min(capacity, old.shape[4])
-            for before, after in zip(old.flatten(0, 1), self._store.flatten(0, 1), strict=True):
-                after[: len(slots), :, :width] = before[live, :, :width]
-                after[: len(slots), :, width:] = 0
-        self._slot_in_row = [*slots, *[None] * (rows - len(slots))]
-
-    def _view_as(self, rows: int, capacity: int) -> Tensor:
-        layout = self.layout
-        return self._memory[:, :, : rows * capacity].view(
-            layout.layers, 2, rows, layout.heads, capacity, layout.head_size
-        )
-
-    def _allocate(self, tokens: int) -> Tensor:
-        layout = self.layout
-        shape = (layout.layers, 2, tokens, layout.heads * layout.head_size)
-        if layout.device.type != "cpu":
-            return torch.empty(shape, dtype=layout.dtype, device=layout.device)
-        check_memory(tokens * layout.token_bytes, "the KV cache")
-        return pages.empty(shape, layout.dtype)
 
 
-def _grown(size: int, needed: int) -> int:
-    return size if needed <= size else max(needed, int(size * _GROWTH))
+class FeatureCache(PagedTensor):
+    """Some layers' hidden states for each token in the target's KV cache. Its pool is [layers, tokens, H].
+
+    With them a head can read a text at any time: after a pause in drafting, or when another request shares its prefix.
+    """
+
+    def __init__(self, cache: KVCache, layers: Collection[int], hidden_size: int, dtype: torch.dtype) -> None:
+        super().__init__([len(layers)], hidden_size, dtype, cache.device, cache.allocator)
+        self.layers, self._cache = tuple(layers), cache
+
+    def write(self, table: PageTable, features: _Features, paths: Tensor | None = None) -> None:
+        """Store [B, N, H] features past each sequence's end: all of them, or those of the [B, D] nodes."""
+        if self.layers:
+            states = torch.stack([features[layer] for layer in self.layers])
+            if paths is not None:
+                states = states.gather(2, paths[None, :, :, None].expand(len(states), -1, -1, states.shape[3]))
+            locations = table.locate(torch.arange(states.shape[2], device=self.device))
+            self.pool.index_copy_(1, locations.flatten(), states.flatten(1, 2))
+
+    def read(self, table: PageTable, offsets: Tensor) -> _Features:
+        """The [B, N, H] features at [B, N] offsets from the table's lengths."""
+        states = self.pool.index_select(1, table.locate(offsets).flatten()).unflatten(1, offsets.shape)
+        return dict(zip(self.layers, states, strict=True))
+
+    def of_slot(self, slot: int) -> _Features:
+        """The [T, H] features of all its committed tokens."""
+        offsets = torch.arange(-self._cache.lengths.get(slot, 0), 0, device=self.device)[None]
+        return {layer: states[0] for layer, states in self.read(self._cache.table([slot], 0), offsets).items()}

@@ -8,21 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels.build import acceleration_is_off
-from drafthead.kernels.rows import rms_norm
+from drafthead.kernels.rows import rms_norm, rotate
 from drafthead.model.architecture import attention_kinds, rope_parameters
-from drafthead.model.attention import CacheView
+from drafthead.model.attention import Attend
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
 from drafthead.model.info import ModelInfo
-from drafthead.model.linear import Norm, frozen_linear
+from drafthead.model.linear import Linear, Norm, frozen_linear
 from drafthead.model.packed import PackedBatch
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.target import ATTENTION_CHUNK, Embed, Features, OutputLayer, Target
 from drafthead.model.tree import ForwardBatch
-
-# (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
-Attend = Callable[[int, Tensor, Tensor, Tensor, int | None], Tensor]
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -49,7 +44,7 @@ def unsupported_by_fused(model_info: ModelInfo) -> str | None:
 class _Layer:
     """A decoder layer. The norms, the SiLU gate and the residual additions are fused into its matmuls."""
 
-    def __init__(self, layer: Any, index: int, config: Any, shared: bool) -> None:
+    def __init__(self, layer: Any, index: int, config: Any, linear: Callable[..., Linear]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.eps = index, config.rms_norm_eps
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -57,33 +52,31 @@ class _Layer:
         self.window: int | None = config.sliding_window if sliding else None
         attention_norm = Norm(layer.input_layernorm.weight, self.eps)
         mlp_norm = Norm(layer.post_attention_layernorm.weight, self.eps)
-        self.qkv = frozen_linear(
-            attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm, shared=shared
-        )
-        self.out = frozen_linear(attention.o_proj)
-        self.gate_up = frozen_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True, shared=shared)
-        self.down = frozen_linear(mlp.down_proj)
-        self.qk_norm_weights: tuple[Tensor, Tensor] | None = None  # Qwen3 norms every query and key head
+        self.qkv = linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm)
+        self.out = linear(attention.o_proj)
+        self.gate_up = linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True)
+        self.down = linear(mlp.down_proj)
+        self.qk_gains: Tensor | None = None  # [A + G, d]; Qwen3 norms every query and key head
         if hasattr(attention, "q_norm"):
-            self.qk_norm_weights = attention.q_norm.weight, attention.k_norm.weight
+            q_gain, k_gain = attention.q_norm.weight, attention.k_norm.weight
+            self.qk_gains = torch.cat([q_gain.expand(self.heads, -1), k_gain.expand(self.kv_heads, -1)])
 
     def __call__(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         heads, kv_heads = self.heads, self.kv_heads
         qkv = self.qkv(x).view(*x.shape[:2], heads + 2 * kv_heads, -1)
-        q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
-        if self.qk_norm_weights:
-            q, k = rms_norm(q, self.qk_norm_weights[0], self.eps), rms_norm(k, self.qk_norm_weights[1], self.eps)
-        x = self.out(attend(self.index, rotation.apply(q), rotation.apply(k), v, self.window), residual=x)
+        qk, v = qkv.split_with_sizes((heads + kv_heads, kv_heads), 2)
+        q, k = rotate(qk, *rotation, self.qk_gains, self.eps).split_with_sizes((heads, kv_heads), 2)
+        x = self.out(attend(self.index, q, k, v, self.window), residual=x)
         return self.down(self.gate_up(x), residual=x)
 
 
 class _Backbone:
     """The model without its LM head. No shape in it depends on a tensor's values, so a CUDA graph can capture it."""
 
-    def __init__(self, model: Any, config: Any, head_size: int, shared: bool) -> None:
+    def __init__(self, model: Any, config: Any, head_size: int, linear: Callable[..., Linear]) -> None:
         self._embed: Embed = model.embed_tokens
         self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
-        self._layers = [_Layer(model.layers.pop(0), index, config, shared) for index in range(config.num_hidden_layers)]
+        self._layers = [_Layer(model.layers.pop(0), index, config, linear) for index in range(config.num_hidden_layers)]
         self._norm = Norm(model.norm.weight, config.rms_norm_eps)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
@@ -97,33 +90,29 @@ class _Backbone:
             features[len(self._layers)] = rms_norm(x, *self._norm)
         return features
 
-    def forward_with_cache(self, forward_batch: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
-        return self(forward_batch.tokens, view.positions, view.attend, layers)
-
 
 class FusedTarget(Target):
     """The constructor consumes `model` layer by layer, so that the weights are never in memory twice."""
 
     backend = "fused"
+    can_capture = True
 
-    def __init__(self, model_info: ModelInfo, model: Any) -> None:
+    def __init__(self, model_info: ModelInfo, model: Any, exact: bool = True) -> None:
+        """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
         super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
         config, backbone = model_info.config, model.model
         head_size = backbone.layers[0].self_attn.head_dim
         self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
-        self._backbone, self._lm_head = (
-            _Backbone(backbone, config, head_size, shared=model_info.device == self.device),
-            frozen_linear(model.get_output_embeddings()),
-        )
-        self.forward_with_cache: Pass = self._backbone.forward_with_cache
-        if self.device.type == "cuda" and not acceleration_is_off():
-            self.forward_with_cache = GraphedPass(self.forward_with_cache, partial(cuda_capture, self.device))
+        linear = partial(frozen_linear, shared=model_info.device == self.device, batch_invariant=exact)
+        self._backbone = _Backbone(backbone, config, head_size, linear)
+        self._lm_head = linear(model.get_output_embeddings())
 
     def new_cache(self) -> KVCache:
         return KVCache(self._layout)
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        return self.forward_with_cache(forward_batch, cache.reserve(forward_batch), layers)
+        view = cache.view(forward_batch)
+        return self._backbone(forward_batch.tokens, view.positions, view.attend, layers)
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

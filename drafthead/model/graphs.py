@@ -1,108 +1,164 @@
-"""CUDA graphs for forward passes whose shape recurs. A small pass takes longer to launch than to compute."""
+"""Running work on a device with one upload, and as a CUDA graph. A round takes longer to launch than to compute.
 
+A replay runs no Python. So whatever the host knows about a batch goes in as arrays, with one row for each sequence.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.model.attention import CacheView
-from drafthead.model.target import Features
-from drafthead.model.tree import ForwardBatch
+from drafthead.kernels.build import acceleration_is_off
 from drafthead.runtime.errors import first_line
 from drafthead.runtime.progress import warn
 
-Pass = Callable[[ForwardBatch, CacheView, Collection[int]], Features]
-# It captures a function, and returns one that replays its work on the same input and output tensors.
-Capture = Callable[[Callable[[], Features]], Callable[[], Features]]
+Arrays = dict[str, np.ndarray]
+Tensors = dict[str, Tensor]
+Work = Callable[..., Mapping[Any, Tensor]]  # it takes `Tensors` for each of the `Arrays`, and returns tensors of B rows
 
-_CALLS_BEFORE_CAPTURE = 3  # a capture costs about as much as this many passes
-_MAX_GRAPHS, _MAX_TOKENS_IN_GRAPHS, _MAX_SHAPES = 128, 8192, 4096  # a graph keeps its output in memory
-_MAX_TOKENS_PER_PASS = 1024  # a larger pass is not bound by launches
-_TOLERANCE = 0.02
+MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
+_MAX_GRAPHS = 512
+_MAX_ATTEMPTS = 2  # to capture one shape
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is not aligned so
+
+
+def padded_size(size: int) -> int:
+    """One of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160 and so on."""
+    step = 32 if size > 64 else 16 if size > 32 else 8 if size > 8 else 1 << (size - 1).bit_length()
+    return math.ceil(size / step) * step
+
+
+def upload(groups: Sequence[Arrays], device: torch.device) -> list[Tensors]:
+    """A CUDA device gets them in one copy, for which the host does not wait."""
+    if device.type != "cuda" or not any(groups):
+        return [{name: torch.from_numpy(array).to(device) for name, array in group.items()} for group in groups]
+    return _unpack(_pack(groups).to(device, non_blocking=True), groups)
+
+
+def _offsets(groups: Sequence[Arrays]) -> list[int]:
+    sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for group in groups for array in group.values())
+    return list(accumulate(sizes, initial=0))
+
+
+def _pack(groups: Sequence[Arrays]) -> Tensor:
+    *starts, size = _offsets(groups)
+    packed = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    memory = packed.numpy()
+    for start, array in zip(starts, (array for group in groups for array in group.values()), strict=True):
+        memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+    return packed
+
+
+def _unpack(packed: Tensor, groups: Sequence[Arrays]) -> list[Tensors]:
+    starts = iter(_offsets(groups))
+
+    def view(array: np.ndarray) -> Tensor:
+        return packed.narrow(0, next(starts), array.nbytes).view(getattr(torch, array.dtype.name)).view(array.shape)
+
+    return [{name: view(array) for name, array in group.items()} for group in groups]
+
+
+def _with_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    """A row of zeros is a sequence with no tokens, whose pages are all the null page."""
+    padded = np.zeros((rows, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded
 
 
 class _Graph(NamedTuple):
-    inputs: list[Tensor]
-    replay: Callable[[], Features]
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    outputs: Mapping[Any, Tensor]
 
 
-class GraphedPass:
-    """Runs a pass eagerly until its shape has recurred, and from then on replays a graph of it.
+class Graphs:
+    """Captures work the first time that it has a new shape, and replays it from then on. On other devices it just runs.
 
-    Capturing runs the pass again. That is harmless, since a pass writes only cache entries that are not committed yet.
+    That first time the work runs twice, which is harmless as long as it writes only uncommitted cache entries.
     """
 
-    def __init__(self, run: Pass, new_capture: Callable[[], Capture]) -> None:
-        self._run, self._new_capture = run, new_capture
-        self._capture: Capture | None = new_capture()
+    captures: ClassVar[int] = 0  # by all instances so far
+
+    def __init__(self, device: torch.device, can_capture: bool = True) -> None:
+        self.enabled = can_capture and device.type == "cuda" and not acceleration_is_off()
+        self.counts = Counter[str]()  # of the runs that were "replayed", "captured" or "eager"
+        self._device, self._capacity = device, 0
         self._graphs: dict[Hashable, _Graph] = {}
-        self._calls = Counter[Hashable]()
+        self._failures = Counter[Hashable]()
+        # The graphs share one memory pool. That is safe because a result is used up before the next graph runs.
+        self._pool = torch.cuda.graph_pool_handle() if self.enabled else None
+        self._stream = torch.cuda.Stream(device) if self.enabled else None
 
-    @torch.inference_mode()
-    def __call__(self, forward_batch: ForwardBatch, view: CacheView, layers: Collection[int]) -> Features:
-        store = view.store  # the key has only its address, so that a cache that is dropped can be freed
-        key = (store.data_ptr(), store.shape, store.stride(), forward_batch.visible.shape, frozenset(layers))
-        if graph := self._graphs.get(key):
-            for static, given in zip(graph.inputs, _inputs(forward_batch, view), strict=True):
-                static.copy_(given)
-            return {layer: states.clone() for layer, states in graph.replay().items()}
-        features = self._run(forward_batch, view, layers)
-        if len(self._calls) >= _MAX_SHAPES:
-            self._calls.clear()
-        self._calls[key] += 1
-        if self._calls[key] >= _CALLS_BEFORE_CAPTURE and forward_batch.tokens.numel() <= _MAX_TOKENS_PER_PASS:
-            del self._calls[key]
-            self._add(key, forward_batch, view, features)
-        return features
+    def run(
+        self, work: Work, key: Hashable, groups: Sequence[Arrays], width: int, capacity: int
+    ) -> Mapping[Any, Tensor]:
+        """The result is valid until the next call.
 
-    def _add(self, key: Hashable, forward_batch: ForwardBatch, view: CacheView, expected: Features) -> None:
-        if not self._capture:
-            return
-        tokens_in_graphs = sum(graph.inputs[0].numel() for graph in self._graphs.values())
-        if len(self._graphs) >= _MAX_GRAPHS or tokens_in_graphs >= _MAX_TOKENS_IN_GRAPHS:
-            # All graphs are dropped together, because dropping one frees a workspace that the others use too.
-            self._capture, self._graphs = self._new_capture(), {}
-        inputs, store, layers = [each.clone() for each in _inputs(forward_batch, view)], view.store, tuple(expected)
-        static = replace(forward_batch, tokens=inputs[0], depths=inputs[1], visible=inputs[2])
+        `key` must name all that `work` depends on besides the arrays. `width` is the tokens per sequence in its largest
+        pass. `capacity` is that of the caches, which move when it changes.
+        """
+        size = len(next(iter(groups[0].values())))
+        if not self.enabled or padded_size(size) * width > MAX_TOKENS:
+            self.counts["eager"] += 1
+            return work(*upload(groups, self._device))
+        if capacity != self._capacity or len(self._graphs) >= _MAX_GRAPHS:
+            self._capacity = capacity
+            self._drop_graphs()
+        groups = [{name: _with_rows(array, padded_size(size)) for name, array in group.items()} for group in groups]
+        key = key, *((name, array.shape) for group in groups for name, array in group.items())
+        with torch.cuda.device(self._device):
+            if graph := self._graphs.get(key):
+                self.counts["replayed"] += 1
+                graph.inputs.copy_(_pack(groups), non_blocking=True)
+                graph.graph.replay()
+                outputs = graph.outputs
+            elif self._failures[key] < _MAX_ATTEMPTS:
+                self.counts["captured"] += 1
+                Graphs.captures += 1
+                outputs = self._capture(work, key, groups, size)
+            else:
+                self.counts["eager"] += 1
+                outputs = work(*upload(groups, self._device))
+        return {name: tensor[:size] for name, tensor in outputs.items()}
+
+    def _capture(self, work: Work, key: Hashable, groups: Sequence[Arrays], size: int) -> Mapping[Any, Tensor]:
+        assert self._stream
+        inputs, graph = _pack(groups).to(self._device, non_blocking=True), torch.cuda.CUDAGraph()
+        tensors = _unpack(inputs, groups)
+        # This run compiles kernels and allocates the caches and the stream's cuBLAS workspace, as no capture may.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            expected = work(*tensors)
+        torch.cuda.synchronize()
         try:
-            replay = self._capture(lambda: self._run(static, CacheView(store, inputs[3], static), layers))
-            for layer, states in replay().items():
-                if not (states - expected[layer]).float().norm() <= _TOLERANCE * expected[layer].float().norm():
-                    raise RuntimeError("a replay differs from the pass itself")
-        except RuntimeError as error:
-            warn(f"CUDA graphs are off ({first_line(error)}), so decoding is slower.")
-            self._capture, self._graphs = None, {}
-            self._run(forward_batch, view, layers)  # this overwrites what the failed capture left in the cache
-            return
-        self._graphs[key] = _Graph(inputs, replay)
-
-
-def _inputs(forward_batch: ForwardBatch, view: CacheView) -> list[Tensor]:
-    return [forward_batch.tokens, forward_batch.depths, forward_batch.visible, view.lengths]
-
-
-def cuda_capture(device: torch.device) -> Capture:
-    """All graphs share one memory pool. That is safe because they never run at once, and their outputs are copied."""
-    pool, side = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def capture(work: Callable[[], Features]) -> Callable[[], Features]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device):
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                work()  # cuBLAS allocates a workspace per stream, which is forbidden during a capture
-            torch.cuda.current_stream().wait_stream(side)
             # The outer context restores the current stream, which a failed capture would not do.
-            with torch.cuda.stream(side), torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
-                results = work()
-
-        def replay() -> Features:
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                outputs = work(*tensors)
             graph.replay()
-            return results
+            if not all(_agree(outputs[name][:size], tensor[:size]) for name, tensor in expected.items()):
+                raise RuntimeError("a replay differs from the work itself")
+        except RuntimeError as error:
+            if not self._failures:
+                warn(f"A CUDA graph could not be captured ({first_line(error)}), so some rounds are slower.")
+            self._failures[key] += 1
+            self._drop_graphs()  # a failed capture may leave their pool unusable
+            return work(*tensors)  # this overwrites what a wrong replay left in the caches
+        self._graphs[key] = _Graph(graph, inputs, outputs)
+        return outputs
 
-        return replay
+    def _drop_graphs(self) -> None:
+        """They go together, because dropping one frees memory that the others use too."""
+        self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()
 
-    return capture
+
+def _agree(replayed: Tensor, expected: Tensor) -> bool:
+    """Both ran the same kernels on the same inputs, so they have the same bits."""
+    return torch.allclose(replayed, expected, rtol=0, atol=0, equal_nan=True)

@@ -14,7 +14,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from drafthead.model.architecture import attention_kinds
-from drafthead.model.attention import CacheView
+from drafthead.model.attention import DenseAttention
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
@@ -25,12 +25,13 @@ from drafthead.model.tree import ForwardBatch
 class _ViewLayer(DynamicLayer):  # type: ignore[misc]
     """An adapter that lets a transformers model write one layer's keys and values into our KV cache."""
 
-    def __init__(self, view: CacheView, index: int) -> None:
+    def __init__(self, attention: DenseAttention, index: int) -> None:
         super().__init__()
-        self._view, self._index = view, index
+        self._attention, self._index = attention, index
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self._view.write(self._index, keys.transpose(1, 2), values.transpose(1, 2))
+        self._attention.write(self._index, keys.transpose(1, 2), values.transpose(1, 2))
+        return self._attention.read(self._index, keys.shape[1::2], values.shape[1::2])
 
 
 class HFTarget(Target):
@@ -53,10 +54,10 @@ class HFTarget(Target):
         return KVCache(CacheLayout(len(trial.layers), heads, head_size, self.dtype, self.device))
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        view = cache.reserve(forward_batch)
-        adapter = Cache(layers=[_ViewLayer(view, index) for index in range(cache.layout.layers)])
+        view = cache.view(forward_batch)
+        adapter = Cache(layers=[_ViewLayer(view.dense, index) for index in range(cache.layout.layers)])
         return self.run(
-            forward_batch.tokens, layers, adapter, attention_mask=self._mask(view), position_ids=view.positions
+            forward_batch.tokens, layers, adapter, attention_mask=self._mask(view.dense), position_ids=view.positions
         )
 
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
@@ -82,11 +83,11 @@ class HFTarget(Target):
         ).hidden_states
         return {layer: states[layer].to(self.dtype) for layer in layers}
 
-    def _mask(self, view: CacheView) -> Tensor | dict[str, Tensor]:
+    def _mask(self, attention: DenseAttention) -> Tensor | dict[str, Tensor]:
         """A model that is given a 4D mask applies no sliding window itself, so each type of layer gets its own mask."""
         config = self.model_info.config
         masks = {
-            kind: view.mask(
+            kind: attention.mask(
                 window=config.sliding_window if kind == "sliding_attention" else None,
                 chunk=config.attention_chunk_size if kind == "chunked_attention" else None,
             )
@@ -112,11 +113,11 @@ class RecurrentCache(KVCache):
             self._tentative[slot] = tokens
         return self._caches[slot]
 
-    def commit(self, slots: Sequence[int], paths: Sequence[Sequence[int]]) -> None:
-        for slot, path in zip(slots, paths, strict=True):
-            self.lengths[slot] = self.lengths.get(slot, 0) + len(path)
+    def commit(self, slots: Sequence[int], counts: Sequence[int]) -> None:
+        super().commit(slots, counts)
+        for slot, count in zip(slots, counts, strict=True):
             if slot in self._tentative:
-                self._caches[slot].crop(len(path) - self._tentative.pop(slot))
+                self._caches[slot].crop(count - self._tentative.pop(slot))
 
     def release(self, slot: int) -> None:
         for by_slot in (self.lengths, self._caches, self._tentative):

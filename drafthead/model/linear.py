@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from drafthead.kernels.library import kernels_support
 from drafthead.kernels.linear import PackedLinear
+from drafthead.kernels.rows import rms_norm, silu_gate
+from drafthead.model.batch_invariance import exactness_is_off, invariant_product
 
 _TYPICAL_ROWS = 16  # oneDNN chooses the weight layout for this many input rows
 
@@ -23,7 +25,12 @@ Linear = Callable[..., Tensor]  # it takes an input and, optionally, a residual 
 
 
 def frozen_linear(
-    *layers: nn.Linear, norm: Norm | None = None, gated: bool = False, int8: bool = False, shared: bool = False
+    *layers: nn.Linear,
+    norm: Norm | None = None,
+    gated: bool = False,
+    int8: bool = False,
+    shared: bool = False,
+    batch_invariant: bool = False,
 ) -> Linear:
     """Fuse `layers`, which read the same input, into one matmul. With `norm`, the input is RMS-normed first.
 
@@ -32,21 +39,23 @@ def frozen_linear(
 
     With `shared`, the layers' own weights stay in memory. They are then copied only for a CPU's faster layout, since
     elsewhere one matmul in place of two or three would not repay a second copy of the model.
+
+    With `batch_invariant`, a row gets the same bits in any batch, even where a faster matmul exists. That holds on our
+    CPU kernel, and on CUDA in 16 bits.
     """
-    first = layers[0].weight.detach()
-    if kernels_support(first) and not _has_amx(first.dtype):
+    first, batch_invariant = layers[0].weight.detach(), batch_invariant and not exactness_is_off()
+    if kernels_support(first) and (batch_invariant or not _has_amx(first.dtype)):
         gain, eps = norm or (None, 0.0)
         return PackedLinear(*_concatenated(layers), gain, eps, gated, int8)
-    if shared and len(layers) > 1 and not _is_prepacked(first):
-        product: Callable[[Tensor], Tensor] = partial(_one_by_one, layers)
-    else:
-        product = library_product(*_concatenated(layers))
+    is_split = shared and not _is_prepacked(first)
+    parts = [[layer] for layer in layers] if is_split else [list(layers)]
+    products = [_product(*_concatenated(part), batch_invariant) for part in parts]
+    product = products[0] if len(products) == 1 else partial(_one_by_one, products)
+    norm = norm and Norm(norm.gain.detach(), norm.eps)  # no kernel takes a gain that requires gradients
 
     def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = product(torch.rms_norm(x, x.shape[-1:], *norm) if norm else x)
-        if gated:
-            gate, up = y.chunk(2, -1)
-            y = F.silu(gate).mul_(up)
+        y = product(rms_norm(x, *norm) if norm else x)
+        y = silu_gate(y) if gated else y
         return y if residual is None else y.add_(residual)
 
     return linear
@@ -60,8 +69,12 @@ def _concatenated(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
     return weight, None if layers[0].bias is None else joined([layer.bias for layer in layers])
 
 
-def _one_by_one(layers: Sequence[nn.Linear], x: Tensor) -> Tensor:
-    return torch.cat([F.linear(x, layer.weight, layer.bias) for layer in layers], -1)
+def _product(weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Callable[[Tensor], Tensor]:
+    return (invariant_product(weight, bias) if batch_invariant else None) or library_product(weight, bias)
+
+
+def _one_by_one(products: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], -1)
 
 
 def _is_prepacked(weight: Tensor) -> bool:

@@ -24,16 +24,28 @@ _ADVICE = "Use a 16-bit dtype or a larger device; a run can also shard it, with 
 
 
 def load_target(
-    model_info: ModelInfo, dtype: str = "auto", device: str = "auto", backend: str = "auto", tp_size: int = 1
+    model_info: ModelInfo,
+    dtype: str = "auto",
+    device: str = "auto",
+    backend: str = "auto",
+    tp_size: int = 1,
+    exact: bool = True,
 ) -> Target:
-    """With tensor parallelism, each group of `tp_size` ranks holds one copy, and all ranks must call this together."""
+    """With tensor parallelism, each group of `tp_size` ranks holds one copy, and all ranks must call this together.
+
+    A model that verifies no drafts need not be `exact`, and may then use matmuls whose rounding depends on the batch.
+    """
     torch_dtype, torch_device = _placement(model_info, dtype, device)
     backend_class = pick_backend(model_info, backend, tp_size)
     with memory_advice(f"loading {model_info.name}", _ADVICE):
         model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
         with model_info.reading("layers"):
             probe = Probe(model, model_info.tokenizer)
-            target = backend_class(model_info, model)
+            target = (
+                FusedTarget(model_info, model, exact)
+                if backend_class is FusedTarget
+                else backend_class(model_info, model)
+            )
         probe.check(target)
     return target
 

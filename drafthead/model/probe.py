@@ -61,11 +61,11 @@ class Probe:
             return target.logits(target.extend(block, cache, [last])[last][0]).float()
 
         target.extend(ForwardBatch.of_spans([0], [self._prefix], target.device), cache, ())
-        cache.commit([0], [range(_PREFIX)])
+        cache.commit([0], [_PREFIX])
         if not target.model_info.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
         # A recurrent target runs the first path, rolls back to the root, and runs the second.
         first, second = ([self._nodes[node] for node in path] for path in _PATHS)
         down_first = run(map(Node, first, (0, 0, 1, 2)))
-        cache.commit([0], [[0]])
+        cache.commit([0], [1])
         return torch.stack([down_first, torch.cat([down_first[:1], run(map(Node, second[1:], (0, 0, 1)))])])

@@ -14,6 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drafthead.kernels.attention import PageTable
+from drafthead.model.graphs import Arrays, upload
+
 
 @dataclass(frozen=True)
 class ForwardBatch:
@@ -23,18 +26,31 @@ class ForwardBatch:
     tokens: Tensor  # [B, N]
     depths: Tensor  # [B, N]: each token's position minus its slot's committed length
     visible: Tensor  # [B, N, P + N] bool, over P uncommitted tokens from earlier passes and the N new ones
+    table: PageTable | None = None  # the slots' pages; with None, the cache allocates them
+    is_causal: bool = False  # `visible` is a lower triangle, so attention can serve many tokens at once
     tentative: bool = False  # the tokens are drafts, of which only some will be committed
 
     @classmethod
-    def of_spans(cls, slots: Sequence[int], spans: Sequence[Sequence[int]], device: torch.device) -> Self:
-        """A batch with one span of consecutive tokens for each slot, such as a prompt chunk, padded on the right."""
-        width = max(map(len, spans))
-        tokens = torch.tensor([[*span, *[0] * (width - len(span))] for span in spans], device=device)
+    def of_spans(
+        cls, slots: Sequence[int], spans: Sequence[Sequence[int]], device: torch.device, table: PageTable | None = None
+    ) -> Self:
+        """A batch with one span of consecutive tokens for each slot, such as a prompt chunk."""
+        (fields,) = upload([span_arrays(spans)], device)
+        return cls.of_padded_spans(slots, table, **fields)
+
+    @classmethod
+    def of_padded_spans(cls, slots: Sequence[int], table: PageTable | None, tokens: Tensor, last: Tensor) -> Self:
+        steps = torch.arange(tokens.shape[1], device=tokens.device)
         # Padding repeats the last position, so that it never runs off a table of learned positions.
-        last = torch.tensor([[len(span) - 1] for span in spans], device=device)
-        depths = torch.arange(width, device=device).minimum(last)
-        causal = torch.ones(width, width, dtype=torch.bool, device=device).tril()
-        return cls(slots, tokens, depths, causal.expand(len(spans), -1, -1))
+        depths, causal = steps.minimum(last[:, None]), steps <= steps[:, None]
+        return cls(slots, tokens, depths, causal.expand(len(tokens), -1, -1), table, is_causal=True)
+
+
+def span_arrays(spans: Sequence[Sequence[int]], min_width: int = 0) -> Arrays:
+    """The spans as [B, N] `tokens`, padded on the right, and the [B] index of each one's `last` token."""
+    width = max(min_width, *map(len, spans))
+    tokens = np.array([[*span, *[0] * (width - len(span))] for span in spans], np.int64)
+    return {"tokens": tokens, "last": np.array([len(span) - 1 for span in spans], np.int64)}
 
 
 class Node(NamedTuple):
@@ -56,7 +72,7 @@ class SampledDraft(NamedTuple):
 class DraftTree:
     """One tree for each sequence. Its root is the sequence's last token, which the target has not read yet.
 
-    Trees are Python lists, because they are so small that a loop over one is faster than a few tensor operations.
+    This is the host's form, which copying drafters build and policies read. `TreeTensors` is the device's.
     """
 
     nodes: Sequence[Sequence[Node]]
@@ -67,6 +83,19 @@ class DraftTree:
     def of_roots(cls, roots: Sequence[int]) -> Self:
         """Trees without drafts. Verifying them is plain decoding."""
         return cls([[Node(root)] for root in roots])
+
+    @classmethod
+    def of_stacked(cls, rows: Sequence[Sequence[Sequence[float]]], q: Tensor | None = None) -> Self:
+        """The inverse of `TreeTensors.stacked`, from its values as lists."""
+        nodes = [
+            [
+                Node(int(token), int(parent), score)
+                for token, parent, score in zip(*row, strict=True)
+                if score > -math.inf
+            ]
+            for row in rows
+        ]
+        return cls(nodes, q)
 
     @property
     def width(self) -> int:
@@ -83,17 +112,39 @@ class DraftTree:
             return None
         return SampledDraft(self.nodes[row][node + 1].token, self.q[row, node])
 
+    def arrays(self, width: int) -> Arrays:
+        """The `tokens` and `parents` of `TreeTensors`."""
+        tokens = [[node.token for node in nodes] + [0] * (width - len(nodes)) for nodes in self.nodes]
+        parents = [[*(node.parent for node in nodes), *range(len(nodes), width)] for nodes in self.nodes]
+        return {"tokens": np.array(tokens, np.int64), "parents": np.array(parents, np.int64)}
+
     def forward_batch(self, slots: Sequence[int], device: torch.device) -> ForwardBatch:
-        """Each node attends to itself and its ancestors. Padding attends only to itself."""
-        shape = len(self.nodes), self.width
-        tokens, visible = np.zeros(shape, np.int64), np.tile(np.eye(shape[1], dtype=bool), (shape[0], 1, 1))
-        for nodes, row_tokens, row_visible in zip(self.nodes, tokens, visible, strict=True):
-            row_tokens[: len(nodes)] = [node.token for node in nodes]
-            for index, node in enumerate(nodes[1:], start=1):
-                row_visible[index, :index] = row_visible[node.parent, :index]
-        arrays = (tokens, visible.sum(2) - 1, visible)
-        token_ids, depths, mask = (torch.from_numpy(array).to(device) for array in arrays)
-        return ForwardBatch(slots, token_ids, depths, mask, tentative=True)
+        (fields,) = upload([self.arrays(self.width)], device)
+        return TreeTensors(**fields).forward_batch(slots)
+
+
+class TreeTensors(NamedTuple):
+    """A batch of trees on a device, in the order of `DraftTree`. Nodes of padding are their own parents."""
+
+    tokens: Tensor  # [B, N]
+    parents: Tensor  # [B, N]
+    scores: Tensor | None = None  # [B, N], if they were drafted there
+    q: Tensor | None = None
+
+    def forward_batch(self, slots: Sequence[int], table: PageTable | None = None) -> ForwardBatch:
+        """Each node attends to itself and its ancestors. Each step of the loop doubles the generations that it sees."""
+        width, ancestors = self.tokens.shape[1], self.parents
+        nodes = torch.arange(width, device=ancestors.device)
+        visible = (nodes == nodes[:, None]).expand(len(ancestors), -1, -1)
+        for _ in range((width - 1).bit_length()):
+            visible = visible | visible.gather(1, ancestors[..., None].expand(-1, -1, width))
+            ancestors = ancestors.gather(1, ancestors)
+        return ForwardBatch(slots, self.tokens, visible.sum(2) - 1, visible, table, width == 1, tentative=True)
+
+    def stacked(self) -> Tensor:
+        """[B, 3, N], for `DraftTree.of_stacked`. One float32 tensor is one read, and holds any token id exactly."""
+        assert self.scores is not None
+        return torch.stack([self.tokens.float(), self.parents.float(), self.scores], dim=1)
 
 
 def depths_of(nodes: Sequence[Node]) -> list[int]:

@@ -51,7 +51,8 @@ class RunContext:
         return self._load(self.eval_dtype)
 
     def _load(self, dtype: torch.dtype) -> Target:
-        return load_target(self.model_info, dtype_name(dtype), str(self.ranks.device), self.backend, self.ranks.tp_size)
+        device, exact = str(self.ranks.device), dtype == self.eval_dtype
+        return load_target(self.model_info, dtype_name(dtype), device, self.backend, self.ranks.tp_size, exact)
 
 
 def dotted_keys(section: str, settings: Any, exclude: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -36,7 +36,7 @@ from drafthead.runtime.progress import say
 _SHORTEST_EXCHANGE = 32  # tokens that a self-written prompt and its reply need, besides the template's
 _KEPT_OUT_FORMAT = 1
 # The run's manifest leaves these `data` settings out: they change no result, or it records their content instead.
-_NOT_RECORDED = ("sources", "replies", "chat_template", "batch_size", "feature_cache_gb", "max_unusable")
+_NOT_RECORDED = ("sources", "replies", "chat_template", "batch_size", "cache_gb", "feature_cache_gb", "max_unusable")
 _NOT_OF_PROMPTS = ("data.token_budget", "data.max_new_tokens")  # they decide only how many prompts are written
 _PROMPT_END_TOKENS = 16  # within which a chat template may open the reply's reasoning
 _ENDPOINT_KEYS = tuple(each.name for each in fields(DataSettings) if each.name.startswith("endpoint"))

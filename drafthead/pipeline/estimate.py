@@ -21,11 +21,9 @@ from drafthead.training.settings import VALIDATIONS
 if TYPE_CHECKING:  # the benchmarks size a head on machines that have no pydantic
     from drafthead.pipeline.recipe import Recipe
 
-CACHE_GROWTH = 1 + 1 / 1.5  # while the KV cache grows by half, the old one is still there
 _TYPICAL_REPLY, _TYPICAL_REASONING = 500, 2500  # tokens, if no limit cuts them off
 _FILLED_SHARE = 0.85  # of a limit that cuts most replies off
 _SELF_WRITTEN, _LONGEST_SELF_WRITTEN = 42, 80  # the tokens that the target adds to a prompt's first words
-_CACHE_READS = 1.9  # a batch's rows are padded to the longest, so attention reads this many times the real keys
 _REPLAYED_TOKENS = 96  # of each held-out prompt in a validation
 _VALIDATION_STEPS = 1.2  # a validation costs as much for each token as this many steps of training
 _EVAL_PASSES = 2.4  # an evaluation costs as much for each token as this many plain decoding steps
@@ -93,9 +91,10 @@ class Lengths:
         self.longest_reply = int(max(min(longest_reply, limit - self.prompt), self.reply))
         self.turn = self.prompt + self.reply
         self.sample = min(profile.turns * self.turn, limit)
-        self.history = self.prompt + (self.sample - self.turn) / 2  # each turn reads the earlier ones again
+        self.history = self.prompt + (self.sample - self.turn) / 2  # the context of a turn's first reply token
         earlier_replies = (profile.most_turns - 1) * self.reply
         self.longest_sample = int(min(profile.longest_prompt + earlier_replies + longest_reply, limit))
+        self.longest_possible = int(min(profile.longest_prompt + profile.most_turns * longest_reply, limit))
         self.replies_per_row = profile.turns * self.reply
         self.available = profile.rows * self.replies_per_row if profile.rows is not None else math.inf
 
@@ -143,13 +142,13 @@ class Estimate:
 
     def memory(self) -> dict[str, dict[str, float]]:
         """By stage and part: the bytes on one rank when every sample is as long as the longest."""
-        job, data, longest = self.job, self._data, self.lengths.longest_sample
+        job, data = self.job, self._data
         target, stages = job.target.bytes(job.dtype, self.tp_size), {}
         if data.replies == "generate" and not data.endpoint:
             batch = min(data.batch_size, data.shard_size, job.data.rows or data.batch_size)
             stages["replies"] = {
                 "target": target,
-                "KV cache": batch * longest * job.target.cache_bytes(job.dtype, self.tp_size) * CACHE_GROWTH,
+                "KV cache": data.cache_gb * 1e9,
                 "logits": batch * job.target.shape.vocab_size * 4 * 4,  # sampling holds about four float32 copies
             }
         head = max(map(self._training_memory, self.recipes, self.heads), key=lambda parts: sum(parts.values()))
@@ -190,7 +189,7 @@ class Estimate:
         prefill = 2 * (target.active - target.embeddings) / self.tp_size / rates.flops
         logits = 2 * target.shape.vocab_size * target.shape.hidden_size / rates.flops
         context = lengths.history + lengths.reply / 2
-        attention = _CACHE_READS * context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
+        attention = context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
         # A batch is routed to nearly every expert, so a pass reads all weights. The fused backend has fewer launches.
         launches = target.shape.target_layers * rates.layer_seconds * (0.1 if job.is_fused and self.tp_size == 1 else 1)
         decode_pass = target.bytes(job.dtype, self.tp_size) / rates.bandwidth + launches
@@ -249,8 +248,10 @@ class Estimate:
             return rows * lengths.replies_per_row * (speeds.endpoint_token or assumed)
         if data.replies != "generate":
             return 0.0
-        longest = min(lengths.longest_reply, 4 * lengths.reply)
-        return self.job.data.turns * self._generating(speeds, rows, lengths.history, lengths.reply, longest)
+        # A conversation keeps its place in the batch, and its history in the cache, from one turn to the next.
+        turns = self.job.data.turns
+        longest = min(lengths.longest_reply, 4 * lengths.reply) + (turns - 1) * lengths.reply
+        return self._generating(speeds, rows, turns * lengths.prompt, lengths.replies_per_row, longest)
 
     def _training(self, recipe: "Recipe", speeds: Speeds, train_token: float, tokens: int, held_out: float) -> float:
         lengths, train, steps = self.lengths, recipe.train, self.steps(recipe, tokens)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, HeadSettings
 from drafthead.heads.draft_model import DraftModelSettings
-from drafthead.pipeline.estimate import CACHE_GROWTH, H100, TWO_CORES, Estimate, Lengths
+from drafthead.pipeline.estimate import H100, TWO_CORES, Estimate, Lengths
 from drafthead.pipeline.job import Hardware, Job, TargetSize
 
 if TYPE_CHECKING:  # the benchmarks size a head on machines that have no pydantic
@@ -36,6 +36,8 @@ _SMALL_RUN, _SMALL_HIDDEN_SIZE, _SMALL_STEP = 120_000, 576, 640  # the run that 
 _FEWEST_GPU_TOKENS = 2_000_000
 _TOKENS_PER_REPLY_TOKEN = 4  # a default budget covers at most this many tokens, with the prompts
 _CPU_CACHE_BYTES, _GPU_RESERVE_BYTES = 4e9, 4e9
+_GPU_CACHE_SHARE = 0.9  # of what the target leaves; the rest is for a prefill's activations and the CUDA graphs
+_PAGE_SLACK = 48  # tokens: a sequence's last page is part empty, and the cache has a page that nobody uses
 _CPU_SHARD_TOKENS = 65_536  # a shard's features are in memory until it is written
 _SHARDS_IN_HOURS = 12  # a store ends with a whole shard, so a run that must end on time needs many
 _FULL_RATE_REPLY_TOKENS = 300  # a step with fewer has a noisier gradient, and gets a lower learning rate
@@ -62,6 +64,11 @@ class Sizes:
             kept = self.recorded.get(key, value)
             kept = min(kept, value) if key in _BOUND_BY_MEMORY else kept
             self.set(key, kept, _RECORDED if key in self.recorded and kept == self.recorded[key] else reason)
+
+    def set_unless_given(self, key: str, value: Any, reason: str) -> None:
+        """For a key that every command chooses anew."""
+        if key not in self.recipe.given:
+            self.set(key, value, reason)
 
     def keep_recorded(self, sections: tuple[str, ...]) -> None:
         for key, value in self.recorded.items():
@@ -141,16 +148,33 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
     tp_size = recipe.distributed.target_parallel
     cache_bytes = min(_CPU_CACHE_BYTES, hardware.memory / 4)
     if hardware.is_gpu:
-        cache_bytes = hardware.memory - job.target.bytes(job.dtype, tp_size) - _GPU_RESERVE_BYTES
-    sequence_bytes = lengths.longest_sample * job.target.cache_bytes(job.dtype, tp_size) * CACHE_GROWTH
-    batch = _batch_size(min(cache_bytes / sequence_bytes, 256 if hardware.is_gpu else 128))
+        cache_bytes = _GPU_CACHE_SHARE * (hardware.memory - job.target.bytes(job.dtype, tp_size) - _GPU_RESERVE_BYTES)
+    token_bytes = job.target.cache_bytes(job.dtype, tp_size) + _feature_bytes(recipe, job)
+    # The cache is paged, so a batch takes the memory of its usual samples and not that of its longest.
+    batch = _batch_size(min(cache_bytes / (lengths.sample * token_bytes), 256 if hardware.is_gpu else 128))
     shard = 4 * batch if hardware.is_gpu else _batch_size(min(_CPU_SHARD_TOKENS / lengths.sample, 128))
     if budget:
         rows = budget / lengths.replies_per_row / max(hardware.count // tp_size, 1)
         shard = min(shard, _batch_size(max(rows / _SHARDS_IN_HOURS, 8)))
-    reason = f"for samples of up to {lengths.longest_sample:,} tokens in {max(cache_bytes, 0) / 1e9:.0f} GB of KV cache"
+    reason = f"for samples of {lengths.sample:,.0f} tokens, and up to {lengths.longest_sample:,}"
     held_out = 128 if job.target.is_large else 32
     sizes.choose(reason, {"data.batch_size": batch, "data.shard_size": shard, "data.held_out": held_out})
+    if recipe.data.replies == "generate" and not recipe.data.endpoint:
+        data = sizes.recipe.data
+        batch = min(data.batch_size, data.shard_size, job.data.rows or data.batch_size)
+        useful = batch * (lengths.longest_sample + _PAGE_SLACK) * token_bytes
+        # The data's lengths are known from a sample, so there is room for one sequence that is much longer.
+        alone = min(4 * lengths.longest_possible, data.max_length, job.model_info.context) + _PAGE_SLACK
+        least = (lengths.longest_possible + _PAGE_SLACK) * token_bytes
+        gigabytes = max(min(max(useful, alone * token_bytes), cache_bytes), least) / 1e9
+        sizes.set_unless_given("data.cache_gb", math.ceil(100 * gigabytes) / 100, reason)
+
+
+def _feature_bytes(recipe: "Recipe", job: Job) -> int:
+    """For each token, of the features that lie beside the KV cache if the run keeps them."""
+    last_layer = job.target.shape.target_layers
+    layers = {last_layer, *(tap for head in recipe.heads for tap in head.layers(last_layer))}
+    return len(layers) * job.target.shape.hidden_size * job.dtype.itemsize
 
 
 def _reply_length(job: Job) -> Choice:

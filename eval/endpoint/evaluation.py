@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
-from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
+from drafthead import __version__
 from drafthead.data.conversation import Conversation, History, requests_by_turn
 from drafthead.data.endpoint.apis import openai_message
 from drafthead.eval.endpoint.client import TimedEndpoint, TimedRequest
@@ -75,7 +75,7 @@ class EndpointEvaluation:
             return metrics([name]) | {"by_prompt": by_prompt or None}
 
         report: Report = {"format": REPORT_FORMAT, "prompts_from": "files", "settings": settings}
-        report["environment"] = {"versions": {"drafthead": version("drafthead")}}
+        report["environment"] = {"versions": {"drafthead": __version__}}
         report["overall"] = metrics(list(workloads))
         report["workloads"] = {name: workload_metrics(name) for name in workloads}
         report = finish_report(report, skipped_rows)

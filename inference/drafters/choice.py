@@ -103,7 +103,7 @@ class DrafterChoice:
             return lambda: head_drafter(self._heads[name], target, int8=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
-        model = load_target(stored.model_info, dtype, str(device))
+        model = load_target(stored.model_info, dtype, str(device), exact=False)
         if (cost := seconds_per_pass(model) / seconds_per_pass(target)) > _COSTLY_DRAFT_STEP:
             warn(
                 f"A step of the draft model {name} costs {cost:.0%} of a target pass. Above "

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
-from drafthead.inference.drafters.tree_builder import PathTree
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.model.tree import DraftTree, Node
 
 _WINDOW, _NGRAM, _POOLED_PER_TOKEN = 5, 4, 5  # the paper's W, N and G

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
-from drafthead.inference.drafters.tree_builder import PathTree
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.inference.policy import TreeConfig
 from drafthead.model.tree import DraftTree, Node, conditional_probabilities
 
@@ -21,11 +21,10 @@ class MergedDrafter(DrafterWrapper):
 
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         super().__init__(*drafters)
-        self.deferrable = any(drafter.deferrable for drafter in drafters)
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         # Choosing among sampled drafts would break the rejection rule, so the drafters are told not to sample.
-        unsampled = [replace(each, tree_config=replace(each.tree_config, sampled=False)) for each in draft_requests]
+        unsampled = [replace(each, full_config=replace(each.full_config, sampled=False)) for each in draft_requests]
         predicted = [drafter.propose(unsampled).nodes for drafter in self.drafters if not drafter.copies_text]
         copied = [drafter.propose(unsampled).nodes for drafter in self.drafters if drafter.copies_text]
         merged = [

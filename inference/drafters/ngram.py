@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
-from drafthead.inference.drafters.tree_builder import PathTree
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.model.tree import DraftTree, Node
 
 NGRAM_LENGTHS = (4, 2, 1)

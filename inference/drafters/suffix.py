@@ -15,7 +15,7 @@ from drafthead.inference.drafters.ngram import (
     NgramIndex,
     continuation_odds,
 )
-from drafthead.inference.drafters.tree_builder import PathTree
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.model.tree import Node
 from drafthead.runtime.hashing import digest
 

@@ -1,61 +1,29 @@
-"""Two ways to build a draft tree within a `TreeConfig`.
+"""EAGLE-2's dynamic tree (Li et al., arXiv 2406.16858), grown from logits that a drafter computes level by level.
 
-`PathTree` collects paths whose probabilities are already known. `DraftTreeBuilder` grows EAGLE-2's dynamic tree (Li et
-al., arXiv 2406.16858) from logits that a drafter computes level by level.
+All of it is tensor operations, so that a CUDA graph can hold it. A node that is out of the running has the score minus
+infinity. Where the host can look at no cost, it leaves out the work for such nodes, which gives the same trees.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.policy import TreeConfig
-from drafthead.inference.sampling import distribution, perturb
+from drafthead.inference.sampling import SamplingBatch
+from drafthead.kernels.attention import PageTable
 from drafthead.kernels.rows import top
-from drafthead.model.tree import DraftTree, ForwardBatch, Node
+from drafthead.model.graphs import Arrays
+from drafthead.model.tree import ForwardBatch, TreeTensors
 
 _MIN_LOGPROB = -1e4
 _TYPICAL_CHILD_PROBABILITY = 0.6  # that a node's best child is accepted, given that the node is
 _TYPICAL_SPEEDUP = 1.8  # the tokens that speculative decoding yields in the time of one plain target pass
-
-
-class PathTree:
-    """A trie of proposed paths below a root. Each node has the probability that its whole path is accepted."""
-
-    def __init__(self, root: int) -> None:
-        self._edges = [(0, root)]  # each node's parent and token
-        self._node_by_edge: dict[tuple[int, int], int] = {}
-        self.probabilities = [1.0]
-
-    def add(self, parent: int, token: int, probability: float) -> int:
-        """Return the node for `token` below `parent`. A node that is added again keeps its highest probability."""
-        node = self._node_by_edge.setdefault((parent, token), len(self._edges))
-        if node == len(self._edges):
-            self._edges.append((parent, token))
-            self.probabilities.append(probability)
-        self.probabilities[node] = max(self.probabilities[node], probability)
-        return node
-
-    def best_nodes(self, tree_config: TreeConfig) -> list[Node]:
-        """The likeliest nodes that fit `tree_config`. No node's probability may be above its parent's."""
-        nodes, depths, new_index = [Node(self._edges[0][1])], [0], {0: 0}
-        for index in sorted(range(1, len(self._edges)), key=lambda index: -self.probabilities[index]):
-            if len(nodes) > tree_config.nodes:
-                break
-            parent, token = self._edges[index]
-            if parent not in new_index or depths[new_index[parent]] >= tree_config.depth:
-                continue
-            if tree_config.chain and new_index[parent] != len(nodes) - 1:
-                continue
-            new_index[index] = len(nodes)
-            depths.append(depths[new_index[parent]] + 1)
-            nodes.append(Node(token, new_index[parent], math.log(max(self.probabilities[index], 1e-300))))
-        return nodes
 
 
 class Frontier(NamedTuple):
@@ -65,125 +33,141 @@ class Frontier(NamedTuple):
     tokens: Tensor  # [B, W]
     parents: Tensor  # [B, W]: the index of each node's parent in the previous frontier
 
-    def forward_batch(self, slots: Sequence[int], previous_visible: Tensor) -> ForwardBatch:
-        """The batch for a drafter whose cache ends with the root. `previous_visible` is the previous batch's mask."""
+    def forward_batch(self, slots: Sequence[int], table: PageTable, previous_visible: Tensor) -> ForwardBatch:
+        """The batch for a drafter whose `table` ends with the root. `previous_visible` is the previous batch's mask."""
         batch_size, width = self.tokens.shape
         itself = torch.eye(width, dtype=torch.bool, device=self.tokens.device).expand(batch_size, -1, -1)
-        ancestors = previous_visible.take_along_dim(self.parents[..., None], 1)
+        ancestors = previous_visible.gather(1, self.parents[..., None].expand(-1, -1, previous_visible.shape[2]))
         depths = torch.full_like(self.tokens, self.depth - 1)
-        return ForwardBatch(slots, self.tokens, depths, torch.cat([ancestors, itself], dim=2))
+        return ForwardBatch(slots, self.tokens, depths, torch.cat([ancestors, itself], dim=2), table)
 
 
-class _PartialTree:
-    """One sequence's tree while it grows. It holds more nodes than the budget allows until `best_nodes` selects."""
-
-    def __init__(self, root: int, tree_config: TreeConfig, max_frontier: int) -> None:
-        self.tree_config = tree_config
-        self._max_frontier, self.max_children = (1, 1) if tree_config.chain else (max_frontier, tree_config.nodes)
-        self._nodes = [Node(root)]
-        self._best_scores: list[float] = []  # of the nodes that are within the budget so far, descending
-        # The nodes to expand next, likeliest first, each with its parent's index in the previous frontier.
-        self.frontier = [(0, 0)] if tree_config.nodes and tree_config.depth else []
-
-    def add_level(self, logprobs: Sequence[Sequence[float]], tokens: Sequence[Sequence[int]]) -> None:
-        """Add children, given in descending order for each frontier node or in one list that serves them all."""
-        threshold, max_nodes, level = self._threshold(), self.tree_config.nodes, []
-        for frontier_index, (parent, _) in enumerate(self.frontier):
-            row, parent_score = min(frontier_index, len(logprobs) - 1), self._nodes[parent].score
-            for logprob, token in zip(logprobs[row][: self.max_children], tokens[row], strict=False):
-                # The comparison also replaces NaN. A broken head may cost speed, but must not break the tree's order.
-                score = parent_score + (min(logprob, 0.0) if logprob > _MIN_LOGPROB else _MIN_LOGPROB)
-                if score <= threshold:
-                    break
-                level.append((score, token, parent, frontier_index))
-        level.sort(key=lambda child: -child[0])
-        del level[max_nodes:]
-        self._best_scores = sorted([*self._best_scores, *(child[0] for child in level)], reverse=True)[:max_nodes]
-        # Children score no higher than their parent, so a node at or below the threshold is not worth expanding.
-        threshold, expandable = self._threshold(), enumerate(level[: self._max_frontier], start=len(self._nodes))
-        self.frontier = [(node, parent_index) for node, (score, _, _, parent_index) in expandable if score > threshold]
-        self._nodes += [Node(token, parent, score) for score, token, parent, _ in level]
-
-    def _threshold(self) -> float:
-        """The score that a node must exceed to enter the budget."""
-        scores = self._best_scores
-        return scores[-1] if scores and len(scores) == self.tree_config.nodes else -math.inf
-
-    def prune_frontier(self, min_probability: float) -> float:
-        """Drop the frontier nodes below `min_probability`, and return the total probability of the others."""
-        kept = [p for node, _ in self.frontier if (p := math.exp(self._nodes[node].score)) >= min_probability]
-        del self.frontier[len(kept) :]
-        return sum(kept)
-
-    def padded_frontier(self, width: int) -> list[list[int]]:
-        """This tree's rows of `Frontier.tokens` and `Frontier.parents`."""
-        padding = [0] * (width - len(self.frontier))
-        tokens = [self._nodes[node].token for node, _ in self.frontier]
-        return [tokens + padding, [parent_index for _, parent_index in self.frontier] + padding]
-
-    def best_nodes(self) -> list[Node]:
-        """The best nodes form a tree, because no child outscores its parent and the stable sort puts parents first."""
-        by_score = sorted(range(len(self._nodes)), key=lambda index: -self._nodes[index].score)
-        new_index = {index: rank for rank, index in enumerate(by_score[: self.tree_config.nodes + 1])}
-        return [
-            Node(node.token, new_index[node.parent], node.score) for node in map(self._nodes.__getitem__, new_index)
-        ]
+Expand = Callable[[Frontier], Tensor]  # returns the logits that follow a frontier, [B, W or 1, D]
 
 
-@dataclass(frozen=True)
+class TreeLimits(NamedTuple):
+    """The `TreeConfig` of each row as tensors. The masks are true for what a row may not have."""
+
+    no_node: Tensor  # [B, 1 + N], by rank
+    last_rank: Tensor  # [B, 1]: that of the last draft within the budget
+    no_expansion: Tensor  # [B, depth - 1, W], by depth and by rank within a level
+    min_total: Tensor  # [B, 1]: a tree stops growing when its frontier's total probability is lower
+    no_child: Tensor | None = None  # [B, 1, N], by rank among siblings; only chains among trees need it
+
+
+@dataclass(frozen=True, eq=False)
 class DraftTreeBuilder:
-    vocabulary: Tensor  # [D]: the target's token id for each of the drafter's logits
+    vocabulary: Tensor  # [D] int32: the target's token id for each of the drafter's logits
     sharpness: Sequence[float]  # calibrating factors for the logits by depth; the last one serves all deeper levels
     max_frontier: Callable[[int], int]  # from the node budget to the number of nodes that are expanded per level
     min_frontier_probability: float = 0.1  # a tree of fixed size stops growing when its frontier's total is lower
     level_cost: float = 0.1  # the time of one level in target passes, which decides when an adaptive tree stops
 
+    def limit_arrays(self, tree_configs: Sequence[TreeConfig], shape: TreeConfig) -> Arrays:
+        """The fields of `TreeLimits`, for rows that all fit in `shape`."""
+        rows = tuple((each.nodes if each.depth else 0, each.depth, each.chain) for each in tree_configs)
+        bounds = shape.nodes, shape.depth, shape.chain
+        return _limit_arrays(rows, bounds, self.max_frontier, self.min_frontier_probability)
+
     def grow(
-        self, draft_requests: Sequence[DraftRequest], logits: Tensor, expand: Callable[[Frontier], Tensor]
-    ) -> DraftTree:
-        """`logits` [B, 1, D] follow the roots, and `expand` returns those that follow a frontier, [B, W or 1, D].
+        self,
+        roots: Tensor,
+        logits: Tensor,
+        expand: Expand,
+        shape: TreeConfig,
+        limits: TreeLimits,
+        sampling: SamplingBatch,
+        may_look: bool,
+    ) -> TreeTensors:
+        """`logits` [B, 1, D] follow the [B] `roots`. Without `may_look`, nothing is read from the device.
 
         A sequence's tree does not depend on the rest of the batch, unless the policy has set a `min_probability`.
         """
-        trees = [
-            _PartialTree(each.root, each.tree_config, self.max_frontier(each.tree_config.nodes))
-            for each in draft_requests
-        ]
-        sampling_params = [each.sampling_params for each in draft_requests]
-        max_children = min(max(1, *(tree.max_children for tree in trees)), logits.shape[-1])
-        sampled, q_by_depth = all(tree.tree_config.sampled for tree in trees), []
-        for depth in count(1):
-            if sampled:  # with the noise below, the likeliest child is an exact draw from this distribution
+        children = 1 if shape.chain else max(min(shape.nodes, logits.shape[-1]), 1)
+        frontier = logits.new_zeros((len(roots), 1), dtype=torch.float32)  # its scores
+        scores, tokens, parents = [frontier], [roots[:, None]], [torch.zeros_like(roots)[:, None]]
+        best, frontier_start, q_by_depth = frontier.new_full((len(roots), shape.nodes), -math.inf), 0, []
+        for depth in range(1, max(shape.depth, 1) + 1):
+            if shape.sampled:  # with the noise below, the likeliest child is an exact draw from this distribution
                 logits = logits.float().nan_to_num(0.0, 0.0, 0.0)
-                q_by_depth.append(torch.stack(list(map(distribution, logits[:, 0], sampling_params))))
+                q_by_depth.append(sampling.warp(logits[:, 0]).softmax(-1))
             # The target will add the same noise, so the drafter predicts its sample and not merely its mode.
-            scores = perturb(
-                logits, sampling_params, [each.position + depth for each in draft_requests], self.vocabulary
-            )
-            logprobs, indices = top(scores, max_children, self.sharpness[min(depth, len(self.sharpness)) - 1])
-            for tree, *children in zip(trees, logprobs.tolist(), self.vocabulary.take(indices).tolist(), strict=True):
-                tree.add_level(*children)
-            self._stop_unprofitable(trees, depth)
-            if not (width := max(len(tree.frontier) for tree in trees)):
+            noisy = sampling.perturb(logits, self.vocabulary, depth - 1)
+            logprobs, indices = top(noisy, children, self.sharpness[min(depth, len(self.sharpness)) - 1])
+            # A broken head may cost speed, but its NaN must not break the tree's order.
+            candidates = frontier[..., None] + logprobs.nan_to_num_(_MIN_LOGPROB).clamp_(_MIN_LOGPROB, 0.0)
+            if limits.no_child is not None:
+                candidates.masked_fill_(limits.no_child[..., :children], -math.inf)
+            level, order = top(candidates.flatten(1), max(min(shape.nodes, frontier.shape[1] * children), 1))
+            level_tokens = self.vocabulary.take(indices.expand_as(candidates).flatten(1).gather(1, order)).long()
+            level_parents = order // children
+            parents.append(level_parents + frontier_start)
+            frontier_start += scores[-1].shape[1]  # a frontier is the first nodes of its level
+            scores.append(level)
+            tokens.append(level_tokens)
+            if depth >= shape.depth or not shape.nodes:
                 break
-            frontier = torch.tensor([tree.padded_frontier(width) for tree in trees], device=logits.device)
-            logits = expand(Frontier(depth, *frontier.unbind(1)))
-        q = self._to_target_ids(torch.stack(q_by_depth, dim=1)) if sampled else None
-        return DraftTree([tree.best_nodes() for tree in trees], q)
+            best, _ = top(torch.cat([best, level], dim=1), shape.nodes)
+            frontier = self._next_frontier(level, best.gather(1, limits.last_rank), depth, shape, limits)
+            if may_look:
+                frontier = frontier[:, : int(frontier.isfinite().any(0).sum())]
+            if not (width := frontier.shape[1]):
+                break
+            logits = expand(Frontier(depth, level_tokens[:, :width], level_parents[:, :width]))
+        q = self._to_target_ids(torch.stack(q_by_depth, dim=1)) if shape.sampled else None
+        return _best_nodes(*(torch.cat(parts, dim=1) for parts in (tokens, parents, scores)), limits)._replace(q=q)
 
-    def _stop_unprofitable(self, trees: Sequence[_PartialTree], depth: int) -> None:
-        """Clear the frontier of each tree that is at its full depth, or for which another level would not pay."""
-        min_probability = min(tree.tree_config.min_probability for tree in trees)
-        totals = [tree.prune_frontier(min_probability) for tree in trees]
-        for tree, total in zip(trees, totals, strict=True):
-            if min_probability:  # in tokens per sequence: the whole batch waits for a level, and verifies its nodes
-                expected_gain = _TYPICAL_CHILD_PROBABILITY * sum(totals) / len(totals)
-                pays = expected_gain >= _TYPICAL_SPEEDUP * self.level_cost + min_probability
-            else:
-                pays = tree.tree_config.chain or total >= self.min_frontier_probability
-            if not pays or depth >= tree.tree_config.depth:
-                tree.frontier = []
+    def _next_frontier(
+        self, level: Tensor, threshold: Tensor, depth: int, shape: TreeConfig, limits: TreeLimits
+    ) -> Tensor:
+        """Children score no higher than their parent, so a node at or below the `threshold` is not worth expanding."""
+        frontier = level[:, : limits.no_expansion.shape[2]]
+        if shape.min_probability:
+            threshold = threshold.clamp(min=math.log(shape.min_probability))
+        is_out = (frontier <= threshold) | limits.no_expansion[:, depth - 1, : frontier.shape[1]]
+        frontier = frontier.masked_fill(is_out, -math.inf)
+        totals = frontier.exp().sum(1, keepdim=True)
+        if shape.min_probability:  # in tokens per sequence: the whole batch waits for a level, and verifies its nodes
+            cost = _TYPICAL_SPEEDUP * self.level_cost + shape.min_probability
+            return frontier.masked_fill_(totals.mean() < cost / _TYPICAL_CHILD_PROBABILITY, -math.inf)
+        return frontier.masked_fill_(totals < limits.min_total, -math.inf)
 
     def _to_target_ids(self, q: Tensor) -> Tensor:
         """Spread [B, N, D] probabilities over the target's token ids, up to the highest that the drafter knows."""
-        return q.new_zeros(*q.shape[:2], int(self.vocabulary[-1]) + 1).index_copy_(2, self.vocabulary, q)
+        return q.new_zeros(*q.shape[:2], self._target_ids).index_copy_(2, self.vocabulary.long(), q)
+
+    @cached_property
+    def _target_ids(self) -> int:
+        return int(self.vocabulary[-1]) + 1
+
+
+def _best_nodes(tokens: Tensor, parents: Tensor, scores: Tensor, limits: TreeLimits) -> TreeTensors:
+    """The best nodes form a tree, because no child outscores its parent and the stable sort puts parents first."""
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    indices = torch.arange(order.shape[1], device=order.device).expand_as(order)
+    ranks, width = torch.empty_like(order).scatter_(1, order, indices), min(limits.no_node.shape[1], order.shape[1])
+    order, scores = order[:, :width], scores[:, :width].masked_fill(limits.no_node[:, :width], -math.inf)
+    parents = ranks.gather(1, parents.gather(1, order)).where(scores.isfinite(), indices[:, :width])
+    return TreeTensors(tokens.gather(1, order), parents, scores)
+
+
+@lru_cache(maxsize=256)  # most rounds have the limits of an earlier one
+def _limit_arrays(
+    rows: tuple[tuple[int, int, bool], ...],
+    bounds: tuple[int, int, bool],
+    max_frontier: Callable[[int], int],
+    min_total: float,
+) -> Arrays:
+    nodes, depths, is_chain = (np.array(column)[:, None] for column in zip(*rows, strict=True))
+    most_nodes, most_depth, all_chains = bounds
+    widths = np.array([[1 if chain else max_frontier(count)] for count, _, chain in rows])
+    too_wide = np.arange(1 if all_chains else max(max_frontier(most_nodes), 1)) >= widths
+    arrays = {
+        "no_node": np.arange(1 + most_nodes) > nodes,
+        "last_rank": (nodes - 1).clip(min=0),
+        "no_expansion": (np.arange(1, max(most_depth, 2)) >= depths)[..., None] | too_wide[:, None],
+        "min_total": np.where(is_chain, 0, min_total).astype(np.float32),
+    }
+    if is_chain.any() and not all_chains:
+        arrays["no_child"] = (is_chain & (np.arange(most_nodes) > 0))[:, None]
+    return arrays

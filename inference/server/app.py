@@ -48,7 +48,7 @@ def make_app(
         body, is_chat = await _read_body(request), request.url.path.endswith("/chat/completions")
         with worker.reserve():
             async with preprocessing:
-                completion = await run_in_threadpool(preprocessor.prepare, body, is_chat)
+                completion = await run_in_threadpool(preprocessor.prepare, body, is_chat, request.headers.keys())
         worker.submit(completion)
         watcher = asyncio.create_task(_cancel_on_disconnect(request, completion))
         try:

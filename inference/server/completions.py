@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from drafthead.chat.messages import read_messages, read_tools
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.server import protocol
+from drafthead.inference.server.cache_scope import CacheScopes
 from drafthead.inference.server.protocol import ApiError, BaseRequest, ChatCompletionRequest, CompletionRequest, Json
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.hashing import derive_seed
@@ -126,13 +127,14 @@ class Preprocessor:
 
     def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
         self._engine, self._chat, self._settings = engine, chat, settings
-        self.max_length = min(engine.kv_budget.max_length, settings.max_length or engine.kv_budget.max_length)
+        self.max_length = min(engine.kv.max_length, settings.max_length or engine.kv.max_length)
+        self.cache_scopes = CacheScopes(settings)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self._settings.served_model_name):
             raise ApiError(404, f"This server has {served!r}, not the model {name!r}.", "model", "model_not_found")
 
-    def prepare(self, raw_body: bytes, is_chat: bool) -> Completion:
+    def prepare(self, raw_body: bytes, is_chat: bool, header_names: Sequence[str] = ()) -> Completion:
         body = protocol.parse_json(raw_body)
         request = protocol.validate(body, ChatCompletionRequest if is_chat else CompletionRequest)
         self.check_model(request.model)
@@ -148,11 +150,14 @@ class Preprocessor:
             problem = f"lists {len(prompts):,} prompts, and with this n there may be {max_prompts}."
             raise protocol.invalid("prompt", problem)
         engine_requests, logged_prompts = [], []
+        scope = self.cache_scopes.scope_of(request.prompt_cache_key, header_names)
         for prompt in prompts:
             with protocol.blame(param):
                 tokens, logged = self._encode_chat(prompt) if is_chat else self._encode_text(prompt)
                 max_tokens = self._max_tokens(request, len(tokens), param)
-                first = Request(tokens, max_tokens, sampling_params, end_tokens, request.stop_strings)
+                first = Request(
+                    tokens, max_tokens, sampling_params, end_tokens, request.stop_strings, cache_scope=scope
+                )
                 self._engine.check(first)
             engine_requests += [replace(first, sampling_params=replace(sampling_params, seed=seed)) for seed in seeds]
             # Token ids are logged as text, and can be decoded only after the check that they are in the vocabulary.
@@ -198,7 +203,7 @@ class Preprocessor:
         return requested or (available if is_chat else min(available, _DEFAULT_COMPLETION_TOKENS))
 
     def _too_long(self, problem: str, param: str) -> ApiError:
-        cache_limit, context = self._engine.kv_budget.max_length, self._engine.target.model_info.context
+        cache_limit, context = self._engine.kv.max_length, self._engine.target.model_info.context
         bound = "cache" if self.max_length == cache_limit < context else "context"
         message = f"{problem}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
         return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")

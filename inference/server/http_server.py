@@ -123,6 +123,7 @@ class HttpServer:
         def should_stop() -> bool:
             return not http.is_alive() or time.monotonic() > self._deadline
 
+        self._preprocessor.cache_scopes.is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         with self._draining_on_signals():
             self._announce(listener)
             http.start()
@@ -149,6 +150,7 @@ class HttpServer:
         say(
             f"Limits: {self._preprocessor.max_length:,} tokens of prompt and reply, "
             f"{settings.max_batch} replies at once and {settings.max_queue} waiting, "
-            f"a cache of {self.worker.engine.kv_budget.tokens:,} tokens, bodies of {settings.max_body_mb:g} MiB."
+            f"a cache of {self.worker.engine.kv.tokens:,} tokens, bodies of {settings.max_body_mb:g} MiB."
         )
+        say(self._preprocessor.cache_scopes.describe())
         say(f"Serving {settings.served_model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")

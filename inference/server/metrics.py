@@ -1,6 +1,5 @@
 """The server's Prometheus metrics. Apart from the prefix, a metric that vLLM has too takes vLLM's name."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import NamedTuple
@@ -72,26 +71,25 @@ class ServerMetrics:
 
 
 class _EngineState(Collector):
-    """Reads the engine when /metrics is scraped. That is in another thread, so it takes only lengths and copies."""
+    """Reads the engine when /metrics is scraped. That is in another thread, so it takes only lengths and counts."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
         engine, scheduler = self._engine, self._engine.scheduler
-        lengths = engine.cache.lengths.copy()
         gauges = {
             "num_requests_running": ("Replies being prefilled or decoded.", len(scheduler.admitted)),
             "num_requests_waiting": ("Replies that wait for room.", len(scheduler.waiting)),
-            "cache_slots": ("Sequences in the target's cache.", len(lengths)),
-            "kv_cache_usage_perc": (
-                "The share of the cache in use, from 0 to 1.",
-                len(lengths) * max(lengths.values(), default=0) / (engine.kv_budget.tokens or math.inf),
-            ),
+            "cache_slots": ("Sequences in the target's cache.", len(engine.kv.cache.lengths)),
+            "kv_cache_usage_perc": ("The share of the cache in use, from 0 to 1.", engine.kv.usage),
         }
         for name, (help, value) in gauges.items():
             yield GaugeMetricFamily(_PREFIX + name, help, value)
         yield CounterMetricFamily(_PREFIX + "num_preemptions", "Replies that had to give way.", scheduler.preemptions)
+        yield CounterMetricFamily(
+            _PREFIX + "prefix_cache_hits", "Prompt tokens that came from the prefix cache.", engine.kv.cached_tokens
+        )
         seconds = CounterMetricFamily(_PREFIX + "round_seconds", "Time in rounds, by part.", labels=["part"])
         for part, value in asdict(engine.round_seconds).items():
             seconds.add_metric([part], value)

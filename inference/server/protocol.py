@@ -137,12 +137,12 @@ class BaseRequest(_StrictModel):
     stream_options: StreamOptions = StreamOptions()
     ignore_eos: bool = False
     return_token_ids: bool = False
+    prompt_cache_key: str | None = None
 
     # These are labels, which the server accepts and does not keep.
     user: str | None = None
     metadata: Json | None = None
     safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
 
     # These parameters of OpenAI's are not implemented.
     frequency_penalty: Annotated[Any, _only(0)] = None

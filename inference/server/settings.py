@@ -21,6 +21,13 @@ class ServerSettings:
     port: int = _option(8000, "0 takes any free one.", panel="Serving")
     api_key: str | None = _option(None, f"Clients must send it. Also read from {KEY_VARIABLE}.", panel="Serving")
     served_model_name: str | None = _option(None, "What clients ask for; by default the target.", panel="Serving")
+    prefix_caching: bool | None = _option(
+        None,
+        "Let all requests reuse each other's prefixes, which their timing then reveals. "
+        "By default only on loopback with no key, or within a prompt_cache_key.",
+        "--enable-prefix-caching/--no-enable-prefix-caching",
+        panel="Serving",
+    )
     drain_seconds: float = _option(30.0, "How long open requests get after SIGTERM.", panel="Serving")
     max_batch: int = _option(32, "Replies decoded at once.", "--max-batch", "--max-num-seqs")
     max_queue: int = _option(256, "Replies that may wait; more get a 429.")

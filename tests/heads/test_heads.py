@@ -10,13 +10,15 @@ from transformers import LlamaConfig
 
 from drafthead.heads.base import default_taps
 from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
-from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
+from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import OutputLayer
+from drafthead.model.tree import TreeTensors
 from drafthead.training.loss import Objective
 
 CPU = torch.device("cpu")
@@ -30,11 +32,12 @@ def forced_logits(monkeypatch):
     def draft(drafter, slot, root, position, path):
         found = []
 
-        def follow(_self, _draft_requests, logits, expand):
+        def follow(_self, roots, logits, expand, *_, **__):
             found.append(logits[0, 0])
             for depth, token in enumerate(path, start=1):
                 origins = torch.tensor([[0, 0 if depth == 1 else 1]])
                 found.append(expand(Frontier(depth, torch.tensor([[7, token]]), origins))[0, -1])
+            return TreeTensors(roots[:, None], torch.zeros(1, 1), torch.zeros(1, 1))
 
         monkeypatch.setattr(DraftTreeBuilder, "grow", follow)
         drafter.propose([DraftRequest(slot, root, position, SamplingParams(), TreeConfig(16, 16))])
@@ -63,11 +66,11 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, nam
     }
 
     drafter, tokens, compared = head_drafter(head, target), packed.tokens.tolist(), 0
+    feed = DrafterFeed(drafter, target, TreeConfig(16, 16))
     for slot, (start, end) in enumerate(packed.spans):
         seen = start
         for root in range(start + 8, end - 1, 3):  # a prompt, then accepted paths, with drafting in between
-            committed = {layer: states[None, seen:root] for layer, states in features.items()}
-            drafter.observe(AcceptedTokens([slot], [tokens[seen : root + 1]], committed))
+            feed.extend(slot, tokens[seen : root + 1], {layer: states[seen:root] for layer, states in features.items()})
             seen, path = root, tokens[root + 1 : end - 1][: steps - 1]
             for step, logits in enumerate(forced_logits(drafter, slot, tokens[root], root - start, path)):
                 assert_close(logits, trained[step, root + 1 + step], **CLOSE)

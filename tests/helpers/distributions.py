@@ -3,6 +3,8 @@
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from drafthead.inference.sampling import SamplingBatch
+
 
 def warped(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
     logits = TemperatureLogitsWarper(temperature)(None, logits)
@@ -21,3 +23,7 @@ def p_value(counts, probabilities):
         cells.append((draws - sum(observed for observed, _ in cells), rest))
     statistic = sum((observed - expected) ** 2 / expected for observed, expected in cells)
     return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)))
+
+
+def perturb(logits, sampling_params, positions, tokens):
+    return SamplingBatch.of(sampling_params, positions, logits.device).perturb(logits, tokens.int())

@@ -7,7 +7,7 @@ import torch
 from drafthead.formats.head import save_head
 from drafthead.heads.families import family
 from drafthead.inference.drafters.base import Drafter
-from drafthead.inference.drafters.tree_builder import PathTree
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.model.packed import PackedBatch
 from drafthead.model.tree import DraftTree
 

@@ -28,7 +28,7 @@ class World:
         """Over plain decoding. Also leaves the mean tree size in `nodes`."""
         tokens = seconds = nodes = 0
         for _ in range(rounds):
-            depth = self.policy.tree_config(sequences).depth
+            depth = (tree_config := self.policy.tree_config(sequences)).depth
             chain = [Node(0), *(Node(0, at, (at + 1) * math.log(STATED)) for at in range(depth))]
             proposed = DraftTree([chain] * sequences) if depth else None
             width = self.policy.prune(proposed).width if proposed else 1
@@ -38,7 +38,7 @@ class World:
             pace = (1 + 0.2 * math.sin(self.rounds / 30)) * self.luck.lognormvariate(0, 0.05)
             pace *= 3 if self.luck.random() < 0.01 else 1
             self.policy.record_round(
-                RoundResult(proposed, width, chosen, RoundSeconds(*(part * pace for part in parts)))
+                RoundResult(tree_config, proposed, width, chosen, RoundSeconds(*(part * pace for part in parts)))
             )
             tokens, seconds, nodes = tokens + sum(map(len, chosen)), seconds + sum(parts), nodes + width - 1
         self.nodes = nodes / rounds
@@ -88,7 +88,9 @@ def test_it_stops_for_a_drafter_that_has_turned_bad_and_probes_until_it_is_good_
 
 def test_one_stall_of_the_drafter_does_not_end_its_trial():
     world, sure = adaptive("cpu"), DraftTree([[Node(0), Node(0, 0, -0.1)]])
-    world.policy.record_round(RoundResult(sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2))))
+    world.policy.record_round(
+        RoundResult(fixed_tree(1), sure, 2, [[0, 0]], RoundSeconds(draft=1.0, target=DEVICES["cpu"](2)))
+    )
     assert world.speedup(50, 1, 0.65) > 1.3
 
 

@@ -10,19 +10,22 @@ from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import merge
 from drafthead.inference.drafters.ngram import NgramDrafter
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.inference.drafters.suffix import SuffixDrafter
-from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, PathTree
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, TreeLimits
 from drafthead.inference.options import SamplingParams
-from drafthead.inference.policy import TreeConfig
-from drafthead.inference.sampling import perturb
+from drafthead.inference.policy import TreeConfig, widest
+from drafthead.inference.sampler import keyed_tokens
+from drafthead.inference.sampling import SamplingBatch, sampling_arrays
 from drafthead.inference.verify import verify
-from drafthead.model.tree import Node, depths_of
+from drafthead.model.graphs import upload
+from drafthead.model.tree import DraftTree, Node, depths_of
 
 
 def ngram_paths(text, tree_config):
     drafter = NgramDrafter()
-    drafter.observe(AcceptedTokens([0], [text[:3]], {}))
-    drafter.observe(AcceptedTokens([0], [text[2:]], {}))
+    drafter.observe(AcceptedTokens([0], [text[:3]]))
+    drafter.observe(AcceptedTokens([0], [text[2:]]))
     return paths(drafter.propose([DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), tree_config)]).nodes[0])
 
 
@@ -37,13 +40,21 @@ def test_ngram_goes_round_a_loop_and_proposes_nothing_without_a_match():
     assert list(ngram_paths([1, 2, 3, 4], TreeConfig(5, 5))) == [(4,)]
 
 
+CPU = torch.device("cpu")
 TABLE = torch.randn(6, 6, generator=torch.Generator().manual_seed(4)) * 3  # logits after each token
 
 
-def grow(draft_requests):
-    builder = DraftTreeBuilder(torch.arange(6), [1.0], max_frontier=lambda nodes: nodes, min_frontier_probability=0.0)
-    roots = torch.tensor([[draft_request.root] for draft_request in draft_requests])
-    return builder.grow(draft_requests, TABLE[roots], lambda frontier: TABLE[frontier.tokens]).nodes
+def grow(draft_requests, table=TABLE, max_frontier=int, may_look=True, **settings):
+    """With a drafter whose logits depend on the last token alone."""
+    settings = {"min_frontier_probability": 0.0} | settings
+    builder = DraftTreeBuilder(torch.arange(table.shape[1], dtype=torch.int32), [1.0], max_frontier, **settings)
+    configs = [each.tree_config for each in draft_requests]
+    shape, roots = widest(configs), torch.tensor([each.root for each in draft_requests])
+    params, positions = zip(*((each.sampling_params, each.position + 1) for each in draft_requests), strict=True)
+    limits, sampling = upload([builder.limit_arrays(configs, shape), sampling_arrays(params, positions, 16)], CPU)
+    limits, sampling = TreeLimits(**limits), SamplingBatch(**sampling)
+    tree = builder.grow(roots, table[roots, None], lambda each: table[each.tokens], shape, limits, sampling, may_look)
+    return DraftTree.of_stacked(tree.stacked().tolist()).nodes
 
 
 @pytest.mark.parametrize("root", range(6))
@@ -77,19 +88,19 @@ def test_a_drafter_with_the_targets_logits_guesses_the_targets_samples():
     (nodes,) = grow([DraftRequest(0, 2, 30, sampling_params, TreeConfig(8, 8, chain=True))])
     text = [2]
     for position in range(31, 39):
-        text.append(int(perturb(TABLE[text[-1]][None, None], [sampling_params], [position], torch.arange(6)).argmax()))
+        text.append(int(keyed_tokens(TABLE[text[-1]][None], SamplingBatch.of([sampling_params], [position], CPU))))
     assert [node.token for node in nodes] == text
     assert all(node.score > -math.inf for node in nodes)
 
 
 def suffix_paths(drafter, slot, text, tree_config):
-    drafter.observe(AcceptedTokens([slot], [text], {}))
+    drafter.observe(AcceptedTokens([slot], [text]))
     return paths(drafter.propose([DraftRequest(slot, text[-1], len(text) - 1, SamplingParams(), tree_config)]).nodes[0])
 
 
 def remember(drafter, slot, prompt, reply):
     suffix_paths(drafter, slot, [*prompt, reply[0]], TreeConfig(1, 1))
-    drafter.observe(AcceptedTokens([slot], [reply], {}))
+    drafter.observe(AcceptedTokens([slot], [reply]))
     drafter.release(slot)
 
 
@@ -120,7 +131,7 @@ def test_the_suffix_index_is_bounded_and_forgets_the_oldest():
 def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
     """The target counts upward, so only Jacobi iteration can guess ahead: no token ever comes twice."""
     drafter, text, rounds = LookaheadDrafter(), [1, 2, 3], 0
-    drafter.observe(AcceptedTokens([0], [text], {}))
+    drafter.observe(AcceptedTokens([0], [text]))
     while len(text) < 200:
         tree = drafter.propose(
             [DraftRequest(0, text[-1], len(text) - 1, SamplingParams(), TreeConfig(8, 8), guess_depth=99)]
@@ -134,7 +145,7 @@ def test_lookahead_finds_text_that_stands_in_neither_prompt_nor_reply():
         )
         assert not set(guesses) & set(path.nodes)
         guessed = [text[-1] + depths_of(nodes)[index] + 1 for index in guesses]
-        drafter.observe(AcceptedTokens([0], [[text[-1], *path.tokens]], {}, [guessed]))
+        drafter.observe(AcceptedTokens([0], [[text[-1], *path.tokens]], [guessed]))
         text, rounds = text + path.tokens, rounds + 1
     assert text == list(range(1, len(text) + 1)) and rounds < 150
 
@@ -195,11 +206,9 @@ def test_a_copy_counts_for_less_the_surer_a_model_is_of_other_tokens(model, copy
 
 @pytest.mark.parametrize(("level_cost", "depth"), [(0.0, 8), (0.1, 5), (0.5, 1)])
 def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(level_cost, depth):
-    logits = torch.tensor([[[0.75, 0.25]]]).log()  # a level needs 0.6 * 0.75 ** depth >= 1.8 * level_cost
-    builder = DraftTreeBuilder(torch.arange(2), [1.0], lambda _: 1, level_cost=level_cost)
-    (nodes,) = builder.grow(
-        [DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(30, 8, min_probability=1e-6))], logits, lambda _: logits
-    ).nodes
+    logits = torch.tensor([[0.75, 0.25]] * 2).log()  # a level needs 0.6 * 0.75 ** depth >= 1.8 * level_cost
+    draft_request = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(30, 8, min_probability=1e-6))
+    (nodes,) = grow([draft_request], logits, lambda _: 1, level_cost=level_cost)
     assert max(depths_of(nodes)) == depth
 
 
@@ -207,10 +216,25 @@ def test_when_time_counts_the_dearer_a_level_the_surer_the_drafts_that_get_one(l
 def test_a_grown_tree_is_connected_ordered_and_within_its_budget(seed, size, depth, width, min_probability):
     logits = torch.randint(3, (6, 6), generator=torch.Generator().manual_seed(seed)) * 20.0  # with ties, and sure steps
     draft_request = DraftRequest(0, 0, 0, SamplingParams(), TreeConfig(size, depth, min_probability=min_probability))
-    builder = DraftTreeBuilder(torch.arange(6), [1.0], lambda _: width)
-    (nodes,) = builder.grow([draft_request], logits[:1, None], lambda frontier: logits[frontier.tokens]).nodes
+    (nodes,) = grow([draft_request], logits, lambda _: width, min_frontier_probability=0.1)
     assert len(paths(nodes)) == len(nodes) <= size + 1 and max(depths_of(nodes)) <= depth
     assert [node.score for node in nodes] == sorted((node.score for node in nodes), reverse=True)
     for index, node in enumerate(nodes[1:], start=1):
         step = float(logits[nodes[node.parent].token].log_softmax(0)[node.token])
         assert node.parent < index and node.score == pytest.approx(nodes[node.parent].score + step, abs=1e-4)
+
+
+@given(
+    st.integers(0, 99),
+    st.lists(st.tuples(st.integers(0, 12), st.integers(0, 6), st.booleans()), min_size=1, max_size=3),
+)
+def test_fixed_shapes_give_the_trees_that_skipping_dead_nodes_gives(seed, budgets):
+    logits = torch.randn(6, 6, generator=torch.Generator().manual_seed(seed)) * 2
+    draft_requests = [
+        DraftRequest(row, row, 9, SamplingParams(temperature=row % 2, seed=seed), TreeConfig(*budget))
+        for row, budget in enumerate(budgets)
+    ]
+    trees = [
+        grow(draft_requests, logits, math.isqrt, may_look, min_frontier_probability=0.3) for may_look in (True, False)
+    ]
+    assert trees[0] == trees[1]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers.common import by_default
-from helpers.distributions import p_value, warped
+from helpers.distributions import p_value, perturb, warped
 from helpers.tiny import save_model, stock_model
 from transformers import RepetitionPenaltyLogitsProcessor
 
@@ -17,7 +17,7 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.sampler import RuleInput, Sampler, keyed, rejection
-from drafthead.inference.sampling import distribution, perturb
+from drafthead.inference.sampling import warp
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -83,7 +83,7 @@ def forgets_the_residual(sites):
 
 def accepts_near_misses(sites):
     """Keyed noise, but a draft also passes if it is merely plausible."""
-    probabilities = [distribution(*row) for row in zip(sites.logits, sites.sampling_params, strict=True)]
+    probabilities = [warp(*row).softmax(-1) for row in zip(sites.logits, sites.sampling_params, strict=True)]
     tested = zip(sites.drafts, probabilities, keyed(sites), strict=True)
     return [draft.token if draft and p[draft.token] > 0.15 else token for draft, p, token in tested]
 

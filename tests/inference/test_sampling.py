@@ -4,17 +4,24 @@ from itertools import product
 
 import pytest
 import torch
-from helpers.distributions import warped
+from helpers.distributions import perturb, warped
 
 from drafthead.inference.options import SamplingParams
-from drafthead.inference.sampling import gumbel, perturb, truncate
+from drafthead.inference.sampling import warp
+
+
+def gumbel(seeds_and_positions, tokens):
+    seeds, positions = zip(*seeds_and_positions, strict=True)
+    params = [SamplingParams(temperature=1.0, seed=seed) for seed in seeds]
+    return perturb(torch.zeros(len(seeds), 1, len(tokens)), params, positions, tokens)[:, 0]
 
 
 @pytest.mark.parametrize("settings", list(product([0.5, 2.0], [0, 1, 40], [1.0, 0.9, 0.01], [0.0, 0.1])))
 def test_truncation_keeps_what_transformers_keeps(settings):
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0)) * 2
     options = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=False))
-    assert torch.equal(truncate(logits, SamplingParams(**options)).isfinite(), warped(logits, **options).isfinite())
+    found = torch.stack([warp(row, SamplingParams(**options)) for row in logits])
+    assert torch.equal(found.isfinite(), warped(logits, **options).isfinite())
 
 
 def test_noise_depends_on_seed_position_and_token_alone():

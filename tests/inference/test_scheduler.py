@@ -18,6 +18,7 @@ from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, fixed_tre
 from drafthead.inference.sampler import Sampler, rejection
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
+from drafthead.kernels.attention import PAGE_SIZE
 from drafthead.model import attention
 from drafthead.runtime.errors import InputError, RunError
 
@@ -39,8 +40,10 @@ def alone(target):
 
 
 def is_empty(engine):
-    caches = [engine.cache, *engine.drafter.caches]
-    return not (engine.scheduler.admitted or engine.deferred_prefill.pending or any(cache.lengths for cache in caches))
+    kv = engine.kv
+    all_pages_are_back = kv.allocator.free_pages + len(kv.prefix_cache.idle) == kv.allocator.capacity - 1
+    caches = [kv.cache, *engine.drafter.caches]
+    return all_pages_are_back and not (engine.scheduler.admitted or any(cache.lengths for cache in caches))
 
 
 @pytest.mark.parametrize("kind", [thorough(kind) if kind in LIKE_ANOTHER else kind for kind in ALL_DRAFTERS])
@@ -59,7 +62,7 @@ def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_the_others(target
     engine, passes, extend = Engine(target, batch_size=2, limits=Limits(prefill_chunk=50)), [], target.extend
     short = engine.add(Request(random_tokens(5), 30, end_tokens=frozenset()))
     engine.step()
-    long = engine.add(Request(random_tokens(170), 3))
+    long = engine.add(Request(random_tokens(170, 1), 3))
     monkeypatch.setattr(
         target,
         "extend",
@@ -84,7 +87,7 @@ def test_a_long_prefix_in_common_is_read_once(target, monkeypatch):
     )
     engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, 3, limits=Limits(prefill_chunk=50))
     assert [reply.tokens for reply in engine.run(requests)] == expected
-    assert read[:4] == [(1, 50), (1, 50), (1, 19), (3, 1)]
+    assert read[:4] == [(1, 50), (1, 50), (1, 20), (2, 1)]
 
 
 @pytest.mark.parametrize(
@@ -98,11 +101,15 @@ def test_requests_wait_for_room_or_are_preempted_and_the_cache_stays_within_its_
     requests = [Request(random_tokens(4 + i, i), 20 + 6 * i, SAMPLINGS[i % 4], frozenset()) for i in range(6)]
     budget = 200 * target.new_cache().token_bytes * (2 if kind == "eagle3" else 1)
     engine = Engine(target, DRAFTERS[kind](target), SMALL_TREE, 6, limits=Limits(budget))
-    replies, caches, most = [engine.add(request) for request in requests], [engine.cache, *engine.drafter.caches], 0
+    replies, caches, most = (
+        [engine.add(request) for request in requests],
+        [engine.kv.cache, engine.kv.features, *engine.drafter.caches],
+        0,
+    )
     for _ in engine.steps(replies):
         most = max(most, len(engine.scheduler.running))
-        assert sum(cache._memory.nbytes for cache in caches) <= budget
-        assert sum(engine.cache.lengths.values()) * engine.cache.token_bytes <= budget
+        assert sum(cache.pool.nbytes for cache in caches) <= budget
+        assert sum(engine.kv.cache.lengths.values()) * engine.kv.token_bytes <= budget
     assert most > 1 and engine.scheduler.preemptions and is_empty(engine)
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in Engine(target).run(requests)]
 
@@ -131,9 +138,9 @@ def test_what_can_never_fit_is_refused_and_the_longest_that_can_is_decoded(targe
     token_bytes = target.new_cache().token_bytes
     engine = Engine(target, DRAFTERS["lookahead"](target), SMALL_TREE, 4, limits=Limits(100 * token_bytes))
     with pytest.raises(InputError, match="cache holds"):
-        engine.add(Request(random_tokens(10), engine.kv_budget.max_length - 9))
-    (reply,) = engine.run([Request(random_tokens(10), engine.kv_budget.max_length - 10, end_tokens=frozenset())])
-    assert reply.position == engine.kv_budget.max_length and engine.cache._memory.nbytes <= 100 * token_bytes
+        engine.add(Request(random_tokens(10), engine.kv.max_length - 9))
+    (reply,) = engine.run([Request(random_tokens(10), engine.kv.max_length - 10, end_tokens=frozenset())])
+    assert reply.position == engine.kv.max_length and engine.kv.cache.pool.nbytes <= 100 * token_bytes
     with pytest.raises(InputError, match="holds no request"):
         Engine(target, limits=Limits(token_bytes))
 
@@ -170,12 +177,13 @@ def test_a_drafter_that_was_paused_runs_no_model_and_then_drafts_as_if_it_had_no
         engine.add(Request(random_tokens(9, seed), 100, end_tokens=frozenset()))
     for step in range(11):
         engine.step()
-        assert step > 4 or not any(cache.lengths for cache in engine.drafter.caches)
+        assert step > 4 or not any(any(cache.lengths.values()) for cache in engine.drafter.caches)
     assert compared == [True] * 4
 
 
 def test_a_drafter_catches_up_a_piece_at_a_time_while_rounds_go_on(target):
-    engine = Engine(target, DRAFTERS["eagle3"](target), FixedPolicy(NO_DRAFTS), limits=Limits(prefill_chunk=10))
+    engine = Engine(target, DRAFTERS["eagle3"](target), SMALL_TREE, limits=Limits(prefill_chunk=10))
+    engine.policy = FixedPolicy(NO_DRAFTS)
     reply = engine.add(Request(random_tokens(100), 20, end_tokens=frozenset()))
     while not reply.tokens:
         engine.step()
@@ -183,7 +191,7 @@ def test_a_drafter_catches_up_a_piece_at_a_time_while_rounds_go_on(target):
     for _ in range(3):
         engine.step()
         seen.append((engine.drafter.cache.lengths[reply.slot], bool(reply.drafted)))
-    assert seen == [(41, False), (82, False), (reply.position - 1, True)]
+    assert seen == [(41, False), (82, False), (102, True)]  # the last is all that came before that round
 
 
 @pytest.mark.parametrize("where", ["cache", "drafter"])
@@ -194,7 +202,7 @@ def test_a_request_that_breaks_a_pass_fails_alone(where, target, alone, monkeypa
 
     def poison(forward_batch, cache, layers):
         if bad.slot in forward_batch.slots and bad.tokens and bad.slot in cache.lengths:
-            cache._store[:, :, cache._slot_in_row.index(bad.slot)] = torch.nan
+            cache.pool.unflatten(3, (-1, PAGE_SIZE))[:, :, :, cache.allocator.tables[bad.slot]] = torch.nan
         return extend(forward_batch, cache, layers)
 
     def refuse(accepted):
@@ -227,7 +235,7 @@ def test_a_dropped_engine_frees_its_cache_at_once(target):
     try:
         engine = Engine(target, batch_size=2)
         engine.run([Request([5, 6, 7], 4)] * 3)
-        cache = weakref.ref(engine.cache)
+        cache = weakref.ref(engine.kv.cache)
         del engine
         assert cache() is None
     finally:

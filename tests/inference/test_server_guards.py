@@ -56,7 +56,7 @@ def test_limits_are_answered_while_the_engine_stands_still(target):
         assert (full.status_code, full.headers["retry-after"]) == (429, "1")
         served.held = False
         totals = [each.result().json()["usage"]["total_tokens"] for each in taken]
-        assert totals == [served.engine.kv_budget.max_length] * 2
+        assert totals == [served.engine.kv.max_length] * 2
         assert served.chat().status_code == 200
 
 
@@ -82,7 +82,7 @@ def test_a_reader_that_takes_nothing_holds_up_nobody(target):
         }
         with open_request(served, ask):
             eventually(lambda: SOAK["metrics"](served.http).get('replies_total{finish_reason="length"}') == 8)
-            assert served.chat().status_code == 200 and not served.engine.cache.lengths
+            assert served.chat().status_code == 200 and not served.engine.kv.cache.lengths
 
 
 def test_a_fault_fails_its_own_request_and_a_dead_engine_fails_health(target, monkeypatch, recwarn):

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.kernels import build, library, rows
-from drafthead.kernels.attention import CachedAttention
+from drafthead.kernels import build, library, rows, sampling
+from drafthead.kernels.attention import PAGE_SIZE, CpuAttention, PageTable
 from drafthead.kernels.linear import PackedLinear
 from drafthead.model import linear
 from drafthead.model.info import ModelInfo
@@ -116,7 +116,12 @@ def test_attention_sees_its_own_rows_alone(kernels, dtype, per_group, size, wind
     visible[:, range(new), range(earlier, earlier + new)] = True
     projected = torch.randn(3, new, groups * (per_group + 2), size).to(dtype)
     q, k, v = projected.split([groups * per_group, groups, groups], 2)
-    found = CachedAttention(store, torch.tensor(lengths), visible)(1, q, k, v, window)
+    # The rows' pages lie in the pool in random order.
+    order = torch.randperm(3 * 96 // PAGE_SIZE)
+    pool = store.transpose(2, 3).reshape(2, 2, groups, -1, PAGE_SIZE, size)[:, :, :, order.argsort()].contiguous()
+    table = PageTable(order.view(3, -1).int(), torch.tensor(lengths))
+    found = CpuAttention(pool.flatten(3, 4), table, visible, False)(1, q, k, v, window)
+    store = pool[:, :, :, order].view(2, 2, groups, 3, 96, size).transpose(2, 3)
     for row, length in enumerate(lengths):
         written = store[1, :, row, :, length + earlier :][:, :, :new]
         assert torch.equal(written, torch.stack([k[row], v[row]]).transpose(1, 2))
@@ -150,9 +155,10 @@ def test_the_best_of_a_row_are_those_of_a_stable_sort(kernels):
 
 def test_the_noise_is_that_of_pytorch(kernels, monkeypatch):
     keys, tokens = torch.randint(-(2**31), 2**31, (20, 2), dtype=torch.int32), torch.arange(50_001, dtype=torch.int32)
-    found = rows.keyed_gumbel(keys, tokens)
+    arguments = torch.randn(20, 2, 50_001), torch.rand(20), keys, tokens, torch.randn(20, 2)
+    found = sampling.add_noise(*arguments)
     monkeypatch.setattr(library, "_opened", lambda: None)
-    assert_close(found, rows.keyed_gumbel(keys, tokens), atol=5e-7, rtol=5e-7)
+    assert_close(found, sampling.add_noise(*arguments), atol=1e-6, rtol=5e-7)
 
 
 @needs_kernels

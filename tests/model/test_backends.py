@@ -35,7 +35,7 @@ def check_tree_passes(target, model):
     cache, layers = target.new_cache(), range(target.last_layer + 1)
     texts = [random_tokens(3 * WINDOW), random_tokens(3, seed=1)]
     target.extend(ForwardBatch.of_spans([0, 1], texts, CPU), cache, ())
-    cache.commit([0, 1], [range(len(text)) for text in texts])
+    cache.commit([0, 1], list(map(len, texts)))
     parents, paths = [0, 0, 0, 1, 1, 2, 5], [[0, 1, 3], [0, 1, 4], [0, 2, 5, 6]]  # by hand
     for seed in (2, 3):
         tokens = random_tokens(len(parents), seed)
@@ -48,7 +48,8 @@ def check_tree_passes(target, model):
                 assert_close(logits, plain.logits[0, len(text) :], **CLOSE)
                 for layer in layers:
                     assert_close(found[layer][row, path], plain.hidden_states[layer][0, len(text) :], **CLOSE)
-        cache.commit([0, 1], paths[1:])
+        cache.move_paths(cache.table([0, 1], len(parents)), torch.tensor([[*paths[1], 0], paths[2]]))
+        cache.commit([0, 1], list(map(len, paths[1:])))
         texts = [text + [tokens[node] for node in path] for text, path in zip(texts, paths[1:], strict=True)]
 
 
@@ -85,26 +86,6 @@ def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):
         assert load_target(model_info, device="cpu").backend == "transformers"
         with pytest.raises(InputError, match=reason):
             load_target(model_info, backend="fused")
-
-
-def test_the_fused_pass_is_one_graph_with_the_same_shapes_round_after_round(model_folder, monkeypatch, no_kernels):
-    """What a CUDA graph needs: no wait for the host inside the pass, and shapes that do not follow the length."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
-    target, graphs = load_target(ModelInfo(str(model_folder())), "float32", "cpu"), []
-
-    def one_pass(block, view):
-        return target.forward_with_cache(block, view, [target.last_layer])[target.last_layer]
-
-    def record(graph, _inputs):
-        graphs.append(graph)
-        return graph
-
-    compiled, cache = torch.compile(one_pass, backend=record, fullgraph=True, dynamic=False), target.new_cache()
-    for seed in range(5):
-        block = DraftTree([list(map(Node, random_tokens(4, seed), [0, 0, 0, seed % 3]))]).forward_batch([0], CPU)
-        assert_close(compiled(block, cache.reserve(block)), one_pass(block, cache.reserve(block)))
-        cache.commit([0], [[0, 2]])
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

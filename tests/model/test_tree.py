@@ -1,19 +1,22 @@
 import math
 
+import torch
 from helpers.trees import ancestors, paths, trees
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.inference.drafters.tree_builder import PathTree
+from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.inference.policy import TreeConfig
-from drafthead.inference.verify import verify
-from drafthead.model.tree import DraftTree, Node, depths_of
+from drafthead.inference.verify import accepted_nodes, verify
+from drafthead.model.tree import DraftTree, Node, TreeTensors, depths_of
+
+CPU = torch.device("cpu")
 
 
 @given(st.lists(trees(), min_size=1, max_size=3))
 def test_a_node_sees_exactly_its_ancestors(batch):
     tree = DraftTree(batch)
-    forward_batch = tree.forward_batch(range(len(batch)), "cpu")
+    forward_batch = tree.forward_batch(range(len(batch)), CPU)
     for row, nodes in enumerate(batch):
         for index in range(len(nodes)):
             assert forward_batch.visible[row, index].nonzero().flatten().tolist() == ancestors(nodes, index)
@@ -43,3 +46,18 @@ def test_verification_walks_as_far_as_the_target_agrees():
     assert [path.tokens for path in accepted_paths] == texts
     assert [path.nodes for path in accepted_paths] == [[0, 2, 4], [0, 2], [0], [0]]
     assert [path.rejected for path in accepted_paths] == [False, True, True, False]
+
+
+@given(st.lists(trees(), min_size=1, max_size=3), st.data())
+def test_a_device_finds_the_paths_that_the_host_finds(batch, data):
+    tree = DraftTree(batch)
+    width = tree.width + 2
+    tensors = TreeTensors(**{name: torch.from_numpy(array) for name, array in tree.arrays(width).items()})
+    # The target chooses a child where there is one, or the token of the padding.
+    choices = [
+        [data.draw(st.sampled_from([*(n.token for n in nodes[1:] if n.parent == at), 0])) for at in range(width)]
+        for nodes in batch
+    ]
+    found = accepted_nodes(tensors, tensors.forward_batch([]).visible, torch.tensor(choices), width).tolist()
+    for path in verify(tree, lambda growing: [choices[each.row][each.nodes[-1]] for each in growing]):
+        assert found[path.row][: len(path.nodes)] == path.nodes

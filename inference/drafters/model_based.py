@@ -1,0 +1,153 @@
+"""What the drafters that run a model share: reading the committed text, and drafting as work for a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafthead.inference.drafters.base import AcceptedTokens, DeviceDraft, Drafter, DraftRequest
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Expand, TreeLimits
+from drafthead.inference.policy import TreeConfig, widest
+from drafthead.inference.sampling import SamplingBatch, sampling_arrays
+from drafthead.kernels.attention import PageTable
+from drafthead.model.architecture import MAX_NODES
+from drafthead.model.cache import FeatureCache, KVCache
+from drafthead.model.graphs import Graphs, Tensors, upload
+from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
+
+# A tree's first pass also reads the tokens that were accepted since the last. In a graph it has one of these widths.
+_UNREAD_WIDTHS = (2, 3, 5, 9, 17)
+_TOKENS_PER_PASS = 1024
+
+
+class Roots(NamedTuple):
+    """Where the trees of a batch start."""
+
+    slots: Sequence[int]
+    table: PageTable  # of the drafter's cache, after all that it has read
+    tokens: Tensor  # [B]
+    states: Tensor  # [B, 1, ...]: what `read` gave for the last entry
+    chain_lengths: Tensor  # [B]: the nodes of a chain; for a tree, more than any drafter has steps
+
+
+class ModelBasedDrafter(Drafter, ABC):
+    """Entries that are made while drafting are never kept. Accepted tokens are read again, with their true features."""
+
+    shift: int  # cache entry i reads the token at i + shift
+
+    def __init__(self, cache: KVCache, builder: DraftTreeBuilder, can_capture: bool = True) -> None:
+        self.cache, self.caches, self._builder = cache, [cache], builder
+        self.graphs = Graphs(cache.device, can_capture)
+        self.fixed_shapes = self.graphs.enabled
+        self._texts: dict[int, list[int]] = {}
+
+    @abstractmethod
+    def read(self, forward_batch: ForwardBatch) -> Tensor:
+        """Add a span of committed tokens to the cache. Returns a [B, N, ...] state for each."""
+
+    @abstractmethod
+    def start(self, roots: Roots) -> tuple[Tensor, Expand]:
+        """The [B, 1, D] logits of the roots' children, and the function that gives those of each later level."""
+
+    def within_reach(self, tree_config: TreeConfig) -> TreeConfig:
+        """The part of a tree that the model can draft."""
+        return tree_config
+
+    def attach(self, features: FeatureCache) -> None:
+        self._features, self.cache.allocator = features, features.allocator
+
+    def headroom(self, tree_config: TreeConfig) -> int:
+        return 1 + self._builder.max_frontier(tree_config.nodes) * tree_config.depth
+
+    def observe(self, accepted: AcceptedTokens) -> None:
+        for slot, span in zip(accepted.slots, accepted.spans, strict=True):
+            self._texts.setdefault(slot, [span[0]]).extend(span[1:])
+
+    def release(self, slot: int) -> None:
+        self.cache.release(slot)
+        self._texts.pop(slot, None)
+
+    def lagging(self, slots: Sequence[int]) -> list[int]:
+        return [slot for slot in slots if len(self._texts[slot]) - self._first_unread(slot) > _UNREAD_WIDTHS[-1]]
+
+    def catch_up(self, slots: Sequence[int], max_tokens: float) -> None:
+        """The last token is left for the next tree, which starts from its state.
+
+        Slots are read one by one, because padding would overwrite entries in pages that other sequences share.
+        """
+        for slot in slots:
+            while True:
+                start, text = self._first_unread(slot), self._texts[slot]
+                if (count := int(min(len(text) - 1 - start, max_tokens, _TOKENS_PER_PASS))) < 1:
+                    break
+                groups = [self.cache.table_arrays([slot], count), span_arrays([text[start : start + count]])]
+                table, spans = upload(groups, self.cache.device)
+                self.read(ForwardBatch.of_padded_spans([slot], PageTable(**table), **spans))
+                self.cache.commit([slot], [count])
+                max_tokens -= count
+
+    def prepare(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft | None:
+        return self._draft(draft_requests) if self.fixed_shapes and self.cache.device == self._features.device else None
+
+    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        draft = self._draft(draft_requests)
+
+        def work(*fields: Tensors) -> Tensors:
+            tree = draft.work(*fields)
+            return {"tree": tree.stacked()} if tree.q is None else {"tree": tree.stacked(), "q": tree.q}
+
+        outputs = self.graphs.run(work, draft.key, draft.groups, draft.width, self.cache.allocator.capacity)
+        return DraftTree.of_stacked(outputs["tree"].tolist(), outputs.get("q"))
+
+    def _first_unread(self, slot: int) -> int:
+        return self.cache.lengths.get(slot, 0) + self.shift
+
+    def _draft(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft:
+        builder, fixed = self._builder, self.fixed_shapes
+        slots = [each.slot for each in draft_requests]
+        configs = [self.within_reach(each.tree_config) for each in draft_requests]
+        shape = widest([self.within_reach(each.full_config) for each in draft_requests] if fixed else configs)
+        shape = replace(shape, min_probability=0.0) if fixed else shape  # each value would need a graph of its own
+        unread = [self._texts[slot][self._first_unread(slot) :] for slot in slots]
+        width = max(map(len, unread))
+        if fixed:
+            wanted = max(width, min(1 + shape.depth, _UNREAD_WIDTHS[-1]))
+            width = next((each for each in _UNREAD_WIDTHS if each >= wanted), wanted)
+
+        def work(
+            table_fields: Tensors, spans: Tensors, roots: Tensors, limits: Tensors, sampling: Tensors
+        ) -> TreeTensors:
+            table, last = PageTable(**table_fields), spans["last"]
+            states = self.read(ForwardBatch.of_padded_spans(slots, table, **spans))
+            states = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))
+            logits, expand = self.start(
+                Roots(slots, table._replace(lengths=table.lengths + last + 1), states=states, **roots)
+            )
+            tree_limits, noise = TreeLimits(**limits), SamplingBatch(**sampling)
+            return builder.grow(roots["tokens"], logits, expand, shape, tree_limits, noise, may_look=not fixed)
+
+        params, positions = (
+            [each.sampling_params for each in draft_requests],
+            [each.position + 1 for each in draft_requests],
+        )
+        groups = [
+            self.cache.table_arrays(slots, width + self.headroom(shape), padded=fixed),
+            span_arrays(unread, width),
+            {
+                "tokens": np.array([each.root for each in draft_requests], np.int64),
+                "chain_lengths": np.array([each.nodes if each.chain else MAX_NODES for each in configs], np.int64),
+            },
+            builder.limit_arrays(configs, shape),
+            sampling_arrays(params, positions, max(shape.depth, 1)),
+        ]
+        self.cache.commit(slots, list(map(len, unread)))
+        return DeviceDraft(work, shape, groups, max(width, builder.max_frontier(shape.nodes)), shape.depth)
+
+
+def no_ancestors(roots: Roots) -> Tensor:
+    """The mask of the roots over the drafter's uncommitted entries, of which there are none yet."""
+    return torch.zeros(len(roots.tokens), 1, 0, dtype=torch.bool, device=roots.tokens.device)

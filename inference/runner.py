@@ -1,0 +1,178 @@
+"""Runs passes on the target's device: a prefill, or a round's drafting, verification and commit.
+
+On a CPU the host takes over between those steps, and so can skip work that no accepted path needs. On a GPU it would
+only keep the device waiting. There the same steps are queued together, as one CUDA graph with one read by the host.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafthead.inference.drafters.base import DeviceDraft, Drafter, DraftRequest
+from drafthead.inference.kv_manager import KVManager
+from drafthead.inference.latency import Stopwatch
+from drafthead.inference.sampler import Sampler, SamplingSite, check_finite, keyed_tokens
+from drafthead.inference.sampling import SamplingBatch, sampling_arrays
+from drafthead.inference.scheduler import PrefillBatch
+from drafthead.inference.sequence import SequenceState
+from drafthead.inference.verify import AcceptedPath, TreeLogits, accepted_nodes, verify
+from drafthead.kernels.attention import PageTable
+from drafthead.model.graphs import MAX_TOKENS, Arrays, Graphs, Tensors, padded_size, upload
+from drafthead.model.target import Features, Target
+from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
+
+
+class Verified(NamedTuple):
+    """A round's outcome. The accepted paths' cache entries are in place, but not yet committed."""
+
+    proposed: DraftTree | None  # before pruning; None if the drafter did not run
+    width: int
+    paths: list[AcceptedPath]
+    guessed: Sequence[Sequence[int]]
+    draft_seconds: float
+    target_seconds: float
+
+
+class ModelRunner:
+    def __init__(self, target: Target, drafter: Drafter, sampler: Sampler, kv: KVManager) -> None:
+        self._target, self._drafter, self._sampler, self._kv = target, drafter, sampler, kv
+        self._layers = {*drafter.layers, target.last_layer}
+        self.graphs = Graphs(target.device, target.can_capture)
+        # The start, and the ends of drafting and of the target's pass. A graph records external events at each replay.
+        is_cuda = target.device.type == "cuda"
+        self._events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(3)] if is_cuda else []
+
+    def prefill(self, batch: PrefillBatch, sampled_rows: Sequence[int]) -> list[int]:
+        """Run the chunks, and return the token that follows each of the `sampled_rows`."""
+        target, cache, slots = self._target, self._kv.cache, [sequence.slot for sequence in batch.sequences]
+        width = max(map(len, batch.chunks))
+        ends = {"at": np.array([row * width + len(batch.chunks[row]) - 1 for row in sampled_rows], np.int64)}
+        table_fields, spans, last = upload(
+            [cache.table_arrays(slots, width), span_arrays(batch.chunks), ends], target.device
+        )
+        table = PageTable(**table_fields)
+        features = target.extend(ForwardBatch.of_padded_spans(slots, table, **spans), cache, self._layers)
+        self._kv.features.write(table, features)
+        if not sampled_rows:
+            return []
+        logits = target.logits(features[target.last_layer].flatten(0, 1).index_select(0, last["at"]))
+        return self._sample(logits, [SamplingSite(batch.sequences[row]) for row in sampled_rows])
+
+    def round(
+        self,
+        sequences: Sequence[SequenceState],
+        draft_requests: Sequence[DraftRequest],
+        prune: Callable[[DraftTree], DraftTree],
+    ) -> Verified:
+        """With no `draft_requests`, this is a step of plain decoding."""
+        stopwatch, drafter = Stopwatch(self._target.device), self._drafter
+        on_device = bool(self._events) and not self._sampler.needs_host(sequences, self._target.device)
+        nodes = max((each.full_config.nodes for each in draft_requests), default=0)
+        whole = draft_requests and on_device and self.graphs.enabled and _fits(len(sequences), 1 + nodes)
+        if whole and (draft := drafter.prepare(draft_requests)):
+            return self._verify_on_device(sequences, draft, 1 + nodes)
+        proposed = drafter.propose(draft_requests) if draft_requests else None
+        tree = prune(proposed) if proposed else DraftTree.of_roots([sequence.tokens[-1] for sequence in sequences])
+        draft_seconds = stopwatch.lap(wait=False)  # a drafter has waited for its own results
+        width = padded_size(tree.width) if self.graphs.enabled else tree.width
+        if on_device and _fits(len(sequences), width) and not tree.max_guesses:
+            verified = self._verify_on_device(sequences, tree, width)
+        else:
+            verified = self._verify_on_host(sequences, tree, width)
+        return verified._replace(proposed=proposed, draft_seconds=draft_seconds)
+
+    def _verify_on_device(
+        self, sequences: Sequence[SequenceState], draft: DeviceDraft | DraftTree, width: int
+    ) -> Verified:
+        """The target chooses a token after every node, since finding out which are reached would take a wait."""
+        target, slots, events = self._target, [sequence.slot for sequence in sequences], self._events
+        given = isinstance(draft, DraftTree)
+        source = _as_device_draft(draft, width) if isinstance(draft, DraftTree) else draft
+        longest = 1 + source.depth
+
+        def work(table_fields: Tensors, sampling_fields: Tensors, *draft_fields: Tensors) -> Tensors:
+            events[0].record()
+            table, tree = PageTable(**table_fields), source.work(*draft_fields)
+            events[1].record()
+            forward_batch = tree.forward_batch(slots, table)
+            features = target.extend(forward_batch, self._kv.cache, self._layers)
+            logits = target.logits(features[target.last_layer].flatten(0, 1))
+            events[2].record()
+            sampling = SamplingBatch(**sampling_fields).at(forward_batch.depths)
+            choices = keyed_tokens(logits, sampling).view_as(tree.tokens)
+            self._commit(table, features, accepted_nodes(tree, forward_batch.visible, choices, longest))
+            return {"result": choices if given else torch.cat([choices[:, None].float(), tree.stacked()], dim=1)}
+
+        params = [sequence.request.sampling_params for sequence in sequences]
+        sampling = sampling_arrays(params, [sequence.position for sequence in sequences], longest)
+        groups = [self._table_arrays(slots, width), sampling, *source.groups]
+        with torch.cuda.device(target.device):
+            outputs = self.graphs.run(work, source.key, groups, max(width, source.width), self._kv.allocator.capacity)
+        rows = outputs["result"].tolist()
+        tree = draft if isinstance(draft, DraftTree) else DraftTree.of_stacked([row[1:] for row in rows])
+        choices = rows if given else [row[0] for row in rows]
+        paths = verify(tree, lambda growing: [int(choices[path.row][path.nodes[-1]]) for path in growing])
+        check_finite([path.tokens[-1] for path in paths])
+        seconds = (start.elapsed_time(end) / 1000 for start, end in pairwise(events))
+        return Verified(tree, tree.width if given else width, paths, (), *seconds)
+
+    def _verify_on_host(self, sequences: Sequence[SequenceState], tree: DraftTree, width: int) -> Verified:
+        target, slots = self._target, [sequence.slot for sequence in sequences]
+        stopwatch, table_arrays = Stopwatch(target.device), self._table_arrays(slots, width)
+
+        def work(table_fields: Tensors, tree_fields: Tensors) -> Features:
+            forward_batch = _given_tree(tree_fields).forward_batch(slots, PageTable(**table_fields))
+            return target.extend(forward_batch, self._kv.cache, self._layers)
+
+        groups = [table_arrays, tree.arrays(width)]
+        features = dict(self.graphs.run(work, "features", groups, width, self._kv.allocator.capacity))
+        logits = TreeLogits(target, tree, features[target.last_layer])
+        logits.compute([(row, 0) for row in range(len(sequences))])
+        guessed, target_seconds = logits.tokens_after_guesses(), stopwatch.lap()
+
+        def next_tokens(paths: Sequence[AcceptedPath]) -> list[int]:
+            ends = [(path.row, path.nodes[-1]) for path in paths]
+            sites = [
+                SamplingSite(sequences[path.row], path.tokens, tree.sampled_child(path.row, path.nodes[-1]))
+                for path in paths
+            ]
+            return self._sample(logits.take(ends), sites)
+
+        paths = verify(tree, next_tokens)
+        longest = max(len(path.nodes) for path in paths)
+        nodes = np.array([path.nodes + [0] * (longest - len(path.nodes)) for path in paths], np.int64)
+        table_fields, accepted = upload([table_arrays, {"nodes": nodes}], target.device)
+        self._commit(PageTable(**table_fields), features, accepted["nodes"])
+        return Verified(tree, tree.width, paths, guessed, 0.0, target_seconds)
+
+    def _table_arrays(self, slots: Sequence[int], width: int) -> Arrays:
+        return self._kv.cache.table_arrays(slots, width, padded=self.graphs.enabled)
+
+    def _commit(self, table: PageTable, features: Features, paths: Tensor) -> None:
+        if paths.shape[1] > 1:
+            self._kv.cache.move_paths(table, paths)
+        self._kv.features.write(table, features, paths)
+
+    def _sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> list[int]:
+        output = self._sampler.sample(logits, sites)
+        if output.logprobs is not None:
+            for site, logprob in zip(sites, output.logprobs, strict=True):
+                site.sequence.logprobs[site.reply_length :] = [logprob]  # this overwrites what a failed round left
+        return output.tokens
+
+
+def _given_tree(fields: Tensors) -> TreeTensors:
+    return TreeTensors(**fields)
+
+
+def _as_device_draft(tree: DraftTree, width: int) -> DeviceDraft:
+    return DeviceDraft(_given_tree, "given", [tree.arrays(width)], width, depth=width - 1)
+
+
+def _fits(batch_size: int, width: int) -> bool:
+    """The logits of a larger pass would take too much memory, and its waits matter little."""
+    return padded_size(batch_size) * width <= MAX_TOKENS
