@@ -5,6 +5,10 @@
 #   sbatch --nodes 4 --time 4:00:00 scripts/slurm.sh RECIPE [key=value ...]
 #
 # Submit it from an environment that has drafthead. The output folder and HF_HOME must be shared by all nodes.
+# The ranks also talk over gloo. If they cannot connect, name the network between the nodes before you submit:
+#
+#   export GLOO_SOCKET_IFNAME=eth0
+#
 #SBATCH --job-name drafthead
 #SBATCH --ntasks-per-node 1
 #SBATCH --gpus-per-node 8

@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from drafthead.runtime.errors import InputError, require
+from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.process import is_on
 
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
@@ -18,6 +18,7 @@ def pick_device(name: str, option: str = "device") -> torch.device:
             return torch.device("cpu")
         if torch.cuda.is_available():
             return torch.device("cuda")
+        _check_driver()
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     choices = "Use auto, cpu, mps, cuda or cuda:N."
     try:
@@ -30,8 +31,25 @@ def pick_device(name: str, option: str = "device") -> torch.device:
         "cuda": (device.index or 0) < torch.cuda.device_count(),
     }
     require(device.type in present, f"Unsupported {option} {name!r}. {choices}")
+    if device.type == "cuda":
+        _check_driver()
     require(present[device.type], f"PyTorch finds no {option} {name!r} on this machine. Use auto or cpu.")
     return device
+
+
+def _check_driver() -> None:
+    """Refuse a GPU that is present but unusable. PyTorch only warns, and a GPU's work would then take a CPU weeks."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():  # NVML counts GPUs even if CUDA cannot start
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise InputError(
+            f"This machine has a GPU, but PyTorch {torch.__version__} cannot use it: "
+            f"{first_line(error).partition('. Please')[0]}. It needs a driver for CUDA {torch.version.cuda}. "
+            "Update the driver, or install a build of PyTorch for the CUDA version that nvidia-smi shows. "
+            "To use the CPU instead, set device=cpu in a run, or pass --device cpu."
+        ) from error
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -157,5 +157,19 @@ def test_auto_picks_the_type_that_the_device_does_well(where, fast, stored, expe
 @pytest.mark.parametrize(("cuda", "mps", "expected"), [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
 def test_auto_prefers_cuda_then_mps(cuda, mps, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert device.pick_device("auto").type == expected
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda"])
+def test_a_gpu_whose_driver_is_too_old_is_refused_and_the_cpu_is_the_way_out(name, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040). Please update your GPU")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    with pytest.raises(InputError, match=r"too old \(found version 11040\)\. It needs .*Update the driver.*device=cpu"):
+        device.pick_device(name)
+    assert device.pick_device("cpu") == CPU
