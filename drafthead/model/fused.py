@@ -15,10 +15,11 @@ from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
 from drafthead.model.info import ModelInfo
-from drafthead.model.linear import Norm, frozen_linear
+from drafthead.model.linear import Norm
 from drafthead.model.packed import PackedBatch
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.target import ATTENTION_CHUNK, Embed, Features, OutputLayer, Target
+from drafthead.model.tensor_parallel import parallel_linear, shard_count
 from drafthead.model.tree import ForwardBatch
 
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
@@ -52,17 +53,18 @@ class _Layer:
     def __init__(self, layer: Any, index: int, config: Any, shared: bool) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.eps = index, config.rms_norm_eps
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        tp_size = shard_count(attention.q_proj)
+        self.heads, self.kv_heads = config.num_attention_heads // tp_size, config.num_key_value_heads // tp_size
         sliding = attention_kinds(config)[index] == "sliding_attention"
         self.window: int | None = config.sliding_window if sliding else None
         attention_norm = Norm(layer.input_layernorm.weight, self.eps)
         mlp_norm = Norm(layer.post_attention_layernorm.weight, self.eps)
-        self.qkv = frozen_linear(
+        self.qkv = parallel_linear(
             attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm, shared=shared
         )
-        self.out = frozen_linear(attention.o_proj)
-        self.gate_up = frozen_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True, shared=shared)
-        self.down = frozen_linear(mlp.down_proj)
+        self.out = parallel_linear(attention.o_proj)
+        self.gate_up = parallel_linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True, shared=shared)
+        self.down = parallel_linear(mlp.down_proj)
         self.qk_norm_weights: tuple[Tensor, Tensor] | None = None  # Qwen3 norms every query and key head
         if hasattr(attention, "q_norm"):
             self.qk_norm_weights = attention.q_norm.weight, attention.k_norm.weight
@@ -110,13 +112,17 @@ class FusedTarget(Target):
         super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
         config, backbone = model_info.config, model.model
         head_size = backbone.layers[0].self_attn.head_dim
-        self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
+        tp_size = shard_count(backbone.layers[0].self_attn.q_proj)
+        # A capture that failed on one rank alone would leave the ranks in different all-reduces.
+        self.can_capture = tp_size == 1
+        kv_heads = config.num_key_value_heads // tp_size
+        self._layout = CacheLayout(self.last_layer, kv_heads, head_size, self.dtype, self.device)
         self._backbone, self._lm_head = (
             _Backbone(backbone, config, head_size, shared=model_info.device == self.device),
-            frozen_linear(model.get_output_embeddings()),
+            parallel_linear(model.get_output_embeddings()),
         )
         self.forward_with_cache: Pass = self._backbone.forward_with_cache
-        if self.device.type == "cuda" and not acceleration_is_off():
+        if self.can_capture and self.device.type == "cuda" and not acceleration_is_off():
             self.forward_with_cache = GraphedPass(self.forward_with_cache, partial(cuda_capture, self.device))
 
     def new_cache(self) -> KVCache:

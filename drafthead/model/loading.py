@@ -57,7 +57,7 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
     if tp_size > 1:
         check_shardable(model_info, tp_size)
-    obstacle = "it is sharded by distributed.target_parallel" if tp_size > 1 else unsupported_by_fused(model_info)
+    obstacle = unsupported_by_fused(model_info)
     require(
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {model_info.name}: {obstacle}. Use the backend auto.",

@@ -191,8 +191,10 @@ class Estimate:
         logits = 2 * target.shape.vocab_size * target.shape.hidden_size / rates.flops
         context = lengths.history + lengths.reply / 2
         attention = _CACHE_READS * context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
-        # A batch is routed to nearly every expert, so a pass reads all weights. The fused backend has fewer launches.
-        launches = target.shape.target_layers * rates.layer_seconds * (0.1 if job.is_fused and self.tp_size == 1 else 1)
+        # A batch is routed to nearly every expert, so a pass reads all weights.
+        # The fused backend has half the launches, and replays them as a graph unless it is sharded.
+        launch_share = (0.1 if self.tp_size == 1 else 0.5) if job.is_fused else 1
+        launches = target.shape.target_layers * rates.layer_seconds * launch_share
         decode_pass = target.bytes(job.dtype, self.tp_size) / rates.bandwidth + launches
         train = [
             head.flops(self.step_tokens(recipe) * lengths.reply / lengths.turn, 1) / self.step_tokens(recipe)

@@ -207,19 +207,19 @@ WHOLE += ["data.feature_cache_gb=0", "train.replay_prompts=3", "eval.limit=1", "
 
 
 @pytest.mark.parametrize(
-    ("name", "stage"), [("llama", 2), thorough("qwen3", 0), thorough("mistral", 3), thorough("qwen2", 1)]
+    ("name", "stage", "backend"),
+    [("llama", 2, "auto"), ("qwen3", 0, "transformers"), thorough("mistral", 3, "auto"), thorough("qwen2", 1, "auto")],
 )
-def test_two_groups_of_two_that_shard_the_target_match_one_rank(name, stage, alone, start, model_folder, tmp_path):
-    settings = [*WHOLE, f"target={model_folder(name)}"]
+def test_two_groups_of_two_that_shard_the_target_match_one_rank(name, stage, backend, alone, start, model_folder, tmp_path):
+    settings = [*WHOLE, f"target={model_folder(name)}", f"backend={backend}"]
     start(4, "run", *settings, "distributed.target_parallel=2", f"distributed.zero_stage={stage}").finish()
-    assert_same_run(tmp_path / "run", alone(*settings, "backend=transformers"))
+    assert_same_run(tmp_path / "run", alone(*settings))
 
 
 def test_an_untested_combination_is_refused_by_name(run, model_folder, tmp_path):
     planned = ["--plan", "distributed.planned_gpus=12", "distributed.target_parallel=2"]
     run("distributed.target_parallel=2").refused("multiple of 2 processes")
     run(*planned, f"target={model_folder('gemma2')}").refused("target_parallel", "not tested", "gemma2")
-    run(*planned, "backend=fused").refused("fused", "target_parallel")
     run(*planned, "distributed.target_parallel=3").refused("does not divide the 2 key/value heads")
     small = save_model(tmp_path / "small", num_hidden_layers=2)
     job = ["run", "draft_model", f"target={model_folder()}", f"head.init={small}", "distributed.zero_stage=2"]
