@@ -82,6 +82,7 @@ def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.devic
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would otherwise download kernels from the Hub and run them
             output_loading_info=True,
             **placement,
         )

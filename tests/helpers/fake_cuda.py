@@ -4,8 +4,9 @@ Tensors stay CPU tensors, and a mark on the storage says that they are on the de
 and places what is made or moved. A dispatch mode sees every operator: it refuses what CUDA refuses, counts launches and
 host waits, and records graphs. Both modes act only in the thread that entered `FakeCuda`.
 
-It has the CPU's kernels and autocast rules, one stream, and no NCCL. Outside inference mode, an operator that only CUDA
-fuses, such as `rms_norm`, counts as the several launches that a CPU makes of it.
+It has the CPU's kernels and autocast rules, a plain stand-in for FlashAttention's variable-length operators, one
+stream, no Triton and no NCCL. Outside inference mode, an operator that only CUDA fuses, such as `rms_norm`, counts as
+the several launches that a CPU makes of it.
 """
 
 import os
@@ -14,7 +15,8 @@ import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from itertools import count
+from importlib.util import find_spec
+from itertools import count, pairwise
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -420,6 +422,9 @@ class _Operators(TorchDispatchMode):
             cuda.wait()
         if cuda.capturing:
             cuda.capturing.save(written)
+        if operator.name in _CUDA_ONLY:
+            func, backward = _CUDA_ONLY[operator.name], operator.name.endswith("backward")
+            cuda.note_attention(operator.name, backward, inputs[1:4] if backward else inputs[:3])
         out = func(*args, **kwargs)
         self._launch(func, operator, args, kwargs, out, written)
         return out
@@ -469,6 +474,53 @@ class _Operators(TorchDispatchMode):
         if has_mask and puts_host_scalar and len(indices) == 1 and _on_device(indices[0]):
             return False  # PyTorch turns this into masked_fill_
         return has_mask or puts_host_scalar or not all(map(_on_device, indices))
+
+
+def _flash_sequences(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, is_causal, scale, left, right):
+    """For each sequence: its queries' and keys' rows, their [A, N, d] values in float32, and the masked scores."""
+    is_supported = q.dtype == k.dtype == v.dtype and q.dtype.itemsize == 2 and q.shape[-1] % 8 == 0
+    if not (is_supported and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 and q.shape[1] % k.shape[1] == 0):
+        raise RuntimeError("FlashAttention needs one 16-bit type, and contiguous heads whose size is a multiple of 8")
+    if dropout or q_offsets is None:
+        raise NotImplementedError("The fake device has FlashAttention only for packed sequences, without dropout")
+    if not q_offsets.dtype == k_offsets.dtype == torch.int32:
+        raise RuntimeError("cu_seqlens must have dtype int32")
+    for q_span, k_span in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
+        rows, columns = slice(*q_span), slice(*k_span)
+        queries = q[rows].float().transpose(0, 1)
+        keys, values = (x[columns].float().transpose(0, 1).repeat_interleave(len(queries) // k.shape[1], 0) for x in (k, v))
+        new, total = queries.shape[1], keys.shape[1]
+        if new > max_q or total > max_k:
+            raise RuntimeError(f"A sequence of {new} queries and {total} keys exceeds max_q={max_q} or max_k={max_k}")
+        ahead = torch.arange(total) - torch.arange(total - new, total)[:, None]  # the queries are the last positions
+        farthest = 0 if is_causal else total if right is None or right < 0 else right
+        hidden = (ahead > farthest) | (-ahead > (total if left is None or left < 0 else left))
+        yield rows, columns, queries, keys, values, (queries @ keys.mT * scale).masked_fill(hidden, -torch.inf)
+
+
+def _flash_forward(q, k, v, *layout, scale=None, window_size_left=None, window_size_right=None):
+    options = scale or q.shape[-1] ** -0.5, window_size_left, window_size_right
+    # The kernel leaves rows outside every sequence unwritten.
+    out, lse = torch.full_like(q, torch.nan), torch.full((q.shape[1], len(q)), torch.nan)
+    for rows, _, _, _, values, scores in _flash_sequences(q, k, v, *layout[:6], *options):
+        out[rows], lse[:, rows] = (scores.softmax(-1) @ values).transpose(0, 1), scores.logsumexp(-1)
+    return out, lse, torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64), q.new_empty(0)
+
+
+def _flash_backward(gradient, q, k, v, out, lse, *layout, scale=None, window_size_left=None, window_size_right=None):
+    """Like the kernel, it derives the softmax from `out` and `lse`, whatever they came from."""
+    options = (scale := scale or q.shape[-1] ** -0.5), window_size_left, window_size_right
+    dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))
+    for rows, columns, queries, keys, values, scores in _flash_sequences(q, k, v, *layout[:6], *options):
+        d_out, weights = gradient[rows].float().transpose(0, 1), (scores - lse[:, rows, None]).exp()
+        d_scores = scale * weights * (d_out @ values.mT - (d_out * out[rows].transpose(0, 1)).sum(-1, keepdim=True))
+        dq[rows] = (d_scores @ keys).transpose(0, 1)
+        for result, by_head in ((dk, d_scores.mT @ queries), (dv, weights.mT @ d_out)):
+            result[columns] = by_head.unflatten(0, (k.shape[1], -1)).sum(1).transpose(0, 1)
+    return dq, dk, dv
+
+
+_CUDA_ONLY = {"_flash_attention_forward": _flash_forward, "_flash_attention_backward": _flash_backward}
 
 
 class _Graph:
@@ -703,7 +755,9 @@ def _replacements(cuda, functions):
         "Stream": _bound(_Stream, cuda),
     }
     of_accelerator = {"current_accelerator": constant(torch.device("cuda")), "current_device_index": constant(0)}
+    no_triton = {"drafthead.kernels.gpu.is_available": constant(False)} if find_spec("drafthead.kernels.gpu") else {}
     return {
+        **no_triton,
         **{f"torch.cuda.{name}": value for name, value in (common | of_cuda).items()},
         **{f"torch.accelerator.{name}": value for name, value in (common | of_accelerator).items()},
         "torch.Generator": _Generator,

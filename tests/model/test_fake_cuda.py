@@ -1,6 +1,7 @@
 """The fake CUDA device catches what it claims to, and every head family trains and decodes on it in bfloat16."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from helpers.tiny import save_decisive_model, stock_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import drafthead
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_target
 
 
 @pytest.fixture
@@ -118,6 +121,23 @@ def test_attention_is_noted_with_the_backends_of_its_forward_and_of_its_backward
     assert out.dtype == torch.bfloat16 and q.grad.is_cuda
     assert {(call.backward, "cudnn" in call.backends) for call in cuda.shapes} == {(False, False), (True, True)}
     assert {call.shapes for call in cuda.shapes} == {((1, 2, 3, 8),) * 3}
+
+
+def test_the_stand_in_for_flash_attention_equals_masked_attention_and_its_gradients(cuda):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(*size, 8, device="cuda").bfloat16().requires_grad_() for size in ((5, 4), (9, 2), (9, 2)))
+    offsets = torch.tensor([[0, 2, 5], [0, 6, 9]], dtype=torch.int32, device="cuda")
+    out = torch.ops.aten._flash_attention_forward(q, k, v, *offsets, 3, 6, 0.0, True, False)[0]
+    mask = torch.block_diag(torch.ones(2, 6).tril(4), torch.ones(3, 3).tril()).bool().cuda()
+    expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, enable_gqa=True)
+    found, expected = ((y, *torch.autograd.grad(y.square().sum(), (q, k, v))) for y in (out, expected.transpose(0, 1)))
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02)
+
+
+def test_loading_onto_a_gpu_asks_for_no_kernels_from_the_hub(cuda, model_folder):
+    with patch("transformers.PreTrainedModel.set_use_kernels") as set_use_kernels:
+        assert load_target(ModelInfo(str(model_folder()))).device.type == "cuda"
+    assert not any(call.args[0] for call in set_use_kernels.call_args_list)
 
 
 @pytest.fixture(scope="module")
