@@ -31,6 +31,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import _allowed_determinism_checks_to_fns
 from transformers.utils import is_torch_cuda_available
 
 CUDA = torch.device("cuda", 0)
@@ -73,6 +74,8 @@ class FakeCuda:
                 stack.enter_context(patch(name, value))
             # transformers would load weights in threads of its own, where no mode is on.
             stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+            # Checkpointing notes a tensor's device inside an operator, where no mode is on, and compares it outside.
+            stack.enter_context(patch.dict(_allowed_determinism_checks_to_fns, default=lambda x: (x.shape, x.dtype)))
             is_torch_cuda_available.cache_clear()
             stack.callback(is_torch_cuda_available.cache_clear)
             stack.enter_context(_Operators(self))
@@ -488,7 +491,9 @@ def _flash_sequences(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, is_ca
     for q_span, k_span in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
         rows, columns = slice(*q_span), slice(*k_span)
         queries = q[rows].float().transpose(0, 1)
-        keys, values = (x[columns].float().transpose(0, 1).repeat_interleave(len(queries) // k.shape[1], 0) for x in (k, v))
+        keys, values = (
+            x[columns].float().transpose(0, 1).repeat_interleave(len(queries) // k.shape[1], 0) for x in (k, v)
+        )
         new, total = queries.shape[1], keys.shape[1]
         if new > max_q or total > max_k:
             raise RuntimeError(f"A sequence of {new} queries and {total} keys exceeds max_q={max_q} or max_k={max_k}")

@@ -147,14 +147,25 @@ def bfloat16_model(tmp_path_factory):
     return folder
 
 
+# Some families also take a path that the others leave out.
+QUICK = ["train.learning_rate=0.05", "stages=replies,train"]
+FAMILIES = {
+    "eagle3": ["train.learning_rate=0.02", "eval.temperature=0.7", "eval.batch_size=2", "eval.max_new_tokens=6"],
+    "eagle": [*QUICK, "train.activation_checkpointing=true"],
+    "mtp": QUICK,
+    "medusa": [*QUICK, "train.optimizer=adamw"],
+    "dflash": QUICK,
+    "draft_model": ["head.init={}", "train.max_steps=2", "stages=replies,train"],
+}
+
+
 @pytest.mark.filterwarnings("ignore:A step of the draft model")
-@pytest.mark.parametrize("family", ["eagle3", "eagle", "mtp", "medusa", "dflash", "draft_model"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_trains_and_decodes_in_bfloat16(family, bfloat16_model, cuda, run, jsonl, tmp_path):
     prompt = "What is the sum?"
     settings = [f"target={bfloat16_model}", "device=auto", f"data.sources={jsonl([{'turns': [prompt]}])}"]
-    settings += ["data.temperatures=[0]", "head.draft_vocab_size=320", "train.epochs=20", "train.learning_rate=0.01"]
-    settings += [f"head.init={bfloat16_model}"] * (family == "draft_model")
-    outcome = run(*settings, "stages=replies,train", recipe=family)
+    settings += ["data.temperatures=[0]", "head.draft_vocab_size=320", "train.epochs=20", "train.warmup_steps=1"]
+    outcome = run(*settings, *(each.format(bfloat16_model) for each in FAMILIES[family]), recipe=family)
     assert outcome.status == 0, outcome
     assert json.loads((tmp_path / "run" / "run.json").read_text())["stages"]["train"]["dtype"] == "bfloat16"
     decoder = drafthead.load(bfloat16_model, tmp_path / "run" / "head", nodes=8)

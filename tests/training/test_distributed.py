@@ -210,7 +210,9 @@ WHOLE += ["data.feature_cache_gb=0", "train.replay_prompts=3", "eval.limit=1", "
     ("name", "stage", "backend"),
     [("llama", 2, "auto"), ("qwen3", 0, "transformers"), thorough("mistral", 3, "auto"), thorough("qwen2", 1, "auto")],
 )
-def test_two_groups_of_two_that_shard_the_target_match_one_rank(name, stage, backend, alone, start, model_folder, tmp_path):
+def test_two_groups_of_two_that_shard_the_target_match_one_rank(
+    name, stage, backend, alone, start, model_folder, tmp_path
+):
     settings = [*WHOLE, f"target={model_folder(name)}", f"backend={backend}"]
     start(4, "run", *settings, "distributed.target_parallel=2", f"distributed.zero_stage={stage}").finish()
     assert_same_run(tmp_path / "run", alone(*settings))
