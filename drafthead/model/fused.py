@@ -13,10 +13,11 @@ from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.attention import Attend
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.info import ModelInfo
-from drafthead.model.linear import Linear, Norm, frozen_linear
+from drafthead.model.linear import Linear, Norm
 from drafthead.model.packed import PackedBatch
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.target import ATTENTION_CHUNK, Embed, Features, OutputLayer, Target
+from drafthead.model.tensor_parallel import parallel_linear, shard_count
 from drafthead.model.tree import ForwardBatch
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -47,7 +48,8 @@ class _Layer:
     def __init__(self, layer: Any, index: int, config: Any, linear: Callable[..., Linear]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.eps = index, config.rms_norm_eps
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        tp_size = shard_count(attention.q_proj)
+        self.heads, self.kv_heads = config.num_attention_heads // tp_size, config.num_key_value_heads // tp_size
         sliding = attention_kinds(config)[index] == "sliding_attention"
         self.window: int | None = config.sliding_window if sliding else None
         attention_norm = Norm(layer.input_layernorm.weight, self.eps)
@@ -95,15 +97,17 @@ class FusedTarget(Target):
     """The constructor consumes `model` layer by layer, so that the weights are never in memory twice."""
 
     backend = "fused"
-    can_capture = True
 
     def __init__(self, model_info: ModelInfo, model: Any, exact: bool = True) -> None:
         """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
         super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
         config, backbone = model_info.config, model.model
         head_size = backbone.layers[0].self_attn.head_dim
-        self._layout = CacheLayout(self.last_layer, config.num_key_value_heads, head_size, self.dtype, self.device)
-        linear = partial(frozen_linear, shared=model_info.device == self.device, batch_invariant=exact)
+        tp_size = shard_count(backbone.layers[0].self_attn.q_proj)
+        # A capture that failed on one rank alone would leave the ranks in different all-reduces.
+        self.can_capture = tp_size == 1
+        self._layout = CacheLayout(self.last_layer, config.num_key_value_heads // tp_size, head_size, self.dtype, self.device)
+        linear = partial(parallel_linear, shared=model_info.device == self.device, batch_invariant=exact)
         self._backbone = _Backbone(backbone, config, head_size, linear)
         self._lm_head = linear(model.get_output_embeddings())
 

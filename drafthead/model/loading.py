@@ -69,7 +69,7 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
     if tp_size > 1:
         check_shardable(model_info, tp_size)
-    obstacle = "it is sharded by distributed.target_parallel" if tp_size > 1 else unsupported_by_fused(model_info)
+    obstacle = unsupported_by_fused(model_info)
     require(
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {model_info.name}: {obstacle}. Use the backend auto.",
@@ -94,6 +94,7 @@ def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.devic
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would otherwise download kernels from the Hub and run them
             output_loading_info=True,
             **placement,
         )
