@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features
 from drafthead.runtime.distributed import Ranks
@@ -34,6 +35,7 @@ class DDPStrategy:
         # change the order of sums, and a resumed run would no longer be the same bit for bit.
         return DistributedDataParallel(objective, find_unused_parameters=True, gradient_as_bucket_view=True)
 
+    @without_cudnn_attention()
     def accumulate(
         self, packed: PackedBatch, features: Features, scale: float, last: bool, candidates: Tensor | None = None
     ) -> Tensor:
@@ -108,6 +110,7 @@ class ZeroStrategy(DDPStrategy):
                 self._deepspeed.zero.register_external_parameter(objective, layer.weight)
         return engine
 
+    @without_cudnn_attention()
     def accumulate(
         self, packed: PackedBatch, features: Features, scale: float, last: bool, candidates: Tensor | None = None
     ) -> Tensor:

@@ -18,6 +18,7 @@ from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Recording, Replay, record
 from drafthead.inference.sequence import Request
 from drafthead.model.device import head_dtype
+from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
 from drafthead.training.batches import BatchLoader
@@ -44,6 +45,7 @@ class Validator:
         by_turns = chain.from_iterable(zip_longest(*(loader.store.samples([shard]) for shard in shards)))
         self._replayed = list(islice(filter(None, by_turns), settings.replay_prompts))  # from every shard alike
 
+    @without_cudnn_attention()
     def validate(self, head: Head) -> Validation | None:
         if not self._samples:
             return None

@@ -13,6 +13,7 @@ from drafthead.kernels.rows import rms_norm
 from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
+from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
@@ -135,6 +136,7 @@ class FusedTarget(Target):
         return self._lm_head(hidden)
 
 
+@without_cudnn_attention()
 def _attend_within_samples(
     packed: PackedBatch, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
 ) -> Tensor:

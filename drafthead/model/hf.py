@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicLayer
 from drafthead.model.architecture import attention_kinds
 from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
+from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import ATTENTION_CHUNK, Features, OutputLayer, Target
@@ -59,6 +60,7 @@ class HFTarget(Target):
             forward_batch.tokens, layers, adapter, attention_mask=self._mask(view), position_ids=view.positions
         )
 
+    @without_cudnn_attention()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
         """Samples run one at a time, because not every architecture can be kept from attending across them."""
         chunks = []
