@@ -104,6 +104,20 @@ def _has_nbsp_or_non_nfc(text: str) -> bool:
     return "\xa0" in text or not unicodedata.is_normalized("NFC", text)
 
 
+class RowStatistics(NamedTuple):
+    """What the summary counts of a row that is kept."""
+
+    shape: str
+    unused_columns: tuple[str, ...]
+    notes: list[str]
+    lengths: list[tuple[int, int]]  # the tokens in each exchange's prompt and reply
+
+    @classmethod
+    def of(cls, conversation: Conversation, result: FilterResult) -> "RowStatistics":
+        lengths = [(exchange.prompt_length, len(exchange.reply)) for exchange in result.exchanges]
+        return cls(conversation.shape, conversation.unused_columns, result.notes, lengths)
+
+
 @dataclass
 class Summary:
     """Counts over all rows. Its size depends on the length limit and the number of files, never on the row count."""
@@ -118,17 +132,17 @@ class Summary:
     reply_lengths: Counter[int] = field(default_factory=Counter)
     drops: Drops = field(default_factory=Drops)
 
-    def keep(self, source: str, conversation: Conversation, result: FilterResult) -> None:
+    def keep(self, source: str, row: RowStatistics) -> None:
         self.kept[source] += 1
-        self.shapes[conversation.shape] += 1
-        self.notes.update(result.notes)
-        for name in conversation.unused_columns:
+        self.shapes[row.shape] += 1
+        self.notes.update(row.notes)
+        for name in row.unused_columns:
             if name in self.unused_columns or len(self.unused_columns) < MAX_LISTED_NAMES:
                 self.unused_columns[name] += 1
-        for exchange in result.exchanges:
-            self.prompt_lengths[exchange.prompt_length] += 1
-            if exchange.reply:
-                self.reply_lengths[len(exchange.reply)] += 1
+        for prompt_length, reply_length in row.lengths:
+            self.prompt_lengths[prompt_length] += 1
+            if reply_length:
+                self.reply_lengths[reply_length] += 1
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,7 @@
 """The usable rows of all sources in one SQLite file, with their held-out split and their shuffled order.
 
-SQLite removes the duplicates and sorts, so memory does not grow with the data. All ranks read the same file.
+SQLite removes the duplicates and sorts, so memory does not grow with the data. All cores parse and tokenise the rows,
+and one process writes them in their order. All ranks read the same file.
 """
 
 import hashlib
@@ -9,25 +10,27 @@ import sqlite3
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation
-from drafthead.data.filtering import SampleFilter, Summary, TooLong, summary_lines
+from drafthead.data.filtering import RowStatistics, SampleFilter, Summary, TooLong, summary_lines
 from drafthead.data.overlap import all_prompt_keys, history_keys
-from drafthead.data.reader import Drops, read_conversations, read_rows
+from drafthead.data.reader import Drops, parse_record, read_conversations, read_records
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.data.shard_rows import ShardRows
 from drafthead.data.sources.files import find_files
-from drafthead.data.sources.records import BadRow
+from drafthead.data.sources.records import BadRow, Record
 from drafthead.data.sources.spec import Source
 from drafthead.data.store import HELD_OUT, shard_name
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import atomic
 from drafthead.runtime.hashing import derive_seed, digest, file_digest
+from drafthead.runtime.parallel import parallel_map
 from drafthead.runtime.progress import say
 
 INDEX_FORMAT = 2  # raise it whenever the same source is read into other rows, so that older indexes are built again
@@ -123,44 +126,77 @@ def fill_index(
 
     for number, source in enumerate(sources):
         drops, usable = Drops(), 0
-        for rows_read, (file, line, content) in enumerate(read_rows(source, summary.warnings.append), start=1):
-            if rows_read % _SAY_EVERY == 0:
-                say(f"Reading {source.path}: {rows_read:,} rows")
-            try:
-                if isinstance(content, BadRow):
-                    raise content
-                result = sample_filter(content)
-            except BadRow as reason:
-                drop(file, line, "too_long" if isinstance(reason, TooLong) else "unusable", str(reason))
-                drops.add(file, line, str(reason))
-                summary.drops.add(file, line, str(reason))
-                continue
-            usable += 1
-            overlaps = bool(eval_keys) and not eval_keys.isdisjoint(all_prompt_keys(content))
-            if not _insert(database, number, content, sample_filter.replies != "generate", seed, overlaps):
-                drop(file, line, "duplicates", "it is a duplicate of an earlier row")
-            elif overlaps:
-                drop(file, line, "overlap", "its prompt is in the evaluation sets")
-            else:
-                summary.keep(source.name, content, result)
+        records = read_records(source, summary.warnings.append)
+        with closing(parallel_map(partial(_make_entry, source, sample_filter, seed, eval_keys), records)) as entries:
+            for rows_read, (file, line, entry) in enumerate(entries, start=1):
+                if rows_read % _SAY_EVERY == 0:
+                    say(f"Reading {source.path}: {rows_read:,} rows")
+                if isinstance(entry, BadRow):
+                    drop(file, line, "too_long" if isinstance(entry, TooLong) else "unusable", str(entry))
+                    drops.add(file, line, str(entry))
+                    summary.drops.add(file, line, str(entry))
+                    continue
+                usable += 1
+                if not _insert(database, number, entry):
+                    drop(file, line, "duplicates", "it is a duplicate of an earlier row")
+                elif entry.overlaps:
+                    drop(file, line, "overlap", "its prompt is in the evaluation sets")
+                else:
+                    summary.keep(source.name, entry.statistics)
         if not (allow_all_dropped and drops.total):
             drops.require_usable(source, usable)
     return summary
 
 
-def _insert(
-    database: sqlite3.Connection, source: int, conversation: Conversation, with_replies: bool, seed: int, overlaps: bool
-) -> bool:
-    """Add a row and return True, unless it is a duplicate."""
+class _Entry(NamedTuple):
+    """What the index stores of a usable row. The fields are named after the columns of `_SCHEMA`."""
+
+    id: str
+    replies: str
+    rank: int
+    opening: int
+    overlaps: bool
+    origin: str
+    row: str
+    extends: list[int]
+    statistics: RowStatistics
+
+
+def _make_entry(
+    source: Source, sample_filter: SampleFilter, seed: int, eval_keys: Set[int], record: Record
+) -> tuple[str, int, _Entry | BadRow]:
+    """All the work on a row that does not depend on other rows, so that any core can do it."""
+    file, line, conversation = parse_record(source, record)
+    if isinstance(conversation, BadRow):
+        return file, line, conversation
+    try:
+        result = sample_filter(conversation)
+    except BadRow as reason:
+        return file, line, reason
     *shorter, opening = history_keys(conversation)
-    replies = conversation.replies_id if with_replies else _NO_REPLIES
-    values = (source, conversation.id, replies, derive_seed(seed, conversation.id), opening, overlaps)
+    entry = _Entry(
+        id=conversation.id,
+        replies=_NO_REPLIES if sample_filter.replies == "generate" else conversation.replies_id,
+        rank=derive_seed(seed, conversation.id),
+        opening=opening,
+        overlaps=bool(eval_keys) and not eval_keys.isdisjoint(all_prompt_keys(conversation)),
+        origin=_storable(conversation.origin),
+        row=json.dumps(conversation.as_row()),
+        extends=shorter,
+        statistics=RowStatistics.of(conversation, result),
+    )
+    return file, line, entry
+
+
+def _insert(database: sqlite3.Connection, source: int, entry: _Entry) -> bool:
+    """Add a row and return True, unless it is a duplicate."""
+    values = (source, entry.id, entry.replies, entry.rank, entry.opening, entry.overlaps)
     added = database.execute("INSERT OR IGNORE INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
     if not added.rowcount:
         return False
-    number, row = added.lastrowid, json.dumps(conversation.as_row())
-    database.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, _storable(conversation.origin), row))
-    database.executemany("INSERT INTO extends VALUES (?, ?, ?)", ((number, *each) for each in enumerate(shorter)))
+    number = added.lastrowid
+    database.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, entry.origin, entry.row))
+    database.executemany("INSERT INTO extends VALUES (?, ?, ?)", ((number, *each) for each in enumerate(entry.extends)))
     return True
 
 

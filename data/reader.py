@@ -65,19 +65,27 @@ class Drops:
 
 def read_rows(source: Source, notify: Notify = warn) -> Iterator[Row]:
     """Parse the rows one at a time, so that memory does not grow with the source."""
+    return (parse_record(source, record) for record in read_records(source, notify))
+
+
+def read_records(source: Source, notify: Notify) -> Iterator[Record]:
+    """The source's rows up to its limit, before their columns are interpreted."""
     _check_named_columns(source)
-    for file, line, value in islice(_records(source, notify), source.limit):
-        try:
-            if isinstance(value, BadRow):
-                raise value
-            conversation = parse_row(value, source.columns, source.logged)
-        except AmbiguousRow as doubt:
-            raise InputError(f"Cannot tell how to read {file}, line {line:,}: {doubt}.") from None
-        except BadRow as reason:
-            yield Row(file, line, BadRow(_UNDECODABLE) if str(reason) == NOT_UTF8 else reason)
-        else:
-            workload = conversation.columns.get("workload") or source.name
-            yield Row(file, line, replace(conversation, workload=workload, origin=f"{file}, line {line}"))
+    yield from islice(_records(source, notify), source.limit)
+
+
+def parse_record(source: Source, record: Record) -> Row:
+    file, line, value = record
+    try:
+        if isinstance(value, BadRow):
+            raise value
+        conversation = parse_row(value, source.columns, source.logged)
+    except AmbiguousRow as doubt:
+        raise InputError(f"Cannot tell how to read {file}, line {line:,}: {doubt}.") from None
+    except BadRow as reason:
+        return Row(file, line, BadRow(_UNDECODABLE) if str(reason) == NOT_UTF8 else reason)
+    workload = conversation.columns.get("workload") or source.name
+    return Row(file, line, replace(conversation, workload=workload, origin=f"{file}, line {line}"))
 
 
 def read_conversations(

@@ -93,6 +93,13 @@ def no_kernels(monkeypatch):
 
 
 @pytest.fixture
+def three_workers(monkeypatch):
+    """`parallel_map` forks after its first item, whatever the machine's cores, and hands out small chunks."""
+    for name, value in {"_SERIAL_SECONDS": 0, "_CHUNK_ITEMS": 7, "worker_count": lambda: 3}.items():
+        monkeypatch.setattr(f"drafthead.runtime.parallel.{name}", value)
+
+
+@pytest.fixture
 def no_plots(monkeypatch):
     """Drawing takes longer than a tiny evaluation. The page's own tests draw."""
     monkeypatch.setattr("drafthead.eval.output.render._image", lambda _: "")

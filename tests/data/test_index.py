@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections import Counter
 from itertools import count
 
@@ -9,7 +10,8 @@ import pytest
 from helpers.templates import PLAIN, THINKS_LAST, assistant, call, chat_with, result, user
 
 from drafthead.data.index import PromptIndex, connect
-from drafthead.data.overlap import trained_prompts
+from drafthead.data.overlap import prompt_key, trained_prompts
+from drafthead.data.reader import parse_record
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.inference.decoder import DecoderPlan
@@ -56,6 +58,39 @@ def test_the_order_and_the_fingerprint_are_those_that_stored_runs_record(index, 
     fingerprint, held_out, training = index(path, replies=replies)
     assert [row.id for row in held_out + training] == order
     assert fingerprint == digest([(each, [digest([ids[each]] if replies == "keep" else [])]) for each in order])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@pytest.mark.parametrize("replies", ["generate", "keep"])
+def test_several_processes_build_the_index_that_one_builds(replies, jsonl, tmp_path, three_workers, monkeypatch):
+    def rows(n):
+        return [
+            {"messages": [user(f"q{n % 9}"), assistant(f"a{n}"), user("And?"), assistant("No.")], f"extra{n}": 1},
+            {"body": {"messages": [user(f"q{n}"), assistant("Yes."), user("Why?")]}, "response": "So."},
+            f'{{"prompt": {n}.50, "response": "A\\u00a0number."}}',
+            {"prompt": "long " * 300, "response": "No."},
+            {"prompt": "Again", "response": "Yes."},
+            "broken",
+        ]
+
+    sources = tuple(str(jsonl([row for n in range(size) for row in rows(n)], f"of{size}")) for size in (20, 30))
+
+    def dump(name):
+        settings = DataSettings(sources=sources, replies=replies)
+        built = PromptIndex(tmp_path / name, settings, chat_with(PLAIN), 200, seed=0)
+        built.build({prompt_key(parse_row({"prompt": "q3"}))})
+        assert all(built.summary["removed"].values())
+        with connect(tmp_path / name) as database:
+            return list(database.iterdump())
+
+    parsed_here = []
+    monkeypatch.setattr(
+        "drafthead.data.index.parse_record", lambda *given: parsed_here.append(1) or parse_record(*given)
+    )
+    by_several = dump("several.sqlite")
+    assert len(parsed_here) == len(sources)
+    monkeypatch.setattr("drafthead.runtime.parallel.worker_count", lambda: 1)
+    assert by_several == dump("one.sqlite")
 
 
 def test_an_index_that_an_older_reader_built_is_not_reused(jsonl, tmp_path):
