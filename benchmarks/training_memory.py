@@ -66,12 +66,12 @@ def one_step(arm: str, tokens: int, overrides: list[str]) -> tuple[int, int, flo
     }
     strategy = DDPStrategy(Objective(head, target, recipe.train.recomputes(tokens)), recipe.train, Ranks(target.device))
     if arm == ARMS[0]:
-        loss = dense_loss(head, target, packed.tokens, packed.supervised, features) / tokens
+        loss = dense_loss(head, target, packed.tokens, packed.supervised.to(target.device), features) / tokens
         loss.backward()
     else:
         loss = strategy.accumulate(packed, features, 1 / tokens, last=True)
     strategy.step(1e-3)
-    planned = sum(HeadCost(head, recipe.train, target.dtype).memory(tokens, 1, 0))
+    planned = sum(HeadCost(head, recipe.train, target.dtype).memory(tokens, 1, 0, target.device.type != "cpu"))
     return memory(target.device) - before, planned, float(loss.detach())
 
 

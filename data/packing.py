@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from drafthead.data.store import ReplyStore, SampleRef
-from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
+from drafthead.model.packed import PAD_MULTIPLE, PackedBatch, to_device
 from drafthead.model.target import Features, Target
 from drafthead.runtime.hashing import derive_seed
 
@@ -16,10 +16,18 @@ Batch = list[SampleRef]
 
 _OPEN_BATCHES = 32  # more would pack tighter, but would gather the short samples in the same batches
 _SHARDS_AT_ONCE = 64  # shards that are shuffled together; the bound keeps memory from growing with the store
+# A step fills its micro-batches almost to the last token, and whole samples rarely split that evenly. So a micro-batch
+# may exceed its limit by this share, where the alternative is another pass on every rank.
+_OVERSHOOT = 1 / 32
 
 
 def padded_length(tokens: int) -> int:
     return math.ceil(tokens / PAD_MULTIPLE) * PAD_MULTIPLE
+
+
+def largest_micro_batch(limit: int) -> int:
+    """The most tokens that `split_step` puts into a batch of several samples."""
+    return int(limit * (1 + _OVERSHOOT))
 
 
 def pack(samples: Sequence[SampleRef], length: int, seed: int) -> list[Batch]:
@@ -50,11 +58,11 @@ def epoch_batches(store: ReplyStore, shards: Sequence[str], length: int, seed: i
 def split_step(step: Batch, ranks: int, limit: int) -> list[list[Batch]]:
     """Split a step into batches of similar size, indexed by micro-batch and then by rank.
 
-    No batch exceeds `limit` tokens unless it is a single sample. Every rank must run every micro-batch, so one that has
-    no samples gets an idle batch.
+    No batch exceeds `largest_micro_batch(limit)` unless it is a single sample. Every rank must run every micro-batch,
+    so one that has no samples gets an idle batch.
     """
-    micro_batches = math.ceil(min(math.ceil(sum(sample.length for sample in step) / limit), len(step)) / ranks)
-    while not (parts := _balance(step, micro_batches * ranks, limit)):
+    micro_batches = math.ceil(min(math.ceil(_tokens(step) / limit), len(step)) / ranks)
+    while not (parts := _balance(step, micro_batches * ranks, largest_micro_batch(limit))):
         micro_batches += 1
     filler = idle_batch(step)
     return [[part or filler for part in parts[first : first + ranks]] for first in range(0, len(parts), ranks)]
@@ -65,24 +73,48 @@ def idle_batch(step: Batch) -> Batch:
     return [step[0]._replace(end=step[0].start + 1)]
 
 
+def _tokens(samples: Sequence[SampleRef]) -> int:
+    return sum(sample.length for sample in samples)
+
+
 def _balance(step: Batch, count: int, limit: int) -> list[Batch] | None:
-    """Deal the samples, longest first, to the lightest of `count` batches. None if a batch would exceed `limit`."""
+    """Divide the samples into `count` batches of similar size. None if one of several samples would exceed `limit`."""
     parts: list[Batch] = [[] for _ in range(count)]
     sizes = [0] * count
     for sample in sorted(step, key=lambda sample: -sample.length):
         lightest = sizes.index(min(sizes))
-        if parts[lightest] and sizes[lightest] + sample.length > limit:
-            return None
         parts[lightest].append(sample)
         sizes[lightest] += sample.length
+    # All ranks wait for the heaviest batch, so it trades samples for shorter ones for as long as that helps.
+    while divisible := [index for index in range(count) if len(parts[index]) > 1]:
+        heaviest = max(divisible, key=sizes.__getitem__)
+        for other in sorted(range(count), key=sizes.__getitem__):
+            if moved := _trade(parts[heaviest], parts[other], sizes[heaviest] - sizes[other]):
+                sizes[heaviest] -= moved
+                sizes[other] += moved
+                break
+        else:
+            return parts if sizes[heaviest] <= limit else None
     return parts
+
+
+def _trade(heavy: Batch, light: Batch, gap: int) -> int:
+    """Swap the two samples that best close the `gap` between two batches. Returns the tokens moved, or 0 if none do."""
+    if gap <= PAD_MULTIPLE:  # padding takes up a gap this small
+        return 0
+    moves = ((a.length - b.length, i, j) for i, a in enumerate(heavy) for j, b in enumerate(light))
+    moved, i, j = min(moves, key=lambda move: abs(2 * move[0] - gap), default=(0, 0, 0))
+    if not 0 < moved < gap:
+        return 0
+    heavy[i], light[j] = light[j], heavy[i]
+    return moved
 
 
 def load_batch(
     store: ReplyStore, samples: Sequence[SampleRef], target: Target, layers: Collection[int], seed: int = 0
 ) -> tuple[PackedBatch, Features]:
     """Pack the samples into a row of T tokens. Also return the target's features, [T, H] by layer."""
-    length = padded_length(sum(sample.length for sample in samples))
+    length = padded_length(_tokens(samples))
     seeds = [derive_seed(seed, sample) for sample in samples]
     packed = PackedBatch.of([store.read(sample) for sample in samples], length, target.device, seeds)
     stored = [store.read_features(sample, layers) for sample in samples]
@@ -96,7 +128,7 @@ def load_batch(
 
     def joined(layer: int) -> torch.Tensor:
         parts = [each[layer][: sample.length] for sample, each in zip(samples, by_sample, strict=True)]
-        states = torch.cat([part.to(target.device, target.dtype) for part in parts])
+        states = torch.cat([to_device(part, target.device).to(target.dtype) for part in parts])
         return F.pad(states, (0, 0, 0, length - len(states)))
 
     return packed, {layer: joined(layer) for layer in layers}

@@ -1,5 +1,6 @@
 """Estimates the memory and FLOPs of training a head. It reads only shapes, so the head may be on the meta device."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,12 +11,13 @@ from drafthead.heads.base import Head
 from drafthead.heads.layers import Attention, RMSNorm
 from drafthead.heads.parallel import ParallelHead
 from drafthead.model.device import head_dtype
-from drafthead.training.loss import ROWS_PER_CHUNK
+from drafthead.training.loss import rows_per_chunk
 from drafthead.training.optimizer import block_layout, parameter_groups
 from drafthead.training.settings import TrainSettings
 
 _FP32_BYTES = 4
 _KEYS_PER_QUERY = 400  # a typical count in the attention chunks whose activations are kept, not recomputed
+_FLASH_BACKWARD_BYTES = 16  # for each element of the queries: six tensors in 16 bits, and one sum in float32
 
 
 class Memory(NamedTuple):
@@ -44,7 +46,7 @@ class HeadCost:
         elif isinstance(head, ParallelHead) and head.cache_layers:
             self._passes = (steps + 1) * share
 
-    def memory(self, tokens: int, world_size: int, zero_stage: int) -> Memory:
+    def memory(self, tokens: int, world_size: int, zero_stage: int, on_gpu: bool = False) -> Memory:
         """For a micro-batch of `tokens` that are all reply tokens, which is the worst case."""
         shape, trained = self._head.shape, _FP32_BYTES * self.trained
         largest = _FP32_BYTES * max((matrix.numel() for matrix in self._matrices), default=0)
@@ -70,8 +72,12 @@ class HeadCost:
         passes = min(self._passes, 1.5) if self._settings.recomputes(tokens) else self._passes
         # Features take one vector for each layer that is read, and each prediction a few in float32.
         states = shape.hidden_size * ((len(self._head.taps) + 1) * self._itemsize + 4 * _FP32_BYTES * self._predictions)
-        loss = 4 * _FP32_BYTES * min(ROWS_PER_CHUNK, tokens) * self._softmax_size
-        return Memory(weights, optimizer, int(tokens * (kept * passes + states)) + loss)
+        rows = min(rows_per_chunk(self._softmax_size, on_gpu), math.ceil(tokens * self._predictions))
+        loss = 4 * _FP32_BYTES * rows * self._softmax_size
+        # FlashAttention's backward pass has buffers for a query at every position. It runs once the loss's are freed.
+        queries = self._head.settings.steps + 1 if isinstance(self._head, ParallelHead) else 1
+        flash = _FLASH_BACKWARD_BYTES * tokens * queries * shape.heads * shape.head_size if on_gpu and attentions else 0
+        return Memory(weights, optimizer, int(tokens * (kept * passes + states)) + max(loss, flash))
 
     def flops(self, reply_tokens: float, steps: int) -> float:
         """The forward and backward passes through the head and the loss, plus Muon's Newton-Schulz iterations."""

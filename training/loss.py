@@ -14,10 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from drafthead.heads.base import Head, Predictions
 from drafthead.heads.layers import MLP
 from drafthead.model.device import head_dtype
-from drafthead.model.packed import PackedBatch
+from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Features, OutputLayer, Target
 
-ROWS_PER_CHUNK = 384  # logits exist for only this many predictions at a time
+ROWS_PER_CHUNK = 384  # on a CPU, logits exist for only this many predictions at a time
+_GPU_LOGITS_PER_CHUNK = 2**26  # a GPU would spend small chunks on launches and on reading the output layer
 _MLP_CHUNKS = 8  # the same on every rank, since under ZeRO-3 each chunk gathers the weights
 _FREQUENT_SHARE = 0.75  # of a sampled softmax, which is reserved for the most frequent tokens
 
@@ -45,10 +46,11 @@ class Objective(nn.Module):
         with mixed_precision(target):
             predictions = head(packed, features, target.embed)
         losses, last_hidden = [], features[target.last_layer]
+        candidates = None if candidates is None else to_device(candidates, target.device)
         for student, group in head.group_by_output(predictions, head_dtype(target.dtype)):
             teacher = self._teacher
             if candidates is not None:
-                student, teacher = (each.restricted_to(candidates.to(target.device)) for each in (student, teacher))
+                student, teacher = (each.restricted_to(candidates) for each in (student, teacher))
             losses.append(distillation_loss(group, student, teacher, last_hidden, head.settings.step_decay))
         return torch.add(torch.stack(losses).sum(), predictions.extra_loss)
 
@@ -68,22 +70,29 @@ def distillation_loss(
 ) -> Tensor:
     """`teacher` is the target's output layer, cut to the draft vocabulary; it reads `last_hidden`, [T, H]."""
     assert student.scale == 1  # a head has the target's logit scale folded into its weights
-    counted = predictions.counted
-    weights = predictions.weights(step_decay)[counted]
+    counted, device = predictions.counted, last_hidden.device
     # Sorting by predicted position puts the draft steps that share a label into one chunk, which computes it once.
     positions, order = predictions.label_positions[counted].sort(stable=True)
+    unique, host_inverse = positions.unique_consecutive(return_inverse=True)
+    rows, weights = counted.flatten().nonzero()[order, 0], predictions.weights(step_decay)[counted][order]
+    rows, weights, sources, inverse = (to_device(each, device) for each in (rows, weights, unique - 1, host_inverse))
 
     def labels(chunk: slice) -> Tensor:
-        unique, inverse = positions[chunk].unique_consecutive(return_inverse=True)
-        return teacher(last_hidden[unique - 1]).softmax(-1, dtype=torch.float32).index_select(0, inverse)
+        first, last = int(host_inverse[chunk][0]), int(host_inverse[chunk][-1])
+        logits = teacher(last_hidden[sources[first : last + 1]])
+        return logits.softmax(-1, dtype=torch.float32).index_select(0, inverse[chunk] - first)
 
-    hidden = predictions.hidden.flatten(0, 1).index_select(0, counted.flatten().nonzero()[order, 0])  # [N, H]
-    loss: Tensor = _SoftCrossEntropy.apply(hidden, student.weight, student, weights[order], labels)  # type: ignore[no-untyped-call]
+    hidden = predictions.hidden.flatten(0, 1).index_select(0, rows)  # [N, H]
+    loss: Tensor = _SoftCrossEntropy.apply(hidden, student.weight, student, weights, labels)  # type: ignore[no-untyped-call]
     return loss
 
 
-def chunks(rows: int) -> Iterator[slice]:
-    return (slice(start, start + ROWS_PER_CHUNK) for start in range(0, rows, ROWS_PER_CHUNK))
+def rows_per_chunk(softmax_size: int, on_gpu: bool) -> int:
+    return max(_GPU_LOGITS_PER_CHUNK // softmax_size // 128 * 128, ROWS_PER_CHUNK) if on_gpu else ROWS_PER_CHUNK
+
+
+def chunks(rows: int, size: int = ROWS_PER_CHUNK) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, rows, size))
 
 
 class _SoftCrossEntropy(torch.autograd.Function):
@@ -96,7 +105,7 @@ class _SoftCrossEntropy(torch.autograd.Function):
         """`hidden` is [N, H] and `weights` is [N]. `matrix`, [D, H], is `student.weight` again, for autograd to see."""
         loss, hidden_gradient = weights.new_zeros(()), torch.empty_like(hidden)
         matrix_gradient = torch.zeros_like(matrix, dtype=torch.float32) if context.needs_input_grad[1] else None
-        for chunk in chunks(len(hidden)):
+        for chunk in chunks(len(hidden), rows_per_chunk(len(matrix), on_gpu=not hidden.is_cpu)):
             inputs, p = hidden[chunk].to(matrix.dtype), labels(chunk)
             logits = student(inputs)
             log_q = logits.log_softmax(-1, dtype=torch.float32)

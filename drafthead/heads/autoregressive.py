@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head, Predictions
 from drafthead.heads.layers import Context, concat_layers
 from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
-from drafthead.model.packed import PackedBatch
+from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features
 
 
@@ -39,11 +39,12 @@ class AutoregressiveHead(Head):
         rows, counted = packed.rows_predicting(distances)
         label_positions = packed.ahead(rows, distances)
         context = _UnrollContext(PackedAttention(packed, rows), packed.positions[None])
+        rows, next_tokens = to_device(rows, packed.device), packed.tokens[to_device(label_positions, packed.device)]
         state = self.first_state({layer: features[layer][None] for layer in self.taps})
         states = [self.step(state, embed(packed.tokens.roll(-1))[None], context, rows)]
         for depth in range(1, self.settings.steps):
             context = context.next_step(packed.positions[None, rows] + depth)
-            states.append(self.step(states[-1], embed(packed.tokens[label_positions[depth - 1]])[None], context))
+            states.append(self.step(states[-1], embed(next_tokens[depth - 1])[None], context))
         return Predictions(self.readout(torch.cat(states)), label_positions, counted)
 
 

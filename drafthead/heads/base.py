@@ -82,7 +82,8 @@ def default_taps(last_layer: int, middle: float = STANDARD_MIDDLE_TAP) -> tuple[
 class Predictions:
     """A head's output on a packed batch: K draft positions from each of R starting positions.
 
-    The label for the token at index t is the target's distribution at t - 1.
+    The label for the token at index t is the target's distribution at t - 1. `label_positions` and `counted` are on
+    the host, where the loss chooses its rows without waiting for the device.
     """
 
     hidden: Tensor  # [K, R, H]: the input of the output layer
@@ -92,8 +93,8 @@ class Predictions:
     share: float = 1.0  # the fraction of the possible starting positions that was sampled
 
     def weights(self, step_decay: float) -> Tensor:
-        """[K, R] weights for a summed loss. The trainer divides the sum by the reply tokens of all ranks."""
-        decay = step_decay ** torch.arange(len(self.counted), device=self.counted.device)
+        """[K, R] host weights for a summed loss. The trainer divides the sum by the reply tokens of all ranks."""
+        decay = step_decay ** torch.arange(len(self.counted))
         return self.counted * (decay / self.share)[:, None]
 
 

@@ -16,7 +16,7 @@ from drafthead.heads.base import LONG_RUN, Predictions, TapSettings
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import PackedBatch
+from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
@@ -97,10 +97,11 @@ class DFlash(ParallelHead):
         rows, counted = packed.rows_predicting(distances, share)
         blocks = PackedBlocks(packed, rows)
         self.write_context({tap: features[tap][None] for tap in self.taps}, blocks)
-        anchors, label_positions = packed.tokens.roll(-1)[rows], packed.ahead(rows, distances)
+        anchors, label_positions = packed.tokens.roll(-1)[to_device(rows, packed.device)], packed.ahead(rows, distances)
         hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
         if self.markov_head is not None:  # `output` concatenates markov_w2 to lm_head, which adds the bias
-            hidden = torch.cat([hidden, self.markov_head.markov_w1(packed.tokens[label_positions - 1])], dim=-1)
+            previous = packed.tokens[to_device(label_positions - 1, packed.device)]
+            hidden = torch.cat([hidden, self.markov_head.markov_w1(previous)], dim=-1)
         return Predictions(hidden, label_positions, counted, share=share)
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drafthead.heads.base import Head, HeadSettings, Predictions
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
+from drafthead.model.packed import PAD_MULTIPLE, PackedBatch, to_device
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
@@ -65,7 +65,7 @@ class DraftModel(Head):
             output = decoder(input_ids=ids, position_ids=positions[None], attention_mask=mask, use_cache=False)
             states.append(output.last_hidden_state[0, : end - start])
         rows, counted = packed.rows_predicting([1])
-        return Predictions(torch.cat(states)[None, rows], packed.ahead(rows, [1]), counted)
+        return Predictions(torch.cat(states)[None, to_device(rows, packed.device)], packed.ahead(rows, [1]), counted)
 
     def merged(self, dtype: torch.dtype) -> Any:
         """The base model with the LoRA merged in. The sum is taken in float32 and rounded once."""

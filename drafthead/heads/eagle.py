@@ -12,7 +12,7 @@ from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import HeadSettings, Predictions
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, concat_layers
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import PackedBatch
+from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features
 from drafthead.runtime.errors import require_at_least
 
@@ -47,12 +47,12 @@ class Eagle(AutoregressiveHead):
     def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         state = clean = concat_layers(features, self.taps)
         if self.training:
-            state = clean + (2 * packed.uniform(clean.shape[1]) - 1).to(clean.dtype) * self.settings.noise
+            state = clean + (2 * packed.uniform(clean.shape[1], clean.device) - 1).to(clean.dtype) * self.settings.noise
         predictions = super().forward(packed, {self.taps[0]: state}, embed)
         # Token t is predicted from the hidden state at t - 1, so that state is the label of the regression.
-        next_features = clean[predictions.label_positions - 1].float()
+        next_features = clean[to_device(predictions.label_positions - 1, clean.device)].float()
         errors = F.smooth_l1_loss(predictions.hidden.float(), next_features, reduction="none").mean(-1)
-        regression = (errors * predictions.weights(self.settings.step_decay)).sum()
+        regression = (errors * to_device(predictions.weights(self.settings.step_decay), clean.device)).sum()
         return replace(predictions, extra_loss=self.settings.regression_weight * regression)
 
     def fit_scales(self, calibration: Features) -> None:

@@ -111,7 +111,7 @@ class Eagle3(AutoregressiveHead):
             return
         examples, remaining = [], min(_EXAMPLES_PER_CHANNEL * self.shape.hidden_size, _MAX_EXAMPLES)
         for packed, features in batches:
-            rows = (packed.supervised & (packed.positions > 0)).nonzero()[:, 0]
+            rows = (packed.supervised & (packed.host_positions > 0)).nonzero()[:, 0]
             states = self.first_state({tap: features[tap].float() for tap in self.taps})
             examples.append(torch.stack([states[rows - 1], embed(packed.tokens[rows]).float(), states[rows]]))
             if (remaining := remaining - len(rows)) <= 0:

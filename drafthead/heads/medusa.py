@@ -12,7 +12,7 @@ from drafthead.heads.base import HeadSettings, Predictions
 from drafthead.heads.layers import concat_layers
 from drafthead.heads.parallel import OpenBlock, ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.model.packed import PackedBatch
+from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require
 
@@ -73,7 +73,7 @@ class Medusa(ParallelHead):
     def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         distances = range(2, 2 + self.settings.steps)  # the token at distance 1 is the root, which the target chooses
         rows, counted = packed.rows_predicting(distances)
-        hidden = self._run_heads(concat_layers(features, self.taps)[rows])
+        hidden = self._run_heads(concat_layers(features, self.taps)[to_device(rows, packed.device)])
         return Predictions(hidden, packed.ahead(rows, distances), counted)
 
     def output(self, dtype: torch.dtype, position: int = 0) -> OutputLayer:
@@ -84,7 +84,7 @@ class Medusa(ParallelHead):
     def group_by_output(self, predictions: Predictions, dtype: torch.dtype) -> list[tuple[OutputLayer, Predictions]]:
         if not self.settings.own_outputs:
             return super().group_by_output(predictions, dtype)
-        one_position = torch.eye(self.settings.steps, dtype=torch.bool, device=predictions.counted.device)
+        one_position = torch.eye(self.settings.steps, dtype=torch.bool)
         return [
             (self.output(dtype, position), replace(predictions, counted=predictions.counted & mask[:, None]))
             for position, mask in enumerate(one_position)

@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Context
 from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
-from drafthead.model.packed import PackedBatch
+from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features
 
 # Returns the context for a block: [B, N] tokens that start at the root's position and all attend to each other.
@@ -41,7 +41,8 @@ class PackedBlocks:
 
     def __init__(self, packed: PackedBatch, rows: Tensor) -> None:
         self.positions = packed.positions[None]
-        self._attention, self._root_positions = PackedAttention(packed, rows), packed.positions[rows, None] + 1
+        self._attention = PackedAttention(packed, rows)
+        self._root_positions = to_device(packed.host_positions[rows, None] + 1, packed.device)
         self._prefix: dict[int, KeysAndValues] = {}
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:

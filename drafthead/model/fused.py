@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.build import acceleration_is_off
@@ -13,13 +12,13 @@ from drafthead.kernels.rows import rms_norm
 from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.attention import CacheView
 from drafthead.model.cache import CacheLayout, KVCache
-from drafthead.model.flash import without_cudnn_attention
+from drafthead.model.flash import SampleAttention
 from drafthead.model.graphs import GraphedPass, Pass, cuda_capture
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Norm, frozen_linear
 from drafthead.model.packed import PackedBatch
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
-from drafthead.model.target import ATTENTION_CHUNK, Embed, Features, OutputLayer, Target
+from drafthead.model.target import Embed, Features, OutputLayer, Target
 from drafthead.model.tree import ForwardBatch
 
 # (layer, q [B, N, A, d], k and v [B, N, G, d], window) -> [B, N, A * d]
@@ -128,33 +127,9 @@ class FusedTarget(Target):
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
-        attend = partial(_attend_within_samples, packed)
+        attend = SampleAttention(packed)
         features = self._backbone(packed.tokens[None], packed.positions[None], attend, layers)
         return {layer: states[0] for layer, states in features.items()}
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._lm_head(hidden)
-
-
-@without_cudnn_attention()
-def _attend_within_samples(
-    packed: PackedBatch, _layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
-) -> Tensor:
-    """Causal attention within each sample of a packed batch. `q` is [1, T, A, d], and `k` and `v` [1, T, G, d]."""
-    out = torch.zeros_like(q)
-    for start, end in packed.spans:
-        # A sliding window needs an explicit mask. To keep that small, the queries then go in chunks.
-        windowed = window is not None and end - start > window
-        for first in range(start, end, ATTENTION_CHUNK if windowed else end - start):
-            last, first_key, mask = end, start, None
-            if window and windowed:
-                last, first_key = min(first + ATTENTION_CHUNK, end), max(first - window + 1, start)
-                mask = torch.ones(last - first, last - first_key, dtype=torch.bool, device=q.device)
-                mask = mask.tril(first - first_key).triu(first - first_key + 1 - window)
-            queries, keys, values = (
-                x.transpose(1, 2) for x in (q[:, first:last], k[:, first_key:last], v[:, first_key:last])
-            )
-            out[:, first:last] = F.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=mask is None, enable_gqa=True
-            ).transpose(1, 2)
-    return out.flatten(2)

@@ -12,11 +12,21 @@ from torch import Tensor
 PAD_MULTIPLE = 64  # lengths are padded to a multiple of this, because oneDNN compiles a kernel for each shape
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without making the host wait. An ordinary copy to a GPU first waits for all the kernels that are queued."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 @dataclass(frozen=True)
 class PackedBatch:
+    """Whatever decides a shape is worked out on the host, so that training never reads from the device."""
+
     tokens: Tensor  # [T]
     positions: Tensor  # [T]: restarts at 0 with each sample, and is 0 on padding
-    supervised: Tensor  # [T] bool: the loss mask, which is true on reply tokens
+    host_positions: Tensor  # the same, on the host
+    supervised: Tensor  # [T] bool, on the host: the loss mask, which is true on reply tokens
     spans: tuple[tuple[int, int], ...]  # each sample's start and end; padding follows the last
     seeds: tuple[int, ...]  # by sample
 
@@ -24,35 +34,48 @@ class PackedBatch:
     def of(
         cls, samples: Sequence[tuple[Tensor, Tensor]], length: int, device: torch.device, seeds: Sequence[int] = ()
     ) -> Self:
-        """Pack (tokens, supervised) pairs into exactly `length` tokens."""
+        """Pack (tokens, supervised) pairs of host tensors into exactly `length` tokens."""
         ends = list(accumulate(len(tokens) for tokens, _ in samples))
 
         def join(parts: Sequence[Tensor]) -> Tensor:
-            return F.pad(torch.cat(list(parts)), (0, length - ends[-1])).to(device)
+            return F.pad(torch.cat(list(parts)), (0, length - ends[-1]))
 
+        positions = join([torch.arange(len(tokens)) for tokens, _ in samples])
         return cls(
-            tokens=join([tokens.long() for tokens, _ in samples]),
-            positions=join([torch.arange(len(tokens)) for tokens, _ in samples]),
+            tokens=to_device(join([tokens.long() for tokens, _ in samples]), device),
+            positions=to_device(positions, device),
+            host_positions=positions,
             supervised=join([supervised for _, supervised in samples]),
             spans=tuple(pairwise([0, *ends])),
             seeds=tuple(seeds or range(len(samples))),
         )
 
-    def uniform(self, width: int) -> Tensor:
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.device
+
+    @property
+    def lengths(self) -> list[int]:
+        """The length of each sample, and then that of the padding if there is any. They add up to T."""
+        padding = len(self.tokens) - self.spans[-1][1]
+        return [end - start for start, end in self.spans] + [padding] * bool(padding)
+
+    def uniform(self, width: int, device: torch.device) -> Tensor:
         """[T, width] random numbers that follow from each sample's seed, whatever batch or rank it lands in."""
-        numbers = torch.zeros(len(self.tokens), width, device=self.tokens.device)
+        numbers = torch.zeros(len(self.tokens), width, device=device)
         for (start, end), seed in zip(self.spans, self.seeds, strict=True):
-            numbers[start:end].uniform_(generator=torch.Generator(numbers.device).manual_seed(seed))
+            numbers[start:end].uniform_(generator=torch.Generator(device).manual_seed(seed))
         return numbers
 
     def rows_predicting(self, distances: Sequence[int], share: float = 1.0) -> tuple[Tensor, Tensor]:
-        """Select the token indices that have something to predict at one of K `distances` ahead.
+        """Select the token indices that have something to predict at one of K `distances` ahead, on the host.
 
         Returns the indices [R], and a mask [K, R] that is true where the token that far ahead is a reply token of the
         same sample. Only a random `share` of the indices is kept. R is padded by repeating the last index, masked out.
         """
-        counted = torch.stack([F.pad(self.supervised & (self.positions >= far), (0, far))[far:] for far in distances])
-        taken = counted.any(0) if share == 1 else counted.any(0) & (self.uniform(1)[:, 0] < share)
+        supervised, positions = self.supervised, self.host_positions
+        counted = torch.stack([F.pad(supervised & (positions >= far), (0, far))[far:] for far in distances])
+        taken = counted.any(0) if share == 1 else counted.any(0) & (self.uniform(1, counted.device)[:, 0] < share)
         rows = taken.nonzero()[:, 0]
         padding = -len(rows) % PAD_MULTIPLE if len(rows) else PAD_MULTIPLE
         filler = rows[-1:] if len(rows) else rows.new_zeros(1)
@@ -60,4 +83,4 @@ class PackedBatch:
 
     def ahead(self, rows: Tensor, distances: Sequence[int]) -> Tensor:
         """The indices [K, R] that lie `distances` ahead of `rows`. Those past the end are clamped and carry no loss."""
-        return (rows + torch.tensor(distances, device=rows.device)[:, None]).clamp(max=len(self.tokens) - 1)
+        return (rows + torch.tensor(distances)[:, None]).clamp(max=len(self.tokens) - 1)

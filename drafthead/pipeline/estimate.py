@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from drafthead.data.packing import largest_micro_batch
 from drafthead.formats.stored import Stored, StoredHead, open_stored
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
@@ -139,7 +140,7 @@ class Estimate:
     def micro_batch_tokens(self, recipe: "Recipe") -> int:
         """The most tokens that one rank runs at once."""
         share = math.ceil(recipe.train.batch_tokens / self.job.hardware.count)
-        return max(min(recipe.train.micro_batch_tokens, share), self.lengths.longest_sample)
+        return max(largest_micro_batch(min(recipe.train.micro_batch_tokens, share)), self.lengths.longest_sample)
 
     def memory(self) -> dict[str, dict[str, float]]:
         """By stage and part: the bytes on one rank when every sample is as long as the longest."""
@@ -156,7 +157,8 @@ class Estimate:
         return stages | {"train": {"target": target, **head}}
 
     def _training_memory(self, recipe: "Recipe", cost: HeadCost) -> dict[str, float]:
-        head = cost.memory(self.micro_batch_tokens(recipe), self.job.hardware.count, self.job.zero_stage)
+        hardware = self.job.hardware
+        head = cost.memory(self.micro_batch_tokens(recipe), hardware.count, self.job.zero_stage, hardware.is_gpu)
         return {"head": head.weights, "gradients and optimizer": head.optimizer, "activations": head.activations}
 
     def feature_bytes(self, reply_tokens: float) -> float:

@@ -1,5 +1,6 @@
 """Memory that is linear in a sample's length, and flat in the size of the data set."""
 
+import random
 import tracemalloc
 import weakref
 from itertools import chain
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from drafthead.data import packing
 from drafthead.data.store import ReplyStore, Sample, SampleRef
-from drafthead.model import fused, hf
+from drafthead.model import flash, hf
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import PackedBatch
@@ -101,7 +102,7 @@ def test_a_parallel_head_keeps_to_the_same_bound_and_recomputing_changes_no_grad
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt2", "qwen3_5"])
 def test_a_targets_features_in_pieces_equal_those_of_one_pass(name, target_of, model_folder, monkeypatch):
-    for backend in (fused, hf):
+    for backend in (flash, hf):
         monkeypatch.setattr(backend, "ATTENTION_CHUNK", 12)
     samples = [sample(41, 3), sample(9, 3, seed=1), sample(25, 3, seed=2)]
     found, model = target_of(name).features(PackedBatch.of(samples, 75, CPU), [2, 4]), stock_model(model_folder(name))
@@ -151,4 +152,15 @@ def test_a_step_splits_into_whole_micro_batches_within_the_limit(lengths, ranks,
     parts = list(chain.from_iterable(micro_batches))
     assert {len(each) for each in micro_batches} == {ranks} and all(parts)
     assert sorted(sample for part in parts for sample in part if sample.length > 1) == sorted(step)
-    assert all(len(part) == 1 or sum(sample.length for sample in part) <= limit for part in parts)
+    assert all(len(part) == 1 or sum(sample.length for sample in part) <= 1.04 * limit for part in parts)
+
+
+def test_full_steps_take_one_micro_batch_on_each_of_eight_ranks_and_no_rank_waits_long():
+    chance = random.Random(0)
+    lengths = [min(int(chance.lognormvariate(6.7, 0.7)) + 2, 4096) for _ in range(6000)]
+    steps = packing.pack([SampleRef(str(number), 0, length) for number, length in enumerate(lengths)], 65536, seed=0)
+    full = [step for step in steps if sum(sample.length for sample in step) > 65000]
+    assert len(full) > 80
+    for step in full:
+        (parts,) = packing.split_step(step, 8, 8192)
+        assert max(sum(sample.length for sample in part) for part in parts) <= 8192 + 64
