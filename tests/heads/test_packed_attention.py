@@ -44,7 +44,7 @@ def one_by_one(packed, rows, q, k, v, own_k, own_v):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize(("queries", "own_keys", "share"), [(1, 0, 1.0), (1, 3, 1.0), (4, 4, 0.5)])
-def test_outputs_and_gradients_are_those_of_a_softmax_for_each_draft(
+def test_outputs_and_gradients_equal_a_softmax_for_each_draft(
     queries, own_keys, share, batch, path, monkeypatch
 ):
     (name, dtype, is_flash, tolerance), (samples, length) = PATHS[path], BATCHES[batch]
