@@ -26,13 +26,15 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # so that a bare checkout will 
 
 import torch  # noqa: E402
 from gpu_parts import PARTS, Bench  # noqa: E402
-from gpu_workload import FULL, TINY, random_target  # noqa: E402
+from gpu_workload import FULL, REHEARSALS, random_target  # noqa: E402
 
 from drafthead.eval.report import environment  # noqa: E402
 
 
 @contextmanager
 def time_limit(seconds: int) -> Iterator[None]:
+    """0 is no limit."""
+
     def interrupt(*_: object) -> None:
         raise TimeoutError(f"the part took more than {seconds} seconds")
 
@@ -48,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the most important are first")
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--rehearse", nargs="?", choices=REHEARSALS, const="quick", help="long has the real lengths")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch finds no CUDA device. --rehearse runs without one.")
@@ -58,7 +60,7 @@ def main() -> None:
     def report(part: str, fields: dict[str, Any]) -> None:
         """A warning may say that a kernel or a graph has fallen back, which explains a figure."""
         said = {"warnings": [str(each.message) for each in caught]} if caught else {}
-        line = json.dumps({"part": part, "rehearsal": options.rehearse, **fields, **said})
+        line = json.dumps({"part": part, "rehearsal": bool(options.rehearse), **fields, **said})
         caught.clear()
         with (options.out / "results.jsonl").open("a") as results:
             print(line, file=results)
@@ -70,13 +72,13 @@ def main() -> None:
             from helpers.fake_cuda import FakeCuda
 
             fake = stack.enter_context(FakeCuda())
-        sizes, started = TINY if options.rehearse else FULL, time.monotonic()
+        sizes, started = REHEARSALS.get(options.rehearse, FULL), time.monotonic()
         target = random_target(sizes, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         report("environment", {**environment(target), "seconds": round(time.monotonic() - started, 1)})
         for name in options.parts:
             (measure, seconds), started = PARTS[name], time.monotonic()
             try:
-                with time_limit(seconds):
+                with time_limit(0 if fake else seconds):
                     for fields in measure(Bench(target, sizes, fake)):
                         report(name, {**fields, "seconds": round(time.monotonic() - started, 1)})
             except Exception:  # the other parts may still work, and time on a GPU is dear

@@ -53,7 +53,6 @@ SAMPLINGS = {
 }
 _WARM_UP_ROUNDS = 3
 _COUNTED = ("host_waits", "eager_launches", "graph_launches")
-_CACHE_SHARE = 0.8  # of the free memory, in writing replies
 
 
 @dataclass
@@ -204,8 +203,7 @@ def training(bench: Bench) -> Results:
 def shard(bench: Bench) -> Results:
     """A run's own reply writer, which also keeps the features."""
     target, sizes = bench.target, bench.sizes
-    cache_gb = _CACHE_SHARE * torch.cuda.mem_get_info()[0] / 1e9
-    cache_gb = min(cache_gb, 0.01) if bench.fake else cache_gb
+    cache_gb = _cache_bytes(bench, 0.8) / 1e9
     settings = DataSettings(max_new_tokens=4 * sizes.reply, batch_size=sizes.batch_size, cache_gb=cache_gb)
     builder = ScriptedReplies(settings, target.model_info.chat(), max_length=32 * sizes.reply, seed=0)
     rows, batch_sizes = conversations(target, 4 * sizes.batch_size, sizes), list[int]()
@@ -229,29 +227,37 @@ def changing_batch(bench: Bench) -> Results:
         for sampling in [*SAMPLINGS.values()] * sizes.server_batch_size
     ]
     plain = Engine(target, batch_size=len(requests)).run(replace(each, cache_scope=None) for each in requests)
-    limits = Limits(
-        cache_bytes=min(torch.cuda.mem_get_info()[0] // 2, 10**7 if bench.fake else 10**12), prefill_chunk=256
-    )
-    engine = bench.scripted_engine(LadderPolicy(fixed_tree(MOST_NODES)), sizes.server_batch_size, limits)
-    counts, clients, scheduler = engine.runner.graphs.counts, 1, engine.scheduler
-    for period in ("warming up", "warm"):
-        counts.clear()
-        batch_sizes, started, tokens = [], time.perf_counter(), 0
-        while counts.total() < sizes.server_rounds:
-            if luck.random() < 10 / sizes.reply:  # few clients are the usual case
-                clients = round(luck.triangular(1, sizes.server_batch_size, 1))
-            while len(scheduler.admitted) + len(scheduler.waiting) < clients:
-                _add_scripted(engine, luck.choice(plain))
-            advanced = engine.step()
+    limits = Limits(_cache_bytes(bench, 0.3), prefill_chunk=256)
+    for name, policy in (("adaptive", LadderPolicy(fixed_tree(MOST_NODES))), ("fixed", FixedPolicy(TREE))):
+        engine = bench.scripted_engine(policy, sizes.server_batch_size, limits)
+        for period in ("warming up", "warm"):
+            yield {"policy": name, "period": period, **_serve(engine, plain, sizes, luck)}
+
+
+def _serve(engine: Engine, plain: Sequence[SequenceState], sizes: Sizes, luck: random.Random) -> dict[str, Any]:
+    counts, scheduler = engine.runner.graphs.counts, engine.scheduler
+    counts.clear()
+    clients, batch_sizes, tokens, started = 1, [], 0, time.perf_counter()
+    while counts.total() < sizes.server_rounds:
+        if luck.random() < 10 / sizes.reply:  # few clients are the usual case
+            clients = round(luck.triangular(1, sizes.server_batch_size, 1))
+        while len(scheduler.admitted) + len(scheduler.waiting) < clients:
+            _add_scripted(engine, luck.choice(plain))
+        rounds_before, advanced = counts.total(), engine.step()
+        if counts.total() > rounds_before:
             batch_sizes.append(len(advanced))
-            tokens += sum(1 + (each.accepted or [0])[-1] for each in advanced)
-        yield {
-            "period": period,
-            "rounds": dict(counts),
-            "eager_share": 1 - counts["replayed"] / counts.total(),
-            "mean_batch_size": statistics.fmean(batch_sizes),
-            "tokens_per_second": tokens / (time.perf_counter() - started),
-        }
+            tokens += sum(1 + each.accepted[-1] for each in advanced)
+    return {
+        "rounds": dict(counts),
+        "eager_share": 1 - counts["replayed"] / counts.total(),
+        "mean_batch_size": statistics.fmean(batch_sizes),
+        "tokens_per_second": tokens / (time.perf_counter() - started),
+    }
+
+
+def _cache_bytes(bench: Bench, share: float) -> int:
+    """A share of the free memory. The fake device's is the host's, which a tiny target does not need."""
+    return 50_000_000 if bench.fake else int(share * torch.cuda.mem_get_info()[0])
 
 
 # With each part's time limit in seconds. With a minute to start, three runs of eight minutes hold them all.
@@ -260,6 +266,6 @@ PARTS: dict[str, tuple[Callable[[Bench], Results], int]] = {
     "rounds": (rounds, 180),
     "exactness": (exactness, 180),
     "training": (training, 240),
-    "shard": (shard, 240),
-    "changing_batch": (changing_batch, 180),
+    "shard": (shard, 180),
+    "changing_batch": (changing_batch, 240),
 }

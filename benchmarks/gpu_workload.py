@@ -50,14 +50,15 @@ class Sizes:
     training_steps: int = 12
     batch_size: int = 256  # in writing replies
     server_batch_size: int = 32
-    server_rounds: int = 2000  # after as many to warm up
+    server_rounds: int = 1500  # after as many to warm up
     matrix_side: int = 8192
 
 
 FULL = Sizes()
 _TINY_LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
 _TINY_CONFIG = {**_TINY_LAYERS, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 400}
-TINY = Sizes(_TINY_CONFIG, 12, 24, 40, 6, 2, 256, 2, 4, 4, 150, 64)
+TINY = Sizes(_TINY_CONFIG, 12, 24, 40, 6, 2, 256, 2, 4, 4, 60, 64)
+REHEARSALS = {"quick": TINY, "long": replace(FULL, config=_TINY_CONFIG, matrix_side=TINY.matrix_side)}
 
 
 def random_target(sizes: Sizes, folder: Path) -> Target:

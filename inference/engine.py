@@ -20,6 +20,7 @@ from drafthead.inference.sampler import Sampler
 from drafthead.inference.scheduler import Limits, PrefillBatch, Scheduler
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.device import synchronize
+from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.graphs import Graphs
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
@@ -97,6 +98,7 @@ class Engine:
         self.scheduler.remove(sequence)
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def step(self) -> list[SequenceState]:
         """Prefill newly admitted sequences, or run one round. Returns the sequences that gained tokens."""
         scheduler = self.scheduler

@@ -21,6 +21,7 @@ from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arra
 
 # A tree's first pass also reads the tokens that were accepted since the last. In a graph it has one of these widths.
 _UNREAD_WIDTHS = (2, 3, 5, 9, 17)
+_SMALL_BATCH = 16
 _TOKENS_PER_PASS = 1024
 
 
@@ -115,7 +116,9 @@ class ModelBasedDrafter(Drafter, ABC):
         unread = [self._texts[slot][self._first_unread(slot) :] for slot in slots]
         width = max(map(len, unread))
         if fixed:
-            wanted = max(width, min(1 + shape.depth, _UNREAD_WIDTHS[-1]))
+            # A small batch is padded generously, so that a change of the tree needs no graph of its own.
+            generous = _UNREAD_WIDTHS[-2] if len(slots) <= _SMALL_BATCH else 0
+            wanted = max(width, generous, min(1 + shape.depth, _UNREAD_WIDTHS[-1]))
             width = next((each for each in _UNREAD_WIDTHS if each >= wanted), wanted)
 
         def work(
