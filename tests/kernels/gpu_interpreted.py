@@ -88,7 +88,9 @@ def test_a_pass_that_is_too_large_for_the_scratch_memory_runs_in_slices(monkeypa
 
 def test_a_program_takes_several_splits_and_the_merge_several_blocks(monkeypatch):
     monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 1)
-    compare_attention(*filled_cache([4200], 0, 1, 16), causal(1), True, random_qkv(1, 1, 1, 1, 16), window=1300)
+    q, k, v = random_qkv(1, 1, 1, 1, 16)
+    k.copy_(20 * q / q.square().sum())  # the top score comes last, so the merge has to rescale its first block
+    compare_attention(*filled_cache([4200], 0, 1, 16), causal(1), True, (q, k, v), window=1300)
 
 
 def test_rows_of_padding_are_finite_and_touch_only_the_null_page():

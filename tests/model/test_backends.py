@@ -90,7 +90,7 @@ def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_model_that_ignores_the_tree_mask_is_refused_at_load(dtype, model_folder, monkeypatch):
-    monkeypatch.setattr(CacheView, "mask", lambda self, window=None, chunk=None: None)
+    monkeypatch.setattr(DenseAttention, "mask", lambda self, window=None, chunk=None: None)
     with pytest.raises(InputError, match="cannot be verified"):
         load_target(ModelInfo(str(model_folder("gemma2"))), dtype, "cpu")
 
