@@ -30,9 +30,11 @@ from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import Progress, say, warn
 
 _GB = 10**9
+_TIMED_SHARE = 0.25
 
 PromptSource = PromptIndex | SelfPrompts
 Advance = Callable[[int], None]  # reports that this many more reply tokens are done
+Revise = Callable[[int], tuple[int, int]]  # from the reply tokens so far to the budget and the tokens to expect
 _AnsweredTurn = tuple[Exchange, Features | None]  # the features are [prompt and reply length, H] by layer
 
 
@@ -172,8 +174,11 @@ class ReplyGenerator:
                 self.store.await_shard(name)
         return list(shards)
 
-    def fill(self, budget: int, expected: int) -> tuple[list[str], int]:
-        """Return the names of the training shards, and their reply tokens. The prompts may give only `expected`."""
+    def fill(self, budget: int, expected: int, revise: Revise | None = None) -> tuple[list[str], int]:
+        """Return the names of the training shards, and their reply tokens. The prompts may give only `expected`.
+
+        `revise` is called once, when a part of the budget is written, and gives the budget from then on.
+        """
         ranks = self.ranks
         names: list[str] = []
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
@@ -189,6 +194,9 @@ class ReplyGenerator:
                         self.store.drop_shard(name)
                 longest = self.builder.max_length
                 require(tokens, f"No prompt leaves room for a reply within {longest:,} tokens. Raise data.max_length.")
+                if revise and _TIMED_SHARE * budget <= tokens < budget:
+                    (budget, expected), revise = revise(tokens), None
+                    progress.total = min(budget, expected)
         if cut_short := [origin for origins in ranks.gather_from_groups(self.builder.cut_short) for origin in origins]:
             warn(
                 f"{len(cut_short):,} conversations lost their later turns, the first at {cut_short[0]}. A turn is "

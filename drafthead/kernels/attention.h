@@ -20,26 +20,41 @@ struct Pass {
 
 constexpr int MAX_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // the accumulators fit in registers
 
-// The horizontal sums of four vectors.
+// Within each group of four lanes, picks the lanes I, J, K and L of `a`, or of `b` for those from 4 up.
+template <int I, int J, int K, int L> INLINE Floats pick(Floats a, Floats b) {
+    constexpr int within[] = {I, J, K, L};
+    Ints lanes;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = lane / 4 * 4 + within[lane % 4] % 4 + within[lane % 4] / 4 * LANES;
+    return __builtin_shuffle(a, b, lanes);
+}
+
+// The horizontal sums of four vectors. They are transposed as they are added, so that only one is left to fold.
 INLINE Quad sums_of_four(const Floats *x) {
-    Quad a = fold(x[0]), b = fold(x[1]), c = fold(x[2]), d = fold(x[3]);
-    Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
-    Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
-    return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+    Floats ab = pick<0, 4, 1, 5>(x[0], x[1]) + pick<2, 6, 3, 7>(x[0], x[1]);
+    Floats cd = pick<0, 4, 1, 5>(x[2], x[3]) + pick<2, 6, 3, 7>(x[2], x[3]);
+    return fold(pick<0, 1, 4, 5>(ab, cd) + pick<2, 3, 6, 7>(ab, cd));
 }
 
 // The cache entries that one query sees, as offsets into a KV head. The last one repeats to fill whole vectors.
 struct VisibleKeys {
     const long *offsets;
     long count, padded;
+    bool is_cold;  // no earlier query has brought them into the processor's caches
 };
+
+// Pages are too short for the processor's own prefetcher, so each loop fetches the entries that the next one reads.
+template <class T> INLINE void prefetch(const T *entry, long count) {
+    for (long at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(entry + at, 0, 2);
+}
 
 // The weighted sum of the values, for VECTORS vectors of channels in each of HEADS query heads.
 template <int HEADS, int VECTORS, class T>
-INLINE void weigh_values(const float *weights, const float *totals, const T *values, VisibleKeys seen, T *out,
-                         long head_size) {
+INLINE void weigh_values(const float *weights, const float *totals, const T *values, const T *next_keys,
+                         VisibleKeys seen, T *out, long head_size) {
     Floats sums[HEADS][VECTORS] = {};
     for (long key = 0; key < seen.count; key++) {
+        if (seen.is_cold) prefetch(next_keys + seen.offsets[key], VECTORS * LANES);
         UNROLL for (int part = 0; part < VECTORS; part++) {
             Floats value = load(values + seen.offsets[key] + part * LANES);
             UNROLL for (int head = 0; head < HEADS; head++)
@@ -67,15 +82,24 @@ INLINE float softmax(float *scores, VisibleKeys seen, float scale) {
 
 // One token's attention, for HEADS query heads that share a KV head.
 template <int HEADS, class T>
-NOINLINE void attend_heads(const T *q, const T *keys, const T *values, VisibleKeys seen, T *out, long head_size) {
-    float *scores = scratch<float>(HEADS * seen.padded), totals[HEADS];
+NOINLINE void attend_heads(const T *q, const T *keys, const T *values, const T *next_keys, VisibleKeys seen, T *out,
+                           long head_size) {
+    float *queries = scratch<float>(HEADS * (head_size + seen.padded)), *scores = queries + HEADS * head_size;
+    float totals[HEADS];
+    for (long at = 0; at < HEADS * head_size; at += LANES) store(queries + at, load(q + at));
     for (long first = 0; first < seen.count; first += KEYS_AT_ONCE) {
         Floats sums[HEADS][KEYS_AT_ONCE] = {};
+        if (seen.is_cold) {
+            UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
+                prefetch(values + seen.offsets[first + key], head_size);
+                prefetch(keys + seen.offsets[std::min(first + key + PAGE_TOKENS, seen.count)], head_size);
+            }
+        }
         for (long at = 0; at < head_size; at += LANES) {
             UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
                 Floats part = load(keys + seen.offsets[first + key] + at);
                 UNROLL for (int head = 0; head < HEADS; head++)
-                    sums[head][key] = multiply_add(load(q + head * head_size + at), part, sums[head][key]);
+                    sums[head][key] = multiply_add(load(queries + head * head_size + at), part, sums[head][key]);
             }
         }
         UNROLL for (int head = 0; head < HEADS; head++) {
@@ -87,8 +111,9 @@ NOINLINE void attend_heads(const T *q, const T *keys, const T *values, VisibleKe
         totals[head] = softmax(scores + head * seen.padded, seen, 1 / std::sqrt((float)head_size));
     long at = 0;
     for (; at + VECTORS_AT_ONCE * LANES <= head_size; at += VECTORS_AT_ONCE * LANES)
-        weigh_values<HEADS, VECTORS_AT_ONCE>(scores, totals, values + at, seen, out + at, head_size);
-    for (; at < head_size; at += LANES) weigh_values<HEADS, 1>(scores, totals, values + at, seen, out + at, head_size);
+        weigh_values<HEADS, VECTORS_AT_ONCE>(scores, totals, values + at, next_keys + at, seen, out + at, head_size);
+    for (; at < head_size; at += LANES)
+        weigh_values<HEADS, 1>(scores, totals, values + at, next_keys + at, seen, out + at, head_size);
 }
 
 INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long window) {
@@ -102,7 +127,7 @@ INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long
         if (visible[row]) offsets[count++] = pass.offset(sequence, length + row);
     std::fill_n(offsets + count, LANES, count ? offsets[count - 1] : 0);
     long first = window ? std::max(count - window, 0L) : 0;
-    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES};
+    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES, node == 0};
 }
 
 // A tensor [B, N, heads, d] with `stride` elements from one token to the next.
@@ -135,11 +160,13 @@ static void attend(const Pass &pass, long layer, long window, long heads, Heads<
             long node = query % pass.nodes, group = query / pass.nodes % pass.groups;
             long sequence = query / pass.nodes / pass.groups, token = sequence * pass.nodes + node;
             VisibleKeys seen = visible_keys(pass, sequence, node, window);
+            const T *next_keys = plane(0, std::min(group + 1, pass.groups - 1));
             for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
                 some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
                 (some == 1 ? attend_heads<1, T> : some == 2 ? attend_heads<2, T> : attend_heads<3, T>)(
-                    q.at + token * q.stride + head * size, plane(0, group), plane(1, group), seen,
+                    q.at + token * q.stride + head * size, plane(0, group), plane(1, group), next_keys, seen,
                     out + (token * heads + head) * size, size);
+                seen.is_cold = false;
             }
         }
     }

@@ -65,10 +65,17 @@ INLINE Floats load(const float *from) {
     return x;
 }
 
+// GCC widens a generic vector in two halves, which takes four instructions where x86 has one.
 INLINE Floats load(const bfloat16 *from) {
     Halves x;
     std::memcpy(&x, from, sizeof x);
+#if LANES == 16 && defined(__AVX512F__)
+    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)x) << 16);
+#elif LANES == 8 && defined(__AVX2__) && defined(__FMA__)
+    return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)x) << 16);
+#else
     return (Floats)(__builtin_convertvector(x, Bits) << 16);
+#endif
 }
 
 INLINE void store(float *to, Floats x) { std::memcpy(to, &x, sizeof x); }

@@ -14,7 +14,7 @@ from drafthead.data.exchanges import for_evaluation
 from drafthead.data.index import PromptIndex
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
 from drafthead.data.reader import read_conversations
-from drafthead.data.replies import PromptSource, ReplyGenerator, SampleBuilder
+from drafthead.data.replies import PromptSource, ReplyGenerator, Revise, SampleBuilder
 from drafthead.data.self_prompts import SelfPrompts
 from drafthead.data.settings import DataSettings
 from drafthead.data.shard_rows import ShardRows
@@ -198,10 +198,12 @@ class DataStages:
             )
         return lengths
 
-    def write_replies(self, generator: ReplyGenerator, held_out_shards: list[str], expected: int) -> None:
+    def write_replies(
+        self, generator: ReplyGenerator, held_out_shards: list[str], expected: int, revise: Revise | None
+    ) -> None:
         """Fill the store up to the token budget. Shards that it has already are kept."""
         context, ranks = self._context, self._context.ranks
-        shards, tokens = generator.fill(self._settings.token_budget, expected)
+        shards, tokens = generator.fill(self._settings.token_budget, expected, revise)
         # Reading self-written prompts is a collective, so every rank reads them, though only rank 0 writes.
         trained = TrainedPrompts.of(chain.from_iterable(islice(self._prompts.shards(), len(shards))))
         ranks.on_main_process(lambda: trained.write(context.output))

@@ -58,6 +58,7 @@ class Speeds:
     prefill_token: float
     train_token: Sequence[float]  # for each head: a step's time for each of its tokens, given the target's features
     endpoint_token: float | None = None  # for a reply token of `data.endpoint`, over all requests
+    reply_token: float | None = None  # as timed on the run's first shards, with their prompts and over all ranks
 
 
 def check_init_type(init: Stored, wanted: HeadSettings) -> None:
@@ -217,6 +218,8 @@ class Estimate:
                 opening = lengths.prompt - _SELF_WRITTEN
                 stages["prompts"] += self._generating(speeds, count, opening / 2, _SELF_WRITTEN, _LONGEST_SELF_WRITTEN)
             stages["replies"] += self._replying(speeds, count)
+        if speeds.reply_token:
+            stages |= {"prompts": 0.0, "replies": rows * lengths.replies_per_row * speeds.reply_token}
         for recipe, train_token in zip(self.recipes, speeds.train_token, strict=True):
             stages["train"] += self._training(recipe, speeds, train_token, tokens, held_out)
             stages["eval"] += self._evaluating(recipe, speeds, held_out)

@@ -250,20 +250,35 @@ class Run:
         held_out = generator.write_held_out(estimate.lengths.reply)
         seconds, lengths = time.monotonic() - started, self._ranks.on_main_process(data.held_out_reply_lengths)
         self._job = replace(self._job, data=self._job.data.with_replies(lengths), has_held_out=True)
+        # Shards that an earlier command has left would be counted as if they had taken no time.
+        may_revise = self._follows_hours and self._budget.tokens is None
         if self._follows_hours:  # the held-out replies have shown how long the target's replies are
             if self.recipe.data.endpoint and not self._job.written:
                 speeds = replace(speeds, endpoint_token=seconds / max(sum(lengths), 1))
-            self._set_budget(self._budget_for_hours(speeds), "")
             self._follows_hours, self._budget = False, replace(self._budget, hours=self.recipe.hours)
-            self._ranks.on_main_process(self._check_and_record)
-            say(f"The token budget for hours={self.recipe.hours:g} is {self._context.recipe.data.token_budget:,}.")
-        data.write_replies(generator, held_out, self._estimate().reply_tokens())
+            say(f"The token budget for hours={self.recipe.hours:g} is {self._record_budget(speeds):,}.")
+        started = time.monotonic()
+
+        def revise(written: int) -> tuple[int, int]:
+            seconds = time.monotonic() - started
+            budget = self._record_budget(replace(speeds, reply_token=seconds / written), seconds, at_least=written)
+            say(f"At the speed of the replies so far, the token budget is {budget:,}.")
+            return budget, self._estimate().reply_tokens()
+
+        data.write_replies(generator, held_out, self._estimate().reply_tokens(), revise if may_revise else None)
+
+    def _record_budget(self, speeds: Speeds, replying: float = 0.0, at_least: int = 1) -> int:
+        """Work out the budget for `hours`. The estimate counts all replies, so their time so far is given back."""
+        budget = max(self._budget_for_hours(speeds, replying), at_least)
+        self._set_budget(budget, "")
+        self._ranks.on_main_process(self._check_and_record)
+        return budget
 
     def _estimate(self) -> Estimate:
         return Estimate([sizes.recipe for sizes in self._sizes], self._job)
 
-    def _budget_for_hours(self, speeds: Speeds) -> int:
-        spent = time.monotonic() - self._started
+    def _budget_for_hours(self, speeds: Speeds, replying: float = 0.0) -> int:
+        spent = time.monotonic() - self._started - replying
         return self._ranks.on_main_process(lambda: self._budget.for_hours(self._estimate(), speeds, spent))
 
     def _make_head(self, log: Log) -> Report | None:

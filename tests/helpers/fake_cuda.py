@@ -15,7 +15,6 @@ import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from importlib.util import find_spec
 from itertools import count, pairwise
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -760,9 +759,8 @@ def _replacements(cuda, functions):
         "Stream": _bound(_Stream, cuda),
     }
     of_accelerator = {"current_accelerator": constant(torch.device("cuda")), "current_device_index": constant(0)}
-    no_triton = {"drafthead.kernels.gpu.is_available": constant(False)} if find_spec("drafthead.kernels.gpu") else {}
     return {
-        **no_triton,
+        "drafthead.kernels.gpu.is_available": constant(False),
         **{f"torch.cuda.{name}": value for name, value in (common | of_cuda).items()},
         **{f"torch.accelerator.{name}": value for name, value in (common | of_accelerator).items()},
         "torch.Generator": _Generator,

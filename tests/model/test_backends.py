@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from drafthead.model import device
-from drafthead.model.attention import CacheView, additive_mask, grouped_attention
+from drafthead.model.attention import DenseAttention, additive_mask, grouped_attention
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.model.packed import PackedBatch

@@ -85,6 +85,7 @@ def test_no_weight_is_copied_on_the_path_that_a_gpu_runs(name, model_folder, no_
     assert tokens(decoder) == first
     for parameter in model.parameters():
         parameter.data.mul_(1.5)  # PyTorch does not count a change through `data`
+    decoder._engine.kv.prefix_cache.clear()
     assert tokens(decoder) == reference_reply(model, PROMPT, LENGTH) != first
 
 

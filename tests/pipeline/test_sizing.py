@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -13,6 +14,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.pipeline.estimate import Speeds
 from drafthead.training.forecast import gain_between_heads, gain_within_training
 
+GENERATE = SampleBuilder.generate
 THINKS = "{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<think>\n{% endif %}"
 SMOLLM2 = {
     **{"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
@@ -30,9 +32,19 @@ def chosen(folder):
     return json.loads((folder / "run.json").read_text())["chosen"]
 
 
-def with_speed(monkeypatch, seconds):
-    speeds = Speeds(seconds, seconds, seconds, [seconds])
+def with_speed(monkeypatch, seconds, reply_seconds=None):
+    """The run's probe measures `seconds` for everything, and its clock moves only with the reply tokens."""
+    speeds, clock = Speeds(seconds, seconds, seconds, [seconds]), SimpleNamespace(now=0.0)
+
+    def generate(*arguments):
+        samples = GENERATE(*arguments)
+        clock.now += sum(sum(sample.supervised) for sample in samples) * (reply_seconds or 4 * seconds)
+        return samples
+
     monkeypatch.setattr("drafthead.pipeline.run.measure_speeds", lambda *_: speeds)
+    monkeypatch.setattr("drafthead.pipeline.run.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(SampleBuilder, "generate", generate)
+    return clock
 
 
 @pytest.mark.parametrize(
@@ -70,6 +82,16 @@ def test_speed_sets_only_the_budget_which_is_then_kept_until_there_are_more_hour
     with_speed(monkeypatch, 0.04)
     assert open_run(*words, "hours=0.6", out).status == 0
     assert chosen(tmp_path / "0.04")["data.token_budget"] > 1.9 * first[0.04]["data.token_budget"]
+
+
+@pytest.mark.parametrize("reply_seconds", [0.05, 0.4])
+def test_the_budget_is_corrected_when_replies_are_not_as_fast_as_the_probe_said(reply_seconds, open_run, monkeypatch):
+    """Training and evaluation are left the time that the probe gave them, which is here little."""
+    clock, speeds = with_speed(monkeypatch, 0.04, reply_seconds), Speeds(0.1, 0.1, 1e-5, [1e-5])
+    monkeypatch.setattr("drafthead.pipeline.run.measure_speeds", lambda *_: speeds)
+    words = ["data.max_new_tokens=24", "data.shard_size=2", "data.held_out=2", "eval.max_new_tokens=2", "hours=0.1"]
+    assert "At the speed of the replies so far" in open_run(*words, "stages=replies").out
+    assert 0.85 * 360 < clock.now < 360
 
 
 def test_hours_may_be_added_to_a_run_that_was_interrupted(open_run, tmp_path, monkeypatch):
