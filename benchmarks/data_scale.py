@@ -1,6 +1,7 @@
 """Peak memory and CPU time of a run's reading pass, at two sizes of data.
 
 Each size gets a process of its own, which reads, renders, tokenises, removes repeats, splits and shuffles all rows.
+It uses all the cores that it is given. The memory is the main process's.
 The target: ten times the rows take at most 1.3 times the memory, and ten times the time.
 
     python benchmarks/data_scale.py --rows 100000 1000000
@@ -9,9 +10,9 @@ The target: ten times the rows take at most 1.3 times the memory, and ten times 
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,13 +43,16 @@ def measure(target: str, count: int) -> dict[str, float]:
         rows, index = Path(name) / "rows.jsonl", Path(name) / "index.sqlite"
         write_rows(rows, count)
         corpus = PromptIndex(index, DataSettings(sources=(str(rows),)), ModelInfo(target).chat(), 1024, seed=0)
-        before, started = peak_megabytes(), time.process_time()
+        before, started = peak_megabytes(), os.times()
         corpus.build(set())
-        seconds, figures = time.process_time() - started, corpus.summary
+        used = os.times_result(now - then for now, then in zip(os.times(), started, strict=True))
+        own, figures = used.user + used.system, corpus.summary
         assert figures["read"] == count
         return {
             "kept": figures["kept"],
-            "seconds": seconds,
+            "seconds": own + used.children_user + used.children_system,
+            "own": own,
+            "elapsed": used.elapsed,
             "before": before,
             "peak": peak_megabytes(),
             "index": index.stat().st_size / 2**20,
@@ -60,14 +64,16 @@ def main() -> None:
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 1_000_000])
     options = parser.parse_args()
-    print("| Rows | Kept | CPU seconds | Per row | Peak memory | Of it, before reading | Index on disk |")
-    print("|--:|--:|--:|--:|--:|--:|--:|")
+    times = "Seconds | CPU seconds | Of them, the main process | Per row"
+    print(f"| Rows | Kept | {times} | Peak memory | Of it, before reading | Index on disk |")
+    print("|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
     results = []
     for count in options.rows:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             results.append(found := pool.apply(measure, (options.target, count)))
         print(
-            f"| {count:,} | {found['kept']:,} | {found['seconds']:.1f} | {found['seconds'] / count * 1e6:.0f} µs "
+            f"| {count:,} | {found['kept']:,} | {found['elapsed']:.1f} | {found['seconds']:.1f} | {found['own']:.1f} "
+            f"| {found['seconds'] / count * 1e6:.0f} µs "
             f"| {found['peak']:.0f} MiB | {found['before']:.0f} MiB | {found['index']:.0f} MiB |",
             flush=True,
         )

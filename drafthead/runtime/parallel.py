@@ -105,7 +105,7 @@ def _receive(worker: Connection, chunk: Sequence[T], function: Callable[[T], R])
 def _worker_alive() -> Iterator[None]:
     try:
         yield
-    except (EOFError, ConnectionError):
+    except (EOFError, OSError):
         raise RunError(
             "A worker process was killed, perhaps for lack of memory. Run the same command again, "
             "on fewer cores (with taskset) if it recurs."

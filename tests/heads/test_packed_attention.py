@@ -15,7 +15,7 @@ HEADS, KV_HEADS, HEAD_SIZE = 6, 2, 16
 TWO_TURNS = torch.zeros(90), (torch.arange(90) % 45 >= 20)
 BATCHES = {
     "samples with long prompts, two turns or no reply": ([sample(70, 50), TWO_TURNS, sample(9, 9), sample(12, 1)], 192),
-    "no padding": ([sample(600, 3), sample(40, 20)], 640),
+    "no padding": ([sample(540, 400), sample(36, 20)], 576),
     "an idle batch": ([sample(1, 1)], 64),
 }
 # name: the device, the type, whether it is flash, and the error that rounding explains
@@ -44,9 +44,7 @@ def one_by_one(packed, rows, q, k, v, own_k, own_v):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize(("queries", "own_keys", "share"), [(1, 0, 1.0), (1, 3, 1.0), (4, 4, 0.5)])
-def test_outputs_and_gradients_equal_a_softmax_for_each_draft(
-    queries, own_keys, share, batch, path, monkeypatch
-):
+def test_outputs_and_gradients_equal_a_softmax_for_each_draft(queries, own_keys, share, batch, path, monkeypatch):
     (name, dtype, is_flash, tolerance), (samples, length) = PATHS[path], BATCHES[batch]
     monkeypatch.setattr(packed_attention, "_MAX_CPU_SLOTS_PER_DRAFT", 99 * is_flash)
     monkeypatch.setattr(packed_attention, "_MaskedChunks" if is_flash else "_MergedAttention", None)

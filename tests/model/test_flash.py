@@ -11,7 +11,7 @@ from helpers.tiny import sample
 from torch.testing import assert_close
 
 from drafthead.model import flash
-from drafthead.model.flash import SampleAttention, without_cudnn_attention
+from drafthead.model.flash import CudaVarlenAttention, SampleAttention, without_cudnn_attention
 from drafthead.model.packed import PackedBatch
 
 SAMPLES = [sample(41, 3), sample(1, 1), sample(9, 3)]
@@ -32,6 +32,18 @@ def test_one_variable_length_call_equals_attention_sample_by_sample(window, gpu,
     monkeypatch.setattr(flash, "_attend_sample_by_sample", None)
     with gpu():
         assert_close(attend(CUDA, torch.bfloat16, window), expected, atol=2e-2, rtol=0)
+
+
+def test_the_fake_operators_return_what_pytorchs_meta_functions_do():
+    def layouts(device):
+        q, k = (torch.ones(*shape, 16, dtype=torch.bfloat16, device=device) for shape in ((5, 4), (9, 2)))
+        attention = CudaVarlenAttention([2, 3], [6, 3], device)
+        out, lse = attention.forward(q, k, k)
+        return [(x.shape, x.stride(), x.dtype) for x in (out, lse, *attention.backward(out, q, k, k, out, lse))]
+
+    expected = layouts(torch.device("meta"))
+    with FakeCuda():
+        assert layouts(CUDA) == expected
 
 
 def missing(*_, **__):
