@@ -68,15 +68,20 @@ class HeadCost:
         kept = self._itemsize * sum(layer.in_features + layer.out_features for layer in self._linears)
         attentions, norms = (sum(isinstance(m, kind) for m in self._head.modules()) for kind in (Attention, RMSNorm))
         kept += norms * 2 * _FP32_BYTES * shape.hidden_size
-        kept += attentions * self._itemsize * _KEYS_PER_QUERY * (shape.heads // shape.kv_heads + 1)  # masks and keys
+        steps, is_parallel = self._head.settings.steps, isinstance(self._head, ParallelHead)
+        is_flash = self._itemsize < _FP32_BYTES if on_gpu else self._itemsize == _FP32_BYTES and not is_parallel
+        if not is_flash:  # masks and keys
+            kept += attentions * self._itemsize * _KEYS_PER_QUERY * (shape.heads // shape.kv_heads + 1)
+        elif not is_parallel:  # a draft's own keys and values, of which an unrolled step has (steps - 1) / 2 on average
+            kept += attentions * self._itemsize * (steps - 1) * shape.kv_heads * shape.head_size
         passes = min(self._passes, 1.5) if self._settings.recomputes(tokens) else self._passes
         # Features take one vector for each layer that is read, and each prediction a few in float32.
         states = shape.hidden_size * ((len(self._head.taps) + 1) * self._itemsize + 4 * _FP32_BYTES * self._predictions)
         rows = min(rows_per_chunk(self._softmax_size, on_gpu), math.ceil(tokens * self._predictions))
         loss = 4 * _FP32_BYTES * rows * self._softmax_size
         # FlashAttention's backward pass has buffers for a query at every position. It runs once the loss's are freed.
-        queries = self._head.settings.steps + 1 if isinstance(self._head, ParallelHead) else 1
-        flash = _FLASH_BACKWARD_BYTES * tokens * queries * shape.heads * shape.head_size if on_gpu and attentions else 0
+        queries = tokens * (steps + 1 if is_parallel else 1) if is_flash and attentions else 0
+        flash = _FLASH_BACKWARD_BYTES * queries * shape.heads * shape.head_size
         return Memory(weights, optimizer, int(tokens * (kept * passes + states)) + max(loss, flash))
 
     def flops(self, reply_tokens: float, steps: int) -> float:
