@@ -38,7 +38,7 @@ def with_speed(monkeypatch, seconds, reply_seconds=None):
 
     def generate(*arguments):
         samples = GENERATE(*arguments)
-        clock.now += sum(sum(sample.supervised) for sample in samples) * (reply_seconds or 4 * seconds)
+        clock.now += sum(sum(sample.supervised) for sample in samples) * (reply_seconds or 9 * seconds)
         return samples
 
     monkeypatch.setattr("drafthead.pipeline.run.measure_speeds", lambda *_: speeds)
