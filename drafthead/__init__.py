@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from drafthead.inference.loading import load
     from drafthead.runtime.errors import InputError, RunError
 
-__version__ = "0.1.0"
 __all__ = ["Decoder", "InputError", "Reply", "RunError", "Stream", "launch", "load"]
 
 _MODULES = {

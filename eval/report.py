@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import transformers
 
-import drafthead
 from drafthead.eval.output.acceptance import acceptance_document
 from drafthead.eval.output.document import Document, ExampleReply
 from drafthead.eval.output.endpoints import endpoints_document
@@ -23,6 +22,7 @@ from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import check_format, read_json
+from drafthead.runtime.version import VERSION
 
 REPORT_FORMAT = 1
 REPORT_FILE = "report.json"
@@ -141,7 +141,7 @@ def environment(target: Target) -> dict[str, Any]:
         "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
         "cpu_kernels": kernels_support(target.output.weight),
         "threads": torch.get_num_threads(),
-        "versions": {package.__name__: str(package.__version__) for package in (drafthead, torch, transformers)},
+        "versions": {"drafthead": VERSION, "torch": str(torch.__version__), "transformers": transformers.__version__},
     }
 
 

@@ -7,7 +7,6 @@ from dataclasses import fields
 from pathlib import Path, PurePath
 from typing import Any
 
-from drafthead import __version__
 from drafthead.data.conversation import Conversation, History, requests_by_turn
 from drafthead.data.endpoint.apis import openai_message
 from drafthead.eval.endpoint.client import TimedEndpoint, TimedRequest
@@ -27,6 +26,7 @@ from drafthead.eval.workloads import Workloads, fingerprints, reply_settings, tu
 from drafthead.inference.options import SAMPLING_OPTIONS, SamplingOptions
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import Progress, warn
+from drafthead.runtime.version import VERSION
 
 _BATCH_MULTIPLE = 4  # a batch holds this many times the concurrency, so that the server is full for most of it
 _WARM_UP_PROMPT = "Count from one to ten."
@@ -75,7 +75,7 @@ class EndpointEvaluation:
             return metrics([name]) | {"by_prompt": by_prompt or None}
 
         report: Report = {"format": REPORT_FORMAT, "prompts_from": "files", "settings": settings}
-        report["environment"] = {"versions": {"drafthead": __version__}}
+        report["environment"] = {"versions": {"drafthead": VERSION}}
         report["overall"] = metrics(list(workloads))
         report["workloads"] = {name: workload_metrics(name) for name in workloads}
         report = finish_report(report, skipped_rows)

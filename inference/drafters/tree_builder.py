@@ -115,7 +115,7 @@ class DraftTreeBuilder:
                 break
             logits = expand(Frontier(depth, level_tokens[:, :width], level_parents[:, :width]))
         q = self._to_target_ids(torch.stack(q_by_depth, dim=1)) if shape.sampled else None
-        return _best_nodes(*(torch.cat(parts, dim=1) for parts in (tokens, parents, scores)), limits)._replace(q=q)
+        return _best_nodes(torch.cat(tokens, 1), torch.cat(parents, 1), torch.cat(scores, 1), limits)._replace(q=q)
 
     def _next_frontier(
         self, level: Tensor, threshold: Tensor, depth: int, shape: TreeConfig, limits: TreeLimits
