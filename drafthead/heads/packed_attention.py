@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -76,8 +75,8 @@ class _FlashPrefixes:
     def backward(
         self, gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradient, queries, out, lse = map(self._to_slots, (gradient, q, out, lse))
-        dq, dk, dv = self._attention.backward(gradient, queries, k, v, out, lse)
+        in_slots = self._to_slots
+        dq, dk, dv = self._attention.backward(in_slots(gradient), in_slots(q), k, v, in_slots(out), in_slots(lse))
         return self._to_rows(dq).view(q.shape), dk, dv
 
     def _to_slots(self, x: Tensor) -> Tensor:
@@ -85,8 +84,10 @@ class _FlashPrefixes:
         return x.new_zeros(self._slot_count, *x.shape[1:]).index_copy_(0, self._slots, x)
 
     def _to_rows(self, x: Tensor) -> Tensor:
-        padding = (0, 0) * (x.dim() - 1) + (0, self._row_count - len(self._slots))
-        return F.pad(x.index_select(0, self._slots), padding)
+        rows, drafts = x.new_empty(self._row_count, *x.shape[1:]), len(self._slots)
+        torch.index_select(x, 0, self._slots, out=rows[:drafts])
+        rows[drafts:].zero_()
+        return rows
 
 
 class _MergedAttention(torch.autograd.Function):
