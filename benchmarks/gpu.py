@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # so that a bare checkout will do
 
 import torch  # noqa: E402
-from gpu_parts import PARTS, Bench  # noqa: E402
+from gpu_parts import PARTS, Bench, OutOfTime  # noqa: E402
 from gpu_workload import FULL, REHEARSALS, random_target  # noqa: E402
 
 from drafthead.eval.report import environment  # noqa: E402
@@ -36,7 +36,7 @@ def time_limit(seconds: int) -> Iterator[None]:
     """0 is no limit."""
 
     def interrupt(*_: object) -> None:
-        raise TimeoutError(f"the part took more than {seconds} seconds")
+        raise OutOfTime(f"the part took more than {seconds} seconds")
 
     signal.signal(signal.SIGALRM, interrupt)
     signal.alarm(seconds)
@@ -81,7 +81,7 @@ def main() -> None:
                 with time_limit(0 if fake else seconds):
                     for fields in measure(Bench(target, sizes, fake)):
                         report(name, {**fields, "seconds": round(time.monotonic() - started, 1)})
-            except Exception:  # the other parts may still work, and time on a GPU is dear
+            except (Exception, OutOfTime):  # the other parts may still work, and time on a GPU is dear
                 failed.append(name)
                 report(name, {"error": traceback.format_exc()})
             torch.cuda.empty_cache()

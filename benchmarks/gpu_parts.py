@@ -5,8 +5,10 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +20,12 @@ from gpu_workload import (
     conversations,
     random_head,
     random_length,
+    random_target,
     random_tokens,
 )
 
 from drafthead.data.packing import padded_length
 from drafthead.data.settings import DataSettings
-from drafthead.heads.base import default_taps
 from drafthead.inference.adaptive import MOST_NODES
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.engine import Engine
@@ -53,6 +55,10 @@ SAMPLINGS = {
 }
 _WARM_UP_ROUNDS = 3
 _COUNTED = ("host_waits", "eager_launches", "graph_launches")
+
+
+class OutOfTime(BaseException):
+    """It is no Exception, which the product would take for a kernel that has failed."""
 
 
 @dataclass
@@ -161,10 +167,22 @@ def exactness(bench: Bench) -> Results:
     yield compared("a batch with chunked prefill", engine.run(requests))
     yield compared("cached prefixes", engine.run(requests))
 
+    def step_seconds(target: Target, batch_size: int) -> float:
+        engine = Engine(target, batch_size=batch_size)
+        for _ in range(batch_size):
+            engine.add(bench.request(2, sizes.reply, SAMPLINGS["greedy"], luck))
+        engine.step()
+        return bench.median_seconds(engine.step, times=min(sizes.rounds, 15))
+
+    inexact = random_target(sizes, Path(target.model_info.name), exact=False)
+    for rows in (1, 1 + TREE.nodes, sizes.batch_size):
+        yield {"rows": rows, "against_the_fastest_matmuls": step_seconds(target, rows) / step_seconds(inexact, rows)}
+
 
 def training(bench: Bench) -> Results:
     """Steps on samples of varied lengths, with the target's pass, as a run that keeps no features makes them."""
     target, sizes, luck = bench.target, bench.sizes, random.Random(0)
+    torch.cuda.reset_peak_memory_stats()
     head, train = random_head(target)
     layers = {*head.taps, target.last_layer}
     strategy = DDPStrategy(Objective(head, target), train, Ranks(target.device))
@@ -201,16 +219,19 @@ def training(bench: Bench) -> Results:
 
 
 def shard(bench: Bench) -> Results:
-    """A run's own reply writer, which also keeps the features."""
+    """A run's own reply writer. A run of this size keeps no features."""
     target, sizes = bench.target, bench.sizes
     cache_gb = _cache_bytes(bench, 0.8) / 1e9
     settings = DataSettings(max_new_tokens=4 * sizes.reply, batch_size=sizes.batch_size, cache_gb=cache_gb)
     builder = ScriptedReplies(settings, target.model_info.chat(), max_length=32 * sizes.reply, seed=0)
-    rows, batch_sizes = conversations(target, 4 * sizes.batch_size, sizes), list[int]()
+    rows, batch_sizes = conversations(target, 3 * sizes.batch_size, sizes), list[int]()
     torch.cuda.reset_peak_memory_stats()
-    before, layers = torch.cuda.memory_allocated(), {*default_taps(target.last_layer), target.last_layer}
-    spent = seconds(lambda: builder.generate(rows, target, layers, batch_sizes.append), target.device)
+    before, started, samples = torch.cuda.memory_allocated(), time.perf_counter(), None
+    with suppress(OutOfTime):  # the rate so far is a result too
+        samples = builder.generate(rows, target, (), batch_sizes.append)
+    spent = time.perf_counter() - started
     yield {
+        "finished": samples is not None,
         "reply_tokens": sum(batch_sizes),
         "tokens_per_second": sum(batch_sizes) / spent,
         "mean_batch_size": statistics.fmean(batch_sizes),

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ TINY = Sizes(_TINY_CONFIG, 12, 24, 40, 6, 2, 256, 2, 4, 4, 60, 64)
 REHEARSALS = {"quick": TINY, "long": replace(FULL, config=_TINY_CONFIG, matrix_side=TINY.matrix_side)}
 
 
-def random_target(sizes: Sizes, folder: Path) -> Target:
+def random_target(sizes: Sizes, folder: Path, exact: bool = True) -> Target:
     """Its tokenizer has a word for every id, so that any reply can go into the next turn's prompt."""
     config = AutoConfig.from_pretrained(Path(drafthead.recipes.__file__).parent / Path(RECIPE).parent, **sizes.config)
     config.bos_token_id, config.eos_token_id = None, _WORDS.index("<end>")
@@ -74,7 +75,8 @@ def random_target(sizes: Sizes, folder: Path) -> Target:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     model.lm_head.weight[: len(_WORDS)] = 0  # so that only the script ends a reply
-    probe, target = Probe(model, tokenizer), FusedTarget(ModelInfo(str(folder), tokenizer=tokenizer), model)
+    probe = Probe(model, SimpleNamespace(encode=lambda _: range(10, 30)))  # the probe's own words are all unknown
+    target = FusedTarget(ModelInfo(str(folder), tokenizer=tokenizer), model, exact)
     probe.check(target)
     return target
 

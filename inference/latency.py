@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from drafthead.model.device import synchronize
+from drafthead.model.graphs import Graphs
 
 _POWERS_OF_TWO = tuple(2**power for power in range(15))
 # Standard deviations, in log2 seconds.
@@ -46,15 +47,21 @@ class RoundSeconds:
 
 
 class Stopwatch:
+    """It stands still while a CUDA graph is captured."""
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._last = device, time.perf_counter()
+        self._device, self._last = device, _now()
 
     def lap(self, wait: bool = True) -> float:
         """Wait for the device to finish its queued work, and return the seconds since the last lap."""
         if wait:
             synchronize(self._device)
-        started, self._last = self._last, time.perf_counter()
+        started, self._last = self._last, _now()
         return self._last - started
+
+
+def _now() -> float:
+    return time.perf_counter() - Graphs.capture_seconds
 
 
 class LatencyModel:

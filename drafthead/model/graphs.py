@@ -4,6 +4,7 @@ A replay runs no Python. So whatever the host knows about a batch goes in as arr
 """
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
@@ -82,7 +83,7 @@ class Graphs:
     That first time the work runs twice, which is harmless as long as it writes only uncommitted cache entries.
     """
 
-    captures: ClassVar[int] = 0  # by all instances so far
+    capture_seconds: ClassVar[float] = 0.0  # of all instances so far; it is spent once, so timings leave it out
 
     def __init__(self, device: torch.device, can_capture: bool = True) -> None:
         self.enabled = can_capture and device.type == "cuda" and not acceleration_is_off()
@@ -119,7 +120,6 @@ class Graphs:
                 outputs = graph.outputs
             elif self._failures[key] < _MAX_ATTEMPTS:
                 self.counts["captured"] += 1
-                Graphs.captures += 1
                 outputs = self._capture(work, key, groups, size)
             else:
                 self.counts["eager"] += 1
@@ -128,6 +128,7 @@ class Graphs:
 
     def _capture(self, work: Work, key: Hashable, groups: Sequence[Arrays], size: int) -> Mapping[Any, Tensor]:
         assert self._stream
+        started = time.perf_counter()
         inputs, graph = _pack(groups).to(self._device, non_blocking=True), torch.cuda.CUDAGraph()
         tensors = _unpack(inputs, groups)
         # This run compiles kernels and allocates the caches and the stream's cuBLAS workspace, as no capture may.
@@ -142,6 +143,7 @@ class Graphs:
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):
                 outputs = work(*tensors)
+            Graphs.capture_seconds += time.perf_counter() - started
             graph.replay()
             if not all(_agree(outputs[name][:size], tensor[:size]) for name, tensor in expected.items()):
                 raise RuntimeError("a replay differs from the work itself")

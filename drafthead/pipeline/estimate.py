@@ -79,6 +79,16 @@ def untrained_head(settings: HeadSettings, model_info: ModelInfo) -> Head:
     return family(settings.type)(stored.resolve_settings(settings, model_info), stored.shape(model_info))
 
 
+def gathered_bytes(job: Job, tp_size: int) -> float:
+    """For each token of a padded batch, what the transformers backend copies out of the pages for one layer.
+
+    It gathers the keys and values, and the model may then repeat them for each query head.
+    """
+    shape = job.target.shape
+    layer = job.target.cache_bytes(job.dtype, tp_size) / shape.target_layers
+    return 0 if job.is_fused else layer * (1 + shape.heads / shape.kv_heads)
+
+
 class Lengths:
     """The lengths to expect, in tokens. Means are over turns."""
 
@@ -153,6 +163,8 @@ class Estimate:
                 "KV cache": data.cache_gb * 1e9,
                 "logits": batch * job.target.shape.vocab_size * 4 * 4,  # sampling holds about four float32 copies
             }
+            if gathered := gathered_bytes(job, self.tp_size):
+                stages["replies"]["attention"] = batch * self.lengths.longest_possible * gathered
         head = max(map(self._training_memory, self.recipes, self.heads), key=lambda parts: sum(parts.values()))
         return stages | {"train": {"target": target, **head}}
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, HeadSettings
 from drafthead.heads.draft_model import DraftModelSettings
-from drafthead.pipeline.estimate import H100, TWO_CORES, Estimate, Lengths
+from drafthead.pipeline.estimate import H100, TWO_CORES, Estimate, Lengths, gathered_bytes
 from drafthead.pipeline.job import Hardware, Job, TargetSize
 
 if TYPE_CHECKING:  # the benchmarks size a head on machines that have no pydantic
@@ -151,7 +151,8 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
         cache_bytes = _GPU_CACHE_SHARE * (hardware.memory - job.target.bytes(job.dtype, tp_size) - _GPU_RESERVE_BYTES)
     token_bytes = job.target.cache_bytes(job.dtype, tp_size) + _feature_bytes(recipe, job)
     # The cache is paged, so a batch takes the memory of its usual samples and not that of its longest.
-    batch = _batch_size(min(cache_bytes / (lengths.sample * token_bytes), 256 if hardware.is_gpu else 128))
+    gathered = lengths.longest_possible * gathered_bytes(job, tp_size)
+    batch = _batch_size(min(cache_bytes / (lengths.sample * token_bytes + gathered), 256 if hardware.is_gpu else 128))
     shard = 4 * batch if hardware.is_gpu else _batch_size(min(_CPU_SHARD_TOKENS / lengths.sample, 128))
     if budget:
         rows = budget / lengths.replies_per_row / max(hardware.count // tp_size, 1)
@@ -166,7 +167,7 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
         # The data's lengths are known from a sample, so there is room for one sequence that is much longer.
         alone = min(4 * lengths.longest_possible, data.max_length, job.model_info.context) + _PAGE_SLACK
         least = (lengths.longest_possible + _PAGE_SLACK) * token_bytes
-        gigabytes = max(min(max(useful, alone * token_bytes), cache_bytes), least) / 1e9
+        gigabytes = max(min(max(useful, alone * token_bytes), cache_bytes - batch * gathered), least) / 1e9
         sizes.set_unless_given("data.cache_gb", math.ceil(100 * gigabytes) / 100, reason)
 
 

@@ -60,6 +60,7 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def attach(self, features: FeatureCache) -> None:
         self._features, self.cache.allocator = features, features.allocator
+        self.graphs = Graphs(self.cache.device, self.fixed_shapes)  # any earlier ones read another engine's features
 
     def headroom(self, tree_config: TreeConfig) -> int:
         return 1 + self._builder.max_frontier(tree_config.nodes) * tree_config.depth

@@ -1,5 +1,6 @@
 """Generated replies, and the store that a run fills with them."""
 
+import pytest
 from helpers.templates import assistant, system, user
 from helpers.tiny import END, reference_reply, stock_model
 
@@ -7,6 +8,8 @@ from drafthead.data.replies import SampleBuilder
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import HELD_OUT, ReplyStore
+from drafthead.kernels import huge_pages
+from drafthead.runtime.errors import InputError
 
 SYSTEM = system()
 CHAT = parse_row({"messages": [SYSTEM, user("a<|end|>"), assistant("b"), user("c"), assistant("d")]})
@@ -48,3 +51,22 @@ def test_a_run_meets_its_budget_and_holds_out_other_prompts(finished_run):
 
     everything = prompts([HELD_OUT, *manifest["shards"]])
     assert len(prompts([HELD_OUT])) == 6 and len(set(everything)) == len(everything)
+
+
+def test_later_turns_keep_the_batch_full_and_a_tight_cache_changes_no_sample(target, monkeypatch):
+    rows = [parse_row({"turns": [f"question {row}", *["more"] * (row % 3)]}) for row in range(9)]
+    pools, allocate = [], huge_pages.empty
+    monkeypatch.setattr(huge_pages, "empty", lambda *shape: pools.append(allocate(*shape)) or pools[-1])
+
+    def write(**settings):
+        pools.clear()
+        steps, writer = [], SampleBuilder(DataSettings(max_new_tokens=12, **settings), target.model_info.chat(), 250, 0)
+        samples = writer.generate(rows, target, [1], steps.append)
+        assert all(len(sample.features[1]) == len(sample.tokens) for sample in samples)
+        return [(sample.tokens, sample.supervised) for sample in samples], steps
+
+    (alone, _), (together, steps) = write(batch_size=1), write(batch_size=4)
+    assert together == alone and sum(steps) / len(steps) > 3.2
+    assert write(batch_size=4, cache_gb=1.5e-4)[0] == alone and 1e5 < sum(pool.nbytes for pool in pools) <= 1.5e5
+    with pytest.raises(InputError, match=r"data\.cache_gb holds"):
+        write(cache_gb=4e-5)

@@ -14,6 +14,7 @@ from helpers.drafters import DRAFTERS, engine_for
 from helpers.fake_cuda import FakeCuda
 from helpers.tiny import random_tokens
 
+from drafthead.inference.drafters.base import DrafterWrapper
 from drafthead.inference.drafters.draft_model import ModelDrafter
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.engine import Engine
@@ -148,3 +149,13 @@ def test_the_gpu_benchmark_rehearses_without_an_installation_or_pydantic(tmp_pat
     assert len(rounds) == 3 and all(line["tokens_per_round"] > 1 for line in rounds)
     assert all(line["host_waits_per_round"] <= 2 and line["eager_launches_per_round"] <= 20 for line in rounds)
     assert lines[-1]["period"] == "warm" and not lines[-1]["rounds"].get("eager")
+
+
+def test_a_drafter_that_moves_to_another_engine_reads_that_ones_features(target, model_folder):
+    """Validation replays each batch in a new engine, whose caches grow to the same size as the last one's."""
+    new_drafter = drafter_of("eagle3", target)
+    expected = rounds_of(engine_for(target, new_drafter(target), **TREE).run(REQUESTS[:2]))
+    with gpu():
+        target = on("cuda", model_folder())
+        drafter = DrafterWrapper(new_drafter(target))
+        assert rounds_of(engine_for(target, drafter, **TREE).run([each])[0] for each in REQUESTS[:2]) == expected

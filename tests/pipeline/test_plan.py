@@ -184,3 +184,10 @@ def test_a_conflict_with_the_users_deepspeed_file_is_named(config, words, tmp_pa
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "ds.json"))
     with pytest.raises(InputError, match=f"ds.json.*{words}"):
         resolve(zero_stage=2)
+
+
+def test_a_few_long_prompts_shrink_the_batch_only_where_attention_pads_to_the_longest(plan, jsonl):
+    source = jsonl([{"prompt": f"question {n} " * (2000 if n < 3 else 2)} for n in range(600)])
+    fused, stock = (plan(f"data.sources={source}", f"backend={name}") for name in ("fused", "transformers"))
+    assert fused["chosen"]["data.batch_size"] == 256 > stock["chosen"]["data.batch_size"]
+    assert stock["chosen"]["data.cache_gb"] < fused["chosen"]["data.cache_gb"] - 15 and stock["peak_gb"] < 72
