@@ -20,13 +20,13 @@ from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import Request
 
-SHORT_PROMPTS, LONG_PROMPT, PREFIX, REPLY = 31, 1200, 2000, 64
+SHORT_PROMPTS, LONG_PROMPT, PREFIX = 31, 1200, 2000
 
 
-def short_ones(engine: Engine, long: list[list[int]], short: list[list[int]]) -> tuple[float, int]:
+def short_ones(engine: Engine, long: list[list[int]], short: list[list[int]], reply: int) -> tuple[float, int]:
     """The seconds until the short prompts have their replies, and the peak resident memory in that time."""
     started, peak = time.perf_counter(), 0
-    sequences = [engine.add(Request(prompt, REPLY, end_tokens=frozenset())) for prompt in [*long, *short]]
+    sequences = [engine.add(Request(prompt, reply, end_tokens=frozenset())) for prompt in [*long, *short]]
     for _ in engine.steps(sequences[len(long) :]):
         peak = max(peak, psutil.Process().memory_info().rss)
     return time.perf_counter() - started, peak
@@ -36,6 +36,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--data", type=Path, required=True)
     arguments.add_argument("--drafter", nargs="*", default=[])
+    arguments.add_argument("--max-new-tokens", type=int, default=128)
     arguments.add_argument("--runs", type=int, default=3)
     arguments.add_argument("--peak-with", type=int, help="print the peak memory beside this many long prompts, and end")
     options = arguments.parse_args()
@@ -48,11 +49,14 @@ def main() -> None:
         return plan.engine(target, 1 + SHORT_PROMPTS)
 
     if options.peak_with is not None:
-        print(short_ones(new_engine(), long * options.peak_with, short)[1])
+        print(short_ones(new_engine(), long * options.peak_with, short, options.max_new_tokens)[1])
         return
-    mixed, reused = [], []
+    mixed, rounds, reused = [], [], []
     for _ in range(options.runs):
-        mixed.append([short_ones(new_engine(), some, short)[0] for some in ([], long)])
+        engines = [new_engine(), new_engine()]
+        arms = zip(engines, ([], long), strict=True)
+        mixed.append([short_ones(engine, some, short, options.max_new_tokens)[0] for engine, some in arms])
+        rounds.append([engine.decode_seconds for engine in engines])
         engine = new_engine()
         replies = [engine.run([Request(filler[:PREFIX] + text, 2)])[0] for text in short[:2]]
         reused.append([reply.first_token_seconds for reply in replies])
@@ -68,6 +72,7 @@ def main() -> None:
             mixed,
             [b / a for a, b in mixed],
         ),
+        row("Their rounds alone, without prefill, s", rounds, [b / a for a, b in rounds]),
         ["Their peak memory, GB", *(f"{peak:.2f}" for peak in peaks), f"{peaks[1] - peaks[0]:+.2f}"],
         row(f"First token after {PREFIX:,} tokens, new and shared, s", reused, [a / b for a, b in reused]),
     ]
