@@ -25,9 +25,8 @@ PROMPTS = ("Why is the sky blue?", "Write a Python function that merges two sort
 
 def command(checkout: Path, *arguments: object) -> str:
     line, environment = [sys.executable, "-m", "drafthead", *map(str, arguments)], {"PYTHONPATH": str(checkout)}
-    return subprocess.run(
-        line, cwd=checkout, env=os.environ | environment, check=True, capture_output=True, text=True
-    ).stdout
+    done = subprocess.run(line, cwd=checkout, env=os.environ | environment, capture_output=True, text=True)
+    return sys.exit(f"In {checkout}: {done.stderr}") if done.returncode else done.stdout
 
 
 def reply_speed(keys: list[str], source: Path, checkout: Path) -> float:
@@ -59,6 +58,7 @@ def main() -> None:
     checkouts, rows = [options.checkout.resolve(), Path(__file__).parents[1]], []
     for name, work in works.items():
         runs = [list(map(work, checkouts)) for _ in range(options.runs)]
+        print(f"{name}: {runs}", file=sys.stderr)
         speeds = (f"{statistics.median(each):.0f}" for each in zip(*runs, strict=True))
         rows.append([name, *speeds, median_and_range([ours / theirs for theirs, ours in runs])])
     table(["", "The other checkout, tokens/s", "This one", "Ratio"], rows)

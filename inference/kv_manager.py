@@ -13,7 +13,8 @@ from drafthead.model.pages import pages_for
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 
-_FIRST_GPU_PAGES = 256  # each time that the caches grow, the CUDA graphs must be captured again
+# Without a budget, the caches start at this size. Growing copies them, and CUDA graphs must then be captured again.
+_FIRST_CPU_PAGES, _FIRST_GPU_PAGES = 32, 256
 
 
 class KVManager:
@@ -98,8 +99,8 @@ class KVManager:
 
     def reserve(self, slot: int, length: int) -> None:
         if missing := self.missing_pages(slot, length):
-            if self.allocator.capacity == 1 and self.cache.device.type == "cuda":
-                self.allocator.add_pages(_FIRST_GPU_PAGES)
+            if self.allocator.capacity == 1:
+                self.allocator.add_pages(_FIRST_GPU_PAGES if self.cache.device.type == "cuda" else _FIRST_CPU_PAGES)
             self.prefix_cache.evict_until_free(missing)
             assert self.tokens is None or self.allocator.free_pages >= missing
             self.allocator.reserve(slot, length + self._headroom)

@@ -4,6 +4,7 @@ An acceptance rule returns a token, and verification accepts a draft if it equal
 target's distribution exactly.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -63,9 +64,11 @@ def keyed(sites: RuleInput) -> list[int]:
 
 def keyed_tokens(logits: Tensor, sampling: SamplingBatch) -> Tensor:
     """The keyed rule's [R] tokens for [R, V] logits. It does not wait for the device."""
-    token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    best, tokens = top(sampling.perturb(logits[:, None], token_ids)[:, 0], 1)
-    return tokens.where(best.isfinite(), _NOT_FINITE)[:, 0]
+    if sampling.keys is not None:
+        token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+        logits = sampling.perturb(logits[:, None], token_ids)[:, 0]
+    best, tokens = top(logits.float(), 1)
+    return tokens.where(best.abs() < math.inf, _NOT_FINITE)[:, 0]
 
 
 def check_finite(tokens: Sequence[int]) -> None:

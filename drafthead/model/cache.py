@@ -47,8 +47,8 @@ class PagedTensor:
     @property
     def pool(self) -> Tensor:
         """It is allocated here if the allocator has grown."""
-        *planes, tokens, width = self._pool.shape
-        if (needed := self.allocator.capacity * PAGE_SIZE) > tokens:
+        if (needed := self.allocator.capacity * PAGE_SIZE) > self._pool.shape[-2]:
+            *planes, tokens, width = self._pool.shape
             if self.device.type == "cpu":
                 check_memory(needed * self.token_bytes, "the KV cache")
                 pool = huge_pages.empty((*planes, needed, width), self._pool.dtype)

@@ -107,10 +107,11 @@ class DraftTreeBuilder:
             tokens.append(level_tokens)
             if depth >= shape.depth or not shape.nodes:
                 break
-            best, _ = top(torch.cat([best, level], dim=1), shape.nodes)
+            is_first = depth == 1 and level.shape == best.shape
+            best = level if is_first else top(torch.cat([best, level], dim=1), shape.nodes)[0]
             frontier = self._next_frontier(level, best.gather(1, limits.last_rank), depth, shape, limits)
             if may_look:
-                frontier = frontier[:, : int(frontier.isfinite().any(0).sum())]
+                frontier = frontier[:, : max(sum(score > -math.inf for score in row) for row in frontier.tolist())]
             if not (width := frontier.shape[1]):
                 break
             logits = expand(Frontier(depth, level_tokens[:, :width], level_parents[:, :width]))
@@ -147,7 +148,7 @@ def _best_nodes(tokens: Tensor, parents: Tensor, scores: Tensor, limits: TreeLim
     indices = torch.arange(order.shape[1], device=order.device).expand_as(order)
     ranks, width = torch.empty_like(order).scatter_(1, order, indices), min(limits.no_node.shape[1], order.shape[1])
     order, scores = order[:, :width], scores[:, :width].masked_fill(limits.no_node[:, :width], -math.inf)
-    parents = ranks.gather(1, parents.gather(1, order)).where(scores.isfinite(), indices[:, :width])
+    parents = ranks.gather(1, parents.gather(1, order)).where(scores > -math.inf, indices[:, :width])
     return TreeTensors(tokens.gather(1, order), parents, scores)
 
 

@@ -91,8 +91,8 @@ def test_an_engine_without_a_budget_keeps_no_more_than_its_largest_batch_needed(
     engine = Engine(target)
     engine.run([Request(random_tokens(100), 8)])
     capacity = engine.kv.allocator.capacity
-    engine.run([Request(random_tokens(90, seed), 8) for seed in range(1, 20)])
-    assert engine.kv.allocator.capacity <= 1.5 * capacity + 1
+    engine.run([Request(random_tokens(90, seed), 2) for seed in range(1, 20)])
+    assert engine.kv.allocator.capacity == capacity
 
 
 @pytest.mark.parametrize(
