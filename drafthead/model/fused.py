@@ -106,7 +106,8 @@ class FusedTarget(Target):
         tp_size = shard_count(backbone.layers[0].self_attn.q_proj)
         # A capture that failed on one rank alone would leave the ranks in different all-reduces.
         self.can_capture = tp_size == 1
-        self._layout = CacheLayout(self.last_layer, config.num_key_value_heads // tp_size, head_size, self.dtype, self.device)
+        kv_heads = config.num_key_value_heads // tp_size
+        self._layout = CacheLayout(self.last_layer, kv_heads, head_size, self.dtype, self.device)
         linear = partial(parallel_linear, shared=model_info.device == self.device, batch_invariant=exact)
         self._backbone = _Backbone(backbone, config, head_size, linear)
         self._lm_head = linear(model.get_output_embeddings())
