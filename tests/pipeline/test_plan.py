@@ -84,7 +84,7 @@ def test_a_mixture_of_experts_computes_with_few_parameters_and_stores_all(plan):
     ],
 )
 def test_a_quantised_target_takes_less_memory(stated, bits, plan):
-    words = ["data.token_budget=1e6", "data.batch_size=8"]
+    words = ["data.token_budget=1e6", "data.batch_size=8", "backend=transformers"]  # which a quantised one runs on
     saved = plan(*words)["stage_gb"]["replies"] - plan(*words, quantization_config=stated)["stage_gb"]["replies"]
     assert saved == pytest.approx(6.95 * (16 - bits) / 8, rel=0.05)  # Qwen3-8B has 6.95B outside its embeddings
 

@@ -73,8 +73,9 @@ def test_a_killed_worker_is_an_error_and_not_a_hang(three_workers):
 
 
 ENDLESS = """
-import itertools, os
+import itertools, os, signal
 from drafthead.runtime import parallel
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 parallel._SERIAL_SECONDS, parallel.worker_count = 0, lambda: 2
 try:
     for number, pid in enumerate(parallel.parallel_map(lambda _: os.getpid(), itertools.count())):
