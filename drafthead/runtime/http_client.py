@@ -1,6 +1,6 @@
 """The HTTP client for OpenAI-compatible servers. Reply writing, `eval --endpoint` and the engine check all use it.
 
-An API key is only ever read from the environment, so that no recipe, record or message can hold one.
+A user's API key is only ever read from the environment, so that no recipe, record or message can hold one.
 """
 
 import asyncio
@@ -43,10 +43,11 @@ class HttpClient:
     them in the client's own event loop, which keeps the connections open from one call to the next.
     """
 
-    def __init__(self, url: str, key_variable: str | None = None) -> None:
+    def __init__(self, url: str, key_variable: str | None = None, key: str = "") -> None:
+        """`key` is that of an engine which we started ourselves."""
         self.root = api_root(url)
         self.origin = self.root.removesuffix("/v1")  # routes such as /metrics lie outside the OpenAI API
-        self._key_variable, self._key = key_variable, read_key(key_variable)
+        self._key_variable, self._key = key_variable, key or read_key(key_variable)
         self._runner = asyncio.Runner()
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
