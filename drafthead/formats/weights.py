@@ -13,7 +13,10 @@ from torch import Tensor
 
 from drafthead.formats.engines import GGUF_FILE, TGI_WEIGHTS, WEIGHTS
 from drafthead.model.info import ModelInfo
+from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.loading import load_hf_model
+from drafthead.model.module_loader import ModuleLoader
+from drafthead.model.skeleton import build_skeleton
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest, file_digest
@@ -123,36 +126,22 @@ def _read(path: Path) -> Tensors:
 
 def target_embedding(model_info: ModelInfo) -> Tensor:
     """The target's [V, H] embedding in its stored type, read without loading the model where that is possible."""
-    found = _read_matrix(model_info, ("embed_tokens.weight", "wte.weight", "embed_in.weight"))
-    return _load_matrix(model_info, "get_input_embeddings") if found is None else found
+    return _target_matrix(model_info, "get_input_embeddings")
 
 
 def target_output_weight(model_info: ModelInfo) -> Tensor:
     """The [V, H] weight of the target's output layer, read in the same way."""
-    found = _read_matrix(model_info, ("lm_head.weight", "embed_out.weight"))
-    if found is None and getattr(model_info.config, "tie_word_embeddings", False):
-        return target_embedding(model_info)
-    return _load_matrix(model_info, "get_output_embeddings") if found is None else found
+    return _target_matrix(model_info, "get_output_embeddings")
 
 
-def _read_matrix(model_info: ModelInfo, endings: tuple[str, ...]) -> Tensor | None:
-    if model_info.adapter:  # an adapter may change either matrix
-        return None
-    wanted = [model_info.config.vocab_size, model_info.config.hidden_size]
-    for path in model_info.weight_files:
-        with model_info.reading("weights"), safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                if name.endswith(endings) and file.get_slice(name).get_shape() == wanted:
-                    tensor: Tensor = file.get_tensor(name)
-                    return tensor if tensor.dtype.itemsize > 1 else None  # quantized rows need their scales
-    return None
-
-
-def _load_matrix(model_info: ModelInfo, getter: str) -> Tensor:
-    model = load_hf_model(
-        model_info, model_info.stored_dtype or torch.float32, model_info.device or torch.device("cpu")
-    )
-    weight: Tensor = getattr(model, getter)().weight.cpu()
+def _target_matrix(model_info: ModelInfo, getter: str) -> Tensor:
+    cpu = torch.device("cpu")
+    if model_info.adapter or isinstance(model_info, LoadedModelInfo):  # no file holds the matrices that these use
+        model = load_hf_model(model_info, model_info.stored_dtype or torch.float32, model_info.device or cpu)
+    else:
+        model = build_skeleton(model_info)
+        ModuleLoader(model_info, model, None, cpu).load(getattr(model, getter)())
+    weight: Tensor = getattr(model, getter)().weight.detach().cpu()
     return weight
 
 

@@ -41,7 +41,10 @@ class ModelInfo:
         with self.reading("configuration"):
             full_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         self._describe(full_config, tokenizer)
-        self.is_quantized = getattr(full_config, "quantization_config", None) is not None
+        self.full_config = full_config  # it differs from `config` if the language model is part of a larger one
+        with self.reading("quantization settings"):
+            self.quantization = self._read_quantization()
+        self.is_quantized = bool(self.quantization)
         require(
             not (self.adapter and self.is_quantized),
             f"The base of the {role} {name} is quantized, so an adapter cannot be merged into it. "
@@ -50,6 +53,15 @@ class ModelInfo:
         self.stored_dtype: torch.dtype | None = full_config.dtype or self.config.dtype
         with self.reading("generation settings"):
             self.generation = GenerationSettings.read(self._folder_with("generation_config.json"), full_config)
+
+    def _read_quantization(self) -> dict[str, Any]:
+        """The `quantization_config`, from wherever vLLM would take it. It is empty for a model that has none."""
+        for key in ("quantization_config", "compression_config"):
+            if stated := getattr(self.full_config, key, None) or getattr(self.config, key, None):
+                return dict(stated)
+        file = self.folder / "hf_quant_config.json"  # older releases of ModelOpt write nothing into config.json
+        stated = read_json(file, "quantization settings").get("quantization", {}) if file.is_file() else {}
+        return {"quant_method": "modelopt", **stated} if stated.get("quant_algo") else {}
 
     def _describe(self, full_config: Any, tokenizer: Any) -> None:
         require(
