@@ -82,6 +82,9 @@ class JoinedStores(ReplyStore):
     def held_out_prompts(self) -> list[Conversation]:
         return list({row.id: row for store in self._stores for row in store.held_out_prompts()}.values())
 
+    def longest_sample(self) -> int:
+        return max(store.longest_sample() for store in self._stores)
+
     def samples(self, shards: Sequence[str]) -> list[SampleRef]:
         located = ((name, *self._locate(name)) for name in shards)
         return [ref._replace(shard=name) for name, store, own in located for ref in store.samples([own])]

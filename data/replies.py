@@ -1,16 +1,20 @@
 """Fill the reply store up to the token budget, with replies from the target, from a server or from the data."""
 
 import shutil
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 from drafthead.chat.chat import Chat
-from drafthead.data.conversation import Conversation, Dialogue, TurnQueue, requests_by_turn
+from drafthead.data.conversation import Conversation, Dialogue, TurnQueue
 from drafthead.data.endpoint.apis import ReplyRequest
-from drafthead.data.endpoint.client import write_counts
+from drafthead.data.endpoint.counts import write_counts
+from drafthead.data.endpoint.pool import Route
 from drafthead.data.endpoint.replies import ReplyEndpoint
 from drafthead.data.exchanges import Exchange, join_exchanges, kept_exchanges, prompt_within
 from drafthead.data.index import PromptIndex
@@ -31,11 +35,25 @@ from drafthead.runtime.progress import Progress, say, warn
 
 _GB = 10**9
 _TIMED_SHARE = 0.25
+# While a shard's longest conversation ends, a server gets through several times its batch. So this many times the
+# concurrency is queued behind the shard.
+_ROWS_AHEAD = 8
+_PROGRESS_SECONDS = 0.5
 
 PromptSource = PromptIndex | SelfPrompts
 Advance = Callable[[int], None]  # reports that this many more reply tokens are done
 Revise = Callable[[int], tuple[int, int]]  # from the reply tokens so far to the budget and the tokens to expect
 _AnsweredTurn = tuple[Exchange, Features | None]  # the features are [prompt and reply length, H] by layer
+
+
+@dataclass
+class _Submitted:
+    """A shard that a server is answering. The pool's thread fills it in."""
+
+    answered: dict[Dialogue, list[_AnsweredTurn]]
+    jobs: list[Future[None]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
 
 
 @dataclass
@@ -86,16 +104,32 @@ class SampleBuilder:
                 start(turns.take([request.dialogue]).values())
         return self._all_samples(answered)
 
-    def fetch(
-        self, shard: Sequence[Conversation], server: ReplyEndpoint, counts: Counter[str], advance: Advance
-    ) -> list[Sample]:
-        """Ask a server for the replies. It gives no features. `counts` gains its requests and failures."""
-        answered = self._dialogues(shard)
-        for by_dialogue in requests_by_turn(list(answered), self._next_request):
-            requests = list(by_dialogue.values())
-            for request, reply in zip(requests, server.generate(requests, counts, advance), strict=True):
-                _add_reply(answered[request.dialogue], request, reply, None)
-        return self._all_samples(answered)
+    def submit(self, shard: Sequence[Conversation], server: ReplyEndpoint, layers: Collection[int]) -> _Submitted:
+        """Start to ask a server for the replies. A conversation's next turn follows its last at once."""
+        submitted = _Submitted(self._dialogues(shard))
+
+        async def converse(dialogue: Dialogue) -> None:
+            turns, route = TurnQueue([dialogue], self._next_request), Route(counts=submitted.counts)
+            while request := turns.take().get(dialogue):
+                reply, states = await server.reply(request, route, layers)
+                _add_reply(submitted.answered[dialogue], request, reply, states or None)
+                submitted.tokens += len(reply)
+
+        submitted.jobs += [server.pool.submit(partial(converse, each), is_ahead=True) for each in submitted.answered]
+        return submitted
+
+    def collect(self, submitted: _Submitted, server: ReplyEndpoint, advance: Advance) -> list[Sample]:
+        """Wait for a submitted shard."""
+        unfinished, reported = set(submitted.jobs), 0
+        while unfinished:
+            finished, unfinished = wait(unfinished, _PROGRESS_SECONDS, FIRST_EXCEPTION)
+            for job in finished:
+                job.result()
+            advance((tokens := submitted.tokens) - reported)
+            reported = tokens
+        for turns in submitted.answered.values():
+            turns[:] = [(exchange, states and server.as_features(states)) for exchange, states in turns]
+        return self._all_samples(submitted.answered)
 
     def keep(self, shard: Sequence[Conversation], advance: Advance) -> list[Sample]:
         """Tokenise the data's own replies."""
@@ -147,6 +181,18 @@ class _ShardStats(NamedTuple):
     is_new: bool = False  # false if an earlier attempt wrote the shard
 
 
+class _Round(NamedTuple):
+    """One shard for each data-parallel group."""
+
+    shards: list[tuple[str, list[Conversation]]]
+    complete: set[str]  # those that an earlier attempt wrote
+    submitted: _Submitted | None  # this rank's, if a server is answering it
+
+    @property
+    def rows(self) -> int:
+        return sum(len(shard) for _, shard in self.shards)
+
+
 @dataclass
 class ReplyGenerator:
     """Writes the shards that the store lacks, one for each data-parallel group at a time.
@@ -167,10 +213,11 @@ class ReplyGenerator:
         """Answer the held-out prompts, and return the names of their shards. Call it before `fill`."""
         shards = self.prompts.held_out_shards()
         self._feature_bytes_left = self.ranks.on_main_process(lambda: self._feature_budget(any(shards.values())))
-        expected = round(reply_length * sum(len(row.turns) for shard in shards.values() for row in shard))
+        turns = [len(row.turns) for shard in shards.values() for row in shard]
+        expected, self._tokens_per_row = round(reply_length * sum(turns)), reply_length * fmean(turns or [1])
         with Progress("Writing held-out replies", expected, "tokens") as progress:
             for name, shard in shards.items():
-                self._write_shards([(name, shard)], progress)
+                self._finish_round(self._begin_round([(name, shard)]), progress)
                 self.store.await_shard(name)
         return list(shards)
 
@@ -182,10 +229,15 @@ class ReplyGenerator:
         ranks = self.ranks
         names: list[str] = []
         shards = ((shard_name(index), shard) for index, shard in enumerate(self.prompts.shards()))
-        tokens = 0
+        tokens, rows, begun = 0, 0, deque[_Round]()
         with Progress("Writing replies", min(budget, expected), "tokens") as progress:
-            while tokens < budget and (next_shards := list(islice(shards, ranks.dp_size))):
-                for (name, _), written in zip(next_shards, self._write_shards(next_shards, progress), strict=False):
+            while tokens < budget:
+                while self._may_begin(begun, budget - tokens) and (next_shards := list(islice(shards, ranks.dp_size))):
+                    begun.append(self._begin_round(next_shards))
+                if not begun:
+                    break
+                current = begun.popleft()
+                for (name, _), written in zip(current.shards, self._finish_round(current, progress), strict=False):
                     if tokens < budget:
                         names.append(name)
                         tokens += written.tokens
@@ -194,9 +246,13 @@ class ReplyGenerator:
                         self.store.drop_shard(name)
                 longest = self.builder.max_length
                 require(tokens, f"No prompt leaves room for a reply within {longest:,} tokens. Raise data.max_length.")
+                rows += current.rows
+                self._tokens_per_row = tokens / rows
                 if revise and _TIMED_SHARE * budget <= tokens < budget:
                     (budget, expected), revise = revise(tokens), None
                     progress.total = min(budget, expected)
+        for job in (job for each in begun if each.submitted for job in each.submitted.jobs):
+            job.cancel()
         if cut_short := [origin for origins in ranks.gather_from_groups(self.builder.cut_short) for origin in origins]:
             warn(
                 f"{len(cut_short):,} conversations lost their later turns, the first at {cut_short[0]}. A turn is "
@@ -210,32 +266,48 @@ class ReplyGenerator:
     def _runs_target(self) -> bool:
         return self.builder.settings.replies != "keep" and not self.server
 
-    def _write_shards(self, shards: list[tuple[str, list[Conversation]]], progress: Progress) -> list[_ShardStats]:
-        """Write this rank's shard of `shards`, and return what every data-parallel group has written."""
-        own, before = _ShardStats(), progress.done
+    @property
+    def _kept_layers(self) -> Collection[int]:
+        return self.layers if self._feature_bytes_left > 0 else ()
+
+    def _may_begin(self, begun: Sequence[_Round], tokens_left: int) -> bool:
+        """A server works on later shards too, so that its batch stays full. All ranks reach the same answer."""
+        if not (begun and self.server):
+            return not begun
+        rows, concurrency = sum(each.rows for each in begun), self.server.pool.concurrency * self.ranks.dp_size
+        return rows - begun[0].rows < _ROWS_AHEAD * concurrency and rows * self._tokens_per_row < tokens_left
+
+    def _begin_round(self, shards: list[tuple[str, list[Conversation]]]) -> _Round:
         complete = self.ranks.on_main_process(lambda: {name for name, _ in shards if self.store.shard_is_intact(name)})
+        submitted = None
         for name, shard in self.ranks.partition(shards):
-            if name not in complete:
-                self._write(name, shard, progress.advance)
+            if self.server and self.ranks.is_group_main and name not in complete:
+                submitted = self.builder.submit(shard, self.server, self._kept_layers)
+        return _Round(shards, complete, submitted)
+
+    def _finish_round(self, current: _Round, progress: Progress) -> list[_ShardStats]:
+        """Write this rank's shard, and return what every data-parallel group has written."""
+        own, before = _ShardStats(), progress.done
+        for name, shard in self.ranks.partition(current.shards):
+            if name not in current.complete:
+                self._write(name, shard, current.submitted, progress.advance)
             if self.ranks.is_group_main:
                 tokens = len(self.store.reply_tokens(name))
-                own = _ShardStats(tokens, self.store.feature_bytes(name), is_new=name not in complete)
+                own = _ShardStats(tokens, self.store.feature_bytes(name), is_new=name not in current.complete)
         stats = self.ranks.gather_from_groups(own)
         self._feature_bytes_left -= sum(each.feature_bytes for each in stats)
         progress.advance(sum(each.tokens for each in stats if each.is_new) - (progress.done - before))
         progress.skip(sum(each.tokens for each in stats if not each.is_new))
         return stats
 
-    def _write(self, name: str, shard: Sequence[Conversation], advance: Callable[[int], None]) -> None:
+    def _write(self, name: str, shard: Sequence[Conversation], submitted: _Submitted | None, advance: Advance) -> None:
         if self._runs_target and shard:
-            layers = self.layers if self._feature_bytes_left > 0 else ()
-            samples = self.builder.generate(shard, self.load_target(), layers, advance)
+            samples = self.builder.generate(shard, self.load_target(), self._kept_layers, advance)
         elif not self.ranks.is_group_main:  # the other ranks of a group are needed only to run the target
             return
-        elif self.server:
-            counts: Counter[str] = Counter()
-            samples = self.builder.fetch(shard, self.server, counts, advance)
-            write_counts(self.store.folder, name, counts)
+        elif self.server and submitted:
+            samples = self.builder.collect(submitted, self.server, advance)
+            write_counts(self.store.folder, name, submitted.counts)
         else:
             samples = self.builder.keep(shard, advance)
         if self.ranks.is_group_main:
@@ -245,7 +317,7 @@ class ReplyGenerator:
         """The bytes that features may take. Recomputed ones round differently, so a resumed run keeps its choice."""
         settings, store = self.builder.settings, self.store
         allowed = settings.feature_cache_gb * _GB
-        if not self._runs_target:
+        if not (self.server.has_features if self.server else self._runs_target):
             return 0
         if store.shard_is_intact(HELD_OUT) and has_held_out:
             return allowed if store.feature_bytes() else 0
@@ -255,6 +327,6 @@ class ReplyGenerator:
             return allowed
         say(
             f"The target's features would take about {size / _GB:.1f} GB, more than data.feature_cache_gb or "
-            "half of the free disk. Training will compute them as it goes."
+            f"half of the free disk. Training will {'fetch' if self.server else 'compute'} them as it goes."
         )
         return 0

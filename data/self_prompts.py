@@ -13,6 +13,7 @@ from string import Template
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Turn
+from drafthead.data.endpoint.vllm import VllmEndpoint
 from drafthead.data.reader import read_conversations, write_conversations
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import HELD_OUT, shard_name
@@ -143,7 +144,7 @@ class SelfPrompts:
     folder: Path
     settings: DataSettings
     chat: Chat
-    load_target: Callable[[], Target]
+    load_writer: Callable[[], Target | VllmEndpoint]  # all ranks call it together
     seed: int
     ranks: Ranks = SINGLE_PROCESS
 
@@ -152,7 +153,7 @@ class SelfPrompts:
         shards = -(-self.settings.fewest_prompts // self.settings.prompts_per_shard)
         names = [HELD_OUT, *map(shard_name, range(shards))]
         if missing := self._missing(names):
-            self.load_target()  # so that loading does not count in the progress bar's rate
+            self.load_writer()  # so that loading does not count in the progress bar's rate
         total = sum(map(self._size, names))
         with Progress("Writing prompts", total, "prompts", total - sum(map(self._size, missing))) as progress:
             self._write_all(missing, progress.advance)
@@ -192,37 +193,50 @@ class SelfPrompts:
         return list(new.values())
 
     def _write_all(self, names: Sequence[str], advance: Callable[[int], None] = lambda _: None) -> None:
+        writer = self.load_writer() if names else None
         for name in self.ranks.partition(names):
-            conversations = self._generate(name, advance)
+            assert writer
+            conversations = self._generate(name, writer, advance)
             if self.ranks.is_group_main:
                 write_conversations(self._path(name), conversations)
         self.ranks.barrier()
         for name in names:
             await_file(self._path(name))
 
-    def _generate(self, name: str, advance: Callable[[int], None]) -> list[Conversation]:
-        size = self._size(name)
-        chat, engine = self.chat, Engine(self.load_target(), batch_size=self.settings.batch_size)
+    def _generate(self, name: str, writer: Target | VllmEndpoint, advance: Callable[[int], None]) -> list[Conversation]:
+        size, chat = self._size(name), self.chat
         seeds = [derive_seed(self.seed, "prompt", name, index) for index in range(size)]
         first = 0 if name == HELD_OUT else int(name) * size
         openings = [draw_opening(first + index, seed) for index, seed in enumerate(seeds)]
-        room = min(self.settings.max_length, engine.target.model_info.context)
-        sequences = []
+        room = min(self.settings.max_length, writer.model_info.context)
+        requests = []
         for (_, opening), seed in zip(openings, seeds, strict=True):
             start = chat.encode_user_prefix(opening)
             length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
             sampling_params = SamplingParams(temperature=1.0, top_k=50, seed=seed)
-            sequences.append(engine.add(Request(start, length, sampling_params, chat.control_tokens)))
-        for advanced in engine.steps(sequences):
-            advance(sum(sequence.finish_reason is not None for sequence in advanced))
-        conversations = []
-        for (workload, opening), sequence in zip(openings, sequences, strict=True):
-            text = _continuation(chat, sequence.request.prompt, sequence.tokens)
-            if sequence.finish_reason == "length" and (sentences := _WHOLE_SENTENCES.match(text)):
+            requests.append(Request(start, length, sampling_params, chat.control_tokens))
+        conversations, continuations = [], self._continue(requests, writer, advance)
+        for (workload, opening), request, tokens in zip(openings, requests, continuations, strict=False):
+            text = _continuation(chat, request.prompt, tokens)
+            if tokens[-1] not in chat.control_tokens and (sentences := _WHOLE_SENTENCES.match(text)):
                 text = sentences.group()
             message = {"role": "user", "content": (opening + text).strip()}
             conversations.append(Conversation((Turn((message,)),), workload))
         return conversations
+
+    def _continue(
+        self, requests: Sequence[Request], writer: Target | VllmEndpoint, advance: Callable[[int], None]
+    ) -> list[list[int]]:
+        if isinstance(writer, VllmEndpoint):
+            # The other ranks of a tensor-parallel group are needed only to run the target.
+            answers = writer.complete_all(requests if self.ranks.is_group_main else [], ())
+            advance(len(answers))
+            return [tokens for tokens, _ in answers]
+        engine = Engine(writer, batch_size=self.settings.batch_size)
+        sequences = [engine.add(request) for request in requests]
+        for advanced in engine.steps(sequences):
+            advance(sum(sequence.finish_reason is not None for sequence in advanced))
+        return [sequence.tokens for sequence in sequences]
 
 
 def _continuation(chat: Chat, start: Sequence[int], tokens: Sequence[int]) -> str:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+import shlex
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from drafthead.runtime.files import is_valid_text, user_path
 from drafthead.runtime.http_client import check_address
 
 MAX_TEMPLATE_CHARACTERS = 1_000_000
+_OWN_ENGINE_OPTIONS = ("--host", "--port", "--uds", "--api-key", "--hf-token", "--kv-transfer-config")
 
 EndpointApi = Literal["auto", "vllm", "llamacpp", "completions", "chat"]
 
@@ -36,13 +38,21 @@ class DataSettings:
     chat_template: str | None = None
     overlong: Literal["cut", "drop"] = "cut"
     max_unusable: float = 0.25
-    endpoint: str | None = None
+    features: Literal["local", "endpoint"] = "local"
+    features_dir: str | None = None  # the folder in which vLLM's connector leaves the hidden states
+    features_layers: tuple[int, ...] = ()  # the layers that a server on another machine extracts
+    features_ahead_gb: float = 2.0
+    engine: Literal["vllm"] | None = None
+    engine_path: str | None = None
+    engine_args: str | None = None
+    endpoint: str | tuple[str, ...] | None = None
     endpoint_model: str | None = None
     endpoint_api: EndpointApi = "auto"
     endpoint_key_env: str | None = None  # the environment variable that holds the API key; None sends no key
     endpoint_concurrency: int = 16
     endpoint_timeout: float = 60.0
     endpoint_attempts: int = 10
+    endpoint_wait: float = 900.0  # seconds, for a server that is down to come back
     endpoint_probe: bool = True
 
     def __post_init__(self) -> None:
@@ -65,9 +75,67 @@ class DataSettings:
             Source.of(spec)
         require_at_least(1, "data.", self, "endpoint_concurrency", "endpoint_attempts")
         require(self.endpoint_timeout > 0, f"data.endpoint_timeout must be above 0, not {self.endpoint_timeout}.")
-        if self.endpoint:
-            check_address(self.endpoint, self.endpoint_key_env)
-            require(self.replies == "generate", "data.endpoint writes the replies, so data.replies must be generate.")
+        require_at_least(0, "data.", self, "endpoint_wait", "features_ahead_gb")
+        for url in self.endpoints:
+            check_address(url, self.endpoint_key_env)
+        self._check_servers()
+
+    def _check_servers(self) -> None:
+        require(
+            not (self.engine and self.endpoints),
+            "data.engine starts vLLM, and data.endpoint names a server of your own. Set one of them to null.",
+        )
+        require(
+            self.replies == "generate" or self.serves_features or not self.has_server,
+            f"data.{'engine' if self.engine else 'endpoint'} writes the replies, so data.replies must be generate. "
+            "For the features of existing replies, add data.features=endpoint.",
+        )
+        require(
+            self.has_server or not self.serves_features,
+            "data.features=endpoint needs a server. Add data.engine=vllm, or name your own vLLM in data.endpoint.",
+        )
+        require(
+            self.features_dir or not (self.serves_features and self.endpoints),
+            "data.features=endpoint reads the server's files. Name its shared_storage_path in data.features_dir.",
+        )
+        require(
+            not self.runs_in_vllm or self.endpoint_api in ("auto", "vllm"),
+            f"Only vLLM gives features, so data.endpoint_api cannot be {self.endpoint_api}. Remove it.",
+        )
+        for word in self.engine_arguments:
+            option = word.partition("=")[0].replace("_", "-")
+            require(
+                option not in _OWN_ENGINE_OPTIONS,
+                f"data.engine_args cannot hold {option}: the run starts vLLM on loopback, with a key of its own, "
+                "and with the connector if it needs one. Remove it.",
+            )
+
+    @property
+    def endpoints(self) -> list[str]:
+        """The URLs that `endpoint` names: as a list, or with commas between them."""
+        urls = self.endpoint.split(",") if isinstance(self.endpoint, str) else self.endpoint or ()
+        return list(dict.fromkeys(filter(None, map(str.strip, urls))))
+
+    @property
+    def engine_arguments(self) -> list[str]:
+        try:
+            return shlex.split(self.engine_args or "")
+        except ValueError as error:
+            raise InputError(f"data.engine_args is not a command line: {error}.") from None
+
+    @property
+    def has_server(self) -> bool:
+        return bool(self.engine or self.endpoints)
+
+    @property
+    def serves_features(self) -> bool:
+        """If so, no process of the run holds the target's layers."""
+        return self.features == "endpoint"
+
+    @property
+    def runs_in_vllm(self) -> bool:
+        """Whether the servers are known to be vLLM. They then write the prompts too, and not only the replies."""
+        return bool(self.engine) or self.serves_features
 
     def chat_arguments(self) -> dict[str, Any]:
         """The template arguments. They include the text of `chat_template`, so that a head needs no template file."""
@@ -108,6 +176,12 @@ class DataSettings:
     def held_out_prompts(self) -> int:
         """`held_out`, but fewer for a small budget, so that a quick trial stays quick."""
         return min(self.held_out, max(self.fewest_prompts // 4, 4))
+
+
+# They say where the target runs. So they may change in the middle of a run, and are no part of a published recipe.
+SERVER_KEYS = tuple(
+    each.name for each in fields(DataSettings) if each.name.startswith(("endpoint", "engine", "features"))
+)
 
 
 def _read_template(path: Path) -> str:

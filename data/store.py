@@ -149,6 +149,13 @@ class ReplyStore:
                 refs += [SampleRef(name, *span) for span in pairwise(file.get_tensor("offsets").tolist())]
         return refs
 
+    def longest_sample(self) -> int:
+        shards = [*self.held_out_shards(), *self.manifest()["shards"]]
+        return max(
+            (sample.length for shard in shards if self.shard_is_intact(shard) for sample in self.samples([shard])),
+            default=0,
+        )
+
     def read(self, ref: SampleRef) -> tuple[Tensor, Tensor]:
         """A sample's tokens, and which of them are supervised."""
         return self._read(ref.shard, slice(ref.start, ref.end))
@@ -176,6 +183,9 @@ class ReplyStore:
                 return {layer: file.get_slice(str(layer))[ref.start : ref.end] for layer in layers}
         except (OSError, SafetensorError):
             return None
+
+    def has_features(self, ref: SampleRef, layers: Collection[int]) -> bool:
+        return self.read_features(ref._replace(end=ref.start + 1), layers) is not None
 
     def _has_zeroed_states(self, name: str) -> bool:
         """Detect damage in a file without a checksum: only each sample's last token, which is never run, is zeros."""

@@ -27,7 +27,7 @@ from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
 from drafthead.inference.policy import FixedPolicy, Policy, TreeConfig, fixed_tree
-from drafthead.inference.replay import FeatureRecorder, Recording, Replay
+from drafthead.inference.replay import FeatureRecorder, Recording, RecordingTarget, Replay
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
@@ -76,11 +76,12 @@ class Evaluator:
         self._tree = _counted_tree(plan, settings)
         self._policy: Policy | None = None
         self._warmed_up = self._plain_first = False
+        self._replays = bool(settings.replay) or isinstance(target, RecordingTarget)
         self._reset_drafters()
         self._recorder = None
-        if settings.replay:
-            layers = self._timed.drafter.layers
-            self._recorder = Recorder(target, layers, settings.batch_size, user_path(settings.replay))
+        if self._replays:
+            folder = user_path(settings.replay) if settings.replay else None
+            self._recorder = Recorder(target, self._timed.drafter.layers, settings.batch_size, folder)
 
     def evaluate(
         self,
@@ -169,7 +170,7 @@ class Evaluator:
         is_single = kind != "none" and "+" not in kind
         if settings.longest_chain and is_single and plan.drafter.replayable and not self._tree.sampled:
             self._chains = ChainCounter(plan.drafter, target, settings.longest_chain)
-        if settings.replay or plan.adaptive:
+        if self._replays or plan.adaptive:
             engine_class = Replay if plan.drafter.replayable else Engine
             drafter = plan.drafter.build(target, measuring=True)
             self._counter = engine_class(target, drafter, FixedPolicy(self._tree), size)

@@ -12,8 +12,8 @@ from drafthead.runtime.errors import RunError, require, require_at_least
 
 DEFAULT_REPLY_LIMIT = 128
 _MAX_CHAIN = 32
-_SPEEDUPS = ("speedup", "end_to_end_speedup")
-_THRESHOLD_METRICS = ("acceptance_length", "acceptance_rate", *_SPEEDUPS)
+SPEEDUPS = ("speedup", "end_to_end_speedup")
+_THRESHOLD_METRICS = ("acceptance_length", "acceptance_rate", *SPEEDUPS)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class EvalSettings(TreeOptions, SamplingOptions):
             "Under the rejection rule the reply depends on the drafter, so it cannot be replayed. Leave replay out.",
         )
         require(
-            parse_thresholds(self.fail_under).keys().isdisjoint(_SPEEDUPS) or self.times_plain_decoding,
+            parse_thresholds(self.fail_under).keys().isdisjoint(SPEEDUPS) or self.times_plain_decoding,
             "fail-under names a speedup, which is not measured with replay, without timing or with no baseline.",
         )
 

@@ -6,6 +6,7 @@ the accepted path, which are the recorded ones. It cannot serve a drafter that r
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -63,7 +64,22 @@ class Recording:
     features: Features  # [T, H] over the prompt and the reply
 
 
+class RecordingTarget(Target):
+    """A target that runs elsewhere. It verifies no drafts, but it gives whole recordings, which can be replayed."""
+
+    @abstractmethod
+    def record(self, requests: Sequence[Request], layers: Collection[int]) -> list[Recording]: ...
+
+    def new_cache(self) -> KVCache:
+        return _empty_cache(self)
+
+    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
+        raise AssertionError("A target that runs elsewhere is only replayed.")
+
+
 def record(target: Target, requests: Iterable[Request], layers: Collection[int], batch_size: int) -> list[Recording]:
+    if isinstance(target, RecordingTarget):
+        return target.record(list(requests), {*layers, target.last_layer})
     recorder = FeatureRecorder({*layers, target.last_layer})
     sequences = Engine(target, recorder, batch_size=batch_size).run(requests)
     return [Recording(each.request, each.tokens, recorder.take(each.slot) or {}) for each in sequences]
@@ -103,6 +119,10 @@ class DrafterFeed:
         self._kv.free(slot)
 
 
+def _empty_cache(target: Target) -> KVCache:
+    return KVCache(CacheLayout(0, 1, 1, target.dtype, target.device))  # with no layers, it only counts tokens
+
+
 class _RecordedTarget(Target):
     """Gives every node the features that were recorded at its position. They are right for the accepted nodes."""
 
@@ -113,7 +133,7 @@ class _RecordedTarget(Target):
         self._live, self._recordings = live, recordings
 
     def new_cache(self) -> KVCache:
-        return KVCache(CacheLayout(0, 1, 1, self.dtype, self.device))  # with no layers, it only counts tokens
+        return _empty_cache(self)
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         positions = cache.view(forward_batch).positions.cpu()  # [B, N]

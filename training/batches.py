@@ -1,13 +1,17 @@
 """Training batches: which samples make up each step, and the tensors that this rank gets for them."""
 
-from collections.abc import Collection, Iterator, Sequence
+import threading
+from collections import deque
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from drafthead.data.endpoint.target import Fetch, ServedTarget
 from drafthead.data.packing import Batch, epoch_batches, load_batch, split_step
 from drafthead.data.store import ReplyStore
 from drafthead.model.packed import PackedBatch
@@ -18,6 +22,8 @@ from drafthead.runtime.hashing import derive_seed
 from drafthead.training.settings import TrainSettings
 
 MicroBatch = Sequence[Batch]  # the samples of one forward and backward pass, by rank
+
+_WAIT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,47 @@ class BatchLoader:
 
     def micro_batches(self, batch: Batch) -> Sequence[MicroBatch]:
         return split_step(batch, self.ranks.world_size, self.micro_batch_tokens)
+
+    @property
+    def is_served(self) -> bool:
+        return isinstance(self.target, ServedTarget)
+
+    def with_features(self, batches: Iterable[Batch], interrupted: threading.Event) -> Generator[Batch, None, None]:
+        """Yield each step once every rank has its features from the server, and fetch those of later steps meanwhile.
+
+        If a fetch fails on any rank, or one is interrupted while they wait, all ranks raise before the same step.
+        """
+        if not isinstance(target := self.target, ServedTarget):
+            yield from batches
+            return
+        ahead, tokens_ahead = deque[tuple[Batch, list[Fetch], int]](), 0
+        try:
+            for batch in chain(batches, [[]]):  # the empty step at the end empties the queue
+                own = [each for parts in self.micro_batches(batch) for each in parts[self.ranks.rank]] if batch else []
+                missing = [each for each in own if each.length > 1 and not self.store.has_features(each, self.layers)]
+                # Stored features count too, so that the queue is bounded when there is nothing to fetch.
+                tokens = sum(sample.length for sample in own)
+                while ahead and (not batch or tokens_ahead + tokens > target.prefetch_tokens):
+                    step, fetches, step_tokens = ahead.popleft()
+                    self._wait_on_all_ranks(fetches, interrupted)
+                    yield step
+                    tokens_ahead -= step_tokens
+                ahead.append(
+                    (batch, [target.prefetch(self.store.read(each)[0], self.layers) for each in missing], tokens)
+                )
+                tokens_ahead += tokens
+        finally:
+            target.drop_prefetched()
+
+    def _wait_on_all_ranks(self, fetches: Sequence[Fetch], interrupted: threading.Event) -> None:
+        while True:
+            done, pending = wait(fetches, _WAIT_SECONDS, FIRST_EXCEPTION)
+            own = next(filter(None, (fetch.exception() for fetch in done)), None), bool(pending), interrupted.is_set()
+            errors, waiting, interrupts = zip(*self.ranks.all_gather(own), strict=True)
+            if not any(waiting) and not any(errors):
+                return
+            if any(interrupts) or any(errors):
+                raise KeyboardInterrupt if any(interrupts) else next(filter(None, errors))
 
     def reply_tokens(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """The token ids of all replies in a step, [N]. Each rank reads its own samples and gathers the rest."""

@@ -66,11 +66,13 @@ class TrainSettings:
 class DistributedSettings:
     zero_stage: int | None = None  # 0 is DDP; unset, the launcher's DeepSpeed configuration decides
     target_parallel: int = 1  # the target's tensor-parallel size
+    serving_gpus: int | None = None  # on each node, those that run vLLM while the others train; 0 shares all
     deepspeed_config: str | None = None
     planned_gpus: int | None = None  # only `--plan` reads these two, since it may run on a machine with no GPU
     planned_gpu_memory_gb: float = 80.0
 
     def __post_init__(self) -> None:
         require_at_least(1, "distributed.", self, "target_parallel", "planned_gpus", "planned_gpu_memory_gb")
+        require_at_least(0, "distributed.", self, "serving_gpus")
         stage = self.zero_stage
         require(stage in (None, 0, 1, 2, 3), f"distributed.zero_stage must be 0 (DDP), 1, 2 or 3, not {stage}.")

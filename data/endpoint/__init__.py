@@ -1,1 +1,1 @@
-"""Generating the training replies on an OpenAI-compatible server (`data.endpoint`) instead of locally."""
+"""The target in a server: replies from any OpenAI-compatible one (`data.endpoint`), and features from vLLM."""

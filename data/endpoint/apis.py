@@ -49,7 +49,7 @@ class CompletionsApi:
 
     def parse(self, request: ReplyRequest, response: Any) -> list[int]:
         """The reply's tokens. Raises RequestFailed if the JSON response holds no valid reply."""
-        choice, chat, messages = _first_choice(response), request.dialogue.chat, request.dialogue.messages
+        choice, chat, messages = first_choice(response), request.dialogue.chat, request.dialogue.messages
         finished = choice.get("finish_reason") != "length"
         message = choice.get("message") or {"content": choice.get("text")}
         try:
@@ -73,17 +73,20 @@ class CompletionsApi:
 
     def _checked_ids(self, request: ReplyRequest, tokens: Any, stopped: bool) -> list[int]:
         """Validate a response's token ids, and cut them after the first end token or at the length limit."""
-        chat = request.dialogue.chat
+        chat, tokens = request.dialogue.chat, self.valid_ids(tokens)
+        if stopped and tokens[-1] not in chat.control_tokens:  # some servers leave the end token out
+            tokens = tokens + chat.encode_continuation("", "", finished=True)
+        end = next((index for index, token in enumerate(tokens) if token in chat.end_tokens), len(tokens))
+        return list(tokens[: min(end + 1, request.max_tokens)])
+
+    def valid_ids(self, tokens: Any) -> list[int]:
         if tokens is None:
             raise NoTokenIds("an answer with no token ids")
         if not (isinstance(tokens, list) and tokens and all(type(token) is int and token >= 0 for token in tokens)):
             raise RequestFailed("a reply with no valid tokens")
         if max(tokens) >= self.vocab_size:
             raise RequestFailed("a reply in the tokens of another model")
-        if stopped and tokens[-1] not in chat.control_tokens:  # some servers leave the end token out
-            tokens = tokens + chat.encode_continuation("", "", finished=True)
-        end = next((index for index, token in enumerate(tokens) if token in chat.end_tokens), len(tokens))
-        return list(tokens[: min(end + 1, request.max_tokens)])
+        return tokens
 
 
 class VllmApi(CompletionsApi):
@@ -98,7 +101,7 @@ class VllmApi(CompletionsApi):
         return url, body | filters | {"return_token_ids": True}
 
     def parse(self, request: ReplyRequest, response: Any) -> list[int]:
-        choice = _first_choice(response)
+        choice = first_choice(response)
         return self._checked_ids(request, choice.get("token_ids"), choice.get("finish_reason") == "stop")
 
 
@@ -149,7 +152,7 @@ def openai_message(message: Message) -> Message:
     return {**message, "tool_calls": list(map(convert, message["tool_calls"]))} if "tool_calls" in message else message
 
 
-def _first_choice(response: Any) -> Json:
+def first_choice(response: Any) -> Json:
     choices = response.get("choices") if isinstance(response, dict) and not response.get("error") else None
     if not (isinstance(choices, list) and choices and isinstance(choices[0], dict)):
         raise RequestFailed("an answer with no choices")

@@ -1,10 +1,8 @@
-"""A server that generates the target's replies: finding its API, checking that it runs the target, and using it."""
+"""Servers that generate the target's replies: finding their API, checking that they run the target, and using them."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,134 +11,175 @@ import torch
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Dialogue, Turn
 from drafthead.data.endpoint.apis import APIS, CompletionsApi, NoTokenIds, ReplyRequest
-from drafthead.data.endpoint.client import RequestRefused, RetryingClient
+from drafthead.data.endpoint.pool import RequestRefused, Route, Server, ServerPool
 from drafthead.data.settings import DataSettings
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PAD_MULTIPLE, PackedBatch
-from drafthead.model.target import Target
+from drafthead.model.target import Features, Target
 from drafthead.runtime.distributed import Ranks
 from drafthead.runtime.errors import InputError, RunError, require
-from drafthead.runtime.http_client import served_models
+from drafthead.runtime.http_client import api_root, read_key, served_models
 from drafthead.runtime.progress import say, warn
 
 # The probe asks open questions, on which even models of one family soon diverge.
 _PROMPTS = ("Tell me a story.", "Suggest a name for a cafe.", "What should I do today?", "Write a poem about rain.")
 _PROBE_TOKENS = 24
-_NEAR_TIE = 0.25  # rounding and quantization move a logit about this far
+NEAR_TIE = 0.25  # rounding and quantization move a logit about this far
 MIN_AGREEMENT, _FULL_AGREEMENT = 0.8, 0.95  # the target quantized to 4 bits scores between the two
 
 
-@dataclass(frozen=True)
 class ReplyEndpoint:
-    settings: DataSettings
-    api: CompletionsApi
+    has_features = False
+    max_length: float = math.inf  # of a prompt with its reply, if it was we who set the server's limit
 
-    def generate(
-        self, requests: Sequence[ReplyRequest], counts: Counter[str], advance: Callable[[int], None] = lambda _: None
-    ) -> list[list[int]]:
-        """Return the tokens of every request's reply, or raise. `advance` is told the length of each as it arrives.
+    def __init__(self, pool: ServerPool, api: CompletionsApi) -> None:
+        self.pool, self.api = pool, api
 
-        `counts` gains the numbers of requests, failures and replies.
-        """
+    async def reply(self, request: ReplyRequest, route: Route, layers: Collection[int]) -> tuple[list[int], Features]:
+        """The reply's tokens, and the hidden states of `layers` if the server gives any. Call it in a pool's job."""
+        try:
+            answer = await self._reply(request, route, layers)
+        except RequestRefused as refusal:
+            origin = request.dialogue.conversation.origin or "a prompt"
+            raise InputError(
+                f"The server at {route.server and route.server.client.root} refuses {origin} ({refusal}). "
+                "If it is too long, raise the server's context or lower data.max_length."
+            ) from None
+        route.counts["replies_as_ids" if self.api.returns_ids else "replies_as_text"] += 1
+        return answer
 
-        async def fetch_reply(request: ReplyRequest) -> list[int]:
-            try:
-                reply = await client.fetch(*self.api.build(client, request), partial(self.api.parse, request))
-            except RequestRefused as refusal:
-                raise InputError(
-                    f"The server at {client.root} refuses {request.dialogue.conversation.origin or 'a prompt'} "
-                    f"({refusal}). If it is too long, raise the server's context or lower data.max_length."
-                ) from None
-            counts["replies_as_ids" if self.api.returns_ids else "replies_as_text"] += 1
-            advance(len(reply))
-            return reply
+    async def _reply(self, request: ReplyRequest, route: Route, layers: Collection[int]) -> tuple[list[int], Features]:
+        async def parse(_: Server, response: Any) -> list[int]:
+            return self.api.parse(request, response)
 
-        # A request counts towards the concurrency while it backs off too, which eases the load on a failing server.
-        with closing(RetryingClient(self.settings, counts)) as client:
-            return client.map(fetch_reply, requests, self.settings.endpoint_concurrency)
+        return await self.pool.fetch(route, lambda server: self.api.build(server.client, request), parse), {}
+
+    def as_features(self, states: Features) -> Features:
+        """Turn the hidden states that `reply` gave into features. It may use the device, so the main thread calls it."""
+        return states
+
+
+def endpoint_notice(settings: DataSettings) -> str | None:
+    """Tell the user where the prompts will be sent, and with which key. Returns None if there is no endpoint."""
+    if not settings.endpoints:
+        return None
+    variable = settings.endpoint_key_env
+    key = f"the key in {variable}" if read_key(variable) else "no key"
+    return f"Prompts will be sent to {' and '.join(map(api_root, settings.endpoints))}, with {key}."
 
 
 def open_endpoint(
-    settings: DataSettings, model_info: ModelInfo, chat: Chat, load_target: Callable[[], Target], ranks: Ranks
+    pool: ServerPool,
+    settings: DataSettings,
+    model_info: ModelInfo,
+    chat: Chat,
+    load_target: Callable[[], Target],
+    ranks: Ranks,
 ) -> ReplyEndpoint:
-    """Find the server's API and probe its model: another model's replies would train a head for the wrong target.
+    """Find the servers' API and probe their models: another model's replies would train a head for the wrong target.
 
     Every rank must call this, since the target may be sharded. Only the main process sends requests.
     """
-    probes = [_probe_request(text, chat, model_info) for text in _PROMPTS]
-    api = ranks.on_main_process(lambda: _find_api(settings, model_info.name, probes[0]))
+    probes = probe_requests(chat, model_info)
+    api = ranks.on_main_process(lambda: _find_api(pool, settings, model_info.name, probes[0]))
     if not api.returns_ids:
         warn("The server gives no token ids. Its text is tokenised again, which may not give the tokens that it chose.")
-    if settings.endpoint_probe:
-        replies = ranks.on_main_process(lambda: ReplyEndpoint(settings, api).generate(probes, Counter()))
-        _check_agreement(_agreement(load_target(), probes, replies, api.returns_ids), model_info.name, api.name)
+
+    def answer(server: Server) -> list[list[int]]:
+        jobs = (partial(ReplyEndpoint(pool, api).reply, each, Route(server, is_fixed=True), ()) for each in probes)
+        return [tokens for tokens, _ in pool.run_all(jobs)]
+
+    for server in pool.servers:
+        if settings.endpoint_probe:
+            share = _agreement(load_target(), probes, ranks.on_main_process(partial(answer, server)), api.returns_ids)
+            _check_agreement(share, server.client.root, model_info.name, api.name)
+        server.has_responded = True
     penalty, vocab_size = model_info.generation.repetition_penalty, model_info.config.vocab_size
-    return ReplyEndpoint(
-        replace(settings, endpoint_concurrency=max(settings.endpoint_concurrency // ranks.dp_size, 1)),
-        replace(api, repetition_penalty=penalty, vocab_size=vocab_size),
-    )
+    return ReplyEndpoint(pool, replace(api, repetition_penalty=penalty, vocab_size=vocab_size))
 
 
-def _probe_request(text: str, chat: Chat, model_info: ModelInfo) -> ReplyRequest:
-    dialogue = Dialogue(Conversation((Turn(({"role": "user", "content": text},)),)), chat)
-    prompt = dialogue.prompt()
-    return ReplyRequest(dialogue, prompt, min(_PROBE_TOKENS, model_info.context - len(prompt)), temperature=0.0, seed=0)
+def probe_requests(chat: Chat, model_info: ModelInfo) -> list[ReplyRequest]:
+    dialogues = [Dialogue(Conversation((Turn(({"role": "user", "content": text},)),)), chat) for text in _PROMPTS]
+    return [
+        ReplyRequest(dialogue, prompt, min(_PROBE_TOKENS, model_info.context - len(prompt)), temperature=0.0, seed=0)
+        for dialogue, prompt in zip(dialogues, map(Dialogue.prompt, dialogues), strict=True)
+    ]
 
 
-def _find_api(settings: DataSettings, target_name: str, request: ReplyRequest) -> CompletionsApi:
+def _find_api(pool: ServerPool, settings: DataSettings, target_name: str, request: ReplyRequest) -> CompletionsApi:
     """Send `request` through each API, in order of preference, and return the first that yields a reply."""
 
-    def yields_reply(api: CompletionsApi, response: Any) -> bool:
-        try:
-            api.parse(request, response)
-        except NoTokenIds:
-            return False
-        return True
-
-    with closing(RetryingClient(settings, Counter(), has_responded=False)) as client:
-        model = settings.endpoint_model or _served_name(client, target_name)
-        for name in APIS if settings.endpoint_api == "auto" else [settings.endpoint_api]:
-            api = APIS[name](model)
+    async def yields_reply(api: CompletionsApi) -> bool:
+        async def parse(_: Server, response: Any) -> bool:
             try:
-                if client.run(client.fetch(*api.build(client, request), partial(yields_reply, api))):
-                    return api
-                problem = "its answer has no token ids"
-            except RequestRefused as refusal:
-                problem = str(refusal)
-            except RunError as error:
-                raise RunError(f"{error} If it lacks the {name} API, name another in data.endpoint_api.") from error
+                api.parse(request, response)
+            except NoTokenIds:
+                return False
+            return True
+
+        return await pool.fetch(Route(first, is_fixed=True), lambda _: api.build(first.client, request), parse)
+
+    first, model = pool.servers[0], served_name(pool, settings, target_name)
+    for name in APIS if settings.endpoint_api == "auto" else [settings.endpoint_api]:
+        try:
+            if pool.submit(partial(yields_reply, api := APIS[name](model))).result():
+                return api
+            problem = "its answer has no token ids"
+        except RequestRefused as refusal:
+            problem = str(refusal)
+        except RunError as error:
+            raise RunError(f"{error} If it lacks the {name} API, name another in data.endpoint_api.") from error
     raise InputError(
-        f"The server at {client.root} gives no reply for the model {model} ({problem}). "
+        f"The server at {first.client.root} gives no reply for the model {model} ({problem}). "
         "Check data.endpoint, data.endpoint_model and data.endpoint_api."
     )
 
 
-def _served_name(client: RetryingClient, target_name: str) -> str:
-    """The name of the server's only model, or else the target's."""
-    try:
-        names = list(client.run(client.fetch(f"{client.root}/models", None, served_models)))
-    except RequestRefused:
-        return target_name
+def served_name(pool: ServerPool, settings: DataSettings, target_name: str) -> str:
+    """The name under which all servers offer the target: that of their only model, or else the target's own.
+
+    It refuses a server that cannot be reached.
+    """
+
+    async def parse(_: Server, response: Any) -> list[str]:
+        return list(served_models(response))
+
+    async def name_on(server: Server) -> str:
+        client = server.client
+        try:
+            names = await pool.fetch(Route(server, is_fixed=True), lambda _: (f"{client.root}/models", None), parse)
+        except RequestRefused:
+            names = []
+        if settings.endpoint_model:
+            return settings.endpoint_model
+        require(
+            len(names) <= 1 or target_name in names,
+            f"The server at {client.root} has several models ({client.excerpt(', '.join(names[:10]))}). "
+            "Name the target's in data.endpoint_model.",
+        )
+        return names[0] if len(names) == 1 else target_name
+
+    first, *others = dict.fromkeys(pool.run_all(partial(name_on, server) for server in pool.servers))
     require(
-        len(names) <= 1 or target_name in names,
-        f"The server at {client.root} has several models ({client.excerpt(', '.join(names[:10]))}). "
-        "Name the target's in data.endpoint_model.",
+        not others,
+        f"The servers of data.endpoint name their models differently ({pool.servers[0].client.excerpt(first)} is one). "
+        "Start all of them with the same model and the same --served-model-name.",
     )
-    return names[0] if len(names) == 1 else target_name
+    return first
 
 
-def _check_agreement(share: float, target_name: str, api_name: str) -> None:
+def _check_agreement(share: float, root: str, target_name: str, api_name: str) -> None:
     require(
         share >= MIN_AGREEMENT,
-        f"The server's model does not seem to be the target: {target_name} would choose {share:.0%} of the "
+        f"The model at {root} does not seem to be the target: {target_name} would choose {share:.0%} of the "
         f"tokens in its greedy replies, and {MIN_AGREEMENT:.0%} are needed. "
         "Check data.endpoint and data.endpoint_model. "
         "If it is the target, heavily quantized, set data.endpoint_probe=false.",
     )
-    say(f"Replies come from the server ({api_name} API). The target agrees with {share:.0%} of its greedy tokens.")
+    say(f"Replies come from {root} ({api_name} API). The target agrees with {share:.0%} of its greedy tokens.")
     if share < _FULL_AGREEMENT:
         warn("The server's model is near the target but not the same: it may be quantized, or fine-tuned from it.")
 
@@ -164,7 +203,7 @@ def _agreement(target: Target, requests: Sequence[ReplyRequest], replies: Sequen
 
 @torch.no_grad()
 def _near_argmax(target: Target, prompt: list[int], reply: list[int]) -> list[bool]:
-    """For each token of the reply, whether its logit is within `_NEAR_TIE` of the target's highest at its position."""
+    """For each token of the reply, whether its logit is within `NEAR_TIE` of the target's highest at its position."""
     if not reply or max(reply) >= target.vocab_size:
         return [False] * len(reply)
     tokens = torch.tensor(prompt + reply)
@@ -173,4 +212,4 @@ def _near_argmax(target: Target, prompt: list[int], reply: list[int]) -> list[bo
     hidden = target.features(packed, [target.last_layer])[target.last_layer]  # [length, H]
     logits = target.logits(hidden[len(prompt) - 1 : len(tokens) - 1]).float().cpu()  # [len(reply), V]
     chosen = logits[torch.arange(len(reply)), torch.tensor(reply)]
-    return list((chosen >= logits.amax(-1) - _NEAR_TIE).tolist())
+    return list((chosen >= logits.amax(-1) - NEAR_TIE).tolist())

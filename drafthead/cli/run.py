@@ -65,8 +65,16 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
     if is_one_of_several:
         return
     options = shlex.join(["--drafter", str(job.training.head_folder)])
-    say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
-    say(f"  {_command()} eval {options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}\n")
+    measuring = f"{options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}"
+    if (data := job.recipe.data).serves_features:  # our own decoder may be unable to hold this target
+        given = {"--vllm": data.engine_path, "--engine-args": job.engine_arguments()}
+        engine = shlex.join(["--engine", "vllm", *(f"{flag}={value}" for flag, value in given.items() if value)])
+        say(
+            f"Measure its speedup in vLLM, and get the command to deploy it:\n  {_command()} eval {engine} {measuring}\n"
+        )
+    else:
+        say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
+        say(f"  {_command()} eval {measuring}\n")
     for line in [*job.outlook(), *([verdict(report)] if report else [])]:
         say(line)
 

@@ -24,6 +24,7 @@ class PackedBatch:
     """Whatever decides a shape is worked out on the host, so that training never reads from the device."""
 
     tokens: Tensor  # [T]
+    host_tokens: Tensor  # the same, on the host
     positions: Tensor  # [T]: restarts at 0 with each sample, and is 0 on padding
     host_positions: Tensor  # the same, on the host
     supervised: Tensor  # [T] bool, on the host: the loss mask, which is true on reply tokens
@@ -41,8 +42,10 @@ class PackedBatch:
             return F.pad(torch.cat(list(parts)), (0, length - ends[-1]))
 
         positions = join([torch.arange(len(tokens)) for tokens, _ in samples])
+        joined = join([tokens.long() for tokens, _ in samples])
         return cls(
-            tokens=to_device(join([tokens.long() for tokens, _ in samples]), device),
+            tokens=to_device(joined, device),
+            host_tokens=joined,
             positions=to_device(positions, device),
             host_positions=positions,
             supervised=join([supervised for _, supervised in samples]),

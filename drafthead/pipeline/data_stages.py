@@ -1,22 +1,23 @@
 """The stages that make the training data: `fetch` indexes the sources, then come `prompts` and `replies`."""
 
+import copy
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from itertools import chain, groupby, islice
 from typing import Any
 
+from drafthead.chat.chat import Chat
 from drafthead.data.borrowed_replies import borrow_replies
 from drafthead.data.conversation import Conversation
-from drafthead.data.endpoint.client import describe_counts, total_counts
-from drafthead.data.endpoint.replies import open_endpoint
+from drafthead.data.endpoint.counts import describe_counts, total_counts
 from drafthead.data.exchanges import for_evaluation
 from drafthead.data.index import PromptIndex
 from drafthead.data.overlap import TrainedPrompts, prompt_key, trained_prompts
 from drafthead.data.reader import read_conversations
 from drafthead.data.replies import PromptSource, ReplyGenerator, Revise, SampleBuilder
 from drafthead.data.self_prompts import SelfPrompts
-from drafthead.data.settings import DataSettings
+from drafthead.data.settings import SERVER_KEYS, DataSettings
 from drafthead.data.shard_rows import ShardRows
 from drafthead.data.sources.spec import Source
 from drafthead.data.store import HELD_OUT, ReplyStore, shard_name
@@ -39,7 +40,6 @@ _KEPT_OUT_FORMAT = 1
 _NOT_RECORDED = ("sources", "replies", "chat_template", "batch_size", "cache_gb", "feature_cache_gb", "max_unusable")
 _NOT_OF_PROMPTS = ("data.token_budget", "data.max_new_tokens")  # they decide only how many prompts are written
 _PROMPT_END_TOKENS = 16  # within which a chat template may open the reply's reasoning
-_ENDPOINT_KEYS = tuple(each.name for each in fields(DataSettings) if each.name.startswith("endpoint"))
 
 
 class DataStages:
@@ -113,7 +113,7 @@ class DataStages:
         replies = common | {
             "data.sources": self._index.fingerprint if self._index else None,
             "data.chat_template": digest(self.chat.template_args.get("chat_template")) if data.chat_template else None,
-            **dotted_keys("data", data, exclude=_NOT_RECORDED + _ENDPOINT_KEYS),
+            **dotted_keys("data", data, exclude=_NOT_RECORDED + SERVER_KEYS),
         }
         prompts = {key: value for key, value in replies.items() if key not in _NOT_OF_PROMPTS}
         return {"prompts": prompts, "replies": replies | {"data.replies": data.replies}}
@@ -166,11 +166,14 @@ class DataStages:
     def generator(self, layers: Collection[int], feature_bytes: float) -> ReplyGenerator:
         """It keeps the target's features of `layers` too, if `feature_bytes` fit the disk budget."""
         context, data, ranks = self._context, self._settings, self._context.ranks
-        endpoint = (
-            open_endpoint(data, context.model_info, self.chat, lambda: context.target, ranks) if data.endpoint else None
-        )
+        endpoint, chat, max_length = None, self.chat, self._max_length
+        if data.has_server and data.replies == "generate":
+            endpoint = context.servers.for_replies()
+            max_length = int(min(max_length, endpoint.max_length))
+            # The pool's thread tokenises later turns, and a tokenizer has settings that each call may change.
+            chat = Chat(copy.deepcopy(chat.tokenizer), chat.end_tokens, chat.template_args)
         make_folder(self.store.folder, "output")
-        builder = SampleBuilder(data, self.chat, self._max_length, context.recipe.seed)
+        builder = SampleBuilder(data, chat, max_length, context.recipe.seed)
         return ReplyGenerator(
             self.store, self._prompts, builder, ranks, lambda: context.target, layers, feature_bytes, endpoint
         )
@@ -204,6 +207,7 @@ class DataStages:
         """Fill the store up to the token budget. Shards that it has already are kept."""
         context, ranks = self._context, self._context.ranks
         shards, tokens = generator.fill(self._settings.token_budget, expected, revise)
+        ranks.on_main_process(lambda: self._rows.keep_only(self.store.written_shards()))  # it may have read ahead
         # Reading self-written prompts is a collective, so every rank reads them, though only rank 0 writes.
         trained = TrainedPrompts.of(chain.from_iterable(islice(self._prompts.shards(), len(shards))))
         ranks.on_main_process(lambda: trained.write(context.output))
@@ -274,7 +278,8 @@ class DataStages:
     def _self_prompts(self) -> SelfPrompts:
         context = self._context
         folder, seed = context.output / "prompts", context.recipe.seed
-        return SelfPrompts(folder, self._settings, self.chat, lambda: context.target, seed, context.ranks)
+        writer = context.servers.for_prompts if self._settings.runs_in_vllm else lambda: context.target
+        return SelfPrompts(folder, self._settings, self.chat, writer, seed, context.ranks)
 
 
 def profile_of(index: PromptIndex, tokenizer: Any) -> DataProfile:

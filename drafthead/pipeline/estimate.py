@@ -33,6 +33,10 @@ _HELD_OUT_EVAL_PROMPTS, _BENCHMARK_PROMPTS = 4, 80  # of each workload; self-wri
 _OVERHEAD_SECONDS = 10.0  # of training and of evaluating: building the head, saving it, and drawing the plots
 _ENDPOINT_TOKENS_PER_SECOND = 40  # assumed for each open request, until the server has answered some
 _MOST_TOKENS = 10**12
+REPLAYED_BATCH_SIZE = 32  # of an evaluation whose replies come from vLLM
+_SHORTEST_EXTRACTION = 8192  # tokens; it leaves room for the evaluation's prompts
+_ENGINE_START_SECONDS, _LOADING_BYTES_PER_SECOND = 90, 1e9
+_CPU_ENGINE_SLOWDOWN = 2.0  # of vLLM's CPU build against the rate of large products
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ def gathered_bytes(job: Job, tp_size: int) -> float:
     """
     shape = job.target.shape
     layer = job.target.cache_bytes(job.dtype, tp_size) / shape.target_layers
-    return 0 if job.is_fused else layer * (1 + shape.heads / shape.kv_heads)
+    return layer * (1 + shape.heads / shape.kv_heads) if job.backend == "transformers" else 0
 
 
 class Lengths:
@@ -116,8 +120,9 @@ class Estimate:
 
     def __init__(self, recipes: Sequence["Recipe"], job: Job) -> None:
         self.recipes, self.job, self.lengths = recipes, job, Lengths(recipes[0], job)
-        self._data, self.tp_size = recipes[0].data, recipes[0].distributed.target_parallel
-        self._groups = max(job.hardware.count // self.tp_size, 1)
+        self._data = recipes[0].data
+        self.tp_size = job.engines.tp_size if job.engines else recipes[0].distributed.target_parallel
+        self._groups = max(job.hardware.count // (1 if self._data.serves_features else self.tp_size), 1)
         with torch.device("meta"):
             heads = [untrained_head(recipe.head, job.model_info) for recipe in recipes]
         self.heads = [HeadCost(head, recipe.train, job.dtype) for head, recipe in zip(heads, recipes, strict=True)]
@@ -156,7 +161,9 @@ class Estimate:
         """By stage and part: the bytes on one rank when every sample is as long as the longest."""
         job, data = self.job, self._data
         target, stages = job.target.bytes(job.dtype, self.tp_size), {}
-        if data.replies == "generate" and not data.endpoint:
+        if data.replies == "generate" and job.engines:  # vLLM takes all that is left, and needs this much
+            stages["replies"] = {"target": target, "KV cache": self._engine_cache_bytes(self.lengths.longest_possible)}
+        elif data.replies == "generate" and not data.has_server:
             batch = min(data.batch_size, data.shard_size, job.data.rows or data.batch_size)
             stages["replies"] = {
                 "target": target,
@@ -165,8 +172,30 @@ class Estimate:
             }
             if gathered := gathered_bytes(job, self.tp_size):
                 stages["replies"]["attention"] = batch * self.lengths.longest_possible * gathered
-        head = max(map(self._training_memory, self.recipes, self.heads), key=lambda parts: sum(parts.values()))
-        return stages | {"train": {"target": target, **head}}
+        training = {"target": target, **self._largest_head_memory()}
+        if data.serves_features:
+            outer = {"embedding and output layer": job.target.embeddings * job.dtype.itemsize}
+            training = outer | self._largest_head_memory()
+            if job.engines and not job.engines.serving:
+                training |= {"target": target, "KV cache": self._engine_cache_bytes(self.extraction_length())}
+        return stages | {"train": training}
+
+    def training_bytes(self) -> float:
+        """What a rank takes beside an engine on the same GPU."""
+        return self.job.target.embeddings * self.job.dtype.itemsize + sum(self._largest_head_memory().values())
+
+    def extraction_length(self) -> int:
+        """vLLM's --max-model-len with the connector, which needs room to prefill a whole text in one pass."""
+        return min(max(2 * self.lengths.longest_possible, _SHORTEST_EXTRACTION), self.job.model_info.context)
+
+    def _engine_cache_bytes(self, tokens: float) -> float:
+        """The connector keeps the hidden states in the KV cache too."""
+        job = self.job
+        features = self._data.serves_features * self._feature_layers * job.target.shape.hidden_size * job.dtype.itemsize
+        return tokens * (job.target.cache_bytes(job.dtype, self.tp_size) + features)
+
+    def _largest_head_memory(self) -> dict[str, float]:
+        return max(map(self._training_memory, self.recipes, self.heads), key=lambda parts: sum(parts.values()))
 
     def _training_memory(self, recipe: "Recipe", cost: HeadCost) -> dict[str, float]:
         hardware = self.job.hardware
@@ -178,10 +207,10 @@ class Estimate:
         return self.with_prompts(reply_tokens) * token_bytes
 
     def keeps_features(self, reply_tokens: float) -> bool:
-        """Only the target's own decoding gives features. Borrowed replies have them if their run kept them."""
+        """Features come with replies that the target or vLLM's connector writes. Borrowed replies have them if their run kept them."""
         data = self._data
         fits = self.feature_bytes(reply_tokens) <= data.feature_cache_gb * 1e9
-        return fits and data.replies != "keep" and not data.endpoint
+        return fits and data.replies != "keep" and (data.serves_features or not data.has_server)
 
     def disk(self) -> dict[str, float]:
         """Bytes by kind of result. A checkpoint has float32 weights and one or two moments; a head is 16-bit."""
@@ -207,7 +236,9 @@ class Estimate:
         attention = context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
         # A batch is routed to nearly every expert, so a pass reads all weights.
         # The fused backend has half the launches, and replays them as a graph unless it is sharded.
-        launch_share = (0.1 if self.tp_size == 1 else 0.5) if job.is_fused else 1
+        launch_share = (0.1 if self.tp_size == 1 else 0.5) if job.backend == "fused" else 1
+        # vLLM replays graphs on any target, and overlaps the host's work with the device's.
+        launch_share, host = (0.1, 0.0) if self._data.runs_in_vllm else (launch_share, rates.token_seconds)
         launches = target.shape.target_layers * rates.layer_seconds * launch_share
         decode_pass = target.bytes(job.dtype, self.tp_size) / rates.bandwidth + launches
         train = [
@@ -217,7 +248,7 @@ class Estimate:
         # On a CPU, a head's small products and its elementwise work stay below the rate of a large product.
         efficiency = 1.0 if job.hardware.is_gpu else 0.75
         train_seconds = [flops / rates.flops / efficiency for flops in train]
-        return Speeds(decode_pass, prefill + logits + attention + rates.token_seconds, prefill, train_seconds)
+        return Speeds(decode_pass, prefill + logits + attention + host, prefill, train_seconds)
 
     def seconds(self, speeds: Speeds, budget: int | None = None) -> dict[str, float]:
         """The time that each stage still needs."""
@@ -230,12 +261,17 @@ class Estimate:
                 opening = lengths.prompt - _SELF_WRITTEN
                 stages["prompts"] += self._generating(speeds, count, opening / 2, _SELF_WRITTEN, _LONGEST_SELF_WRITTEN)
             stages["replies"] += self._replying(speeds, count)
+        stages["replies"] += self._engine_start() if rows and not self.job.has_held_out else 0
         if speeds.reply_token:
             stages |= {"prompts": 0.0, "replies": rows * lengths.replies_per_row * speeds.reply_token}
         for recipe, train_token in zip(self.recipes, speeds.train_token, strict=True):
             stages["train"] += self._training(recipe, speeds, train_token, tokens, held_out)
             stages["eval"] += self._evaluating(recipe, speeds, held_out)
         return stages
+
+    def writing_seconds(self, speeds: Speeds, budget: int | None = None) -> float:
+        seconds = self.seconds(speeds, budget)
+        return seconds["prompts"] + seconds["replies"]
 
     def whole_seconds(self, speeds: Speeds, budget: int | None = None) -> float:
         """`hours` covers all stages, also when separate commands run them."""
@@ -254,15 +290,40 @@ class Estimate:
         """Decode `rows` sequences shard by shard. Each shard's last batch drains until its longest sequence ends."""
         if not rows:
             return 0.0
+        if self._data.runs_in_vllm:
+            return self._serving(speeds, rows, prefill, mean, longest)
         shard = min(self._data.shard_size, rows)
         batch = min(self._data.batch_size, shard)
         passes = rows / shard * ((shard - batch) / batch * mean + longest)
         work = passes * speeds.decode_pass + rows * (mean * speeds.decode_token + prefill * speeds.prefill_token)
         return work / min(self._groups, rows / shard)
 
+    def _serving(self, speeds: Speeds, rows: float, prefill: float, mean: float, longest: float) -> float:
+        """vLLM's batch stays as full as its KV cache allows, from the first shard to the last."""
+        job, layout = self.job, self.job.engines
+        engines = (
+            layout.engines(self._data.serves_features and self.keeps_features(self.reply_tokens())) if layout else 0
+        )
+        rows /= engines or len(self._data.endpoints) or 1
+        batch = float(self._data.batch_size)
+        if layout and job.hardware.is_gpu:
+            room = job.hardware.memory - job.target.bytes(job.dtype, self.tp_size)
+            batch = max(min(batch, room / (prefill + mean / 2) / job.target.cache_bytes(job.dtype, self.tp_size)), 1)
+        passes = max(rows / batch * mean, longest)
+        work = passes * speeds.decode_pass + rows * (mean * speeds.decode_token + prefill * speeds.prefill_token)
+        return work * self._engine_slowdown
+
+    @property
+    def _engine_slowdown(self) -> float:
+        return 1.0 if self.job.hardware.is_gpu else _CPU_ENGINE_SLOWDOWN
+
+    def _engine_start(self) -> float:
+        loading = self.job.target.bytes(self.job.dtype) / _LOADING_BYTES_PER_SECOND
+        return _ENGINE_START_SECONDS + loading if self.job.engines else 0.0
+
     def _replying(self, speeds: Speeds, rows: float) -> float:
         data, lengths = self._data, self.lengths
-        if data.endpoint:
+        if data.endpoints and data.replies == "generate":
             assumed = 1 / (_ENDPOINT_TOKENS_PER_SECOND * data.endpoint_concurrency)
             return rows * lengths.replies_per_row * (speeds.endpoint_token or assumed)
         if data.replies != "generate":
@@ -276,6 +337,9 @@ class Estimate:
         lengths, train, steps = self.lengths, recipe.train, self.steps(recipe, tokens)
         # Without stored features the target runs on every sample, and a tensor-parallel group runs on each rank's.
         per_token = train_token + (0 if self.keeps_features(tokens) else speeds.prefill_token * self.tp_size)
+        starting = 0.0
+        if self._data.serves_features and not self.keeps_features(tokens):
+            per_token, starting = self._token_with_served_features(speeds, train_token), self._engine_start()
         stepping = steps * self.step_tokens(recipe) * per_token / self.job.hardware.count
         stepping = min(stepping, 3600 * (train.max_hours or math.inf))
         validations = (steps // train.validate_every + 1) if train.validate_every else VALIDATIONS
@@ -283,12 +347,26 @@ class Estimate:
         validating = validations * held_out * lengths.sample * (per_token + (_VALIDATION_STEPS - 1) * train_token)
         replayed, length = min(held_out, train.replay_prompts), min(lengths.reply, _REPLAYED_TOKENS)
         recording = self._generating(speeds, replayed, lengths.history, length, length)
-        return stepping + validating / self._groups + recording + _OVERHEAD_SECONDS
+        return stepping + validating / self._groups + recording + starting + _OVERHEAD_SECONDS
+
+    def _token_with_served_features(self, speeds: Speeds, train_token: float) -> float:
+        """A rank's seconds for each token. A server of the user's is taken to keep pace."""
+        if not (layout := self.job.engines):
+            return train_token
+        fetching = speeds.prefill_token * self._engine_slowdown * self.job.hardware.count / layout.engines(True)
+        return max(train_token, fetching) if layout.serving else train_token + fetching
 
     def _evaluating(self, recipe: "Recipe", speeds: Speeds, held_out: float) -> float:
         settings, lengths = recipe.eval, self.lengths
         of_held_out = _HELD_OUT_EVAL_PROMPTS * max(len(self._data.sources) or 4, 2)
         prompts = len(settings.data) * (settings.limit or _BENCHMARK_PROMPTS) or min(held_out, of_held_out)
+        if self._data.serves_features:
+            batches = prompts * self.job.data.turns / REPLAYED_BATCH_SIZE / self._groups
+            rows, reply = min(prompts, REPLAYED_BATCH_SIZE), min(lengths.reply, settings.reply_limit())
+            # Replaying a batch takes about as long as writing it.
+            return (
+                2 * math.ceil(batches) * self._serving(speeds, rows, lengths.history, reply, reply) + _OVERHEAD_SECONDS
+            )
         decoding = (
             _EVAL_PASSES * min(lengths.reply, settings.reply_limit()) * (speeds.decode_pass + speeds.decode_token)
         )

@@ -1,5 +1,6 @@
 """The stages that take the saved head: `eval` measures it, and `publish` uploads or exports it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from drafthead.eval.evaluation import Evaluator, report_settings
@@ -20,6 +21,7 @@ from drafthead.inference.decoder import DecoderPlan
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.context import RunContext
 from drafthead.pipeline.data_stages import DataStages
+from drafthead.pipeline.estimate import REPLAYED_BATCH_SIZE
 from drafthead.pipeline.train_stage import TrainStage
 from drafthead.publishing.local_card import update_local_card
 from drafthead.publishing.measured import with_run_chain
@@ -59,6 +61,9 @@ class EvalStage:
     def _report(self, head: Path, log: Log) -> Report:
         context = self._context
         settings, seed = context.recipe.eval, context.recipe.seed
+        if context.recipe.data.serves_features:  # the server's replies are replayed, and a batch keeps it busy
+            batch_size = settings.batch_size if "eval.batch_size" in context.recipe.given else REPLAYED_BATCH_SIZE
+            settings = replace(settings, timing=False, batch_size=batch_size)
         workloads, prompts_from = self._workloads, "files"
         if not workloads:
             held_out, prompts_from = self._data.held_out()

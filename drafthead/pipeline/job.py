@@ -14,6 +14,7 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.store import ReplyStore
 from drafthead.heads.shape import HeadShape
 from drafthead.model.info import ModelInfo
+from drafthead.pipeline.engine_layout import EngineLayout
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.files import read_json
 
@@ -188,8 +189,9 @@ class Job:
     hardware: Hardware
     dtype: torch.dtype
     zero_stage: int
-    is_fused: bool  # whether the target runs on the fused backend
+    backend: str  # that of the target in training
     data: DataProfile
+    engines: EngineLayout | None = None  # if the run starts vLLM; `hardware` then counts only the ranks that train
     has_held_out: bool = False  # whether the held-out replies are written
     written: int = 0  # reply tokens that the run has already
     trained: int = 0  # those of them that its head has learnt from

@@ -1,15 +1,19 @@
 """What a run tells its user before the work, and after it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from drafthead.pipeline.estimate import Estimate, Speeds
+from drafthead.pipeline.engine_layout import EngineLayout
+from drafthead.pipeline.estimate import H100, Estimate, Speeds
 from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.sizing import BUDGET, Sizes, rounded, usual_budget
+from drafthead.runtime.engine_process import VLLM
 from drafthead.runtime.progress import hours
 
 _TOO_FEW = 0.1  # of the usual token budget
 _OVERRUN = 1.15
+_WORTH_SHARE, _WORTH_SECONDS = 0.1, 900  # what another way must save to be mentioned
 _OF_A_HEAD = ("head.", "train.")
 
 
@@ -27,7 +31,38 @@ def describe_estimate(all_sizes: Sequence[Sizes], estimate: Estimate, speeds: Sp
     stages = {stage: seconds for stage, seconds in estimate.seconds(speeds, budget).items() if stage in wanted}
     parts = ", ".join(f"{stage} {hours(seconds)}" for stage, seconds in stages.items() if seconds >= 90)
     total = f"Expected: {hours(sum(stages.values()))}" + (f" ({parts})." if parts else ".")
-    return [*describe_sizes(all_sizes), total, *cautions(estimate, speeds, budget)]
+    engines = [f"vLLM: {describe_engines(estimate)}."] if estimate.job.engines and estimate.job.engines.gpus > 1 else []
+    hint = engine_hint(estimate, speeds, budget)
+    return [*describe_sizes(all_sizes), *engines, total, *cautions(estimate, speeds, budget), *filter(None, [hint])]
+
+
+def describe_engines(estimate: Estimate) -> str:
+    layout, serves_features = estimate.job.engines, estimate.recipes[0].data.serves_features
+    assert layout
+    unit = "GPU" if estimate.job.hardware.is_gpu else "process"
+    with_features = serves_features and estimate.keeps_features(estimate.reply_tokens())
+    writing = f"{layout.engines(with_features)} x {layout.tp_size} {unit} for the replies"
+    if not serves_features:
+        return f"{writing}, and none in training"
+    training = f"while {layout.nodes * layout.trainers} others train" if layout.serving else "beside the training"
+    return f"{writing}; {layout.engines(with_features=True)} x {layout.tp_size} for the features, {training}"
+
+
+def engine_hint(estimate: Estimate, speeds: Speeds, budget: int | None = None) -> str | None:
+    """Say so if vLLM is installed beside a GPU, and would save much of the run."""
+    job, recipe = estimate.job, estimate.recipes[0]
+    writes = "replies" in recipe.stages and recipe.data.replies == "generate" and not recipe.data.has_server
+    if not (job.hardware.is_gpu and writes and not job.model_info.adapter and VLLM.locate()):
+        return None
+    served = replace(recipe, data=replace(recipe.data, engine="vllm"))
+    layout = EngineLayout(1, job.hardware.count, estimate.tp_size, job.hardware.count, serving=0)
+    other = Estimate([served], replace(job, engines=layout))
+    # Both sides are calculated alike, and their ratio is applied to the time that this run expects.
+    ours, theirs = (each.writing_seconds(each.calculated_speeds(H100), budget) for each in (estimate, other))
+    saved = estimate.writing_seconds(speeds, budget) * (1 - theirs / ours) if ours else 0
+    if saved < max(_WORTH_SHARE * estimate.whole_seconds(speeds, budget), _WORTH_SECONDS):
+        return None
+    return f"vLLM is installed here. With data.engine=vllm it would write these replies about {hours(saved)} sooner."
 
 
 def cautions(estimate: Estimate, speeds: Speeds, budget: int | None = None) -> list[str]:

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from drafthead.chat.chat import Chat
 from drafthead.data.borrowed_replies import borrow_replies
 from drafthead.data.conversation import Conversation
-from drafthead.data.endpoint.client import endpoint_notice
+from drafthead.data.endpoint.replies import endpoint_notice
 from drafthead.data.index import PromptIndex
 from drafthead.data.reader import read_rows
 from drafthead.data.sources.spec import Source
@@ -23,13 +23,14 @@ from drafthead.data.store import ReplyStore
 from drafthead.inference.generation_config import check_generation_config
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
 from drafthead.model.info import ModelInfo
-from drafthead.model.loading import pick_backend
 from drafthead.pipeline.budget import RecordedBudget
+from drafthead.pipeline.context import backend_name, check_servable, checkpoint_dtype
 from drafthead.pipeline.data_stages import profile_of
+from drafthead.pipeline.engine_layout import EngineLayout, planned_layout
 from drafthead.pipeline.estimate import H100, Estimate
 from drafthead.pipeline.job import PROFILED_ROWS, DataProfile, Hardware, Job, TargetSize
 from drafthead.pipeline.manifest import RunManifest
-from drafthead.pipeline.outlook import cautions, describe_sizes
+from drafthead.pipeline.outlook import cautions, describe_engines, describe_sizes, engine_hint
 from drafthead.pipeline.recipe import Recipe
 from drafthead.pipeline.recipe_file import bundled_target
 from drafthead.pipeline.sizing import BUDGET, SIZED_KEYS, choose_sizes
@@ -51,9 +52,12 @@ class Plan:
         distributed, self.assumptions = recipe.distributed, list[str]()
         model_info = _open_target(recipe.target)
         check_generation_config(model_info)
-        stored = model_info.stored_dtype or torch.float32
+        check_servable(recipe, model_info)
+        stored, is_served = checkpoint_dtype(model_info) or torch.float32, recipe.data.serves_features
+        target, layout = TargetSize.of(model_info), None
         if distributed.planned_gpus:
             hardware = Hardware.of_gpus(distributed.planned_gpus, distributed.planned_gpu_memory_gb)
+            hardware, layout = planned_layout(recipe, target, hardware)
             dtype = stored if recipe.dtype == "auto" else pick_dtype(recipe.dtype, torch.device("cpu"), stored)
             self.eval_dtype, rates = dtype, H100
             self.device = f"{distributed.planned_gpu_memory_gb:g} GB H100"
@@ -61,24 +65,29 @@ class Plan:
         else:
             device = pick_device(recipe.device)
             hardware, self.device = Hardware.of(device, launched_world_size()), str(device)
+            if recipe.data.engine:
+                layout = EngineLayout.launched(recipe, target, hardware, device)
+                hardware = replace(hardware, count=layout.nodes * layout.trainers)
             dtype = pick_dtype(recipe.dtype, device, stored, verifies_drafts=False)
-            self.eval_dtype, rates = pick_dtype(recipe.dtype, device, stored), measure_rates(device, dtype)
+            self.eval_dtype = pick_dtype(recipe.dtype, device, stored, verifies_drafts=not is_served)
+            rates = measure_rates(device, dtype)
             self.assumptions.append("Speeds follow from a few matrix products that were timed on this machine.")
         self.usable_bytes = hardware.memory if hardware.is_gpu else available_memory() / hardware.count
         require(
-            hardware.count % distributed.target_parallel == 0,
+            is_served or hardware.count % distributed.target_parallel == 0,
             f"distributed.target_parallel={distributed.target_parallel} does not divide {hardware.count} ranks. "
             "Set distributed.planned_gpus to a multiple of it.",
         )
         chat = self._chat(recipe, model_info)
         job = Job(
             model_info=model_info,
-            target=TargetSize.of(model_info),
+            target=target,
+            engines=layout,
             reasons=bool(chat and chat.reasons),
             hardware=hardware,
             dtype=dtype,
             zero_stage=zero_stage(zero_config(distributed, recipe.train)),
-            is_fused=pick_backend(model_info, recipe.backend, distributed.target_parallel).backend == "fused",
+            backend=backend_name(recipe, model_info, distributed.target_parallel),
             data=self._read_data(recipe, model_info, chat),
         )
         manifest = RunManifest(user_path(recipe.output or ""))
@@ -95,8 +104,10 @@ class Plan:
         self.recipe, self.job = self.sizes[0].recipe, job
         if job.data.reply is None:
             self.assumptions.append(f"A reply is assumed to have {self.estimate.lengths.reply:,.0f} tokens.")
-        if recipe.data.endpoint:
+        if recipe.data.endpoints:
             self.assumptions.append("The speed of data.endpoint is assumed; a run with hours measures it.")
+        if recipe.data.endpoints and is_served:
+            self.assumptions.append("It is taken to give features as fast as training uses them.")
 
     def _chat(self, recipe: Recipe, model_info: ModelInfo) -> Chat | None:
         arguments = recipe.data.chat_arguments()
@@ -177,20 +188,21 @@ class Plan:
     def _advice(self, stage: str, parts: Mapping[str, float]) -> str:
         """Only what the planned number of ranks allows."""
         job, tp_size = self.job, self.estimate.tp_size
+        devices = job.engines.gpus if job.engines else job.hardware.count  # over which the target can be sharded
         if stage == "eval":
             return "Set dtype=bfloat16."
-        if parts["target"] > 0.8 * self.usable_bytes:
+        if parts.get("target", 0) > 0.8 * self.usable_bytes:
             needed = next((n for n in (2, 4, 8, 16) if job.target.bytes(job.dtype, n) < 0.6 * self.usable_bytes), 16)
             if not job.hardware.is_gpu:
                 return "The target alone is too large: use a machine with more memory, or GPUs."
-            if job.hardware.count >= needed:
+            if devices >= needed:
                 return f"The target alone is too large: set distributed.target_parallel={needed}."
             return f"The target alone is too large: use a quantised checkpoint of it, or at least {needed} such GPUs."
         fixes = ["Lower data.batch_size or data.max_length"]
         if stage == "train":
             fixes = ["Lower train.micro_batch_tokens or data.max_length", "set train.activation_checkpointing=true"]
             fixes += ["raise distributed.zero_stage"] if job.hardware.count > 1 and job.zero_stage < 3 else []
-        fixes += ["raise distributed.target_parallel"] if job.hardware.count > tp_size else []
+        fixes += ["raise distributed.target_parallel"] if devices > tp_size and "target" in parts else []
         return ", or ".join(fixes) + "."
 
     def as_json(self) -> dict[str, Any]:
@@ -201,6 +213,7 @@ class Plan:
             "basis": "calculated",
             "device": self.device,
             "ranks": job.hardware.count,
+            "vllm": asdict(job.engines) if job.engines else None,
             "hours": sum(self.hours().values()),
             "stage_hours": self.hours(),
             "reply_tokens": estimate.reply_tokens(),
@@ -227,10 +240,12 @@ class Plan:
         active = f", of which {target.active:,} are active," if target.active < target.parameters else ""
         stored = f"about {target.bits:.0f} bits" if target.bits else dtype_name(job.dtype)
         groups = f"; each {estimate.tp_size} share a target" if estimate.tp_size > 1 else ""
+        groups = "" if recipe.data.serves_features else groups
         strategy = f"ZeRO-{job.zero_stage}" if job.zero_stage else "DDP" if ranks > 1 else "not distributed"
         limit = f", or what fits {recipe.train.max_hours:g} hours" if recipe.train.max_hours else ""
         origin = "borrowed" if recipe.data.borrows_replies else f"in replies of up to {recipe.data.max_new_tokens:,}"
-        recomputed = f"computed in training, not {_gb(estimate.feature_bytes(tokens))} on disk"
+        source = "fetched from vLLM" if recipe.data.serves_features else "computed"
+        recomputed = f"{source} in training, not {_gb(estimate.feature_bytes(tokens))} on disk"
         by_stage = ", ".join(f"{stage} {time:,.2f}" for stage, time in hours.items() if time)
         return [
             ("Target", f"{recipe.target}: {target.parameters:,} parameters{active} in {stored}"),
@@ -239,6 +254,7 @@ class Plan:
                 for each, head in zip(estimate.recipes, estimate.heads, strict=True)
             ),
             ("Ranks", f"{ranks} x {self.device} ({strategy}{groups}), with {_gb(self.usable_bytes)} usable per {unit}"),
+            *([("vLLM", describe_engines(estimate))] if job.engines else []),
             ("Data", f"about {tokens:,} reply tokens, {origin}; {estimate.with_prompts(tokens):,.0f} with prompts"),
             ("Steps", f"about {estimate.steps(recipe, tokens):,} of {estimate.step_tokens(recipe):,.0f} tokens{limit}"),
             *(
@@ -271,7 +287,7 @@ def show_plan(recipe: Recipe, as_json: bool) -> None:
     for line in describe_sizes(plan.sizes):
         say(line)
     say(" ".join(["All of this is calculated, not measured.", *plan.assumptions]))
-    if notice := endpoint_notice(recipe.data):
+    for notice in filter(None, [endpoint_notice(recipe.data), engine_hint(plan.estimate, plan.speeds)]):
         say(notice)
     for warning in plan.warnings():
         warn(warning)

@@ -25,7 +25,7 @@ from drafthead.publishing.publish import PublishSettings
 from drafthead.runtime.errors import InputError, nearest, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest
-from drafthead.runtime.http_client import KEY_VARIABLE, check_address
+from drafthead.runtime.http_client import KEY_VARIABLE, check_key_variable
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tracking import WandbSettings
 from drafthead.training.settings import DistributedSettings, TrainSettings
@@ -33,6 +33,7 @@ from drafthead.training.settings import DistributedSettings, TrainSettings
 RECIPE_FORMAT = 1
 _NOT_KEYS = ("given", "overridden", "other_heads")  # fields of a recipe that loading it fills in
 _KEY_ENV = "data.endpoint_key_env"
+_RUN_PROGRAMS = ("data.engine_path", "data.engine_args")
 
 Stage = Literal["fetch", "prompts", "replies", "train", "eval", "publish"]
 FamilySettings = TypeVar("FamilySettings", bound=HeadSettings, default=HeadSettings)
@@ -98,6 +99,11 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         foreign -= {key for each in families.values() for key in _head_keys(each)}
         entries = {key: entry for key, entry in entries.items() if not (key in foreign and entry.from_file)}
     _refuse_unknown_keys(entries, families.values())
+    for key in _RUN_PROGRAMS:
+        require(
+            not (values.get(key) and entries[key].from_file),
+            f"A recipe file cannot set {key}, since that decides which code runs. Give it on the command line.",
+        )
     if TEMPLATE_ARGS in entries:
         values[TEMPLATE_ARGS] = _template_args(entries[TEMPLATE_ARGS])
     if _KEY_ENV not in entries or entries[_KEY_ENV].from_file:
@@ -172,7 +178,7 @@ def _implied_key_variable(entries: Mapping[str, Entry], values: Mapping[str, Any
     endpoint, named = values.get("data.endpoint"), values.get(_KEY_ENV)
     used = KEY_VARIABLE if "data.endpoint" in entries and not entries["data.endpoint"].from_file else None
     if endpoint and named and named != used:
-        check_address(str(endpoint), str(named))  # if `named` is the key itself, the warning must not print it
+        check_key_variable(str(named))  # if `named` is the key itself, the warning must not print it
         warn(
             f"The recipe's {_KEY_ENV} is passed over, since a recipe file never gets a key sent. "
             f"To send that one, add {_KEY_ENV}={named} to the command line."

@@ -1,18 +1,22 @@
 """A run: fetch > prompts > replies > train > eval > publish. The same command again goes on where it stopped."""
 
 import math
+import shlex
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from drafthead.data.endpoint.client import endpoint_notice
+from drafthead.data.endpoint.replies import endpoint_notice
 from drafthead.eval.report import Report
 from drafthead.model.device import dtype_name, pick_device
+from drafthead.model.info import ModelInfo
 from drafthead.pipeline.budget import RecordedBudget
 from drafthead.pipeline.context import RunContext
 from drafthead.pipeline.data_stages import DataStages
+from drafthead.pipeline.engine_layout import EngineLayout, planned_layout
+from drafthead.pipeline.engines import find_vllm
 from drafthead.pipeline.estimate import Estimate, Speeds
 from drafthead.pipeline.eval_publish_stages import EvalStage, PublishStage
 from drafthead.pipeline.job import DataProfile, Hardware, Job, TargetSize
@@ -20,6 +24,7 @@ from drafthead.pipeline.lock import lock_output
 from drafthead.pipeline.manifest import RunManifest
 from drafthead.pipeline.outlook import describe_estimate, describe_outlook
 from drafthead.pipeline.recipe import Recipe
+from drafthead.pipeline.servers import ServerNeeds
 from drafthead.pipeline.sizing import BUDGET, SIZED_KEYS, choose_sizes
 from drafthead.pipeline.speed import measure_speeds
 from drafthead.pipeline.train_stage import TrainStage
@@ -31,6 +36,7 @@ from drafthead.runtime.tracking import Log, WandbSettings, tracking
 from drafthead.training.zero_config import check_deepspeed, warn_of_launcher_precision, zero_config, zero_stage
 
 _DATA_STAGES = ("fetch", "prompts", "replies")
+_NO_SERVER: dict[str, Any] = {"endpoint": None, "engine": None}
 _IMPORT_SECONDS = 8  # what the process has spent before the run's clock starts
 _TRAINING_ADVICE = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true; the run then goes on. A rank holds "
@@ -47,14 +53,21 @@ def start_runs(recipe: Recipe) -> Iterator[Iterator["Run"]]:
     """
     zero = zero_config(recipe.distributed, recipe.train)
     device, tp_size = (recipe.device, recipe.distributed.target_parallel) if recipe.runs_target else ("cpu", 1)
+    layout = None
+    if recipe.data.engine and recipe.runs_target:
+        find_vllm(recipe.data)
+        target, hardware = TargetSize.of(ModelInfo(recipe.target)), Hardware.of(pick_device(device), 1)
+        layout = EngineLayout.launched(recipe, target, hardware, pick_device(device))
+        layout.keep_only_trainers()
+    tp_size = 1 if recipe.data.serves_features else tp_size  # then it is vLLM that shards the target
     with init_distributed(pick_device(device), tp_size, always=bool(zero) and recipe.runs_target) as ranks:
         later = _recipes_of_heads(recipe) if recipe.other_heads and set(recipe.stages) - set(_DATA_STAGES) else []
-        yield (Run(each, ranks, zero) for each in (recipe, *later))
+        yield (Run(each, ranks, zero, layout) for each in (recipe, *later))
 
 
 def _recipes_of_heads(recipe: Recipe) -> list[Recipe]:
     replies = recipe.data.replies if recipe.data.borrows_replies else (str(recipe.output),)
-    data = replace(recipe.data, replies=replies, endpoint=None)
+    data = replace(recipe.data, replies=replies, **({} if recipe.data.serves_features else _NO_SERVER))
     return [_for_head(replace(recipe, head=head, data=data)) for head in recipe.heads]
 
 
@@ -64,14 +77,18 @@ def _for_head(recipe: Recipe) -> Recipe:
 
 
 class Run:
-    def __init__(self, recipe: Recipe, ranks: Ranks, zero: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, recipe: Recipe, ranks: Ranks, zero: Mapping[str, Any] | None, layout: EngineLayout | None
+    ) -> None:
         """Each stage checks its settings when it is built, so bad input is refused before any long work."""
         self.recipe, self._ranks, self._zero, self._started = recipe, ranks, zero, time.monotonic() - _IMPORT_SECONDS
         self.has_head = not recipe.other_heads  # a recipe with several only writes the replies that they share
         self._stages = [stage for stage in recipe.stages if self.has_head or stage in _DATA_STAGES]
         recipe.wandb.check()
         with ranks.main_process_first():  # rank 0 downloads, and the others then find the files in the cache
-            self._context = context = RunContext(recipe, ranks)
+            self._context = context = RunContext(
+                recipe, ranks, layout if recipe.data.engine else None, self._server_needs
+            )
             self.output, manifest = context.output, RunManifest(context.output)
             # The data is not read yet. Its index must be the same for every command, so the values that the data and
             # the clock decide are left out here, even if they are recorded.
@@ -91,16 +108,19 @@ class Run:
 
     def execute(self) -> Report | None:
         stages, ranks = self._stages, self._ranks
-        with lock_output(self.output, ranks):
+        with lock_output(self.output, ranks), closing(self._context.servers):
             self._size_for_data()
             ranks.on_main_process(self._check_and_record)
             logs_to_wandb = ranks.is_main_process and {"train", "eval"} & set(stages)
             wandb = self.recipe.wandb if logs_to_wandb else WandbSettings()
-            if ranks.tp_size > 1:
+            if ranks.tp_size > 1 and not self.recipe.data.engine:
                 _ = self._context.target  # all ranks must load it together, also those with no work of their own
             self._make_data()
+            if not self.recipe.data.serves_features:
+                self._context.servers.release()  # the engines have the memory that the target needs
             with tracking(wandb, self.output, self._context.recipe.settings()) as log:
                 report = self._make_head(log)
+            self._context.servers.release()
             if "publish" in stages:
                 ranks.on_main_process(self._publishing.publish)
         self._context.unload_target()  # the next run loads its own
@@ -113,19 +133,27 @@ class Run:
         summaries = {training.head_settings.type: training.summary() for training in self._trainings}
         return describe_outlook(recipe, summaries, data.written, data.can_grow, is_postponed)
 
+    def engine_arguments(self) -> str:
+        """The flags with which vLLM runs this target."""
+        tp_size = self._estimate().tp_size
+        return shlex.join(["--tensor-parallel-size", str(tp_size)] * (tp_size > 1) + self.recipe.data.engine_arguments)
+
     def _job_before_reading(self) -> Job:
         context, recipe = self._context, self.recipe
         hardware, planned = Hardware.of(self._ranks.device, self._ranks.world_size), recipe.distributed.planned_gpus
+        target, layout = TargetSize.of(context.model_info), context.layout
         if planned and not recipe.runs_target:  # a login node fetches for the GPUs
             hardware = Hardware.of_gpus(planned, recipe.distributed.planned_gpu_memory_gb)
+            hardware, layout = planned_layout(recipe, target, hardware)
         return Job(
             model_info=context.model_info,
-            target=TargetSize.of(context.model_info),
+            target=target,
+            engines=layout,
             reasons=context.model_info.chat(recipe.data.chat_arguments()).reasons,
             hardware=hardware,
             dtype=context.dtype,
             zero_stage=zero_stage(self._zero),
-            is_fused=context.backend == "fused",
+            backend=context.backend,
             data=DataProfile.without_reading(bool(recipe.data.sources)),
         )
 
@@ -170,7 +198,8 @@ class Run:
         where = ranks.device if ranks.world_size == 1 else f"{ranks.world_size} {ranks.device.type} ranks"
         how = f", {dtype_name(context.dtype)} on {where}" if self.recipe.runs_target else ""
         say(f"Target {context.model_info.name}{how}. Results go to {self.output}.")
-        if "replies" in stages and (notice := endpoint_notice(self.recipe.data)):
+        sends = "replies" in stages or (self.recipe.data.serves_features and self.recipe.runs_target)
+        if sends and (notice := endpoint_notice(self.recipe.data)):
             say(notice)
         if self.recipe.runs_target:
             warn_of_launcher_precision(dtype_name(context.dtype))
@@ -244,8 +273,7 @@ class Run:
 
     def _write_replies(self, speeds: Speeds) -> None:
         data, estimate = self._data, self._estimate()
-        layers = sorted({layer for training in self._trainings for layer in training.feature_layers})
-        generator = data.generator(layers, estimate.feature_bytes(estimate.reply_tokens()))
+        generator = data.generator(self._feature_layers, estimate.feature_bytes(estimate.reply_tokens()))
         started = time.monotonic()
         held_out = generator.write_held_out(estimate.lengths.reply)
         seconds, lengths = time.monotonic() - started, self._ranks.on_main_process(data.held_out_reply_lengths)
@@ -253,7 +281,7 @@ class Run:
         # Shards that an earlier command has left would be counted as if they had taken no time.
         may_revise = self._follows_hours and self._budget.tokens is None
         if self._follows_hours:  # the held-out replies have shown how long the target's replies are
-            if self.recipe.data.endpoint and not self._job.written:
+            if self.recipe.data.endpoints and not self._job.written:
                 speeds = replace(speeds, endpoint_token=seconds / max(sum(lengths), 1))
             self._follows_hours, self._budget = False, replace(self._budget, hours=self.recipe.hours)
             say(f"The token budget for hours={self.recipe.hours:g} is {self._record_budget(speeds):,}.")
@@ -273,6 +301,18 @@ class Run:
         self._set_budget(budget, "")
         self._ranks.on_main_process(self._check_and_record)
         return budget
+
+    @property
+    def _feature_layers(self) -> list[int]:
+        return sorted({layer for training in self._trainings for layer in training.feature_layers})
+
+    def _server_needs(self) -> ServerNeeds:
+        estimate, store = self._estimate(), self._data.store
+        length = estimate.extraction_length()
+        if self._ranks.on_main_process(lambda: store.is_finished):
+            length = max(length, self._ranks.on_main_process(store.longest_sample))
+        keeps = estimate.keeps_features(estimate.reply_tokens())
+        return ServerNeeds(self._feature_layers, keeps, length, estimate.training_bytes() / self._job.hardware.memory)
 
     def _estimate(self) -> Estimate:
         return Estimate([sizes.recipe for sizes in self._sizes], self._job)

@@ -40,6 +40,8 @@ _GPU_CACHE_SHARE = 0.9  # of what the target leaves; the rest is for a prefill's
 _PAGE_SLACK = 48  # tokens: a sequence's last page is part empty, and the cache has a page that nobody uses
 _CPU_SHARD_TOKENS = 65_536  # a shard's features are in memory until it is written
 _SHARDS_IN_HOURS = 12  # a store ends with a whole shard, so a run that must end on time needs many
+_REQUESTS_TO_ANY_SERVER = 16  # it may be a small one, or have a rate limit
+_SLOWEST_TOKENS_PER_SECOND, _ENGINE_TIMEOUT = 10, 3600
 _FULL_RATE_REPLY_TOKENS = 300  # a step with fewer has a noisier gradient, and gets a lower learning rate
 
 
@@ -64,11 +66,6 @@ class Sizes:
             kept = self.recorded.get(key, value)
             kept = min(kept, value) if key in _BOUND_BY_MEMORY else kept
             self.set(key, kept, _RECORDED if key in self.recorded and kept == self.recorded[key] else reason)
-
-    def set_unless_given(self, key: str, value: Any, reason: str) -> None:
-        """For a key that every command chooses anew."""
-        if key not in self.recipe.given:
-            self.set(key, value, reason)
 
     def keep_recorded(self, sections: tuple[str, ...]) -> None:
         for key, value in self.recorded.items():
@@ -112,6 +109,8 @@ def _sizes_for_budget(recipe: "Recipe", job: Job, recorded: Mapping[str, Any], b
     data.choose("the target's context, so that long prompts are kept", {"data.max_length": job.model_info.context})
     if not recipe.data.borrows_replies:
         _choose_data(data, job, budget)
+    if recipe.data.has_server:
+        _choose_requests(data, job)
     lengths = Lengths(data.recipe, job)
     wanted = data.recipe.data.token_budget if BUDGET in recipe.given or not budget else budget
     takes_all = recipe.data.borrows_replies and job.data.rows
@@ -152,15 +151,17 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
     token_bytes = job.target.cache_bytes(job.dtype, tp_size) + _feature_bytes(recipe, job)
     # The cache is paged, so a batch takes the memory of its usual samples and not that of its longest.
     gathered = lengths.longest_possible * gathered_bytes(job, tp_size)
-    batch = _batch_size(min(cache_bytes / (lengths.sample * token_bytes + gathered), 256 if hardware.is_gpu else 128))
+    # vLLM queues the requests that its cache has no room for.
+    fitting = math.inf if recipe.data.runs_in_vllm else cache_bytes / (lengths.sample * token_bytes + gathered)
+    batch = _batch_size(min(fitting, 256 if hardware.is_gpu else 128))
     shard = 4 * batch if hardware.is_gpu else _batch_size(min(_CPU_SHARD_TOKENS / lengths.sample, 128))
     if budget:
-        rows = budget / lengths.replies_per_row / max(hardware.count // tp_size, 1)
-        shard = min(shard, _batch_size(max(rows / _SHARDS_IN_HOURS, 8)))
+        writers = hardware.count if recipe.data.serves_features else max(hardware.count // tp_size, 1)
+        shard = min(shard, _batch_size(max(budget / lengths.replies_per_row / writers / _SHARDS_IN_HOURS, 8)))
     reason = f"for samples of {lengths.sample:,.0f} tokens, and up to {lengths.longest_sample:,}"
     held_out = 128 if job.target.is_large else 32
     sizes.choose(reason, {"data.batch_size": batch, "data.shard_size": shard, "data.held_out": held_out})
-    if recipe.data.replies == "generate" and not recipe.data.endpoint:
+    if recipe.data.replies == "generate" and not recipe.data.has_server:
         data = sizes.recipe.data
         batch = min(data.batch_size, data.shard_size, job.data.rows or data.batch_size)
         useful = batch * (lengths.longest_sample + _PAGE_SLACK) * token_bytes
@@ -168,7 +169,19 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
         alone = min(4 * lengths.longest_possible, data.max_length, job.model_info.context) + _PAGE_SLACK
         least = (lengths.longest_possible + _PAGE_SLACK) * token_bytes
         gigabytes = max(min(max(useful, alone * token_bytes), cache_bytes - batch * gathered), least) / 1e9
-        sizes.set_unless_given("data.cache_gb", math.ceil(100 * gigabytes) / 100, reason)
+        sizes.choose(reason, {"data.cache_gb": math.ceil(100 * gigabytes) / 100})
+
+
+def _choose_requests(sizes: Sizes, job: Job) -> None:
+    """These are no part of a run's record, so every command chooses them anew."""
+    data = sizes.recipe.data
+    servers = job.engines.engines(with_features=False) if job.engines else len(data.endpoints) or 1
+    batch = data.batch_size if data.runs_in_vllm else _REQUESTS_TO_ANY_SERVER
+    # A request's time grows with the batch. An engine of our own is known to be alive, so it gets all that it needs.
+    seconds = _ENGINE_TIMEOUT if data.engine else data.max_new_tokens / _SLOWEST_TOKENS_PER_SECOND * (1 + batch / 32)
+    values = {"endpoint_concurrency": servers * batch, "endpoint_timeout": max(round(seconds), data.endpoint_timeout)}
+    values |= {"endpoint_wait": _ENGINE_TIMEOUT} if data.engine else {}
+    sizes.choose(f"for {servers} server{'s' * (servers > 1)}", {f"data.{key}": value for key, value in values.items()})
 
 
 def _feature_bytes(recipe: "Recipe", job: Job) -> int:

@@ -48,7 +48,8 @@ def measure_speeds(estimate: Estimate, load_target: Callable[[], Target], ranks:
     whole = 3600 * recipe.hours if recipe.hours else estimate.whole_seconds(calculated)
     if not recipe.hours and _PROBE_SHARE * whole < _FEWEST_REPEATS * _WORK_SECONDS * 3:
         return calculated
-    if 6 * sample * calculated.prefill_token > _PROBE_SHARE * whole:
+    # An engine's memory is not to be taken by a target that is loaded only to be timed.
+    if recipe.data.runs_in_vllm or 6 * sample * calculated.prefill_token > _PROBE_SHARE * whole:
         rates = ranks.all_gather(measure_rates(ranks.device, estimate.job.dtype))[0]
         return estimate.calculated_speeds(rates)
 

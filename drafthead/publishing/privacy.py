@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import constants, get_token
 
+from drafthead.data.settings import SERVER_KEYS
 from drafthead.data.sources.spec import Source
 from drafthead.eval.report import HELD_OUT_ROWS, Report, verdict, without_prompt_fields
 from drafthead.formats.head import holds_no_text, public_template_args
@@ -36,7 +37,7 @@ def shared_recipe(recipe: Mapping[str, Any], template_args: Mapping[str, Any]) -
     if recipe["data"]["replies"] not in ("generate", "keep"):  # another run's replies, so no other data key applied
         whole["data"] = {key: whole["data"][key] for key in ("replies", "template_args")}
     endpoint = ["data.endpoint"] if whole["data"].get("endpoint") else []
-    whole["data"] = {key: value for key, value in whole["data"].items() if not key.startswith("endpoint")}
+    whole["data"] = {key: value for key, value in whole["data"].items() if key not in SERVER_KEYS}
     for section in _RECIPE_SECTIONS:
         shared[section] = {}
         for name, value in whole[section].items():

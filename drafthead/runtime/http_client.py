@@ -47,6 +47,7 @@ class HttpClient:
         """`key` is that of an engine which we started ourselves."""
         self.root = api_root(url)
         self.origin = self.root.removesuffix("/v1")  # routes such as /metrics lie outside the OpenAI API
+        self.is_loopback = bool(_LOOPBACK_HOST.fullmatch(urlsplit(url).hostname or ""))
         self._key_variable, self._key = key_variable, key or read_key(key_variable)
         self._runner = asyncio.Runner()
         self._http = httpx.AsyncClient(
@@ -54,12 +55,16 @@ class HttpClient:
             timeout=None,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
             # A proxy that the environment names could not reach a server on this machine.
-            trust_env=not _LOOPBACK_HOST.fullmatch(urlsplit(url).hostname or ""),
+            trust_env=not self.is_loopback,
         )
 
     def close(self) -> None:
-        self.run(self._http.aclose())
+        self.run(self.aclose())
         self._runner.close()
+
+    async def aclose(self) -> None:
+        """For a caller that sends the requests from an event loop of its own."""
+        await self._http.aclose()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self._runner.run(coroutine)
@@ -129,12 +134,16 @@ def api_root(url: str) -> str:
     return root if urlsplit(root).path else f"{root}/v1"
 
 
+def check_key_variable(name: str | None) -> None:
+    require(
+        name is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", name),
+        "data.endpoint_key_env takes the name of an environment variable, in capitals, and not the key itself.",
+    )
+
+
 def check_address(url: str, key_variable: str | None, option: str = "data.endpoint") -> None:
     """Refuse a bad URL or variable name. The messages repeat neither, since the user may have put a key there."""
-    require(
-        key_variable is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable),
-        f"{option}_key_env takes the name of an environment variable, in capitals, and not the key itself.",
-    )
+    check_key_variable(key_variable)
     example = "such as http://localhost:8000/v1"
     try:
         parts = urlsplit(url)
