@@ -53,9 +53,8 @@ def first_row_hashes(files: Sequence[Path]) -> dict[str, str]:
     for path in files:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                stored = file.get_slice(name)
-                row = stored[:1] if len(stored.get_shape()) > 1 else file.get_tensor(name)
-                hashes[name] = _bytes_hash(row)
+                # The tensor maps the file, so only the row is read. `get_slice` fails on four-bit floats.
+                hashes[name] = _first_row_hash(file.get_tensor(name))
     return hashes
 
 
@@ -63,10 +62,14 @@ def hashes_in_memory(tensors: Iterable[tuple[str, Tensor]]) -> tuple[dict[str, s
     """What `first_row_hashes` and `full_hashes` would give for a file of these tensors."""
     first_rows, everything = {}, {}
     for name, tensor in tensors:
-        first_rows[name] = _bytes_hash(tensor[:1] if tensor.dim() > 1 else tensor)
+        first_rows[name] = _first_row_hash(tensor)
         dtype = _SAFETENSORS_DTYPES.get(tensor.dtype, str(tensor.dtype))
         everything[name] = digest(dtype, list(tensor.shape), _bytes_hash(tensor))
     return first_rows, everything
+
+
+def _first_row_hash(tensor: Tensor) -> str:
+    return _bytes_hash(tensor[:1] if tensor.dim() > 1 else tensor)
 
 
 def _bytes_hash(tensor: Tensor) -> str:
