@@ -1,4 +1,4 @@
-"""The values of a quantized matrix, from the tensors that a checkpoint stores for it. No quantization library is needed.
+"""The values of a quantized matrix, from the tensors that a checkpoint stores for it, with no quantization library.
 
 Every layout comes down to `(code - zero point) * scale`, with one scale and zero point for each block of the matrix.
 """
@@ -41,7 +41,11 @@ class _Layout:
 
 def is_plain(parts: Parts) -> bool:
     """Whether the module's `weight` holds its values as they are."""
-    return set(parts) == {"weight"} and parts["weight"].is_floating_point() and parts["weight"].itemsize > 1
+    return (
+        parts.keys() - _INPUT_PARTS == {"weight"}
+        and parts["weight"].is_floating_point()
+        and parts["weight"].itemsize > 1
+    )
 
 
 def dequantize(parts: Parts, columns: int, settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -141,7 +145,7 @@ def _awq(unread: dict[str, Tensor], columns: int, settings: Settings) -> _Layout
     _expect(weight.dtype == torch.int32 and weight.shape == (columns, scales.shape[1] / 8), "it does not have 4 bits")
 
     def unpack(words: Tensor) -> Tensor:
-        return _unpack(words, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+        return _unpack(words, 4).reshape(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1).T
 
     def codes(rows: slice) -> Tensor:
         return unpack(weight[:, rows.start // 8 : rows.stop // 8])

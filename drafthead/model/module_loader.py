@@ -66,7 +66,7 @@ class ModuleLoader:
         for part in module.modules():
             for name, buffer in part.named_buffers(recurse=False):
                 if name in part._non_persistent_buffers_set and buffer.is_meta:
-                    setattr(part, name, constant := torch.full_like(buffer, torch.nan, device="cpu"))
+                    setattr(part, name, constant := torch.full(buffer.shape, torch.nan))
                     owner._init_weights(part)
                     require(
                         not constant.isnan().any(),
@@ -75,7 +75,7 @@ class ModuleLoader:
                     )
 
     def _tensor(self, name: str) -> nn.Parameter:
-        """A tied tensor may be stored under any of its names. Stored copies that differ are untied, as in transformers."""
+        """A tied tensor may be stored under any of its names. Copies that differ are untied, as in transformers."""
         tied = [other for other, each in self._expected.items() if each is self._expected[name]]
         found = next((each for each in (name, *tied) if each in self._sources), None)
         require(
@@ -134,12 +134,12 @@ class ModuleLoader:
         """Apply transformers' conversion, and drop rows that pad the vocabulary."""
         if converter := self._converters.get(stored):
             patterns = {"source_patterns": converter.source_patterns, "target_patterns": converter.target_patterns}
-            tensors, dtype = {converter.source_patterns[0]: [values]}, values.dtype
+            tensors: dict[str, Any] = {converter.source_patterns[0]: [values]}
             for operation in converter.operations:
                 tensors = operation.convert(
                     tensors, **patterns, full_layer_name=name, model=self._model, config=self._model.config
                 )
-            (values,) = (each.to(dtype) for each in tensors.values())
+            (values,) = [each.to(values.dtype) for each in tensors.values()]
         shape = self._expected[name].shape
         if shape[:1] == (self._model_info.config.vocab_size,) and len(values) > shape[0]:
             values = values[: max(shape[0], len(self._model_info.tokenizer))]  # a row that has a token is no padding

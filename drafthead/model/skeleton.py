@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -65,11 +66,7 @@ class _TrialPass:
         self._calls: list[str] = []  # the modules that were entered since the last layer
         for module in model.modules():
             for tensors in (module._parameters, module._buffers):
-                for name, tensor in tensors.items():
-                    if tensor is not None:  # one value stands for all, so no size costs memory
-                        tensors[name] = torch.tensor(tensor.is_floating_point(), dtype=tensor.dtype).expand(
-                            tensor.shape
-                        )
+                tensors.update({name: self._filler(each) for name, each in tensors.items() if each is not None})
         for layer in _layers(model):
             layer.forward = self._stand_in
         for name, module in model.named_modules():
@@ -80,6 +77,13 @@ class _TrialPass:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
+
+    def _filler(self, tensor: Tensor) -> Tensor:
+        """One row or value stands for all, so no size costs memory. A row varies, as a norm hides a uniform gain."""
+        if not tensor.is_floating_point():
+            return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        is_row = tensor.shape[-1:] == (self._config.hidden_size,)
+        return self._random(*(tensor.shape[-1:] if is_row else ())).sigmoid().expand(tensor.shape)
 
     def _stand_in(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor | tuple[Tensor, ...]:
         outputs = [self._random(*hidden_states.shape) for _ in range(self._tuple_length or 1)]
@@ -109,10 +113,13 @@ class _TrialPass:
         calls = [name for name in self._calls if name.startswith(inner) and model.get_submodule(name) is not head]
         names = [name for name in calls if not name.startswith(tuple(f"{other}." for other in calls))]
         norm = nn.Sequential(*map(model.get_submodule, names))
-        expected = OutputLayer.of(model, config)(norm(hidden.view(1, _TOKENS, -1)))[..., repeats]
-        if logits.shape != expected.shape or not torch.allclose(logits.float(), expected, rtol=1e-4, atol=1e-3):
-            raise _MismatchError("it does more after its last layer than a norm, a linear map, a scale and a soft cap")
-        return names
+        with suppress(TypeError):  # a module that takes more than the hidden state
+            expected = OutputLayer.of(model, config)(norm(hidden.view(1, _TOKENS, -1)))[..., repeats]
+            if logits.shape == expected.shape and torch.allclose(logits.float(), expected, rtol=1e-4, atol=1e-3):
+                return names
+        raise _MismatchError(
+            "after its last layer it does more than a norm, a linear map and the scales that drafthead knows"
+        )
 
 
 def _layers(module: nn.Module) -> Iterator[Any]:
