@@ -23,10 +23,11 @@ set -euo pipefail
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${MASTER_ADDR:-${nodes%%$'\n'*}} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 gpus=${SLURM_GPUS_PER_NODE##*:}
-export WORLD_SIZE=$((SLURM_NNODES * gpus))
+export WORLD_SIZE=$((SLURM_NNODES * gpus)) LOCAL_WORLD_SIZE=$gpus
 
 # Slurm starts the ranks itself. A launcher in between would kill them 30 seconds into their last checkpoint.
-srun --ntasks "$WORLD_SIZE" --ntasks-per-node "$gpus" --kill-on-bad-exit \
+# With data.engine, a node's first rank starts its engines, which need all cores, and the ranks whose GPUs serve end early.
+srun --ntasks "$WORLD_SIZE" --ntasks-per-node "$gpus" --kill-on-bad-exit --cpu-bind=none --wait=0 \
     bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python -m drafthead run "$@"' drafthead "$@" &
 step=$!
 

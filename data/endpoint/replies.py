@@ -58,7 +58,7 @@ class ReplyEndpoint:
         return await self.pool.fetch(route, lambda server: self.api.build(server.client, request), parse), {}
 
     def as_features(self, states: Features) -> Features:
-        """Turn the hidden states that `reply` gave into features. It may use the device, so the main thread calls it."""
+        """Turn the states that `reply` gave into features. It may use the device, so the main thread calls it."""
         return states
 
 

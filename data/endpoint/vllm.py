@@ -62,6 +62,8 @@ class VllmEndpoint(ReplyEndpoint):
             "return_token_ids": True,
         }
         if self.extraction:
+            if params.top_k:  # with the connector, top_k alone crashes vLLM 0.32 on a CPU
+                body["top_p"] = min(params.top_p, 1 - 1e-6)
             body |= {"request_id": self.extraction.files.request_id}
             body |= {"kv_transfer_params": {"include_output_tokens": bool(layers)}}
 

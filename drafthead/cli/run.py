@@ -69,9 +69,8 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
     if (data := job.recipe.data).serves_features:  # our own decoder may be unable to hold this target
         given = {"--vllm": data.engine_path, "--engine-args": job.engine_arguments()}
         engine = shlex.join(["--engine", "vllm", *(f"{flag}={value}" for flag, value in given.items() if value)])
-        say(
-            f"Measure its speedup in vLLM, and get the command to deploy it:\n  {_command()} eval {engine} {measuring}\n"
-        )
+        say("Measure its speedup in vLLM, and get the command to deploy it:")
+        say(f"  {_command()} eval {engine} {measuring}\n")
     else:
         say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
         say(f"  {_command()} eval {measuring}\n")

@@ -27,6 +27,7 @@ class ModelInfo:
     # These differ only for a model that the caller has loaded.
     device: torch.device | None = None  # where its weights already are
     customization: str | None = None  # what it computes beyond its configuration, such as a hook
+    quantization: Mapping[str, Any] = {}  # what the files state; a loaded model's is applied already
     has_exact_identity = True  # whether another identity proves other weights
 
     def __init__(self, name: str, role: str = "target", tokenizer: Any = None) -> None:

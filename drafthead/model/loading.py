@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
@@ -67,6 +68,7 @@ def _placement(model_info: ModelInfo, dtype: str, device: str) -> tuple[torch.dt
 def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[FusedTarget | HFTarget]:
     known = ("auto", "fused", "transformers")
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
+    _check_quantization(model_info)
     if tp_size > 1:
         check_shardable(model_info, tp_size)
     obstacle = unsupported_by_fused(model_info)
@@ -77,6 +79,19 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     if model_info.chains_only:
         return RecurrentTarget
     return HFTarget if obstacle or backend == "transformers" else FusedTarget
+
+
+def _check_quantization(model_info: ModelInfo) -> None:
+    """transformers passes over a method that it does not know, and would take the stored codes for the weights."""
+    if stated := model_info.quantization:
+        with model_info.reading("quantization settings"):
+            is_seen = any(hasattr(each, "quantization_config") for each in (model_info.full_config, model_info.config))
+            is_known = is_seen and AutoHfQuantizer.supports_quant_method(stated)  # type: ignore[no-untyped-call]
+        require(
+            is_known,
+            f"The {model_info.role} {model_info.name} is quantized with {stated.get('quant_method')}, which "
+            "transformers cannot load. A run can use it through vLLM: add data.engine=vllm data.features=endpoint.",
+        )
 
 
 def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, tp_size: int = 1) -> Any:

@@ -91,7 +91,7 @@ def check_servable(recipe: Recipe, model_info: ModelInfo) -> None:
     require(
         not (data.serves_features and (evaluation.replay or evaluation.rule != "keyed" or speedups)),
         "With data.features=endpoint, a run counts accepted drafts on the server's replies and times nothing. So "
-        "remove eval.replay, eval.rule and any speedup in eval.fail_under. `drafthead eval --engine vllm` times a head.",
+        "remove eval.replay, eval.rule and any speedup in eval.fail_under. `eval --engine vllm` times a head.",
     )
 
 

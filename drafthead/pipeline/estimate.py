@@ -207,7 +207,7 @@ class Estimate:
         return self.with_prompts(reply_tokens) * token_bytes
 
     def keeps_features(self, reply_tokens: float) -> bool:
-        """Features come with replies that the target or vLLM's connector writes. Borrowed replies have them if their run kept them."""
+        """They come with the replies, from the target or vLLM. Borrowed replies have them if their run kept them."""
         data = self._data
         fits = self.feature_bytes(reply_tokens) <= data.feature_cache_gb * 1e9
         return fits and data.replies != "keep" and (data.serves_features or not data.has_server)

@@ -16,7 +16,6 @@ from drafthead.heads.shape import HeadShape
 from drafthead.model.info import ModelInfo
 from drafthead.pipeline.engine_layout import EngineLayout
 from drafthead.runtime.errors import InputError
-from drafthead.runtime.files import read_json
 
 PROFILED_ROWS = 256
 _LARGE_TARGET = 1e9  # parameters
@@ -92,10 +91,8 @@ def _idle_parameters(model: Any, config: Any) -> int:
 
 def _quantised_bits(model_info: ModelInfo) -> float | None:
     """Each method states its width in its own way. One that states none, such as FP8, is taken for 8 bits."""
-    if not model_info.is_quantized:
+    if not (stated := model_info.quantization):
         return None
-    config = read_json(model_info.folder / "config.json", "configuration")
-    stated = config.get("quantization_config") or {}
     groups = (group.get("weights") or {} for group in (stated.get("config_groups") or {}).values())
     names = " ".join(str(stated.get(key, "")) for key in ("quant_method", "quant_algo", "quant_type")).lower()
     implied = 4 if stated.get("load_in_4bit") or "fp4" in names or "int4" in names else 8

@@ -53,13 +53,15 @@ class RunServers:
         return self._endpoint or self._open(data.serves_features and (not data.engine or self._needs().keeps_features))
 
     def for_prompts(self) -> VllmEndpoint:
-        assert isinstance(endpoint := self.for_replies(), VllmEndpoint)
+        endpoint = self.for_replies()
+        assert isinstance(endpoint, VllmEndpoint)
         return endpoint
 
     def for_features(self) -> VllmEndpoint:
         if self._endpoint and not self._endpoint.has_features:
             self.release()
-        assert isinstance(endpoint := self._endpoint or self._open(with_features=True), VllmEndpoint)
+        endpoint = self._endpoint or self._open(with_features=True)
+        assert isinstance(endpoint, VllmEndpoint)
         return endpoint
 
     def release(self) -> None:

@@ -179,7 +179,7 @@ def _choose_requests(sizes: Sizes, job: Job) -> None:
     batch = data.batch_size if data.runs_in_vllm else _REQUESTS_TO_ANY_SERVER
     # A request's time grows with the batch. An engine of our own is known to be alive, so it gets all that it needs.
     seconds = _ENGINE_TIMEOUT if data.engine else data.max_new_tokens / _SLOWEST_TOKENS_PER_SECOND * (1 + batch / 32)
-    values = {"endpoint_concurrency": servers * batch, "endpoint_timeout": max(round(seconds), data.endpoint_timeout)}
+    values = {"endpoint_concurrency": servers * batch, "endpoint_timeout": round(max(seconds, data.endpoint_timeout))}
     values |= {"endpoint_wait": _ENGINE_TIMEOUT} if data.engine else {}
     sizes.choose(f"for {servers} server{'s' * (servers > 1)}", {f"data.{key}": value for key, value in values.items()})
 

@@ -1,5 +1,5 @@
 launch: r'''  # Keep this line first: with the last one, it lets `accelerate launch` run this file.
-# Medusa heads for Llama-3.3-70B-Instruct, on four nodes of eight 80 GB GPUs. It has not been run: see docs/distributed.md.
+# Medusa heads for Llama-3.3-70B-Instruct, on four nodes of eight 80 GB GPUs. It has not been run: see docs/vllm-training.md.
 #   drafthead run llama-3.3-70b/medusa --plan
 #   sbatch --nodes 4 scripts/slurm.sh recipes/llama-3.3-70b/medusa.yaml
 format: 1
@@ -11,12 +11,13 @@ head:
   type: medusa
 
 data:
+  engine: vllm  # from your own installation: on PATH, or as data.engine_path=DIR on the command line
+  features: endpoint
   sources:  # only their prompts are used
     - {path: HuggingFaceH4/ultrachat_200k, split: train_sft, messages: messages}
     - {path: mlabonne/open-perfectblend, split: train}
 
 distributed:
-  target_parallel: 8
   zero_stage: 2
   planned_gpus: 32
 

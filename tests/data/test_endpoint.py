@@ -1,11 +1,11 @@
 """Replies from a server: a stand-in that answers with transformers' own `generate`, and llama.cpp if one is running."""
 
-import asyncio
 import json
 import os
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 from email.utils import formatdate
 from functools import cache
 
@@ -16,9 +16,10 @@ from helpers.ranks import Job
 from helpers.serving import serving as serving_target
 from helpers.tiny import END, make_tokenizer, reference_reply, save_model, stock_model
 
-from drafthead.data.endpoint import client
+from drafthead.data.endpoint import pool
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import ReplyStore
+from drafthead.runtime.http_client import HttpClient
 from drafthead.runtime.progress import show_on
 
 KEY = "sk-secret-0123456789"
@@ -81,7 +82,7 @@ def settings(jsonl):
 
 @pytest.fixture
 def fetch(run, settings, monkeypatch):
-    monkeypatch.setattr(client, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
     monkeypatch.setenv("DRAFTHEAD_ENDPOINT_KEY", KEY)
 
     def call(stand_in, *more):
@@ -207,12 +208,19 @@ def test_a_server_that_fails_stalls_and_limits_loses_and_repeats_no_row(fetch, l
 
 def test_an_outage_keeps_the_finished_shards_for_the_same_command(fetch, local, model_folder, tmp_path):
     shard = tmp_path / "run" / "replies" / "00000.safetensors"
-    dying = StandIn(model_folder(), trouble=lambda *_: shard.exists() and (lambda: (503, {"error": KEY}, {})))
-    outcome = fetch(dying, "data.endpoint_attempts=2")
+
+    def trouble(*_):
+        time.sleep(0.05)  # so that the first shard is written before the others are answered
+        return shard.exists() and (lambda: (503, {"error": KEY}, {}))
+
+    dying = StandIn(model_folder(), trouble=trouble)
+    outcome = fetch(dying, "data.endpoint_attempts=2", "data.endpoint_concurrency=1")
     assert outcome.status == 1 and "2 times" in outcome.err and KEY not in outcome.err
     well = StandIn(model_folder())
     assert fetch(well).status == 0 and stored(tmp_path / "run") == local
-    assert not any("question" in prompt for prompt in dying.answered.keys() & well.answered.keys())
+    store = ReplyStore(tmp_path / "run/replies")
+    kept = [TOKENIZER.decode(store.read(sample)[0]) for sample in store.samples(["held-out", "00000"])]
+    assert well.answered and not any(text.startswith(prompt) for text in kept for prompt in well.answered)
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -233,20 +241,49 @@ def test_retry_after_is_honoured(as_date, fetch, model_folder):
 
 def test_a_request_that_only_waits_its_turn_does_not_run_out_of_attempts(monkeypatch):
     """The server turns one request away each time, and serves another meanwhile."""
-    monkeypatch.setattr(client, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
+    others = ["other"] * 5
 
-    async def ask(others):
-        async def send(url, _):
-            if url == "waiting" and others:
-                await retrying.fetch(others.pop(), None, str)
-                raise client.ServerBusy
-            return url
+    async def parse(_, response):
+        return response
 
-        retrying = client.RetryingClient(DataSettings(endpoint="http://127.0.0.1", endpoint_attempts=2), Counter())
-        monkeypatch.setattr(retrying, "_attempt", send)
-        return await retrying.fetch("waiting", None, str)
+    async def ask(url):
+        return await servers.fetch(pool.Route(), lambda _: (url, None), parse)
 
-    assert asyncio.run(ask(["other"] * 5)) == "waiting"
+    async def attempt(_, url, body):
+        if url == "waiting" and others:
+            await ask(others.pop())
+            raise pool.ServerBusy
+        return url
+
+    with closing(pool.ServerPool([HttpClient("http://127.0.0.1")], DataSettings(endpoint_attempts=2), 1)) as servers:
+        monkeypatch.setattr(servers, "_attempt", attempt)
+        assert servers.submit(lambda: ask("waiting")).result() == "waiting"
+
+
+def test_a_slow_conversation_holds_back_neither_later_turns_nor_later_shards(fetch, local, model_folder, tmp_path):
+    store, all_others_came = ReplyStore(tmp_path / "local/replies"), threading.Event()
+    slow = TOKENIZER.decode(store.read(store.samples(["00000"])[0])[0]).split("<|end|>")[0]
+
+    def trouble(prompt, _):
+        if sum("question" in each for each in stand_in.attempts) >= 14:  # the slow one may have a second turn
+            all_others_came.set()
+        assert not prompt.startswith(f"{slow}<") or all_others_came.wait(20)
+
+    stand_in = StandIn(model_folder(), trouble=trouble)
+    assert fetch(stand_in, "data.endpoint_attempts=1").status == 0 and stored(tmp_path / "run") == local
+
+
+def test_several_servers_share_the_work_and_each_is_probed(run, settings, local, model_folder, tmp_path):
+    first, second = StandIn(model_folder()), StandIn(model_folder())
+    with serving(first) as one, serving(second) as two, serving(StandIn(save_model(tmp_path / "x", seed=1))) as other:
+        run(*settings, "stages=[replies]", f"data.endpoint={one},{other}").refused(other, "not seem to be the target")
+        assert run(*settings, "stages=[replies]", f"data.endpoint=[{one},{two}]").status == 0
+    assert stored(tmp_path / "run") == local
+    asked = [
+        {prompt.split("<|end|>")[0] for prompt in each.answered if "question" in prompt} for each in (first, second)
+    ]
+    assert all(asked) and not asked[0] & asked[1]  # a conversation stays with the server that has its history
 
 
 def test_no_more_requests_are_open_than_allowed(fetch, model_folder):

@@ -18,6 +18,7 @@ from drafthead.training.zero_config import zero_config, zero_stage
 RECIPES = Path(str(files("drafthead.recipes")))
 # As the model cards give them.
 PARAMETERS = {"qwen3-8b": "8,190,735,360", "llama-3.1-8b": "8,030,261,248", "llama-3.3-70b": "70,553,706,496"}
+PARAMETERS |= {"qwen3-30b-a3b": "30,532,122,624", "gpt-oss-120b": "116,829,156,672"}
 QWEN3_MOE = {  # Qwen3-30B-A3B
     **{"model_type": "qwen3_moe", "dtype": "bfloat16", "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128},
     **{"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 151936, "max_position_embeddings": 40960},

@@ -50,8 +50,9 @@ def test_a_worker_ends_when_its_launcher_is_killed():
 STAND_INS = {
     "scontrol": 'echo "scontrol $*" >> calls; [ "$1" = show ] && printf "first\\nsecond\\n"; true',
     "scancel": 'echo "scancel $*" >> calls; kill -TERM "$(cat pid)"',
-    "srun": 'echo "srun $1 $2 $3 $4" >> calls; shift 5; SLURM_PROCID=9 SLURM_LOCALID=1 exec "$@"',
-    "python": 'trap "echo saved >> calls; exit 1" TERM; echo "$* $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR" >> calls\n'
+    "srun": 'echo "srun $1 $2 $3 $4" >> calls; shift 7; SLURM_PROCID=9 SLURM_LOCALID=1 exec "$@"',
+    "python": 'trap "echo saved >> calls; exit 1" TERM\n'
+    'echo "$* $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR" >> calls\n'
     "echo $$ > new; mv new pid; for _ in $(seq 600); do sleep 0.1; done",
 }
 
@@ -80,7 +81,7 @@ def test_the_slurm_script_starts_every_rank_and_requeues_after_the_checkpoint(tm
         job.send_signal(signal.SIGUSR1)
     assert (tmp_path / "calls").read_text().splitlines()[1:] == [
         "srun --ntasks 16 --ntasks-per-node 8",
-        "-m drafthead run recipe.yaml seed=1 9 1 16 first",
+        "-m drafthead run recipe.yaml seed=1 9 1 16 8 first",
         "scancel --signal TERM 7",
         "saved",
         "scontrol requeue 7",
