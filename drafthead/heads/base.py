@@ -46,7 +46,7 @@ class HeadSettings:
 
     def shape_for(self, config: Any) -> HeadShape:
         """The sizes of a new head for the target that has this transformers configuration."""
-        return HeadShape.like_target(config, self.draft_vocab_size)
+        return HeadShape.for_new_head(config, self.draft_vocab_size)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,21 @@
 """A head's sizes: taken from its target, and stored under the keys of a Llama configuration."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from drafthead.model.architecture import rope_parameters
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 
 _DEFAULT_THETA = 10000.0
+_GPUS_PER_NODE = 8  # the largest usual degree of tensor parallelism, which must divide the attention heads
+
+
+def latent_width(config: Any) -> int | None:
+    """The values that an engine caches per token and layer under multi-head latent attention, if the model has it."""
+    rank = getattr(config, "kv_lora_rank", None)
+    return rank + (getattr(config, "qk_rope_head_dim", None) or 0) if rank else None
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,23 @@ class HeadShape:
         )
 
     @classmethod
+    def for_new_head(cls, config: Any, draft_vocab_size: int) -> Self:
+        """The sizes nearest to the target's that serving engines can load, and whose KV cache they budget for.
+
+        Engines read a head's sizes with transformers, which refuses a Llama whose attention heads do not divide its
+        hidden size. And they expect its cache to be like a target layer's, which under latent attention is far smaller
+        than a key and a value for each attention head.
+        """
+        shape, latent = cls.like_target(config, draft_vocab_size), latent_width(config)
+        step = math.lcm(1 if latent else shape.kv_heads, math.gcd(shape.heads, _GPUS_PER_NODE))
+        loadable = [count for count in _divisors(shape.hidden_size) if count % step == 0]
+        heads = min(loadable, key=lambda count: (abs(count - shape.heads), -count), default=shape.heads)
+        if not latent:
+            return replace(shape, heads=heads)
+        fitting = (count for count in _divisors(heads) if 2 * count * shape.head_size <= latent)
+        return replace(shape, heads=heads, kv_heads=max(fitting, default=1))
+
+    @classmethod
     def from_config(cls, config: Mapping[str, Any], target_layers: int) -> Self:
         sizes = {field: config[key] for field, key in _CONFIG_KEYS.items()}
         return cls(**sizes, target_layers=target_layers, own_embedding=bool(config.get("own_embedding")))
@@ -70,6 +95,10 @@ class HeadShape:
             "tie_word_embeddings": False,
             **({"own_embedding": True} if self.own_embedding else {}),
         }
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 _CONFIG_KEYS = {
