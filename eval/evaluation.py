@@ -22,7 +22,6 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import ChainCounter, chain_configs
 from drafthead.eval.timing import timed_run, warm_up
 from drafthead.eval.workloads import RequestBuilder, Workloads, evenly_spaced, fingerprints, groups, reply_settings
-from drafthead.formats.families import serving_commands
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
@@ -263,8 +262,7 @@ class Evaluator:
             by_group = {group: metrics([own[index] for index in indices]) for group, indices in members.items()}
             by_workload[name] = metrics(own) | {"groups": by_group or None, "by_prompt": prompt_counts(own)}
         if chain := overall["best_chain"]:
-            target = plan.model_info.name if plan.model_info.revision else "TARGET"  # a local path stays private
-            serving = serving_commands(plan.drafter.description["type"], chain, target, taps=plan.drafter.taps)
+            serving = plan.drafter.serving_commands(chain, plan.model_info)
         return {"overall": overall, "workloads": by_workload, "serving": serving}
 
 

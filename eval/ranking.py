@@ -11,7 +11,7 @@ from drafthead.eval.output.ranking import ranking_section
 from drafthead.eval.output.render import show
 from drafthead.eval.report import REPORT_FILE, RUN_REPORT_FOLDER, Report, open_report
 from drafthead.eval.verdict import MIN_PROMPTS
-from drafthead.formats.export import DEFAULT_CHAIN
+from drafthead.formats.servable import DEFAULT_CHAIN
 from drafthead.runtime.errors import InputError
 
 _FIGURES = ("end_to_end_speedup", "speedup", "acceptance_length")  # the first that all reports have decides

@@ -48,6 +48,4 @@ def export(
         where = out / TARGET_GGUF if engine.settings_file else TARGET_GGUF
         say(f"The target must be at {where}, in any quantization: llama.cpp's convert_hf_to_gguf.py makes it.")
     say(f"\nServe it with:\n  {engine.command(serving)}")
-    if engine.name == "ollama":
-        say("  ollama run drafted")
     say("Its speed there is not known. To measure it, see --endpoint in `drafthead eval --help`.")

@@ -32,7 +32,7 @@ DFLASH = Method(
         "ollama": "dflash",
         "speculators": "DFlashSpeculator",
     },
-    options={"sglang": lambda serving: {"dflash-block-size": serving.chain + 1}},
+    options={"sglang": lambda serving: {"speculative-dflash-block-size": serving.chain + 1}},
     reduced_vocabulary=("llamacpp", "speculators"),  # vLLM gets the authors' layout, which all its releases load
 )
 DSPARK = Method(
@@ -44,7 +44,8 @@ DSPARK = Method(
         "llamacpp": "draft-dspark",
         "speculators": "DSparkSpeculator",
     },
-    options={"sglang": lambda _: {}},  # SGLang takes the block size from the head's configuration
+    # SGLang's DSpark block counts only the drafts. The stored `block_size`, its default, may count the root too.
+    options={"sglang": lambda serving: {"speculative-dspark-block-size": serving.chain}},
     reduced_vocabulary=("vllm", "llamacpp", "speculators"),
     variant=(DFLASH, "DFlash with a Markov head (DSpark)", "head.markov_rank=0"),
 )
@@ -87,10 +88,6 @@ class DFlashFormat(FamilyFormat):
         yield scaled_embedding_limit(target_type)
         if not settings.markov_rank:
             yield Limit.of_switch(settings, "sample_from_anchor", "with no Markov head", ("speculators",))
-
-    def warnings(self, engine: str, method: Method, chain: int | None) -> list[str]:
-        ignores_chain = engine == "sglang" and method is DSPARK and chain
-        return ["SGLang drafts this head's whole block, whatever --chain says."] if ignores_chain else []
 
     def convert_to(self, ours: Layout, to: Destination) -> Layout:
         config = ours.config

@@ -56,6 +56,15 @@ class StoredDraftModel:
             "Use a smaller model of the target's own family.",
         )
 
+    def check_exportable(self, as_gguf: bool) -> None:
+        require(
+            not self.model_info.adapter, f"The draft model {self.name} is an adapter. Merge it into its base first."
+        )
+        if as_gguf:
+            from drafthead.formats.gguf_file import check_convertible  # only GGUF needs the gguf package
+
+            check_convertible(self.model_info)
+
     def resolve_settings(self, wanted: HeadSettings, target: ModelInfo) -> HeadSettings:
         return replace(wanted, draft_vocab_size=self.model_info.config.vocab_size)
 

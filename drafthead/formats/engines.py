@@ -4,14 +4,18 @@ The command line imports this module for its help text, so it must not import Py
 """
 
 import json
+import math
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from drafthead.runtime.errors import nearest, require
 
 WEIGHTS, TGI_WEIGHTS, GGUF_FILE = "model.safetensors", "medusa_lm_head.safetensors", "head.gguf"
 TARGET_GGUF = "target.gguf"
+_OLLAMA_MODEL = "drafted"
+_SAME_SIZES = "An EAGLE-3 head gets the target's sizes with head.copying=false."
+_SGLANG_MEMORY_SHARE = 0.8  # of a GPU, for weights and KV cache; SGLang works its own out, and gives an H100 up to 0.87
 
 Options = Mapping[str, object]
 
@@ -32,8 +36,19 @@ class Method:
 NGRAM = Method(
     "ngram",
     {"vllm": "ngram", "sglang": "NGRAM", "trtllm": "NGram", "llamacpp": "ngram-simple", "tgi": "ngram"},
-    options={"sglang": lambda serving: {"num-draft-tokens": serving.chain + 1}},
+    options={"sglang": lambda serving: {"speculative-num-draft-tokens": serving.chain + 1}},
 )
+
+
+@dataclass(frozen=True)
+class CacheFit:
+    """How a drafter's KV cache departs from what engines expect: layers that are shaped like the target's."""
+
+    overrun: float = 1.0  # the size of both models' caches together, over the expected size
+    other_head_size: bool = False
+    # The drafter's layers are the rarest in shape, and the target mixes full attention with layers of these kinds.
+    beside_windows: bool = False
+    beside_recurrence: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,8 @@ class ServingConfig:
     head: str  # the exported folder, or its Hub id
     taps: tuple[int, ...] = ()
     target_gguf: str = TARGET_GGUF
+    cache: CacheFit = CacheFit()
+    shared: bool = False  # other people will get the files and the command
 
     @property
     def has_weights(self) -> bool:
@@ -59,9 +76,13 @@ class ServingConfig:
 class ExportFormat:
     name: str  # the value of `--format`
     title: str
-    arguments: Callable[[ServingConfig], list[str]]  # builds the command line
+    arguments: Callable[[ServingConfig], list[str]]  # builds the command line that takes the drafter
     settings_file: tuple[str, Callable[[ServingConfig], str]] | None = None  # its name, and what builds its text
     weights_file: str = WEIGHTS
+    before: Callable[[ServingConfig], list[str]] = lambda _: []  # builds a command line that must run first
+    after: tuple[str, ...] = ()  # the command line that serves, if `arguments` only installs
+    needs_tokenizer: bool = False  # it looks for the target's tokenizer and chat template in the head's folder
+    warnings: Callable[[ServingConfig], list[str]] = lambda _: []
 
     @property
     def reads_gguf(self) -> bool:
@@ -71,7 +92,9 @@ class ExportFormat:
         return self.name in method.engine_names
 
     def command(self, serving: ServingConfig) -> str:
-        return shlex.join(self.arguments(serving))
+        """One shell line that serves the export."""
+        steps = self.before(serving), self.arguments(serving), self.after
+        return " && ".join(shlex.join(step) for step in steps if step)
 
     def files(self, serving: ServingConfig) -> dict[str, str]:
         """The text files that `command` expects beside the head, by name."""
@@ -85,25 +108,64 @@ class ExportFormat:
         ]
         return "\n".join([*lines, self.command(serving)])
 
+    @property
+    def folder(self) -> str:
+        """Where the commands in reports and cards keep an export."""
+        return f"head-{self.name}"
+
+    def export_script(self, serving: ServingConfig, target: str | None) -> str:
+        """Shell lines that export `serving.head` and serve the result. Give `target` if the head does not name it."""
+        export = ["drafthead", "export", serving.head, "--format", self.name, "--out", self.folder]
+        export += [*(["--target", target] if target else []), "--chain", str(serving.chain)]
+        return f"{shlex.join(export)}\n{self.command(replace(serving, head=self.folder))}"
+
 
 def _vllm(serving: ServingConfig) -> list[str]:
     drafter = {"model": serving.head} if serving.has_weights else {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
     config = {"method": serving.method.engine_names["vllm"], **drafter, "num_speculative_tokens": serving.chain}
-    return ["vllm", "serve", serving.target, "--speculative-config", json.dumps(config)]
+    # vLLM's cache groups are as small as its rarest shape of layer, and each group costs it work in every step.
+    one_group = ["--disable-hybrid-kv-cache-manager"] if serving.cache.beside_windows else []
+    return ["vllm", "serve", serving.target, "--speculative-config", json.dumps(config), *one_group]
+
+
+def _vllm_warnings(serving: ServingConfig) -> list[str]:
+    cause = "This drafter's attention has other sizes than the target's, so vLLM"
+    if serving.cache.beside_recurrence:
+        return [f"{cause} splits the KV cache into many groups, and each costs it work in every step. {_SAME_SIZES}"]
+    if serving.cache.beside_windows:
+        cost = "The command prevents that, but the sliding-window layers then keep every token."
+        return [f"{cause} would split the KV cache into many groups. {cost} {_SAME_SIZES}"]
+    return []
 
 
 def _sglang(serving: ServingConfig) -> list[str]:
-    options: dict[str, object] = {"algorithm": serving.method.engine_names["sglang"]}
+    options: dict[str, object] = {"speculative-algorithm": serving.method.engine_names["sglang"]}
     if serving.has_weights:
-        options["draft-model-path"] = serving.head
-    chain = {"num-steps": serving.chain, "eagle-topk": 1, "num-draft-tokens": serving.chain + 1}  # it counts the root
-    options |= serving.options("sglang", chain)
-    flags = [word for key, value in options.items() for word in (f"--speculative-{key}", str(value))]
-    return ["python", "-m", "sglang.launch_server", "--model-path", serving.target, *flags]
+        options["speculative-draft-model-path"] = serving.head
+    options |= serving.options("sglang", _sglang_autoregressive(serving))
+    flags = [word for key, value in options.items() for word in (f"--{key}", str(value))]
+    return ["sglang", "serve", "--model-path", serving.target, *flags]
+
+
+def _sglang_autoregressive(serving: ServingConfig) -> Options:
+    options: dict[str, object] = {
+        "speculative-num-steps": serving.chain,
+        "speculative-eagle-topk": 1,
+        "speculative-num-draft-tokens": serving.chain + 1,  # it counts the root
+    }
+    # SGLang counts the tokens that fit its share of the GPU as if this drafter's layers were shaped like the target's.
+    if serving.cache.overrun > 1:
+        options["mem-fraction-static"] = math.floor(100 * _SGLANG_MEMORY_SHARE / serving.cache.overrun) / 100
+    return options
 
 
 def _trtllm(serving: ServingConfig) -> list[str]:
     return ["trtllm-serve", serving.target, "--config", f"{serving.head}/spec.yaml"]
+
+
+def _trtllm_warnings(serving: ServingConfig) -> list[str]:
+    problem = "Leave enable_attention_dp off: with it, TensorRT-LLM gives this drafter's cache the target's head size."
+    return [f"{problem} {_SAME_SIZES}"] if serving.cache.other_head_size else []
 
 
 def _trtllm_settings(serving: ServingConfig) -> str:
@@ -122,7 +184,7 @@ def _llamacpp(serving: ServingConfig) -> list[str]:
 
 
 def _ollama(serving: ServingConfig) -> list[str]:
-    return ["ollama", "create", "drafted", "-f", f"{serving.head}/Modelfile"]
+    return ["ollama", "create", _OLLAMA_MODEL, "-f", f"{serving.head}/Modelfile"]
 
 
 def _modelfile(serving: ServingConfig) -> str:
@@ -138,16 +200,23 @@ def _tgi(serving: ServingConfig) -> list[str]:
     return ["text-generation-launcher", "--model-id", model, "--speculate", str(serving.chain)]
 
 
+def _tgi_download(serving: ServingConfig) -> list[str]:
+    """The launcher takes a head's weights for the model's, and so would not download the target."""
+    return ["text-generation-server", "download-weights", serving.target] if serving.has_weights else []
+
+
 ENGINES = {
     engine.name: engine
     for engine in (
-        ExportFormat("vllm", "vLLM", _vllm),
+        ExportFormat("vllm", "vLLM", _vllm, warnings=_vllm_warnings),
         ExportFormat("sglang", "SGLang", _sglang),
-        ExportFormat("trtllm", "TensorRT-LLM", _trtllm, ("spec.yaml", _trtllm_settings)),
+        ExportFormat("trtllm", "TensorRT-LLM", _trtllm, ("spec.yaml", _trtllm_settings), warnings=_trtllm_warnings),
         ExportFormat("llamacpp", "llama.cpp", _llamacpp, weights_file=GGUF_FILE),
-        ExportFormat("ollama", "Ollama", _ollama, ("Modelfile", _modelfile), weights_file=GGUF_FILE),
-        ExportFormat("speculators", "speculators", _vllm),  # a layout that vLLM serves
-        ExportFormat("tgi", "TGI", _tgi, weights_file=TGI_WEIGHTS),
+        ExportFormat(
+            "ollama", "Ollama", _ollama, ("Modelfile", _modelfile), GGUF_FILE, after=("ollama", "run", _OLLAMA_MODEL)
+        ),
+        ExportFormat("speculators", "speculators", _vllm, warnings=_vllm_warnings),  # a layout that vLLM serves
+        ExportFormat("tgi", "TGI", _tgi, weights_file=TGI_WEIGHTS, before=_tgi_download, needs_tokenizer=True),
     )
 }
 ALL_BUT_GGUF = tuple(name for name, engine in ENGINES.items() if not engine.reads_gguf)

@@ -12,7 +12,7 @@ import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, WEIGHTS, ExportFormat, Method, ServingConfig
-from drafthead.formats.families import family_format, find_method
+from drafthead.formats.families import family_format
 from drafthead.formats.head import (
     CONFIG,
     DRAFT_MODEL_FILES,
@@ -27,29 +27,18 @@ from drafthead.formats.head import (
 )
 from drafthead.formats.layouts import OUTPUT, Destination, Layout
 from drafthead.formats.origin import Origin
-from drafthead.formats.portability import (
-    check_method,
-    check_output_layer,
-    check_portable,
-    method_of,
-    uses_target_output,
-    vocabulary_warning,
-)
+from drafthead.formats.portability import uses_target_output, vocabulary_warning
+from drafthead.formats.servable import MERGED_TARGET, Servable
 from drafthead.formats.stored import Stored, StoredHead, open_stored
 from drafthead.formats.weights import Tensors
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Attention
-from drafthead.heads.parallel import ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.model.architecture import MAX_NODES
 from drafthead.runtime.errors import InputError, RunError, require
 from drafthead.runtime.files import make_folder, read_json, staging, write_json, write_text
 from drafthead.runtime.ownership import FILES, Checksums, is_ours, move_in, read_index, refuse_foreign
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import write_tensors
-
-DEFAULT_CHAIN = 3
-MERGED_TARGET = "MERGED_TARGET"  # what commands call a target whose adapter the user has yet to merge
 
 
 @dataclass(frozen=True)
@@ -82,9 +71,9 @@ class Export:
 
     def __post_init__(self) -> None:
         if self.engine:
-            self._check_limits(self.engine)
-            if self.head and self.stored.is_imported:
-                check_output_layer(self.engine, self.head, self.origin.model_info)
+            self.servable.check(self.engine)
+        elif isinstance(self.stored, StoredDraftModel):
+            self.stored.check_exportable(as_gguf=False)
         copies_files = not self.head and not self.is_gguf
         require(not (self.dtype and copies_files), "A draft model is copied as it is stored. Leave --dtype out.")
         longest = self.longest_chain
@@ -92,41 +81,26 @@ class Export:
             self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."
         )
 
-    def _check_limits(self, engine: ExportFormat) -> None:
-        if self.head:
-            check_portable(engine, self.head.settings, self.head.shape, self.origin.model_type)
-        else:
-            check_method(engine, self.stored.head_type)
-
-    def is_portable_to(self, engine: ExportFormat) -> bool:
-        try:
-            self._check_limits(engine)
-        except InputError:
-            return False
-        return True
-
     @cached_property
+    def servable(self) -> Servable:
+        return Servable(self.stored, lambda: self.origin.model_info)
+
+    @property
     def head(self) -> Head | None:
         """The loaded head, or None for a draft model."""
-        if not isinstance(self.stored, StoredHead):
-            return None
-        return self.stored.load(None if self.stored.is_native else self.origin.model_info)
+        return self.servable.head
 
     @property
     def method(self) -> Method:
-        return method_of(self.head.settings) if self.head else find_method(self.stored.head_type)
+        return self.servable.method
+
+    @property
+    def longest_chain(self) -> int:
+        return self.servable.longest_chain
 
     @property
     def is_gguf(self) -> bool:
         return bool(self.engine and self.engine.reads_gguf)
-
-    @property
-    def _block_length(self) -> int | None:
-        return self.head.settings.steps if isinstance(self.head, ParallelHead) else None
-
-    @property
-    def longest_chain(self) -> int:
-        return self._block_length or MAX_NODES
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -142,15 +116,19 @@ class Export:
 
     def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> ServingConfig:
         """How to serve the export from the folder or Hub id `head`. A `shared` command names no local target."""
-        origin, chain = self.origin, self.chain or self._block_length or DEFAULT_CHAIN
+        origin = self.origin
         target = MERGED_TARGET if origin.is_adapter else origin.shared_name if shared else origin.name
-        return ServingConfig(self.method, chain, target, head, self.head.taps if self.head else (), target_gguf)
+        return self.servable.serving(self.chain, target, head, target_gguf, shared)
+
+    def holds_tokenizer(self, serving: ServingConfig) -> bool:
+        """A local target's chat template may hold the user's own text, so it is never shared."""
+        return bool(self.engine and self.engine.needs_tokenizer and (self.origin.is_on_hub or not serving.shared))
 
     def warnings(self) -> list[str]:
         if not (engine := self.engine):
             return []
         found = [vocabulary_warning(engine, self.head.settings, self.head.shape)] if self.head else []
-        found += family_format(self.stored.head_type).warnings(engine.name, self.method, self.chain)
+        found += family_format(self.stored.head_type).warnings(engine.name) + engine.warnings(self.serving(""))
         if self.origin.is_adapter:
             found.append(f"The target is an adapter. Merge it into its base, and put that in place of {MERGED_TARGET}.")
         return [warning for warning in found if warning]
@@ -177,6 +155,8 @@ class Export:
                 self._write_head(self.stored, staged, serving, metadata)
             for file, text in (self.engine.files(serving) if self.engine else {}).items():
                 write_text(staged / file, text)
+            if self.holds_tokenizer(serving):  # TGI reads the chat template only from tokenizer_config.json
+                self.origin.model_info.tokenizer.save_pretrained(staged, save_jinja_files=False)
             record_files(staged)
             if _may_have_been_edited(read_index(out / CONFIG), read_index(staged / CONFIG)):
                 earlier.pop(CONFIG, None)
@@ -220,7 +200,6 @@ class Export:
 
     def _write_draft_model(self, model: StoredDraftModel, folder: Path, metadata: Mapping[str, Any]) -> None:
         model_info = model.model_info
-        require(not model_info.adapter, f"The draft model {model.name} is an adapter. Merge it into its base first.")
         config = read_json(model.folder / CONFIG, "draft model's configuration")
         config.pop("_name_or_path", None)
         config["drafthead"] = {"format": HEAD_FORMAT, "type": model.head_type, **metadata}

@@ -6,7 +6,7 @@ from drafthead.formats.dflash import DFlashFormat
 from drafthead.formats.draft_model import DraftModelFormat
 from drafthead.formats.eagle import EagleFormat
 from drafthead.formats.eagle3 import Eagle3Format
-from drafthead.formats.engines import ENGINES, NGRAM, Method, ServingConfig
+from drafthead.formats.engines import ENGINES, NGRAM, Method
 from drafthead.formats.layouts import Config, FamilyFormat, normalise_names
 from drafthead.formats.medusa import MedusaFormat
 from drafthead.formats.mtp import MtpFormat
@@ -36,15 +36,6 @@ METHODS = {method.name: method for name in FAMILIES for method in family_format(
 def find_method(name: str) -> Method:
     """An unknown name gives a method that no engine loads."""
     return METHODS.get(name) or Method(name, {})
-
-
-def serving_commands(
-    method: str, chain: int, target: str = "TARGET", head: str = "HEAD", taps: tuple[int, ...] = ()
-) -> dict[str, str]:
-    """A shell script for each engine that loads `method`, by its title. speculators is a layout, not a server."""
-    serving = ServingConfig(find_method(method), chain, target, head, taps)
-    servers = (engine for engine in ENGINES.values() if engine.name != "speculators")
-    return {engine.title: engine.script(serving) for engine in servers if engine.loads(serving.method)}
 
 
 def is_config_of_a_head(config: Config) -> bool:

@@ -52,10 +52,8 @@ _MODEL_TYPES = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp give th
 
 def write_model(model_info: ModelInfo, path: Path, dtype: torch.dtype) -> Tensors:
     """Write a whole Llama or Qwen model, as a draft model or as the target of a check, and return its tensors."""
-    reason, config = why_not_convertible(model_info), model_info.config
-    require(
-        not reason, f"{model_info.name} cannot be written as GGUF: {reason}. Use llama.cpp's convert_hf_to_gguf.py."
-    )
+    check_convertible(model_info)
+    config = model_info.config
     model = load_hf_model(model_info, dtype, torch.device("cpu"))
     tensors = {name.removeprefix("model."): tensor for name, tensor in model.named_parameters()}  # tied weights once
     sizes = HeadShape.like_target(config, config.vocab_size).to_config()
@@ -163,6 +161,13 @@ def _add_tokens(writer: Any, model_info: ModelInfo) -> None:
         if isinstance(token, int) and token in indices:
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
     writer.add_add_bos_token(first is not None and tokenizer.encode("a")[:1] == [first])
+
+
+def check_convertible(model_info: ModelInfo) -> None:
+    reason = why_not_convertible(model_info)
+    require(
+        not reason, f"{model_info.name} cannot be written as GGUF: {reason}. Use llama.cpp's convert_hf_to_gguf.py."
+    )
 
 
 def why_not_convertible(model_info: ModelInfo) -> str | None:

@@ -10,6 +10,7 @@ import torch
 
 from drafthead.formats.engines import ENGINES, WEIGHTS
 from drafthead.formats.layouts import Layout
+from drafthead.formats.target_cache import TargetCache
 from drafthead.heads.base import Head
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
@@ -64,6 +65,7 @@ def head_metadata(
         "format": HEAD_FORMAT,
         "type": head.settings.type,
         "target": asdict(model_info.identity),
+        "target_cache": asdict(TargetCache.of(model_info.config, model_info.chains_only)),
         "template_args": dict(template_args),
         "sharpness": list(head.sharpness),
         "training": dict(training),

@@ -111,7 +111,7 @@ class FamilyFormat:
     def limits(self, settings: Any, shape: HeadShape, target_type: str) -> Iterable[Limit]:
         return ()
 
-    def warnings(self, engine: str, method: Method, chain: int | None) -> list[str]:
+    def warnings(self, engine: str) -> list[str]:
         return []
 
     def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:

@@ -80,7 +80,7 @@ class MedusaFormat(FamilyFormat):
         reduced = settings.own_outputs and shape.draft_vocab_size < shape.vocab_size
         yield Limit(reduced, (), "own_outputs over a reduced vocabulary", f"head.draft_vocab_size={shape.vocab_size}")
 
-    def warnings(self, engine: str, method: Method, chain: int | None) -> list[str]:
+    def warnings(self, engine: str) -> list[str]:
         return ["vLLM has Medusa only up to release 0.32."] if engine == "vllm" else []
 
     def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:

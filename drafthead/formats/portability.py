@@ -77,11 +77,18 @@ def uses_target_output(engine: ExportFormat, settings: HeadSettings, shape: Head
 def check_output_layer(engine: ExportFormat, head: Head, model_info: ModelInfo) -> None:
     """Refuse to omit an imported head's output layer if it differs from the target's. Our own heads' never do."""
     if uses_target_output(engine, head.settings, head.shape):
-        require(
-            are_copies(head.lm_head.weight, target_output_weight(model_info)[head.vocabulary], up_to_scale=True),
-            f"{engine.title} would use the target's output layer, and this head has another in its lm_head. "
-            "Train one with no head.init, or choose another format.",
-        )
+        require(copies_target_output(head, model_info), own_output_refusal(engine))
+
+
+def copies_target_output(head: Head, model_info: ModelInfo) -> bool:
+    return are_copies(head.lm_head.weight, target_output_weight(model_info)[head.vocabulary], up_to_scale=True)
+
+
+def own_output_refusal(engine: ExportFormat) -> str:
+    return (
+        f"{engine.title} would use the target's output layer, and this head has another in its lm_head. "
+        "Train one with no head.init, or choose another format."
+    )
 
 
 def vocabulary_warning(engine: ExportFormat, settings: HeadSettings, shape: HeadShape) -> str | None:

@@ -20,6 +20,7 @@ class AutoregressiveHead(Head):
     """
 
     may_change_vocabulary = True
+    cache_layers = 1
 
     def first_state(self, features: Features) -> Tensor:
         """The [B, N, H] input of the first step, from the target's [B, N, H] features."""

@@ -103,6 +103,7 @@ class Head(nn.Module, ABC):
 
     Settings: ClassVar[type[HeadSettings]]
     may_change_vocabulary: ClassVar[bool] = False  # true if nothing that is trained depends on the draft vocabulary
+    cache_layers = 0  # attention layers, each of which needs a KV cache
     vocabulary: Tensor  # [D]: the target's token id for each row of `lm_head`, ascending
 
     def __init__(self, settings: HeadSettings, shape: HeadShape) -> None:

@@ -19,8 +19,6 @@ OpenBlock = Callable[[Tensor], Context]
 class ParallelHead(Head):
     """With the root at position s, the head reads the features before s, and predicts tokens s + 1 to s + K."""
 
-    cache_layers = 0  # attention layers, each of which needs a KV cache
-
     def write_context(self, features: Features, context: Context) -> None:
         """Write the keys and values of [B, N, H] features, for later blocks to attend to."""
 

@@ -12,9 +12,9 @@ from drafthead.eval.output.acceptance import describe_figures
 from drafthead.eval.output.document import Table, cell, describe_replies, format_value
 from drafthead.eval.output.render import escape_markdown
 from drafthead.eval.report import Report, verdict
-from drafthead.formats.engines import ENGINES, TARGET_GGUF, ExportFormat
+from drafthead.formats.engines import TARGET_GGUF, ExportFormat, ServingConfig
 from drafthead.formats.export import Export
-from drafthead.formats.origin import LOCAL_TARGET
+from drafthead.formats.servable import target_to_give
 
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
 _UNPUBLISHED = "THIS_HEAD"  # stands for the Hub id
@@ -41,6 +41,10 @@ class Card:
     @property
     def _target(self) -> str:
         return self.export.origin.shared_name
+
+    @property
+    def _serving_config(self) -> ServingConfig:
+        return self.export.serving(self.name, shared=True)
 
     @property
     def _is_gguf_model(self) -> bool:
@@ -94,7 +98,7 @@ class Card:
     def _acceptance(self) -> list[str]:
         if not self.report:
             return []
-        report, chain = self.report, self.export.serving("").chain
+        report, chain = self.report, self._serving_config.chain
         cells = {
             "Prompts": cell("prompts", "{:,}"),
             "Acceptance length": cell("acceptance_length"),
@@ -157,34 +161,34 @@ class Card:
 
     def _engines(self) -> list[ExportFormat]:
         """The engines that can serve this drafter, from these files or after `drafthead export`."""
-        return [
-            engine
-            for engine in ENGINES.values()
-            if self.export.is_portable_to(engine) and (not self._is_gguf_model or self._loads_as_is(engine))
-        ]
+        engines = self.export.servable.engines()
+        return [engine for engine in engines if not self._is_gguf_model or self._loads_as_is(engine)]
 
     def _loads_as_is(self, engine: ExportFormat) -> bool:
         """Whether `engine` loads the published files as they are."""
         written_for = self.export.engine
+        if engine.needs_tokenizer and not self.export.holds_tokenizer(self._serving_config):
+            return False
         is_our_layout = not written_for or written_for.name in _KEEP_OUR_LAYOUT
         return engine is written_for or (
             is_our_layout and self.export.method.loads_unexported and engine.name in ("vllm", "sglang")
         )
 
+    def _script(self, engine: ExportFormat) -> str:
+        serving = self._serving_config
+        if not self._loads_as_is(engine):
+            return engine.export_script(serving, target_to_give(self.metadata, self._target))
+        if not (engine.reads_gguf or engine.settings_file):
+            return engine.command(serving)
+        download = shlex.join(["hf", "download", self.name, "--local-dir", engine.folder])
+        return f"{download}\n{engine.command(replace(serving, head=engine.folder))}"
+
     def _serving(self) -> list[str]:
-        blocks, serving = ["## Serving"], self.export.serving(self.name, shared=True)
+        blocks = ["## Serving"]
         for engine in sorted(self._engines(), key=lambda engine: not self._loads_as_is(engine)):
-            folder, lines = f"head-{engine.name}", []
-            if not self._loads_as_is(engine):
-                given = [] if self.export.origin.is_on_hub else ["--target", LOCAL_TARGET]
-                given += ["--chain", str(self.export.chain)] if self.export.chain else []
-                lines.append(["drafthead", "export", self.name, "--format", engine.name, "--out", folder, *given])
-            elif engine.reads_gguf or engine.settings_file:
-                lines.append(["hf", "download", self.name, "--local-dir", folder])
-            command = engine.command(replace(serving, head=folder) if lines else serving)
-            where = f" in `{folder}`" if engine.name == "ollama" else ""
+            where = f" in `{engine.folder}`" if engine.name == "ollama" else ""
             note = f", with the target as `{TARGET_GGUF}`{where}" if engine.reads_gguf else ""
-            blocks += [f"{engine.title}{note}:", _code_block("\n".join([*map(shlex.join, lines), command]))]
+            blocks += [f"{engine.title}{note}:", _code_block(self._script(engine))]
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
 
 

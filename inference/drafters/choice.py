@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from drafthead.formats.origin import Origin
+from drafthead.formats.servable import serving_commands
 from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
@@ -48,7 +49,6 @@ class DrafterChoice:
         self.replayable = all(each.replayable for each in self._built_in.values())
         self.folders: list[Path] = [stored.folder for stored in self._stored.values()]
         heads = list(self._heads.values())
-        self.taps = heads[0].taps if len(heads) == 1 else ()
         # Whether a short chain is always a prefix of a longer one. It is not for a parallel head with attention, whose
         # drafts depend on the length of the block.
         self.chains_nest = not any(isinstance(head, ParallelHead) and head.cache_layers for head in heads)
@@ -82,6 +82,11 @@ class DrafterChoice:
         kinds = "+".join(self._stored[name].head_type if name in self._stored else name for name in self._names)
         weights = "+".join(stored.fingerprint() for stored in self._stored.values())
         return {"type": kinds, "weights": weights} if weights else {"type": kinds}
+
+    def serving_commands(self, chain: int, model_info: ModelInfo) -> dict[str, str]:
+        """A shell script for each engine that can serve this choice. No engine merges drafters."""
+        name, *others = self._names
+        return {} if others else serving_commands(self._stored.get(name, name), chain, model_info)
 
     def build(self, target: Target, measuring: bool = False, share_replies: bool = True) -> Drafter:
         """Make a fresh drafter. The first call loads the weights, so later calls must pass the same target.

@@ -30,9 +30,9 @@ def head_drafter(head: Head, target: Target, int8: bool = False) -> Drafter:
 class _HeadDrafter(ModelBasedDrafter):
     shift = 1  # the features at position i are paired with token i + 1
 
-    def __init__(self, head: Head, target: Target, cache_layers: int, builder: DraftTreeBuilder) -> None:
+    def __init__(self, head: Head, target: Target, builder: DraftTreeBuilder) -> None:
         self.layers, self._dtype, shape = head.taps, head_dtype(target.dtype), head.shape
-        layout = CacheLayout(cache_layers, shape.kv_heads, shape.head_size, self._dtype, target.device)
+        layout = CacheLayout(head.cache_layers, shape.kv_heads, shape.head_size, self._dtype, target.device)
         super().__init__(KVCache(layout), builder)
 
     def _features_of(self, forward_batch: ForwardBatch) -> Features:
@@ -47,7 +47,7 @@ class AutoregressiveDrafter(_HeadDrafter):
     def __init__(self, head: AutoregressiveHead, target: Target, int8: bool = False) -> None:
         self._head = head.freeze(head_dtype(target.dtype), target.device, int8)
         self._embed = head.embedder(target.embed)
-        super().__init__(head, target, 1, DraftTreeBuilder(head.vocabulary.int(), head.sharpness, math.isqrt))
+        super().__init__(head, target, DraftTreeBuilder(head.vocabulary.int(), head.sharpness, math.isqrt))
 
     def read(self, forward_batch: ForwardBatch) -> Tensor:
         return self._step(self._head.first_state(self._features_of(forward_batch)), forward_batch)
@@ -81,7 +81,7 @@ class ParallelDrafter(_HeadDrafter):
         self._head, self._embed = head.freeze(head_dtype(target.dtype), target.device, int8), target.embed
         # Levels are free, so every node within the budget is expanded, and the tree is exactly the likeliest paths.
         builder = DraftTreeBuilder(head.vocabulary.int(), head.sharpness, int, min_frontier_probability=0, level_cost=0)
-        super().__init__(head, target, head.cache_layers, builder)
+        super().__init__(head, target, builder)
 
     def within_reach(self, tree_config: TreeConfig) -> TreeConfig:
         return tree_config.no_deeper_than(self._head.settings.steps)

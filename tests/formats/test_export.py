@@ -19,13 +19,12 @@ from helpers.layouts import (
     random_tensors,
     write,
 )
-from helpers.tiny import VOCAB, random_tokens, save_model, stock_model
+from helpers.tiny import CHAT_TEMPLATE, VOCAB, random_tokens, save_model, stock_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from drafthead.formats.dflash import DFlashFormat
 from drafthead.formats.engines import ENGINES
-from drafthead.formats.families import serving_commands
 from drafthead.formats.stored import open_stored
 
 TOKENS, ROOT = random_tokens(40), 30
@@ -97,6 +96,7 @@ def test_eagle3_commands_carry_the_chain_and_each_engines_count_of_the_taps(expo
     assert (config[TAPS], config["eagle_config"][TAPS]) == ([1, 2, 3], [0, 1, 2])
 
     flags = " ".join(command_of(export("eagle3", "SGLang", "--chain", 5)[0]))
+    assert flags.startswith(f"sglang serve --model-path {folder} ")
     assert "algorithm EAGLE3" in flags and "num-steps 5" in flags and "topk 1" in flags and "draft-tokens 6" in flags
 
     outcome, out = export("eagle3", "trtllm")
@@ -138,10 +138,33 @@ def test_dflash_and_dspark_follow_their_layouts(rank, export, target, model_fold
     assert_close(ours[ours.isfinite()], expected[ours.isfinite()], atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("settings", "chain", "flag"),
+    [
+        ({}, (), "--speculative-dflash-block-size 5"),
+        ({"markov_rank": 8}, (), "--speculative-dspark-block-size 4"),
+        ({"markov_rank": 8, "sample_from_anchor": True}, ("--chain", 2), "--speculative-dspark-block-size 2"),
+    ],
+)
+def test_sglang_counts_the_root_in_a_dflash_block_but_not_in_a_dspark_block(settings, chain, flag, export):
+    assert " ".join(command_of(export("dflash", "sglang", *chain, **settings)[0])).endswith(flag)
+
+
 def test_medusa_follows_the_layouts_of_tgi_and_vllm(export, target):
     outcome, out = export("medusa", "tgi")
     config, tensors = files_of(out, "medusa_lm_head.safetensors")
-    assert command_of(outcome) == ["text-generation-launcher", "--model-id", str(out), "--speculate", "4"]
+    download = ["text-generation-server", "download-weights", str(target.model_info.folder)]
+    assert command_of(outcome) == [
+        *download,
+        "&&",
+        "text-generation-launcher",
+        "--model-id",
+        str(out),
+        "--speculate",
+        "4",
+    ]
+    assert json.loads((out / "tokenizer_config.json").read_text())["chat_template"] == CHAT_TEMPLATE
+    assert (out / "tokenizer.json").exists()
     assert shapes_of(tensors) == medusa_shapes(4, outputs=False) and "architectures" not in config
     assert config["base_model_name_or_path"] == str(target.model_info.folder)
     export("medusa", "tgi", own_outputs=True, num_layers=2, draft_vocab_size=VOCAB)
@@ -264,8 +287,3 @@ def test_a_draft_model_is_copied_or_converted(cli, model_folder, tmp_path):
 def test_a_run_that_names_its_engine_ends_in_an_export(run, finished_run, tmp_path):
     outcome = run(f"data.replies={finished_run}", "train.max_steps=1", "stages=[train,publish]", "publish.format=vllm")
     assert command_of(outcome)[:2] == ["vllm", "serve"] and (tmp_path / "run/vllm/model.safetensors").exists()
-
-
-def test_commands_for_reports_cover_the_engines_that_load_a_drafter():
-    assert list(serving_commands("medusa", 2)) == ["vLLM", "TGI"] and not serving_commands("eagle3+ngram", 2)
-    assert "-md" not in serving_commands("ngram", 2)["llama.cpp"]

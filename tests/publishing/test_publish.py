@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 import pytest
 import yaml
+from helpers.doubles import saved_head
 from helpers.hub_stand_in import OWNER, TOKEN, Hub, Repository
 from helpers.layouts import LLAMA, eagle_shapes, random_tensors, write
 from helpers.tiny import reference_reply, stock_model
@@ -16,8 +17,11 @@ from huggingface_hub import ModelCard, constants
 
 import drafthead
 from drafthead.data.sources.spec import Source
+from drafthead.formats.servable import serving_commands
+from drafthead.formats.stored import open_stored
 from drafthead.inference.server.http_server import HttpServer
 from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.publishing import publish
 from drafthead.publishing.privacy import shared_recipe
@@ -102,6 +106,29 @@ def test_another_format_replaces_the_files_and_a_revision_finds_the_old_ones(hub
     assert published.files.keys() == {"README.md", "config.json", "head.gguf", "recipe.yaml"}
     assert decode(REPO) == decode(f"{REPO}@{first}") == decode(bare_head)
     cli("export", f"{REPO}@nowhere", "--format", "vllm", "--out", bare_head / "out").refused("no revision nowhere")
+
+
+def test_tgi_gets_the_tokenizer_of_a_target_on_the_hub_but_never_a_local_ones(hub, cli, target, model_folder, tmp_path):
+    start = ("publish", saved_head(target, tmp_path / "medusa", "medusa"), REPO, "--format", "tgi", "--target")
+    assert cli(*start, model_folder()).status == 0
+    files = hub.repositories[REPO].files
+    assert not any("tokenizer" in name for name in files) and b"--format tgi" in files["README.md"]
+    on_hub = {path.name: path.read_bytes() for path in model_folder().iterdir()}
+    hub.repositories["they/model"] = Repository(False, {"a" * 40: on_hub})
+    assert cli(*start, "they/model").status == 0
+    files = hub.repositories[REPO].files
+    assert "chat_template" in json.loads(files["tokenizer_config.json"])
+    assert f"download-weights they/model && text-generation-launcher --model-id {REPO}".encode() in files["README.md"]
+    # The head records no revision of a target that it only knew as a local copy, so an export must be told.
+    assert b"--out head-vllm --target they/model" in files["README.md"]
+
+
+def test_a_report_names_a_target_as_an_engine_takes_it(hub, model_folder, tmp_path):
+    on_hub = {path.name: path.read_bytes() for path in model_folder().iterdir()}
+    hub.repositories["they/model"] = Repository(False, {"a" * 40: on_hub})
+    target = load_target(ModelInfo(f"they/model@{'a' * 40}"), "float32", "cpu")
+    script = serving_commands(open_stored(str(saved_head(target, tmp_path / "head"))), 3, target.model_info)["vLLM"]
+    assert script.startswith("drafthead export HEAD --format vllm --out head-vllm --chain 3\nvllm serve they/model --")
 
 
 def test_an_imported_head_and_its_target_are_found_on_the_hub(hub, cli, decode, model_folder, tmp_path):

@@ -1,0 +1,134 @@
+"""Which engines can serve a stored drafter, and with what settings. `export`, reports and cards all ask here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from drafthead.formats.draft_model import StoredDraftModel
+from drafthead.formats.engines import ENGINES, TARGET_GGUF, CacheFit, ExportFormat, Method, ServingConfig
+from drafthead.formats.families import find_method
+from drafthead.formats.origin import LOCAL_TARGET, without_revisions
+from drafthead.formats.portability import (
+    check_method,
+    check_portable,
+    copies_target_output,
+    method_of,
+    own_output_refusal,
+    uses_target_output,
+)
+from drafthead.formats.stored import Stored, StoredHead
+from drafthead.formats.target_cache import TargetCache, layer_shape
+from drafthead.heads.base import Head
+from drafthead.heads.parallel import ParallelHead
+from drafthead.model.architecture import MAX_NODES
+from drafthead.model.info import ModelInfo
+from drafthead.runtime.errors import InputError, require
+
+DEFAULT_CHAIN = 3
+MERGED_TARGET = "MERGED_TARGET"  # what commands call a target whose adapter the user has yet to merge
+_UNNAMED_HEAD = "HEAD"  # a report holds no local path
+
+
+@dataclass(frozen=True)
+class Servable:
+    """A stored drafter as serving engines see it."""
+
+    stored: Stored
+    open_target: Callable[[], ModelInfo]  # called only for what the drafter does not record
+
+    @cached_property
+    def head(self) -> Head | None:
+        """The loaded head, or None for a draft model."""
+        if not isinstance(self.stored, StoredHead):
+            return None
+        return self.stored.load(None if self.stored.is_native else self.open_target())
+
+    @property
+    def method(self) -> Method:
+        return method_of(self.head.settings) if self.head else find_method(self.stored.head_type)
+
+    @property
+    def _block_length(self) -> int | None:
+        return self.head.settings.steps if isinstance(self.head, ParallelHead) else None
+
+    @property
+    def longest_chain(self) -> int:
+        return self._block_length or MAX_NODES
+
+    def check(self, engine: ExportFormat) -> None:
+        """Refuse an engine that cannot load the drafter, or would compute other drafts with it."""
+        if isinstance(self.stored, StoredDraftModel):
+            check_method(engine, self.stored.head_type)
+            self.stored.check_exportable(engine.reads_gguf)
+            return
+        assert self.head
+        target_type = (self.stored.target or self.open_target().config).model_type
+        check_portable(engine, self.head.settings, self.head.shape, target_type)
+        if self.stored.is_imported and uses_target_output(engine, self.head.settings, self.head.shape):
+            require(self._copies_target_output, own_output_refusal(engine))
+
+    @cached_property
+    def _copies_target_output(self) -> bool:
+        """Reading the target's output layer is slow, so one answer serves all engines."""
+        assert self.head
+        return copies_target_output(self.head, self.open_target())
+
+    def engines(self) -> list[ExportFormat]:
+        """Those that `check` accepts."""
+        return [engine for engine in ENGINES.values() if self._accepts(engine)]
+
+    def _accepts(self, engine: ExportFormat) -> bool:
+        try:
+            self.check(engine)
+        except InputError:
+            return False
+        return True
+
+    def serving(
+        self, chain: int | None, target: str, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False
+    ) -> ServingConfig:
+        chain = min(chain or self._block_length or DEFAULT_CHAIN, self.longest_chain)
+        taps = self.head.taps if self.head else ()
+        return ServingConfig(self.method, chain, target, head, taps, target_gguf, self._cache_fit, shared)
+
+    @cached_property
+    def _cache_fit(self) -> CacheFit:
+        if isinstance(self.stored, StoredDraftModel):
+            config = self.stored.model_info.config
+            shape, layers = layer_shape(config, 0), config.num_hidden_layers
+        else:
+            assert self.head
+            shape, layers = self.head.shape, self.head.cache_layers
+        target = self._target_cache() if layers else None
+        return target.fit(shape, layers) if target else CacheFit()
+
+    def _target_cache(self) -> TargetCache | None:
+        """None only for a head that has not recorded it, and whose target is out of reach."""
+        if recorded := self.stored.metadata.get("target_cache"):
+            return TargetCache.from_json(recorded, self.stored.name)
+        try:
+            target = self.open_target()
+        except InputError:
+            return None
+        return TargetCache.of(target.config, target.chains_only)
+
+
+def target_to_give(metadata: Mapping[str, Any], target: str) -> str | None:
+    """`target`, unless a drafter with this metadata leads `export` to it from any machine."""
+    recorded = metadata.get("target") or {}
+    return None if recorded.get("revision") and without_revisions(recorded["name"]) == target else target
+
+
+def serving_commands(drafter: Stored | str, chain: int, model_info: ModelInfo) -> dict[str, str]:
+    """A report's shell script for each server, by its title. A drafter without weights is given by its name."""
+    name = without_revisions(model_info.name) if model_info.identity.revision else LOCAL_TARGET
+    target = MERGED_TARGET if model_info.adapter else name
+    if isinstance(drafter, str):
+        serving = ServingConfig(find_method(drafter), chain, target, ".")
+        scripts = {engine: engine.script(serving) for engine in ENGINES.values() if engine.loads(serving.method)}
+    else:
+        servable, given = Servable(drafter, lambda: model_info), target_to_give(drafter.metadata, name)
+        serving = servable.serving(chain, target, _UNNAMED_HEAD)
+        scripts = {engine: engine.export_script(serving, given) for engine in servable.engines()}
+    return {engine.title: script for engine, script in scripts.items() if engine.name != "speculators"}  # not a server
