@@ -18,6 +18,7 @@ from typing import NamedTuple
 from drafthead.chat.chat import Chat, Message
 from drafthead.data.conversation import Conversation, Dialogue, Turn
 from drafthead.runtime.errors import InputError
+from drafthead.runtime.sequences import common_prefix_length
 
 _SHORTEST_REPLY = 2  # tokens
 _SHORT_CONVERSATION = 32  # messages; up to here every prompt is rendered from all of them
@@ -184,7 +185,7 @@ class _PromptBuilder:
             if not self._is_verified:
                 raise _NotLocal
         text = self._render(self._messages[:end])
-        return self._tokenise(text, _common_prefix_length(self._text, text), self._messages[:end])
+        return self._tokenise(text, common_prefix_length(self._text, text), self._messages[:end])
 
     def _from_window(self, end: int) -> Exchange | None:
         """Render the change on a window of messages. None if no window's text ends as the previous prompt does."""
@@ -192,7 +193,7 @@ class _PromptBuilder:
             history = self._history(end, width)
             window = [*history, *self._messages[self._end : end]]
             before, after = self._chat.render_prompt(history), self._render(window)
-            common = _common_prefix_length(before, after)
+            common = common_prefix_length(before, after)
             if self._text.endswith(before[max(common - _OVERLAP, 0) :]):
                 shared = len(self._text) - (len(before) - common)
                 return self._tokenise(self._text[:shared] + after[common:], shared, window)
@@ -224,7 +225,7 @@ class _PromptBuilder:
         while overlap < shared:
             before = self._chat.encode_rendered(self._text[shared - overlap :])
             after = self._chat.encode_rendered(text[shared - overlap :], self._limit)
-            common = _common_prefix_length(before, after)
+            common = common_prefix_length(before, after)
             # The first tokens may be wrong, since the text was cut at an arbitrary character.
             trusted = before[common // 2 :]
             if common > 1 and self._tokens[-len(trusted) :] == trusted:
@@ -232,10 +233,3 @@ class _PromptBuilder:
                 return Exchange(after[common:], [], text[shared:], shared_tokens, shared, messages)
             overlap *= 2
         return Exchange(self._chat.encode_rendered(text, self._limit), [], text[shared:], 0, shared, messages)
-
-
-def _common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the common prefix, found by bisection: comparing slices is far faster than a Python loop."""
-    return bisect_left(
-        range(min(len(first), len(second))), True, key=lambda index: first[: index + 1] != second[: index + 1]
-    )

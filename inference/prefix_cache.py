@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from drafthead.kernels.attention import PAGE_SIZE
 from drafthead.model.pages import NULL_PAGE, PageAllocator
+from drafthead.runtime.sequences import common_prefix_length
 
 _KEY = attrgetter("key")
 
@@ -28,15 +29,10 @@ class _Node:
     def closest_child(self, key: tuple[int, ...]) -> tuple["_Node", int]:
         """The child whose key begins most like `key`, and the tokens in common. In sorted order it is a neighbour."""
         index = bisect_left(self.children, key, key=_KEY)
-        neighbours = ((child, _common_length(child.key, key)) for child in self.children[max(index - 1, 0) : index + 1])
+        neighbours = (
+            (child, common_prefix_length(child.key, key)) for child in self.children[max(index - 1, 0) : index + 1]
+        )
         return max(neighbours, key=lambda pair: pair[1], default=(self, 0))
-
-
-def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    if first == second:
-        return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class Match(NamedTuple):
