@@ -99,7 +99,7 @@ class DrafterChoice:
             self._built_in[name].create(measuring, share_replies) if name in self._built_in else self._factories[name]()
             for name in self._names
         ]
-        return drafters[0] if len(drafters) == 1 else MergedDrafter(drafters)
+        return drafters[0] if len(drafters) == 1 else MergedDrafter(*drafters)
 
     def _load(self, name: str, target: Target) -> Callable[[], Drafter]:
         stored = self._stored[name]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from drafthead.inference.drafters.base import Drafter, DrafterWrapper, DraftRequest
+from drafthead.inference.drafters.base import DrafterWrapper, DraftRequest
 from drafthead.inference.drafters.path_tree import PathTree
 from drafthead.inference.policy import TreeConfig
 from drafthead.model.tree import DraftTree, Node, conditional_probabilities
@@ -18,9 +18,6 @@ Trees = Sequence[Sequence[Node]]
 
 class MergedDrafter(DrafterWrapper):
     """At most one of the drafters may add guesses to its tree."""
-
-    def __init__(self, drafters: Sequence[Drafter]) -> None:
-        super().__init__(*drafters)
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         # Choosing among sampled drafts would break the rejection rule, so the drafters are told not to sample.

@@ -15,7 +15,7 @@ DRAFTERS = {
     "suffix": lambda target: SuffixDrafter(measuring=True),
     "lookahead": lambda target: LookaheadDrafter(),
     **{name: lambda target, name=name: head_drafter(random_head(target, name), target) for name in HEADS},
-    "merged": lambda target: MergedDrafter([DRAFTERS[kind](target) for kind in ("eagle3", "lookahead", "ngram")]),
+    "merged": lambda target: MergedDrafter(*[DRAFTERS[kind](target) for kind in ("eagle3", "lookahead", "ngram")]),
 }
 
 

@@ -125,7 +125,7 @@ def test_a_head_is_no_base_for_a_draft_model(run, finished_run):
 
 
 def test_merging_under_the_rejection_rule_keeps_what_a_drafter_guesses(target):
-    drafter, tree_config = MergedDrafter([ModelDrafter(target, target), NgramDrafter()]), fixed_tree(rule="rejection")
+    drafter, tree_config = MergedDrafter(ModelDrafter(target, target), NgramDrafter()), fixed_tree(rule="rejection")
     request = Request(PROMPT, 41, SamplingParams(temperature=1.0, seed=1), frozenset())
     (reply,) = Engine(target, drafter, FixedPolicy(tree_config), sampler=Sampler(target.model_info, rejection)).run(
         [request]

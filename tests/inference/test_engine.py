@@ -54,7 +54,7 @@ def test_every_drafter_is_lossless_on_every_target_family(name, target_of, model
         drafters = {kind: make(target) for kind, make in DRAFTERS.items()}
         drafters["draft model"] = ModelDrafter(target_of("llama"), target)
         drafters |= {"perfect": Oracle(PROMPT + tokens), "partly right": Oracle(PROMPT + tokens, accuracy=0.7)}
-        drafters["merged with one that is right"] = MergedDrafter([LookaheadDrafter(), Oracle(PROMPT + tokens, 0.9)])
+        drafters["merged with one that is right"] = MergedDrafter(LookaheadDrafter(), Oracle(PROMPT + tokens, 0.9))
         for kind, drafter in drafters.items():
             for tree_config in ({"nodes": 10}, {"chain": 3}):
                 (reply,) = engine_for(target, drafter, **tree_config).run([request])
@@ -168,7 +168,7 @@ def test_a_reply_ends_at_an_end_token_that_only_the_tokenizer_names(tmp_path):
 def test_a_prompt_near_the_end_of_the_context_shrinks_the_tree(name, target_of, model_folder, monkeypatch):
     monkeypatch.setattr(engine_module, "PREFILL_TOKENS", 50)  # and it is prefilled in chunks
     target, prompt = target_of(name), random_tokens(253)
-    engine = engine_for(target, MergedDrafter([DRAFTERS["merged"](target), ModelDrafter(target, target)]))
+    engine = engine_for(target, MergedDrafter(DRAFTERS["merged"](target), ModelDrafter(target, target)))
     (reply,) = engine.run([Request(prompt, 100)])
     assert (reply.tokens, reply.finish_reason) == (
         reference_reply(stock_model(model_folder(name)), prompt, 3),
@@ -246,7 +246,7 @@ def test_logprobs_are_those_of_transformers_for_the_tokens_that_are_kept(target,
 
 def test_a_wrapped_or_merged_drafter_declares_what_its_parts_need(target):
     head = DRAFTERS["eagle3"](target)
-    merged = MergedDrafter([head, LookaheadDrafter(), DRAFTERS["suffix"](target)])
+    merged = MergedDrafter(head, LookaheadDrafter(), DRAFTERS["suffix"](target))
     for drafter in (merged, DrafterWrapper(merged)):
         assert (drafter.caches, drafter.layers, drafter.max_guesses) == ([head.cache], tuple(head.layers), 14)
         assert drafter.remembers_replies and not drafter.replayable and not drafter.copies_text

@@ -60,7 +60,7 @@ def fit(models, kind, rule, tree_config, settings):
     """The p-value of the first three tokens of 3,000 replies."""
     target, draft, reference = models
     members = {"ngram": NgramDrafter(), "model": ModelDrafter(draft, target)}
-    drafter = members.get(kind) or MergedDrafter(list(members.values()))
+    drafter = members.get(kind) or MergedDrafter(*members.values())
     engine = Engine(target, drafter, FixedPolicy(tree_config), 500, Sampler(target.model_info, rule))
     replies = engine.run(Request(PROMPT, 4, SamplingParams(**settings, seed=seed)) for seed in range(3000))
     assert sum(sum(reply.accepted) for reply in replies) > 200 and sum(sum(reply.rejected) for reply in replies) > 100
