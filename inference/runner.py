@@ -74,7 +74,7 @@ class ModelRunner:
         nodes = max((each.full_config.nodes for each in draft_requests), default=0)
         whole = draft_requests and on_device and self.graphs.enabled and _fits(len(sequences), 1 + nodes)
         if whole and (draft := drafter.prepare(draft_requests)):
-            return self._verify_on_device(sequences, draft, 1 + nodes)
+            return self._draft_and_verify_on_device(sequences, draft, 1 + nodes)
         proposed = drafter.propose(draft_requests) if draft_requests else None
         tree = prune(proposed) if proposed else DraftTree.of_roots([sequence.tokens[-1] for sequence in sequences])
         draft_seconds = stopwatch.lap(wait=False)  # a drafter has waited for its own results
@@ -85,18 +85,39 @@ class ModelRunner:
             verified = self._verify_on_host(sequences, tree, width)
         return verified._replace(proposed=proposed, draft_seconds=draft_seconds)
 
-    def _verify_on_device(
-        self, sequences: Sequence[SequenceState], draft: DeviceDraft | DraftTree, width: int
+    def _draft_and_verify_on_device(
+        self, sequences: Sequence[SequenceState], draft: DeviceDraft, width: int
     ) -> Verified:
-        """The target chooses a token after every node, since finding out which are reached would take a wait."""
+        """The host has not seen the tree, so it reads it together with the target's tokens."""
+
+        def with_tree(choices: Tensor, tree: TreeTensors) -> Tensor:
+            return torch.cat([choices[:, None].float(), tree.stacked()], dim=1)
+
+        rows = self._run_on_device(sequences, draft, width, with_tree).tolist()
+        return self._verified(DraftTree.of_stacked([row[1:] for row in rows]), [row[0] for row in rows], width)
+
+    def _verify_on_device(self, sequences: Sequence[SequenceState], tree: DraftTree, width: int) -> Verified:
+        draft = DeviceDraft(_given_tree, "given", [tree.arrays(width)], width, depth=width - 1)
+        choices = self._run_on_device(sequences, draft, width, lambda choices, _: choices).tolist()
+        return self._verified(tree, choices, tree.width)
+
+    def _run_on_device(
+        self,
+        sequences: Sequence[SequenceState],
+        draft: DeviceDraft,
+        width: int,
+        result: Callable[[Tensor, TreeTensors], Tensor],
+    ) -> Tensor:
+        """The target chooses a token after every node, since finding out which are reached would take a wait.
+
+        `result` packs what the host will read, from those [B, N] tokens and the tree.
+        """
         target, slots, events = self._target, [sequence.slot for sequence in sequences], self._events
-        given = isinstance(draft, DraftTree)
-        source = _as_device_draft(draft, width) if isinstance(draft, DraftTree) else draft
-        longest = 1 + source.depth
+        longest = 1 + draft.depth
 
         def work(table_fields: Tensors, sampling_fields: Tensors, *draft_fields: Tensors) -> Tensors:
             events[0].record()
-            table, tree = PageTable(**table_fields), source.work(*draft_fields)
+            table, tree = PageTable(**table_fields), draft.work(*draft_fields)
             events[1].record()
             forward_batch = tree.forward_batch(slots, table)
             features = target.extend(forward_batch, self._kv.cache, self._layers)
@@ -105,20 +126,21 @@ class ModelRunner:
             sampling = SamplingBatch(**sampling_fields).at(forward_batch.depths)
             choices = keyed_tokens(logits, sampling).view_as(tree.tokens)
             self._commit(table, features, accepted_nodes(tree, forward_batch.visible, choices, longest))
-            return {"result": choices if given else torch.cat([choices[:, None].float(), tree.stacked()], dim=1)}
+            return {"result": result(choices, tree)}
 
         params = [sequence.request.sampling_params for sequence in sequences]
         sampling = sampling_arrays(params, [sequence.position for sequence in sequences], longest)
-        groups = [self._table_arrays(slots, width), sampling, *source.groups]
+        groups = [self._table_arrays(slots, width), sampling, *draft.groups]
         with torch.cuda.device(target.device):
-            outputs = self.graphs.run(work, source.key, groups, max(width, source.width), self._kv.allocator.capacity)
-        rows = outputs["result"].tolist()
-        tree = draft if isinstance(draft, DraftTree) else DraftTree.of_stacked([row[1:] for row in rows])
-        choices = rows if given else [row[0] for row in rows]
+            outputs = self.graphs.run(work, draft.key, groups, max(width, draft.width), self._kv.allocator.capacity)
+        return outputs["result"]
+
+    def _verified(self, tree: DraftTree, choices: Sequence[Sequence[float]], width: int) -> Verified:
+        """Repeat the device's walk down the tree, for the host's records."""
         paths = verify(tree, lambda growing: [int(choices[path.row][path.nodes[-1]]) for path in growing])
         check_finite([path.tokens[-1] for path in paths])
-        seconds = (start.elapsed_time(end) / 1000 for start, end in pairwise(events))
-        return Verified(tree, tree.width if given else width, paths, (), *seconds)
+        seconds = (start.elapsed_time(end) / 1000 for start, end in pairwise(self._events))
+        return Verified(tree, width, paths, (), *seconds)
 
     def _verify_on_host(self, sequences: Sequence[SequenceState], tree: DraftTree, width: int) -> Verified:
         target, slots = self._target, [sequence.slot for sequence in sequences]
@@ -167,10 +189,6 @@ class ModelRunner:
 
 def _given_tree(fields: Tensors) -> TreeTensors:
     return TreeTensors(**fields)
-
-
-def _as_device_draft(tree: DraftTree, width: int) -> DeviceDraft:
-    return DeviceDraft(_given_tree, "given", [tree.arrays(width)], width, depth=width - 1)
 
 
 def _fits(batch_size: int, width: int) -> bool:
