@@ -10,7 +10,7 @@ from statistics import fmean, median
 
 from drafthead.inference.adaptive import AcceptanceCalibrator
 from drafthead.inference.policy import NO_DRAFTS, Policy, RoundResult, TreeConfig
-from drafthead.model.graphs import MAX_TOKENS, padded_size
+from drafthead.model.graphs import fits_graph, padded_size
 from drafthead.model.tree import DraftTree, depths_of
 
 _RUNGS = ((1, 1), (3, 2), (7, 4), (15, 5), (31, 6), (63, 8))  # nodes and depth; with the root, a power of two
@@ -94,17 +94,14 @@ class LadderPolicy(Policy):
     def _nearby(self, rung: int, batch_size: int) -> list[int]:
         """`rung` and those beside it whose pass fits in a graph."""
         beside = range(max(rung - 1, 0), min(rung + 2, len(self._rungs)))
-        return [each for each in beside if each <= rung or self._pass_tokens(each, batch_size) <= MAX_TOKENS]
-
-    def _pass_tokens(self, rung: int, batch_size: int) -> int:
-        return padded_size(batch_size) * (1 + self._rungs[rung].nodes)
+        return [each for each in beside if each <= rung or fits_graph(batch_size, 1 + self._rungs[each].nodes)]
 
     def _position(self, batch_size: int) -> _Position:
         if (size := padded_size(batch_size)) not in self._positions:
             free = (
                 rung
                 for rung, tree in enumerate(self._rungs)
-                if tree.nodes <= _FIRST_NODES and self._pass_tokens(rung, size) <= _FREE_TOKENS
+                if tree.nodes <= _FIRST_NODES and size * (1 + tree.nodes) <= _FREE_TOKENS
             )
             self._positions[size] = _Position(max(free, default=0))
         return self._positions[size]

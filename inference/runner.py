@@ -21,7 +21,7 @@ from drafthead.inference.scheduler import PrefillBatch
 from drafthead.inference.sequence import SequenceState
 from drafthead.inference.verify import AcceptedPath, TreeLogits, accepted_nodes, verify
 from drafthead.kernels.attention import PageTable
-from drafthead.model.graphs import MAX_TOKENS, Arrays, Graphs, Tensors, padded_size, upload
+from drafthead.model.graphs import Arrays, Graphs, Tensors, fits_graph, padded_size, upload
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
 
@@ -72,14 +72,15 @@ class ModelRunner:
         stopwatch, drafter = Stopwatch(self._target.device), self._drafter
         on_device = bool(self._events) and not self._sampler.needs_host(sequences, self._target.device)
         nodes = max((each.full_config.nodes for each in draft_requests), default=0)
-        whole = draft_requests and on_device and self.graphs.enabled and _fits(len(sequences), 1 + nodes)
+        whole = draft_requests and on_device and self.graphs.enabled and fits_graph(len(sequences), 1 + nodes)
         if whole and (draft := drafter.prepare(draft_requests)):
             return self._draft_and_verify_on_device(sequences, draft, 1 + nodes)
         proposed = drafter.propose(draft_requests) if draft_requests else None
         tree = prune(proposed) if proposed else DraftTree.of_roots([sequence.tokens[-1] for sequence in sequences])
         draft_seconds = stopwatch.lap(wait=False)  # a drafter has waited for its own results
         width = padded_size(tree.width) if self.graphs.enabled else tree.width
-        if on_device and _fits(len(sequences), width) and not tree.max_guesses:
+        # On a pass too large for a graph, every node's logits would take too much memory, and waits matter little.
+        if on_device and fits_graph(len(sequences), width) and not tree.max_guesses:
             verified = self._verify_on_device(sequences, tree, width)
         else:
             verified = self._verify_on_host(sequences, tree, width)
@@ -189,8 +190,3 @@ class ModelRunner:
 
 def _given_tree(fields: Tensors) -> TreeTensors:
     return TreeTensors(**fields)
-
-
-def _fits(batch_size: int, width: int) -> bool:
-    """The logits of a larger pass would take too much memory, and its waits matter little."""
-    return padded_size(batch_size) * width <= MAX_TOKENS

@@ -22,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 Tensors = dict[str, Tensor]
 Work = Callable[..., Mapping[Any, Tensor]]  # it takes `Tensors` for each of the `Arrays`, and returns tensors of B rows
 
-MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
+_MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
 _MAX_GRAPHS = 512
 _MAX_ATTEMPTS = 2  # to capture one shape
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is not aligned so
@@ -32,6 +32,11 @@ def padded_size(size: int) -> int:
     """One of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160 and so on."""
     step = 32 if size > 64 else 16 if size > 32 else 8 if size > 8 else 1 << (size - 1).bit_length()
     return math.ceil(size / step) * step
+
+
+def fits_graph(batch_size: int, width: int) -> bool:
+    """Whether a pass over `width` tokens for each sequence is small enough to be captured."""
+    return padded_size(batch_size) * width <= _MAX_TOKENS
 
 
 def upload(groups: Sequence[Arrays], device: torch.device) -> list[Tensors]:
@@ -104,7 +109,7 @@ class Graphs:
         pass. `capacity` is that of the caches, which move when it changes.
         """
         size = len(next(iter(groups[0].values())))
-        if not self.enabled or padded_size(size) * width > MAX_TOKENS:
+        if not self.enabled or not fits_graph(size, width):
             self.counts["eager"] += 1
             return work(*upload(groups, self._device))
         if capacity != self._capacity or len(self._graphs) >= _MAX_GRAPHS:
