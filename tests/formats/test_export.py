@@ -20,7 +20,7 @@ from helpers.layouts import (
     write,
 )
 from helpers.tiny import CHAT_TEMPLATE, VOCAB, random_tokens, save_model, stock_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from drafthead.formats.dflash import DFlashFormat
@@ -287,3 +287,18 @@ def test_a_draft_model_is_copied_or_converted(cli, model_folder, tmp_path):
 def test_a_run_that_names_its_engine_ends_in_an_export(run, finished_run, tmp_path):
     outcome = run(f"data.replies={finished_run}", "train.max_steps=1", "stages=[train,publish]", "publish.format=vllm")
     assert command_of(outcome)[:2] == ["vllm", "serve"] and (tmp_path / "run/vllm/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("name", "engine"), [("eagle3", "speculators"), ("medusa", "vllm"), ("eagle", "sglang")])
+def test_a_quantized_targets_layers_are_never_loaded(name, engine, cli, target_of, model_folder, tmp_path, monkeypatch):
+    head = saved_head(target_of("gpt_oss"), tmp_path / "head", name)
+    folder = shutil.copytree(model_folder("gpt_oss"), tmp_path / "quantized")
+    config, tensors = files_of(folder)
+    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.embed_tokens", "lm_head"]}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    packed = {key: torch.zeros(4, dtype=torch.uint8) for key in tensors if ".layers." in key}  # no model takes these
+    save_file(tensors | packed, folder / "model.safetensors")
+    monkeypatch.setattr("drafthead.publishing.publish.get_token", lambda: None)  # so that the Hub is not asked
+    assert cli("export", head, "--format", engine, "--out", tmp_path / "out", "--target", folder).status == 0
+    outcome = cli("publish", tmp_path / "out", "me/head", "--dry-run", "--target", folder)
+    assert outcome.status == 0 and "README.md" in outcome.out, outcome
