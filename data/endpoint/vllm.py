@@ -21,6 +21,13 @@ from drafthead.model.outer_layers import OuterLayers
 from drafthead.model.target import Features
 from drafthead.runtime.errors import InputError, require
 
+_NEARLY_GREEDY = 0.02  # at this temperature, a token that is not a near-tie is all but never drawn
+_WRONG_SAMPLING = (
+    "This vLLM writes nonsense when it samples with the connector on, as its CPU build 0.32 does. Its hidden states "
+    "and greedy replies are right. So let the run start vLLM, with data.engine=vllm; or use the replies of another "
+    "run, in data.replies; or sample nothing, with data.sources and data.temperatures=0."
+)
+
 
 @dataclass(frozen=True)
 class Extraction:
@@ -37,6 +44,7 @@ class VllmEndpoint(ReplyEndpoint):
         super().__init__(pool, VllmApi(model, model_info.generation.repetition_penalty, model_info.config.vocab_size))
         self.model_info, self.extraction, self.has_features = model_info, extraction, bool(extraction)
         self._end_tokens, self._last_layer = model_info.end_tokens, model_info.config.num_hidden_layers
+        self.samples_rightly = True
         # By server and its `system_fingerprint`, which changes if it is restarted with other layers.
         self._extracted: dict[tuple[Server, str], Sequence[int]] = {}
 
@@ -62,8 +70,7 @@ class VllmEndpoint(ReplyEndpoint):
             "return_token_ids": True,
         }
         if self.extraction:
-            if params.top_k:  # with the connector, top_k alone crashes vLLM 0.32 on a CPU
-                body["top_p"] = min(params.top_p, 1 - 1e-6)
+            require(self.samples_rightly or not params.temperature, _WRONG_SAMPLING)
             body |= {"request_id": self.extraction.files.request_id}
             body |= {"kv_transfer_params": {"include_output_tokens": bool(layers)}}
 
@@ -108,24 +115,30 @@ class VllmEndpoint(ReplyEndpoint):
         return features
 
     def check(self, server: Server, probes: Sequence[ReplyRequest]) -> float:
-        """Refuse a server whose last state, through the target's own norm and output layer, gives other tokens than
-        it chose. Then it runs another model, or extracts other layers. Returns the share of tokens that agree."""
+        """Refuse a server whose last state does not give its own greedy tokens. Returns the share that it gives."""
+        share = self._agreement(server, probes, temperature=0.0)
+        require(
+            share >= MIN_AGREEMENT,
+            f"The last hidden state from {server.client.root} gives only {share:.0%} of that server's own tokens under "
+            f"the output layer of {self.model_info.name}. It serves another model, or its last layer is not "
+            f"{self._last_layer}. {self._advice()}",
+        )
+        # The connector works through speculative decoding, whose sampler is another than the usual one.
+        self.samples_rightly = self.samples_rightly and self._agreement(server, probes, _NEARLY_GREEDY) >= MIN_AGREEMENT
+        return share
+
+    def _agreement(self, server: Server, probes: Sequence[ReplyRequest], temperature: float) -> float:
+        """The share of the server's tokens that its last state ranks first, or nearly, under the target's own head."""
         assert self.extraction
         last, output, agrees = self._last_layer, self.extraction.outer.output, []
-        requests = [Request(each.prompt, each.max_tokens, SamplingParams(repetition_penalty=1.0)) for each in probes]
+        params = SamplingParams(temperature=temperature, repetition_penalty=1.0)
+        requests = [Request(each.prompt, each.max_tokens, params) for each in probes]
         jobs = (partial(self.complete_or_refuse, each, [last], Route(server, is_fixed=True)) for each in requests)
         for tokens, states in self.pool.run_all(jobs):
             hidden = self.as_features(states, output.weight.device)[last][-len(tokens) - 1 : -1]
             logits = output(hidden).float().cpu()
             agrees += (logits[range(len(tokens)), tokens] >= logits.amax(-1) - NEAR_TIE).tolist()
-        share = sum(agrees) / len(agrees)
-        require(
-            share >= MIN_AGREEMENT,
-            f"The last hidden state from {server.client.root} gives only {share:.0%} of that server's own tokens under "
-            f"the output layer of {self.model_info.name}. It serves another model, or its last layer is not {last}. "
-            f"{self._advice()}",
-        )
-        return share
+        return sum(agrees) / len(agrees)
 
     async def _states(self, server: Server, response: Any, tokens: list[int], layers: Collection[int]) -> Features:
         if not self.extraction:

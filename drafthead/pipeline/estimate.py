@@ -210,6 +210,9 @@ class Estimate:
         """They come with the replies, from the target or vLLM. Borrowed replies have them if their run kept them."""
         data = self._data
         fits = self.feature_bytes(reply_tokens) <= data.feature_cache_gb * 1e9
+        samples = not data.sources or any(data.temperatures)
+        if data.engine and data.replies == "generate" and samples and not self.job.hardware.is_gpu:
+            return False  # vLLM's CPU build samples wrongly with the connector on, so it writes the replies without
         return fits and data.replies != "keep" and (data.serves_features or not data.has_server)
 
     def disk(self) -> dict[str, float]:

@@ -125,7 +125,7 @@ class RunServers:
                 f"Features come from vLLM, for the layers {list(extraction.layers)}. "
                 f"Its last hidden state gives {share:.0%} of its own greedy tokens."
             )
-        ranks.barrier()
+        endpoint.samples_rightly = all(ranks.all_gather(endpoint.samples_rightly))
         return endpoint
 
     def _files(self, folder: Path) -> ConnectorFiles:

@@ -25,12 +25,12 @@ _model = cache(stock_model)
 @cache
 def _continue(folder, prompt, length, stops, temperature, seed):
     """The reply, and the input of every layer and of the final norm for each token that the model has read."""
-    model, text, generator = _model(folder), list(prompt), torch.Generator().manual_seed(seed)
     with _ONE_AT_A_TIME:
+        model, text, generator = _model(folder), list(prompt), torch.Generator().manual_seed(seed)
         before_norm, states, past = [], [], None
         hook = model.model.norm.register_forward_pre_hook(lambda _, inputs: before_norm.append(inputs[0]))
         while len(text) == len(prompt) or (len(text) < len(prompt) + length and text[-1] not in stops):
-            output = model(torch.tensor([text[-1:] if past else text]), past_key_values=past, output_hidden_states=True)
+            output = model(torch.tensor([text[-1:] if past else text]), cache=past, output_hidden_states=True)
             states.append(torch.stack([*output.hidden_states[:-1], before_norm[-1]], dim=2)[0])
             logits, past = output.logits[0, -1], output.past_key_values
             sampled = temperature and torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)
@@ -74,6 +74,8 @@ class VllmStandIn:
 
     def _write_later(self, path, tokens, states):
         """As in vLLM, the lock is held before the answer is sent, and the file comes after it."""
+        if not path.parent.exists():  # the engine that this stands in for has been stopped
+            return
         lock = Path(f"{path}.lock").open("w")  # noqa: SIM115
         fcntl.flock(lock, fcntl.LOCK_EX)
         self.most_files = max(self.most_files, len(list(path.parent.glob("*.lock"))))

@@ -28,6 +28,7 @@ from drafthead.runtime.http_client import HttpClient
 LAYERS = [1, 2, 3, 4]
 SMALL = ["head.taps=[1,2,3]", "data.token_budget=150", "data.max_new_tokens=8", "data.temperatures=0"]
 SMALL += ["train.optimizer=adamw", "train.batch_tokens=96", "data.held_out=2", "eval.limit=1", "eval.max_new_tokens=6"]
+SMALL += ["train.validate_every=99"]
 ROWS = [{"turns": [f"the cat {number} sat", "and then?"][: 1 + (number % 3 == 0)]} for number in range(16)]
 
 
@@ -141,7 +142,7 @@ def test_known_text_is_fetched_ahead_within_the_budget(served, stand_in, local, 
     monkeypatch.setattr(Trainer, "_step", step)
     budget = 300  # tokens, of 4 layers of 32 floats
     with serving(server := stand_in()) as url:
-        words = ["data.feature_cache_gb=0", f"data.features_ahead_gb={budget * 512 / 1e9}", "train.validate_every=99"]
+        words = ["data.feature_cache_gb=0", f"data.features_ahead_gb={budget * 512 / 1e9}"]
         assert served(url, *words, "stages=[replies,train]").status == 0
     assert_same_head(tmp_path / "run", local)
     sizes, fetched = zip(*steps, strict=True)
@@ -162,12 +163,15 @@ def test_one_of_two_servers_may_die(served, stand_in, local, tmp_path):
     assert_same_head(tmp_path / "run", local)
 
 
-@pytest.mark.parametrize("comes_back", [True, False])
-def test_a_server_that_dies_in_training_costs_no_step(comes_back, served, stand_in, local, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("comes_back", "validate_every"), [(True, 99), (False, 99), (False, 3)])
+def test_a_server_that_dies_in_training_costs_no_step(
+    comes_back, validate_every, served, stand_in, local, tmp_path, monkeypatch
+):
     from drafthead.training.trainer import Trainer
 
     port, steps, original = free_port(), [], Trainer._step
-    words = ["data.feature_cache_gb=0", "data.features_ahead_gb=0", "stages=[replies,train]", "train.validate_every=99"]
+    words = ["data.feature_cache_gb=0", "data.features_ahead_gb=0", "stages=[replies,train]"]
+    words += [f"train.validate_every={validate_every}", "train.replay_prompts=0"]
 
     def step(trainer, batch, number, rate):
         steps.append(number)
@@ -201,7 +205,7 @@ def test_a_server_with_other_layers_or_another_model_is_refused(served, stand_in
     for words, (server, more) in cases.items():
         with serving(server) as url:
             served(url, *more).refused(words, '"eagle_aux_hidden_state_layer_ids": [1, 2, 3, 4]')
-        assert len(server.requests) <= 4
+        assert len(server.requests) <= 4  # the probe's
 
 
 def test_the_layers_of_a_local_server_are_read_from_its_command_line(vllm, model_folder, storage):
@@ -216,6 +220,16 @@ def test_the_layers_of_a_local_server_are_read_from_its_command_line(vllm, model
             assert connector.layers_in_command_line(HttpClient(f"http://127.0.0.1:{free_port()}")) is None
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_a_server_that_samples_wrongly_is_used_for_greedy_replies_only(served, stand_in, tmp_path):
+    def too_hot(asked):
+        return asked["temperature"] and (200, server.answer(asked | {"temperature": 100}), {})
+
+    with serving(server := stand_in(trouble=too_hot)) as url:
+        served(url, "data.temperatures=0.7", f"output={tmp_path / 'hot'}").refused("nonsense", "data.temperatures=0")
+        assert served(url, "stages=[replies]").status == 0
+    assert not any(request["temperature"] == 0.7 for request in server.requests)
 
 
 @pytest.mark.parametrize("way", ["outside", "dots", "link", "another file"])
