@@ -52,7 +52,7 @@ def run(
 
 
 def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -> None:
-    """The verdict comes last, since that is what stays on the screen."""
+    """The verdict, or the way to get one, comes last, since that is what stays on the screen."""
     from drafthead.eval.report import show_report, verdict
 
     if report and not is_one_of_several:
@@ -66,16 +66,16 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
         return
     options = shlex.join(["--drafter", str(job.training.head_folder)])
     measuring = f"{options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}"
-    if (data := job.recipe.data).serves_features:  # our own decoder may be unable to hold this target
+    data, closing = job.recipe.data, [*job.outlook(), *([verdict(report)] if report else [])]
+    if data.serves_features:  # our own decoder may be unable to hold this target, so no speed was measured
         given = {"--vllm": data.engine_path, "--engine-args": job.engine_arguments()}
         engine = shlex.join(["--engine", "vllm", *(f"{flag}={value}" for flag, value in given.items() if value)])
-        say("Measure its speedup in vLLM, and get the command to deploy it:")
-        say(f"  {_command()} eval {engine} {measuring}\n")
+        closing.append("This measures its speedup in vLLM, and gives the command to deploy it:")
+        closing.append(f"  {_command()} eval {engine} {measuring}")
     else:
         say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
         say(f"  {_command()} eval {measuring}\n")
-    for line in [*job.outlook(), *([verdict(report)] if report else [])]:
-        say(line)
+    say("\n".join(closing))
 
 
 def _command() -> str:

@@ -81,7 +81,3 @@ class Origin:
         model_info = ModelInfo(self._found, tokenizer=tokenizer)
         self._stored.check_fits(model_info)
         return model_info
-
-    @property
-    def model_type(self) -> str:
-        return str(self._recorded.get("model_type") or self.model_info.config.model_type)
