@@ -49,20 +49,22 @@ class VllmEndpoint(ReplyEndpoint):
         self._extracted: dict[tuple[Server, str], Sequence[int]] = {}
 
     async def _reply(self, request: ReplyRequest, route: Route, layers: Collection[int]) -> tuple[list[int], Features]:
-        sampling_params = SamplingParams(temperature=request.temperature, seed=request.seed)
+        sampling_params = SamplingParams(temperature=request.temperature)
         return await self.complete(Request(request.prompt, request.max_tokens, sampling_params), route, layers)
 
     async def complete(
         self, request: Request, route: Route, layers: Collection[int] = ()
     ) -> tuple[list[int], Features]:
-        """The reply, and [T - 1, H] hidden states by layer: the model never reads the last of the T tokens."""
+        """The reply, and [T - 1, H] hidden states by layer: the model never reads the last of the T tokens.
+
+        No seed is sent. vLLM samples seeded requests one by one, and its CPU build crashes on one that it chunks.
+        """
         params, ends = request.sampling_params, self._end_tokens if request.end_tokens is None else request.end_tokens
         body = {
             "model": self.api.model,
             "prompt": request.prompt,
             "max_tokens": min(request.max_new_tokens, self.model_info.context - len(request.prompt)),
             "temperature": params.temperature,
-            "seed": params.seed % 2**31,
             # vLLM takes any filter that a request leaves out from the model's generation_config.json.
             **{"top_p": params.top_p, "top_k": params.top_k or -1, "min_p": params.min_p},
             "repetition_penalty": params.repetition_penalty or self.api.repetition_penalty,

@@ -89,9 +89,13 @@ def check_servable(recipe: Recipe, model_info: ModelInfo) -> None:
     )
     speedups = parse_thresholds(evaluation.fail_under).keys() & SPEEDUPS
     require(
-        not (data.serves_features and (evaluation.replay or evaluation.rule != "keyed" or speedups)),
-        "With data.features=endpoint, a run counts accepted drafts on the server's replies and times nothing. So "
-        "remove eval.replay, eval.rule and any speedup in eval.fail_under. `eval --engine vllm` times a head.",
+        not (
+            data.serves_features
+            and (evaluation.replay or evaluation.temperature or evaluation.rule != "keyed" or speedups)
+        ),
+        "With data.features=endpoint, a run counts accepted drafts on the server's greedy replies and times nothing. "
+        "So remove eval.replay, eval.temperature, eval.rule and any speedup in eval.fail_under. "
+        "`drafthead eval --engine vllm` measures a head in full.",
     )
 
 

@@ -109,10 +109,9 @@ def planned_layout(
 def _balanced(target: "TargetSize", gpus: int, tp_size: int, processes: int) -> int:
     """The number of serving GPUs with which neither side waits long for the other, or 0 if they cannot be divided."""
     width = target.shape.hidden_size
-    prefill = 2 * (target.active - target.embeddings)
     training = _TRAINING_FLOPS * width * (_LAYER_MATRICES * width + _DRAFT_VOCABULARY)
 
     def speed(serving: int) -> tuple[float, int]:
-        return min(serving / prefill, min(gpus - serving, processes) / training), -serving
+        return min(serving / target.prefill_flops, min(gpus - serving, processes) / training), -serving
 
     return max(range(tp_size, gpus, tp_size), key=speed, default=0)

@@ -65,6 +65,7 @@ class NodeEngines:
                 "--generation-config": "vllm",  # the model's own could cap the length of replies
                 "--tensor-parallel-size": len(gpus),
                 "--max-model-len": config.max_length or "auto",
+                "--seed": secrets.randbelow(2**31),  # with one seed, all engines would write the same prompts
                 "--max-num-seqs": config.batch_size,
             }
             command = [find_vllm(settings), "serve", str(model_info.folder.absolute()), "--disable-uvicorn-access-log"]
@@ -76,7 +77,7 @@ class NodeEngines:
                 environment["CUDA_VISIBLE_DEVICES"] = _visible_devices([(device.index or 0) + gpu for gpu in gpus])
             else:  # compiling takes a CPU longer than it saves
                 command += ["--enforce-eager"]
-            log = logs / f"node-{node}-{number}.log"
+            log = logs / f"vllm-{node}-{number}.log"
             self.processes.append(EngineProcess(VLLM, command + settings.engine_arguments, log, environment, scratch))
 
     def start(self) -> None:

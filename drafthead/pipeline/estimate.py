@@ -36,6 +36,7 @@ _MOST_TOKENS = 10**12
 REPLAYED_BATCH_SIZE = 32  # of an evaluation whose replies come from vLLM
 _SHORTEST_EXTRACTION = 8192  # tokens; it leaves room for the evaluation's prompts
 _ENGINE_START_SECONDS, _LOADING_BYTES_PER_SECOND = 90, 1e9
+_FEATURE_BYTES_PER_SECOND = 1e9  # what one rank is taken to read from the connector's files
 _CPU_ENGINE_SLOWDOWN = 2.0  # of vLLM's CPU build against the rate of large products
 
 
@@ -233,7 +234,7 @@ class Estimate:
 
     def calculated_speeds(self, rates: DeviceRates) -> Speeds:
         job, lengths, target = self.job, self.lengths, self.job.target
-        prefill = 2 * (target.active - target.embeddings) / self.tp_size / rates.flops
+        prefill = target.prefill_flops / self.tp_size / rates.flops
         logits = 2 * target.shape.vocab_size * target.shape.hidden_size / rates.flops
         context = lengths.history + lengths.reply / 2
         attention = context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
@@ -354,6 +355,7 @@ class Estimate:
 
     def _token_with_served_features(self, speeds: Speeds, train_token: float) -> float:
         """A rank's seconds for each token. A server of the user's is taken to keep pace."""
+        train_token = max(train_token, self.feature_bytes(1) / self.with_prompts(1) / _FEATURE_BYTES_PER_SECOND)
         if not (layout := self.job.engines):
             return train_token
         fetching = speeds.prefill_token * self._engine_slowdown * self.job.hardware.count / layout.engines(True)

@@ -61,9 +61,10 @@ class EvalStage:
     def _report(self, head: Path, log: Log) -> Report:
         context = self._context
         settings, seed = context.recipe.eval, context.recipe.seed
-        if context.recipe.data.serves_features:  # the server's replies are replayed, and a batch keeps it busy
+        if context.recipe.data.serves_features:
+            # The server's replies are replayed. Its samples lack the noise that our drafters share, so they are greedy.
             batch_size = settings.batch_size if "eval.batch_size" in context.recipe.given else REPLAYED_BATCH_SIZE
-            settings = replace(settings, timing=False, batch_size=batch_size)
+            settings = replace(settings, timing=False, batch_size=batch_size, temperature=0.0)
         workloads, prompts_from = self._workloads, "files"
         if not workloads:
             held_out, prompts_from = self._data.held_out()

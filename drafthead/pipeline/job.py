@@ -62,6 +62,11 @@ class TargetSize:
     def is_large(self) -> bool:
         return self.parameters >= _LARGE_TARGET
 
+    @property
+    def prefill_flops(self) -> float:
+        """For a token. A mixture's products are small, and are taken to reach half of a dense layer's rate."""
+        return 2.0 * (self.active - self.embeddings) * (2 if self.active < self.parameters else 1)
+
     def bytes(self, dtype: torch.dtype, tp_size: int = 1) -> float:
         """Its weights on one rank."""
         width = self.bits / 8 if self.bits else dtype.itemsize

@@ -154,7 +154,7 @@ class RunServers:
             self._context.layout,
         )
         assert layout
-        gpus, count, logs = layout.engine_gpus(bool(needs)), layout.engines(bool(needs)), context.output / "vllm"
+        gpus, count, logs = layout.engine_gpus(bool(needs)), layout.engines(bool(needs)), context.output / "logs"
         _ = context.model_info.weight_files  # this refuses pickled weights, and downloads those that a node lacks
         engines = addresses = None
         if not self._local_rank:
@@ -163,7 +163,7 @@ class RunServers:
                 gpus=gpus,
                 layers=needs.layers if needs else (),
                 max_length=needs.max_length if needs else limit,
-                batch_size=max(-(-data.endpoint_concurrency // count), 1),
+                batch_size=data.batch_size,
                 memory_share=_MEMORY_SHARE - (needs.training_share if needs and not layout.serving else 0),
             )
             where = f", each on {layout.tp_size} GPUs" if layout.tp_size > 1 else ""

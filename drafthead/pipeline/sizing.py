@@ -41,6 +41,7 @@ _PAGE_SLACK = 48  # tokens: a sequence's last page is part empty, and the cache 
 _CPU_SHARD_TOKENS = 65_536  # a shard's features are in memory until it is written
 _SHARDS_IN_HOURS = 12  # a store ends with a whole shard, so a run that must end on time needs many
 _REQUESTS_TO_ANY_SERVER = 16  # it may be a small one, or have a rate limit
+_MLP_WIDENING = 4  # of a usual dense layer
 _SLOWEST_TOKENS_PER_SECOND, _ENGINE_TIMEOUT = 10, 3600
 _FULL_RATE_REPLY_TOKENS = 300  # a step with fewer has a noisier gradient, and gets a lower learning rate
 
@@ -215,7 +216,11 @@ def head_sizes(head: HeadSettings, target: TargetSize, tokens: int) -> dict[str,
     if head.init:
         return {}
     vocabulary = 32000 if target.is_large or tokens >= LONG_RUN else 24576 if tokens >= MEDIUM_RUN else 16384
-    return {"draft_vocab_size": vocabulary, **head.sizes_for(tokens, target.is_large)}
+    sizes = {"draft_vocab_size": vocabulary, **head.sizes_for(tokens, target.is_large)}
+    widening = target.shape.intermediate_size / target.shape.hidden_size
+    if target.is_large and "mlp_share" in sizes and widening < 2:  # a mixture's configuration states one expert's width
+        sizes["mlp_share"] = float(round(_MLP_WIDENING / widening))
+    return sizes
 
 
 def train_sizes(

@@ -203,7 +203,7 @@ def test_two_ranks_on_two_servers_of_which_one_is_killed(replies, is_like_local,
 def test_no_engine_outlives_the_run(number, tmp_path):
     program = ("-c", f"import signal; signal.signal(2, signal.default_int_handler)\n{WITHOUT_LAYERS}")
     with running([*COMMON, *ENGINE, f"output={tmp_path / 'run'}"], tmp_path / "log", program=program) as process:
-        log = tmp_path / "run/vllm/node-0-0.log"
+        log = tmp_path / "run/logs/vllm-0-0.log"
         wait_for(lambda: log.exists() and "startup complete" in log.read_text(), process)
         time.sleep(5)  # it is in the middle of a batch
         engines = engines_of(process)

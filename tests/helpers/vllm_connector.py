@@ -55,7 +55,7 @@ class VllmStandIn:
 
     def answer(self, asked):
         prompt, stops = asked["prompt"], tuple(asked.get("stop_token_ids", ()))
-        seed = asked.get("seed", 0) if asked["temperature"] else 0
+        seed = secrets.randbits(31) if asked["temperature"] else 0
         tokens, states = _continue(self.model, tuple(prompt), asked["max_tokens"], stops, asked["temperature"], seed)
         choice = {"index": 0, "finish_reason": "stop" if tokens[-1] in stops else "length", "token_ids": tokens}
         name = f"cmpl-{asked.get('request_id') or secrets.token_hex(8)}"

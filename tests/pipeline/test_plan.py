@@ -119,6 +119,33 @@ def test_every_gpu_recipe_validates_plans_and_fits(path, cli, tmp_path):
     assert "Warning" not in outcome.out and "accelerate launch" not in outcome.out and not (tmp_path / "run").exists()
 
 
+def test_a_plan_through_vllm_divides_the_gpus_and_holds_no_layers(plan):
+    words = ["data.engine=vllm", "data.features=endpoint", "data.token_budget=1e8"]
+    node, cluster = (plan(*words, f"distributed.planned_gpus={gpus}", config=QWEN3_MOE) for gpus in (8, 64))
+    assert node["vllm"] == {"nodes": 1, "gpus": 8, "tp_size": 2, "trainers": 2, "serving": 6} and node["ranks"] == 2
+    assert cluster["vllm"] == node["vllm"] | {"nodes": 8} and 4 < node["hours"] / cluster["hours"] < 8
+    assert node["stage_gb"]["train"] < 15 < 30 < node["stage_gb"]["replies"] and not node["warnings"]
+    alone = plan(*words)  # an 8B target, whose engine shares the one GPU with the training
+    assert alone["vllm"]["serving"] == 0 and alone["stage_gb"]["train"] > 16.4 + 5 and not alone["warnings"]
+
+
+def test_a_head_for_a_mixture_of_narrow_experts_gets_an_mlp_of_the_usual_width(plan):
+    assert plan(config=json.loads((RECIPES / "gpt-oss-120b/config.json").read_text()))["chosen"]["head.mlp_share"] == 4
+    assert plan(config=QWEN3_MOE)["chosen"]["head.mlp_share"] == 1
+
+
+@pytest.mark.parametrize(
+    ("is_installed", "budget", "says"), [(True, 1e8, True), (False, 1e8, False), (True, 1e6, False)]
+)
+def test_vllm_is_suggested_if_it_is_installed_and_would_save_much(
+    is_installed, budget, says, cli, tmp_path, monkeypatch
+):
+    (tmp_path / "vllm").touch(0o755 if is_installed else 0o644)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    words = [f"target={RECIPES / 'qwen3-8b'}", "distributed.planned_gpus=1", f"data.token_budget={int(budget)}"]
+    assert ("With data.engine=vllm" in cli("run", "eagle3", *words, "--plan").out) == says
+
+
 def test_a_plan_warns_of_what_will_not_fit(cli):
     printed = cli("run", "llama-3.3-70b/eagle3", "--plan", "distributed.target_parallel=1").out
     assert "stage replies will not fit" in printed and "target_parallel=4" in printed

@@ -363,6 +363,10 @@ def test_several_heads_share_the_replies_and_the_server(served, stand_in, tmp_pa
         (["data.engine=vllm", "data.engine_path=nowhere"], "no vllm in nowhere"),
         (["data.engine=vllm", "data.engine_args=--api_key=secret"], "cannot hold --api-key"),
         (["data.engine=vllm", "data.engine_args=it's"], "not a command line"),
+        (
+            ["data.features=endpoint", "data.endpoint=http://127.0.0.1:1", "data.features_dir=.", "eval.temperature=1"],
+            "greedy",
+        ),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, words, run):
