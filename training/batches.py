@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -78,15 +78,18 @@ class BatchLoader:
     def is_served(self) -> bool:
         return isinstance(self.target, ServedTarget)
 
-    def with_features(self, batches: Iterable[Batch], interrupted: threading.Event) -> Generator[Batch, None, None]:
+    def with_features(
+        self, batches: Iterable[Batch], interrupted: threading.Event, save: Callable[[Batch], None]
+    ) -> Generator[Batch, None, None]:
         """Yield each step once every rank has its features from the server, and fetch those of later steps meanwhile.
 
-        If a fetch fails on any rank, or one is interrupted while they wait, all ranks raise before the same step.
+        If a fetch fails on any rank, or one is interrupted while they wait, all ranks `save` after the last step that
+        they were given, and raise.
         """
         if not isinstance(target := self.target, ServedTarget):
             yield from batches
             return
-        ahead, tokens_ahead = deque[tuple[Batch, list[Fetch], int]](), 0
+        ahead, tokens_ahead, last = deque[tuple[Batch, list[Fetch], int]](), 0, None
         try:
             for batch in chain(batches, [[]]):  # the empty step at the end empties the queue
                 own = [each for parts in self.micro_batches(batch) for each in parts[self.ranks.rank]] if batch else []
@@ -95,9 +98,12 @@ class BatchLoader:
                 tokens = sum(sample.length for sample in own)
                 while ahead and (not batch or tokens_ahead + tokens > target.prefetch_tokens):
                     step, fetches, step_tokens = ahead.popleft()
-                    self._wait_on_all_ranks(fetches, interrupted)
+                    if failure := self._wait_on_all_ranks(fetches, interrupted):
+                        if last:
+                            save(last)
+                        raise failure
                     yield step
-                    tokens_ahead -= step_tokens
+                    last, tokens_ahead = step, tokens_ahead - step_tokens
                 ahead.append(
                     (batch, [target.prefetch(self.store.read(each)[0], self.layers) for each in missing], tokens)
                 )
@@ -105,15 +111,15 @@ class BatchLoader:
         finally:
             target.drop_prefetched()
 
-    def _wait_on_all_ranks(self, fetches: Sequence[Fetch], interrupted: threading.Event) -> None:
+    def _wait_on_all_ranks(self, fetches: Sequence[Fetch], interrupted: threading.Event) -> BaseException | None:
         while True:
             done, pending = wait(fetches, _WAIT_SECONDS, FIRST_EXCEPTION)
             own = next(filter(None, (fetch.exception() for fetch in done)), None), bool(pending), interrupted.is_set()
             errors, waiting, interrupts = zip(*self.ranks.all_gather(own), strict=True)
             if not any(waiting) and not any(errors):
-                return
+                return None
             if any(interrupts) or any(errors):
-                raise KeyboardInterrupt if any(interrupts) else next(filter(None, errors))
+                return KeyboardInterrupt() if any(interrupts) else next(filter(None, errors))
 
     def reply_tokens(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """The token ids of all replies in a step, [N]. Each rank reads its own samples and gathers the rest."""

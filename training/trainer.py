@@ -2,10 +2,8 @@
 
 import copy
 import math
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +14,7 @@ from torch import Tensor
 
 from drafthead.data.packing import Batch, idle_batch, padded_length, split_step
 from drafthead.heads.base import Head
-from drafthead.runtime.errors import InputError, RunError
+from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.process import deferred_interrupt
 from drafthead.runtime.progress import Progress, hours, say, warn
@@ -161,8 +159,10 @@ class Trainer:
         started = time.monotonic() - self._seconds
         losses, tokens, logged_at = [], 0, self._seconds  # since the last row of metrics
         with Progress("Training", self._total_steps, "steps", first) as progress, deferred_interrupt() as interrupted:
-            for batch in self._remaining_batches(interrupted):
-                step = self._steps_done + 1
+            planned = islice(self._sampler.batches(), first - offset, self._planned_steps)
+            batches = self._loader.with_features(planned, interrupted, save=self._save_checkpoint)
+            while self._steps_done < self._total_steps:
+                step, batch = self._steps_done + 1, next(batches)
                 learning_rate = settings.learning_rate_at(step - 1 - offset, self._total_steps - offset)
                 own_loss = self._step(batch, step, learning_rate)
                 # All ranks must reach the same decisions, so they share their losses, signals and rank 0's clock.
@@ -188,27 +188,14 @@ class Trainer:
                     self._log("train", metrics)
                     losses, tokens, logged_at = [], 0, self._seconds
                 validates = (step - offset) % self._validate_every == 0 and not is_last
-                may_fail = validates and self._loader.is_served
+                may_fail = validates and self._loader.is_served  # a validation needs the server too
                 if any(interrupts) or is_last or may_fail or step % settings.checkpoint_every == 0:
                     self._save_checkpoint(batch)
                 if any(interrupts):
                     raise KeyboardInterrupt
                 if validates:
                     self._validate_and_keep_best()
-
-    def _remaining_batches(self, interrupted: threading.Event) -> Iterator[Batch]:
-        """If the features of a step cannot be had, the steps before it are saved."""
-        planned = islice(self._sampler.batches(), self._steps_done - self._earlier.steps, self._planned_steps)
-        with closing(self._loader.with_features(planned, interrupted)) as batches:
-            last = None
-            while self._steps_done < self._total_steps:
-                try:
-                    last = next(batches)
-                except (InputError, RunError, OSError, KeyboardInterrupt):
-                    if last and self._loader.is_served:
-                        self._save_checkpoint(last)
-                    raise
-                yield last
+            batches.close()
 
     def _step(self, batch: Batch, step: int, learning_rate: float) -> float:
         """One optimizer step. Returns this rank's share of the loss, which is a mean over all ranks' reply tokens."""

@@ -218,7 +218,7 @@ class DataStages:
         """Prompts that the head was not trained on, and the report's description of where they come from."""
         held_out = self.store.held_out_prompts()
         if self.store.manifest()["self_prompts"] or not held_out:
-            return held_out or self._self_prompts.held_out(), "held-out self-prompts"
+            return held_out or self._self_prompts(self._settings.serves_features).held_out(), "held-out self-prompts"
         return [for_evaluation(row, self.chat, self._max_length) for row in held_out], HELD_OUT_ROWS
 
     def _kept_out(self, has_replies: bool) -> set[int]:
@@ -272,13 +272,12 @@ class DataStages:
     def _prompts(self) -> PromptSource:
         if self._index:  # the index was made before its data had sized the shards
             self._index.shard_size = self._settings.prompts_per_shard
-        return self._index or self._self_prompts
+        return self._index or self._self_prompts(self._settings.runs_in_vllm)
 
-    @property
-    def _self_prompts(self) -> SelfPrompts:
+    def _self_prompts(self, in_vllm: bool) -> SelfPrompts:
         context = self._context
         folder, seed = context.output / "prompts", context.recipe.seed
-        writer = context.servers.for_prompts if self._settings.runs_in_vllm else lambda: context.target
+        writer = context.servers.for_prompts if in_vllm else lambda: context.target
         return SelfPrompts(folder, self._settings, self.chat, writer, seed, context.ranks)
 
 
