@@ -1,10 +1,7 @@
-"""The transformers backend. It verifies trees on an unmodified model by passing a mask, position ids and a cache.
-
-A recurrent state cannot branch, so a model with recurrent layers verifies chains only.
-"""
+"""The transformers backend. It verifies trees on an unmodified model by passing a mask, position ids and a cache."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -96,56 +93,3 @@ class HFTarget(Target):
             for kind in set(attention_kinds(config))
         }
         return masks if len(masks) > 1 else next(iter(masks.values()))
-
-
-class RecurrentCache(KVCache):
-    """One transformers cache for each slot. Committing rolls its state back to the last accepted token."""
-
-    def __init__(self, config: Any, device: torch.device, token_bytes: int) -> None:
-        super().__init__(CacheLayout(0, 1, 1, torch.float32, device))
-        self._config, self.token_bytes = config, token_bytes
-        self._caches: dict[int, Any] = {}
-        self._tentative: dict[int, int] = {}  # by slot, the length of the chain that is being verified
-
-    def open(self, slot: int, tokens: int, tentative: bool) -> Any:
-        if slot not in self._caches:
-            self._caches[slot] = DynamicCache(config=self._config)
-        if tentative:  # rolling back needs a state for each token, which would be too much memory for a prompt
-            self._caches[slot].activate_past_recording(recurrent_states_to_keep=tokens - 1)
-            self._tentative[slot] = tokens
-        return self._caches[slot]
-
-    def commit(self, slots: Sequence[int], counts: Sequence[int]) -> None:
-        super().commit(slots, counts)
-        for slot, count in zip(slots, counts, strict=True):
-            if slot in self._tentative:
-                self._caches[slot].crop(count - self._tentative.pop(slot))
-
-    def release(self, slot: int) -> None:
-        for by_slot in (self.lengths, self._caches, self._tentative):
-            by_slot.pop(slot, None)
-
-
-class RecurrentTarget(HFTarget):
-    """The sequences of a batch run one by one, because padding would enter the recurrent state."""
-
-    def new_cache(self) -> KVCache:
-        trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
-        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
-        tensors = [getattr(layer, name, None) for layer in trial.layers for name in ("keys", "values")]
-        return RecurrentCache(
-            self.model.config, self.device, sum(tensor.nbytes for tensor in tensors if tensor is not None)
-        )
-
-    def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
-        assert isinstance(cache, RecurrentCache)
-        width, outputs = forward_batch.tokens.shape[1], []
-        lengths = (forward_batch.depths.amax(1) + 1).tolist()
-        for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
-            positions = torch.arange(length, device=self.device)[None] + cache.lengths.get(slot, 0)
-            hf_cache = cache.open(slot, length, forward_batch.tentative)
-            outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
-        return {
-            layer: torch.cat([F.pad(output[layer], (0, 0, 0, width - output[layer].shape[1])) for output in outputs])
-            for layer in layers
-        }

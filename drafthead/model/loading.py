@@ -10,7 +10,8 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
-from drafthead.model.hf import HFTarget, RecurrentTarget
+from drafthead.model.hf import HFTarget
+from drafthead.model.hf_recurrent import RecurrentTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
