@@ -19,6 +19,7 @@ from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.target import Embed, Features, OutputLayer, Target
 from drafthead.model.tensor_parallel import parallel_linear, shard_count
 from drafthead.model.tree import ForwardBatch
+from drafthead.model.wrapper import text_model
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -101,7 +102,7 @@ class FusedTarget(Target):
     def __init__(self, model_info: ModelInfo, model: Any, exact: bool = True) -> None:
         """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
         super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
-        config, backbone = model_info.config, model.model
+        config, backbone = model_info.config, text_model(model)
         head_size = backbone.layers[0].self_attn.head_dim
         tp_size = shard_count(backbone.layers[0].self_attn.q_proj)
         # A capture that failed on one rank alone would leave the ranks in different all-reduces.

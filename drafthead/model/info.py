@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from drafthead.chat.chat import Chat
 from drafthead.model import hub
@@ -15,6 +15,7 @@ from drafthead.model.adapter import locate_parts
 from drafthead.model.architecture import check_verifiable, is_recurrent, usable_context
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
+from drafthead.model.wrapper import auto_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
@@ -42,7 +43,6 @@ class ModelInfo:
         with self.reading("configuration"):
             full_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         self._describe(full_config, tokenizer)
-        self.full_config = full_config  # it differs from `config` if the language model is part of a larger one
         with self.reading("quantization settings"):
             self.quantization = self._read_quantization()
         self.is_quantized = bool(self.quantization)
@@ -66,9 +66,10 @@ class ModelInfo:
 
     def _describe(self, full_config: Any, tokenizer: Any) -> None:
         require(
-            type(full_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(full_config, "is_encoder_decoder", False),
+            auto_class(full_config),
             f"The {self.role} {self.name} is a {full_config.model_type} model, not a causal language model.",
         )
+        self.full_config = full_config  # it differs from `config` if the language model is part of a larger one
         self.config = full_config.get_text_config(decoder=True)
         check_verifiable(self.config, self.name)
         self.context = usable_context(self.config)
@@ -105,6 +106,9 @@ class ModelInfo:
             len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1,
             f"The {self.role} {self.name} has no tokenizer files. Save its tokenizer into the same folder.",
         )
+        # A wrapper may keep its template among the files of its processor alone.
+        if not tokenizer.chat_template and (file := self.folder / "chat_template.json").is_file():
+            tokenizer.chat_template = read_json(file, "chat template").get("chat_template")
         return tokenizer
 
     def _folder_with(self, file: str) -> Path:

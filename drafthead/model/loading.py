@@ -1,11 +1,12 @@
 """Load a target's weights into the fastest backend that supports its configuration."""
 
+import copy
 import math
 from typing import Any, Literal
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+from transformers import logging
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from drafthead.model.device import pick_device, pick_dtype
@@ -17,6 +18,7 @@ from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
 from drafthead.model.target import Target
 from drafthead.model.tensor_parallel import check_shardable, replicate_embeddings, sharding_config
+from drafthead.model.wrapper import auto_class, text_model, wrapper_class
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice
 
@@ -102,30 +104,76 @@ def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.devic
         parameters = _count_parameters(model_info)
         if device.type == "cpu" and not model_info.is_quantized:
             check_memory(parameters * dtype.itemsize // tp_size, "its weights")
-        placement: dict[str, Any] = {"device_map": None if device.type == "cpu" else {"": device}}
+        placement: dict[str, Any] = {"device_map": _device_map(device)}
         if tp_size > 1:
             placement = {"distributed_config": sharding_config(model_info, tp_size)}
-        model, report = AutoModelForCausalLM.from_pretrained(
-            model_info.folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,  # on a GPU, transformers would otherwise download kernels from the Hub and run them
-            output_loading_info=True,
-            **placement,
-        )
-    missing = sorted(report["missing_keys"])
-    require(
-        not missing,
-        f"The {model_info.role} {model_info.name} lacks {len(missing)} tensors that its configuration calls for, "
-        f"such as {''.join(missing[:1])}. Name a complete causal language model.",
-    )
+        model = _from_pretrained(auto_class(model_info.full_config), model_info, dtype, **placement)
     if tp_size > 1:
         replicate_embeddings(model)
     if model_info.adapter:
         with model_info.reading("adapter"):
             model = model_info.adapter.merged_into(model)
     return model.eval().requires_grad_(False)
+
+
+def load_wrapper(target: Target) -> Any:
+    """The model around the target's language model, with its encoders. No decoder layer is loaded a second time.
+
+    On the transformers backend it shares the target's language model. On the fused backend its layers are not to be
+    run, and may be absent. The caller keeps the result, since a call may read the encoders' weights.
+    """
+    model_info = target.model_info
+    kind = wrapper_class(model_info.full_config)
+    require(kind, f"The {model_info.role} {model_info.name} reads only text. Use a vision-language model.")
+    if isinstance(target, HFTarget) and isinstance(target.model, kind):
+        return target.model
+    with model_info.reading("encoders"), memory_advice(f"loading the encoders of {model_info.name}", _ADVICE):
+        if isinstance(model_info, LoadedModelInfo):
+            return model_info.borrowed.shallow_copy(target.dtype, target.device)
+        require(
+            not model_info.adapter,
+            f"The {model_info.role} {model_info.name} has an adapter, which may change its encoders. Merge it into "
+            "its base with peft's merge_and_unload, save the result, and name that.",
+        )
+        config = copy.deepcopy(model_info.full_config)
+        config.get_text_config(decoder=True).num_hidden_layers = 0
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # it would list every tensor of the layers as unexpected
+        try:
+            wrapper = _from_pretrained(
+                kind, model_info, target.dtype, config=config, device_map=_device_map(target.device)
+            )
+        finally:
+            logging.set_verbosity(verbosity)
+        wrapper.config.get_text_config(decoder=True).num_hidden_layers = model_info.config.num_hidden_layers
+        if isinstance(target, HFTarget):
+            path = next(name for name, each in wrapper.named_modules() if each is text_model(wrapper))
+            wrapper.set_submodule(path, text_model(target.model))
+            wrapper.set_output_embeddings(target.model.get_output_embeddings())
+    return wrapper.eval().requires_grad_(False)
+
+
+def _device_map(device: torch.device) -> dict[str, torch.device] | None:
+    return None if device.type == "cpu" else {"": device}
+
+
+def _from_pretrained(kind: Any, model_info: ModelInfo, dtype: torch.dtype, **options: Any) -> Any:
+    model, report = kind.from_pretrained(
+        model_info.folder,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        use_kernels=False,  # on a GPU, transformers would otherwise download kernels from the Hub and run them
+        output_loading_info=True,
+        **options,
+    )
+    missing = sorted(report["missing_keys"])
+    require(
+        not missing,
+        f"The {model_info.role} {model_info.name} lacks {len(missing)} tensors that its configuration calls for, "
+        f"such as {''.join(missing[:1])}. Name a complete causal language model.",
+    )
+    return model
 
 
 def _count_parameters(model_info: ModelInfo) -> int:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from drafthead.model.info import ModelInfo
 from drafthead.model.target import OutputLayer
+from drafthead.model.wrapper import auto_class
 from drafthead.runtime.errors import InputError, first_line
 
 _TOKENS, _LOGITS = 3, 8  # the size of the trial pass, and how many different logits it computes
@@ -29,7 +30,7 @@ def build_skeleton(model_info: ModelInfo) -> Any:
         vars(each).pop("quantization_config", None)
     with model_info.reading("configuration"), torch.device("meta"):
         # A configuration may name an attention kernel, which transformers would download and run.
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class(config).from_config(
             config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
     return model.eval().requires_grad_(False)

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from drafthead.data.conversation import Conversation
 from drafthead.data.store import ReplyStore
 from drafthead.heads.shape import HeadShape
 from drafthead.model.info import ModelInfo
+from drafthead.model.wrapper import auto_class
 from drafthead.pipeline.engine_layout import EngineLayout
 from drafthead.runtime.errors import InputError
 
@@ -32,7 +32,7 @@ _CHARACTERS_PER_TOKEN = 4
 def model_from_config(model_info: ModelInfo) -> Any:
     """The model with random weights. Under the meta device it takes no memory."""
     with model_info.reading("configuration"):
-        return AutoModelForCausalLM.from_config(model_info.config)
+        return auto_class(model_info.full_config).from_config(model_info.full_config)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,27 @@
+"""A language model that is part of a larger one, which also reads images or audio. That one is its wrapper."""
+
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM, PreTrainedModel
+
+# The first is preferred because it leaves out a wrapper's encoders. Some audio wrappers are registered under the last.
+_AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM)
+
+
+def auto_class(config: Any) -> Any:
+    """The auto class of transformers that builds a model which continues text, or None if there is none."""
+    if getattr(config, "is_encoder_decoder", False):
+        return None
+    return next((each for each in _AUTO_CLASSES if type(config) in each._model_mapping), None)
+
+
+def wrapper_class(config: Any) -> Any:
+    """The class of the model with all its encoders, or None for one that reads only text."""
+    return AutoModelForMultimodalLM._model_mapping.get(type(config), None)
+
+
+def text_model(model: Any) -> Any:
+    """The module that holds the embedding, the decoder layers and the final norm."""
+    while isinstance(model, PreTrainedModel) and (inner := model.get_decoder()) is not model:
+        model = inner
+    return model
