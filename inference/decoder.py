@@ -85,8 +85,8 @@ class DecoderPlan:
             self.tree_config = self.tree_config.as_chain()
             if drafts and not tuned:
                 warn(
-                    f"{model_info.name} has recurrent layers, which cannot verify a tree, so it decodes with chains of "
-                    f"{'up to ' * self.adaptive}{self.tree_config.depth}. Set chain to choose their length."
+                    f"{model_info.name} {model_info.tree_obstacle}, so it cannot verify a tree. It decodes with chains "
+                    f"of {'up to ' * self.adaptive}{self.tree_config.depth}. Set chain to choose their length."
                 )
 
     def request(

@@ -41,7 +41,8 @@ class StoredDraftModel:
         self.sharpness = read_sharpness(metadata, name)
         require(
             not self.model_info.chains_only,
-            f"The draft model {name} has recurrent layers, which cannot grow a tree. Use one with attention only.",
+            f"The draft model {name} {self.model_info.tree_obstacle}, so it cannot grow a tree. "
+            "Use one with plain attention.",
         )
 
     def check_fits(self, target: ModelInfo) -> None:

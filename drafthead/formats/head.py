@@ -65,7 +65,7 @@ def head_metadata(
         "format": HEAD_FORMAT,
         "type": head.settings.type,
         "target": asdict(model_info.identity),
-        "target_cache": asdict(TargetCache.of(model_info.config, model_info.chains_only)),
+        "target_cache": asdict(TargetCache.of(model_info.config)),
         "template_args": dict(template_args),
         "sharpness": list(head.sharpness),
         "training": dict(training),

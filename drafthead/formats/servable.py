@@ -111,7 +111,7 @@ class Servable:
             target = self.open_target()
         except InputError:
             return None
-        return TargetCache.of(target.config, target.chains_only)
+        return TargetCache.of(target.config)
 
 
 def target_to_give(metadata: Mapping[str, Any], target: str) -> str | None:

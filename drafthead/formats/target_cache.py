@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from drafthead.formats.engines import CacheFit
 from drafthead.heads.shape import HeadShape, latent_width
-from drafthead.model.architecture import attention_kinds
+from drafthead.model.architecture import attention_kinds, is_recurrent, layer_config
 from drafthead.runtime.errors import require
 
 _WINDOWS = {"sliding_attention", "chunked_attention"}
@@ -22,7 +22,7 @@ class TargetCache:
     is_recurrent: bool
 
     @classmethod
-    def of(cls, config: Any, is_recurrent: bool) -> Self:
+    def of(cls, config: Any) -> Self:
         kinds = attention_kinds(config)
         full = [index for index, kind in enumerate(kinds) if kind == "full_attention"]
         shape = layer_shape(config, full[0] if full else 0)
@@ -31,7 +31,7 @@ class TargetCache:
             width=latent_width(config) or _width(shape),
             head_size=shape.head_size,
             has_windows=bool(full and _WINDOWS.intersection(kinds)),
-            is_recurrent=is_recurrent,
+            is_recurrent=is_recurrent(config),
         )
 
     @classmethod
@@ -57,8 +57,7 @@ class TargetCache:
 
 def layer_shape(config: Any, layer: int) -> HeadShape:
     """The sizes of one layer of a model, since some models vary them."""
-    per_layer = getattr(config, "per_layer_config", None)
-    return HeadShape.like_target(per_layer[layer] if per_layer else config, config.vocab_size)
+    return HeadShape.like_target(layer_config(config, layer), config.vocab_size)
 
 
 def _width(shape: HeadShape) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from drafthead.model.architecture import rope_parameters
+from drafthead.model.architecture import layer_config, rope_parameters
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 
 _DEFAULT_THETA = 10000.0
@@ -14,6 +14,7 @@ _GPUS_PER_NODE = 8  # the largest usual degree of tensor parallelism, which must
 
 def latent_width(config: Any) -> int | None:
     """The values that an engine caches per token and layer under multi-head latent attention, if the model has it."""
+    config = layer_config(config)
     rank = getattr(config, "kv_lora_rank", None)
     return rank + (getattr(config, "qk_rope_head_dim", None) or 0) if rank else None
 
@@ -36,6 +37,7 @@ class HeadShape:
     @classmethod
     def like_target(cls, config: Any, draft_vocab_size: int) -> Self:
         """The sizes of a Llama layer that is as wide as the target's layers, whatever their architecture."""
+        target_layers, config = config.num_hidden_layers, layer_config(config)
 
         def stated(name: str, default: Any) -> Any:
             value = getattr(config, name, None)
@@ -44,7 +46,8 @@ class HeadShape:
         hidden = config.hidden_size
         heads = stated("num_attention_heads", max(hidden // 64, 1))  # a state-space model has none
         rope = {"rope_type": "default", "rope_theta": _DEFAULT_THETA} | rope_parameters(config)
-        rope.pop("partial_rotary_factor", None)
+        # A head rotates all its channels, by one position for each token.
+        rope = {key: value for key, value in rope.items() if key != "partial_rotary_factor" and "mrope" not in key}
         if rope["rope_type"] == "default" or rope["rope_type"] not in STATIC_ROPE_TYPES:
             rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         return cls(
@@ -58,7 +61,7 @@ class HeadShape:
             norm_eps=stated("rms_norm_eps", 1e-5),
             rope=rope,
             max_positions=stated("max_position_embeddings", 2048),
-            target_layers=config.num_hidden_layers,
+            target_layers=target_layers,
         )
 
     @classmethod

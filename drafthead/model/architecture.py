@@ -1,4 +1,4 @@
-"""Limits on tree verification that follow from a model's configuration. The probe at load is too short to see them."""
+"""Limits on decoding that follow from a model's configuration. The probe at load is too short to see them all."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,34 +7,50 @@ from typing import Any
 from transformers import DynamicCache
 
 from drafthead.model.rotary import STATIC_ROPE_TYPES
-from drafthead.runtime.errors import require
 
 MAX_NODES = 1024
 _UNSTATED_CONTEXT = 2048
 _ALIBI_FAMILIES = ("bloom", "mpt")
+# The kinds of layer that cache a key and a value for each token and nothing else, and those that cache nothing.
+_PLAIN_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 
 
-def check_verifiable(config: Any, name: str) -> None:
-    """Refuse an architecture that ignores position ids. In a tree, a node's index in the pass is not its position."""
+def tree_obstacle(config: Any, model_class: Any) -> str | None:
+    """Why the model can verify only chains, if so. In a tree, a node's index in the pass is not its position."""
+    accepted = inspect.signature(model_class.forward).parameters
     reasons = {
-        "ALiBi biases follow a token's place in the pass, not its position": (
-            config.model_type in _ALIBI_FAMILIES or getattr(config, "alibi", False)
-        ),
-        "local attention follows a token's place in the pass, not its position": (
-            config.model_type == "gpt_neo" and "local" in config.attention_layers
-        ),
+        "has recurrent layers": is_recurrent(config),
+        "caches more than a key and a value for each token": not _PLAIN_KINDS.issuperset(attention_kinds(config)),
+        "has ALiBi biases": config.model_type in _ALIBI_FAMILIES or getattr(config, "alibi", False),
+        "has local attention by place in the pass": "local" in getattr(config, "attention_layers", ()),
+        "takes no position ids": "position_ids" not in accepted,
     }
-    for reason, applies in reasons.items():
-        require(not applies, f"Drafts cannot be verified on {name}: its {reason}. Use another target.")
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def cache_obstacle(model_class: Any) -> str | None:
+    """Why the model has no cache that rejected drafts can be removed from, if so."""
+    if not {"cache", "past_key_values", "cache_params"} & inspect.signature(model_class.forward).parameters.keys():
+        return "takes none of transformers' caches"
+    return None if model_class._supports_default_dynamic_cache() else "has a cache of its own kind"
 
 
 def is_recurrent(config: Any) -> bool:
-    return any(DynamicCache(config=config).is_linear)
+    try:
+        layers = DynamicCache(config=config).layers
+    except KeyError:  # a kind of layer that only the model's own cache knows
+        return False
+    return any(hasattr(layer, "conv_states") for layer in layers)
+
+
+def layer_config(config: Any, layer: int = 0) -> Any:
+    """The configuration as one layer sees it. transformers refuses to give one value for a size that layers vary."""
+    return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
 
 
 def rope_parameters(config: Any) -> dict[str, Any]:
     """The RoPE settings of the full-attention layers. They are empty for a model with learned positions."""
-    parameters: Mapping[str, Any] = getattr(config, "rope_parameters", None) or {}
+    parameters: Mapping[str, Any] = getattr(layer_config(config), "rope_parameters", None) or {}
     return dict(parameters.get("full_attention") or parameters)
 
 
@@ -46,7 +62,7 @@ def usable_context(config: Any) -> int:
         context = min(context, rope.get("original_max_position_embeddings") or context)
     if "sliding_window" not in inspect.signature(type(config).__init__).parameters:
         # This architecture has no sliding window, yet `generate` trims its cache if the configuration states one.
-        context = min(context, getattr(config, "sliding_window", None) or context)
+        context = min(context, getattr(layer_config(config), "sliding_window", None) or context)
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by cache index, not by position
         context = min(context, config.floor_scale - 2 * MAX_NODES)
     return context
@@ -54,5 +70,17 @@ def usable_context(config: Any) -> int:
 
 def attention_kinds(config: Any) -> list[str]:
     """transformers' `layer_types`, also for architectures that state one sliding window for all layers."""
-    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    kind = "sliding_attention" if getattr(layer_config(config), "sliding_window", None) else "full_attention"
     return list(getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers)
+
+
+def attention_spans(config: Any) -> dict[str, tuple[int | None, int | None]]:
+    """The sliding window and the chunk size of each kind of layer."""
+    layers = {kind: index for index, kind in enumerate(attention_kinds(config))}
+    return {
+        kind: (
+            layer_config(config, index).sliding_window if kind == "sliding_attention" else None,
+            layer_config(config, index).attention_chunk_size if kind == "chunked_attention" else None,
+        )
+        for kind, index in layers.items()
+    }

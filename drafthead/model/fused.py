@@ -101,7 +101,8 @@ class FusedTarget(Target):
 
     def __init__(self, model_info: ModelInfo, model: Any, exact: bool = True) -> None:
         """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
-        super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
+        output = model.get_output_embeddings()
+        super().__init__(model_info, model.get_input_embeddings(), OutputLayer(output.weight, output.bias))
         config, backbone = model_info.config, text_model(model)
         head_size = backbone.layers[0].self_attn.head_dim
         tp_size = shard_count(backbone.layers[0].self_attn.q_proj)

@@ -2,21 +2,23 @@
 
 import inspect
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from drafthead.model.architecture import attention_kinds
+from drafthead.model.architecture import attention_spans
 from drafthead.model.attention import DenseAttention
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
-from drafthead.model.target import ATTENTION_CHUNK, Features, OutputLayer, Target
+from drafthead.model.readout import TRIAL_TOKENS, Readout, dense_weights, is_plain_linear
+from drafthead.model.taps import Taps, widened
+from drafthead.model.target import ATTENTION_CHUNK, Features, Target
 from drafthead.model.tree import ForwardBatch
 
 
@@ -34,15 +36,45 @@ class _ViewLayer(DynamicLayer):  # type: ignore[misc]
 
 class HFTarget(Target):
     backend = "transformers"
+    feature_chunk: ClassVar[int | None] = ATTENTION_CHUNK  # a longer sample runs in chunks over a cache
 
+    @torch.no_grad()
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
-        super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
-        self.model = model
+        self.model, config = model, model_info.config
+        self._spans = attention_spans(config)
+        embedding, layer = model.get_input_embeddings(), model.get_output_embeddings()
+        tokens = torch.arange(TRIAL_TOKENS, device=model.device)[None]
+        states: list[Tensor] = []
+
+        def forward() -> Tensor:
+            output = model(input_ids=tokens, use_cache=False, output_hidden_states=True)
+            states.extend(output.hidden_states)
+            return output.logits  # type: ignore[no-any-return]
+
+        readout, layer_input = Readout.measure(layer, forward)
+        direct = readout.after(states[-1], layer_input)
+        self._readout, self._taps = direct or readout, Taps(model, config, None if direct else layer)
+        self._quantized_output = layer if model_info.is_quantized and not is_plain_linear(layer) else None
+        weight, bias = dense_weights(layer, layer_input) if self._quantized_output else (layer.weight, layer.bias)
+        self._output_width, embedding_width = weight.shape[1], embedding(tokens).shape[-1]
+        if max(self._output_width, embedding_width) > config.hidden_size:
+            raise ValueError("its embedding or its output layer is wider than its layers")
+        padding = config.hidden_size - embedding_width
+        embed = nn.Sequential(embedding, nn.ZeroPad1d((0, padding))) if padding else embedding
+        super().__init__(model_info, embed, self._readout.output_layer(widened(weight, config.hidden_size), bias))
+
         accepted = inspect.signature(model.forward).parameters
         # transformers renamed this keyword, and a model's **kwargs silently swallow the wrong one.
         self._cache_keyword = "cache" if "cache" in accepted else "past_key_values"
         no_rows = torch.empty(0, dtype=torch.long, device=self.device)
-        self._skip_logits = {"logits_to_keep": no_rows} if "logits_to_keep" in accepted else {}
+        skips = direct and "logits_to_keep" in accepted
+        # A quantized matmul may not take an empty input.
+        self._skip_logits = {"logits_to_keep": 1 if self._quantized_output else no_rows} if skips else {}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self._quantized_output is None:
+            return self.output(hidden)
+        return self._readout.logits(self._quantized_output, hidden[..., : self._output_width])
 
     def new_cache(self) -> KVCache:
         trial = DynamicCache()  # a real pass gives the shapes, which configurations name in many different ways
@@ -64,32 +96,25 @@ class HFTarget(Target):
         chunks = []
         for start, end in packed.spans:
             # A long sample runs in chunks over a cache, which bounds the model's mask and its list of hidden states.
-            cache = DynamicCache(config=self.model.config) if end - start > ATTENTION_CHUNK else None
-            chunks += [
-                self.run(chunk, layers, cache) for chunk in packed.tokens[None, start:end].split(ATTENTION_CHUNK, 1)
-            ]
+            size = self.feature_chunk or end - start
+            cache = DynamicCache(config=self.model.config) if end - start > size else None
+            chunks += [self.run(chunk, layers, cache) for chunk in packed.tokens[None, start:end].split(size, 1)]
         padding = (0, 0, 0, len(packed.tokens) - packed.spans[-1][1])
         return {layer: F.pad(torch.cat([states[layer][0] for states in chunks]), padding) for layer in layers}
 
     @torch.no_grad()
     def run(self, tokens: Tensor, layers: Collection[int], cache: Any, **inputs: Any) -> Features:
-        # Asking only for `layers` would save memory, but releases of transformers number such a list differently.
-        states = self.model(
-            input_ids=tokens,
-            use_cache=cache is not None,
-            output_hidden_states=True,
-            **{self._cache_keyword: cache, **self._skip_logits, **inputs},
-        ).hidden_states
-        return {layer: states[layer].to(self.dtype) for layer in layers}
+        inputs |= {self._cache_keyword: cache} if cache is not None else {}
+
+        def forward() -> Any:
+            # Asking only for `layers` would save memory, but releases of transformers number such a list differently.
+            return self.model(
+                input_ids=tokens, use_cache=cache is not None, output_hidden_states=True, **self._skip_logits, **inputs
+            ).hidden_states
+
+        return {layer: states.to(self.dtype) for layer, states in self._taps(forward, layers).items()}
 
     def _mask(self, attention: DenseAttention) -> Tensor | dict[str, Tensor]:
         """A model that is given a 4D mask applies no sliding window itself, so each type of layer gets its own mask."""
-        config = self.model_info.config
-        masks = {
-            kind: attention.mask(
-                window=config.sliding_window if kind == "sliding_attention" else None,
-                chunk=config.attention_chunk_size if kind == "chunked_attention" else None,
-            )
-            for kind in set(attention_kinds(config))
-        }
+        masks = {kind: attention.mask(window, chunk) for kind, (window, chunk) in self._spans.items()}
         return masks if len(masks) > 1 else next(iter(masks.values()))

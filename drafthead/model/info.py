@@ -12,14 +12,16 @@ from transformers import AutoConfig, AutoTokenizer
 from drafthead.chat.chat import Chat
 from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
-from drafthead.model.architecture import check_verifiable, is_recurrent, usable_context
+from drafthead.model.architecture import cache_obstacle, tree_obstacle, usable_context
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
-from drafthead.model.wrapper import auto_class
+from drafthead.model.wrapper import auto_class, model_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
+
+_SIZES = ("hidden_size", "num_hidden_layers", "vocab_size")
 
 
 class ModelInfo:
@@ -66,14 +68,24 @@ class ModelInfo:
 
     def _describe(self, full_config: Any, tokenizer: Any) -> None:
         require(
+            not getattr(full_config, "is_encoder_decoder", False),
+            f"The {self.role} {self.name} is an encoder-decoder, not a causal language model. Use one that continues "
+            "its prompt.",
+        )
+        require(
             auto_class(full_config),
             f"The {self.role} {self.name} is a {full_config.model_type} model, not a causal language model.",
         )
         self.full_config = full_config  # it differs from `config` if the language model is part of a larger one
         self.config = full_config.get_text_config(decoder=True)
-        check_verifiable(self.config, self.name)
-        self.context = usable_context(self.config)
-        self.chains_only = is_recurrent(self.config)
+        unstated = [key for key in _SIZES if not isinstance(getattr(self.config, key, None), int)]
+        require(
+            not unstated,
+            f"The {self.role} {self.name} is not one stack of layers: its configuration has no "
+            f"{' or '.join(unstated)}. Use another {self.role}.",
+        )
+        with self.reading("configuration"):
+            self.context = usable_context(self.config)
         if tokenizer is not None:
             require(
                 tokenizer.vocab_size <= self.config.vocab_size,
@@ -81,6 +93,22 @@ class ModelInfo:
                 f"{self.config.vocab_size:,}. Give the model's own tokenizer.",
             )
             self.tokenizer = tokenizer
+
+    @cached_property
+    def cache_obstacle(self) -> str | None:
+        """Why each pass must read the whole text, if it must. The probe at load may find a reason too."""
+        with self.reading("architecture"):
+            return cache_obstacle(model_class(self.full_config))
+
+    @cached_property
+    def tree_obstacle(self) -> str | None:
+        """Why it cannot verify a tree, if it cannot. The probe at load may find a reason too."""
+        with self.reading("architecture"):
+            return self.cache_obstacle or tree_obstacle(self.config, model_class(self.full_config))
+
+    @property
+    def chains_only(self) -> bool:
+        return self.tree_obstacle is not None
 
     def release(self) -> None:
         """Let go of a model that the caller has loaded, so that its memory is freed once the caller drops it too."""

@@ -13,6 +13,7 @@ from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
 from drafthead.model.hf import HFTarget
 from drafthead.model.hf_recurrent import RecurrentTarget
+from drafthead.model.hf_uncached import UncachedTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
@@ -21,6 +22,7 @@ from drafthead.model.tensor_parallel import check_shardable, replicate_embedding
 from drafthead.model.wrapper import auto_class, text_model, wrapper_class
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice
+from drafthead.runtime.progress import warn
 
 BackendName = Literal["auto", "fused", "transformers"]
 
@@ -45,13 +47,41 @@ def load_target(
         model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
         with model_info.reading("layers"):
             probe = Probe(model, model_info.tokenizer)
-            target = (
-                FusedTarget(model_info, model, exact)
-                if backend_class is FusedTarget
-                else backend_class(model_info, model)
+        probe.check_finite(model_info.name)
+        while True:
+            with model_info.reading("layers"):
+                is_fused = backend_class is FusedTarget
+                target = FusedTarget(model_info, model, exact) if is_fused else backend_class(model_info, model)
+            if not (failure := probe.failure(target)):
+                break
+            require(
+                backend != "fused" and backend_class is not UncachedTarget,
+                f"Drafts cannot be verified on {model_info.name}: it {failure}. "
+                f"Use {'the backend auto' if is_fused else 'another target'}.",
             )
-        probe.check(target)
+            del target
+            if is_fused:  # it has consumed the model
+                del model
+                model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
+            backend_class = _fall_back(model_info, backend_class, failure)
+    if model_info.cache_obstacle:
+        warn(
+            f"{model_info.name} {model_info.cache_obstacle}, so each pass reads the whole text again. That is slow, "
+            "and a speedup over it means nothing: measure a head with `drafthead eval --engine vllm`."
+        )
     return target
+
+
+def _fall_back(model_info: ModelInfo, failed: type[Target], failure: str) -> type[FusedTarget | HFTarget]:
+    """The next slower way to decode, which asks less of the model."""
+    if failed is FusedTarget:
+        warn(f"On the fused backend, {model_info.name} {failure}. It runs on the slower transformers backend.")
+    elif not model_info.chains_only:
+        warn(f"{model_info.name} {failure}, so it decodes with chains.")
+        model_info.tree_obstacle = failure
+    else:
+        model_info.cache_obstacle = failure
+    return pick_backend(model_info, "transformers")
 
 
 def _placement(model_info: ModelInfo, dtype: str, device: str) -> tuple[torch.dtype, torch.device]:
@@ -79,6 +109,8 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {model_info.name}: {obstacle}. Use the backend auto.",
     )
+    if model_info.cache_obstacle:
+        return UncachedTarget
     if model_info.chains_only:
         return RecurrentTarget
     return HFTarget if obstacle or backend == "transformers" else FusedTarget

@@ -29,9 +29,10 @@ def load_outer_layers(model_info: ModelInfo, dtype: torch.dtype, device: torch.d
         "Merge it into its base with peft's merge_and_unload, save the result, and name that.",
     )
     model = build_skeleton(model_info)
-    norm = nn.Sequential(*map(model.get_submodule, find_final_norm(model_info)))
+    names, readout = find_final_norm(model_info)
+    norm, output = nn.Sequential(*map(model.get_submodule, names)), model.get_output_embeddings()
     loader = ModuleLoader(model_info, model, dtype, device)
     with memory_advice(f"loading the embedding and output layer of {model_info.name}", "Use a 16-bit dtype."):
-        for module in (model.get_input_embeddings(), *norm, model.get_output_embeddings()):
+        for module in (model.get_input_embeddings(), *norm, output):
             loader.load(module)
-    return OuterLayers(model.get_input_embeddings(), norm, OutputLayer.of(model, model_info.config))
+    return OuterLayers(model.get_input_embeddings(), norm, readout.output_layer(output.weight, output.bias))

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.model.readout import MASKED_LOGIT
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, ForwardBatch, Node
-from drafthead.runtime.errors import InputError, first_line, require
+from drafthead.runtime.errors import first_line, require
 from drafthead.runtime.memory import is_out_of_memory
 
 _TEXT = "The old bridge over the river was closed for repairs, so we took the ferry to town instead."
@@ -31,27 +33,35 @@ class Probe:
         logits = model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits
         self._expected: Tensor = logits[:, _PREFIX:].float()
 
-    @torch.no_grad()
-    def check(self, target: Target) -> None:
-        name = target.model_info.name
+    def check_finite(self, name: str) -> None:
         require(
-            self._expected.isfinite().all(),
+            self._expected.amax(-1).isfinite().all(),
             f"{name} gives logits that are not finite. Try the dtype float32, or check its weights.",
         )
+
+    @torch.no_grad()
+    def failure(self, target: Target) -> str | None:
+        """What the target does wrong, as a clause that follows its name. It is None if the target is right."""
+        drafts = "chain" if target.model_info.chains_only else "tree"
         try:
-            error = float((self._tree_logits(target) - self._expected).abs().mean() / self._expected.std())
+            found = self._tree_logits(target)
         except Exception as failure:
             if is_out_of_memory(failure):
                 raise
-            raise InputError(
-                f"Drafts cannot be verified on {name}: it failed on a small tree ({first_line(failure)}). "
-                "Use another target."
-            ) from failure
-        require(
-            error <= (_TOLERANCE if target.dtype == torch.float32 else _TOLERANCE_16_BITS),
-            f"Drafts cannot be verified on {name}: its logits for a small tree are off by {error:.1%} from "
-            "those of the same paths run one by one. Use another target.",
+            return f"fails on a small {drafts} ({first_line(failure)})"
+        # A model may mask tokens with any very low logit, or by cutting them off.
+        written = self._expected[self._expected > MASKED_LOGIT]
+        width = max(found.shape[-1], self._expected.shape[-1])
+        found, expected = (
+            F.pad(each, (0, width - each.shape[-1]), value=MASKED_LOGIT).clamp(min=written.min())
+            for each in (found, self._expected)
         )
+        error = float((found - expected).abs().mean() / written.std())
+        # Quantizing activations magnifies the last bit as 16-bit arithmetic does.
+        is_precise = target.dtype == torch.float32 and not target.model_info.is_quantized
+        if error <= (_TOLERANCE if is_precise else _TOLERANCE_16_BITS):
+            return None
+        return f"gives logits for a small {drafts} that are off by {error:.1%} from those of a plain pass"
 
     def _tree_logits(self, target: Target) -> Tensor:
         cache, last = target.new_cache(), target.last_layer
@@ -64,8 +74,10 @@ class Probe:
         cache.commit([0], [_PREFIX])
         if not target.model_info.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
-        # A recurrent target runs the first path, rolls back to the root, and runs the second.
+        # Run the first path, roll back to the root, and run the second: one token alone, and then the rest.
         first, second = ([self._nodes[node] for node in path] for path in _PATHS)
         down_first = run(map(Node, first, (0, 0, 1, 2)))
         cache.commit([0], [1])
-        return torch.stack([down_first, torch.cat([down_first[:1], run(map(Node, second[1:], (0, 0, 1)))])])
+        alone = run([Node(second[1])])
+        cache.commit([0], [1])
+        return torch.stack([down_first, torch.cat([down_first[:1], alone, run(map(Node, second[2:], (0, 0)))])])

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from drafthead.model.info import ModelInfo
-from drafthead.model.target import OutputLayer
-from drafthead.model.wrapper import auto_class
+from drafthead.model.readout import TRIAL_TOKENS, Readout
+from drafthead.model.wrapper import auto_class, text_model
 from drafthead.runtime.errors import InputError, first_line
 
-_TOKENS, _LOGITS = 3, 8  # the size of the trial pass, and how many different logits it computes
 # A layer returns its output alone, or first in a tuple whose length depends on the architecture.
 _TUPLE_LENGTHS = (None, 1, 2, 3)
 
@@ -36,11 +35,11 @@ def build_skeleton(model_info: ModelInfo) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def find_final_norm(model_info: ModelInfo) -> list[str]:
-    """The names of the modules that lead from the last decoder layer to the last hidden state, in their order.
+def find_final_norm(model_info: ModelInfo) -> tuple[list[str], Readout]:
+    """The names of the modules that lead from the last decoder layer to the last hidden state, and what follows.
 
     Names and types would not show arithmetic that a model's `forward` does between its modules. So the stock forward
-    runs with stand-ins for the layers, and the model is refused unless these modules and `OutputLayer` give its logits.
+    runs with stand-ins for the layers, and the model is refused unless these modules give its output layer's input.
     """
     reason = None
     for tuple_length in _TUPLE_LENGTHS:
@@ -93,21 +92,19 @@ class _TrialPass:
         return tuple(outputs) if self._tuple_length else outputs[0]
 
     @torch.no_grad()
-    def final_norm(self) -> list[str]:
+    def final_norm(self) -> tuple[list[str], Readout]:
         model, config = self._model, self._config
         head = model.get_output_embeddings()
-        rows, width = head.weight.shape
-        # A few rows stand for the vocabulary. Their logits are large, so that a soft cap shows.
-        repeats = torch.arange(rows) % _LOGITS
-        head.weight = nn.Parameter(self._random(_LOGITS, width) * 30 / width**0.5)
-        head.bias = None if head.bias is None else nn.Parameter(self._random(_LOGITS))
-        head.register_forward_hook(lambda _module, _inputs, logits: logits[..., repeats])
-        logits = model(input_ids=torch.arange(_TOKENS)[None], use_cache=False).logits
+        # The measurement replaces the layer's output, so it need not be computed.
+        head.forward = lambda hidden: hidden.new_zeros(*hidden.shape[:-1], len(head.weight))
+        tokens, last_states = torch.arange(TRIAL_TOKENS)[None], []
+        text_model(model).register_forward_hook(lambda _module, _inputs, output: last_states.append(output[0].clone()))
+        readout, head_input = Readout.measure(head, lambda: model(input_ids=tokens, use_cache=False).logits)
 
         if (count := len(self._layer_outputs)) != config.num_hidden_layers:
             raise _MismatchError(f"it runs {count} layers, and its num_hidden_layers is {config.num_hidden_layers}")
         hidden = self._layer_outputs[-1]
-        if hidden.numel() != _TOKENS * config.hidden_size:
+        if hidden.numel() != TRIAL_TOKENS * config.hidden_size:
             raise _MismatchError("its layers pass on more than one hidden state for a token")
         # What lies outside the base model comes after the last hidden state, and a module's parts run with it.
         inner = tuple(f"{name}." for name, each in model.named_modules() if name and isinstance(each, PreTrainedModel))
@@ -115,12 +112,11 @@ class _TrialPass:
         names = [name for name in calls if not name.startswith(tuple(f"{other}." for other in calls))]
         norm = nn.Sequential(*map(model.get_submodule, names))
         with suppress(TypeError):  # a module that takes more than the hidden state
-            expected = OutputLayer.of(model, config)(norm(hidden.view(1, _TOKENS, -1)))[..., repeats]
-            if logits.shape == expected.shape and torch.allclose(logits.float(), expected, rtol=1e-4, atol=1e-3):
-                return names
-        raise _MismatchError(
-            "after its last layer it does more than a norm, a linear map and the scales that drafthead knows"
-        )
+            normed = norm(hidden.view(1, TRIAL_TOKENS, -1))
+            is_last_state = normed.shape == last_states[-1].shape and torch.allclose(normed, last_states[-1], atol=1e-5)
+            if is_last_state and (found := readout.after(normed, head_input)):
+                return names, found
+        raise _MismatchError("after its last layer it does more than a norm, a linear map, a scale and a soft cap")
 
 
 def _layers(module: nn.Module) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -30,12 +30,6 @@ class OutputLayer:
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
-
-    @classmethod
-    def of(cls, model: Any, config: Any) -> "OutputLayer":
-        layer = model.get_output_embeddings()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
     def restricted_to(self, tokens: Tensor) -> "OutputLayer":
         return replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])

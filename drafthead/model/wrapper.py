@@ -15,6 +15,10 @@ def auto_class(config: Any) -> Any:
     return next((each for each in _AUTO_CLASSES if type(config) in each._model_mapping), None)
 
 
+def model_class(config: Any) -> Any:
+    return auto_class(config)._model_mapping[type(config)]
+
+
 def wrapper_class(config: Any) -> Any:
     """The class of the model with all its encoders, or None for one that reads only text."""
     return AutoModelForMultimodalLM._model_mapping.get(type(config), None)

@@ -12,7 +12,6 @@ from drafthead.formats.families import METHODS
 from drafthead.formats.target_cache import TargetCache, layer_shape
 from drafthead.heads.base import LONG_RUN
 from drafthead.heads.families import family
-from drafthead.model.architecture import is_recurrent
 
 # name: (model type, layers, hidden size, attention heads, key/value heads, head size)
 LARGE = {
@@ -43,7 +42,7 @@ def head_shape(name, kind="eagle3", **changes):
 
 def served(engine, name, shape, layers=1, method="eagle3"):
     """The command's words, and the warnings as one text."""
-    fit = TargetCache.of(config := config_of(name), is_recurrent(config)).fit(shape, layers)
+    fit = TargetCache.of(config_of(name)).fit(shape, layers)
     serving = ServingConfig(METHODS[method], 3, "T", "H", cache=fit)
     return shlex.split(ENGINES[engine].command(serving)), " ".join(ENGINES[engine].warnings(serving))
 
@@ -91,7 +90,7 @@ def test_trtllm_is_warned_of_another_head_size_only():
 
 def test_a_target_whose_layers_vary_is_judged_by_a_full_attention_layer():
     config = AutoConfig.for_model("gemma4_text")
-    cache = TargetCache.of(config, is_recurrent=False)
+    cache = TargetCache.of(config)
     assert (cache.layers, cache.head_size) == (config.layer_types.count("full_attention"), 512) and cache.has_windows
 
 
