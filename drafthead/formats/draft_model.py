@@ -14,6 +14,7 @@ from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_hf_model
+from drafthead.model.readout import Readout
 from drafthead.runtime.errors import require
 from drafthead.runtime.hashing import digest
 
@@ -72,7 +73,13 @@ class StoredDraftModel:
     def load_for_training(self, target: ModelInfo, settings: HeadSettings, dtype: torch.dtype) -> DraftModel:
         assert isinstance(settings, DraftModelSettings)
         model = load_hf_model(self.model_info, dtype, torch.device("cpu"))
-        return DraftModel(settings, model, target.config.vocab_size)
+        with self.model_info.reading("layers"):
+            readout, _ = Readout.of(model)
+        require(
+            readout.reads_last_state,
+            f"The draft model {self.name} transforms its last hidden state, so it cannot be tuned. Use another.",
+        )
+        return DraftModel(settings, model, target.config.vocab_size, readout)
 
     def fingerprint(self) -> str:
         return digest(self.model_info.basic_output_hashes(), self.sharpness)

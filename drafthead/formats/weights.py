@@ -9,15 +9,18 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from drafthead.formats.engines import GGUF_FILE, TGI_WEIGHTS, WEIGHTS
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.loading import load_hf_model
 from drafthead.model.module_loader import ModuleLoader
+from drafthead.model.readout import Readout, dense_weights, is_plain_linear
 from drafthead.model.skeleton import build_skeleton
 from drafthead.runtime.errors import InputError, first_line, require
+
+_READ_BY_THEIR_LIBRARY = ("torchao", "bitsandbytes")  # an output layer in these formats takes loading the model
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest, file_digest
 from drafthead.runtime.tensor_files import is_whole_tensor_file
@@ -136,13 +139,19 @@ def target_output_weight(model_info: ModelInfo) -> Tensor:
 
 def _target_matrix(model_info: ModelInfo, getter: str) -> Tensor:
     cpu = torch.device("cpu")
-    if model_info.adapter or isinstance(model_info, LoadedModelInfo):  # no file holds the matrices that these use
-        model = load_hf_model(model_info, model_info.stored_dtype or torch.float32, model_info.device or cpu)
-    else:
+    if not (model_info.adapter or isinstance(model_info, LoadedModelInfo)):  # no file holds the matrices that these use
         model = build_skeleton(model_info)
-        ModuleLoader(model_info, model, None, cpu).load(getattr(model, getter)())
-    weight: Tensor = getattr(model, getter)().weight.detach().cpu()
-    return weight
+        try:
+            ModuleLoader(model_info, model, None, cpu).load(layer := getattr(model, getter)())
+            return torch.detach(layer.weight)
+        except InputError:
+            if model_info.quantization.get("quant_method") not in _READ_BY_THEIR_LIBRARY:
+                raise
+    model = load_hf_model(model_info, model_info.stored_dtype or torch.float32, model_info.device or cpu)
+    layer = getattr(model, getter)()
+    if model_info.is_quantized and isinstance(layer, nn.Linear) and not is_plain_linear(layer):
+        return dense_weights(layer, Readout.of(model)[1])[0].cpu()
+    return torch.detach(layer.weight).cpu()
 
 
 def are_copies(ours: Tensor, theirs: Tensor, up_to_scale: bool = False) -> bool:

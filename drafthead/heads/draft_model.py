@@ -10,6 +10,7 @@ from torch import Tensor
 from drafthead.heads.base import Head, HeadSettings, Predictions
 from drafthead.heads.shape import HeadShape
 from drafthead.model.packed import PAD_MULTIPLE, PackedBatch, to_device
+from drafthead.model.readout import Readout
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
 
@@ -35,13 +36,14 @@ class DraftModel(Head):
     Settings = DraftModelSettings
     bias: Tensor | None
 
-    def __init__(self, settings: DraftModelSettings, model: Any, target_vocab_size: int) -> None:
+    def __init__(self, settings: DraftModelSettings, model: Any, target_vocab_size: int, readout: Readout) -> None:
         from peft import LoraConfig, get_peft_model  # peft is slow to import, and decoding does not need it
 
         config = model.config.get_text_config(decoder=True)
         shared = min(config.vocab_size, target_vocab_size)  # any further rows are padding
         super().__init__(settings, replace(HeadShape.like_target(config, shared), vocab_size=target_vocab_size))
-        output = OutputLayer.of(model, config)
+        layer = model.get_output_embeddings()
+        output = readout.output_layer(layer.weight, layer.bias)
         self.lm_head.weight.data = output.weight[:shared] * output.scale
         self.register_buffer("bias", None if output.bias is None else output.bias[:shared] * output.scale)
         self._softcap = output.softcap

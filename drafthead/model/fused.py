@@ -15,6 +15,7 @@ from drafthead.model.flash import SampleAttention
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Linear, Norm
 from drafthead.model.packed import PackedBatch
+from drafthead.model.quantization import stays_quantized
 from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
 from drafthead.model.target import Embed, Features, OutputLayer, Target
 from drafthead.model.tensor_parallel import parallel_linear, shard_count
@@ -33,7 +34,7 @@ def unsupported_by_fused(model_info: ModelInfo) -> str | None:
         return model_info.customization
     rope = rope_parameters(config)
     unsupported = {
-        "it is quantized": model_info.is_quantized,
+        "it is quantized": stays_quantized(model_info),
         f"its activation is {config.hidden_act}": config.hidden_act != "silu",
         f"its rope type is {rope['rope_type']}": rope["rope_type"] not in STATIC_ROPE_TYPES,
         "it rotates part of each head": rope.get("partial_rotary_factor", 1.0) != 1.0,

@@ -16,7 +16,7 @@ from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
-from drafthead.model.readout import TRIAL_TOKENS, Readout, dense_weights, is_plain_linear
+from drafthead.model.readout import Readout, dense_weights, is_plain_linear
 from drafthead.model.taps import Taps, widened
 from drafthead.model.target import ATTENTION_CHUNK, Features, Target
 from drafthead.model.tree import ForwardBatch
@@ -43,20 +43,12 @@ class HFTarget(Target):
         self.model, config = model, model_info.config
         self._spans = attention_spans(config)
         embedding, layer = model.get_input_embeddings(), model.get_output_embeddings()
-        tokens = torch.arange(TRIAL_TOKENS, device=model.device)[None]
-        states: list[Tensor] = []
-
-        def forward() -> Tensor:
-            output = model(input_ids=tokens, use_cache=False, output_hidden_states=True)
-            states.extend(output.hidden_states)
-            return output.logits  # type: ignore[no-any-return]
-
-        readout, layer_input = Readout.measure(layer, forward)
-        direct = readout.after(states[-1], layer_input)
-        self._readout, self._taps = direct or readout, Taps(model, config, None if direct else layer)
+        no_rows = torch.empty(0, dtype=torch.long, device=model.device)
+        self._readout, layer_input = Readout.of(model)
+        self._taps = Taps(model, config, None if self._readout.reads_last_state else layer)
         self._quantized_output = layer if model_info.is_quantized and not is_plain_linear(layer) else None
         weight, bias = dense_weights(layer, layer_input) if self._quantized_output else (layer.weight, layer.bias)
-        self._output_width, embedding_width = weight.shape[1], embedding(tokens).shape[-1]
+        self._output_width, embedding_width = weight.shape[1], embedding(no_rows.new_zeros(1, 1)).shape[-1]
         if max(self._output_width, embedding_width) > config.hidden_size:
             raise ValueError("its embedding or its output layer is wider than its layers")
         padding = config.hidden_size - embedding_width
@@ -66,8 +58,7 @@ class HFTarget(Target):
         accepted = inspect.signature(model.forward).parameters
         # transformers renamed this keyword, and a model's **kwargs silently swallow the wrong one.
         self._cache_keyword = "cache" if "cache" in accepted else "past_key_values"
-        no_rows = torch.empty(0, dtype=torch.long, device=self.device)
-        skips = direct and "logits_to_keep" in accepted
+        skips = self._readout.reads_last_state and "logits_to_keep" in accepted
         # A quantized matmul may not take an empty input.
         self._skip_logits = {"logits_to_keep": 1 if self._quantized_output else no_rows} if skips else {}
 

@@ -1,13 +1,11 @@
 """Load a target's weights into the fastest backend that supports its configuration."""
 
-import copy
 import math
 from typing import Any, Literal
 
 import torch
 from safetensors import safe_open
 from transformers import logging
-from transformers.quantizers.auto import AutoHfQuantizer
 
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
@@ -17,6 +15,7 @@ from drafthead.model.hf_uncached import UncachedTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
+from drafthead.model.quantization import check_loadable, config_to_load
 from drafthead.model.target import Target
 from drafthead.model.tensor_parallel import check_shardable, replicate_embeddings, sharding_config
 from drafthead.model.wrapper import auto_class, text_model, wrapper_class
@@ -101,7 +100,7 @@ def _placement(model_info: ModelInfo, dtype: str, device: str) -> tuple[torch.dt
 def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[FusedTarget | HFTarget]:
     known = ("auto", "fused", "transformers")
     require(backend in known, f"Unknown backend {backend!r}. Use {', '.join(known)}.")
-    _check_quantization(model_info)
+    check_loadable(model_info)
     if tp_size > 1:
         check_shardable(model_info, tp_size)
     obstacle = unsupported_by_fused(model_info)
@@ -116,19 +115,6 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     return HFTarget if obstacle or backend == "transformers" else FusedTarget
 
 
-def _check_quantization(model_info: ModelInfo) -> None:
-    """transformers passes over a method that it does not know, and would take the stored codes for the weights."""
-    if stated := model_info.quantization:
-        with model_info.reading("quantization settings"):
-            is_seen = any(hasattr(each, "quantization_config") for each in (model_info.full_config, model_info.config))
-            is_known = is_seen and AutoHfQuantizer.supports_quant_method(stated)  # type: ignore[no-untyped-call]
-        require(
-            is_known,
-            f"The {model_info.role} {model_info.name} is quantized with {stated.get('quant_method')}, which "
-            "transformers cannot load. A run can use it through vLLM: add data.engine=vllm data.features=endpoint.",
-        )
-
-
 def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, tp_size: int = 1) -> Any:
     with model_info.reading("weights"):
         if isinstance(model_info, LoadedModelInfo):
@@ -139,7 +125,8 @@ def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.devic
         placement: dict[str, Any] = {"device_map": _device_map(device)}
         if tp_size > 1:
             placement = {"distributed_config": sharding_config(model_info, tp_size)}
-        model = _from_pretrained(auto_class(model_info.full_config), model_info, dtype, **placement)
+        config = config_to_load(model_info)
+        model = _from_pretrained(auto_class(config), model_info, dtype, config=config, **placement)
     if tp_size > 1:
         replicate_embeddings(model)
     if model_info.adapter:
@@ -167,7 +154,7 @@ def load_wrapper(target: Target) -> Any:
             f"The {model_info.role} {model_info.name} has an adapter, which may change its encoders. Merge it into "
             "its base with peft's merge_and_unload, save the result, and name that.",
         )
-        config = copy.deepcopy(model_info.full_config)
+        config = config_to_load(model_info)
         config.get_text_config(decoder=True).num_hidden_layers = 0
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()  # it would list every tensor of the layers as unexpected

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.model.quantization import stays_quantized
 from drafthead.model.readout import MASKED_LOGIT
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, ForwardBatch, Node
@@ -58,7 +59,7 @@ class Probe:
         )
         error = float((found - expected).abs().mean() / written.std())
         # Quantizing activations magnifies the last bit as 16-bit arithmetic does.
-        is_precise = target.dtype == torch.float32 and not target.model_info.is_quantized
+        is_precise = target.dtype == torch.float32 and not stays_quantized(target.model_info)
         if error <= (_TOLERANCE if is_precise else _TOLERANCE_16_BITS):
             return None
         return f"gives logits for a small {drafts} that are off by {error:.1%} from those of a plain pass"

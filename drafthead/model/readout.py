@@ -24,6 +24,21 @@ class Readout:
     scale: float = 1.0
     softcap: float | None = None
     masked: Tensor | None = None  # [V] bool: padding that the model cuts off, or tokens that stand for an image
+    reads_last_state: bool = True  # false if the model transforms its last hidden state first
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Any) -> tuple[Self, Tensor]:
+        """The readout of a loaded model, and a sample of its output layer's input."""
+        tokens, states = torch.arange(TRIAL_TOKENS, device=model.device)[None], []
+
+        def forward() -> Any:
+            output = model(input_ids=tokens, use_cache=False, output_hidden_states=True)
+            states.extend(output.hidden_states)
+            return output.logits
+
+        readout, layer_input = cls.measure(model.get_output_embeddings(), forward)
+        return readout.after(states[-1], layer_input) or replace(readout, reads_last_state=False), layer_input
 
     @classmethod
     def measure(cls, layer: nn.Module, forward: Callable[[], Tensor]) -> tuple[Self, Tensor]:

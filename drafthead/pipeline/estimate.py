@@ -14,7 +14,9 @@ from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
 from drafthead.model.info import ModelInfo
-from drafthead.pipeline.job import Job, model_from_config
+from drafthead.model.readout import Readout
+from drafthead.model.skeleton import build_skeleton
+from drafthead.pipeline.job import Job
 from drafthead.runtime.errors import require
 from drafthead.training.cost import HeadCost
 from drafthead.training.settings import VALIDATIONS
@@ -73,8 +75,8 @@ def check_init_type(init: Stored, wanted: HeadSettings) -> None:
 def untrained_head(settings: HeadSettings, model_info: ModelInfo) -> Head:
     """A head of the shape that the run will train, with random weights."""
     if isinstance(settings, DraftModelSettings):
-        base = model_from_config(ModelInfo(settings.init or "", "draft model"))
-        return DraftModel(settings, base, model_info.config.vocab_size)
+        base = build_skeleton(ModelInfo(settings.init or "", "draft model"))
+        return DraftModel(settings, base, model_info.config.vocab_size, Readout())
     if not settings.init:
         return family(settings.type)(settings, settings.shape_for(model_info.config))
     stored = open_stored(settings.init)

@@ -65,6 +65,8 @@ class EvalStage:
             # The server's replies are replayed. Its samples lack the noise that our drafters share, so they are greedy.
             batch_size = settings.batch_size if "eval.batch_size" in context.recipe.given else REPLAYED_BATCH_SIZE
             settings = replace(settings, timing=False, batch_size=batch_size, temperature=0.0)
+        elif context.model_info.cache_obstacle:  # a speedup over decoding without a cache would mean nothing
+            settings = replace(settings, timing=False)
         workloads, prompts_from = self._workloads, "files"
         if not workloads:
             held_out, prompts_from = self._data.held_out()

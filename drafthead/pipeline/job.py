@@ -12,8 +12,10 @@ import torch
 from drafthead.data.conversation import Conversation
 from drafthead.data.store import ReplyStore
 from drafthead.heads.shape import HeadShape
+from drafthead.model.architecture import layer_config
 from drafthead.model.info import ModelInfo
-from drafthead.model.wrapper import auto_class
+from drafthead.model.quantization import is_dequantized
+from drafthead.model.skeleton import build_skeleton
 from drafthead.pipeline.engine_layout import EngineLayout
 from drafthead.runtime.errors import InputError
 
@@ -29,12 +31,6 @@ _ASSUMED_PROMPT_TOKENS, _LONGEST_ASSUMED_PROMPT = 200, 2048
 _CHARACTERS_PER_TOKEN = 4
 
 
-def model_from_config(model_info: ModelInfo) -> Any:
-    """The model with random weights. Under the meta device it takes no memory."""
-    with model_info.reading("configuration"):
-        return auto_class(model_info.full_config).from_config(model_info.full_config)
-
-
 @dataclass(frozen=True)
 class TargetSize:
     parameters: int
@@ -44,18 +40,20 @@ class TargetSize:
     shape: HeadShape  # the sizes of its layers
 
     @classmethod
-    def of(cls, model_info: ModelInfo) -> Self:
+    def of(cls, model_info: ModelInfo, is_served: bool = False) -> Self:
+        """A server keeps weights quantised that our own backends may dequantise."""
         config = model_info.config
-        shape, bits = HeadShape.like_target(config, config.vocab_size), _quantised_bits(model_info)
+        shape = HeadShape.like_target(config, config.vocab_size)
+        bits = _quantised_bits(model_info) if is_served or not is_dequantized(model_info) else None
         try:
-            with torch.device("meta"):
-                model = model_from_config(model_info)
+            model = build_skeleton(model_info)
         except InputError:  # a model that cannot be built without its weights can still be run
             embeddings = 2 * shape.vocab_size * shape.hidden_size
             parameters = 12 * shape.target_layers * shape.hidden_size**2 + embeddings
             return cls(parameters, parameters, embeddings, bits, shape)
         parameters = sum(each.numel() for each in model.parameters())
-        tied = {layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
+        layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        tied = {weight for layer in layers for weight in layer.parameters() if weight.dim() > 1}
         return cls(parameters, parameters - _idle_parameters(model, config), sum(map(torch.numel, tied)), bits, shape)
 
     @property
@@ -80,6 +78,7 @@ class TargetSize:
 
 def _idle_parameters(model: Any, config: Any) -> int:
     """The parameters of the experts that a token is not routed to."""
+    config = layer_config(config, -1)  # the first layers may be dense
     experts, chosen = (
         next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value), 0)
         for keys in (_EXPERT_COUNT_KEYS, _ACTIVE_EXPERT_KEYS)

@@ -54,7 +54,7 @@ class Plan:
         check_generation_config(model_info)
         check_servable(recipe, model_info)
         stored, is_served = checkpoint_dtype(model_info) or torch.float32, recipe.data.serves_features
-        target, layout = TargetSize.of(model_info), None
+        target, layout = TargetSize.of(model_info, is_served), None
         if distributed.planned_gpus:
             hardware = Hardware.of_gpus(distributed.planned_gpus, distributed.planned_gpu_memory_gb)
             hardware, layout = planned_layout(recipe, target, hardware)

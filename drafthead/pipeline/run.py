@@ -56,7 +56,8 @@ def start_runs(recipe: Recipe) -> Iterator[Iterator["Run"]]:
     layout = None
     if recipe.data.engine and recipe.runs_target:
         find_vllm(recipe.data)
-        target, hardware = TargetSize.of(ModelInfo(recipe.target)), Hardware.of(pick_device(device), 1)
+        target = TargetSize.of(ModelInfo(recipe.target), recipe.data.serves_features)
+        hardware = Hardware.of(pick_device(device), 1)
         layout = EngineLayout.launched(recipe, target, hardware, pick_device(device))
         layout.keep_only_trainers()
     tp_size = 1 if recipe.data.serves_features else tp_size  # then it is vLLM that shards the target
@@ -141,7 +142,7 @@ class Run:
     def _job_before_reading(self) -> Job:
         context, recipe = self._context, self.recipe
         hardware, planned = Hardware.of(self._ranks.device, self._ranks.world_size), recipe.distributed.planned_gpus
-        target, layout = TargetSize.of(context.model_info), context.layout
+        target, layout = TargetSize.of(context.model_info, self.recipe.data.serves_features), context.layout
         if planned and not recipe.runs_target:  # a login node fetches for the GPUs
             hardware = Hardware.of_gpus(planned, recipe.distributed.planned_gpu_memory_gb)
             hardware, layout = planned_layout(recipe, target, hardware)

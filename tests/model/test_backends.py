@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from helpers.tiny import ARCHITECTURES, FUSED, STOCK, WINDOW, random_tokens, save_model, stock_model
@@ -89,21 +87,15 @@ def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_model_that_ignores_the_tree_mask_is_refused_at_load(dtype, model_folder, monkeypatch):
+def test_a_model_that_ignores_the_tree_mask_falls_back_to_chains(dtype, model_folder, monkeypatch):
     monkeypatch.setattr(DenseAttention, "mask", lambda self, window=None, chunk=None: None)
-    with pytest.raises(InputError, match="cannot be verified"):
-        load_target(ModelInfo(str(model_folder("gemma2"))), dtype, "cpu")
+    with pytest.warns(UserWarning, match="so it decodes with chains"):
+        assert load_target(ModelInfo(str(model_folder("gemma2"))), dtype, "cpu").chains_only
 
 
 @pytest.mark.parametrize(("name", "context"), [("llama", 20), ("granite", 20), ("mistral", 256), ("gemma2", 256)])
 def test_a_window_that_the_architecture_lacks_ends_the_context(name, context, tmp_path):
     assert ModelInfo(str(save_model(tmp_path, name, sliding_window=20))).context == context
-
-
-def test_alibi_is_refused_from_the_configuration(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mpt"}))
-    with pytest.raises(InputError, match="ALiBi"):
-        ModelInfo(str(tmp_path))
 
 
 def test_missing_weights_are_refused_and_pickles_never_read(tmp_path):
