@@ -226,7 +226,7 @@ class Engine:
     def _draft_request(self, sequence: SequenceState, tree_config: TreeConfig) -> DraftRequest:
         model_info, root_position = self.target.model_info, sequence.position - 1
         guess_depth = model_info.context - 1 - root_position
-        if model_info.chains_only:
+        if self.target.chains_only:
             tree_config, guess_depth = tree_config.as_chain(), 0
         return DraftRequest(
             sequence.slot,

@@ -29,7 +29,10 @@ class KVManager:
         self._pools = (self.cache, self.features, *drafter.caches)
         self._shares_prefixes = not target.model_info.chains_only  # a recurrent state is not held in pages
         # The entries that a round may write past the end of a sequence.
-        self._headroom = max(padded_size(1 + max_tree.nodes + drafter.max_guesses), drafter.headroom(max_tree))
+        widest = padded_size(1 + max_tree.nodes + drafter.max_guesses)
+        self._headroom = max(widest, drafter.headroom(max_tree))
+        self.cache.expect_trees(widest)
+        self._max_sequences = math.inf  # for which the budget has the states of recurrent layers
         self.tokens: int | None = None  # the budget, over all sequences
         self.max_length = target.model_info.context  # of one sequence, prompt and reply together
         self.cached_tokens = 0  # the prompt tokens that were not prefilled, thanks to the prefix cache
@@ -39,10 +42,17 @@ class KVManager:
         return max(sum(each.token_bytes for each in self._pools), 1)
 
     def preallocate(self, cache_bytes: int, batch_size: int) -> None:
-        page_bytes = PAGE_SIZE * self.token_bytes
-        # The null page takes its share of the memory too.
-        pages = min(cache_bytes // page_bytes - 1, batch_size * self._pages_for(self.max_length))
-        min_bytes = (1 + self._pages_for(2)) * page_bytes
+        """The states of recurrent layers get up to half of the budget, or more if the pages could not use the rest."""
+        page_bytes, state_bytes = PAGE_SIZE * self.token_bytes, self.cache.sequence_bytes
+        sequences, longest = batch_size, self._pages_for(self.max_length)
+        # The null page and the null row of states take their share of the memory too.
+        if state_bytes:
+            per_sequence = state_bytes + min(state_bytes, longest * page_bytes)
+            fitting = (cache_bytes - state_bytes - page_bytes) // per_sequence
+            self._max_sequences = sequences = min(batch_size, max(fitting, 1))
+        all_states = (1 + sequences) * state_bytes
+        pages = min((cache_bytes - all_states) // page_bytes - 1, sequences * longest)
+        min_bytes = (1 + self._pages_for(2)) * page_bytes + 2 * state_bytes
         require(
             cache_bytes >= min_bytes,
             f"A cache of {cache_bytes:,} bytes holds no request: it takes at least {min_bytes:,}. Give it more memory.",
@@ -50,6 +60,7 @@ class KVManager:
         self.tokens = pages * PAGE_SIZE
         self.max_length = min(self.max_length, self.tokens - self._headroom)
         self.allocator.add_pages(pages)
+        self.cache.preallocate(sequences)
         for each in self._pools:
             _ = each.pool  # too large a budget should fail now, and not at the first request
 
@@ -66,8 +77,10 @@ class KVManager:
         """The pages that a slot lacks for a round at this length."""
         return self.allocator.missing_pages(slot, length + self._headroom)
 
-    def pages_to_admit(self, match: Match, length: int) -> int:
-        """Those of the `match` that another sequence is using cost nothing."""
+    def pages_to_admit(self, match: Match, length: int) -> float:
+        """Those of the `match` that another sequence is using cost nothing. No pages make up for a missing state."""
+        if len(self.cache.lengths) >= self._max_sequences:
+            return math.inf
         return self._pages_for(length) - sum(page not in self.prefix_cache.idle for page in match.full_pages)
 
     def shares(self, sequence: SequenceState) -> bool:
@@ -81,6 +94,7 @@ class KVManager:
     def allocate(self, sequence: SequenceState, match: Match) -> None:
         """Give a new sequence the pages for its prompt, of which the `match` are filled already."""
         slot, shared = sequence.slot, match.full_pages
+        self.cache.admit(slot)
         self.prefix_cache.mark_used(shared)
         self.allocator.append(slot, shared)
         self.reserve(slot, sequence.position)

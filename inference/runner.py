@@ -133,7 +133,7 @@ class ModelRunner:
         sampling = sampling_arrays(params, [sequence.position for sequence in sequences], longest)
         groups = [self._table_arrays(slots, width), sampling, *draft.groups]
         with torch.cuda.device(target.device):
-            outputs = self.graphs.run(work, draft.key, groups, max(width, draft.width), self._kv.allocator.capacity)
+            outputs = self.graphs.run(work, draft.key, groups, max(width, draft.width), self._kv.cache.capacity)
         return outputs["result"]
 
     def _verified(self, tree: DraftTree, choices: Sequence[Sequence[float]], width: int) -> Verified:
@@ -152,7 +152,7 @@ class ModelRunner:
             return target.extend(forward_batch, self._kv.cache, self._layers)
 
         groups = [table_arrays, tree.arrays(width)]
-        features = dict(self.graphs.run(work, "features", groups, width, self._kv.allocator.capacity))
+        features = dict(self.graphs.run(work, "features", groups, width, self._kv.cache.capacity))
         logits = TreeLogits(target, tree, features[target.last_layer])
         logits.compute([(row, 0) for row in range(len(sequences))])
         guessed, target_seconds = logits.tokens_after_guesses(), stopwatch.lap()

@@ -16,6 +16,7 @@ class PageTable(NamedTuple):
 
     pages: Tensor  # [B, P] int32
     lengths: Tensor  # [B] int64: the committed tokens
+    state_rows: Tensor | None = None  # [B] int64: where their states are, if the model has recurrent layers
 
     def locate(self, offsets: Tensor) -> Tensor:
         """The [B, N] places in the pool of the entries at [B, N] or [N] offsets from each sequence's end."""

@@ -1,5 +1,6 @@
 // The functions that Python calls. With `half`, activations are bfloat16 instead of float32. Sums are always float32.
 #include "attention.h"
+#include "delta.h"
 #include "linear.h"
 #include "rows.h"
 
@@ -26,8 +27,16 @@ void run_attend(long half, const Pass *pass, long layer, long window, long heads
                              (T *)out, threads))
 }
 
-void run_rms_norm(long half, void *x, void *gain, void *y, long rows, long gain_rows, long width, float eps) {
-    IN_EITHER_TYPE(rms_norm((T *)x, (T *)gain, (T *)y, rows, gain_rows, width, eps))
+void run_delta_rule(long half, const Delta *delta, long threads) { IN_EITHER_TYPE(delta_rule<T>(*delta, threads)) }
+
+void run_rms_norm(long half, long half_gain, void *x, void *gain, void *y, long rows, long gain_rows, long width,
+                  float eps) {
+    if (half_gain) return rms_norm((bfloat16 *)x, (bfloat16 *)gain, (bfloat16 *)y, rows, gain_rows, width, eps);
+    IN_EITHER_TYPE(rms_norm((T *)x, (float *)gain, (T *)y, rows, gain_rows, width, eps))
+}
+
+void run_sigmoid_gate(long half, void *x, void *gate, void *y, long count) {
+    IN_EITHER_TYPE(sigmoid_gate((T *)x, (T *)gate, (T *)y, count))
 }
 
 void run_rotate(long half, void *x, long stride, void *cos, void *sin, void *y, long tokens, long heads, long size) {

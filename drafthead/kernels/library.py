@@ -14,8 +14,8 @@ from drafthead.runtime.progress import warn
 _TYPES = (torch.float32, torch.bfloat16)
 # A signature has one letter for each argument of the function in library.cpp.
 _KINDS = {"l": c_long, "p": c_void_p, "f": c_float}
-_SIGNATURES = {"linear": "lppppll", "attend": "lplllplplplpl", "rms_norm": "lppplllf", "rotate": "lplppplll"}
-_SIGNATURES |= {"top": "ppplllfl", "perturb": "ppppppllll"}
+_SIGNATURES = {"linear": "lppppll", "attend": "lplllplplplpl", "rms_norm": "llppplllf", "rotate": "lplppplll"}
+_SIGNATURES |= {"top": "ppplllfl", "perturb": "ppppppllll", "delta_rule": "lpl", "sigmoid_gate": "lpppl"}
 
 
 def open_library(path: Path) -> ctypes.CDLL:

@@ -95,7 +95,7 @@ template <class T> INLINE void epilogue(const Matrix &matrix, long panel, Floats
         if (matrix.output_gain) sums[half] *= load(matrix.output_gain + (2 * panel + half) * LANES);
         if (matrix.bias) sums[half] += load(matrix.bias + (2 * panel + half) * LANES);
     }
-    if (matrix.gated) sums[0] = sums[0] / (1 + exponential(-sums[0])) * sums[1];
+    if (matrix.gated) sums[0] = silu(sums[0]) * sums[1];
     long vectors = matrix.gated ? 1 : 2;
     for (long half = 0, at = panel * vectors * LANES; half < vectors && at < matrix.outputs; half++, at += LANES) {
         long left = matrix.outputs - at;

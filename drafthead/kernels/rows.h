@@ -3,14 +3,19 @@
 #include "vectors.h"
 
 // The rows take the `gain_rows` rows of `gains` in turn.
-template <class T>
-static void rms_norm(const T *x, const T *gains, T *y, long rows, long gain_rows, long width, float eps) {
+template <class T, class Gain>
+static void rms_norm(const T *x, const Gain *gains, T *y, long rows, long gain_rows, long width, float eps) {
     for (long row = 0; row < rows; row++, x += width, y += width) {
-        const T *gain = gains + row % gain_rows * width;
+        const Gain *gain = gains + row % gain_rows * width;
         float scale = inverse_rms(x, width, eps);
         for (long at = 0; at < width; at += LANES)
             store(y + at, load(x + at, width - at) * scale * load(gain + at, width - at), width - at);
     }
+}
+
+template <class T> static void sigmoid_gate(const T *x, const T *gate, T *y, long count) {
+    for (long at = 0, left = count; left > 0; at += LANES, left -= LANES)
+        store(y + at, load(x + at, left) / (1 + exponential(-load(gate + at, left))), left);
 }
 
 // Applies rotate-half RoPE to [tokens, heads, size], into the contiguous `y`. The first half of `sin` comes negated.

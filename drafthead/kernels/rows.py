@@ -1,4 +1,4 @@
-"""Row-wise operations: RMSNorm, RoPE, the SiLU gate and top-k. Each takes a kernel if one fits, or its PyTorch twin."""
+"""Row-wise operations: RMSNorm, RoPE, gates and top-k. Each takes a kernel if one fits, or its PyTorch twin."""
 
 import torch
 import torch.nn.functional as F
@@ -11,18 +11,22 @@ _MAX_KERNEL_K = 128  # the kernel's insertion sort is slower than PyTorch for a 
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """`gain` is [H], or [A, d] to give each attention head its own."""
-    fits, width = x.dtype == gain.dtype and gain.shape == x.shape[-gain.dim() :] and not gain.requires_grad, x.shape[-1]
+    """`gain` is [H], or [A, d] to give each attention head its own. It has the dtype of `x`, or float32."""
+    fits = gain.dtype in (x.dtype, torch.float32) and gain.shape == x.shape[-gain.dim() :] and not gain.requires_grad
+    width = x.shape[-1]
     if not (fits and kernels_support(x)):
         kernel = gpu.kernel("rms_norm", _rms_norm, x, width) if fits and gain.dim() == 1 else None
         return (kernel or _rms_norm)(x, gain, eps)
     x, gain, y = x.contiguous(), gain.contiguous(), x.new_empty(x.shape)
     rows = (x.numel() // width, gain.numel() // width)
-    library().run_rms_norm(is_bfloat16(x), x.data_ptr(), gain.data_ptr(), y.data_ptr(), *rows, width, eps)
+    pointers = (x.data_ptr(), gain.data_ptr(), y.data_ptr())
+    library().run_rms_norm(is_bfloat16(x), is_bfloat16(gain), *pointers, *rows, width, eps)
     return y
 
 
 def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    if gain.dtype != x.dtype:
+        return _rms_norm(x.to(gain.dtype), gain, eps).to(x.dtype)
     if gain.dim() > 1:
         return torch.rms_norm(x, x.shape[-1:], None, eps) * gain
     return torch.rms_norm(x, x.shape[-1:], gain, eps)
@@ -58,6 +62,16 @@ def silu_gate(x: Tensor) -> Tensor:
 def _silu_gate(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, -1)
     return F.silu(gate).mul_(up)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * sigmoid(gate). On a CPU, PyTorch's sigmoid rounds a value differently near the end of a tensor."""
+    if not kernels_support(x):
+        return x * gate.sigmoid()
+    assert x.dtype == gate.dtype
+    x, gate, y = x.contiguous(), gate.expand_as(x).contiguous(), x.new_empty(x.shape)
+    library().run_sigmoid_gate(is_bfloat16(x), x.data_ptr(), gate.data_ptr(), y.data_ptr(), x.numel())
+    return y
 
 
 def top(scores: Tensor, count: int, sharpness: float = 0.0) -> tuple[Tensor, Tensor]:

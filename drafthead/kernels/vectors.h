@@ -130,6 +130,8 @@ INLINE Floats exponential(Floats x) {
     return series * (Floats)(((Bits)shifted + 127) << 23);
 }
 
+INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
 // log((1 + s) / (1 - s)) for |s| < 0.18.
 INLINE Floats log_of_ratio(Floats s) {
     Floats series = splat(2.0f / 9);

@@ -65,13 +65,32 @@ class PagedTensor:
 
 
 class KVCache(PagedTensor):
-    """Its pool is [layers, 2, G, tokens, d]."""
+    """Its pool is [layers, 2, G, tokens, d]. A model with recurrent layers has a `StateCache`, which holds more."""
 
     def __init__(self, layout: CacheLayout) -> None:
         planes = (layout.layers, 2, layout.heads)
         super().__init__(planes, layout.head_size, layout.dtype, layout.device, PageAllocator())
         self.layout = layout
         self.lengths: dict[int, int] = {}  # committed tokens by slot
+
+    @property
+    def capacity(self) -> int:
+        """It changes whenever a pool moves in memory."""
+        return self.allocator.capacity
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What a sequence takes besides its pages."""
+        return 0
+
+    def expect_trees(self, width: int) -> None:
+        """Make room for what a sequence keeps of so many drafts outside its pages."""
+
+    def preallocate(self, sequences: int) -> None:
+        """Allocate the `sequence_bytes` of so many sequences now."""
+
+    def admit(self, slot: int) -> None:
+        """Give the slot its `sequence_bytes`, unless it has them."""
 
     def table_arrays(self, slots: Sequence[int], new_tokens: int, padded: bool = False) -> Arrays:
         """The fields of a `PageTable` for passes that write up to `new_tokens` past each end.
@@ -93,6 +112,7 @@ class KVCache(PagedTensor):
         if (table := forward_batch.table) is None:
             slots, new_tokens = forward_batch.slots, forward_batch.visible.shape[2]
             for slot in slots:
+                self.admit(slot)
                 self.allocator.reserve(slot, self.lengths.get(slot, 0) + new_tokens)
             table = self.table(slots, new_tokens)
         return CacheView(self.pool, table, forward_batch)

@@ -1,4 +1,7 @@
-"""The fast backend for Llama-like models. Each layer is four fused matmuls, and the KV cache is never copied."""
+"""The fast backend for Llama-like models, also with Gated DeltaNet layers or mixtures of experts.
+
+A dense layer is four fused matmuls, and the KV cache is never copied.
+"""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -7,21 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.kernels.rows import rms_norm, rotate
+from drafthead.kernels.rows import rms_norm
 from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.attention import Attend
 from drafthead.model.cache import CacheLayout, KVCache
+from drafthead.model.delta_net import DeltaCache, DeltaNet, Recur, delta_sizes, sample_recurrence
+from drafthead.model.experts import feed_forward
 from drafthead.model.flash import SampleAttention
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Linear, Norm
 from drafthead.model.packed import PackedBatch
-from drafthead.model.rotary import STATIC_ROPE_TYPES, Rotary, Rotation
+from drafthead.model.rotary import STATIC_ROPE_TYPES
+from drafthead.model.self_attention import PartialRotary, SelfAttention
 from drafthead.model.target import Embed, Features, OutputLayer, Target
 from drafthead.model.tensor_parallel import parallel_linear, shard_count
 from drafthead.model.tree import ForwardBatch
 from drafthead.model.wrapper import text_model
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# These add 1 to the gains of their norms, may rotate a part of each head, and have Gated DeltaNet layers.
+_HYBRID_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", *_HYBRID_TYPES)
+_RECURRENT = "linear_attention"
 
 
 def unsupported_by_fused(model_info: ModelInfo) -> str | None:
@@ -31,64 +40,62 @@ def unsupported_by_fused(model_info: ModelInfo) -> str | None:
         return f"its architecture is {config.model_type}"
     if model_info.customization:
         return model_info.customization
-    rope = rope_parameters(config)
+    rope, kinds = rope_parameters(config), set(attention_kinds(config))
+    is_hybrid = config.model_type in _HYBRID_TYPES
     unsupported = {
         "it is quantized": model_info.is_quantized,
         f"its activation is {config.hidden_act}": config.hidden_act != "silu",
         f"its rope type is {rope['rope_type']}": rope["rope_type"] not in STATIC_ROPE_TYPES,
-        "it rotates part of each head": rope.get("partial_rotary_factor", 1.0) != 1.0,
+        "it rotates part of each head": rope.get("partial_rotary_factor", 1.0) != 1.0 and not is_hybrid,
         "its attention is not causal": not getattr(config, "is_causal", True),
-        "it has an unknown kind of layer": set(attention_kinds(config)) - {"full_attention", "sliding_attention"},
+        "it has an unknown kind of layer": kinds - {"full_attention", _RECURRENT if is_hybrid else "sliding_attention"},
+        "it has no attention layer": kinds == {_RECURRENT},
     }
     return next((reason for reason, applies in unsupported.items() if applies), None)
-
-
-class _Layer:
-    """A decoder layer. The norms, the SiLU gate and the residual additions are fused into its matmuls."""
-
-    def __init__(self, layer: Any, index: int, config: Any, linear: Callable[..., Linear]) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self.index, self.eps = index, config.rms_norm_eps
-        tp_size = shard_count(attention.q_proj)
-        self.heads, self.kv_heads = config.num_attention_heads // tp_size, config.num_key_value_heads // tp_size
-        sliding = attention_kinds(config)[index] == "sliding_attention"
-        self.window: int | None = config.sliding_window if sliding else None
-        attention_norm = Norm(layer.input_layernorm.weight, self.eps)
-        mlp_norm = Norm(layer.post_attention_layernorm.weight, self.eps)
-        self.qkv = linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=attention_norm)
-        self.out = linear(attention.o_proj)
-        self.gate_up = linear(mlp.gate_proj, mlp.up_proj, norm=mlp_norm, gated=True)
-        self.down = linear(mlp.down_proj)
-        self.qk_gains: Tensor | None = None  # [A + G, d]; Qwen3 norms every query and key head
-        if hasattr(attention, "q_norm"):
-            q_gain, k_gain = attention.q_norm.weight, attention.k_norm.weight
-            self.qk_gains = torch.cat([q_gain.expand(self.heads, -1), k_gain.expand(self.kv_heads, -1)])
-
-    def __call__(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        heads, kv_heads = self.heads, self.kv_heads
-        qkv = self.qkv(x).view(*x.shape[:2], heads + 2 * kv_heads, -1)
-        qk, v = qkv.split_with_sizes((heads + kv_heads, kv_heads), 2)
-        q, k = rotate(qk, *rotation, self.qk_gains, self.eps).split_with_sizes((heads, kv_heads), 2)
-        x = self.out(attend(self.index, q, k, v, self.window), residual=x)
-        return self.down(self.gate_up(x), residual=x)
 
 
 class _Backbone:
     """The model without its LM head. No shape in it depends on a tensor's values, so a CUDA graph can capture it."""
 
     def __init__(self, model: Any, config: Any, head_size: int, linear: Callable[..., Linear]) -> None:
-        self._embed: Embed = model.embed_tokens
-        self._rotary = Rotary(rope_parameters(config), head_size, config.max_position_embeddings)
-        self._layers = [_Layer(model.layers.pop(0), index, config, linear) for index in range(config.num_hidden_layers)]
-        self._norm = Norm(model.norm.weight, config.rms_norm_eps)
+        def gain_of(norm: Any) -> Tensor:
+            # The sum is kept in float32, as it is in the model.
+            gain: Tensor = 1 + norm.weight.float() if config.model_type in _HYBRID_TYPES else norm.weight
+            return gain
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
+        def norm_of(norm: Any) -> Norm:
+            return Norm(gain_of(norm), config.rms_norm_eps)
+
+        self._embed: Embed = model.embed_tokens
+        self._rotary, self._norm = PartialRotary(config, head_size), norm_of(model.norm)
+        self._layers: list[tuple[SelfAttention | DeltaNet, Callable[[Tensor], Tensor]]] = []
+        self.attention_layers = self.recurrent_layers = 0
+        for kind in attention_kinds(config):
+            layer = model.layers.pop(0)
+            norm = norm_of(layer.input_layernorm)
+            mixer: SelfAttention | DeltaNet
+            if kind == _RECURRENT:
+                mixer = DeltaNet(layer.linear_attn, self.recurrent_layers, config, norm, linear)
+                self.recurrent_layers += 1
+            else:
+                window, order = config.sliding_window if kind == "sliding_attention" else None, self._rotary.order
+                mixer = SelfAttention(layer.self_attn, self.attention_layers, window, order, norm, gain_of, linear)
+                self.attention_layers += 1
+            self._layers.append((mixer, feed_forward(layer.mlp, norm_of(layer.post_attention_layernorm), linear)))
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, recur: Recur | None, layers: Collection[int]
+    ) -> Features:
         x = self._embed(tokens)
         rotation, features = self._rotary.at(positions, x.dtype), {}
-        for layer in self._layers:
-            if layer.index in layers:
-                features[layer.index] = x
-            x = layer(x, rotation, attend)
+        for index, (mixer, mlp) in enumerate(self._layers):
+            if index in layers:
+                features[index] = x
+            if isinstance(mixer, SelfAttention):
+                x = mlp(mixer(x, rotation, attend))
+            else:
+                assert recur
+                x = mlp(mixer(x, recur))
         if len(self._layers) in layers:
             features[len(self._layers)] = rms_norm(x, *self._norm)
         return features
@@ -103,27 +110,33 @@ class FusedTarget(Target):
         """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
         super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
         config, backbone = model_info.config, text_model(model)
-        head_size = backbone.layers[0].self_attn.head_dim
-        tp_size = shard_count(backbone.layers[0].self_attn.q_proj)
+        head_size, tp_size = next(
+            (layer.self_attn.head_dim, shard_count(layer.self_attn.q_proj))
+            for layer in backbone.layers
+            if hasattr(layer, "self_attn")
+        )
         # A capture that failed on one rank alone would leave the ranks in different all-reduces.
         self.can_capture = tp_size == 1
-        kv_heads = config.num_key_value_heads // tp_size
-        self._layout = CacheLayout(self.last_layer, kv_heads, head_size, self.dtype, self.device)
         linear = partial(parallel_linear, shared=model_info.device == self.device, batch_invariant=exact)
         self._backbone = _Backbone(backbone, config, head_size, linear)
         self._lm_head = linear(model.get_output_embeddings())
+        kv_heads = config.num_key_value_heads // tp_size
+        self._layout = CacheLayout(self._backbone.attention_layers, kv_heads, head_size, self.dtype, self.device)
 
     def new_cache(self) -> KVCache:
+        if layers := self._backbone.recurrent_layers:
+            return DeltaCache(self._layout, layers, delta_sizes(self.model_info.config))
         return KVCache(self._layout)
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
-        return self._backbone(forward_batch.tokens, view.positions, view.attend, layers)
+        recur = cache.recur(forward_batch, view.table) if isinstance(cache, DeltaCache) else None
+        return self._backbone(forward_batch.tokens, view.positions, view.attend, recur, layers)
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:
-        attend = SampleAttention(packed)
-        features = self._backbone(packed.tokens[None], packed.positions[None], attend, layers)
+        attend, recur = SampleAttention(packed), sample_recurrence(packed) if self._backbone.recurrent_layers else None
+        features = self._backbone(packed.tokens[None], packed.positions[None], attend, recur, layers)
         return {layer: states[0] for layer, states in features.items()}
 
     def logits(self, hidden: Tensor) -> Tensor:

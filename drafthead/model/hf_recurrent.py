@@ -44,6 +44,8 @@ class RecurrentCache(KVCache):
 class RecurrentTarget(HFTarget):
     """The sequences of a batch run one by one, because padding would enter the recurrent state."""
 
+    chains_only = True
+
     def new_cache(self) -> KVCache:
         trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
         self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)

@@ -21,11 +21,18 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Weights(NamedTuple):
+    """Stands in for an nn.Linear."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
 Linear = Callable[..., Tensor]  # it takes an input and, optionally, a residual to add to the output
 
 
 def frozen_linear(
-    *layers: nn.Linear,
+    *layers: nn.Linear | Weights,
     norm: Norm | None = None,
     gated: bool = False,
     int8: bool = False,
@@ -61,12 +68,12 @@ def frozen_linear(
     return linear
 
 
-def _concatenated(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
+def _concatenated(layers: Sequence[nn.Linear | Weights]) -> tuple[Tensor, Tensor | None]:
     def joined(tensors: list[Tensor]) -> Tensor:
         return (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).detach()
 
-    weight = joined([layer.weight for layer in layers])
-    return weight, None if layers[0].bias is None else joined([layer.bias for layer in layers])
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    return joined([layer.weight for layer in layers]), joined(biases) if biases else None
 
 
 def _product(weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Callable[[Tensor], Tensor]:

@@ -79,9 +79,9 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
         backend != "fused" or not obstacle,
         f"The fused backend cannot run {model_info.name}: {obstacle}. Use the backend auto.",
     )
-    if model_info.chains_only:
-        return RecurrentTarget
-    return HFTarget if obstacle or backend == "transformers" else FusedTarget
+    if not obstacle and backend != "transformers":
+        return FusedTarget
+    return RecurrentTarget if model_info.chains_only else HFTarget
 
 
 def _check_quantization(model_info: ModelInfo) -> None:

@@ -62,7 +62,7 @@ class Probe:
 
         target.extend(ForwardBatch.of_spans([0], [self._prefix], target.device), cache, ())
         cache.commit([0], [_PREFIX])
-        if not target.model_info.chains_only:
+        if not target.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
         # A recurrent target runs the first path, rolls back to the root, and runs the second.
         first, second = ([self._nodes[node] for node in path] for path in _PATHS)

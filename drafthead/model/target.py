@@ -49,6 +49,7 @@ class OutputLayer:
 
 class Target(ABC):
     backend: ClassVar[str]
+    chains_only = False  # its cache cannot branch, so it verifies no trees
     can_capture = False  # `extend` neither waits for the device nor reads slots, so a CUDA graph can hold it
 
     def __init__(self, model_info: ModelInfo, embed: Embed, output: OutputLayer) -> None:

@@ -81,6 +81,7 @@ def save_model(folder, name="llama", seed=0, **changes):
     tokens = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": END}
     # At the default range of 0.02, a wrong mask hardly moves the logits.
     settings = {**_SIZES, **tokens, "initializer_range": 0.2, **options, **changes}
+    model_type = settings.pop("model_type", model_type)
     if model_type == "gpt2":
         del settings["num_key_value_heads"], settings["intermediate_size"]
     torch.manual_seed(seed)
