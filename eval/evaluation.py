@@ -65,7 +65,7 @@ def _counted_tree(plan: DecoderPlan, settings: EvalSettings) -> TreeConfig:
     if not plan.adaptive:
         return plan.tree_config
     tree = fixed_tree(depth=settings.depth)
-    return tree.as_chain() if plan.model_info.chains_only else tree
+    return tree.as_chain() if plan.chains_only else tree
 
 
 class Evaluator:

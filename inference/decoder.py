@@ -23,6 +23,7 @@ from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
+from drafthead.model.loading import verifies_trees
 from drafthead.model.target import Target
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.memory import memory_advice
@@ -59,6 +60,7 @@ class DecoderPlan:
         *,
         template_args: Mapping[str, Any] | None = None,
         draft_device: str | None = None,
+        backend: str = "auto",
         adaptive: bool = False,
         tuned: str | None = None,
         workload: str | None = None,
@@ -81,7 +83,8 @@ class DecoderPlan:
             self.tree_config = fixed_tree(MOST_NODES, options.depth)
         self.drafter = DrafterChoice(drafters, model_info, draft_device)
         self.chat = model_info.chat(self._template_args(template_args))
-        if model_info.chains_only and not self.tree_config.chain:
+        self.chains_only = not verifies_trees(model_info, backend)
+        if self.chains_only and not self.tree_config.chain:
             self.tree_config = self.tree_config.as_chain()
             if drafts and not tuned:
                 warn(

@@ -63,6 +63,7 @@ def load(
             tree,
             template_args=template_args,
             draft_device=draft_device,
+            backend=backend,
             adaptive=True,
             tuned=tuned,
             workload=workload,

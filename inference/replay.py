@@ -130,7 +130,7 @@ class _RecordedTarget(Target):
 
     def __init__(self, live: Target, recordings: Mapping[int, Recording]) -> None:
         super().__init__(live.model_info, live.embed, live.output)
-        self._live, self._recordings = live, recordings
+        self._live, self._recordings, self.chains_only = live, recordings, live.chains_only
 
     def new_cache(self) -> KVCache:
         return _empty_cache(self)

@@ -136,6 +136,7 @@ def evaluate(
                 tree_options,
                 template_args=arguments,
                 draft_device=draft_device,
+                backend=backend,
                 adaptive=settings.times_plain_decoding,
             )
             require(

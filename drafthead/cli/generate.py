@@ -48,6 +48,7 @@ def generate(
         tree_options,
         template_args=arguments,
         draft_device=draft_device,
+        backend=backend,
         adaptive=True,
         tuned=tuned,
         workload=workload,

@@ -77,6 +77,7 @@ def serve(
         tree_options,
         template_args=arguments,
         draft_device=draft_device,
+        backend=backend,
         adaptive=True,
         tuned=tuned,
         workload=workload,

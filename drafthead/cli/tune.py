@@ -79,7 +79,9 @@ def tune(
         nodes = _DEFAULT_CPU_NODES if pick_device(device).type == "cpu" else _DEFAULT_NODES
         tree_options = replace(tree_options, nodes=nodes)
     model_info, arguments = options.open_target(target, drafters), options.parse_template_args(template_args)
-    plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
+    plan = DecoderPlan(
+        model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device, backend=backend
+    )
     tree_configs = grid(plan.tree_config)
     usable = read_workloads(settings, prompt_check(plan.chat, model_info.context))
     workloads = {name: evenly_spaced(rows, prompts) for name, rows in usable.items()}

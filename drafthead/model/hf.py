@@ -20,7 +20,7 @@ from drafthead.model.target import ATTENTION_CHUNK, Features, OutputLayer, Targe
 from drafthead.model.tree import ForwardBatch
 
 
-class _ViewLayer(DynamicLayer):  # type: ignore[misc]
+class ViewLayer(DynamicLayer):  # type: ignore[misc]
     """An adapter that lets a transformers model write one layer's keys and values into our KV cache."""
 
     def __init__(self, attention: DenseAttention, index: int) -> None:
@@ -53,7 +53,7 @@ class HFTarget(Target):
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
-        adapter = Cache(layers=[_ViewLayer(view.dense, index) for index in range(cache.layout.layers)])
+        adapter = Cache(layers=[ViewLayer(view.dense, index) for index in range(cache.layout.layers)])
         return self.run(
             forward_batch.tokens, layers, adapter, attention_mask=self._mask(view.dense), position_ids=view.positions
         )

@@ -12,7 +12,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
 from drafthead.model.hf import HFTarget
-from drafthead.model.hf_recurrent import RecurrentTarget
+from drafthead.model.hf_batched import BatchedRecurrentTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
@@ -81,7 +81,12 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     )
     if not obstacle and backend != "transformers":
         return FusedTarget
-    return RecurrentTarget if model_info.chains_only else HFTarget
+    return BatchedRecurrentTarget if model_info.chains_only else HFTarget
+
+
+def verifies_trees(model_info: ModelInfo, backend: str = "auto") -> bool:
+    """Only the fused backend can branch the state of recurrent layers."""
+    return not model_info.chains_only or (backend != "transformers" and not unsupported_by_fused(model_info))
 
 
 def _check_quantization(model_info: ModelInfo) -> None:

@@ -7,7 +7,7 @@ vocabulary size, A query heads, G key/value heads, d head size.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -44,6 +44,12 @@ class ForwardBatch:
         # Padding repeats the last position, so that it never runs off a table of learned positions.
         depths, causal = steps.minimum(last[:, None]), steps <= steps[:, None]
         return cls(slots, tokens, depths, causal.expand(len(tokens), -1, -1), table, is_causal=True)
+
+    def part(self, rows: Sequence[int], width: int) -> "ForwardBatch":
+        """The first `width` tokens of some spans."""
+        tokens, depths, visible = (each[list(rows), :width] for each in (self.tokens, self.depths, self.visible))
+        slots = [self.slots[row] for row in rows]
+        return replace(self, slots=slots, tokens=tokens, depths=depths, visible=visible[..., :width], table=None)
 
 
 def span_arrays(spans: Sequence[Sequence[int]], min_width: int = 0) -> Arrays:

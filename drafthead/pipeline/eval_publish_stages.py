@@ -71,7 +71,7 @@ class EvalStage:
             workloads = held_out_workloads(held_out, settings)
         # The ranks that share a target must make the same calls to it, so their trees cannot depend on timing.
         adaptive = settings.times_plain_decoding and context.ranks.tp_size == 1
-        plan = DecoderPlan(context.model_info, [str(head)], settings, adaptive=adaptive)
+        plan = DecoderPlan(context.model_info, [str(head)], settings, backend=context.backend, adaptive=adaptive)
         earlier = context.ranks.on_main_process(lambda: report_if_readable(self.folder))
         environment = {
             "backend": context.backend,

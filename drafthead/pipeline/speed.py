@@ -22,6 +22,7 @@ from drafthead.training.loss import Objective, SampledSoftmax
 from drafthead.training.strategies import DDPStrategy
 
 _LONGEST_SAMPLE, _LONGEST_CONTEXT = 2048, 1024  # longer ones would take more than a few seconds on a CPU
+_UNSHARED_CONTEXT = 8
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 24
 _PRODUCT_SECONDS, _WORK_SECONDS = 0.15, 1.5  # how long each kind of timing goes on
 _MATRIX_BYTES = 64 << 20  # larger than most processors' caches
@@ -58,11 +59,13 @@ def measure_speeds(estimate: Estimate, load_target: Callable[[], Target], ranks:
     batch = min(recipe.data.batch_size, recipe.data.shard_size, estimate.job.data.rows or recipe.data.batch_size)
     decode_pass, decode_token = calculated.decode_pass, calculated.decode_token
     context = int(min(lengths.history + lengths.reply / 2, _LONGEST_CONTEXT, target.model_info.context // 2))
+    if target.model_info.chains_only:  # its sequences share no prefix, so each would have to read the whole context
+        context = min(context, _UNSHARED_CONTEXT)
     alone = _decode_pass(target, 1, context, ranks)
-    if batch > 1 and recipe.data.replies == "generate" and not target.model_info.chains_only:
+    if batch > 1 and recipe.data.replies == "generate":
         decode_token = max(_decode_pass(target, batch, context, ranks) - alone, 0) / (batch - 1)
         decode_pass = max(alone - decode_token, 0)
-    else:  # the target answers one prompt at a time, or only evaluation decodes
+    else:  # there is one prompt at a time, or only evaluation decodes
         decode_pass, decode_token = 0, alone
     if estimate.job.zero_stage:  # a whole head may not fit on a rank
         train = [each * prefill / calculated.prefill_token for each in calculated.train_token]

@@ -79,7 +79,7 @@ def test_grouped_attention_in_bfloat16_is_close_to_attention_in_float64(batch):
 
 def test_auto_fuses_only_what_the_fused_backend_computes(target_of, tmp_path):
     assert {target_of(name).backend for name in FUSED} == {"fused"}
-    assert {target_of(name).backend for name in STOCK} == {"transformers"}
+    assert {target_of(name).backend for name in STOCK.keys() - {"moe"}} == {"transformers"}
     dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     for reason, change in {"gelu": {"hidden_act": "gelu"}, "dynamic": {"rope_parameters": dynamic}}.items():
         model_info = ModelInfo(str(save_model(tmp_path / reason, **change)))

@@ -1,16 +1,18 @@
-"""Targets with recurrent layers or experts: trees and graphs on the fused backend, and batches on that of transformers."""
+"""Targets with recurrent layers or experts: trees and graphs on the fused backend, and batches on the other."""
 
 import pytest
 import torch
 from helpers.common import thorough
-from helpers.doubles import Oracle
+from helpers.doubles import Oracle, random_head
 from helpers.drafters import engine_for
 from helpers.fake_cuda import FakeCuda
 from helpers.tiny import random_tokens, reference_reply, save_model, stock_model
 from torch.testing import assert_close
 
+from drafthead.inference.drafters.heads import head_drafter
+from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.engine import Engine
-from drafthead.inference.policy import FixedPolicy, fixed_tree
+from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, fixed_tree
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
@@ -25,7 +27,7 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 
 SHARED = {**EXPERTS, "shared_expert_intermediate_size": 24}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 # name: (the tiny model that it starts from, its changes)
-MODELS = {
+FUSED = {
     "qwen3_5": ("qwen3_5", {}),
     "qwen3_5_moe": ("qwen3_5", {"model_type": "qwen3_5_moe_text", **SHARED}),
     "qwen3_next": (
@@ -36,6 +38,12 @@ MODELS = {
     "qwen3_moe": ("moe", {"norm_topk_prob": False, "head_dim": 16}),
     "qwen2_moe": ("moe", {"model_type": "qwen2_moe", **SHARED, "norm_topk_prob": True}),
     "mixtral": ("mistral", {"model_type": "mixtral", "num_local_experts": 4}),
+}
+MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+MODELS = FUSED | {
+    "lfm2": ("lfm2", {}),
+    "falcon_h1": ("llama", {"model_type": "falcon_h1", **MAMBA}),  # every layer has both keys and states
+    "mamba2": ("llama", {"model_type": "mamba2", "num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1}),
 }
 PARENTS, PATHS = [0, 0, 0, 1, 1, 2, 5, 6], [[0, 1, 3], [0, 1, 4], [0, 2, 5, 6, 7]]  # by hand
 PROMPTS = [random_tokens(length, length) for length in (21, 2, 9, 9, 40)]
@@ -70,7 +78,7 @@ def prefill(target, cache, slots, spans):
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FUSED)
 @torch.no_grad()
 def test_a_trees_logits_are_those_of_its_paths_under_transformers(name, has_kernels, folder_of, request):
     """Each round continues from the path that the last one accepted, and a prompt's chunk may come between two."""
@@ -133,3 +141,84 @@ def replies_of_generate(folder, length):
 
 def requests(length):
     return [Request(prompt, length, end_tokens=frozenset()) for prompt in PROMPTS]
+
+
+class Oracles(Oracle):
+    """Knows the text of each slot, and drafts it partly right."""
+
+    def __init__(self, texts):
+        super().__init__([], accuracy=0.7)
+        self.texts = texts
+
+    def _tree(self, draft_request):
+        self.text = self.texts[draft_request.slot]
+        return super()._tree(draft_request)
+
+
+def on_either_backend(*more):
+    cases = [("qwen3_5_moe", "fused"), ("qwen3_5", "transformers"), *more]
+    return pytest.mark.parametrize(("name", "backend"), cases)
+
+
+@on_either_backend(("lfm2", "auto"), ("falcon_h1", "auto"), thorough("mamba2", "auto"))
+def test_a_batch_with_drafts_takes_one_pass_a_round_and_gives_the_tokens_of_generate(name, backend, folder_of):
+    target, expected = load(folder_of(name), backend=backend), replies_of_generate(folder_of(name), 12)
+    drafter = Oracles([prompt + reply for prompt, reply in zip(PROMPTS, expected, strict=True)])
+    engine, sizes = Engine(target, drafter, FixedPolicy(fixed_tree(8, 4)), 4, limits=Limits(prefill_chunk=32)), []
+    target.embed.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    replies = engine.run(requests(12))
+    assert [reply.tokens for reply in replies] == expected
+    assert max(sizes) == 4 and len({count for reply in replies for count in reply.accepted}) > 2
+
+
+def test_a_model_whose_batches_are_wrong_runs_its_sequences_one_by_one(folder_of, monkeypatch):
+    monkeypatch.setattr("drafthead.model.attention.DenseAttention.mask", lambda *_: None)
+    target = load(folder_of("lfm2"), backend="auto")
+    assert not target.runs_batches
+    replies = Engine(target, batch_size=5).run(requests(4))
+    assert [reply.tokens for reply in replies] == replies_of_generate(folder_of("lfm2"), 4)
+
+
+@on_either_backend()
+def test_the_budget_holds_the_states_and_preemption_changes_no_token(name, backend, folder_of):
+    target, policy = load(folder_of(name), backend=backend), FixedPolicy(NO_DRAFTS)
+    expected = [reply.tokens for reply in Engine(target, None, policy, 5).run(requests(60))]
+    state_bytes = target.new_cache().sequence_bytes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("drafthead.inference.scheduler._EXPECTED_REPLY", 1)
+        engine = Engine(target, None, policy, 5, limits=Limits(20 * state_bytes))
+        pools = [engine.kv.cache.pool, *engine.kv.cache.states.values()]
+        # The second time, every prompt has been seen, and a state that belongs to another text is in every row.
+        for _ in range(2):
+            assert [reply.tokens for reply in engine.run(requests(60))] == expected
+    assert engine.scheduler.preemptions and not engine.kv.cached_tokens
+    assert all(a is b for a, b in zip(pools, [engine.kv.cache.pool, *engine.kv.cache.states.values()], strict=True))
+    assert sum(pool.nbytes for pool in pools) <= 20 * state_bytes
+    narrow = Engine(target, None, policy, 5, limits=Limits(8 * state_bytes))  # it has the states of three sequences
+    assert max(map(len, narrow.steps([narrow.add(requests(3)[1]) for _ in range(5)]))) == 3
+    with pytest.raises(InputError, match="holds no request"):
+        Engine(target, None, policy, limits=Limits(2 * state_bytes))
+
+
+@pytest.mark.filterwarnings("error:A CUDA graph", "ignore:The GPU kernels are off")
+@pytest.mark.parametrize("kind", ["oracle", "eagle3", thorough("lookahead")])
+def test_rounds_as_cuda_graphs_give_the_tokens_of_generate(kind, folder_of):
+    """A capture runs its round twice, and later sequences add rows of states, which moves them."""
+    folder = folder_of("qwen3_5_moe")
+    expected, head = replies_of_generate(folder, 10), random_head(load(folder))
+    with FakeCuda() as cuda:
+        target = load(folder, device="cuda")
+        drafter = {
+            "oracle": lambda: Oracles([prompt + reply for prompt, reply in zip(PROMPTS, expected, strict=True)]),
+            "eagle3": lambda: head_drafter(head, target),
+            "lookahead": LookaheadDrafter,
+        }[kind]()
+        engine = engine_for(target, drafter, 3, nodes=6, depth=3)
+        assert [
+            reply.tokens for some in (slice(1), slice(1, 5)) for reply in engine.run(requests(10)[some])
+        ] == expected
+        counts = engine.runner.graphs.counts
+        assert counts["replayed"] and not counts["eager"]
+        if kind == "eagle3":
+            engine.add(requests(30)[1]), engine.step(), engine.step(), cuda.reset(), engine.step()
+            assert (cuda.counts["host_waits"], cuda.counts["replays"]) == (1, 1), cuda.sites

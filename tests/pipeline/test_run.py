@@ -146,7 +146,7 @@ def test_the_datas_own_replies_can_be_kept(run, jsonl, tmp_path):
 def test_any_target_trains_a_head_and_decodes_with_it(name, family, changes, run, tmp_path):
     folder = save_model(tmp_path / name, name, **changes)
     outcome = run(f"target={folder}", "data.token_budget=100", "train.max_steps=3", "eval.limit=1", recipe=family)
-    assert outcome.status == 0 and ("decodes with chains" in outcome.out) == (name in RECURRENT)
+    assert outcome.status == 0 and ("decodes with chains" in outcome.out) == (name in RECURRENT.keys() - {"qwen3_5"})
     assert json.loads((tmp_path / "run" / "eval" / "report.json").read_text())["overall"]["differing_replies"] == 0
 
 
