@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from drafthead.chat.processor import PlacedImage
 from drafthead.data.conversation import Conversation
 from drafthead.data.store import ReplyStore, SampleRef
 from drafthead.model.identity import TargetIdentity
@@ -92,6 +93,10 @@ class JoinedStores(ReplyStore):
     def read_features(self, ref: SampleRef, layers: Collection[int]) -> Features | None:
         store, name = self._locate(ref.shard)
         return store.read_features(ref._replace(shard=name), layers)
+
+    def read_images(self, ref: SampleRef) -> tuple[PlacedImage, ...]:
+        store, name = self._locate(ref.shard)
+        return store.read_images(ref._replace(shard=name))
 
     def _read(self, name: str, span: slice) -> tuple[Tensor, Tensor]:
         store, own = self._locate(name)

@@ -19,6 +19,7 @@ from typing import Any
 from drafthead.chat.messages import field_name, first_of, is_missing, read_fields, read_json_value, read_text
 from drafthead.data.conversation import Conversation
 from drafthead.data.sources.records import JSON, ROW_LISTS, KnownColumns, listed
+from drafthead.data.sources.spec import NO_COLUMN
 from drafthead.runtime.errors import InputError, require
 
 # Column names by what they hold, each tuple in the order of preference.
@@ -80,6 +81,7 @@ def named_paths(options: Mapping[str, str]) -> list[tuple[str, str]]:
         (option, path)
         for option, value in options.items()
         for path in (value.split("+") if option == "input" else [value])
+        if (option, value) != ("image", NO_COLUMN)
     ]
 
 
@@ -113,6 +115,7 @@ class Cells:
             require(option not in PRIMARY_OPTIONS or value is not None, f'it has no "{path}"')
         # Once the user has named the prompt's column, no other one is taken to be part of the prompt.
         self.prompt_is_named = any(option in options for option in PRIMARY_OPTIONS)
+        self.image_is_named = "image" in options
         self.inputs = [(field_name(path), value) for option, path, value in found if option == "input"]
         self.named = {option: value for option, _, value in found if option != "input" and value is not None}
         self._used = {*GROUPS, *(root for _, path, _ in found for root in roots(path))}

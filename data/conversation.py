@@ -1,11 +1,15 @@
 """A conversation as the data gives it, and the multi-turn loop that reply generation and evaluation share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 
 from drafthead.chat.chat import Chat, Message
+from drafthead.chat.images import Image
+from drafthead.chat.messages import images_of
+from drafthead.chat.processor import PlacedImage
 from drafthead.runtime.hashing import digest
 
 # A completion is a prompt that is continued with no chat template. Text is a chat model's prompt, or else a document.
@@ -51,7 +55,21 @@ class Conversation:
             [reply["content"] if reply and reply.keys() == {"role", "content"} else reply for reply in replies]
         )
 
-    def as_row(self) -> dict[str, Any]:
+    @property
+    def prompts(self) -> list[Message]:
+        """The messages of all turns, without the replies."""
+        return [message for turn in self.turns for message in turn.messages]
+
+    @property
+    def images(self) -> list[Image]:
+        return images_of(self.prompts)
+
+    def with_prompts(self, messages: Iterable[Message]) -> "Conversation":
+        left = iter(messages)
+        turns = (replace(turn, messages=tuple(islice(left, len(turn.messages)))) for turn in self.turns)
+        return replace(self, turns=tuple(turns))
+
+    def as_row(self, name_image: Callable[[Image], str] = Image.location) -> dict[str, Any]:
         """A JSON row that `parse_row` reads back as this conversation."""
         first = self.turns[0]
         row: dict[str, Any] = {"workload": self.workload}
@@ -67,6 +85,7 @@ class Conversation:
         for turn in self.turns:
             messages += [{**each, "weight": 0} if each["role"] == "assistant" else each for each in turn.messages]
             messages.append({**_NO_REPLY, **(turn.reply or {}), **_ending(turn)})
+        messages = [{**m, "images": list(map(name_image, m["images"]))} if "images" in m else m for m in messages]
         if messages[-1] == _NO_REPLY and messages[-2]["role"] != "assistant":
             messages.pop()  # the empty reply is implied, and could take the row past the limit on messages
         options = {"tools": list(self.tools), "chat_template_kwargs": dict(self.template_args)}
@@ -116,6 +135,9 @@ class Dialogue(History):
         """The current turn's prompt. Raises InputError if the template cannot express its messages."""
         self.chat.check(self.messages)
         return self.chat.encode_prompt(self.messages, limit)
+
+    def images_in(self, prompt: Sequence[int]) -> tuple[PlacedImage, ...]:
+        return self.chat.place_images(prompt, self.messages)
 
     def add_reply_tokens(self, tokens: Sequence[int]) -> None:
         self.add_reply(self.chat.parse_reply(tokens))

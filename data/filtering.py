@@ -33,6 +33,7 @@ class TooLong(BadRow):
 class FilterResult(NamedTuple):
     exchanges: list[Exchange]  # if the target is to write the replies, only the first prompt
     notes: list[str]  # what the row loses, as phrases that complete "12 of the rows ..."
+    image_tokens: int = 0  # in the first prompt
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class SampleFilter:
                 _has_nbsp_or_non_nfc(message["content"]) for turn in conversation.turns for message in turn.messages
             ):
                 result.notes.append("have no-break spaces or decomposed accents, which are kept as typed")
-            return result
+            placed = dialogue.images_in(result.exchanges[0].prompt)
+            return result._replace(image_tokens=sum(each.end - each.start for each in placed))
         except Inexpressible as error:
             raise BadRow(error.reason) from None
         except InputError as error:
@@ -111,11 +113,13 @@ class RowStatistics(NamedTuple):
     unused_columns: tuple[str, ...]
     notes: list[str]
     lengths: list[tuple[int, int]]  # the tokens in each exchange's prompt and reply
+    images: tuple[int, int] = (0, 0)  # their number, and their tokens in the first prompt
 
     @classmethod
     def of(cls, conversation: Conversation, result: FilterResult) -> "RowStatistics":
         lengths = [(exchange.prompt_length, len(exchange.reply)) for exchange in result.exchanges]
-        return cls(conversation.shape, conversation.unused_columns, result.notes, lengths)
+        images = len(conversation.images), result.image_tokens
+        return cls(conversation.shape, conversation.unused_columns, result.notes, lengths, images)
 
 
 @dataclass
@@ -130,12 +134,15 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
     prompt_lengths: Counter[int] = field(default_factory=Counter)
     reply_lengths: Counter[int] = field(default_factory=Counter)
+    images: Counter[str] = field(default_factory=Counter)
     drops: Drops = field(default_factory=Drops)
 
     def keep(self, source: str, row: RowStatistics) -> None:
         self.kept[source] += 1
         self.shapes[row.shape] += 1
         self.notes.update(row.notes)
+        if row.images[0]:
+            self.images.update(rows=1, images=row.images[0], tokens=row.images[1])
         for name in row.unused_columns:
             if name in self.unused_columns or len(self.unused_columns) < MAX_LISTED_NAMES:
                 self.unused_columns[name] += 1
@@ -154,6 +161,7 @@ class Summary:
             "notes": dict(self.notes),
             "unused_columns": dict(self.unused_columns),
             "warnings": self.warnings,
+            **({"images": dict(self.images)} if self.images else {}),
             "lengths": {
                 "prompt": _length_statistics(self.prompt_lengths),
                 "reply": _length_statistics(self.reply_lengths),
@@ -169,6 +177,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         lines.append(f"  Sources: {_format_counts(summary['sources'])}")
     if summary["shapes"]:
         lines.append(f"  Read as: {_format_counts(summary['shapes'])}")
+    if images := summary.get("images"):
+        lines.append(f"  Images: {images['images']:,} in {images['rows']:,} rows")
     if summary["unused_columns"]:
         lines.append(
             f"  Unused columns: {listed(list(summary['unused_columns']))}. To join one to the prompt: ::input=NAME"

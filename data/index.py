@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from drafthead.chat.chat import Chat
+from drafthead.chat.images import ImageReader
 from drafthead.data.conversation import Conversation
 from drafthead.data.filtering import RowStatistics, SampleFilter, Summary, TooLong, summary_lines
 from drafthead.data.overlap import all_prompt_keys, history_keys
 from drafthead.data.reader import Drops, parse_record, read_conversations, read_records
+from drafthead.data.row_images import allowed_hosts
 from drafthead.data.rows import parse_row
 from drafthead.data.settings import DataSettings
 from drafthead.data.shard_rows import ShardRows
@@ -29,11 +31,11 @@ from drafthead.data.sources.spec import Source
 from drafthead.data.store import HELD_OUT, shard_name
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import atomic
-from drafthead.runtime.hashing import derive_seed, digest, file_digest
+from drafthead.runtime.hashing import derive_seed, digest, file_digest, file_version
 from drafthead.runtime.parallel import parallel_map
 from drafthead.runtime.progress import say
 
-INDEX_FORMAT = 2  # raise it whenever the same source is read into other rows, so that older indexes are built again
+INDEX_FORMAT = 3  # raise it whenever the same source is read into other rows, so that older indexes are built again
 _SAY_EVERY = 100_000  # rows
 _NO_REPLIES = digest([])
 _HELD_OUT_SHARE = 10  # at most one conversation in this many is held out
@@ -51,6 +53,7 @@ CREATE TABLE rows (
 CREATE TABLE contents (number INTEGER PRIMARY KEY, origin TEXT, row TEXT);
 CREATE TABLE extends (number INTEGER, depth INTEGER, opening INTEGER, PRIMARY KEY (number, depth)) WITHOUT ROWID;
 CREATE TABLE drops (file TEXT, line INTEGER, reason TEXT);
+CREATE TABLE image_files (path TEXT PRIMARY KEY, version TEXT);
 CREATE TABLE about (name TEXT PRIMARY KEY, value TEXT);
 """
 # A family is the rows of one conversation, which stay on one side of the split. It is named by the shortest request
@@ -159,6 +162,7 @@ class _Entry(NamedTuple):
     origin: str
     row: str
     extends: list[int]
+    image_files: list[str]
     statistics: RowStatistics
 
 
@@ -183,6 +187,7 @@ def _make_entry(
         origin=_storable(conversation.origin),
         row=json.dumps(conversation.as_row()),
         extends=shorter,
+        image_files=[image.location() for image in conversation.images if isinstance(image.source, Path)],
         statistics=RowStatistics.of(conversation, result),
     )
     return file, line, entry
@@ -197,7 +202,17 @@ def _insert(database: sqlite3.Connection, source: int, entry: _Entry) -> bool:
     number = added.lastrowid
     database.execute("INSERT INTO contents VALUES (?, ?, ?)", (number, entry.origin, entry.row))
     database.executemany("INSERT INTO extends VALUES (?, ?, ?)", ((number, *each) for each in enumerate(entry.extends)))
+    versions = ((json.dumps(path), _version(path)) for path in entry.image_files)
+    database.executemany("INSERT OR IGNORE INTO image_files VALUES (?, ?)", versions)
     return True
+
+
+def _version(path: str) -> str:
+    """Hashing all images at every start would take as long as building the index again."""
+    try:
+        return digest(file_version(Path(path)))
+    except OSError:
+        return ""
 
 
 def _storable(text: str) -> str:
@@ -211,7 +226,11 @@ def select_conversations(database: sqlite3.Connection, query: str, *values: int 
     for (number,) in database.execute(query, values).fetchall():
         origin, text = database.execute("SELECT origin, row FROM contents WHERE number = ?", (number,)).fetchone()
         row = json.loads(text)
-        found.append(replace(parse_row(row), workload=row["workload"], origin=origin))
+        try:
+            conversation = parse_row(row, image_reader=lambda _: ImageReader(Path()))
+        except BadRow as reason:
+            raise InputError(f"{origin} can no longer be read: {reason}. Restore it, and run again.") from None
+        found.append(replace(conversation, workload=row["workload"], origin=origin))
     return found
 
 
@@ -286,10 +305,13 @@ class PromptIndex:
             self._skipped,
             [tokenizer_hash, chat.tokenizer.chat_template, chat.template_args, sorted(chat.end_tokens)],
             [sample_filter.max_length, sample_filter.replies, sample_filter.overlong],
-            [self._seed, held_out, sorted(eval_keys)],
+            [self._seed, held_out, sorted(eval_keys), allowed_hosts()],
         )
         with suppress(RunError):  # the index is damaged or missing
-            if (self._metadata("format"), self._metadata("made_from")) == (INDEX_FORMAT, made_from):
+            if (self._metadata("format"), self._metadata("made_from")) == (
+                INDEX_FORMAT,
+                made_from,
+            ) and self._has_same_images():
                 return
         with atomic(self._path, private=True) as scratch, connect(scratch, writing=True) as database:
             summary = fill_index(database, self._sources, sample_filter, self._seed, eval_keys)
@@ -302,6 +324,14 @@ class PromptIndex:
                 "fingerprint": _fingerprint(database, self._sources),
             }
             database.executemany("INSERT INTO about VALUES (?, ?)", [(k, json.dumps(v)) for k, v in metadata.items()])
+
+    def _has_same_images(self) -> bool:
+        """A row that was dropped for its image is read again, since the file may be there now."""
+        with connect(self._path) as database:
+            if database.execute("SELECT 1 FROM drops WHERE reason LIKE 'the image %' LIMIT 1").fetchone():
+                return False
+            files = database.execute("SELECT path, version FROM image_files")
+            return all(_version(json.loads(path)) == version for path, version in files)
 
     @property
     def fingerprint(self) -> str:

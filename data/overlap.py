@@ -41,13 +41,17 @@ def history_keys(conversation: Conversation) -> list[int]:
     Replies are left out, because clients send them back trimmed or without their reasoning.
     """
     messages = [message for message in conversation.turns[0].messages if message["role"] != "assistant"]
-    keys = _running_keys(f"{message['role']}:{message['content']}" for message in messages)
+    keys = _running_keys(f"{message['role']}:{message['content']}{_image_hashes(message)}" for message in messages)
     return [key for message, key in zip(messages, keys, strict=True) if message["role"] != "system"]
 
 
 def _user_texts(messages: Iterable[Message]) -> list[str]:
-    texts = (message["content"] for message in messages if message["role"] == "user")
+    texts = (message["content"] + _image_hashes(message) for message in messages if message["role"] == "user")
     return [" ".join(_normalised(text).casefold().split()) for text in texts]
+
+
+def _image_hashes(message: Message) -> str:
+    return "".join(image.sha256 for image in message.get("images", ()))
 
 
 def _normalised(text: str) -> str:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from drafthead.data.store import ReplyStore, SampleRef
 from drafthead.model.packed import PAD_MULTIPLE, PackedBatch, to_device
 from drafthead.model.target import Features, Target
+from drafthead.model.vision import features_with_images
 from drafthead.runtime.hashing import derive_seed
 
 Batch = list[SampleRef]
@@ -110,6 +111,12 @@ def _trade(heavy: Batch, light: Batch, gap: int) -> int:
     return moved
 
 
+def _with_images(store: ReplyStore, sample: SampleRef, target: Target, layers: Collection[int]) -> Features | None:
+    """The features of a sample that has images, which a packed pass does not take. None for any other."""
+    images = store.read_images(sample)
+    return features_with_images(target, store.read(sample)[0].tolist(), images, layers) if images else None
+
+
 def load_batch(
     store: ReplyStore, samples: Sequence[SampleRef], target: Target, layers: Collection[int], seed: int = 0
 ) -> tuple[PackedBatch, Features]:
@@ -117,7 +124,7 @@ def load_batch(
     length = padded_length(_tokens(samples))
     seeds = [derive_seed(seed, sample) for sample in samples]
     packed = PackedBatch.of([store.read(sample) for sample in samples], length, target.device, seeds)
-    stored = [store.read_features(sample, layers) for sample in samples]
+    stored = [store.read_features(sample, layers) or _with_images(store, sample, target, layers) for sample in samples]
     if not any(stored):
         return packed, target.features(packed, layers)
     # Stored and recomputed features round differently. Only the missing ones are computed, a sample at a time, so that

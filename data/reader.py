@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from drafthead.chat.messages import NOT_UTF8, field_name, read_fields
 from drafthead.data.columns import AmbiguousRow, known_columns, list_in, look_up, named_paths
 from drafthead.data.conversation import Conversation
+from drafthead.data.row_images import copy_of, keep_copies, reader_for
 from drafthead.data.rows import parse_row
 from drafthead.data.sources.arrow import hub_records
 from drafthead.data.sources.files import local_records
@@ -79,7 +81,7 @@ def parse_record(source: Source, record: Record) -> Row:
     try:
         if isinstance(value, BadRow):
             raise value
-        conversation = parse_row(value, source.columns, source.logged)
+        conversation = parse_row(value, source.columns, source.logged, partial(reader_for, source, file))
     except AmbiguousRow as doubt:
         raise InputError(f"Cannot tell how to read {file}, line {line:,}: {doubt}.") from None
     except BadRow as reason:
@@ -124,7 +126,10 @@ def read_conversations(
 
 
 def write_conversations(path: Path, conversations: Sequence[Conversation]) -> None:
-    write_text(path, "".join(json.dumps(conversation.as_row()) + "\n" for conversation in conversations), private=True)
+    """Their images are copied beside the file, so that it stays usable without the sources."""
+    keep_copies([image for conversation in conversations for image in conversation.images], path.parent)
+    rows = (each.as_row(lambda image: str(copy_of(image.sha256, Path()))) for each in conversations)
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows), private=True)
 
 
 def _ignore(notice: str) -> None:

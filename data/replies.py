@@ -24,7 +24,7 @@ from drafthead.data.store import HELD_OUT, ReplyStore, Sample, shard_name
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy
-from drafthead.inference.replay import FeatureRecorder
+from drafthead.inference.replay import NO_IMAGES_IN_SERVERS, FeatureRecorder
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.target import Features, Target
@@ -90,8 +90,9 @@ class SampleBuilder:
                     f"{engine.kv.max_length:,}. Raise it, or lower data.max_length.",
                 )
                 sampling_params = SamplingParams(temperature=request.temperature, seed=request.seed)
+                images = dialogue.images_in(request.prompt)
                 sequence = engine.add(
-                    Request(request.prompt, request.max_tokens, sampling_params), first=dialogue.turn > 0
+                    Request(request.prompt, request.max_tokens, sampling_params, images=images), first=dialogue.turn > 0
                 )
                 unfinished[sequence] = request
 
@@ -106,6 +107,7 @@ class SampleBuilder:
 
     def submit(self, shard: Sequence[Conversation], server: ReplyEndpoint, layers: Collection[int]) -> _Submitted:
         """Start to ask a server for the replies. A conversation's next turn follows its last at once."""
+        require(not any(row.images for row in shard), NO_IMAGES_IN_SERVERS)
         submitted = _Submitted(self._dialogues(shard))
 
         async def converse(dialogue: Dialogue) -> None:
@@ -161,10 +163,12 @@ class SampleBuilder:
     def _samples(self, conversation: Conversation, turns: Sequence[_AnsweredTurn]) -> list[Sample]:
         if len(turns) < len(conversation.turns):
             self.cut_short.append(conversation.origin)
-        return [
-            Sample(tokens, supervised, tokens[-1] not in self.chat.end_tokens, turns[last][1])
-            for tokens, supervised, last in join_exchanges([exchange for exchange, _ in turns])
-        ]
+        samples = []
+        for tokens, supervised, last in join_exchanges([exchange for exchange, _ in turns]):
+            messages = [message for turn in conversation.turns[: last + 1] for message in turn.messages]
+            images = self.chat.place_images(tokens, messages)
+            samples.append(Sample(tokens, supervised, tokens[-1] not in self.chat.end_tokens, turns[last][1], images))
+        return samples
 
 
 def _add_reply(turns: list[_AnsweredTurn], request: ReplyRequest, reply: list[int], features: Features | None) -> None:

@@ -1,11 +1,12 @@
 """Turn one row of a data file into a conversation. Each row's keys decide its shape, so a file may mix shapes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import dropwhile
 from typing import Any, TypeGuard
 
+from drafthead.chat.images import ImageReader
 from drafthead.chat.messages import (
     FAILED_ENDINGS,
     Message,
@@ -22,11 +23,13 @@ from drafthead.chat.messages import (
 from drafthead.data import columns
 from drafthead.data.columns import AmbiguousRow, Cells, Fields, is_empty, list_in, named_inputs, parse_nested
 from drafthead.data.conversation import Conversation, Turn
+from drafthead.data.row_images import with_column_images, with_images_loaded
 from drafthead.data.sources.records import CONVERSATION_ID, TOO_DEEP, BadRow, is_too_deep
 from drafthead.runtime.errors import InputError, require
 
 _TEMPLATE_ARGS = ("chat_template_kwargs", "template_args")
 _MAX_TEMPERATURE, _MAX_REPLY_LIMIT = 100, 2**31
+_LOGGED = "logged request"
 _PROMPT_ROLES = ("user", "tool")  # the roles whose messages call for a reply
 _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
@@ -34,14 +37,22 @@ _FAILED_STATUS = re.compile(r"[45]\d\d\b|failed|error", re.IGNORECASE)
 _BROKEN_MESSAGES = re.compile(r"""(?s)\s*\[\s*\{\s*["'](?:role|from|content)["']\s*:(?!.*\}\s*\][\s,]*+[^]{}"'])""")
 
 
-def parse_row(row: Any, options: Mapping[str, str] | None = None, logged: bool = False) -> Conversation:
+def parse_row(
+    row: Any,
+    options: Mapping[str, str] | None = None,
+    logged: bool = False,
+    image_reader: Callable[[bool], ImageReader] = lambda _: ImageReader(),
+) -> Conversation:
     """`options` are the source's column options. Raises BadRow or AmbiguousRow.
 
     With `logged`, the row is one request from a log: its earlier replies are history, and only a last one carries loss.
+    `image_reader` is told whether the row is such a request.
     """
     try:
         cells = Cells({"messages": row} if isinstance(row, list) else row, options)
-        conversation = _parse_shape(cells, logged)
+        conversation = with_column_images(_parse_shape(cells, logged), cells)
+        if conversation.images:
+            conversation = with_images_loaded(conversation, image_reader(logged or conversation.shape == _LOGGED))
         return replace(conversation, columns=cells.scalars(), unused_columns=tuple(cells.unused()))
     except InputError as error:
         raise BadRow(str(error)) from None
@@ -229,7 +240,7 @@ def _from_request(request: Cells, row: Cells) -> Conversation:
         question = request.take("prompt")
     if question is not None:
         items = question if isinstance(question, list) else [{"role": "user", "content": question}]
-        return _from_messages([*items, *replies], request, "logged request", True, (*columns.SYSTEMS, "instructions"))
+        return _from_messages([*items, *replies], request, _LOGGED, True, (*columns.SYSTEMS, "instructions"))
     prompt = request.take("prompt")
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     require(isinstance(prompt, str), 'its request has no "messages", and no "prompt" that is one text')

@@ -1,5 +1,6 @@
 """The reply store: shards of training samples as token ids, and a cache of the target's features for them."""
 
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -10,8 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from drafthead.chat.images import Image
+from drafthead.chat.processor import PlacedImage
 from drafthead.data.conversation import Conversation
 from drafthead.data.reader import read_conversations, write_conversations
+from drafthead.data.row_images import IMAGE_FOLDER, copy_of, keep_copies
 from drafthead.model.info import ModelInfo
 from drafthead.model.target import Features
 from drafthead.runtime.errors import require
@@ -34,6 +38,7 @@ class Sample:
     supervised: list[bool]  # the loss mask
     cut_off: bool  # whether its last reply stopped at a length limit, and so has no end token
     features: Features | None = None  # [len(tokens), H] by layer
+    images: Sequence[PlacedImage] = ()
 
 
 class SampleRef(NamedTuple):
@@ -78,10 +83,20 @@ class ReplyStore:
             "offsets": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
             "cut_off": torch.tensor([sample.cut_off for sample in samples], dtype=torch.bool),
         }
-        write_tensors(self._token_path(name), tensors, {"format": str(STORE_FORMAT)}, private=True)
+        metadata, starts = {"format": str(STORE_FORMAT)}, tensors["offsets"].tolist()
+        if placed := [(start, each) for start, sample in zip(starts, samples, strict=False) for each in sample.images]:
+            keep_copies([each.image for _, each in placed], self.folder)
+            tensors["image_spans"] = torch.tensor([(start + each.start, start + each.end) for start, each in placed])
+            hashes = [list(bytes.fromhex(each.image.sha256)) for _, each in placed]
+            tensors["image_hashes"] = torch.tensor(hashes, dtype=torch.uint8)
+            metadata["image_options"] = placed[0][1].options  # no row can have its own
+        write_tensors(self._token_path(name), tensors, metadata, private=True)
 
     def shard_is_intact(self, name: str) -> bool:
-        return is_intact(self._token_path(name))
+        if not is_intact(self._token_path(name)):
+            return False
+        images = self.read_images(SampleRef(name, 0, sys.maxsize))
+        return all(copy_of(each.image.sha256, self.folder).exists() for each in images)
 
     def await_shard(self, name: str) -> None:
         await_file(self._token_path(name))
@@ -159,6 +174,22 @@ class ReplyStore:
     def read(self, ref: SampleRef) -> tuple[Tensor, Tensor]:
         """A sample's tokens, and which of them are supervised."""
         return self._read(ref.shard, slice(ref.start, ref.end))
+
+    def read_images(self, ref: SampleRef) -> tuple[PlacedImage, ...]:
+        """The images that lie wholly in a sample, with their places counted from its start."""
+        with safe_open(self._token_path(ref.shard), "pt") as file:
+            if (options := (file.metadata() or {}).get("image_options")) is None:
+                return ()
+            spans, hashes = file.get_tensor("image_spans"), file.get_tensor("image_hashes")
+        inside = (spans[:, 0] >= ref.start) & (spans[:, 1] <= ref.end)
+        names = [bytes(each).hex() for each in hashes[inside].tolist()]
+        return tuple(
+            PlacedImage(Image(name, copy_of(name, self.folder)), start, end, options)
+            for name, (start, end) in zip(names, (spans[inside] - ref.start).tolist(), strict=True)
+        )
+
+    def has_images(self) -> bool:
+        return any((folder / IMAGE_FOLDER).exists() for folder in self.folders)
 
     def _read(self, name: str, span: slice) -> tuple[Tensor, Tensor]:
         with safe_open(self._token_path(name), "pt") as file:

@@ -64,7 +64,8 @@ class Recorder:
         tokens = tensors.pop(_TOKENS).tolist()
         features = {int(layer): states for layer, states in tensors.items()}
         if unrecorded := self._layers - features.keys():  # one pass over the known text gives them
-            (again,) = record(self._target, [Request([*request.prompt, *tokens[:-1]], 1)], unrecorded, 1)
+            whole = Request([*request.prompt, *tokens[:-1]], 1, images=request.images)
+            (again,) = record(self._target, [whole], unrecorded, 1)
             return self._save(Recording(request, tokens, again.features | features))
         return Recording(request, tokens, features)
 
@@ -82,5 +83,7 @@ class Recorder:
         sampling_params = request.sampling_params
         if not sampling_params.temperature:  # a greedy reply does not depend on the seed
             sampling_params = replace(sampling_params, seed=0)
-        request_key = (request.prompt, request.max_new_tokens, asdict(sampling_params), request.stop)
+        request_key = [request.prompt, request.max_new_tokens, asdict(sampling_params), request.stop]
+        if request.images:
+            request_key += [self._target.model_info.processor.fingerprint, [each.key for each in request.images]]
         return self._folder / f"{digest(self._target_hash, *request_key)}.safetensors"

@@ -152,5 +152,7 @@ def _segment(recording: Recording, start: int, roots: int) -> Recording:
     """The part of a reply with `roots` rounds from token `start` on. What comes before it joins the prompt."""
     tokens = recording.tokens[start : start + roots + 1]
     prompt = [*recording.request.prompt, *recording.tokens[:start]]
-    request = Request(prompt, len(tokens), recording.request.sampling_params, end_tokens=frozenset())
+    request = Request(
+        prompt, len(tokens), recording.request.sampling_params, frozenset(), images=recording.request.images
+    )
     return Recording(request, tokens, recording.features)

@@ -8,6 +8,7 @@ from drafthead.eval.records import ReplyTiming
 from drafthead.inference.engine import Engine
 from drafthead.inference.latency import Stopwatch
 from drafthead.inference.sequence import Request, SequenceState
+from drafthead.model.vision import forget_images
 
 _WARM_UP_PROMPT_TOKENS = 256
 _WARM_UP_TOKENS, _ADAPTIVE_WARM_UP_TOKENS = 16, 128
@@ -16,18 +17,21 @@ _WARM_UP_TOKENS, _ADAPTIVE_WARM_UP_TOKENS = 16, 128
 def warm_up(engine: Engine, requests: Sequence[Request]) -> list[SequenceState]:
     """Build the kernels, and give an adaptive policy a whole reply in which to learn what a pass costs.
 
-    Only the end of each prompt is used, since a long prefill takes time and teaches nothing.
+    Only the end of each prompt is used, since a long prefill takes time and teaches nothing. One with images
+    stays whole, so that the vision tower is loaded before anything is timed.
     """
     tokens = _ADAPTIVE_WARM_UP_TOKENS if engine.policy.learns else _WARM_UP_TOKENS
     return engine.run(
-        replace(each, prompt=each.prompt[-_WARM_UP_PROMPT_TOKENS:], max_new_tokens=min(each.max_new_tokens, tokens))
+        replace(each, prompt=each.prompt[start:], max_new_tokens=min(each.max_new_tokens, tokens))
         for each in requests
+        for start in [0 if each.images else -_WARM_UP_PROMPT_TOKENS]
     )
 
 
 def timed_run(engine: Engine, requests: Sequence[Request]) -> tuple[list[SequenceState], list[ReplyTiming]]:
     """The engine's own count leaves out its work between rounds, which becomes the phase `other`."""
     engine.kv.prefix_cache.clear()  # a prompt's time must not depend on what was measured before it
+    forget_images(engine.target)
     sequences, before = [engine.add(request) for request in requests], engine.round_seconds
     stopwatch, counted, prefill, decode = Stopwatch(engine.target.device), engine.decode_seconds, 0.0, 0.0
     with closing(engine.steps(sequences)) as steps:

@@ -203,4 +203,5 @@ class RequestBuilder:
         settings, row = self.settings, dialogue.conversation
         sampling_params = settings.sampling_params(turn_seed(self.seed, row, dialogue.turn), row.temperature)
         limit = settings.reply_limit(row.max_new_tokens)
-        return Request(_prompt(dialogue, self.context), limit, sampling_params, stop=settings.stop)
+        prompt = _prompt(dialogue, self.context)
+        return Request(prompt, limit, sampling_params, stop=settings.stop, images=dialogue.images_in(prompt))

@@ -24,6 +24,7 @@ _INSTEAD = {
     **dict.fromkeys(("assistant_model", "head"), "Name it as the drafter of load."),
     "do_sample": "A temperature above 0 samples, and 0 is greedy.",
     "messages": "Pass them as the prompt.",
+    **dict.fromkeys(("image", "images", "pixel_values"), "Give images to generate, or in a prompt's messages."),
     "model": "Pass it as the target of load.",
     "device_map": "Use device.",
 }

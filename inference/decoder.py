@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from drafthead.chat.chat import OVERRIDE, Chat
+from drafthead.chat.images import ImageReader
 from drafthead.inference import arguments
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
@@ -17,7 +18,7 @@ from drafthead.inference.generation_config import check_generation_config
 from drafthead.inference.ladder import LadderPolicy
 from drafthead.inference.options import SamplingOptions, SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
-from drafthead.inference.prompts import Prompt, Tools, encode_prompt, split_prompts
+from drafthead.inference.prompts import LOCAL_IMAGES, Prompt, Tools, encode_prompt, split_prompts
 from drafthead.inference.sampler import Sampler, keyed, rejection
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.sequence import Request, SequenceState
@@ -96,12 +97,14 @@ class DecoderPlan:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         tools: Tools | None = None,
+        images: Any = None,
+        image_reader: ImageReader = LOCAL_IMAGES,
         **sampling_options: Any,
     ) -> Request:
         sampling_params = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **sampling_options)
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        tokens = encode_prompt(prompt, self.chat, self.model_info.config.vocab_size, tools)
-        request = Request(tokens, max_new_tokens, sampling_params, stop=stops)
+        encoded = encode_prompt(prompt, self.chat, self.model_info.config.vocab_size, tools, images, image_reader)
+        request = Request(encoded.tokens, max_new_tokens, sampling_params, stop=stops, images=encoded.images)
         request.check(self.model_info.context)
         return request
 
@@ -156,7 +159,7 @@ class Decoder:
         """Return the whole reply to a user's text, to a list of messages, or to token ids.
 
         The options are `max_new_tokens`, `stop`, `seed`, `tools` and the fields of `SamplingOptions`, such as
-        `temperature`.
+        `temperature`. `images` are paths, bytes or Pillow images, which go before the user's first text.
         """
         stream = self._stream("generate", prompt, options)
         for _ in stream:
@@ -189,7 +192,7 @@ class Decoder:
 
     def _stream(self, method: str, prompt: Prompt | None, options: Mapping[str, Any]) -> "Stream":
         with arguments.naming_keywords():
-            request = self._plan.request(prompt, **self._checked(method, options, "prompt"))
+            request = self._plan.request(prompt, **self._checked(method, options, "prompt", "images"))
         return Stream(self._engine, self._plan.chat, request)
 
     def _checked(self, method: str, options: Mapping[str, Any], *others: str) -> dict[str, Any]:

@@ -156,7 +156,7 @@ class Engine:
         advanced: list[SequenceState] = []
         while scheduler.prefilling:
             batch = scheduler.next_prefill_batch(max_tokens)
-            if (tokens_left := tokens_left - batch.size) < 0:
+            if (tokens_left := tokens_left - min(batch.size, max_tokens)) < 0:
                 break
             advanced += self._prefill_pass(batch)
             scheduler.admit()  # some may have been waiting for the prefix that is now cached

@@ -76,7 +76,7 @@ class KVManager:
     def match(self, sequence: SequenceState) -> Match:
         if not self.shares(sequence):
             return Match()
-        return self.prefix_cache.match(sequence.request.cache_scope, sequence.span(0, sequence.prefill_end))
+        return self.prefix_cache.match(sequence.request.cache_scope, sequence.cache_key(0, sequence.prefill_end))
 
     def allocate(self, sequence: SequenceState, match: Match) -> None:
         """Give a new sequence the pages for its prompt, of which the `match` are filled already."""
@@ -110,7 +110,7 @@ class KVManager:
         if self.shares(sequence):
             slot, length = sequence.slot, self.cache.lengths.get(sequence.slot, 0)
             drafter_tokens = min((cache.lengths.get(slot, 0) for cache in self._drafter.caches), default=length)
-            text, pages = sequence.span(0, length + 1), self.allocator.tables[slot]
+            text, pages = sequence.cache_key(0, length + 1), self.allocator.tables[slot]
             self.prefix_cache.insert(sequence.request.cache_scope, text, pages, drafter_tokens)
 
     def release(self, sequence: SequenceState) -> None:

@@ -17,6 +17,8 @@ from drafthead.model.device import dtype_name
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo, is_loaded_model
 from drafthead.model.loading import load_target
+from drafthead.model.vision import vision_of
+from drafthead.model.wrapper import wrapper_class
 from drafthead.runtime.errors import InputError
 
 Name = str | os.PathLike[str]
@@ -67,7 +69,9 @@ def load(
             tuned=tuned,
             workload=workload,
         )
-        decoder = Decoder(plan, load_target(model_info, dtype, device, backend))
+        decoder = Decoder(plan, loaded := load_target(model_info, dtype, device, backend))
+        if isinstance(model_info, LoadedModelInfo) and wrapper_class(model_info.full_config) and loaded.reads_images:
+            vision_of(loaded)  # it has no files from which to load its vision tower later
     model_info.release()
     return decoder
 

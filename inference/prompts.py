@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.utils import get_json_schema
 
 from drafthead.chat.chat import Chat, Message
-from drafthead.chat.messages import is_message, read_messages, read_role, read_tools
+from drafthead.chat.images import ImageReader
+from drafthead.chat.messages import (
+    is_message,
+    read_messages,
+    read_role,
+    read_tools,
+    with_images_added,
+    with_images_read,
+)
+from drafthead.chat.processor import PlacedImage
 from drafthead.inference.arguments import wrong_type
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import is_valid_text
@@ -20,8 +30,24 @@ _MESSAGE = '{"role": "user", "content": "..."}'
 _FORMS = f"a string, a list of messages such as {_MESSAGE}, or token ids"
 
 
-def encode_prompt(prompt: Prompt | None, chat: Chat, vocab_size: int, tools: Tools | None = None) -> list[int]:
+LOCAL_IMAGES = ImageReader(Path(), url_advice="download it, and give its path or its bytes")
+
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    images: tuple[PlacedImage, ...] = ()
+
+
+def encode_prompt(
+    prompt: Prompt | None,
+    chat: Chat,
+    vocab_size: int,
+    tools: Tools | None = None,
+    images: Any = None,
+    reader: ImageReader = LOCAL_IMAGES,
+) -> EncodedPrompt:
     """Text and messages go through the chat template. Token ids are taken as they are."""
+    images = [] if images is None else images if isinstance(images, list | tuple) else [images]
     if isinstance(prompt, str):
         require(is_valid_text(prompt), "The prompt is not valid UTF-8.")
         prompt = [{"role": "user", "content": prompt}]
@@ -29,12 +55,13 @@ def encode_prompt(prompt: Prompt | None, chat: Chat, vocab_size: int, tools: Too
     if not isinstance(items, list | tuple):
         raise wrong_type("prompt", _FORMS, prompt)
     if any(isinstance(item, Mapping) for item in items):
-        return _encode_messages(items, _with_tools(chat, tools))
+        return _encode_messages(items, _with_tools(chat, tools), images, reader)
+    require(not images, "images go into the chat template, which token ids have passed already. Give messages instead.")
     require(
         tools in (None, [], ()),
         "tools go into the chat template, which token ids have passed already. Give messages instead.",
     )
-    return _token_ids(items, vocab_size)
+    return EncodedPrompt(_token_ids(items, vocab_size))
 
 
 def split_prompts(prompts: object) -> list[Any]:
@@ -54,6 +81,10 @@ def _unpacked(value: Any) -> Any:
     """A tensor or an array as lists, and a tokenizer's result as its ids without padding. Anything else stays."""
     if not (isinstance(value, Mapping) and "input_ids" in value):
         return value.tolist() if hasattr(value, "tolist") else value
+    require(
+        not any(word in str(name) for name in value for word in ("pixel", "image", "features")),
+        "The prompt is a processor's result, of which only the token ids would be read. Give messages with images.",
+    )
     ids, mask = _unpacked(value["input_ids"]), _unpacked(value.get("attention_mask"))
     try:
         return ids if mask is None else _unpadded(ids, mask)
@@ -96,14 +127,15 @@ def _with_tools(chat: Chat, tools: Tools | None) -> Chat:
     return chat
 
 
-def _encode_messages(items: Sequence[Any], chat: Chat) -> list[int]:
+def _encode_messages(items: Sequence[Any], chat: Chat, images: Sequence[Any], reader: ImageReader) -> EncodedPrompt:
     for index, item in enumerate(items):
         require(is_message(item), f"Item {index} of the prompt is not a message such as {_MESSAGE}, with a known role.")
         # The reader of data sets spells out a number, which from a program is more likely a mistake.
         if read_role(item) != "tool" and not isinstance(item.get("content"), str | list | None):
             raise wrong_type(f"The content of message {index} of the prompt", "a string", item["content"])
     try:
-        messages = read_messages(list(items))
+        given = read_messages(list(items))
+        messages = with_images_read(with_images_added(given, images) if images else given, reader)
     except InputError as error:
         raise InputError(f"Cannot read the prompt: {error}.") from error
     require(
@@ -111,4 +143,5 @@ def _encode_messages(items: Sequence[Any], chat: Chat) -> list[int]:
         "The prompt is empty. Give some text to reply to.",
     )
     chat.check(messages)
-    return chat.encode_prompt(messages)
+    tokens = chat.encode_prompt(messages)
+    return EncodedPrompt(tokens, chat.place_images(tokens, messages))

@@ -25,6 +25,12 @@ from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import ForwardBatch
+from drafthead.runtime.errors import require
+
+NO_IMAGES_IN_SERVERS = (
+    "Replies and features from a server are for text alone, and these prompts have images. Remove data.endpoint, "
+    "data.engine and data.features, so that the run holds the target itself."
+)
 
 
 class FeatureRecorder(DrafterWrapper):
@@ -79,7 +85,9 @@ class RecordingTarget(Target):
 
 def record(target: Target, requests: Iterable[Request], layers: Collection[int], batch_size: int) -> list[Recording]:
     if isinstance(target, RecordingTarget):
-        return target.record(list(requests), {*layers, target.last_layer})
+        requests = list(requests)
+        require(not any(request.images for request in requests), NO_IMAGES_IN_SERVERS)
+        return target.record(requests, {*layers, target.last_layer})
     recorder = FeatureRecorder({*layers, target.last_layer})
     sequences = Engine(target, recorder, batch_size=batch_size).run(requests)
     return [Recording(each.request, each.tokens, recorder.take(each.slot) or {}) for each in sequences]
@@ -92,6 +100,7 @@ class Replay(Engine):
         self._recordings: dict[int, Recording] = {}  # by slot, shared with the target and the sampler
         sampler = _RecordedSampler(target.model_info, self._recordings)
         super().__init__(_RecordedTarget(target, self._recordings), drafter, policy, batch_size, sampler)
+        self.runner.encodes_images = False
 
     def replay(self, recordings: Sequence[Recording]) -> list[SequenceState]:
         sequences = [self.add(recording.request) for recording in recordings]

@@ -5,8 +5,10 @@ only keep the device waiting. There the same steps are queued together, as one C
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,8 +24,10 @@ from drafthead.inference.sequence import SequenceState
 from drafthead.inference.verify import AcceptedPath, TreeLogits, accepted_nodes, verify
 from drafthead.kernels.attention import PageTable
 from drafthead.model.graphs import Arrays, Graphs, Tensors, fits_graph, padded_size, upload
+from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
+from drafthead.model.vision import Chunk, Encoded, vision_of
 
 
 class Verified(NamedTuple):
@@ -41,6 +45,8 @@ class ModelRunner:
     def __init__(self, target: Target, drafter: Drafter, sampler: Sampler, kv: KVManager) -> None:
         self._target, self._drafter, self._sampler, self._kv = target, drafter, sampler, kv
         self._layers = {*drafter.layers, target.last_layer}
+        self.encodes_images = True  # a replay has their features already
+        self._encoded: WeakKeyDictionary[SequenceState, Encoded] = WeakKeyDictionary()  # while a prompt is prefilled
         self.graphs = Graphs(target.device, target.can_capture)
         # The start, and the ends of drafting and of the target's pass. A graph records external events at each replay.
         is_cuda = target.device.type == "cuda"
@@ -55,12 +61,26 @@ class ModelRunner:
             [cache.table_arrays(slots, width), span_arrays(batch.chunks), ends], target.device
         )
         table = PageTable(**table_fields)
-        features = target.extend(ForwardBatch.of_padded_spans(slots, table, **spans), cache, self._layers)
+        forward_batch = replace(ForwardBatch.of_padded_spans(slots, table, **spans), images=self._images(batch))
+        features = target.extend(forward_batch, cache, self._layers)
         self._kv.features.write(table, features)
         if not sampled_rows:
             return []
         logits = target.logits(features[target.last_layer].flatten(0, 1).index_select(0, last["at"]))
         return self._sample(logits, [SamplingSite(batch.sequences[row]) for row in sampled_rows])
+
+    def _images(self, batch: PrefillBatch) -> ImageInputs:
+        if not (self.encodes_images and any(sequence.request.images for sequence in batch.sequences)):
+            return NO_IMAGES
+        vision, chunks = vision_of(self._target), []
+        for sequence, tokens in zip(*batch, strict=True):
+            request, start = sequence.request, self._kv.cache.lengths[sequence.slot]
+            encoded = self._encoded.pop(sequence, None) or vision.encode(request.images, request.cache_scope)
+            if start + len(tokens) < sequence.prefill_end:
+                self._encoded[sequence] = encoded
+            sequence.position_offset = -sum(image.saved_positions for _, image in encoded)
+            chunks.append(Chunk(encoded, start, start + len(tokens)))
+        return vision.inputs(chunks)
 
     def round(
         self,
@@ -116,11 +136,13 @@ class ModelRunner:
         target, slots, events = self._target, [sequence.slot for sequence in sequences], self._events
         longest = 1 + draft.depth
 
-        def work(table_fields: Tensors, sampling_fields: Tensors, *draft_fields: Tensors) -> Tensors:
+        def work(
+            table_fields: Tensors, offset_fields: Tensors, sampling_fields: Tensors, *draft_fields: Tensors
+        ) -> Tensors:
             events[0].record()
             table, tree = PageTable(**table_fields), draft.work(*draft_fields)
             events[1].record()
-            forward_batch = tree.forward_batch(slots, table)
+            forward_batch = _with_offsets(tree.forward_batch(slots, table), offset_fields)
             features = target.extend(forward_batch, self._kv.cache, self._layers)
             logits = target.logits(features[target.last_layer].flatten(0, 1))
             events[2].record()
@@ -131,7 +153,7 @@ class ModelRunner:
 
         params = [sequence.request.sampling_params for sequence in sequences]
         sampling = sampling_arrays(params, [sequence.position for sequence in sequences], longest)
-        groups = [self._table_arrays(slots, width), sampling, *draft.groups]
+        groups = [self._table_arrays(slots, width), _offset_arrays(sequences), sampling, *draft.groups]
         with torch.cuda.device(target.device):
             outputs = self.graphs.run(work, draft.key, groups, max(width, draft.width), self._kv.allocator.capacity)
         return outputs["result"]
@@ -147,11 +169,11 @@ class ModelRunner:
         target, slots = self._target, [sequence.slot for sequence in sequences]
         stopwatch, table_arrays = Stopwatch(target.device), self._table_arrays(slots, width)
 
-        def work(table_fields: Tensors, tree_fields: Tensors) -> Features:
+        def work(table_fields: Tensors, offset_fields: Tensors, tree_fields: Tensors) -> Features:
             forward_batch = _given_tree(tree_fields).forward_batch(slots, PageTable(**table_fields))
-            return target.extend(forward_batch, self._kv.cache, self._layers)
+            return target.extend(_with_offsets(forward_batch, offset_fields), self._kv.cache, self._layers)
 
-        groups = [table_arrays, tree.arrays(width)]
+        groups = [table_arrays, _offset_arrays(sequences), tree.arrays(width)]
         features = dict(self.graphs.run(work, "features", groups, width, self._kv.allocator.capacity))
         logits = TreeLogits(target, tree, features[target.last_layer])
         logits.compute([(row, 0) for row in range(len(sequences))])
@@ -186,6 +208,15 @@ class ModelRunner:
             for site, logprob in zip(sites, output.logprobs, strict=True):
                 site.sequence.logprobs[site.reply_length :] = [logprob]  # this overwrites what a failed round left
         return output.tokens
+
+
+def _offset_arrays(sequences: Sequence[SequenceState]) -> Arrays:
+    offsets = [sequence.position_offset for sequence in sequences]
+    return {"offsets": np.array(offsets, np.int64)} if any(offsets) else {}
+
+
+def _with_offsets(forward_batch: ForwardBatch, fields: Tensors) -> ForwardBatch:
+    return replace(forward_batch, images=ImageInputs(fields["offsets"][None, :, None])) if fields else forward_batch
 
 
 def _given_tree(fields: Tensors) -> TreeTensors:

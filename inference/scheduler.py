@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from drafthead.inference.kv_manager import KVManager
 from drafthead.inference.sequence import SequenceState
+from drafthead.model.vision import chunk_end
 
 _EXPECTED_REPLY = 256  # admission keeps room for at most this many new tokens; a longer reply may preempt another
 _MIN_SHARED_PREFIX = 8  # a shorter common prefix is not worth waiting for
@@ -76,11 +77,11 @@ class Scheduler:
         end = cached + _MIN_SHARED_PREFIX + 1
         if end > sequence.prefill_end or not self._kv.shares(sequence):
             return False
-        scope, next_tokens = sequence.request.cache_scope, sequence.span(cached, end)
+        scope, next_tokens = sequence.request.cache_scope, sequence.cache_key(cached, end)
         return any(
-            other.span(cached, end) == next_tokens
+            other.cache_key(cached, end) == next_tokens
             and other.request.cache_scope == scope
-            and other.span(0, cached) == sequence.span(0, cached)
+            and other.cache_key(0, cached) == sequence.cache_key(0, cached)
             for other in self.prefilling
         )
 
@@ -88,12 +89,13 @@ class Scheduler:
         return sequence.prefill_end - self._kv.cache.lengths[sequence.slot]
 
     def next_prefill_batch(self, max_tokens: int) -> PrefillBatch:
-        """The first few prompts, or a chunk of the first, in a pass of at most `max_tokens`."""
+        """The first few prompts, or a chunk of the first, in a pass of at most `max_tokens` or of one image."""
         max_padding = _MAX_CPU_PADDING if self._kv.cache.device.type == "cpu" else _MAX_GPU_PADDING
         batch = PrefillBatch([], [])
         for sequence in self.prefilling:
             start = self._kv.cache.lengths[sequence.slot]
-            chunk = sequence.span(start, min(start + max_tokens, sequence.prefill_end))
+            end = chunk_end(sequence.request.images, start, start + max_tokens)
+            chunk = sequence.span(start, min(end, sequence.prefill_end))
             wider = PrefillBatch([*batch.sequences, sequence], [*batch.chunks, chunk])
             if batch.sequences and (
                 wider.size > min(max_tokens, batch.size + len(chunk) + max_padding)

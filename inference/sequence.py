@@ -7,6 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from drafthead.chat.processor import PlacedImage
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.options import SamplingParams
 from drafthead.runtime.errors import require
@@ -27,6 +28,7 @@ class Request:
     stop: tuple[str, ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()  # these run after the target's own, before the temperature
     cache_scope: Hashable | None = ""  # requests reuse each other's prefixes only within a scope, and never with None
+    images: tuple[PlacedImage, ...] = ()
 
     def check(self, context: int) -> None:
         require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
@@ -57,6 +59,8 @@ class SequenceState:
     added_at: float = field(default_factory=time.perf_counter)
     first_token_seconds: float | None = None  # since `added_at`, so it includes the time in the queue
     isolated: bool = False  # after a failed pass, the sequence runs alone until it has completed a round
+    position_offset: int = 0  # under multimodal RoPE, a reply token's position less its index
+    refusal: str | None = None  # why it failed, if its input was the cause
     _unread_text: str = ""
 
     @property
@@ -77,6 +81,14 @@ class SequenceState:
         """The tokens at these positions of the prompt followed by the reply."""
         prompt = self.request.prompt
         return prompt[start:end] + self.tokens[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+
+    def cache_key(self, start: int, end: int) -> list[int]:
+        """Like `span`, with each image's key in the place of its tokens, which are the same for other pixels."""
+        key = self.span(start, end)
+        for placed in self.request.images:
+            if (first := max(placed.start, start)) < (last := min(placed.end, end)):
+                key[first - start : last - start] = [placed.key] * (last - first)
+        return key
 
     def read_text(self) -> str:
         """The text that has become final since the last call."""

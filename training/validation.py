@@ -80,7 +80,8 @@ class Validator:
     def _request(self, sample: SampleRef) -> Request:
         tokens, supervised = self._loader.store.read(sample)
         start = max(int(supervised.int().argmax()), 1)
-        return Request(tokens[:start].tolist(), max(min(len(tokens) - start, _REPLAY_NEW_TOKENS), 1))
+        images = self._loader.store.read_images(sample._replace(end=sample.start + start))
+        return Request(tokens[:start].tolist(), max(min(len(tokens) - start, _REPLAY_NEW_TOKENS), 1), images=images)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from drafthead.chat.chat import OVERRIDE, Message
-from drafthead.chat.messages import FAILED_ENDINGS, read_messages
+from drafthead.chat.messages import FAILED_ENDINGS, content_parts, read_messages
 from drafthead.data.conversation import Dialogue
 from drafthead.runtime.errors import InputError
 from drafthead.runtime.http_client import HttpClient, RequestFailed
@@ -149,6 +149,9 @@ def openai_message(message: Message) -> Message:
                 return {**call, "function": {**function, "arguments": json.dumps(arguments, ensure_ascii=False)}}
         return call  # its arguments are text already, as in a call that a server wrote
 
+    if "images" in message:
+        parts = content_parts(message, lambda image: {"type": "image_url", "image_url": {"url": image.data_url()}})
+        return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
     return {**message, "tool_calls": list(map(convert, message["tool_calls"]))} if "tool_calls" in message else message
 
 

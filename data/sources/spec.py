@@ -14,7 +14,8 @@ from drafthead.runtime.files import user_path
 
 SourceSpec = str | dict[str, Any]
 
-COLUMN_OPTIONS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools", "rows")
+COLUMN_OPTIONS = ("prompt", "input", "reply", "system", "messages", "turns", "text", "tools", "rows", "image")
+NO_COLUMN = "none"  # ::image=none reads no column as images
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -45,6 +46,7 @@ class Source:
     encoding: str | None = None
     quoting: bool | None = None  # whether a table's quotes enclose cells; None assumes so, but refuses in doubt
     sheet: str | None = None
+    image_folder: str | None = None  # where the relative paths of images start; by default the data file's folder
     logged: bool = False  # read every row as a logged request, whatever it looks like
     columns: Mapping[str, str] = field(default_factory=dict)  # from each of COLUMN_OPTIONS to the column it names
 
@@ -109,7 +111,7 @@ def _parse_encoding(text: str) -> str:
 
 # For each option: the function that parses its value, and what the error message says was expected.
 _CONVERTERS: dict[str, tuple[Callable[[str], Any], str]] = {
-    **dict.fromkeys(("name", "config", "split", "revision", "sheet"), (str, "text")),
+    **dict.fromkeys(("name", "config", "split", "revision", "sheet", "image_folder"), (str, "text")),
     **dict.fromkeys(("streaming", "logged", "quoting"), (_parse_flag, "true or false")),
     "limit": (lambda text: int(_parse_positive(str(int(text)))), "a whole number above 0"),
     "weight": (_parse_positive, "a number above 0"),

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from drafthead.chat.messages import Message
+from drafthead.chat.messages import Message, images_of
+from drafthead.chat.processor import PROCESSOR_KWARGS, PlacedImage, Processor
 from drafthead.chat.reply_text import unfinished_reasoning, written_text
 from drafthead.chat.template import END_THINK, MARK, Inexpressible, Template
 from drafthead.runtime.errors import require
@@ -28,12 +29,21 @@ class Chat:
     result that was truncated is always longer than the limit.
     """
 
-    def __init__(self, tokenizer: Any, end_tokens: frozenset[int], template_args: Mapping[str, Any]) -> None:
-        self.tokenizer, self.end_tokens = tokenizer, end_tokens
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_tokens: frozenset[int],
+        template_args: Mapping[str, Any],
+        processor: Processor | None = None,
+    ) -> None:
+        self.tokenizer, self.end_tokens, self._processor = tokenizer, end_tokens, processor
+        options = template_args.get(PROCESSOR_KWARGS, {})
+        require(isinstance(options, Mapping), f"{PROCESSOR_KWARGS} must hold the processor's options by name.")
+        self._image_options = json.dumps(options, sort_keys=True)
         added = tokenizer.added_tokens_decoder
         self.control_tokens = frozenset(token for token in added if added[token].special) | end_tokens
         consumed = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _PASSED_TO_TEMPLATE
-        self._forbidden_in_requests = _RESERVED | consumed
+        self._forbidden_in_requests = _RESERVED | consumed | {PROCESSOR_KWARGS}
         self._variant = lru_cache(maxsize=64)(self._make_variant)
         self._set_template(template_args)
 
@@ -76,13 +86,22 @@ class Chat:
             raise Inexpressible("tool calls, since the target has none")
 
     def render_prompt(self, messages: Sequence[Message]) -> str:
-        """The text that the target reads before it replies to `messages`."""
+        """The text that the target reads before it replies to `messages`, with the tokens of their images."""
+        if images := images_of(messages):
+            require(self._template and self._processor, "The target has no chat template, so it takes no images.")
+            assert self._template and self._processor
+            return self._processor.expand(self._template.render(messages, True), images, self._image_options)
         if self._template:
             return self._template.render(messages, add_generation_prompt=True)
         return "\n\n".join(message["content"] for message in messages)
 
     def encode_prompt(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         return self.encode_rendered(self.render_prompt(messages), limit)
+
+    def place_images(self, tokens: Sequence[int], messages: Sequence[Message]) -> tuple[PlacedImage, ...]:
+        """Where the images of `messages` lie in the tokens of their prompt, which must not have been truncated."""
+        images = images_of(messages)
+        return self._processor.place(tokens, images, self._image_options) if images and self._processor else ()
 
     def encode_rendered(self, text: str, limit: int | None = None) -> list[int]:
         """The tokens of a rendered prompt. A start token is added only if no template or text has written one."""
@@ -101,7 +120,8 @@ class Chat:
     ) -> list[int]:
         """The tokens that the target would have written, had it answered `messages` with `reply`."""
         self.check([*messages, reply])
-        prompt = self.render_prompt(messages)
+        # The reply is found in what the template renders, where each image is still one placeholder.
+        prompt = self._template.render(messages, True) if self._template else self.render_prompt(messages)
         if not self._template:
             return self.encode_continuation(prompt, self._truncate(reply["content"], limit), finished)
         if not finished and (reasoning := unfinished_reasoning(self._template, messages, reply, prompt)):
@@ -154,7 +174,8 @@ class Chat:
         self._template: Template | None = None
         if self.tokenizer.chat_template or template_args.get(OVERRIDE):
             ends = [text for token in sorted(self.end_tokens) if (text := self.decode([token]))]
-            self._template = Template(self.tokenizer, self.template_args, ends)
+            arguments = {name: value for name, value in template_args.items() if name != PROCESSOR_KWARGS}
+            self._template = Template(self.tokenizer, arguments, ends, self._processor)
 
     def _make_variant(self, arguments: str) -> "Chat":
         variant = copy.copy(self)

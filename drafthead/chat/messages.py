@@ -5,16 +5,19 @@ import math
 import re
 import unicodedata
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from drafthead.chat.images import Image, ImageReader
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import is_valid_text
 
 # `role`, `content` (always text), and optionally `reasoning_content`, `tool_calls`, `tool_call_id`, `name`.
+# A message with `images` has one IMAGE_MARK in its content for each, at the image's place.
 Message = Mapping[str, Any]
 
+IMAGE_MARK = "<image>"
 MAX_MESSAGES = 2000
 FAILED_ENDINGS = ("abort", "error", "content_filter")  # values of `finish_reason`
 NOT_UTF8 = "its text is not valid UTF-8"
@@ -28,6 +31,7 @@ _ROLES = {
     "function_call_output": "tool",
 }
 _CONTENT = ("content", "value", "text", "parts", "output")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -84,7 +88,10 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def read_messages(items: Any) -> list[dict[str, Any]]:
-    """Normalise each item. A tool call with no id gets one, and a result with none answers the oldest open call."""
+    """Normalise each item. A tool call with no id gets one, and a result with none answers the oldest open call.
+
+    Images are left as their sources, for `with_images_read`.
+    """
     require(isinstance(items, list), "its messages are not a list")
     require(len(items) <= MAX_MESSAGES, f"it has more messages than the limit of {MAX_MESSAGES:,}")
     messages = [_read_message(read_fields(item, "a message")) for item in items]
@@ -99,6 +106,56 @@ def read_messages(items: Any) -> list[dict[str, Any]]:
         if message["role"] == "tool" and unanswered:
             unanswered.pop(message.setdefault("tool_call_id", next(iter(unanswered))), None)
     return messages
+
+
+def with_images_read(messages: Sequence[Message], reader: ImageReader) -> list[Message]:
+    images = iter(reader.read_all(images_of(messages)))
+    return [{**m, "images": [next(images) for _ in m["images"]]} if "images" in m else m for m in messages]
+
+
+def with_images_added(messages: Sequence[Message], sources: Sequence[Any]) -> list[Message]:
+    """Put images that came beside the messages into them: at their empty parts or marks, or else before the text."""
+    left = iter(sources)
+    if empty := sum(source is None for source in images_of(messages)):
+        _check_count(empty, len(sources))
+        return [
+            {**m, "images": [next(left) if each is None else each for each in m["images"]]} if "images" in m else m
+            for m in messages
+        ]
+    counts = [m["content"].count(IMAGE_MARK) if m["role"] == "user" and "images" not in m else 0 for m in messages]
+    if any(counts):
+        _check_count(sum(counts), len(sources))
+        return [
+            {**m, "images": [next(left) for _ in range(count)]} if count else m
+            for m, count in zip(messages, counts, strict=True)
+        ]
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    require(first is not None or not sources, "it has images, but no message from the user")
+    return [
+        {**m, "content": IMAGE_MARK * len(sources) + m["content"], "images": [*sources, *m.get("images", ())]}
+        if sources and index == first
+        else m
+        for index, m in enumerate(messages)
+    ]
+
+
+def images_of(messages: Iterable[Message]) -> list[Image]:
+    return [image for message in messages for image in message.get("images", ())]
+
+
+def content_parts(message: Message, image_part: Callable[[Image], dict[str, Any]]) -> list[dict[str, Any]]:
+    """A message's content as a list of texts and images."""
+    if not (images := message.get("images")):
+        return [{"type": "text", "text": message["content"]}]
+    _check_count(message["content"].count(IMAGE_MARK), len(images))
+    parts = []
+    for text, image in zip(message["content"].split(IMAGE_MARK), [*images, None], strict=True):
+        parts += [{"type": "text", "text": text}] * bool(text) + ([image_part(image)] if image else [])
+    return parts
+
+
+def _check_count(places: int, images: int) -> None:
+    require(places == images, f"it has {images} image{'s' * (images != 1)} for {places} of {IMAGE_MARK} or image parts")
 
 
 def call_id(number: int) -> str:
@@ -125,10 +182,16 @@ def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
     content = first_of(fields, *_CONTENT)
     if role == "call":
         return {"role": "assistant", "content": "", "tool_calls": _read_calls(fields if content is None else content)}
-    if role == "tool" and isinstance(content, Mapping | list) and not _are_text_parts(content):
+    if role == "tool" and isinstance(content, Mapping | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    texts, reasonings, calls = _read_parts(content if isinstance(content, list) else [content])
-    message: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
+    text, images, reasonings, calls = _read_parts(content if isinstance(content, list) else [content])
+    message: dict[str, Any] = {"role": role, "content": text}
+    if images:
+        require(role in ("user", "tool"), "an image is in a message that is not the user's or a tool's")
+        _check_count(text.count(IMAGE_MARK), len(images))
+        message["images"] = images
+    if role in ("user", "tool") and isinstance(beside := fields.get("images"), list) and beside:  # as in Ollama's API
+        message = {**with_images_added([message | {"role": "user"}], beside)[0], "role": role}
     if role == "assistant":
         if reasoning := "\n".join(reasonings) or read_text(first_of(fields, *_REASONING)):
             message["reasoning_content"] = reasoning
@@ -140,15 +203,22 @@ def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _are_text_parts(content: Any) -> bool:
+def _are_parts(content: Any) -> bool:
     return isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("type") == "text" for part in content
+        isinstance(part, Mapping) and (part.get("type") == "text" or _image_source(part)) for part in content
     )
 
 
-def _read_parts(parts: Sequence[Any]) -> tuple[list[str], list[str], list[dict[str, Any]]]:
-    """Sort the parts of a message into texts, reasoning and tool calls."""
-    texts, reasonings, calls = [], [], []
+def _image_source(part: Mapping[str, Any]) -> Any:
+    """What an image part holds, in the forms of OpenAI, Anthropic and transformers. None if it only marks a place."""
+    is_image = part.get("type", "image") in _IMAGE_PARTS
+    return first_of(part, "image_url", "image", "url", "path", "base64", "bytes", "source") if is_image else None
+
+
+def _read_parts(parts: Sequence[Any]) -> tuple[str, list[Any], list[str], list[dict[str, Any]]]:
+    """Sort the parts of a message into its text, the sources of its images, reasoning and tool calls."""
+    runs: list[list[str]] = [[]]  # the texts before each image, and after the last
+    texts, images, reasonings, calls = runs[0], [], [], []
     for part in parts:
         if not isinstance(part, Mapping):
             texts.append(read_text(part))
@@ -159,11 +229,14 @@ def _read_parts(parts: Sequence[Any]) -> tuple[list[str], list[str], list[dict[s
             calls += _read_calls(fields if body is None else body)
         elif kind in _REASONING:
             reasonings.append(read_text(body))
+        elif kind in _IMAGE_PARTS or ("type" not in fields and body is None and _image_source(fields)):
+            images.append(_image_source(fields))
+            runs.append(texts := [])
         else:
             is_text = kind in ("text", "input_text", "output_text", "refusal") and body is not None
-            require(is_text, "a message has a part that is not text, such as an image")
+            require(is_text, "a message has a part that is neither text nor an image, such as a sound")
             texts.append(read_text(body))
-    return texts, reasonings, calls
+    return IMAGE_MARK.join(map("\n".join, runs)), images, reasonings, calls
 
 
 def _read_calls(value: Any) -> list[dict[str, Any]]:

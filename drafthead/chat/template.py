@@ -6,11 +6,13 @@ at where the markers end up.
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
 
-from drafthead.chat.messages import Message, call_id
+from drafthead.chat.messages import Message, call_id, content_parts, images_of
+from drafthead.chat.processor import Processor
 from drafthead.runtime.errors import InputError, first_line
 
 MARK, _OTHER_MARK = "DRAFTHEADMARK", "DRAFTHEADOTHER"
@@ -34,12 +36,17 @@ class Inexpressible(InputError):
 
 
 class Template:
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], end_texts: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Any, arguments: Mapping[str, Any], end_texts: Sequence[str], processor: Processor | None = None
+    ) -> None:
         self._tokenizer, self._arguments, self._end_texts = tokenizer, arguments, end_texts
+        self._processor = processor
         self._left_out = lru_cache(maxsize=256)(self._find_left_out)
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         """Render the messages, in the nearest form that the template accepts if it refuses them as they are."""
+        if images_of(messages) and self._for_images:
+            return self._for_images.render(messages, add_generation_prompt)
         if messages and messages[0]["role"] == "system" and not self._has_system_role:
             messages = _alternating(messages)
         try:
@@ -139,6 +146,24 @@ class Template:
         return text[: text.index(end) + len(end)] if end else ""
 
     @cached_property
+    def _for_images(self) -> "Template | None":
+        """The processor's template, which transformers uses for images. The tokenizer's may know only text."""
+        if not (self._processor and (text := self._processor.chat_template)):
+            return None
+        return Template(self._tokenizer, {"chat_template": text, **self._arguments}, self._end_texts)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of vision models read only lists of parts, and leave out a text without an error."""
+
+        def shows(content: Any) -> bool:
+            with suppress(Inexpressible):
+                return MARK in self._run([{"role": "user", "content": content}], True)
+            return False
+
+        return not shows(MARK) and shows([{"type": "text", "text": MARK}])
+
+    @cached_property
     def _has_system_role(self) -> bool:
         try:
             return MARK in self._apply([{"role": "system", "content": MARK}, _QUESTION], True)
@@ -185,10 +210,17 @@ class Template:
             {**m, **dict.fromkeys(("thinking", "reasoning"), m["reasoning_content"])} if "reasoning_content" in m else m
             for m in messages
         ]
+        for index, message in enumerate(named):
+            if "images" in message or self._needs_parts:
+                others = {key: value for key, value in message.items() if key != "images"}
+                named[index] = others | {"content": content_parts(message, lambda _: {"type": "image"})}
+        return self._run(named, add_generation_prompt)
+
+    def _run(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    named, tokenize=False, add_generation_prompt=add_generation_prompt, **self._arguments
+                    messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self._arguments
                 )
             )
         except MemoryError:
@@ -210,7 +242,8 @@ def _alternating(messages: Sequence[Message], keep_first: bool = False) -> list[
     for role, group in groupby(renamed, lambda message: message["role"]):
         run = list(group)
         if role in ("system", "user"):
-            run = [{**run[-1], "content": "\n\n".join(message["content"] for message in run)}]
+            images = {"images": found} if (found := images_of(run)) else {}
+            run = [{**run[-1], "content": "\n\n".join(message["content"] for message in run), **images}]
         joined += run
     return joined
 

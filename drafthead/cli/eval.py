@@ -41,6 +41,7 @@ def evaluate(
     target: Annotated[str | None, Option(help="The model: a Hub id or a folder. By default the head's own.")] = None,
     limit: options.Limit = None,
     turns: options.Turns = None,
+    image_hosts: options.ImageHosts = None,
     by: Annotated[str | None, Option(metavar="COLUMN", help="Break workloads down; by category by default.")] = None,
     batch_size: Annotated[int, Option(help="Prompts decoded together.")] = 1,
     timing: Annotated[bool, Option(help="Compare with plain decoding.")] = True,
@@ -100,6 +101,7 @@ def evaluate(
     from drafthead.model.loading import load_target
     from drafthead.runtime.distributed import init_distributed
 
+    options.allow_image_hosts(image_hosts)
     settings = EvalSettings(
         data=tuple(data),
         limit=limit,

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -19,6 +20,10 @@ def generate(
     *,
     target: options.OptionalTarget = None,
     prompt: Annotated[str, Option(help="The user's turn.", show_default=False)],
+    images: Annotated[
+        list[str] | None, Option("--image", metavar="FILE", help="Goes before the prompt's text. Repeatable.")
+    ] = None,
+    image_hosts: options.ImageHosts = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     drafters: options.Drafters = None,
     tree_options: options.Tree,
@@ -38,9 +43,12 @@ def generate(
     process.start(sys.stderr)
     if device in ("auto", "cpu"):
         start_building()  # on first use, the CPU kernels compile while PyTorch is being imported
+    from drafthead.chat.images import ImageReader
+    from drafthead.data.row_images import URL_ADVICE, allowed_hosts
     from drafthead.inference.decoder import DecoderPlan, Stream
     from drafthead.model.loading import load_target
 
+    options.allow_image_hosts(image_hosts)
     arguments = options.parse_template_args(template_args)
     plan = DecoderPlan(
         options.open_target(target, drafters),
@@ -52,7 +60,8 @@ def generate(
         tuned=tuned,
         workload=workload,
     )
-    request = plan.request(prompt, max_new_tokens, seed, stop or (), **asdict(sampling_options))
+    reader = ImageReader(Path(), hosts=allowed_hosts(), url_advice=URL_ADVICE)
+    request = plan.request(prompt, max_new_tokens, seed, stop or (), None, images, reader, **asdict(sampling_options))
     loaded = load_target(plan.model_info, dtype, device, backend)
     with memory_advice("decoding", "Shorten the prompt, or lower --nodes or --max-new-tokens."):
         stream = Stream(plan.engine(loaded), plan.chat, request)

@@ -32,6 +32,7 @@ def inspect(
     eval_data: Annotated[list[str] | None, Option(help="Remove the prompts of this set too. Repeatable.")] = None,
     template_args: Annotated[str | None, Option(metavar="JSON", help="For the chat template.")] = None,
     chat_template: Annotated[str | None, Option(metavar="FILE", help="In place of the target's own.")] = None,
+    image_hosts: options.ImageHosts = None,
 ) -> None:
     """Show how data will be read, and which tokens will carry loss."""
     process.start(sys.stderr if as_json else sys.stdout)
@@ -43,6 +44,7 @@ def inspect(
     from drafthead.data.sources.spec import Source
     from drafthead.model.info import ModelInfo
 
+    options.allow_image_hosts(image_hosts)
     limited = [replace(source, limit=limit or source.limit) for source in map(Source.of, sources)]
     settings = DataSettings(template_args=options.parse_template_args(template_args) or {}, chat_template=chat_template)
     model = ModelInfo(target)

@@ -36,6 +36,10 @@ Turns = Annotated[int | None, Option(help="Take the first N turns of each row.")
 Replay = Annotated[
     str | None, Option(metavar="DIR", help="Record the target's replies here once, and replay them from then on.")
 ]
+ImageHosts = Annotated[
+    list[str] | None,
+    Option("--allow-image-host", metavar="HOST", help="Fetch the URLs of images from this host; * is any. Repeatable."),
+]
 
 
 class Flags:
@@ -119,6 +123,12 @@ def open_target(target: str | None, drafters: Sequence[str] | None) -> "ModelInf
     from drafthead.model.info import ModelInfo
 
     return named_target(drafters or ()) if target is None else ModelInfo(target)
+
+
+def allow_image_hosts(hosts: Sequence[str] | None) -> None:
+    from drafthead.data.row_images import allow_hosts
+
+    allow_hosts(hosts or ())
 
 
 def parse_template_args(text: str | None) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from drafthead.cli.options import ImageHosts, allow_image_hosts
 from drafthead.runtime import process
 from drafthead.runtime.errors import require
 from drafthead.runtime.progress import say
@@ -23,6 +24,7 @@ def run(
     ] = None,
     plan: Annotated[bool, Option("--plan", help="Only print the sizes, memory, disk and hours.")] = False,
     as_json: Annotated[bool, Option("--json", help="With --plan: print it as JSON.")] = False,
+    image_hosts: ImageHosts = None,
 ) -> None:
     """Train a head and measure it. The same command again goes on where it stopped."""
     require(plan or not as_json, "--json goes with --plan. A run's figures are in its eval/report.json.")
@@ -33,6 +35,7 @@ def run(
     from drafthead.pipeline.recipe import load_recipe
     from drafthead.pipeline.run import start_runs
 
+    allow_image_hosts(image_hosts)
     settings = load_recipe(recipe, overrides or ())
     if plan:
         show_plan(settings, as_json)

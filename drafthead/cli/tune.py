@@ -37,6 +37,7 @@ def tune(
     prompts: Annotated[int, Option(help="Rows to replay of each source, spread over it.")] = 16,
     limit: options.Limit = None,
     turns: options.Turns = None,
+    image_hosts: options.ImageHosts = None,
     repeats: Annotated[int, Option(help="Timed rounds per tree size at batch size 1; fewer at larger ones.")] = 9,
     replay: options.Replay = None,
     tree_options: Annotated[TreeOptions, _TREE_FLAGS],
@@ -81,6 +82,7 @@ def tune(
     model_info, arguments = options.open_target(target, drafters), options.parse_template_args(template_args)
     plan = DecoderPlan(model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device)
     tree_configs = grid(plan.tree_config)
+    options.allow_image_hosts(image_hosts)
     usable = read_workloads(settings, prompt_check(plan.chat, model_info.context))
     workloads = {name: evenly_spaced(rows, prompts) for name, rows in usable.items()}
     render.prepare_result_folder(out / TUNING_FILE)

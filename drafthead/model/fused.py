@@ -12,6 +12,7 @@ from drafthead.model.architecture import attention_kinds, rope_parameters
 from drafthead.model.attention import Attend
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.flash import SampleAttention
+from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Linear, Norm
 from drafthead.model.packed import PackedBatch
@@ -82,13 +83,20 @@ class _Backbone:
         self._layers = [_Layer(model.layers.pop(0), index, config, linear) for index in range(config.num_hidden_layers)]
         self._norm = Norm(model.norm.weight, config.rms_norm_eps)
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, layers: Collection[int]) -> Features:
-        x = self._embed(tokens)
-        rotation, features = self._rotary.at(positions, x.dtype), {}
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        layers: Collection[int],
+        images: ImageInputs = NO_IMAGES,
+    ) -> Features:
+        x = images.embed(self._embed(tokens))
+        rotation, features = images.rotation(self._rotary, positions, x.dtype), {}
         for layer in self._layers:
             if layer.index in layers:
                 features[layer.index] = x
-            x = layer(x, rotation, attend)
+            x = layer(images.before_layer(layer.index, x), rotation, attend)
         if len(self._layers) in layers:
             features[len(self._layers)] = rms_norm(x, *self._norm)
         return features
@@ -98,6 +106,7 @@ class FusedTarget(Target):
     """The constructor consumes `model` layer by layer, so that the weights are never in memory twice."""
 
     backend = "fused"
+    reads_images = True
 
     def __init__(self, model_info: ModelInfo, model: Any, exact: bool = True) -> None:
         """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
@@ -118,7 +127,7 @@ class FusedTarget(Target):
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
-        return self._backbone(forward_batch.tokens, view.positions, view.attend, layers)
+        return self._backbone(forward_batch.tokens, view.positions, view.attend, layers, forward_batch.images)
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

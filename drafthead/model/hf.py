@@ -34,6 +34,7 @@ class _ViewLayer(DynamicLayer):  # type: ignore[misc]
 
 class HFTarget(Target):
     backend = "transformers"
+    reads_images = True
 
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
         super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
@@ -54,9 +55,9 @@ class HFTarget(Target):
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
         adapter = Cache(layers=[_ViewLayer(view.dense, index) for index in range(cache.layout.layers)])
-        return self.run(
-            forward_batch.tokens, layers, adapter, attention_mask=self._mask(view.dense), position_ids=view.positions
-        )
+        inputs = {"attention_mask": self._mask(view.dense), "position_ids": view.positions}
+        with forward_batch.images.given_to(self.model):
+            return self.run(forward_batch.tokens, layers, adapter, **inputs)
 
     @without_cudnn_attention()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

@@ -59,7 +59,8 @@ class RecurrentTarget(HFTarget):
         for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
             positions = torch.arange(length, device=self.device)[None] + cache.lengths.get(slot, 0)
             hf_cache = cache.open(slot, length, forward_batch.tentative)
-            outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
+            with forward_batch.images.row(len(outputs), length).given_to(self.model):
+                outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
         return {
             layer: torch.cat([F.pad(output[layer], (0, 0, 0, width - output[layer].shape[1])) for output in outputs])
             for layer in layers

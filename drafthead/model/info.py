@@ -10,12 +10,13 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from drafthead.chat.chat import Chat
+from drafthead.chat.processor import Processor, load_processor
 from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
 from drafthead.model.architecture import check_verifiable, is_recurrent, usable_context
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
-from drafthead.model.wrapper import auto_class
+from drafthead.model.wrapper import auto_class, wrapper_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
@@ -117,7 +118,23 @@ class ModelInfo:
         return own if own and (own / file).is_file() else self.folder
 
     def chat(self, template_args: Mapping[str, Any] | None = None) -> Chat:
-        return Chat(self.tokenizer, self.end_tokens, template_args or {})
+        return Chat(self.tokenizer, self.end_tokens, template_args or {}, self.processor)
+
+    @cached_property
+    def processor(self) -> Processor:
+        return Processor(self._load_processor)
+
+    def _load_processor(self) -> Any:
+        kind, subject = wrapper_class(self.full_config), f"The {self.role} {self.name}"
+        require(kind, f"{subject} reads only text, so it takes no images (::image=none ignores a column of them).")
+        with self.reading("processor"):
+            processor = load_processor(self._folder_with("tokenizer_config.json"), self.full_config)
+        require(
+            getattr(processor, "image_processor", None) and isinstance(getattr(processor, "image_token", None), str),
+            f"{subject} has no processor that gives an image tokens, so it takes no images. If it is a vision model, "
+            "save its processor into the same folder.",
+        )
+        return processor
 
     @cached_property
     def weight_files(self) -> list[Path]:

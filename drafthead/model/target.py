@@ -50,6 +50,7 @@ class OutputLayer:
 class Target(ABC):
     backend: ClassVar[str]
     can_capture = False  # `extend` neither waits for the device nor reads slots, so a CUDA graph can hold it
+    reads_images = False  # `extend` applies `ForwardBatch.images`
 
     def __init__(self, model_info: ModelInfo, embed: Embed, output: OutputLayer) -> None:
         self.model_info, self.embed, self.output = model_info, embed, output

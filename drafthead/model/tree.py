@@ -16,6 +16,7 @@ from torch import Tensor
 
 from drafthead.kernels.attention import PageTable
 from drafthead.model.graphs import Arrays, upload
+from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ForwardBatch:
     table: PageTable | None = None  # the slots' pages; with None, the cache allocates them
     is_causal: bool = False  # `visible` is a lower triangle, so attention can serve many tokens at once
     tentative: bool = False  # the tokens are drafts, of which only some will be committed
+    images: ImageInputs = NO_IMAGES
 
     @classmethod
     def of_spans(

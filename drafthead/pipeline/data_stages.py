@@ -25,6 +25,7 @@ from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.records import REASONING, token_parts
 from drafthead.eval.report import HELD_OUT_ROWS
 from drafthead.eval.workloads import prompt_check, read_workloads
+from drafthead.inference.replay import NO_IMAGES_IN_SERVERS
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.context import RunContext, dotted_keys
 from drafthead.pipeline.job import PROFILED_ROWS, DataProfile
@@ -58,6 +59,7 @@ class DataStages:
                 f"The replies in {self.store.folder} were written with another template, or other arguments for it. "
                 "Remove data.template_args and data.chat_template, or use data.replies=generate.",
             )
+            require(not (data.serves_features and self.store.has_images()), NO_IMAGES_IN_SERVERS)
             self.chat = model_info.chat(written_with)
             return
         self.store = ReplyStore(context.output / "replies", model_info)
@@ -90,6 +92,7 @@ class DataStages:
         index.build(self._kept_out(HELD_OUT in written), self._context.model_info.tokenizer_hash)
         self._record_missing_rows(written, made_with)  # or, if that is gone, from a new one of the same sources
         say("\n".join(index.describe()))
+        require(not (self._settings.has_server and "images" in index.summary), NO_IMAGES_IN_SERVERS)
         if not written or made_with.get("data.sources") != index.fingerprint:
             index.check_usable()
             context = self._context
@@ -115,6 +118,8 @@ class DataStages:
             "data.chat_template": digest(self.chat.template_args.get("chat_template")) if data.chat_template else None,
             **dotted_keys("data", data, exclude=_NOT_RECORDED + SERVER_KEYS),
         }
+        if self._index and "images" in self._index.summary:
+            replies["the target's processor"] = context.model_info.processor.fingerprint
         prompts = {key: value for key, value in replies.items() if key not in _NOT_OF_PROMPTS}
         return {"prompts": prompts, "replies": replies | {"data.replies": data.replies}}
 
@@ -284,7 +289,9 @@ class DataStages:
 def profile_of(index: PromptIndex, tokenizer: Any) -> DataProfile:
     summary = index.summary
     longest = summary["lengths"]["prompt"]["max"]
-    return DataProfile.of_rows(index.sample(PROFILED_ROWS), summary["training"], tokenizer, longest)
+    profile = DataProfile.of_rows(index.sample(PROFILED_ROWS), summary["training"], tokenizer, longest)
+    image_tokens = summary.get("images", {}).get("tokens", 0) / summary["kept"] / profile.turns
+    return replace(profile, prompt=profile.prompt + image_tokens)
 
 
 def _reply_spans(supervised: Sequence[bool]) -> Iterator[tuple[int, int]]:

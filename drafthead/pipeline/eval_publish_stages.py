@@ -18,6 +18,7 @@ from drafthead.eval.workloads import held_out_workloads, prompt_check, read_and_
 from drafthead.formats.export import Export
 from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
 from drafthead.inference.decoder import DecoderPlan
+from drafthead.inference.replay import NO_IMAGES_IN_SERVERS
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.context import RunContext
 from drafthead.pipeline.data_stages import DataStages
@@ -42,6 +43,8 @@ class EvalStage:
         )
         check = prompt_check(data.chat, context.model_info.context)
         self._workloads, self._skipped_rows = read_and_count_skipped(context.recipe.eval, check)
+        has_images = any(row.images for rows in self._workloads.values() for row in rows)
+        require(not (has_images and context.recipe.data.serves_features), NO_IMAGES_IN_SERVERS)
 
     @property
     def needs_replies(self) -> bool:

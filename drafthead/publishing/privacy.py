@@ -62,8 +62,9 @@ def _shared_value(key: str, value: Any) -> Any:
 
 
 def _shared_source(source: Source) -> dict[str, Any]:
-    """A Hub data set with all its options except `name`, which is the user's own text and changes no result."""
-    options = {key: value for key, value in asdict(source).items() if value and key not in ("path", "name", "columns")}
+    """A Hub data set with all its options except `name` and `image_folder`, which are the user's own text."""
+    left_out = ("path", "name", "image_folder", "columns")
+    options = {key: value for key, value in asdict(source).items() if value and key not in left_out}
     return {"path": source.hub_id, **options, **source.columns}
 
 

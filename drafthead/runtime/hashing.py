@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +15,8 @@ _SETTLED_SECONDS = 2
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    """`parts` are JSON data, in which an object such as an image counts as its `sha256`."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=attrgetter("sha256")).encode()).hexdigest()[:16]
 
 
 def file_version(path: Path) -> tuple[object, ...]:

@@ -140,6 +140,8 @@ def _serve(function: Callable[[Any], Any], parent: Connection, inherited: Sequen
     try:
         gc.freeze()  # collecting the parent's objects would copy their pages, and could close its files
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a fork has none of the tokenizer's threads
+        if torch := sys.modules.get("torch"):  # nor of PyTorch's, for which an image processor would wait for ever
+            torch.set_num_threads(1)
         for connection in inherited:
             connection.close()
         while True:

@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from drafthead.chat.chat import OVERRIDE, Chat
-from drafthead.chat.messages import read_messages, read_tools
+from drafthead.chat.images import ImageReader
+from drafthead.chat.messages import read_messages, read_tools, with_images_read
+from drafthead.chat.processor import PROCESSOR_KWARGS
 from drafthead.inference.engine import Engine
+from drafthead.inference.prompts import EncodedPrompt
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.inference.server import protocol
 from drafthead.inference.server.cache_scope import CacheScopes
@@ -129,6 +132,12 @@ class Preprocessor:
         self._engine, self._chat, self._settings = engine, chat, settings
         self.max_length = min(engine.kv.max_length, settings.max_length or engine.kv.max_length)
         self.cache_scopes = CacheScopes(settings)
+        # With no folder and no hosts, it opens no file and fetches no URL for a client.
+        self._image_reader = ImageReader(
+            url_advice="send it as a data URL, such as data:image/png;base64,...",
+            max_images=settings.max_images,
+            max_pixels=round(settings.max_image_megapixels * 1e6),
+        )
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self._settings.served_model_name):
@@ -153,10 +162,16 @@ class Preprocessor:
         scope = self.cache_scopes.scope_of(request.prompt_cache_key, header_names)
         for prompt in prompts:
             with protocol.blame(param):
-                tokens, logged = self._encode_chat(prompt) if is_chat else self._encode_text(prompt)
+                (tokens, images), logged = self._encode_chat(prompt) if is_chat else self._encode_text(prompt)
                 max_tokens = self._max_tokens(request, len(tokens), param)
                 first = Request(
-                    tokens, max_tokens, sampling_params, end_tokens, request.stop_strings, cache_scope=scope
+                    tokens,
+                    max_tokens,
+                    sampling_params,
+                    end_tokens,
+                    request.stop_strings,
+                    cache_scope=scope,
+                    images=images,
                 )
                 self._engine.check(first)
             engine_requests += [replace(first, sampling_params=replace(sampling_params, seed=seed)) for seed in seeds]
@@ -169,7 +184,7 @@ class Preprocessor:
             logged_prompts += [logged] * request.n
         return Completion(request, engine_requests, logged_prompts, self._settings.served_model_name)
 
-    def _encode_chat(self, body: Json) -> tuple[list[int], Json | None]:
+    def _encode_chat(self, body: Json) -> tuple[EncodedPrompt, Json | None]:
         """The prompt's tokens, and its fields for the request log, which keeps messages exactly as they were sent."""
         logged = {name: body[name] for name in ("messages", "chat_template_kwargs", "tools") if body.get(name)}
         with protocol.blame("tools"):
@@ -179,18 +194,21 @@ class Preprocessor:
         for name, has_effect in (("chat_template_kwargs", chat.has_template), ("tools", chat.shows_tools)):
             if name in logged and not has_effect:
                 raise protocol.invalid(name, "would have no effect on this model's prompt. Leave it out.")
-        messages = read_messages(body["messages"])
+        messages = with_images_read(read_messages(body["messages"]), self._image_reader)
         chat.check(messages)
         # The log also gets the server's own template arguments, so that training renders the prompt that was served.
-        if template_args := {name: value for name, value in self._chat.template_args.items() if name != OVERRIDE}:
+        own_args = self._chat.template_args.items()
+        if template_args := {name: value for name, value in own_args if name not in (OVERRIDE, PROCESSOR_KWARGS)}:
             logged["chat_template_kwargs"] = template_args | logged.get("chat_template_kwargs", {})
-        return chat.encode_prompt(messages, self.max_length), logged
+        tokens = chat.encode_prompt(messages, self.max_length)
+        fits = len(tokens) < self.max_length  # any other is truncated, and is about to be refused
+        return EncodedPrompt(tokens, chat.place_images(tokens, messages) if fits else ()), logged
 
-    def _encode_text(self, prompt: str | list[int]) -> tuple[list[int], Json | None]:
+    def _encode_text(self, prompt: str | list[int]) -> tuple[EncodedPrompt, Json | None]:
         if isinstance(prompt, list):
-            return prompt, None
+            return EncodedPrompt(prompt), None
         tokens = self._chat.without_template().encode_prompt([{"role": "user", "content": prompt}], self.max_length)
-        return tokens, {"prompt": prompt}
+        return EncodedPrompt(tokens), {"prompt": prompt}
 
     def _max_tokens(self, request: BaseRequest, prompt_length: int, prompt_param: str) -> int:
         available, requested = self.max_length - prompt_length, request.max_completion_tokens or request.max_tokens

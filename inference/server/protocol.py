@@ -219,7 +219,7 @@ class ChatMessage(_StrictModel):
     """This is stricter than `read_messages`, which reads data sets and guesses where a server must refuse."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[_Content | None, _must_be("a string or a list of text parts")] = None
+    content: Annotated[_Content | None, _must_be("a string or a list of parts")] = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[Any] = Field(default_factory=list)
@@ -242,7 +242,11 @@ class ChatCompletionRequest(BaseRequest):
     def _check_conversation(self) -> Self:
         for index, message in enumerate(self.messages):
             if message.content is None and message.role != "assistant":
-                raise invalid(f"messages[{index}].content", "must be a string or a list of text parts.")
+                raise invalid(f"messages[{index}].content", "must be a string or a list of parts.")
+            for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
+                if isinstance(image := part.get("image_url"), dict) and image.get("detail") == "low":
+                    param = f"messages[{index}].content[{number}].image_url.detail"
+                    raise invalid(param, 'is not supported. Leave it out, or give "auto".', _UNSUPPORTED)
         if sum(len(message.tool_calls) + bool(message.function_call) for message in self.messages) > MAX_TOOL_CALLS:
             raise invalid("messages", f"may hold {MAX_TOOL_CALLS:,} tool calls.")
         if self.tools and self.tool_choice != "none":

@@ -35,6 +35,8 @@ class ServerSettings:
         None, "Tokens of prompt and reply; more get a 400.", "--max-length", "--max-model-len"
     )
     max_body_mb: float = _option(4.0, "A larger request gets a 413.")
+    max_images: int = _option(8, "In one request, as data URLs; more get a 400.")
+    max_image_megapixels: float = _option(16.0, "Of each image; more get a 400.")
     prefill_chunk: int = _option(256, "Prompt tokens read between two rounds.")
     cache_gb: float | None = _option(None, "By default at most half of the free memory.")
     gpu_memory_utilization: float | None = _option(
@@ -49,7 +51,8 @@ class ServerSettings:
             "The API key is empty, or has space around it. Give a key, or neither --api-key nor DRAFTHEAD_API_KEY.",
         )
         minimums = {"max_batch": 1, "max_queue": 0, "max_length": 2, "prefill_chunk": 1, "drain_seconds": 0}
-        for name, minimum in (minimums | {"max_body_mb": 0.001, "cache_gb": 1e-9}).items():
+        sizes = {"max_body_mb": 0.001, "cache_gb": 1e-9, "max_images": 0, "max_image_megapixels": 0.001}
+        for name, minimum in (minimums | sizes).items():
             value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
             require(value is None or minimum <= value < math.inf, f"{flag} must be {minimum} or more, not {value}.")
         share = self.gpu_memory_utilization

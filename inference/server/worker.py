@@ -17,7 +17,7 @@ from drafthead.inference.server.completions import Completion, Delta
 from drafthead.inference.server.metrics import SequenceCounts, ServerMetrics
 from drafthead.inference.server.protocol import ApiError
 from drafthead.model.tree import ForwardBatch
-from drafthead.runtime.errors import RunError, first_line
+from drafthead.runtime.errors import InputError, RunError, first_line
 from drafthead.runtime.memory import is_out_of_memory
 from drafthead.runtime.progress import warn
 
@@ -120,6 +120,10 @@ class EngineWorker:
         engine, self._step_started = self.engine, time.monotonic()
         try:
             engine.step()
+        except InputError as error:  # only the first image shows whether the model's way with images is supported
+            if len(engine.last_batch) == 1:
+                engine.last_batch[0].refusal = str(error)
+            engine.recover()
         except Exception as error:
             warn(f"A pass has failed. Its requests are tried one by one. {_describe(error)}")
             if is_out_of_memory(error) and len(engine.last_batch) > 1:
@@ -146,7 +150,9 @@ class EngineWorker:
                 continue
             seconds = time.perf_counter() - completion.received_at
             choice.published = self.metrics.record(sequence, choice.published, seconds)
-            if reason == "error":
+            if sequence.refusal:
+                events.append((completion, ApiError(400, sequence.refusal, "messages")))
+            elif reason == "error":
                 error = ApiError(500, "This request failed in the engine. The server's log says why.")
                 events.append((completion, error))
             elif reason != "abort":
