@@ -155,7 +155,7 @@ class ModelRunner:
         sampling = sampling_arrays(params, [sequence.position for sequence in sequences], longest)
         groups = [self._table_arrays(slots, width), _offset_arrays(sequences), sampling, *draft.groups]
         with torch.cuda.device(target.device):
-            outputs = self.graphs.run(work, draft.key, groups, max(width, draft.width), self._kv.allocator.capacity)
+            outputs = self.graphs.run(work, draft.key, groups, max(width, draft.width), self._kv.cache.capacity)
         return outputs["result"]
 
     def _verified(self, tree: DraftTree, choices: Sequence[Sequence[float]], width: int) -> Verified:
@@ -174,7 +174,7 @@ class ModelRunner:
             return target.extend(_with_offsets(forward_batch, offset_fields), self._kv.cache, self._layers)
 
         groups = [table_arrays, _offset_arrays(sequences), tree.arrays(width)]
-        features = dict(self.graphs.run(work, "features", groups, width, self._kv.allocator.capacity))
+        features = dict(self.graphs.run(work, "features", groups, width, self._kv.cache.capacity))
         logits = TreeLogits(target, tree, features[target.last_layer])
         logits.compute([(row, 0) for row in range(len(sequences))])
         guessed, target_seconds = logits.tokens_after_guesses(), stopwatch.lap()

@@ -34,6 +34,7 @@ class TextCache(KVCache):
 
 class UncachedTarget(HFTarget):
     feature_chunk = None
+    reads_images = False
 
     def new_cache(self) -> KVCache:
         return TextCache(self.device)

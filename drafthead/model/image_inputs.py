@@ -1,14 +1,15 @@
 """What images change in one forward pass, and how a transformers model is made to take that."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.model.rotary import Rotary, Rotation
+from drafthead.model.rotary import Rotation
 from drafthead.model.wrapper import text_model
 
 ALL_LAYERS = ""  # the kind of layer, for a model that has one mask
@@ -21,7 +22,7 @@ class ImageInputs:
     # [X, B, N] or [1, B, 1]: a token's position on each of X axes, less its index in the text. An image takes fewer
     # positions than tokens, so all text after it has an offset too.
     offsets: Tensor | None = None
-    axes: Tensor | None = None  # [d]: the axis by which each rotary channel turns
+    axes: Tensor | None = None  # the axis by which each pair of rotary channels turns
     is_image: Tensor | None = None  # [B, N] bool
     embeddings: Tensor | None = None  # [B, N, H], which count where `is_image`
     deepstack: Sequence[Tensor] = ()  # [B, N, H] each, added to the outputs of the first layers
@@ -37,12 +38,16 @@ class ImageInputs:
     def before_layer(self, index: int, states: Tensor) -> Tensor:
         return states + self.deepstack[index - 1] if 0 < index <= len(self.deepstack) else states
 
-    def rotation(self, rotary: Rotary, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    def rotation(
+        self, at: Callable[[Tensor, torch.dtype], Rotation], positions: Tensor, dtype: torch.dtype
+    ) -> Rotation:
         if self.offsets is None or len(self.offsets) == 1:
-            return rotary.at(positions if self.offsets is None else positions + self.offsets[0], dtype)
+            return at(positions if self.offsets is None else positions + self.offsets[0], dtype)
         assert self.axes is not None
-        by_axis = rotary.at(positions + self.offsets, dtype)
-        return Rotation(*(part.gather(0, self.axes.expand(1, *part.shape[1:]))[0] for part in by_axis))
+        cos, sin = at(positions + self.offsets, dtype)  # [X, B, N, 1, d]
+        # Pairs that are not rotated are the same on every axis.
+        axes = F.pad(self.axes, (0, cos.shape[-1] // 2 - len(self.axes))).repeat(2).expand(1, *cos.shape[1:])
+        return Rotation(cos.gather(0, axes)[0], sin.gather(0, axes)[0])
 
     def row(self, row: int, length: int) -> "ImageInputs":
         """For a backend that runs its sequences one by one, without padding."""

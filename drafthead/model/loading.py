@@ -111,9 +111,9 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     )
     if model_info.cache_obstacle:
         return UncachedTarget
-    if model_info.chains_only:
-        return RecurrentTarget
-    return HFTarget if obstacle or backend == "transformers" else FusedTarget
+    if not obstacle and backend != "transformers":
+        return FusedTarget
+    return RecurrentTarget if model_info.chains_only else HFTarget
 
 
 def _check_quantization(model_info: ModelInfo) -> None:

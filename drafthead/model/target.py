@@ -43,6 +43,7 @@ class OutputLayer:
 
 class Target(ABC):
     backend: ClassVar[str]
+    chains_only = False  # its cache cannot branch, so it verifies no trees
     can_capture = False  # `extend` neither waits for the device nor reads slots, so a CUDA graph can hold it
     reads_images = False  # `extend` applies `ForwardBatch.images`
 

@@ -73,7 +73,7 @@ class Vision:
         self._name, self._processor = target.model_info.name, target.model_info.processor
         require(
             target.reads_images,
-            f"Images cannot be given to {self._name} on the {target.backend} backend. Use prompts without images.",
+            f"Images cannot be given to {self._name}, which runs in a server or without a cache. Use text alone.",
         )
         self._wrapper, self._device = load_wrapper(target), target.device
         self._is_stock = isinstance(target, HFTarget)
@@ -234,10 +234,11 @@ class Vision:
         """Token x has position 1 on axis x and 0 on the others, so only that axis's channels have a sine."""
         steps = torch.eye(axes, dtype=torch.long, device=self._device)[:, None]
         _, sines = text_model(self._wrapper).rotary_emb(steps.float(), steps)
-        if sines.shape[:-1] != (1, axes) or not ((sines[0] != 0).sum(0) == 1).all():
+        first, second = (sines[0] != 0).chunk(2, -1)  # the two channels of each pair
+        if first.shape[:-1] != (axes,) or not torch.equal(first, second) or (first.sum(0) != 1).any():
             raise self._refusal("its multimodal RoPE is of an unknown kind", "Use the backend transformers")
-        by_channel: Tensor = sines[0].abs().argmax(0)
-        return by_channel
+        by_pair: Tensor = first.int().argmax(0)
+        return by_pair
 
     def _refusal(self, reason: str, advice: str = "Use it with text alone") -> InputError:
         return InputError(f"Images cannot be given to {self._name}: {reason}. {advice}.")
