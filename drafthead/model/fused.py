@@ -17,6 +17,7 @@ from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.delta_net import DeltaCache, DeltaNet, Recur, delta_sizes, sample_recurrence
 from drafthead.model.experts import feed_forward
 from drafthead.model.flash import SampleAttention
+from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Linear, Norm
 from drafthead.model.packed import PackedBatch
@@ -84,13 +85,20 @@ class _Backbone:
             self._layers.append((mixer, feed_forward(layer.mlp, norm_of(layer.post_attention_layernorm), linear)))
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, recur: Recur | None, layers: Collection[int]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        recur: Recur | None,
+        layers: Collection[int],
+        images: ImageInputs = NO_IMAGES,
     ) -> Features:
-        x = self._embed(tokens)
-        rotation, features = self._rotary.at(positions, x.dtype), {}
+        x = images.embed(self._embed(tokens))
+        rotation, features = images.rotation(self._rotary.at, positions, x.dtype), {}
         for index, (mixer, mlp) in enumerate(self._layers):
             if index in layers:
                 features[index] = x
+            x = images.before_layer(index, x)
             if isinstance(mixer, SelfAttention):
                 x = mlp(mixer(x, rotation, attend))
             else:
@@ -105,10 +113,12 @@ class FusedTarget(Target):
     """The constructor consumes `model` layer by layer, so that the weights are never in memory twice."""
 
     backend = "fused"
+    reads_images = True
 
     def __init__(self, model_info: ModelInfo, model: Any, exact: bool = True) -> None:
         """With `exact`, the matmuls are batch-invariant even where faster ones are not."""
-        super().__init__(model_info, model.get_input_embeddings(), OutputLayer.of(model, model_info.config))
+        output = model.get_output_embeddings()
+        super().__init__(model_info, model.get_input_embeddings(), OutputLayer(output.weight, output.bias))
         config, backbone = model_info.config, text_model(model)
         head_size, tp_size = next(
             (layer.self_attn.head_dim, shard_count(layer.self_attn.q_proj))
@@ -131,7 +141,7 @@ class FusedTarget(Target):
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
         recur = cache.recur(forward_batch, view.table) if isinstance(cache, DeltaCache) else None
-        return self._backbone(forward_batch.tokens, view.positions, view.attend, recur, layers)
+        return self._backbone(forward_batch.tokens, view.positions, view.attend, recur, layers, forward_batch.images)
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING
 
-from drafthead.model.architecture import attention_kinds
+from drafthead.model.architecture import attention_kinds, is_recurrent
 from drafthead.model.attention import DenseAttention
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.hf import ViewLayer
@@ -90,14 +90,17 @@ class _BatchedCache(StateCache):
 
 
 class BatchedRecurrentTarget(RecurrentTarget):
-    """A model whose batches turn out to differ from its single sequences, or to fail, runs those one by one."""
+    """A model with any other kind of cache runs its sequences one by one. So does one whose batches prove wrong."""
 
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
         super().__init__(model_info, model)
         known = [DYNAMIC_LAYER_TYPE_MAPPING.get(kind) for kind in _KINDS]
-        is_known = all(type(layer) in known for layer in DynamicCache(config=model.config).layers)
-        is_chunked = "chunked_attention" in attention_kinds(model_info.config)
-        self.runs_batches = is_known and not is_chunked and self._batches_are_right()
+        self.runs_batches = (
+            is_recurrent(model_info.config)
+            and all(type(layer) in known for layer in DynamicCache(config=model.config).layers)
+            and "chunked_attention" not in attention_kinds(model_info.config)
+            and self._batches_are_right()
+        )
 
     def new_cache(self) -> KVCache:
         return self._batched_cache() if self.runs_batches else super().new_cache()
@@ -130,8 +133,9 @@ class BatchedRecurrentTarget(RecurrentTarget):
         hf_cache, has_drafts = cache.open(slots, view.dense), forward_batch.tentative and width > 1
         if has_drafts:
             hf_cache.activate_past_recording(recurrent_states_to_keep=width - 1)
-        masks = self._masks(view.dense, cache)
-        features = self.run(forward_batch.tokens, layers, hf_cache, attention_mask=masks, position_ids=view.positions)
+        inputs = {"attention_mask": self._masks(view.dense, cache), "position_ids": view.positions}
+        with forward_batch.images.given_to(self.model):
+            features = self.run(forward_batch.tokens, layers, hf_cache, **inputs)
         if has_drafts:
             cache.tentative = slots, hf_cache, width
         else:
@@ -155,7 +159,7 @@ class BatchedRecurrentTarget(RecurrentTarget):
             if is_out_of_memory(error):
                 raise
             return False
-        tolerance = _TOLERANCE if self.dtype == torch.float32 else _TOLERANCE_16_BITS
+        tolerance = _TOLERANCE if self.dtype == torch.float32 and not self.model_info.is_quantized else _TOLERANCE_16_BITS
         return bool((found - expected).abs().mean(1).max() <= tolerance * expected.std())
 
     def _try_rounds(self, cache: KVCache) -> Tensor:

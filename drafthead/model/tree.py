@@ -7,7 +7,7 @@ vocabulary size, A query heads, G key/value heads, d head size.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from drafthead.kernels.attention import PageTable
 from drafthead.model.graphs import Arrays, upload
+from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ForwardBatch:
     table: PageTable | None = None  # the slots' pages; with None, the cache allocates them
     is_causal: bool = False  # `visible` is a lower triangle, so attention can serve many tokens at once
     tentative: bool = False  # the tokens are drafts, of which only some will be committed
+    images: ImageInputs = NO_IMAGES
 
     @classmethod
     def of_spans(
@@ -45,11 +47,11 @@ class ForwardBatch:
         depths, causal = steps.minimum(last[:, None]), steps <= steps[:, None]
         return cls(slots, tokens, depths, causal.expand(len(tokens), -1, -1), table, is_causal=True)
 
-    def part(self, rows: Sequence[int], width: int) -> "ForwardBatch":
+    def part(self, rows: list[int], width: int) -> "ForwardBatch":
         """The first `width` tokens of some spans."""
-        tokens, depths, visible = (each[list(rows), :width] for each in (self.tokens, self.depths, self.visible))
-        slots = [self.slots[row] for row in rows]
-        return replace(self, slots=slots, tokens=tokens, depths=depths, visible=visible[..., :width], table=None)
+        tokens, depths, visible = (each[rows, :width] for each in (self.tokens, self.depths, self.visible))
+        slots, images = [self.slots[row] for row in rows], self.images.part(rows, width)
+        return ForwardBatch(slots, tokens, depths, visible[..., :width], is_causal=True, images=images)
 
 
 def span_arrays(spans: Sequence[Sequence[int]], min_width: int = 0) -> Arrays:
