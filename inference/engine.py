@@ -156,7 +156,7 @@ class Engine:
         advanced: list[SequenceState] = []
         while scheduler.prefilling:
             batch = scheduler.next_prefill_batch(max_tokens)
-            if (tokens_left := tokens_left - batch.size) < 0:
+            if (tokens_left := tokens_left - min(batch.size, max_tokens)) < 0:
                 break
             advanced += self._prefill_pass(batch)
             scheduler.admit()  # some may have been waiting for the prefix that is now cached
@@ -226,7 +226,7 @@ class Engine:
     def _draft_request(self, sequence: SequenceState, tree_config: TreeConfig) -> DraftRequest:
         model_info, root_position = self.target.model_info, sequence.position - 1
         guess_depth = model_info.context - 1 - root_position
-        if model_info.chains_only:
+        if self.target.chains_only:
             tree_config, guess_depth = tree_config.as_chain(), 0
         return DraftRequest(
             sequence.slot,

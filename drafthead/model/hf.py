@@ -22,7 +22,7 @@ from drafthead.model.target import ATTENTION_CHUNK, Features, Target
 from drafthead.model.tree import ForwardBatch
 
 
-class _ViewLayer(DynamicLayer):  # type: ignore[misc]
+class ViewLayer(DynamicLayer):  # type: ignore[misc]
     """An adapter that lets a transformers model write one layer's keys and values into our KV cache."""
 
     def __init__(self, attention: DenseAttention, index: int) -> None:
@@ -36,6 +36,7 @@ class _ViewLayer(DynamicLayer):  # type: ignore[misc]
 
 class HFTarget(Target):
     backend = "transformers"
+    reads_images = True
     feature_chunk: ClassVar[int | None] = ATTENTION_CHUNK  # a longer sample runs in chunks over a cache
 
     @torch.no_grad()
@@ -76,10 +77,10 @@ class HFTarget(Target):
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
-        adapter = Cache(layers=[_ViewLayer(view.dense, index) for index in range(cache.layout.layers)])
-        return self.run(
-            forward_batch.tokens, layers, adapter, attention_mask=self._mask(view.dense), position_ids=view.positions
-        )
+        adapter = Cache(layers=[ViewLayer(view.dense, index) for index in range(cache.layout.layers)])
+        inputs = {"attention_mask": self._mask(view.dense), "position_ids": view.positions}
+        with forward_batch.images.given_to(self.model):
+            return self.run(forward_batch.tokens, layers, adapter, **inputs)
 
     @without_cudnn_attention()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

@@ -44,6 +44,8 @@ class RecurrentCache(KVCache):
 class RecurrentTarget(HFTarget):
     """The sequences of a batch run one by one, because padding would enter the recurrent state."""
 
+    chains_only = True
+
     def new_cache(self) -> KVCache:
         trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
         self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
@@ -59,7 +61,8 @@ class RecurrentTarget(HFTarget):
         for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
             positions = torch.arange(length, device=self.device)[None] + cache.lengths.get(slot, 0)
             hf_cache = cache.open(slot, length, forward_batch.tentative)
-            outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
+            with forward_batch.images.part([len(outputs)], length).given_to(self.model):
+                outputs.append(self.run(tokens[None, :length], layers, hf_cache, position_ids=positions))
         return {
             layer: torch.cat([F.pad(output[layer], (0, 0, 0, width - output[layer].shape[1])) for output in outputs])
             for layer in layers

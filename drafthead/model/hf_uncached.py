@@ -33,7 +33,9 @@ class TextCache(KVCache):
 
 
 class UncachedTarget(HFTarget):
+    chains_only = True
     feature_chunk = None
+    reads_images = False
 
     def new_cache(self) -> KVCache:
         return TextCache(self.device)

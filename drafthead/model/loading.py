@@ -10,7 +10,7 @@ from transformers import logging
 from drafthead.model.device import pick_device, pick_dtype
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
 from drafthead.model.hf import HFTarget
-from drafthead.model.hf_recurrent import RecurrentTarget
+from drafthead.model.hf_batched import BatchedRecurrentTarget
 from drafthead.model.hf_uncached import UncachedTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
@@ -110,9 +110,15 @@ def pick_backend(model_info: ModelInfo, backend: str, tp_size: int = 1) -> type[
     )
     if model_info.cache_obstacle:
         return UncachedTarget
-    if model_info.chains_only:
-        return RecurrentTarget
-    return HFTarget if obstacle or backend == "transformers" else FusedTarget
+    if not obstacle and backend != "transformers":
+        return FusedTarget
+    return BatchedRecurrentTarget if model_info.chains_only else HFTarget
+
+
+def verifies_trees(model_info: ModelInfo, backend: str = "auto") -> bool:
+    """Only the fused backend can branch the state of recurrent layers."""
+    is_fused = backend != "transformers" and not (model_info.cache_obstacle or unsupported_by_fused(model_info))
+    return is_fused or not model_info.chains_only
 
 
 def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, tp_size: int = 1) -> Any:

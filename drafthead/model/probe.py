@@ -73,7 +73,7 @@ class Probe:
 
         target.extend(ForwardBatch.of_spans([0], [self._prefix], target.device), cache, ())
         cache.commit([0], [_PREFIX])
-        if not target.model_info.chains_only:
+        if not target.chains_only:
             return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
         # Run the first path, roll back to the root, and run the second: one token alone, and then the rest.
         first, second = ([self._nodes[node] for node in path] for path in _PATHS)
