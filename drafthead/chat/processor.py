@@ -158,9 +158,9 @@ def load_processor(folder: Path, config: Any) -> Any:
             raise
     kind = PROCESSOR_MAPPING[type(config)]
     loaders = {"image_processor": AutoImageProcessor, "tokenizer": AutoTokenizer}
-    parts = [
-        loaders[name].from_pretrained(folder, trust_remote_code=False) if name in loaders else None
+    parts = {
+        name: loaders[name].from_pretrained(folder, trust_remote_code=False) if name in loaders else None
         for name in kind.get_attributes()
-    ]
+    }
     lenient: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    return lenient.from_args_and_dict(parts, kind.get_processor_dict(folder)[0])
+    return lenient.from_dict(kind.get_processor_dict(folder)[0] | parts)
