@@ -1,7 +1,7 @@
 """Try a tiny random model of every architecture that the installed transformers generates text with.
 
-Each one is trained on by `drafthead run`, and then decodes with its head. Its tokens must be those of transformers'
-`generate`, and the logits that taught the head those of a plain pass. The table is that of docs/targets.md.
+Each one is trained on by `drafthead run`, and then decodes with its head. Its tokens, and the logits that
+teach the head, must be those of transformers' `generate`. The table is that of docs/targets.md.
 
     python benchmarks/architectures.py results.jsonl [ARCHITECTURE ...]
 
@@ -41,6 +41,7 @@ from drafthead.training.metrics import MetricsLog
 
 TRAINED, FAULTS = ("trees", "chains", "training only"), ("wrong", "traceback")
 _PROMPT, _NEW_TOKENS, _SECONDS = [1, *range(10, 200, 10)], 14, 180
+_GENERATE = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
 _RUN = [
     "stages=[replies,train]",
     "device=cpu",
@@ -56,8 +57,11 @@ _RUN = [
 ]
 
 
-def build(name: str, folder: Path) -> tuple[Any, list[int]]:
-    """A model is built if transformers can load it from `folder` and generate from token ids alone."""
+def build(name: str, folder: Path) -> tuple[list[int], torch.Tensor]:
+    """A model is built if transformers can load it from `folder` and generate from token ids alone.
+
+    Returns the tokens that it generated, and their logits.
+    """
     errors = []
     for model in candidates(name):
         try:
@@ -67,9 +71,9 @@ def build(name: str, folder: Path) -> tuple[Any, list[int]]:
             model.save_pretrained(folder)
             model = registered()[name].from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
             ids = torch.tensor([_PROMPT])
-            output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=_NEW_TOKENS)
+            output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **_GENERATE)
             save_tokenizer(folder)
-            return model, output[0, len(_PROMPT) :].tolist()
+            return output.sequences[0, len(_PROMPT) :].tolist(), torch.cat(output.logits)
         except Exception as error:
             errors.append(error)
     raise ExceptionGroup(first_line(errors[0]), errors)
@@ -84,7 +88,7 @@ def train(folder: Path) -> Path:
     return folder.parent / "run" / "head"
 
 
-def check(folder: Path, model: Any, expected: list[int], trains: bool) -> tuple[str, str]:
+def check(folder: Path, expected: list[int], logits: torch.Tensor, trains: bool) -> tuple[str, str]:
     drafters = [str(train(folder)), "suffix"] if trains else ["ngram", "suffix"]
     model_info = ModelInfo(str(folder))
     plan = DecoderPlan(model_info, drafters, TreeOptions(nodes=6, depth=3))
@@ -95,8 +99,8 @@ def check(folder: Path, model: Any, expected: list[int], trains: bool) -> tuple[
             return "wrong", "its tokens are not those of generate"
     text = torch.tensor(_PROMPT + expected)
     features = target.features(PackedBatch.of([(text, text >= 0)], len(text), target.device), [target.last_layer])
-    taught, plain = target.output(features[target.last_layer]), model(input_ids=text[None], use_cache=False).logits[0]
-    if not torch.allclose(taught.softmax(-1)[:, : plain.shape[1]], plain.softmax(-1), atol=1e-3):
+    taught = target.output(features[target.last_layer][len(_PROMPT) - 1 : -1])
+    if not torch.allclose(taught.softmax(-1)[:, : logits.shape[1]], logits.softmax(-1), atol=1e-3):
         return "wrong", "the logits that teach the head are not the model's"
     if model_info.cache_obstacle:
         return "training only", f"it {model_info.cache_obstacle}"
@@ -113,9 +117,9 @@ def attempt(name: str, trains: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         folder = Path(scratch) / "model"
         try:
-            model, expected = build(name, folder)
+            expected, logits = build(name, folder)
             result = "traceback"
-            result, reason = check(folder, model, expected, trains)
+            result, reason = check(folder, expected, logits, trains)
         except (Exception, KeyboardInterrupt) as error:
             result = "refused" if isinstance(error, InputError | RunError) else result
             reason, details = first_line(error).replace(str(folder), "it"), traceback.format_exc()

@@ -70,7 +70,7 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
     options = shlex.join(["--drafter", str(job.training.head_folder)])
     measuring = f"{options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}"
     data, closing = job.recipe.data, [*job.outlook(), *([verdict(report)] if report else [])]
-    if data.serves_features:  # our own decoder may be unable to hold this target, so no speed was measured
+    if job.needs_engine_for_speed:
         given = {"--vllm": data.engine_path, "--engine-args": job.engine_arguments()}
         engine = shlex.join(["--engine", "vllm", *(f"{flag}={value}" for flag, value in given.items() if value)])
         closing.append("This measures its speedup in vLLM, and gives the command to deploy it:")

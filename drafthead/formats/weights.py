@@ -19,14 +19,13 @@ from drafthead.model.module_loader import ModuleLoader
 from drafthead.model.readout import Readout, dense_weights, is_plain_linear
 from drafthead.model.skeleton import build_skeleton
 from drafthead.runtime.errors import InputError, first_line, require
-
-_READ_BY_THEIR_LIBRARY = ("torchao", "bitsandbytes")  # an output layer in these formats takes loading the model
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest, file_digest
 from drafthead.runtime.tensor_files import is_whole_tensor_file
 
 _INDEX = ".index.json"
 _SAMPLED_ROWS = 2048
+_READ_BY_THEIR_LIBRARY = ("torchao", "bitsandbytes")  # an output layer in these formats takes loading the model
 # Pairs of download patterns and file names, in order of preference. Pickles are downloaded only as a last resort.
 _GROUPS = (
     (("model*.safetensors", TGI_WEIGHTS), (WEIGHTS, WEIGHTS + _INDEX, TGI_WEIGHTS)),

@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from transformers import DynamicCache
 
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 
 MAX_NODES = 1024
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _UNSTATED_CONTEXT = 2048
 _ALIBI_FAMILIES = ("bloom", "mpt")
 # The kinds of layer that cache a key and a value for each token and nothing else, and those that cache nothing.
@@ -30,9 +32,16 @@ def tree_obstacle(config: Any, model_class: Any) -> str | None:
 
 def cache_obstacle(model_class: Any) -> str | None:
     """Why the model has no cache that rejected drafts can be removed from, if so."""
-    if not {"cache", "past_key_values", "cache_params"} & inspect.signature(model_class.forward).parameters.keys():
+    if not inspect.signature(model_class.forward).parameters.keys() & CACHE_KEYWORDS:
         return "takes none of transformers' caches"
     return None if model_class._supports_default_dynamic_cache() else "has a cache of its own kind"
+
+
+def position_inputs(model: Any, tokens: torch.Tensor, start: int = 0) -> dict[str, torch.Tensor]:
+    """The position ids that `generate` would give with these [B, N] tokens. Some models count otherwise without."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return {}
+    return {"position_ids": torch.arange(start, start + tokens.shape[1], device=tokens.device).expand_as(tokens)}
 
 
 def is_recurrent(config: Any) -> bool:

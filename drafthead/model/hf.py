@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from drafthead.model.architecture import attention_spans
+from drafthead.model.architecture import CACHE_KEYWORDS, attention_spans, position_inputs
 from drafthead.model.attention import DenseAttention
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.flash import without_cudnn_attention
@@ -58,7 +58,7 @@ class HFTarget(Target):
 
         accepted = inspect.signature(model.forward).parameters
         # transformers renamed this keyword, and a model's **kwargs silently swallow the wrong one.
-        self._cache_keyword = "cache" if "cache" in accepted else "past_key_values"
+        self._cache_keyword = next((each for each in CACHE_KEYWORDS if each in accepted), CACHE_KEYWORDS[0])
         skips = self._readout.reads_last_state and "logits_to_keep" in accepted
         # A quantized matmul may not take an empty input.
         self._skip_logits = {"logits_to_keep": 1 if self._quantized_output else no_rows} if skips else {}
@@ -90,7 +90,8 @@ class HFTarget(Target):
             # A long sample runs in chunks over a cache, which bounds the model's mask and its list of hidden states.
             size = self.feature_chunk or end - start
             cache = DynamicCache(config=self.model.config) if end - start > size else None
-            chunks += [self.run(chunk, layers, cache) for chunk in packed.tokens[None, start:end].split(size, 1)]
+            for index, chunk in enumerate(packed.tokens[None, start:end].split(size, 1)):
+                chunks.append(self.run(chunk, layers, cache, **position_inputs(self.model, chunk, index * size)))
         padding = (0, 0, 0, len(packed.tokens) - packed.spans[-1][1])
         return {layer: F.pad(torch.cat([states[layer][0] for states in chunks]), padding) for layer in layers}
 
@@ -104,7 +105,7 @@ class HFTarget(Target):
                 input_ids=tokens, use_cache=cache is not None, output_hidden_states=True, **self._skip_logits, **inputs
             ).hidden_states
 
-        return {layer: states.to(self.dtype) for layer, states in self._taps(forward, layers).items()}
+        return {layer: states.to(self.dtype) for layer, states in self._taps(forward, tokens, layers).items()}
 
     def _mask(self, attention: DenseAttention) -> Tensor | dict[str, Tensor]:
         """A model that is given a 4D mask applies no sliding window itself, so each type of layer gets its own mask."""

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.model.architecture import position_inputs
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.hf import HFTarget
 from drafthead.model.target import Features
@@ -45,6 +46,7 @@ class UncachedTarget(HFTarget):
         width, rows = forward_batch.tokens.shape[1], defaultdict(list)
         lengths = (forward_batch.depths.amax(1) + 1).tolist()
         for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
-            for layer, states in self.run(cache.append(slot, tokens[:length])[None], layers, None).items():
+            text = cache.append(slot, tokens[:length])[None]
+            for layer, states in self.run(text, layers, None, **position_inputs(self.model, text)).items():
                 rows[layer].append(F.pad(states[:, -length:], (0, 0, 0, width - length)))
         return {layer: torch.cat(states) for layer, states in rows.items()}

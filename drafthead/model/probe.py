@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.model.architecture import position_inputs
 from drafthead.model.quantization import stays_quantized
 from drafthead.model.readout import MASKED_LOGIT
 from drafthead.model.target import Target
@@ -31,7 +32,8 @@ class Probe:
         tokens = (tokens * len(_PARENTS) * _PREFIX)[: _PREFIX + len(_PARENTS)]
         self._prefix, self._nodes = tokens[:_PREFIX], tokens[_PREFIX:]
         rows = [self._prefix + [self._nodes[node] for node in path] for path in _PATHS]
-        logits = model(input_ids=torch.tensor(rows, device=model.device), use_cache=False).logits
+        ids = torch.tensor(rows, device=model.device)
+        logits = model(input_ids=ids, use_cache=False, **position_inputs(model, ids)).logits
         self._expected: Tensor = logits[:, _PREFIX:].float()
 
     def check_finite(self, name: str) -> None:
@@ -43,7 +45,7 @@ class Probe:
     @torch.no_grad()
     def failure(self, target: Target) -> str | None:
         """What the target does wrong, as a clause that follows its name. It is None if the target is right."""
-        drafts = "chain" if target.model_info.chains_only else "tree"
+        drafts = "chain" if target.chains_only else "tree"
         try:
             found = self._tree_logits(target)
         except Exception as failure:

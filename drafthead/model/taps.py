@@ -24,8 +24,8 @@ class Taps:
         self._output_layer = output_layer
         self._mixers = [module for name, module in model.named_modules() if name.endswith(_STREAM_MIXER)]
 
-    def __call__(self, forward: Callable[[], Sequence[Tensor]], layers: Collection[int]) -> Features:
-        """`forward` runs the model, and returns its `hidden_states`."""
+    def __call__(self, forward: Callable[[], Sequence[Tensor]], tokens: Tensor, layers: Collection[int]) -> Features:
+        """`forward` runs the model on the [B, N] `tokens`, and returns its `hidden_states`."""
         captured: Features = {}
 
         def keep_output(layer: int, _module: nn.Module, _inputs: Any, outputs: Sequence[Tensor]) -> None:
@@ -42,16 +42,16 @@ class Taps:
                 hooks.enter_context(self._output_layer.register_forward_pre_hook(keep_input))
             states = forward()
         # A model that repeats or skips layers returns another number of states. They are then taken at the same depth.
-        depth, last = len(states) - 1, states[-1]
+        depth = len(states) - 1
         return {
-            layer: self._single(captured.get(layer, states[layer * depth // self._last_layer]), last)
+            layer: self._single(captured.get(layer, states[layer * depth // self._last_layer]), tokens)
             for layer in layers
         }
 
-    def _single(self, state: Tensor, last: Tensor) -> Tensor:
+    def _single(self, state: Tensor, tokens: Tensor) -> Tensor:
         """[B, N, H]. vLLM takes the mean over streams that have an axis of their own."""
         if state.dim() == 4:
-            state = state.mean(2 if state.shape[:2] == last.shape[:2] else 0)
+            state = state.mean(2 if state.shape[:2] == tokens.shape else 0)
         if state.shape[-1] > self._width:
             state = state.unflatten(-1, (-1, self._width)).mean(-2)
         return widened(state, self._width)

@@ -107,6 +107,11 @@ class Run:
     def training(self) -> TrainStage:
         return self._trainings[0]
 
+    @property
+    def needs_engine_for_speed(self) -> bool:
+        """Our own decoder may be unable to hold a served target, and cannot run one without a cache at speed."""
+        return self.recipe.data.serves_features or bool(self._context.model_info.cache_obstacle)
+
     def execute(self) -> Report | None:
         stages, ranks = self._stages, self._ranks
         with lock_output(self.output, ranks), closing(self._context.servers):
