@@ -36,7 +36,7 @@ from drafthead.runtime.parallel import parallel_map
 from drafthead.runtime.progress import say
 
 INDEX_FORMAT = 3  # raise it whenever the same source is read into other rows, so that older indexes are built again
-_SAY_EVERY = 100_000  # rows
+_SAY_EVERY, _SAY_EVERY_WITH_IMAGES = 100_000, 200  # rows
 _NO_REPLIES = digest([])
 _HELD_OUT_SHARE = 10  # at most one conversation in this many is held out
 _STREAMED_PER_NEEDED, _FEWEST_STREAMED = 10, 1000  # rows taken from a stream: per prompt needed, and at least
@@ -132,7 +132,7 @@ def fill_index(
         records = read_records(source, summary.warnings.append)
         with closing(parallel_map(partial(_make_entry, source, sample_filter, seed, eval_keys), records)) as entries:
             for rows_read, (file, line, entry) in enumerate(entries, start=1):
-                if rows_read % _SAY_EVERY == 0:
+                if rows_read % (_SAY_EVERY_WITH_IMAGES if summary.images else _SAY_EVERY) == 0:
                     say(f"Reading {source.path}: {rows_read:,} rows")
                 if isinstance(entry, BadRow):
                     drop(file, line, "too_long" if isinstance(entry, TooLong) else "unusable", str(entry))

@@ -11,6 +11,7 @@ import pytest
 from accelerate.state import AcceleratorState
 from helpers.common import TINY_BUDGET
 from helpers.tiny import save_model
+from helpers.vision import save_wrapper
 from hypothesis import settings
 
 from drafthead.cli.main import main
@@ -149,3 +150,15 @@ def jsonl(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def wrapper_of(tmp_path_factory):
+    """A small vision-language model: its folder, and transformers' model and processor."""
+
+    @cache
+    def make(name="idefics3"):
+        folder = tmp_path_factory.mktemp("wrapper") / name
+        return folder, *save_wrapper(folder, name)
+
+    return make

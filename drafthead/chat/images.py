@@ -9,7 +9,8 @@ import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from os import PathLike, fsdecode
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Image:
 
     sha256: str
     source: bytes | Path = field(compare=False, repr=False)  # a file is read again when needed, to save memory
-    # What the processor made of it, by its options. It is kept here so that no other request can tell by its timing.
+    # What the processor made of it, by its options.
     expansions: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def read(self) -> bytes:
@@ -102,7 +103,7 @@ class ImageReader:
             source = next((source[key] for key in keys if source.get(key) is not None), None)
         if isinstance(source, PIL.Image.Image):
             self._check_size(*source.size)
-            return _image_of(_as_png(source))
+            return self._checked(_as_png(source))
         if isinstance(source, PathLike):
             return self._from_file(fsdecode(source))
         if isinstance(source, bytes):
@@ -130,7 +131,7 @@ class ImageReader:
             )
             require(path.is_file(), f"the image {path} does not exist, or is not a file")
             with path.open("rb") as file:
-                return Image(self._checked(file.read(MAX_BYTES + 1)).sha256, path)
+                return replace(self._checked(file.read(MAX_BYTES + 1)), source=path)
         except OSError as error:
             raise InputError(f"the image {path} cannot be read ({error.strerror})") from None
 
@@ -177,7 +178,9 @@ class ImageReader:
         require(len(content) <= MAX_BYTES, f"an image is larger than the limit of {MAX_BYTES >> 20} MiB")
         with _opened(content) as opened:
             self._check_size(*opened.size)
-        return _image_of(content)
+        sha256 = hashlib.sha256(content).hexdigest()
+        # A server's clients share nothing, since one could tell by the time that it saves what another has sent.
+        return Image(sha256, content, _shared_expansions(sha256) if self.folder else {})
 
     def _check_size(self, width: int, height: int) -> None:
         require(width * height <= self.max_pixels, f"an image has more pixels than the limit of {self.max_pixels:,}")
@@ -187,8 +190,10 @@ class ImageReader:
         )
 
 
-def _image_of(content: bytes) -> Image:
-    return Image(hashlib.sha256(content).hexdigest(), content)
+@lru_cache(maxsize=4096)
+def _shared_expansions(sha256: str) -> dict[str, Any]:
+    """Data sets often ask several questions about one image, and processing it takes far longer than a row's text."""
+    return {}
 
 
 def _from_base64(text: str) -> bytes:

@@ -127,16 +127,15 @@ class ModelInfo:
     @cached_property
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self._folder_with("tokenizer_config.json"), trust_remote_code=False
-            )
+            folder = self._folder_with("tokenizer_config.json")
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # With no tokenizer files, transformers builds one that holds the special tokens alone.
         require(
             len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1,
             f"The {self.role} {self.name} has no tokenizer files. Save its tokenizer into the same folder.",
         )
         # A wrapper may keep its template among the files of its processor alone.
-        if not tokenizer.chat_template and (file := self.folder / "chat_template.json").is_file():
+        if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
             tokenizer.chat_template = read_json(file, "chat template").get("chat_template")
         return tokenizer
 

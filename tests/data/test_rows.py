@@ -164,7 +164,7 @@ def test_a_row_at_the_limit_of_messages_survives_being_stored():
         ({"messages": [system(), assistant("A")]}, "no user turn"),
         ({"messages": [user(" ")]}, "no text from the user"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "role"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "not text"),
+        ({"messages": [user([{"type": "input_audio", "input_audio": {"data": "x"}}])]}, "neither text nor"),
         ({"messages": "Q"}, "not a list"),
         ({"messages": [user("Q")], "turns": ["Q"]}, "both"),
         ({"messages": [user("Q")] * 2001}, "2,000"),
