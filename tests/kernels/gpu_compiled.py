@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from drafthead.kernels.attention import PageTable
 from drafthead.kernels.gpu.checks import KERNELS
+from drafthead.kernels.gpu.trials import Trials, Workload
 
 HIDDEN, INTERMEDIATE, HEADS, GROUPS, SIZE, VOCABULARY = 4096, 12288, 32, 8, 128, 151936  # Qwen3-8B
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's kernels must also fit the smaller cards of sm_86 and sm_89
@@ -72,12 +73,17 @@ def test_one_binary_without_spills_serves_every_pass_of_an_8b_model(compiled, tm
         KERNELS["filter_floors"](logits[:, 0], settings[:, 0], settings[:, 1:4])
         keys, tokens = empty(batch, new, 2, dtype=torch.int32)[:, -1], empty(VOCABULARY, dtype=torch.int32)
         KERNELS["add_noise"](logits, settings[:, 0], keys, tokens, settings[:, :new])
-    assert len(compiled.binaries) == len(KERNELS) + 3  # attention is four kernels
+        trials = Trials(torch.device("cpu"), torch.bfloat16, Workload(batch, new))
+        for trial in trials.delta_rule(4, 2, 4, SIZE, SIZE):
+            trial(KERNELS["delta_rule"])()
+        gate_up, down = empty(2, 2 * INTERMEDIATE, 256), empty(2, 256, INTERMEDIATE)
+        KERNELS["experts"](empty(new, 256), torch.zeros(new, batch, dtype=torch.long), gate_up, down)
+    assert len(compiled.binaries) == len(KERNELS) + 4  # attention is four kernels, and the delta rule two
     for name, binaries in compiled.binaries.items():
-        assert len(binaries) == 1, name
-        (binary,) = binaries.values()
-        assert spilled_bytes(binary, tmp_path) == 0, name
-        assert binary.metadata.shared <= compiled.shared_memory, name
+        assert len(binaries) == 1 + (name == "_grouped_matmul"), name  # an expert has two shapes of weights
+        for binary in binaries.values():
+            assert spilled_bytes(binary, tmp_path) == 0, name
+            assert binary.metadata.shared <= compiled.shared_memory, name
 
 
 @pytest.mark.parametrize(("sizes", "dtype"), [((14, 2, 64), torch.float16), ((8, 4, 256), torch.bfloat16)])

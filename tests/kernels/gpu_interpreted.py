@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from drafthead.kernels import gpu, rows, sampling
+from drafthead.kernels import delta, experts, gpu, rows, sampling
 from drafthead.kernels.attention import PAGE_SIZE, PageTable
 from drafthead.kernels.gpu import attention, checks
 from drafthead.kernels.gpu.attention import TritonAttention
 from drafthead.kernels.gpu.benchmark import ModelSizes, compare_kernels
 from drafthead.kernels.gpu.checks import KERNELS
-from drafthead.kernels.gpu.trials import Workload
+from drafthead.kernels.gpu.trials import Trials, Workload
 from drafthead.model.attention import DenseAttention
 
 # The interpreter computes masked lanes too, and NumPy warns about them.
@@ -182,6 +182,24 @@ def test_the_rarest_noise_is_the_twins():
     zeros = torch.zeros(1, 2, dtype=torch.int32)
     noise = KERNELS["add_noise"](torch.zeros(1, 1, 1), torch.ones(1), zeros, zeros[0, :1], None)
     assert noise.item() == pytest.approx(32 * math.log(2))
+
+
+def test_the_delta_rule_at_uneven_sizes_reads_nothing_from_before_the_text():
+    """One sequence is empty, and the other is shorter than the convolution."""
+    x, weights, states, recent, step = Trials(CPU, torch.float32, Workload(2, 5)).delta_inputs(4, 1, 2, 12, 20)
+    step = step._replace(lengths=torch.tensor([0, 2]), pending=torch.tensor([0, 1]))
+    states[step.rows[0]], recent[step.rows[0]], recent[:, 2:] = math.nan, math.nan, math.nan
+    written = states.clone()
+    found = KERNELS["delta_rule"](x, weights, written, recent, step)
+    assert_close(found, delta._delta_rule(x, weights, states, recent, step), atol=1e-4, rtol=1e-4)
+    assert_close(written, states)
+
+
+def test_experts_with_no_tokens_and_with_several_tiles():
+    x, gate_up, down = torch.randn(40, 24), torch.randn(4, 2 * 70, 24) / 5, torch.randn(4, 24, 70) / 8
+    chosen = torch.stack([torch.full((40,), 3), 2 * torch.randint(2, (40,))], 1)
+    expected = experts._stacked_experts(x, chosen, gate_up, down)
+    assert_close(KERNELS["experts"](x, chosen, gate_up, down), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_every_kernel_passes_its_check_and_is_timed():

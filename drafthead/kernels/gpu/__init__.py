@@ -15,7 +15,7 @@ from drafthead.runtime.errors import first_line
 from drafthead.runtime.progress import warn
 
 _INEXACT = "output may differ from plain decoding's at near-ties"
-_NEEDED_FOR_EXACTNESS = ("attention", "matmul")
+_NEEDED_FOR_EXACTNESS = ("attention", "matmul", "delta_rule", "experts")
 
 _checked: dict[Hashable, Any] = {}
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.kernels import gpu, rows, sampling
+from drafthead.kernels import delta, experts, gpu, rows, sampling
 from drafthead.kernels.gpu.trials import Trials, Workload
 from drafthead.runtime.errors import first_line
 
@@ -50,6 +50,9 @@ def compare_kernels(
         ("filter_floors", sampling._filter_floors, torch.float32, (vocabulary,)),
         ("add_noise", sampling._add_noise, torch.float32, (vocabulary,)),
         *(("matmul", F.linear, dtype, shape) for shape in (*weights, (vocabulary, hidden))),
+        # A model with recurrent layers or experts is given the nearest sizes that are usual for it.
+        ("delta_rule", delta._delta_rule, dtype, (4, max(heads // 2, 1), heads, head_size, head_size)),
+        ("experts", experts._stacked_experts, dtype, (hidden, max(intermediate // 16, 16))),
     ]
     for name, twin, case_dtype, sizes in cases:
         trial = getattr(Trials(device, case_dtype, workload), name)(*sizes)[0]

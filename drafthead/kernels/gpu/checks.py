@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels.attention import PageTable
+from drafthead.kernels.delta import DeltaPass
 from drafthead.kernels.gpu.attention import TritonAttention
+from drafthead.kernels.gpu.delta import delta_rule
+from drafthead.kernels.gpu.experts import experts
 from drafthead.kernels.gpu.filters import filter_floors
 from drafthead.kernels.gpu.matmul import matmul
 from drafthead.kernels.gpu.noise import add_noise
 from drafthead.kernels.gpu.rows import rms_norm, rotate, silu_gate
-from drafthead.kernels.gpu.trials import AttentionInputs, Trials, Workload
+from drafthead.kernels.gpu.trials import AttentionInputs, DeltaInputs, Trials, Workload
 
 KERNELS: dict[str, Any] = {
     "attention": TritonAttention,
@@ -22,6 +25,8 @@ KERNELS: dict[str, Any] = {
     "filter_floors": filter_floors,
     "add_noise": add_noise,
     "matmul": matmul,
+    "delta_rule": delta_rule,
+    "experts": experts,
 }
 
 # A twin rounds after each operator. In float32, a host program may also have let it use TF32.
@@ -39,12 +44,14 @@ def checked_kernel(name: str, twin: Callable[..., Any], device: torch.device, dt
     if dtype not in _TOLERANCES:
         raise TypeError(f"it does not take {dtype}")
     kernel, sizes = KERNELS[name], sizes or (_VOCABULARY,)
-    trials = Trials(device, dtype, Workload(nodes=_PATH[-1] + 1) if name == "attention" else Workload())
+    trials = Trials(device, dtype, Workload(nodes=_PATH[-1] + 1) if name in ("attention", "delta_rule") else Workload())
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         for trial in getattr(trials, name)(*sizes):
             _require_close(trial(kernel)(), trial(twin)(), 0.0 if name == "filter_floors" else _TOLERANCES[dtype])
         if name == "attention":
             _check_paths(kernel, twin, trials.attention_inputs(*sizes))
+        elif name == "delta_rule":
+            _check_states(kernel, twin, trials.delta_inputs(*sizes))
         elif name == "matmul":
             _check_rows(kernel, trials, *sizes)
     return kernel
@@ -72,6 +79,19 @@ def _check_paths(attention: Any, twin: Any, inputs: AttentionInputs) -> None:
             found = alone(0, *(each[-1:, _PATH[done : done + step]] for each in qkv), None)
             if not torch.equal(found, in_tree[:, done : done + step]):
                 raise MismatchError("a tree gets other bits than plain decoding")
+
+
+def _check_states(kernel: Any, twin: Any, inputs: DeltaInputs) -> None:
+    """A tree must leave only the pending tokens in the states, and a path must get the bits that it gets in a chunk."""
+    x, weights, states, recent, tree = inputs
+    written, expected = states.clone(), states.clone()
+    in_tree = kernel(x, weights, written, recent, tree)[:, _PATH]
+    twin(x, weights, expected, recent, tree)
+    _require_close(written, expected, _TOLERANCES[torch.float32])
+    parents = torch.arange(-1, len(_PATH) - 1, device=x.device).repeat(len(x), 1)
+    chunk = DeltaPass(*tree[:3], tree.counts + len(_PATH), parents, None)
+    if not torch.equal(kernel(x[:, _PATH], weights, states.clone(), recent, chunk), in_tree):
+        raise MismatchError("a tree gets other bits than plain decoding")
 
 
 def _check_rows(product: Any, trials: Trials, outputs: int, inputs: int) -> None:

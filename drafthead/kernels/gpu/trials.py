@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels.attention import PAGE_SIZE, PageTable
+from drafthead.kernels.delta import DeltaPass, DeltaSizes, DeltaWeights
 
 Trial = Callable[[Any], Callable[[], Tensor]]  # it binds a kernel or its twin to the inputs
 
@@ -24,6 +25,14 @@ class AttentionInputs(NamedTuple):
     table: PageTable
     visible: Tensor
     qkv: tuple[Tensor, ...]
+
+
+class DeltaInputs(NamedTuple):
+    x: Tensor
+    weights: DeltaWeights
+    states: Tensor
+    recent: Tensor
+    step: DeltaPass
 
 
 class Trials:
@@ -47,6 +56,38 @@ class Trials:
     def matmul(self, outputs: int, inputs: int) -> list[Trial]:
         x, weight = self.normal(*self._tokens, inputs), self.normal(outputs, inputs).mul_(inputs**-0.5)
         return [_call(x, weight, bias) for bias in (None, self.normal(outputs))]
+
+    def experts(self, hidden: int, intermediate: int) -> list[Trial]:
+        """The tokens have their two choices in either order, and the first and the last expert have none."""
+        tokens = math.prod(self._tokens)
+        chosen = 1 + (torch.arange(tokens, device=self._device)[:, None] + torch.arange(2, device=self._device)) % 2
+        gate_up, down = self.normal(4, 2 * intermediate, hidden), self.normal(4, hidden, intermediate)
+        return [_call(self.normal(tokens, hidden), chosen, gate_up.mul_(hidden**-0.5), down.mul_(intermediate**-0.5))]
+
+    def delta_rule(self, *sizes: int) -> list[Trial]:
+        """A tree, and then the same tokens as chunks of unequal length."""
+        x, weights, states, recent, tree = self.delta_inputs(*sizes)
+        batch, nodes = self._tokens
+        counts = nodes - torch.arange(batch, device=self._device) % nodes
+        parents = torch.arange(-1, nodes - 1, device=self._device).repeat(batch, 1)
+
+        def bind(delta_rule: Any, step: DeltaPass) -> Callable[[], Tensor]:
+            return partial(delta_rule, x, weights, states.clone(), recent, step)
+
+        return [partial(bind, step=step) for step in (tree, DeltaPass(*tree[:3], counts, parents, None))]
+
+    def delta_inputs(self, *given: int) -> DeltaInputs:
+        """The tree is that of `attention_inputs`. The rows are out of order, and every sequence has a pending token."""
+        (batch, nodes, length), sizes = self._workload, DeltaSizes(*given)
+        taps, gain = self.normal(sizes.tap_count, sizes.channels).float(), self.normal(sizes.value_size).float()
+        rates, bias = self.normal(2, sizes.value_heads).float()
+        weights = DeltaWeights(sizes, 1e-3, taps, rates.abs() / 4, bias.clone(), gain)
+        states = self.normal(batch + 1, sizes.value_heads, sizes.key_size, sizes.value_size).float()
+        rows = torch.arange(batch, 0, -1, device=self._device)
+        parents = (torch.arange(-1, nodes - 1, device=self._device) // 2).repeat(batch, 1)
+        step = DeltaPass(rows, rows + length, 1 + rows % 2, 0 * rows, parents, self._tree().repeat(batch, 1, 1))
+        x = self.normal(batch, nodes, sizes.kept + sizes.values)
+        return DeltaInputs(x, weights, states, self.normal(batch + 1, sizes.tap_count + nodes, sizes.kept), step)
 
     def filter_floors(self, width: int) -> list[Trial]:
         """The logits are rounded, so that some tie, and so that the order of a sum cannot move a nucleus."""
@@ -84,13 +125,16 @@ class Trials:
         width = math.ceil((length + nodes) / PAGE_SIZE)
         pages = torch.arange(batch * width, 0, -1, dtype=torch.int32, device=self._device).view(width, batch)
         table = PageTable(pages.T.contiguous(), torch.full((batch,), length, device=self._device))
-        visible = torch.eye(nodes, dtype=torch.bool, device=self._device)
-        for node in range(1, nodes):
-            visible[node] |= visible[(node - 1) // 2]
         pool = self.normal(1, 2, groups, (batch * width + 1) * PAGE_SIZE, size)
         q, k, v = self.normal(batch, nodes, heads + 2 * groups, size).split([heads, groups, groups], 2)
         # These queries attend to few keys, so that one wrong key shows.
-        return AttentionInputs(pool, table, visible.expand(batch, -1, -1), (q.mul_(2), k, v))
+        return AttentionInputs(pool, table, self._tree().expand(batch, -1, -1), (q.mul_(2), k, v))
+
+    def _tree(self) -> Tensor:
+        visible = torch.eye(self._workload.nodes, dtype=torch.bool, device=self._device)
+        for node in range(1, len(visible)):
+            visible[node] |= visible[(node - 1) // 2]
+        return visible
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=self._dtype, device=self._device)
