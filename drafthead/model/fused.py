@@ -21,6 +21,7 @@ from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 from drafthead.model.info import ModelInfo
 from drafthead.model.linear import Linear, Norm
 from drafthead.model.packed import PackedBatch
+from drafthead.model.quantization import stays_quantized
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 from drafthead.model.self_attention import PartialRotary, SelfAttention
 from drafthead.model.target import Embed, Features, OutputLayer, Target
@@ -44,7 +45,7 @@ def unsupported_by_fused(model_info: ModelInfo) -> str | None:
     rope, kinds = rope_parameters(config), set(attention_kinds(config))
     is_hybrid = config.model_type in _HYBRID_TYPES
     unsupported = {
-        "it is quantized": model_info.is_quantized,
+        "it is quantized": stays_quantized(model_info),
         f"its activation is {config.hidden_act}": config.hidden_act != "silu",
         f"its rope type is {rope['rope_type']}": rope["rope_type"] not in STATIC_ROPE_TYPES,
         "it rotates part of each head": rope.get("partial_rotary_factor", 1.0) != 1.0 and not is_hybrid,
