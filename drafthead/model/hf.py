@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ class ViewLayer(DynamicLayer):  # type: ignore[misc]
 class HFTarget(Target):
     backend = "transformers"
     reads_images = True
-    feature_chunk: ClassVar[int | None] = ATTENTION_CHUNK  # a longer sample runs in chunks over a cache
+    feature_chunk: int | None = ATTENTION_CHUNK  # a longer sample runs in chunks over a cache
 
     @torch.no_grad()
     def __init__(self, model_info: ModelInfo, model: Any) -> None:

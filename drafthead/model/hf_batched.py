@@ -6,6 +6,7 @@ committing picks for each sequence the state after its last accepted token. So t
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,15 +29,35 @@ from drafthead.runtime.memory import is_out_of_memory
 _KINDS = ("full_attention", "sliding_attention", "linear_attention", "hybrid", "hybrid_sliding", "dummy")
 _CONV, _RECURRENT = "conv_states", "recurrent_states"
 _TOLERANCE, _TOLERANCE_16_BITS = 1e-3, 0.15  # of the mean error, over the standard deviation
+# The passes of the trial: whether they are chains or a prompt's chunks, and the tokens that each text runs and keeps.
+_TRIAL = (
+    (False, (5, 2), (5, 2)),
+    (False, (2, 2), (2, 2)),
+    (True, (3, 3), (1, 2)),
+    (True, (2, 3), (2, 3)),
+    (True, (1, 1), (1, 1)),
+)
 
 
-def _states_in(hf_cache: Any) -> Iterator[tuple[tuple[int, str, int], Tensor]]:
-    """Each state, named by its layer, its kind and its index among the layer's states of that kind."""
+# Each state is named by its layer, its kind and its index among the layer's states of that kind.
+_States = dict[tuple[int, str, int], Tensor]
+
+
+def _states_in(hf_cache: Any, rejected: int = 0) -> _States:
+    """The states from before the last `rejected` tokens, which the cache must have recorded."""
+    states = {}
     for index, layer in enumerate(hf_cache.layers):
-        for kind in (_CONV, _RECURRENT):
-            for which, state in getattr(layer, kind, {}).items():
-                if state is not None:
-                    yield (index, kind, which), state
+        for which, state in getattr(layer, _CONV, {}).items():
+            if state is not None:
+                states[index, _CONV, which] = state[..., : state.shape[-1] - rejected][
+                    ..., -layer.conv_kernel_size[which] :
+                ]
+        for which, state in getattr(layer, _RECURRENT, {}).items():
+            if state is not None:
+                states[index, _RECURRENT, which] = (
+                    layer.recurrent_states_history[which][-rejected] if rejected else state
+                )
+    return states
 
 
 class _BatchedCache(StateCache):
@@ -46,10 +67,11 @@ class _BatchedCache(StateCache):
         attending = {index: each for index, each in enumerate(trial.layers) if getattr(each, "keys", None) is not None}
         tensors = [tensor for layer in attending.values() for tensor in (layer.keys, layer.values)]
         heads, head_size = (max((tensor.shape[axis] for tensor in tensors), default=1) for axis in (1, 3))
-        shapes: Any = {name: (state.shape, state.dtype) for name, state in _states_in(trial)}
+        shapes: Any = {name: (state.shape, state.dtype) for name, state in _states_in(trial).items()}
         super().__init__(CacheLayout(len(attending), heads, head_size, dtype, device), shapes)
         self.windows = {index: getattr(layer, "sliding_window", None) for index, layer in attending.items()}
-        self.tentative: tuple[Sequence[int], Any, int] | None = None  # the slots, cache and width of the last chains
+        # The slots whose chains are being verified, and their states after each token.
+        self.tentative: tuple[Sequence[int], list[_States]] | None = None
 
     def open(self, slots: Sequence[int], attention: DenseAttention) -> Any:
         """The transformers cache for a pass. Either all the slots have tokens, or none has."""
@@ -64,26 +86,21 @@ class _BatchedCache(StateCache):
                 update(pool.index_select(0, rows), index, state_idx=which)
         return hf_cache
 
-    def store(self, slots: Sequence[int], hf_cache: Any, rejected: int = 0, chosen: Sequence[int] = ()) -> None:
-        """Keep the states from before the last `rejected` tokens, for the `chosen` sequences of the pass or all."""
-        pools, picked = self.states, torch.tensor(chosen, device=self.device) if 0 < len(chosen) < len(slots) else None
-        rows = self._rows_of([slots[each] for each in chosen] or slots)
-        for name, state in _states_in(hf_cache):
-            (index, kind, which), (pool,) = name, pools[name]
-            if kind == _CONV:
-                state = state.narrow(-1, state.shape[-1] - rejected - pool.shape[-1], pool.shape[-1])
-            elif rejected:
-                state = hf_cache.layers[index].recurrent_states_history[which][-rejected]
-            pool.index_copy_(0, rows, (state if picked is None else state[picked]).to(pool.dtype))
+    def store(self, slots: Sequence[int], states: _States) -> None:
+        pools, rows = self.states, self._rows_of(slots)
+        for name, state in states.items():
+            pools[name][0].index_copy_(0, rows, state.to(pools[name].dtype))
 
     def commit(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         super().commit(slots, counts)
         if self.tentative:
-            (verified, hf_cache, width), self.tentative = self.tentative, None
+            (verified, by_token), self.tentative = self.tentative, None
             kept = dict(zip(slots, counts, strict=True))
             for count in set(counts):
                 chosen = [row for row, slot in enumerate(verified) if kept.get(slot) == count]
-                self.store(verified, hf_cache, width - count, chosen)
+                picked = torch.tensor(chosen, device=self.device)
+                states = {name: state.index_select(0, picked) for name, state in by_token[count - 1].items()}
+                self.store([verified[row] for row in chosen], states)
 
     def _rows_of(self, slots: Sequence[int]) -> Tensor:
         return torch.tensor([self.rows[slot] for slot in slots], device=self.device)
@@ -95,12 +112,15 @@ class BatchedRecurrentTarget(RecurrentTarget):
     def __init__(self, model_info: ModelInfo, model: Any) -> None:
         super().__init__(model_info, model)
         known = [DYNAMIC_LAYER_TYPE_MAPPING.get(kind) for kind in _KINDS]
-        self.runs_batches = (
+        can_batch = (
             is_recurrent(model_info.config)
             and all(type(layer) in known for layer in DynamicCache(config=model.config).layers)
             and "chunked_attention" not in attention_kinds(model_info.config)
-            and self._batches_are_right()
         )
+        # In transformers, some scans start from an empty state unless they get a single token.
+        self.runs_batches = can_batch and any(map(self._batches_are_right, (False, True)))
+        if self.runs_batches and self._is_stepwise:
+            self.feature_chunk, self.reads_images = None, False
 
     def new_cache(self) -> KVCache:
         return self._batched_cache() if self.runs_batches else super().new_cache()
@@ -113,7 +133,6 @@ class BatchedRecurrentTarget(RecurrentTarget):
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         if not isinstance(cache, _BatchedCache):
             return super().extend(forward_batch, cache, layers)
-        cache.tentative = None
         if forward_batch.tentative:
             return self._run_batch(forward_batch, cache, layers)
         # Rolling back takes a state for each token, which is too much for a prompt. So prompts are never padded.
@@ -129,18 +148,24 @@ class BatchedRecurrentTarget(RecurrentTarget):
         return features
 
     def _run_batch(self, forward_batch: ForwardBatch, cache: _BatchedCache, layers: Collection[int]) -> Features:
-        view, slots, width = cache.view(forward_batch), forward_batch.slots, forward_batch.tokens.shape[1]
-        hf_cache, has_drafts = cache.open(slots, view.dense), forward_batch.tentative and width > 1
-        if has_drafts:
-            hf_cache.activate_past_recording(recurrent_states_to_keep=width - 1)
-        inputs = {"attention_mask": self._masks(view.dense, cache), "position_ids": view.positions}
-        with forward_batch.images.given_to(self.model):
-            features = self.run(forward_batch.tokens, layers, hf_cache, **inputs)
-        if has_drafts:
-            cache.tentative = slots, hf_cache, width
-        else:
-            cache.store(slots, hf_cache)
-        return features
+        slots, width = forward_batch.slots, forward_batch.tokens.shape[1]
+        has_drafts = forward_batch.tentative and width > 1
+        is_stepwise = self._is_stepwise and bool(cache.lengths.get(slots[0]))
+        outputs, by_token = [], []
+        for batch in _steps(forward_batch) if is_stepwise else [forward_batch]:
+            view = cache.view(batch)
+            hf_cache = cache.open(slots, view.dense)
+            if records := has_drafts and not is_stepwise:
+                hf_cache.activate_past_recording(recurrent_states_to_keep=width - 1)
+            inputs = {"attention_mask": self._masks(view.dense, cache), "position_ids": view.positions}
+            with batch.images.given_to(self.model):
+                outputs.append(self.run(batch.tokens, layers, hf_cache, **inputs))
+            if has_drafts:
+                by_token += [_states_in(hf_cache, rejected) for rejected in reversed(range(width if records else 1))]
+            if not records:
+                cache.store(slots, _states_in(hf_cache))
+        cache.tentative = (slots, by_token) if has_drafts else None
+        return {layer: torch.cat([output[layer] for output in outputs], 1) for layer in layers}
 
     def _masks(self, attention: DenseAttention, cache: _BatchedCache) -> Tensor | dict[str, Tensor | None] | None:
         """A model keeps a single 4D mask from its recurrent layers itself. Several go by the kind of layer."""
@@ -151,25 +176,46 @@ class BatchedRecurrentTarget(RecurrentTarget):
         return dict.fromkeys(kinds) | {kinds[index]: by_window[window] for index, window in cache.windows.items()}
 
     @torch.no_grad()
-    def _batches_are_right(self) -> bool:
+    def _batches_are_right(self, is_stepwise: bool) -> bool:
         """A model may keep a state outside its cache, or read the cache's length in place of the positions."""
+        self._is_stepwise = is_stepwise
         try:
-            found, expected = self._try_rounds(self._batched_cache()), self._try_rounds(super().new_cache())
+            found, expected = self._try_rounds()
         except Exception as error:  # such a model can fail in any way, and the probe reports one that also fails alone
             if is_out_of_memory(error):
                 raise
             return False
-        tolerance = _TOLERANCE if self.dtype == torch.float32 and not self.model_info.is_quantized else _TOLERANCE_16_BITS
+        tolerance = (
+            _TOLERANCE if self.dtype == torch.float32 and not self.model_info.is_quantized else _TOLERANCE_16_BITS
+        )
         return bool((found - expected).abs().mean(1).max() <= tolerance * expected.std())
 
-    def _try_rounds(self, cache: KVCache) -> Tensor:
-        """The last hidden states of two sequences of unequal length, over a round with chains and a plain one."""
-        slots, last, hidden = [0, 1], self.last_layer, []
-        self.extend(ForwardBatch.of_spans(slots, [[5, 6, 7, 8, 9], [10, 11]], self.device), cache, ())
-        cache.commit(slots, [5, 2])
-        for chains, counts in (([[12, 13, 14], [15, 16]], [1, 2]), ([[17], [18]], [1, 1])):
-            tree = DraftTree([list(map(Node, chain, (0, 0, 1))) for chain in chains])
-            states = self.extend(tree.forward_batch(slots, self.device), cache, [last])[last]
+    def _try_rounds(self) -> tuple[Tensor, Tensor]:
+        """The last hidden states of two texts, as they are decoded together and from a pass over each with no cache."""
+        cache, slots, last = self._batched_cache(), [0, 1], self.last_layer
+        texts, found = [list(range(5, 20)), list(range(30, 45))], [list[Tensor]() for _ in slots]
+        for is_chain, widths, counts in _TRIAL:
+            spans = [
+                text[cache.lengths.get(slot, 0) :][:width]
+                for slot, text, width in zip(slots, texts, widths, strict=True)
+            ]
+            chains = DraftTree([list(map(Node, span, (0, 0, 1))) for span in spans])
+            batch = (
+                chains.forward_batch(slots, self.device)
+                if is_chain
+                else ForwardBatch.of_spans(slots, spans, self.device)
+            )
+            for slot, states in enumerate(self.extend(batch, cache, [last])[last]):
+                found[slot] += states[: counts[slot]]
             cache.commit(slots, counts)
-            hidden += [row[: len(chain)] for row, chain in zip(states, chains, strict=True)]
-        return torch.cat(hidden).float()
+        alone = self.run(torch.tensor(texts, device=self.device), [last], None)[last]
+        expected = torch.cat([states[: len(rows)] for states, rows in zip(alone, found, strict=True)])
+        return torch.stack([row for rows in found for row in rows]).float(), expected.float()
+
+
+def _steps(forward_batch: ForwardBatch) -> Iterator[ForwardBatch]:
+    """A pass for each token of some chains or spans."""
+    for end in range(1, forward_batch.tokens.shape[1] + 1):
+        new = slice(end - 1, end)
+        tokens, depths, visible = forward_batch.tokens, forward_batch.depths, forward_batch.visible
+        yield replace(forward_batch, tokens=tokens[:, new], depths=depths[:, new], visible=visible[:, new, :end])

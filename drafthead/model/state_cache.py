@@ -3,21 +3,40 @@
 import heapq
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from drafthead.kernels import huge_pages
+from drafthead.model.architecture import is_recurrent
 from drafthead.model.cache import CacheLayout, KVCache
 from drafthead.model.graphs import Arrays
 from drafthead.runtime.memory import check_memory
 
 _NULL_ROW = 0  # the sequences that pad a pass write here, as they do to the null page
 _GROWTH = 1.5
+_STATE_SIZE_KEYS = ("linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+_USUAL_STATE_SIZE, _CONVOLUTION_SIZE = 128, 12  # values for each channel
 
 # By name, the shape of one sequence's part of a pool, whose first axis is the layers, and its dtype.
 StateShapes = Mapping[Hashable, tuple[Sequence[int], torch.dtype]]
+
+
+def estimated_cache(config: Any) -> tuple[float, int]:
+    """For planning a run: the share of layers that have keys and values, and the bytes of one sequence's states.
+
+    A recurrent layer is taken to have twice the model's width, which few exceed.
+    """
+    if not is_recurrent(config):
+        return 1.0, 0
+    layers = DynamicCache(config=config).layers
+    attending = sum(hasattr(layer, "is_sliding") for layer in layers)
+    recurrent = sum(hasattr(layer, "conv_states") for layer in layers)
+    size = next(filter(None, (getattr(config, key, None) for key in _STATE_SIZE_KEYS)), _USUAL_STATE_SIZE)
+    return attending / len(layers), recurrent * 2 * config.hidden_size * (size + _CONVOLUTION_SIZE) * 4
 
 
 class StateCache(KVCache):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, HeadSettings
 from drafthead.heads.draft_model import DraftModelSettings
+from drafthead.model.state_cache import estimated_cache
 from drafthead.pipeline.estimate import H100, TWO_CORES, Estimate, Lengths, gathered_bytes
 from drafthead.pipeline.job import Hardware, Job, TargetSize
 
@@ -149,11 +150,17 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
     cache_bytes = min(_CPU_CACHE_BYTES, hardware.memory / 4)
     if hardware.is_gpu:
         cache_bytes = _GPU_CACHE_SHARE * (hardware.memory - job.target.bytes(job.dtype, tp_size) - _GPU_RESERVE_BYTES)
-    token_bytes = job.target.cache_bytes(job.dtype, tp_size) + _feature_bytes(recipe, job)
+    attending, state = estimated_cache(job.model_info.config)
+    token_bytes = attending * job.target.cache_bytes(job.dtype, tp_size) + _feature_bytes(recipe, job)
+
+    def sequence_bytes(tokens: float) -> float:
+        """An engine gives the states of recurrent layers at most half of its budget."""
+        return state + max(state, tokens * token_bytes)
+
     # The cache is paged, so a batch takes the memory of its usual samples and not that of its longest.
     gathered = lengths.longest_possible * gathered_bytes(job, tp_size)
     # vLLM queues the requests that its cache has no room for.
-    fitting = math.inf if recipe.data.runs_in_vllm else cache_bytes / (lengths.sample * token_bytes + gathered)
+    fitting = math.inf if recipe.data.runs_in_vllm else cache_bytes / (sequence_bytes(lengths.sample) + gathered)
     batch = _batch_size(min(fitting, 256 if hardware.is_gpu else 128))
     shard = 4 * batch if hardware.is_gpu else _batch_size(min(_CPU_SHARD_TOKENS / lengths.sample, 128))
     if budget:
@@ -165,11 +172,13 @@ def _choose_data(sizes: Sizes, job: Job, budget: int | None) -> None:
     if recipe.data.replies == "generate" and not recipe.data.has_server:
         data = sizes.recipe.data
         batch = min(data.batch_size, data.shard_size, job.data.rows or data.batch_size)
-        useful = batch * (lengths.longest_sample + _PAGE_SLACK) * token_bytes
+        useful = state + batch * sequence_bytes(lengths.longest_sample + _PAGE_SLACK)
         # The data's lengths are known from a sample, so there is room for one sequence that is much longer.
         alone = min(4 * lengths.longest_possible, data.max_length, job.model_info.context) + _PAGE_SLACK
-        least = (lengths.longest_possible + _PAGE_SLACK) * token_bytes
-        gigabytes = max(min(max(useful, alone * token_bytes), cache_bytes - batch * gathered), least) / 1e9
+        least, roomy = (
+            (2 if state else 1) * sequence_bytes(tokens) for tokens in (lengths.longest_possible + _PAGE_SLACK, alone)
+        )
+        gigabytes = max(min(max(useful, roomy), cache_bytes - batch * gathered), least) / 1e9
         sizes.choose(reason, {"data.cache_gb": math.ceil(100 * gigabytes) / 100})
 
 

@@ -726,7 +726,13 @@ def _replacements(cuda, functions):
         cuda.peak = cuda.allocated
 
     stream, pools = _Stream(cuda), count(1)
-    properties = SimpleNamespace(name=NAME, memory_clock_rate=2_619_000, memory_bus_width=5120, total_memory=cuda.memory, multi_processor_count=132)
+    properties = SimpleNamespace(
+        name=NAME,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
+        total_memory=cuda.memory,
+        multi_processor_count=132,
+    )
     properties.major, properties.minor = CAPABILITY
     common = {
         "is_available": constant(True),

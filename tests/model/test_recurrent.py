@@ -44,6 +44,7 @@ MODELS = FUSED | {
     "lfm2": ("lfm2", {}),
     "falcon_h1": ("llama", {"model_type": "falcon_h1", **MAMBA}),  # every layer has both keys and states
     "mamba2": ("llama", {"model_type": "mamba2", "num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1}),
+    "jamba": ("llama", {"model_type": "jamba", "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}),
 }
 PARENTS, PATHS = [0, 0, 0, 1, 1, 2, 5, 6], [[0, 1, 3], [0, 1, 4], [0, 2, 5, 6, 7]]  # by hand
 PROMPTS = [random_tokens(length, length) for length in (21, 2, 9, 9, 40)]
@@ -160,7 +161,7 @@ def on_either_backend(*more):
     return pytest.mark.parametrize(("name", "backend"), cases)
 
 
-@on_either_backend(("lfm2", "auto"), ("falcon_h1", "auto"), thorough("mamba2", "auto"))
+@on_either_backend(("lfm2", "auto"), ("falcon_h1", "auto"), ("jamba", "auto"), thorough("mamba2", "auto"))
 def test_a_batch_with_drafts_takes_one_pass_a_round_and_gives_the_tokens_of_generate(name, backend, folder_of):
     target, expected = load(folder_of(name), backend=backend), replies_of_generate(folder_of(name), 12)
     drafter = Oracles([prompt + reply for prompt, reply in zip(PROMPTS, expected, strict=True)])
@@ -194,7 +195,7 @@ def test_the_budget_holds_the_states_and_preemption_changes_no_token(name, backe
     assert engine.scheduler.preemptions and not engine.kv.cached_tokens
     assert all(a is b for a, b in zip(pools, [engine.kv.cache.pool, *engine.kv.cache.states.values()], strict=True))
     assert sum(pool.nbytes for pool in pools) <= 20 * state_bytes
-    narrow = Engine(target, None, policy, 5, limits=Limits(8 * state_bytes))  # it has the states of three sequences
+    narrow = Engine(target, None, policy, 5, limits=Limits(9 * state_bytes))  # it has the states of three sequences
     assert max(map(len, narrow.steps([narrow.add(requests(3)[1]) for _ in range(5)]))) == 3
     with pytest.raises(InputError, match="holds no request"):
         Engine(target, None, policy, limits=Limits(2 * state_bytes))
