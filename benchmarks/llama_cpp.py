@@ -14,10 +14,11 @@ from typing import Any
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
-from drafthead.engine_check.llama_server import find_server, llama_server
+from drafthead.engine_check.llamacpp import complete
 from drafthead.formats.engines import ENGINES, ServingConfig
 from drafthead.formats.families import METHODS
 from drafthead.model.info import ModelInfo
+from drafthead.runtime.engine_process import LLAMA_CPP, EngineProcess
 
 Timings = list[dict[str, Any]]  # llama.cpp's own, one per prompt
 
@@ -50,7 +51,7 @@ def speed(timings: Timings) -> float:
 
 def main() -> None:
     options = parse()
-    program, chat = find_server(options.llama_cpp), ModelInfo(options.target).chat()
+    program, chat = LLAMA_CPP.find(options.llama_cpp, "--llama-cpp"), ModelInfo(options.target).chat()
     prompts = {
         name: [Dialogue(row, chat).prompt() for row in read_conversations(name)[:: options.every]]
         for name in options.data
@@ -63,14 +64,16 @@ def main() -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         common = ["-t", options.threads, "-c", "2048", "-np", "1"]
         servers = {
-            arm: stack.enter_context(llama_server([program, *arguments, *common], scratch / f"{number}.log"))
+            arm: stack.enter_context(
+                EngineProcess(LLAMA_CPP, [program, *arguments, *common], scratch / f"{number}.log")
+            )
             for number, (arm, arguments) in enumerate(arms.items())
         }
         runs: list[dict[tuple[str, str], Timings]] = [{} for _ in range(max(options.runs, 1))]
         for run in runs:
             for name, prompt in ((name, prompt) for name, each in prompts.items() for prompt in each):
                 for arm, server in servers.items():
-                    run.setdefault((arm, name), []).append(server.complete(prompt, options.max_new_tokens)["timings"])
+                    run.setdefault((arm, name), []).append(complete(server, prompt, options.max_new_tokens)["timings"])
 
     print(f"| Arm | {' | '.join(Path(name).stem for name in prompts)} | Mean | Tokens/s | Speedup |")
     for arm in arms:

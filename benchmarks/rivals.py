@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from drafthead.engine_check.llama_server import find_server, llama_server
+from drafthead.engine_check.llamacpp import complete
 from drafthead.formats.engines import ENGINES, ServingConfig
 from drafthead.formats.families import METHODS
 from drafthead.inference.sequence import Request
@@ -17,6 +17,7 @@ from drafthead.model.device import synchronize
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_hf_model
 from drafthead.model.target import Target
+from drafthead.runtime.engine_process import LLAMA_CPP, EngineProcess
 
 Arm = Callable[[Request], tuple[int, float]]  # tokens after the first pass's, and the seconds that they took
 
@@ -69,11 +70,11 @@ def llama_cpp_arms(
     common = ["-t", str(torch.get_num_threads()), "-c", "2048", "-np", "1"]
 
     def arm(mode: str) -> Arm:
-        command = [find_server(place), *modes[mode], *common]
-        server = stack.enter_context(llama_server(command, logs / f"{mode}.log"))
+        command = [LLAMA_CPP.find(place, "--llama-cpp"), *modes[mode], *common]
+        server = stack.enter_context(EngineProcess(LLAMA_CPP, command, logs / f"{mode}.log"))
 
         def decode(request: Request) -> tuple[int, float]:
-            timings = server.complete(request.prompt, request.max_new_tokens)["timings"]
+            timings = complete(server, request.prompt, request.max_new_tokens)["timings"]
             return timings["predicted_n"] - 1, timings["predicted_ms"] / 1000
 
         return decode

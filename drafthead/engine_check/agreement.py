@@ -1,11 +1,14 @@
 """Comparing another engine's drafts with ours, round by round.
 
 Our drafter is fed the engine's reply and restarts at each of the engine's roots, so one difference cannot cause more.
+An engine may tell only how many drafts it accepted. Those are then known from its reply, and of the next draft it is
+known that it was wrong.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +23,15 @@ from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Target
 
-NEAR_TIE = 0.005  # the largest gap between two logits that the order of float32 sums can account for
+
+class Tolerance(NamedTuple):
+    near_tie: float  # the largest gap between two logits that rounding usually accounts for
+    outliers: float  # the share of comparisons that may differ by more
+
+
+EXACT = Tolerance(near_tie=0.005, outliers=0)  # in float32, only the order of sums differs
+# In 16 bits, the logits have steps of up to 1/8, and now and then rounding sends a token to another expert.
+ROUNDED = Tolerance(near_tie=0.5, outliers=0.005)
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,16 @@ class Transcript:
 
     prompt: list[int]
     tokens: list[int]  # the reply
-    drafts: list[list[int]]  # the chain that it drafted in each round
+    drafts: Sequence[Sequence[int | None]]  # each round's chain, with None for a draft that is not known
+
+    @classmethod
+    def from_counts(cls, prompt: list[int], tokens: list[int], drafted: Sequence[int], accepted: Sequence[int]) -> Self:
+        """`drafted` and `accepted` have a number for each round."""
+        chains, start = [], 1  # the reply's first token comes from the prefill
+        for length, right in zip(drafted, accepted, strict=True):
+            chains.append([*tokens[start : start + right], *[None] * (length - right)])
+            start += right + 1
+        return cls(prompt, tokens, chains)
 
 
 @dataclass(frozen=True)
@@ -37,36 +57,41 @@ class Difference:
     prompt: int  # counted from 1
     where: str
     ours: int
-    theirs: int
-    gap: float  # our logit for our token, minus our logit for theirs
-
-    @property
-    def is_near_tie(self) -> bool:
-        return self.gap <= NEAR_TIE
+    theirs: int | None  # None if it is only known to be another token than ours
+    gap: float  # our logit for our token, minus our logit for theirs, or else for our second choice
 
 
 @dataclass
 class Agreement:
-    prompts: int = 0
+    prompts: int
+    tolerance: Tolerance
     rounds: int = 0
     tokens: int = 0  # emitted by those rounds
     incomplete: int = 0  # rounds with too few drafts, and replies whose rounds stop early
     drafts: list[Difference] = field(default_factory=list)  # the first differing draft of each round
     replies: list[Difference] = field(default_factory=list)  # where the two targets choose differently
 
+    def beyond_rounding(self, differences: Sequence[Difference]) -> list[Difference]:
+        return [each for each in differences if each.gap > self.tolerance.near_tie]
+
+    @property
+    def replies_agree(self) -> bool:
+        return len(self.beyond_rounding(self.replies)) <= self.tolerance.outliers * self.tokens
+
+    @property
+    def drafts_agree(self) -> bool:
+        return len(self.beyond_rounding(self.drafts)) <= self.tolerance.outliers * self.rounds
+
     @property
     def holds(self) -> bool:
-        return (
-            self.rounds > 0
-            and not self.incomplete
-            and all(difference.is_near_tie for difference in (*self.drafts, *self.replies))
-        )
+        return self.rounds > 0 and not self.incomplete and self.replies_agree and self.drafts_agree
 
 
 @torch.inference_mode()
 def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence[Transcript]) -> Agreement:
     """Draft a greedy chain at every root of the `transcripts`. This freezes `head`, and hooks its output layer."""
-    drafter, agreement, draft_logits = head_drafter(head, target), Agreement(len(transcripts)), list[Tensor]()
+    agreement = Agreement(len(transcripts), EXACT if target.dtype == torch.float32 else ROUNDED)
+    drafter, draft_logits = head_drafter(head, target), list[Tensor]()
     head.lm_head.register_forward_hook(lambda _module, _inputs, logits: draft_logits.append(logits[0]))
     feed = DrafterFeed(drafter, target, fixed_tree(chain=chain))
     draft_ids = {token: index for index, token in enumerate(head.vocabulary.tolist())}
@@ -92,12 +117,19 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             tree = drafter.propose([DraftRequest(number, text[root], root, SamplingParams(), fixed_tree(chain=chain))])
             path = [node.token for node in tree.nodes[0]]
             depth = _common_prefix_length(path[1:], theirs)
-            if depth < len(theirs):
+            other = theirs[depth] if depth < len(theirs) else None
+            # The reply's last token is left out, since an engine may count it as the target's even if it was drafted.
+            rejects_ours = depth < len(theirs) and [path[depth + 1]] == text[root + depth + 1 : -1][:1]
+            if other is not None or rejects_ours:
                 logits = torch.cat(draft_logits)[depth]
                 if isinstance(head, ParallelHead):
                     logits = logits + head.bias_after(torch.tensor(path[depth], device=logits.device))
-                ours, other = path[depth + 1], theirs[depth]
-                gap = float(logits[draft_ids[ours]] - logits[draft_ids[other]]) if other in draft_ids else math.inf
+                ours, rival = path[depth + 1], -math.inf
+                if other is None:
+                    rival = float(logits.topk(2).values[1])
+                elif other in draft_ids:
+                    rival = float(logits[draft_ids[other]])
+                gap = float(logits[draft_ids[ours]]) - rival
                 agreement.drafts.append(Difference(number, f"round {count}, draft {depth + 1}", ours, other, gap))
             agreement.incomplete += len(theirs) < min(chain, len(text) - root - 2)
             emitted = min(_common_prefix_length(theirs, text[root + 1 :]) + 1, len(text) - 1 - root)
@@ -108,6 +140,6 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
     return agreement
 
 
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def _common_prefix_length(first: Sequence[int | None], second: Sequence[int | None]) -> int:
     pairs = list(zip(first, second, strict=False))
     return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))

@@ -4,7 +4,7 @@ import pytest
 from helpers.doubles import random_head, saved_head
 from helpers.tiny import random_tokens
 
-from drafthead.engine_check.agreement import Transcript, compare_drafts
+from drafthead.engine_check.agreement import EXACT, ROUNDED, Agreement, Difference, Transcript, compare_drafts
 from drafthead.engine_check.llamacpp import read_drafts
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.engine import Engine
@@ -54,6 +54,14 @@ def test_missing_drafts_are_no_agreement(target):
         ).holds
 
 
+def test_only_16_bits_excuse_a_wide_tie_or_a_rare_outlier():
+    def holds(tolerance, *gaps):
+        return Agreement(20, tolerance, 500, 1000, drafts=[Difference(1, "", 3, 4, gap) for gap in gaps]).holds
+
+    assert holds(EXACT, 0.001) and not holds(EXACT, 0.125)
+    assert holds(ROUNDED, *[0.125] * 20, 3.0) and not holds(ROUNDED, *[3.0] * 10)
+
+
 def test_a_short_chain_of_dflash_is_drafted_from_a_short_block_as_engines_do(target):
     long, short = (transcript(random_head(target, "dflash", steps=steps), target, 2).drafts for steps in (6, 2))
     assert (
@@ -73,7 +81,8 @@ def test_drafts_are_read_from_the_log_by_request_and_round():
     assert read_drafts(log) == [[[0, 10], [0]], [], [[10, 20]]]
 
 
-def test_a_missing_or_failing_server_is_explained(cli, target, tmp_path):
+def test_a_missing_or_failing_server_is_explained(cli, target, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # where the log is kept
     start = (
         "check",
         saved_head(target, tmp_path / "head"),
@@ -83,7 +92,7 @@ def test_a_missing_or_failing_server_is_explained(cli, target, tmp_path):
         tmp_path,
     )
     cli(*start).refused("no llama-server")
-    cli(*start, "--engine", "vllm").refused("cannot run vLLM")
+    cli(*start, "--engine", "sglang").refused("cannot start SGLang")
     (tmp_path / "llama-server").write_text("#!/bin/sh\necho 'error: invalid argument: --spec-type'\nexit 1\n")
     (tmp_path / "llama-server").chmod(0o755)
     outcome = cli(*start)

@@ -12,9 +12,10 @@ from helpers.doubles import draft_logits, saved_head
 from helpers.tiny import VOCAB, random_tokens, reference_reply, stock_model
 from torch.testing import assert_close
 
-from drafthead.engine_check.llama_server import find_server, llama_server
+from drafthead.engine_check.llamacpp import complete
 from drafthead.formats.gguf_file import write_model
 from drafthead.formats.stored import open_stored
+from drafthead.runtime.engine_process import LLAMA_CPP, EngineProcess
 
 pytestmark = pytest.mark.engine
 
@@ -90,12 +91,12 @@ def test_llama_cpp_serves_the_file_for_ollama_which_has_no_output_layer(check, e
 
 
 def test_the_printed_command_serves_a_draft_model_in_llama_cpp(exported, target, model_folder, tmp_path):
-    program = find_server(setting("DRAFTHEAD_LLAMA_CPP", "the folder of llama-server"))
+    program = LLAMA_CPP.locate(setting("DRAFTHEAD_LLAMA_CPP", "the folder of llama-server"))
     write_model(target.model_info, tmp_path / "target.gguf", torch.float32)
     (tmp_path / "twin").symlink_to(model_folder())
     command = exported(tmp_path / "twin", "llamacpp", target, "--target-gguf", tmp_path / "target.gguf")[1]
-    with llama_server([program, *command[1:], "-t", "1"], tmp_path / "log") as server:
-        answer = server.complete(TOKENS, 12)
+    with EngineProcess(LLAMA_CPP, [program, *command[1:], "-t", "1"], tmp_path / "log") as server:
+        answer = complete(server, TOKENS, 12)
     assert answer["tokens"] == reference_reply(stock_model(model_folder()), TOKENS, 12)
     assert answer["timings"]["draft_n_accepted"] == answer["timings"]["draft_n"] > 0
 

@@ -11,7 +11,7 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, port=0):
     """`answer(request, body)` gives (status, content, headers), or None to drop the connection. Yields the URL."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -33,7 +33,7 @@ def serving(answer):
         def log_message(self, *_):
             pass
 
-    with _Server(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

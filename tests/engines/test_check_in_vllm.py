@@ -1,0 +1,31 @@
+"""`check` against the real vLLM, which takes a minute or more to start for each case."""
+
+import os
+
+import pytest
+from helpers.taught import PROMPTS, TOKENS, shift_middle_tap, taught_head
+
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.skipif(not os.environ.get("DRAFTHEAD_VLLM"), reason="set DRAFTHEAD_VLLM to the folder of vllm"),
+]
+
+
+@pytest.fixture
+def check(cli, jsonl):
+    options = ["--engine", "vllm", "--vllm", os.environ["DRAFTHEAD_VLLM"], "--max-new-tokens", TOKENS]
+    return lambda head, *more: cli("check", head, *options, "--data", jsonl(PROMPTS * 2, "prompts"), *more)
+
+
+@pytest.mark.parametrize("family", ["eagle3", "eagle", "medusa"])
+def test_vllm_accepts_the_drafts_that_we_accept(family, check, run, jsonl, tmp_path):
+    outcome = check(taught_head(run, jsonl, tmp_path, family))
+    assert outcome.status == 0 and " 0 differ otherwise" in outcome.out, outcome
+
+
+def test_a_tap_that_is_off_by_one_fails_the_check(check, cli, run, jsonl, tmp_path):
+    head = taught_head(run, jsonl, tmp_path)
+    assert cli("export", head, "--format", "vllm", "--out", tmp_path / "shifted").status == 0
+    shift_middle_tap(tmp_path / "shifted")
+    outcome = check(head, "--exported", tmp_path / "shifted")
+    assert outcome.status == 1 and "drafts differ" in outcome.err, outcome
