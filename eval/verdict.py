@@ -6,6 +6,7 @@ The speedup with prefill decides. It is what a user waits for, and with short pr
 from collections.abc import Sequence
 from typing import Literal
 
+from drafthead.eval.endpoint.chains import best_chain
 from drafthead.eval.output.document import Row, cell, describe_replies, tree_flags
 
 # With fewer, every prompt could be faster by chance more often than a 95% interval allows: 2 / 2**5 is over 5%.
@@ -15,6 +16,7 @@ _LONG_PREFILL = 1 / 3  # of plain decoding's time
 _MOSTLY_REASONING = 0.9  # of the replies' tokens
 
 Outcome = Literal["faster", "barely", "unclear", "slower", "too few"]
+_request_gain = cell("request_speedup", "{:.2f}x")
 
 
 def verdict(report: Row) -> str:
@@ -99,21 +101,45 @@ def _caveats(report: Row, key: str, outcome: Outcome) -> list[str]:
     return caveats
 
 
-def _of_endpoints(report: Row) -> str:
+def pays_in_engine(report: Row) -> bool:
+    """Whether a report of `eval --engine` advises its chain at any concurrency."""
     overall = report["overall"]
+    levels = [level for level in overall["by_concurrency"] if level["head"]["drafted_tokens"]]
+    return any(_outcome(level, "request_speedup", distinct_prompts(overall)) == "faster" for level in levels)
+
+
+def _of_endpoints(report: Row) -> str:
+    overall, engine = report["overall"], report["settings"].get("engine")
     first, *others = overall["by_concurrency"]
-    if not first["request_speedup"]:
+    if not first["baseline"]:
         return "There is no verdict, since no server without the drafter was timed: give --baseline-endpoint."
+    if not first["request_speedup"] or (engine and not first["head"]["drafted_tokens"]):
+        return "There is no verdict, since the engine reported no drafts: it must run the drafter with its metrics on."
     outcome = _outcome(first, "request_speedup", distinct_prompts(overall))
-    gain = cell("request_speedup", "{:.2f}x")
-    advice = _advice(outcome, f"in this engine at a concurrency of {first['concurrency']:,}")
+    where = f"{engine['title']} with a chain of {overall['best_chain']}" if engine else "this engine"
+    advice = _advice(outcome, f"in {where} at a concurrency of {first['concurrency']:,}")
     clauses = [
         f"{advice}: on {_prompts(overall)} ({describe_replies(report['settings'])}) whole requests run at "
-        f"{gain(first)} the speed that they have without it",
+        f"{_request_gain(first)} the speed that they have without it",
         *_caveats(report, "end_to_end_speedup", outcome),
-        *(f"at a concurrency of {level['concurrency']:,} that is {gain(level)}" for level in others),
+        *(_under_load(overall, index, outcome) for index, _ in enumerate(others, start=1)),
     ]
     return "; ".join(clauses) + "."
+
+
+def _under_load(overall: Row, index: int, outcome_at_first: Outcome) -> str:
+    """What holds at a higher concurrency, where the advice may turn, and another chain length may be the one to use."""
+    level, prompts = overall["by_concurrency"][index], distinct_prompts(overall)
+    clause = f"at a concurrency of {level['concurrency']:,} that is {_request_gain(level)}"
+    pays = _outcome(level, "request_speedup", prompts) == "faster"
+    if pays != (outcome_at_first == "faster"):
+        clause += ", which does pay" if pays else ", which does not pay"
+    trials = {each["chain"]: each["by_concurrency"] for each in overall.get("by_chain", ())}
+    if trials and (chain := best_chain(trials, index)) != overall["best_chain"]:
+        rival = trials[chain][index]
+        if _outcome(rival, "request_speedup", prompts) == "faster":
+            clause += f", and {_request_gain(rival)} with a chain of {chain}"
+    return clause
 
 
 def _prompts(row: Row) -> str:

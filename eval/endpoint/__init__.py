@@ -1,1 +1,1 @@
-"""`drafthead eval --endpoint`: measuring a head inside the user's own serving engine, over HTTP."""
+"""`drafthead eval --engine` and `--endpoint`: measuring a head inside the user's own serving engine, over HTTP."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from drafthead.eval.endpoint.dialects import in_dialect
 from drafthead.eval.endpoint.metrics import (
     Counts,
     TimedBatch,
@@ -34,12 +35,13 @@ class TimedRequest(NamedTuple):
 class TimedEndpoint(HttpClient):
     """The server at `url`. Error messages refer to it by `option`, the flag that gave the URL."""
 
-    def __init__(self, url: str, option: str) -> None:
+    def __init__(self, url: str, option: str, key: str = "") -> None:
+        """`key` is that of an engine which we started ourselves."""
         check_address(url, KEY_VARIABLE, option)
-        super().__init__(url, KEY_VARIABLE)
+        super().__init__(url, KEY_VARIABLE, key)
         self._option = option
         self.model: str | None = None
-        self._is_llama_cpp = False
+        self._engine: str | None = None
 
     def select_model(self, model: str | None) -> None:
         """Choose which served model the requests will name: `model` if the server has it, or else its first."""
@@ -57,7 +59,7 @@ class TimedEndpoint(HttpClient):
             f"The server at {self.root} serves {', '.join(owners)}, and not {model}. Name one as --target.",
         )
         self.model = model if model in owners or not owners else next(iter(owners))
-        self._is_llama_cpp = "llamacpp" in owners.values()
+        self._engine = owners.get(self.model or "")
         if model not in (None, self.model):
             warn(f"The server at {self.root} has one model, {self.model}, which is taken to be {model}.")
 
@@ -81,9 +83,7 @@ class TimedEndpoint(HttpClient):
 
     async def _time_request(self, request: TimedRequest) -> TimedResponse:
         route = "chat/completions" if "messages" in request.body else "completions"
-        body = {**request.body, **({"model": self.model} if self.model else {})}
-        if self._is_llama_cpp:  # llama.cpp applies top-k and min-p by default, and has its own name for the penalty
-            body = {"top_k": 0, "min_p": 0, **body, "repeat_penalty": body.get("repetition_penalty", 1.0)}
+        body = in_dialect(request.body, self._engine) | ({"model": self.model} if self.model else {})
         started = time.perf_counter()
         try:
             status, text, _ = await self.request(f"{self.root}/{route}", body, timeout=_TIMEOUT)

@@ -1,11 +1,10 @@
 """Send the same requests to a server with a drafter and to one without, in alternating batches, and write a report."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from drafthead.data.conversation import Conversation, History, requests_by_turn
 from drafthead.data.endpoint.apis import openai_message
@@ -30,6 +29,19 @@ from drafthead.runtime.version import VERSION
 
 _BATCH_MULTIPLE = 4  # a batch holds this many times the concurrency, so that the server is full for most of it
 _WARM_UP_PROMPT = "Count from one to ten."
+_WARM_UP_TOKENS = 24
+
+
+class Batch(NamedTuple):
+    concurrency: int
+    workload: str
+    start: int  # the index of its first conversation
+
+    def journal_key(self, label: str) -> str:
+        return "/".join(map(str, (label, *self) if label else self))
+
+
+Results = dict[Batch, list[BatchResult]]  # one for each turn
 
 
 @contextmanager
@@ -44,104 +56,120 @@ def connect(url: str, baseline_url: str | None, model: str | None) -> Iterator[d
         yield servers
 
 
+@dataclass(frozen=True)
 class EndpointEvaluation:
-    def __init__(
-        self, servers: Mapping[str, TimedEndpoint], settings: EvalSettings, seed: int, template_args: Mapping[str, Any]
-    ) -> None:
-        self._servers, self._settings, self._seed, self._template_args = servers, settings, seed, template_args
-        self._order = list(servers)  # reversed for each batch, so that neither server always goes first
+    workloads: Workloads
+    settings: EvalSettings
+    concurrencies: Sequence[int]
+    seed: int
+    template_args: Mapping[str, Any]
 
-    def run(
-        self, workloads: Workloads, skipped_rows: Mapping[str, int], concurrencies: Sequence[int], folder: Path
-    ) -> Report:
-        settings = self._report_settings(workloads, concurrencies)
-        roots = [server.root for server in self._servers.values()]
+    def __post_init__(self) -> None:
+        for name, conversations in self.workloads.items():
+            if (prompts := len(conversations)) < max(self.concurrencies):
+                warn(f"{name} has {prompts:,} prompts, too few to keep {max(self.concurrencies):,} requests going.")
+
+    def run(self, servers: Mapping[str, TimedEndpoint], skipped_rows: Mapping[str, int], folder: Path) -> Report:
+        """Measure servers that are already up, and write the report."""
+        settings = self.report_settings({role: server.model for role, server in servers.items()})
+        roots = [server.root for server in servers.values()]
         journal = Journal(folder, digest(settings | {"concurrency": None}, roots))
-        results = self._measure(workloads, concurrencies, journal)
+        report = finish_report(self.report(self.measure(servers, journal), settings), skipped_rows)
+        write_report(report, folder)
+        journal.discard()
+        return report
 
-        def metrics(names: Sequence[str]) -> dict[str, Any]:
-            """The metrics of the named workloads together. The summary is that of the lowest concurrency."""
-            levels = [
-                concurrency_metrics([result for name in names for result in results[name, concurrency]], concurrency)
-                for concurrency in concurrencies
-            ]
-            prompts = [row.id for name in names for row in workloads[name]]
+    def report_settings(self, models: Mapping[str, str | None]) -> dict[str, Any]:
+        """Reports get shared, so they hold no URL, and only the file name of a model that is served under its path."""
+        return {
+            "models": {role: model and PurePath(model).name for role, model in models.items()},
+            "concurrency": list(self.concurrencies),
+            **{key: getattr(self.settings, key) for key in ("limit", "turns", "max_new_tokens", *SAMPLING_OPTIONS)},
+            **reply_settings(self.workloads, self.settings),
+            "stop": list(self.settings.stop),
+            "seed": self.seed,
+            "template_args": dict(self.template_args),
+            "data": fingerprints(self.workloads, by=None),
+        }
+
+    def levels(self, results: Results, names: Collection[str] | None = None) -> list[dict[str, Any]]:
+        """The `by_concurrency` of the named workloads together, or of all."""
+        return [
+            concurrency_metrics(_select(results, names or self.workloads, concurrency), concurrency)
+            for concurrency in self.concurrencies
+        ]
+
+    def report(self, results: Results, settings: Mapping[str, Any]) -> Report:
+        def metrics(names: Collection[str]) -> dict[str, Any]:
+            """The summary is that of the lowest concurrency."""
+            levels, prompts = self.levels(results, names), [row.id for name in names for row in self.workloads[name]]
             return summary_metrics(levels[0], prompts) | {"by_concurrency": levels}
 
         def workload_metrics(name: str) -> dict[str, Any]:
             # `compare` pairs prompts, whose latencies add up to the total time only at a concurrency of 1.
-            totals = prompt_totals(results[name, 1])
+            totals = prompt_totals(_select(results, [name], 1))
             by_prompt = {prompt: dict(zip(COUNTS, sums.tolist(), strict=True)) for prompt, sums in totals.items()}
             return metrics([name]) | {"by_prompt": by_prompt or None}
 
         report: Report = {"format": REPORT_FORMAT, "prompts_from": "files", "settings": settings}
         report["environment"] = {"versions": {"drafthead": VERSION}}
-        report["overall"] = metrics(list(workloads))
-        report["workloads"] = {name: workload_metrics(name) for name in workloads}
-        report = finish_report(report, skipped_rows)
-        write_report(report, folder)
-        journal.discard()
+        report["overall"] = metrics(self.workloads)
+        report["workloads"] = {name: workload_metrics(name) for name in self.workloads}
         return report
 
-    def _report_settings(self, workloads: Workloads, concurrencies: Sequence[int]) -> dict[str, Any]:
-        """Reports get shared, so they hold no URL, and only the file name of a model that is served under its path."""
-        return {
-            "models": {role: server.model and PurePath(server.model).name for role, server in self._servers.items()},
-            "concurrency": list(concurrencies),
-            **{key: getattr(self._settings, key) for key in ("limit", "turns", "max_new_tokens", *SAMPLING_OPTIONS)},
-            **reply_settings(workloads, self._settings),
-            "stop": list(self._settings.stop),
-            "seed": self._seed,
-            "template_args": dict(self._template_args),
-            "data": fingerprints(workloads, by=None),
-        }
+    def is_finished(self, journal: Journal, label: str) -> bool:
+        return all(batch.journal_key(label) in journal.earlier for batch, _ in self._batches())
 
-    def _measure(
-        self, workloads: Workloads, concurrencies: Sequence[int], journal: Journal
-    ) -> dict[tuple[str, int], list[BatchResult]]:
-        """Time every batch that the journal does not hold yet. Returns all results, by workload and concurrency."""
-        for name, conversations in workloads.items():
-            if (prompts := len(conversations)) < max(concurrencies):
-                warn(f"{name} has {prompts:,} prompts, too few to keep {max(concurrencies):,} requests going.")
-        results: dict[tuple[str, int], list[BatchResult]] = defaultdict(list)
-        with Progress("Requesting", len(concurrencies) * sum(map(len, workloads.values())), "prompts") as progress:
-            for concurrency in concurrencies:
-                self._warm_up(workloads, concurrency)
-                size = concurrency * _BATCH_MULTIPLE
-                for name, conversations in workloads.items():
-                    for start in range(0, len(conversations), size):
-                        key, batch = f"{concurrency}/{name}/{start}", conversations[start : start + size]
-                        if turns := journal.earlier.get(key):
-                            progress.skip(len(batch))
-                        else:
-                            turns = self._time_turns(batch, concurrency)
-                            journal.add(key, turns)
-                            progress.advance(len(batch))
-                        results[name, concurrency] += turns
+    def measure(
+        self, servers: Mapping[str, TimedEndpoint], journal: Journal, label: str = "", baseline: Results | None = None
+    ) -> Results:
+        """Time every batch that the journal does not hold under `label` yet, and return the results of all.
+
+        `baseline` has the results of a server without the drafter that is no longer up.
+        """
+        results, order, warm = Results(), list(servers), None
+        total = len(self.concurrencies) * sum(map(len, self.workloads.values()))
+        with Progress("Requesting", total, "prompts") as progress:
+            for batch, conversations in self._batches():
+                if turns := journal.earlier.get(batch.journal_key(label)):
+                    progress.skip(len(conversations))
+                else:
+                    if warm != batch.concurrency:
+                        self._warm_up(servers, conversations[0], warm := batch.concurrency)
+                    turns = []
+                    for turn, requests in enumerate(requests_by_turn(list(map(History, conversations)), self._request)):
+                        order.reverse()  # so that neither server always goes first
+                        timed = {role: servers[role].time_batch([*requests.values()], warm) for role in order}
+                        turns.append((baseline[batch][turn] if baseline else {}) | timed)
+                        _add_replies(requests, turns[-1])
+                    journal.add(batch.journal_key(label), turns)
+                    progress.advance(len(conversations))
+                results[batch] = turns
         return results
 
-    def _warm_up(self, workloads: Workloads, concurrency: int) -> None:
-        """The warm-up has a prompt of its own, so that it leaves no measured prompt in the server's prefix cache."""
-        is_chat = any(each.kind != "completion" for conversations in workloads.values() for each in conversations)
-        body = {"messages": [{"role": "user", "content": _WARM_UP_PROMPT}]} if is_chat else {"prompt": _WARM_UP_PROMPT}
-        for server in self._servers.values():
-            server.time_batch([TimedRequest("The warm-up", "", {**body, "max_tokens": 8})] * concurrency, concurrency)
+    def _batches(self) -> Iterator[tuple[Batch, Sequence[Conversation]]]:
+        for concurrency in self.concurrencies:
+            size = concurrency * _BATCH_MULTIPLE
+            for name, conversations in self.workloads.items():
+                for start in range(0, len(conversations), size):
+                    yield Batch(concurrency, name, start), conversations[start : start + size]
 
-    def _time_turns(self, conversations: Sequence[Conversation], concurrency: int) -> list[BatchResult]:
-        """Time one batch for each turn. Both servers get the same history, with the baseline's replies if it exists."""
-        results = []
-        for requests in requests_by_turn([History(each) for each in conversations], self._request):
-            self._order.reverse()
-            result = {role: self._servers[role].time_batch([*requests.values()], concurrency) for role in self._order}
-            for history, response in zip(requests, result.get(BASELINE, result[HEAD])["answers"], strict=True):
-                history.add_reply(response["message"])
-            results.append(result)
-        return results
+    def _warm_up(self, servers: Mapping[str, TimedEndpoint], like: Conversation, concurrency: int) -> None:
+        """It samples as the measured requests do, since an engine may compile its sampler when it is first used.
+
+        It has a prompt of its own, so that it leaves no measured prompt in the server's prefix cache.
+        """
+        body = {key: value for key, value in self._request(History(like)).body.items() if key != "tools"}
+        body |= {"max_tokens": _WARM_UP_TOKENS}
+        messages = [{"role": "user", "content": _WARM_UP_PROMPT}]
+        body |= {"messages": messages} if "messages" in body else {"prompt": _WARM_UP_PROMPT}
+        for server in servers.values():
+            server.time_batch([TimedRequest("The warm-up", "", body)] * concurrency, concurrency)
 
     def _request(self, history: History) -> TimedRequest:
-        """Options that are off are left out of the request, since not every server knows all of them."""
-        conversation, settings = history.conversation, self._settings
-        params = settings.sampling_params(turn_seed(self._seed, conversation, history.turn), conversation.temperature)
+        """Options that are off are left out of the request, since not every server knows all: see `in_dialect`."""
+        conversation, settings = history.conversation, self.settings
+        params = settings.sampling_params(turn_seed(self.seed, conversation, history.turn), conversation.temperature)
         body: dict[str, Any] = {"max_tokens": settings.reply_limit(conversation.max_new_tokens)}
         body["temperature"] = params.temperature
         for option in fields(SamplingOptions):
@@ -155,6 +183,17 @@ class EndpointEvaluation:
         else:
             body["messages"] = [openai_message(message) for message in history.messages]
             optional["tools"] = conversation.tools
-            optional["chat_template_kwargs"] = {**self._template_args, **conversation.template_args}
+            optional["chat_template_kwargs"] = {**self.template_args, **conversation.template_args}
         body |= {key: value for key, value in optional.items() if value}
         return TimedRequest(conversation.origin, conversation.id, body)
+
+
+def _add_replies(histories: Iterable[History], result: BatchResult) -> None:
+    """Both servers get the same history, with the baseline's replies if there is one."""
+    for history, response in zip(histories, result[BASELINE if BASELINE in result else HEAD]["answers"], strict=True):
+        history.add_reply(response["message"])
+
+
+def _select(results: Results, names: Collection[str], concurrency: int) -> list[BatchResult]:
+    chosen = [batch for batch in results if batch.workload in names and batch.concurrency == concurrency]
+    return [result for batch in chosen for result in results[batch]]

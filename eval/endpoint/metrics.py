@@ -21,7 +21,12 @@ _METRIC_KEYS = {
     "spec_decode_num_draft_tokens_total": "drafted",
     "spec_decode_num_accepted_tokens_total": "accepted",
     "spec_decode_num_accepted_tokens_per_pos_total": "position",
-    "spec_accept_length": "gauge",  # SGLang has only this: the acceptance length of its last few batches
+    "spec_accept_length": "gauge",  # SGLang's recent mean, for releases whose responses hold no counts
+}
+_SGLANG_KEYS = {
+    "spec_verify_ct": "rounds",
+    "spec_num_proposed_drafts": "drafted",
+    "spec_num_correct_drafts": "accepted",
 }
 
 
@@ -70,7 +75,11 @@ def counts_between(before: Counts, after: Counts) -> Counts:
 
 
 def response_counts(response: Mapping[str, Any]) -> Counts:
-    """One response's draft counts, from llama.cpp's `timings` or from OpenAI's usage fields for predicted outputs."""
+    """One response's draft counts, from SGLang's or llama.cpp's own fields, or OpenAI's for predicted outputs."""
+    if own := (response.get("sglext") or {}).get("spec_tokens_details"):
+        histogram = own.get("spec_correct_drafts_histogram") or []  # the rounds that accepted 0, 1, 2... drafts
+        counts: Counts = {f"position {at}": sum(map(int, histogram[at + 1 :])) for at in range(len(histogram) - 1)}
+        return counts | {key: int(own.get(name) or 0) for name, key in _SGLANG_KEYS.items()}
     timings, details = response.get("timings") or {}, response["usage"].get("completion_tokens_details") or {}
     if "draft_n" in timings:
         return {"drafted": int(timings["draft_n"]), "accepted": int(timings["draft_n_accepted"])}
@@ -78,11 +87,15 @@ def response_counts(response: Mapping[str, Any]) -> Counts:
     return {"drafted": accepted + rejected, "accepted": accepted} if accepted + rejected else {}
 
 
-def acceptance_metrics(counts: Counter[str], tokens: int) -> dict[str, Any]:
+def acceptance_metrics(counts: Counter[str], tokens: int, requests: int) -> dict[str, Any]:
     """`tokens` leaves out each reply's first token, which comes from the prefill, as in every report."""
     drafted, accepted = int(counts["drafted"]), int(counts["accepted"])
     # Each round yields one token that was not drafted. The server's own count is higher if it had other clients.
     rounds = max(tokens - accepted, int(counts["rounds"])) if drafted else None
+    # Servers also count the drafts that a reply's last round accepts past its end, which are at most a chain. If the
+    # counters are further ahead of our tokens than that, they include other clients, whose tokens only they can give.
+    if rounds and rounds + accepted - tokens > requests * math.ceil(drafted / (counts["rounds"] or 1)):
+        tokens = rounds + accepted
     positions = sorted(int(key.split()[1]) for key in counts if key.startswith("position"))
     shares = [counts[f"position {position}"] / rounds for position in positions] if rounds else []
     while shares and not shares[-1]:
@@ -90,7 +103,7 @@ def acceptance_metrics(counts: Counter[str], tokens: int) -> dict[str, Any]:
     gauge = ratio(counts["gauge"], counts["gauge readings"])
     return {
         "rounds": rounds,
-        "acceptance_length": (rounds + accepted) / rounds if rounds else gauge,
+        "acceptance_length": tokens / rounds if rounds else gauge,
         "acceptance_by_position": shares or None,
         "drafted_tokens": drafted or None,
         "accepted_tokens": accepted if drafted else None,
@@ -163,5 +176,5 @@ def _server_metrics(batches: Sequence[TimedBatch]) -> dict[str, Any]:
         "requests_per_second": len(responses) / seconds,
         "median_latency_seconds": percentile(latencies, 50),
         "p95_latency_seconds": percentile(latencies, 95),
-        **acceptance_metrics(counts, decoded_tokens),
+        **acceptance_metrics(counts, decoded_tokens, len(responses)),
     }

@@ -1,6 +1,7 @@
-"""The report of `drafthead eval --endpoint` as a document."""
+"""The report of `drafthead eval --engine` or `--endpoint` as a document."""
 
 from drafthead.eval.output.document import (
+    Cell,
     Document,
     Lines,
     Row,
@@ -30,8 +31,11 @@ def endpoints_document(report: Row) -> Document:
         | {f"{role}_{key}": level[role][key] for role in ("head", "baseline") if level[role] for key in _SERVER_COLUMNS}
         for name, level in levels
     ]
-    sections = [_speed(report, rows, levels), _acceptance(levels), settings_section(report)]
-    return Document("A drafter in a serving engine", sections, records)
+    sections, engine = [_speed(report, rows, levels), _acceptance(report, levels)], report["settings"].get("engine")
+    if engine:
+        sections += [_chains(report), _command(report)]
+    title = f"A drafter in {engine['title'] if engine else 'a serving engine'}"
+    return Document(title, [*sections, settings_section(report)], records)
 
 
 def _both_servers(level: Row, key: str, template: str) -> str:
@@ -48,8 +52,9 @@ def _speed(report: Row, rows: Rows, levels: Rows) -> Section:
         "Speedup of a request": cell("request_speedup", "{:.2f}x"),
     }
     settings, compared = report["settings"], "baseline" in report["settings"]["models"]
+    drafter = f"a chain of {report['overall']['best_chain']}" if "engine" in settings else "the drafter"
     notes = [
-        f"{'With the drafter / without. ' * compared}Measured at the client, so with prefill and queueing; "
+        f"{f'With {drafter} / without. ' * compared}Measured at the client, so with prefill and queueing; "
         f"{describe_replies(settings)}.",
         *skipped_notes(report),
     ]
@@ -59,7 +64,7 @@ def _speed(report: Row, rows: Rows, levels: Rows) -> Section:
     return Section("Speed", Table.of("Workload", levels, cells), notes, [plot], in_terminal=True)
 
 
-def _acceptance(levels: Rows) -> Section:
+def _acceptance(report: Row, levels: Rows) -> Section:
     cells = {
         "At once": cell("concurrency", "{:,}"),
         "Acceptance length": cell("acceptance_length"),
@@ -70,9 +75,51 @@ def _acceptance(levels: Rows) -> Section:
         "Differing replies": cell("differing_replies", "{:,}"),
     }
     rows = [(name, level | level["head"]) for name, level in levels]
-    notes = ["From the engine's own counters, which also count any other client's requests."]
+    is_ours, notes = "engine" in report["settings"], []
     if not any(row["acceptance_length"] for _, row in rows):
-        notes = ["The server at --endpoint reported no drafts. Check that it runs the drafter, with its metrics on."]
-    if any(level["baseline"] and level["baseline"]["drafted_tokens"] for _, level in levels):
+        server = "The engine" if is_ours else "The server at --endpoint"
+        notes.append(f"{server} reported no drafts. Check that it runs the drafter, with its metrics on.")
+    elif not is_ours:
+        notes.append("From the engine's own counters, which also count any other client's requests.")
+    if not is_ours and any(level["baseline"] and level["baseline"]["drafted_tokens"] for _, level in levels):
         notes.append("The server at --baseline-endpoint drafts too. Check that the two are not swapped.")
+    if any(level["differing_replies"] for _, level in levels):
+        notes.append(
+            "Replies differ when sampling, and in 16 bits or fewer also where rounding decides a near-tie. "
+            "Speeds are per token, so a shorter reply gains nothing."
+        )
     return Section("Acceptance in the engine", Table.of("Workload", rows, cells), notes, in_terminal=True)
+
+
+def _chains(report: Row) -> Section:
+    settings, trials = report["settings"], report["overall"]["by_chain"]
+
+    def speedup_at(index: int) -> Cell:
+        return lambda trial: cell("request_speedup", "{:.2f}x")(trial["by_concurrency"][index])
+
+    cells: dict[str, Cell] = {
+        "Acceptance length": lambda trial: cell("acceptance_length")(trial["by_concurrency"][0]["head"]),
+        **{f"{level:,} at once": speedup_at(index) for index, level in enumerate(settings["concurrency"])},
+    }
+    notes = ["The speedup of a request with each chain length that was tried. --chain K measures another."]
+    if settings["engine"]["in_turn"]:
+        notes.append(
+            "The engines ran one after the other, so the intervals leave out any change in the machine's load."
+        )
+    series = [
+        (f"chain of {trial['chain']}", [level["request_speedup"] for level in trial["by_concurrency"]])
+        for trial in trials
+    ]
+    plot = Lines(
+        "Requests at once", "Speedup of a request", list(map(str, settings["concurrency"])), series, reference=1
+    )
+    table = Table.of("Chain", [(str(trial["chain"]), trial) for trial in trials], cells)
+    return Section("Chain lengths", table, notes, [plot], in_terminal=True)
+
+
+def _command(report: Row) -> Section:
+    notes = [
+        "The export is in this report's folder. Local paths, and values that could be private, are left out.",
+        f"Both engines were measured with the further flags {' '.join(report['settings']['engine']['flags'])}.",
+    ]
+    return Section("The command with the fastest chain", notes=notes, commands=report["serving"])

@@ -25,13 +25,15 @@ class StandIn:
 
     def __init__(self, drafts):
         self.drafts, self.bodies, self.keys, self.fail_at = drafts, [], set(), None
-        self.together = threading.Barrier(1)
+        self.together, self.owner = threading.Barrier(1), None
 
     def __call__(self, request, body):
         if request.command == "GET":
             return (
                 200,
-                self._metrics() if request.path == "/metrics" else {"data": [{"id": "/home/someone/m.gguf"}]},
+                self._metrics()
+                if request.path == "/metrics"
+                else {"data": [{"id": "/home/someone/m.gguf", "owned_by": self.owner}]},
                 {},
             )
         self.keys.add(key := request.headers["Authorization"])
@@ -97,6 +99,17 @@ def test_a_server_gets_a_logged_requests_own_settings_and_no_verdict_from_one_pr
     )
 
 
+@pytest.mark.parametrize(("owner", "top_k"), [("vllm", -1), ("sglang", -1), ("llamacpp", 0), ("openai", None)])
+def test_filters_are_turned_off_only_in_servers_that_know_them(owner, top_k, measure, servers):
+    servers[0].owner = owner
+    assert measure("--temperature", 0.5, rows=ROWS[:1]).status == 0
+    body = servers[0].bodies[-1]
+    assert body.get("top_k") == top_k and body.get("return_spec_tokens_details", False) == (owner == "sglang")
+    assert [body.get(key) for key in ("min_p", "presence_penalty")] == [None if top_k is None else 0] * 2
+    assert measure("--temperature", 0.5, "--top-k", 7, rows=ROWS[:1]).status == 0
+    assert servers[0].bodies[-1]["top_k"] == 7
+
+
 def test_our_own_servers_counters_give_the_metrics_of_a_local_evaluation(cli, evaluate, target, jsonl, tmp_path):
     data = jsonl([{"prompt": "a" * length} for length in range(1, 9)])
     options = ["--data", data, "--max-new-tokens", 40]
@@ -160,12 +173,26 @@ def test_each_engines_account_of_its_drafts():
     assert parse_counters(f"# TYPE vllm:spec_decode_num_drafts_total counter\n{replicas}") == {"rounds": 30}
     assert parse_counters("<html>\n<p>No such page</p>\n# TYPE x\n") == {}
     assert counts_between({}, parse_counters(replicas)) == {}
-    assert acceptance_metrics(Counter(rounds=50, drafted=150, accepted=75), tokens=10)["acceptance_length"] == 2.5
+    assert acceptance_metrics(Counter(rounds=50, drafted=150, accepted=75), 10, 1)["acceptance_length"] == 2.5
     gauge = counts_between({"gauge": 9}, parse_counters('sglang:spec_accept_length{model_name="m"} 2.75\n'))
-    assert acceptance_metrics(Counter(gauge), tokens=100)["acceptance_length"] == 2.75
+    assert acceptance_metrics(Counter(gauge), 100, 1)["acceptance_length"] == 2.75
     timings = response_counts({"usage": {}, "timings": {"draft_n": 9, "draft_n_accepted": 4}})
     details = {"accepted_prediction_tokens": 4, "rejected_prediction_tokens": 5}
     assert (
         timings == response_counts({"usage": {"completion_tokens_details": details}}) == {"drafted": 9, "accepted": 4}
     )
-    assert acceptance_metrics(Counter(timings), tokens=10)["acceptance_length"] == 10 / 6
+    assert acceptance_metrics(Counter(timings), 10, 1)["acceptance_length"] == 10 / 6
+
+
+def test_drafts_past_a_replys_end_do_not_count():
+    """Two replies of 10 tokens after the first took 4 rounds each, and their last rounds accepted 3 drafts too many."""
+    metrics = acceptance_metrics(Counter(rounds=8, drafted=24, accepted=15), tokens=20, requests=2)
+    assert (metrics["rounds"], metrics["acceptance_length"], metrics["engine_acceptance_length"]) == (8, 2.5, 2.875)
+
+
+def test_sglangs_exact_counts_win_over_its_gauge():
+    details = {"spec_verify_ct": 4, "spec_num_proposed_drafts": 12, "spec_num_correct_drafts": 6}
+    details["spec_correct_drafts_histogram"] = [1, 1, 1, 1]
+    counts = response_counts({"usage": {}, "sglext": {"spec_tokens_details": details}})
+    metrics = acceptance_metrics(Counter(counts | {"gauge": 9, "gauge readings": 1}), tokens=10, requests=1)
+    assert (metrics["acceptance_length"], metrics["acceptance_by_position"]) == (2.5, [0.75, 0.5, 0.25])
