@@ -116,10 +116,14 @@ def _of_endpoints(report: Row) -> str:
     if not first["request_speedup"] or (engine and not first["head"]["drafted_tokens"]):
         return "There is no verdict, since the engine reported no drafts: it must run the drafter with its metrics on."
     outcome = _outcome(first, "request_speedup", distinct_prompts(overall))
-    where = f"{engine['title']} with a chain of {overall['best_chain']}" if engine else "this engine"
+    where, conditions = engine["title"] if engine else "this engine", describe_replies(report["settings"])
+    if engine and outcome != "faster" and len(overall["by_chain"]) > 1:
+        conditions += f", a chain of {overall['best_chain']} as the fastest of those tried"
+    elif engine:
+        where += f" with a chain of {overall['best_chain']}"
     advice = _advice(outcome, f"in {where} at a concurrency of {first['concurrency']:,}")
     clauses = [
-        f"{advice}: on {_prompts(overall)} ({describe_replies(report['settings'])}) whole requests run at "
+        f"{advice}: on {_prompts(overall)} ({conditions}) whole requests run at "
         f"{_request_gain(first)} the speed that they have without it",
         *_caveats(report, "end_to_end_speedup", outcome),
         *(_under_load(overall, index, outcome) for index, _ in enumerate(others, start=1)),

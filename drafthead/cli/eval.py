@@ -215,9 +215,7 @@ def evaluate(
         log(report.wandb_metrics(result))
     report.show_report(result)
     if installation:
-        advice = (
-            "Deploy it with" if pays_in_engine(result) else "It showed no gain worth deploying. Its best command was"
-        )
+        advice = "Deploy it with" if pays_in_engine(result) else "No gain was shown. For reference, the command was"
         say(f"\n{advice}:\n  {command}")
     print_location(out / report.REPORT_FILE)
     check_thresholds(result["workloads"], settings.fail_under)

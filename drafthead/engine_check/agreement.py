@@ -30,8 +30,8 @@ class Tolerance(NamedTuple):
 
 
 EXACT = Tolerance(near_tie=0.005, outliers=0)  # in float32, only the order of sums differs
-# In 16 bits, the logits have steps of up to 1/8, and now and then rounding sends a token to another expert.
-ROUNDED = Tolerance(near_tie=0.5, outliers=0.005)
+# In bfloat16, logits from 16 to 32 have steps of 1/8, and now and then rounding sends a token to another expert.
+ROUNDED = Tolerance(near_tie=0.25, outliers=0.005)
 
 
 @dataclass(frozen=True)

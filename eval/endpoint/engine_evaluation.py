@@ -22,7 +22,9 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import Workloads, prompt_check, read_and_count_skipped
 from drafthead.formats.engines import TARGET_GGUF, ServingConfig
 from drafthead.formats.export import Export
-from drafthead.runtime.errors import InputError, require
+from drafthead.model.info import ModelInfo
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import staging
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import available_memory
 from drafthead.runtime.progress import say, warn
@@ -51,21 +53,25 @@ class EngineEvaluation:
         require(not export.origin.is_adapter, "No engine drafts for an adapter. Merge it, and give that as --target.")
         self._engine, self._export, self._settings, self._target_gguf = engine, export, settings, target_gguf
         self._model_info = model_info = export.origin.model_info
+        self._converts = engine.format.reads_gguf and not target_gguf
+        if self._converts:
+            _check_convertible(model_info)
         template_args = export.stored.template_args if template_args is None else template_args
         self._chat = model_info.chat(template_args)
         # vLLM refuses a request whose longest reply would not fit.
         check = prompt_check(self._chat, model_info.context - settings.reply_limit())
         self._workloads, self._skipped = read_and_count_skipped(settings, check)
         concurrencies = concurrencies or _default_concurrencies(engine, self._workloads)
-        self._evaluation = EndpointEvaluation(self._workloads, settings, concurrencies, seed, template_args)
+        chat = self._chat if self._converts else None
+        self._evaluation = EndpointEvaluation(self._workloads, settings, concurrencies, seed, template_args, chat)
         longest = max(self._longest_text(row) for rows in self._workloads.values() for row in rows)
         self._flags = engine.measuring_flags(max(concurrencies), min(longest + _SPARE_TOKENS, model_info.context))
 
     def run(self, folder: Path) -> tuple[Report, str]:
         """Write the export and the report into `folder`. The second result is the command to deploy on this machine."""
         engine, export, head_folder = self._engine, self._export, f"head-{self._engine.format.name}"
-        target_gguf = self._gguf_of_target(folder) if engine.format.reads_gguf else Path(TARGET_GGUF)
-        serving = export.serving(str((folder / head_folder).resolve()), str(target_gguf.resolve()))
+        target_gguf = self._target_gguf.resolve() if self._target_gguf else Path(TARGET_GGUF)
+        serving = export.serving(str((folder / head_folder).resolve()), str(target_gguf))
         export.write(folder / head_folder, serving)
         for warning in export.warnings():
             warn(warning)
@@ -75,9 +81,12 @@ class EngineEvaluation:
         versions = {engine.format.name: engine.version}
         # The journal's name is private, so it covers the paths and flags that the report withholds.
         command = engine.deploy_command(replace(serving, chain=1))
-        journal = Journal(folder, digest(settings, drafter, versions, command, self._model_info.revision))
+        journal = Journal(
+            folder, digest(settings, drafter, versions, command, export.origin.name, self._model_info.revision)
+        )
         together = self._fit_together()
-        by_chain = self._try_chains(serving, journal, together)
+        with self._with_target(serving, folder) as served:
+            by_chain = self._try_chains(served, journal, together)
 
         levels = {chain: self._evaluation.levels(results) for chain, results in sorted(by_chain.items())}
         chain = best_chain(levels)
@@ -87,6 +96,7 @@ class EngineEvaluation:
             "flags": self._flags,
             "arguments": shareable(engine.arguments),
             "in_turn": not together,
+            "converted_target": self._converts,
         }
         report = self._evaluation.report(by_chain[chain], settings)
         report["environment"]["versions"] |= versions
@@ -147,21 +157,18 @@ class EngineEvaluation:
         weights = 2 * sum(file.stat().st_size for file in files)  # the engine may widen them to float32
         return 2 * (weights + _ENGINE_BYTES) < available_memory()
 
-    def _gguf_of_target(self, folder: Path) -> Path:
-        """A converted target stays in `folder`, since the command to deploy names it."""
-        from drafthead.formats.gguf_file import why_not_convertible, write_model  # only GGUF needs the gguf package
+    @contextmanager
+    def _with_target(self, serving: ServingConfig, folder: Path) -> Iterator[ServingConfig]:
+        """A converted target has no chat template and too little of the tokenizer to deploy, so it is not kept."""
+        if not self._converts:
+            yield serving
+            return
+        from drafthead.formats.gguf_file import write_model  # only GGUF needs the gguf package
 
-        if self._target_gguf:
-            return self._target_gguf
-        model_info = self._model_info
-        if reason := why_not_convertible(model_info):
-            raise InputError(
-                f"Give {model_info.name} as --target-gguf, from llama.cpp's convert_hf_to_gguf.py: {reason}."
-            )
-        if not (path := folder / f"target-{model_info.fingerprint[:8]}.gguf").exists():
-            say(f"Writing the target as {path}. If you deploy a quantized one, give that as --target-gguf instead.")
-            write_model(model_info, path, model_info.stored_dtype or torch.float32)
-        return path
+        say("Converting the target, unquantized. To measure the file that you deploy, give it as --target-gguf.")
+        with staging(folder / TARGET_GGUF) as staged:
+            write_model(self._model_info, staged / TARGET_GGUF, self._model_info.stored_dtype or torch.float32)
+            yield replace(serving, target_gguf=str(staged / TARGET_GGUF))
 
     def _longest_text(self, conversation: Conversation) -> int:
         """An upper bound on the tokens of its last turn. A reply may take more tokens once it is sent back as text."""
@@ -173,6 +180,13 @@ class EngineEvaluation:
     def _count_trained_on(self) -> int | None:
         trained = trained_prompts(self._export.stored.folder)
         return sum(row in trained for rows in self._workloads.values() for row in rows) if trained else None
+
+
+def _check_convertible(model_info: ModelInfo) -> None:
+    from drafthead.formats.gguf_file import why_not_convertible
+
+    reason = why_not_convertible(model_info)
+    require(not reason, f"Give {model_info.name} as --target-gguf, from llama.cpp's convert_hf_to_gguf.py: {reason}.")
 
 
 def _default_concurrencies(engine: Installation, workloads: Workloads) -> list[int]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from drafthead.data.conversation import Conversation, History, requests_by_turn
+from drafthead.chat.chat import Chat
+from drafthead.data.conversation import Conversation, Dialogue, History, requests_by_turn
 from drafthead.data.endpoint.apis import openai_message
 from drafthead.eval.endpoint.client import TimedEndpoint, TimedRequest
 from drafthead.eval.endpoint.metrics import (
@@ -63,6 +64,7 @@ class EndpointEvaluation:
     concurrencies: Sequence[int]
     seed: int
     template_args: Mapping[str, Any]
+    chat: Chat | None = None  # for a server that lacks the target's chat template, and so gets prompts as token ids
 
     def __post_init__(self) -> None:
         for name, conversations in self.workloads.items():
@@ -137,7 +139,9 @@ class EndpointEvaluation:
                     if warm != batch.concurrency:
                         self._warm_up(servers, conversations[0], warm := batch.concurrency)
                     turns = []
-                    for turn, requests in enumerate(requests_by_turn(list(map(History, conversations)), self._request)):
+                    for turn, requests in enumerate(
+                        requests_by_turn(list(map(self._history, conversations)), self._request)
+                    ):
                         order.reverse()  # so that neither server always goes first
                         timed = {role: servers[role].time_batch([*requests.values()], warm) for role in order}
                         turns.append((baseline[batch][turn] if baseline else {}) | timed)
@@ -159,12 +163,15 @@ class EndpointEvaluation:
 
         It has a prompt of its own, so that it leaves no measured prompt in the server's prefix cache.
         """
-        body = {key: value for key, value in self._request(History(like)).body.items() if key != "tools"}
+        body = {key: value for key, value in self._request(self._history(like)).body.items() if key != "tools"}
         body |= {"max_tokens": _WARM_UP_TOKENS}
         messages = [{"role": "user", "content": _WARM_UP_PROMPT}]
         body |= {"messages": messages} if "messages" in body else {"prompt": _WARM_UP_PROMPT}
         for server in servers.values():
             server.time_batch([TimedRequest("The warm-up", "", body)] * concurrency, concurrency)
+
+    def _history(self, conversation: Conversation) -> History:
+        return Dialogue(conversation, self.chat) if self.chat else History(conversation)
 
     def _request(self, history: History) -> TimedRequest:
         """Options that are off are left out of the request, since not every server knows all: see `in_dialect`."""
@@ -178,7 +185,9 @@ class EndpointEvaluation:
         if params.temperature:
             body |= {"top_p": params.top_p, "seed": params.seed % 2**31}
         optional: dict[str, Any] = {"stop": settings.stop}
-        if conversation.kind == "completion":
+        if isinstance(history, Dialogue):
+            body["prompt"] = history.prompt()
+        elif conversation.kind == "completion":
             body["prompt"] = history.messages[-1]["content"]
         else:
             body["messages"] = [openai_message(message) for message in history.messages]

@@ -106,6 +106,11 @@ def _chains(report: Row) -> Section:
         notes.append(
             "The engines ran one after the other, so the intervals leave out any change in the machine's load."
         )
+    if settings["engine"]["converted_target"]:
+        notes.append(
+            "The target was not quantized, and the speedup depends on that. The command needs a target.gguf from "
+            "llama.cpp's convert_hf_to_gguf.py."
+        )
     series = [
         (f"chain of {trial['chain']}", [level["request_speedup"] for level in trial["by_concurrency"]])
         for trial in trials

@@ -17,9 +17,10 @@ def check(cli, jsonl):
     return lambda head, *more: cli("check", head, *options, "--data", jsonl(PROMPTS * 2, "prompts"), *more)
 
 
-@pytest.mark.parametrize("family", ["eagle3", "eagle", "medusa"])
-def test_vllm_accepts_the_drafts_that_we_accept(family, check, run, jsonl, tmp_path):
-    outcome = check(taught_head(run, jsonl, tmp_path, family))
+# The CPU build of 0.32 applies the first layer's key norm in every layer of DFlash.
+@pytest.mark.parametrize("head", ["eagle3", "eagle", "medusa", "dflash head.num_layers=1"])
+def test_vllm_accepts_the_drafts_that_we_accept(head, check, run, jsonl, tmp_path):
+    outcome = check(taught_head(run, jsonl, tmp_path, *head.split()))
     assert outcome.status == 0 and " 0 differ otherwise" in outcome.out, outcome
 
 

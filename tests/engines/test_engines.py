@@ -40,7 +40,7 @@ def exported(cli):
         out = head.with_name(f"{head.name}-{engine}")
         outcome = cli("export", head, "--format", engine, "--out", out, "--target", target.model_info.folder, *options)
         assert outcome.status == 0, outcome
-        return out, shlex.split(outcome.out.splitlines()[-1])
+        return out, shlex.split(outcome.out.partition("Serve it with:\n")[2].splitlines()[0])
 
     return export
 

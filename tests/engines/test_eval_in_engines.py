@@ -54,9 +54,9 @@ def test_llama_cpps_counters_are_read(metrics, cli, target, jsonl, tmp_path, mon
 
 
 @ENGINES
-def test_one_command_measures_our_own_acceptance_length_in_the_engine(kind, cli, run, jsonl, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("no_kernels")  # they would round our head to 8 bits
+def test_one_command_measures_our_own_acceptance_length_in_the_engine(kind, cli, run, jsonl, tmp_path):
     folder, head = folder_of(kind), taught_head(run, jsonl, tmp_path)
-    monkeypatch.setenv("DRAFTHEAD_KERNELS", "0")  # they would round the head to 8 bits
     options = ["--drafter", head, "--data", jsonl(PROMPTS[:1]), "--max-new-tokens", TOKENS, "--chain", 3]
     flags = "--dtype float32" if kind is Vllm else "--skip-chat-parsing -t 1 -ctk f32 -ctv f32 -fa off"
     engine = ["--engine", kind.format.name, kind.option, folder, "--engine-args", flags]
@@ -83,10 +83,8 @@ def test_the_stand_in_answers_in_the_engines_form(kind, run, jsonl, tmp_path):
     serving = export.serving(str(tmp_path / "export"), str(tmp_path / "target.gguf"))
     export.write(tmp_path / "export", serving)
     bodies = {"/v1/chat/completions": {"messages": [{"role": "user", "content": "What is the sum?"}]}}
-    flags = ["--skip-chat-parsing", "-t", "1"]
-    if kind is Vllm:
-        bodies["/v1/completions"] = {"prompt": [5, 6], "return_token_ids": True}
-        flags = ["--per-request-spec-decode-metrics", "detailed"]
+    bodies["/v1/completions"] = {"prompt": [5, 6], **({"return_token_ids": True} if kind is Vllm else {})}
+    flags = ["--per-request-spec-decode-metrics", "detailed"] if kind is Vllm else ["--skip-chat-parsing", "-t", "1"]
 
     def answers(engine):
         with (

@@ -69,22 +69,26 @@ def test_a_head_that_does_not_pay_is_not_advised(measure, vllm, tmp_path):
     vllm.set(version="0.32.0+cpu", seconds={"3": 0.15, "1": 0.08})
     outcome = measure("--concurrency", 8, "--fail-under", "speedup=1")
     assert outcome.status == 1 and "fail-under" in outcome.err and "Deploy it" not in outcome.out
-    assert report_in(tmp_path)["verdict"].startswith("Do not deploy it in vLLM with a chain of 1")
+    assert report_in(tmp_path)["verdict"].startswith("Do not deploy it in vLLM at a concurrency of 8")
+    assert report_in(tmp_path)["overall"]["best_chain"] == 1
     assert all("--enforce-eager" in each["arguments"] for each in vllm.record("arguments"))
 
 
 @pytest.mark.parametrize(("free", "others"), [(10**12, 1), (10**9, 0)])
 def test_llama_cpp_gets_a_converted_target_and_runs_beside_its_baseline_if_both_fit(
-    free, others, measure, tmp_path, monkeypatch
+    free, others, measure, target, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("drafthead.eval.endpoint.engine_evaluation.available_memory", lambda: free)
     llama = StandIn(tmp_path / "llama", "llama-server", version="0.7.0")
     outcome = measure("--chain", 4, engine=("--engine", "llamacpp", "--llama-cpp", llama.folder))
     assert outcome.status == 0, outcome
     assert [(each["chain"], each["others"]) for each in llama.record("arguments")] == [(0, 0), (4, others)]
-    report, (converted,) = report_in(tmp_path), (tmp_path / "out").glob("*.gguf")
+    report, chat = report_in(tmp_path), target.model_info.chat()
+    first = chat.encode_prompt([{"role": "user", "content": PROMPTS[0]["prompt"]}])
+    assert [each["request"]["prompt"] for each in llama.record("request")].count(first) == 4
     assert report["settings"]["concurrency"] == [1, 4] and report["environment"]["versions"]["llamacpp"] == "0.7.0"
-    assert report["serving"]["llama.cpp"].startswith(f"llama-server -m {converted.name} ")
+    assert report["serving"]["llama.cpp"].startswith("llama-server -m target.gguf ")
+    assert [path.name for path in (tmp_path / "out").rglob("*.gguf")] == ["head.gguf"]
 
 
 def test_finished_engines_are_not_started_again_after_one_dies(measure, vllm, tmp_path):

@@ -88,8 +88,9 @@ class _Engine:
             metrics = {"speculative_decoding": rounds} if is_detailed else None
             return {"choices": [{"token_ids": tokens}], "metrics": metrics}
         time.sleep(self.settings["seconds"].get(str(self.chain), 0))
-        message = {"role": "assistant", "content": f"chain {self.chain}"}
-        return {"choices": [{"message": message}], "usage": {"completion_tokens": TOKENS}}
+        text = f"chain {self.chain}"
+        choice = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
+        return {"choices": [choice], "usage": {"completion_tokens": TOKENS}}
 
 
 def main(program, *arguments):

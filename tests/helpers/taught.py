@@ -8,12 +8,12 @@ PROMPTS = [{"turns": [text]} for text in ("What is the sum?", "the dog ran to th
 TOKENS = 40
 
 
-def taught_head(run, jsonl, folder, family="eagle3"):
+def taught_head(run, jsonl, folder, family="eagle3", *settings):
     """`run` and `jsonl` are the fixtures. The model has attention heads of a size that vLLM's CPU build takes."""
     model = save_decisive_model(folder / "model", hidden_size=128, head_dim=32, num_hidden_layers=6)
     data = [f"target={model}", f"data.sources={jsonl(PROMPTS[:1])}", "data.temperatures=[0]"]
     training = [f"data.max_new_tokens={TOKENS}", "train.epochs=60", "train.learning_rate=0.01", "dtype=float32"]
-    outcome = run(*data, *training, "head.draft_vocab_size=320", "stages=[replies,train]", recipe=family)
+    outcome = run(*data, *training, *settings, "head.draft_vocab_size=320", "stages=[replies,train]", recipe=family)
     assert outcome.status == 0, outcome
     return folder / "run" / "head"
 
