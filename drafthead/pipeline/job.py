@@ -14,8 +14,8 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.store import ReplyStore
 from drafthead.heads.shape import HeadShape
 from drafthead.model.info import ModelInfo
+from drafthead.pipeline.engine_layout import EngineLayout
 from drafthead.runtime.errors import InputError
-from drafthead.runtime.files import read_json
 
 PROFILED_ROWS = 256
 _LARGE_TARGET = 1e9  # parameters
@@ -91,10 +91,8 @@ def _idle_parameters(model: Any, config: Any) -> int:
 
 def _quantised_bits(model_info: ModelInfo) -> float | None:
     """Each method states its width in its own way. One that states none, such as FP8, is taken for 8 bits."""
-    if not model_info.is_quantized:
+    if not (stated := model_info.quantization):
         return None
-    config = read_json(model_info.folder / "config.json", "configuration")
-    stated = config.get("quantization_config") or {}
     groups = (group.get("weights") or {} for group in (stated.get("config_groups") or {}).values())
     names = " ".join(str(stated.get(key, "")) for key in ("quant_method", "quant_algo", "quant_type")).lower()
     implied = 4 if stated.get("load_in_4bit") or "fp4" in names or "int4" in names else 8
@@ -188,8 +186,9 @@ class Job:
     hardware: Hardware
     dtype: torch.dtype
     zero_stage: int
-    is_fused: bool  # whether the target runs on the fused backend
+    backend: str  # that of the target in training
     data: DataProfile
+    engines: EngineLayout | None = None  # if the run starts vLLM; `hardware` then counts only the ranks that train
     has_held_out: bool = False  # whether the held-out replies are written
     written: int = 0  # reply tokens that the run has already
     trained: int = 0  # those of them that its head has learnt from
