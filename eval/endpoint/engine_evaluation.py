@@ -69,7 +69,7 @@ class EngineEvaluation:
 
     def run(self, folder: Path) -> tuple[Report, str]:
         """Write the export and the report into `folder`. The second result is the command to deploy on this machine."""
-        engine, export, head_folder = self._engine, self._export, f"head-{self._engine.format.name}"
+        engine, export, head_folder = self._engine, self._export, self._engine.format.folder
         target_gguf = self._target_gguf.resolve() if self._target_gguf else Path(TARGET_GGUF)
         serving = export.serving(str((folder / head_folder).resolve()), str(target_gguf))
         export.write(folder / head_folder, serving)
