@@ -101,11 +101,17 @@ def _caveats(report: Row, key: str, outcome: Outcome) -> list[str]:
     return caveats
 
 
-def pays_in_engine(report: Row) -> bool:
-    """Whether a report of `eval --engine` advises its chain at any concurrency."""
+def advice_on_command(report: Row) -> str:
+    """What introduces the command of `eval --engine`. It names the concurrencies at which that chain paid."""
     overall = report["overall"]
-    levels = [level for level in overall["by_concurrency"] if level["head"]["drafted_tokens"]]
-    return any(_outcome(level, "request_speedup", distinct_prompts(overall)) == "faster" for level in levels)
+    paying = [
+        f"{level['concurrency']:,}"
+        for level in overall["by_concurrency"]
+        if level["head"]["drafted_tokens"] and _outcome(level, "request_speedup", distinct_prompts(overall)) == "faster"
+    ]
+    if paying:
+        return f"It paid at a concurrency of {_listed(paying)}. Deploy it with:"
+    return f"A chain of {overall['best_chain']} showed no gain to deploy. For reference, its command is:"
 
 
 def _of_endpoints(report: Row) -> str:

@@ -145,7 +145,7 @@ def evaluate(
     from drafthead.eval.endpoint.evaluation import EndpointEvaluation, connect
     from drafthead.eval.output.render import prepare_result_folder, print_location
     from drafthead.eval.settings import EvalSettings, check_thresholds, parse_thresholds
-    from drafthead.eval.verdict import pays_in_engine
+    from drafthead.eval.verdict import advice_on_command
     from drafthead.eval.workloads import prompt_check, read_and_count_skipped
     from drafthead.formats.export import Export
     from drafthead.inference.decoder import DecoderPlan
@@ -215,7 +215,6 @@ def evaluate(
         log(report.wandb_metrics(result))
     report.show_report(result)
     if installation:
-        advice = "Deploy it with" if pays_in_engine(result) else "No gain was shown. For reference, the command was"
-        say(f"\n{advice}:\n  {command}")
+        say(f"\n{advice_on_command(result)}\n  {command}")
     print_location(out / report.REPORT_FILE)
     check_thresholds(result["workloads"], settings.fail_under)
