@@ -36,6 +36,7 @@ _MOST_TOKENS = 10**12
 REPLAYED_BATCH_SIZE = 32  # of an evaluation whose replies come from vLLM
 _SHORTEST_EXTRACTION = 8192  # tokens; it leaves room for the evaluation's prompts
 _ENGINE_START_SECONDS, _LOADING_BYTES_PER_SECOND = 90, 1e9
+_FEATURE_BYTES_PER_SECOND = 1e9  # what one rank is taken to read from the connector's files
 _CPU_ENGINE_SLOWDOWN = 2.0  # of vLLM's CPU build against the rate of large products
 
 
@@ -210,6 +211,9 @@ class Estimate:
         """They come with the replies, from the target or vLLM. Borrowed replies have them if their run kept them."""
         data = self._data
         fits = self.feature_bytes(reply_tokens) <= data.feature_cache_gb * 1e9
+        samples = not data.sources or any(data.temperatures)
+        if data.engine and data.replies == "generate" and samples and not self.job.hardware.is_gpu:
+            return False  # vLLM's CPU build samples wrongly with the connector on, so it writes the replies without
         return fits and data.replies != "keep" and (data.serves_features or not data.has_server)
 
     def disk(self) -> dict[str, float]:
@@ -230,7 +234,7 @@ class Estimate:
 
     def calculated_speeds(self, rates: DeviceRates) -> Speeds:
         job, lengths, target = self.job, self.lengths, self.job.target
-        prefill = 2 * (target.active - target.embeddings) / self.tp_size / rates.flops
+        prefill = target.prefill_flops / self.tp_size / rates.flops
         logits = 2 * target.shape.vocab_size * target.shape.hidden_size / rates.flops
         context = lengths.history + lengths.reply / 2
         attention = context * target.cache_bytes(job.dtype, self.tp_size) / rates.bandwidth
@@ -351,6 +355,7 @@ class Estimate:
 
     def _token_with_served_features(self, speeds: Speeds, train_token: float) -> float:
         """A rank's seconds for each token. A server of the user's is taken to keep pace."""
+        train_token = max(train_token, self.feature_bytes(1) / self.with_prompts(1) / _FEATURE_BYTES_PER_SECOND)
         if not (layout := self.job.engines):
             return train_token
         fetching = speeds.prefill_token * self._engine_slowdown * self.job.hardware.count / layout.engines(True)
