@@ -41,7 +41,7 @@ def report_in(folder):
 
 def test_on_a_gpu_engines_take_turns_and_the_fastest_chain_is_deployed(measure, vllm, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: pytest.fail("loaded"))
-    vllm.set(seconds={"0": 0.3, "3": 0.12, "5": 0.2})
+    vllm.set(seconds={"0": 0.8, "3": 0.3, "5": 0.7})
     private = f"--download-dir {tmp_path}/someone --hf-token=planted"
     outcome = measure("--engine-args", f"-tp 2 {private}", "--concurrency", 8, "--fail-under", "speedup=1.5")
     assert outcome.status == 0, outcome
@@ -66,7 +66,7 @@ def test_on_a_gpu_engines_take_turns_and_the_fastest_chain_is_deployed(measure, 
 
 
 def test_a_head_that_does_not_pay_is_not_advised(measure, vllm, tmp_path):
-    vllm.set(version="0.32.0+cpu", seconds={"3": 0.15, "1": 0.08})
+    vllm.set(version="0.32.0+cpu", seconds={"3": 0.7, "1": 0.3})
     outcome = measure("--concurrency", 8, "--fail-under", "speedup=1")
     assert outcome.status == 1 and "fail-under" in outcome.err and "Deploy it" not in outcome.out
     assert report_in(tmp_path)["verdict"].startswith("Do not deploy it in vLLM at a concurrency of 8")
