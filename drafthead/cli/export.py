@@ -48,4 +48,5 @@ def export(
         where = out / TARGET_GGUF if engine.settings_file else TARGET_GGUF
         say(f"The target must be at {where}, in any quantization: llama.cpp's convert_hf_to_gguf.py makes it.")
     say(f"\nServe it with:\n  {engine.command(serving)}")
-    say("Its speed there is not known. To measure it, see --endpoint in `drafthead eval --help`.")
+    option = f"--engine {engine.name}" if engine.name in ("vllm", "llamacpp") else "--endpoint"
+    say(f"Its speed there is not known. `drafthead eval {option}` measures it.")

@@ -22,6 +22,7 @@ from drafthead.inference.policy import fixed_tree
 from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import Target
+from drafthead.runtime.sequences import common_prefix_length
 
 
 class Tolerance(NamedTuple):
@@ -116,7 +117,7 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             draft_logits.clear()
             tree = drafter.propose([DraftRequest(number, text[root], root, SamplingParams(), fixed_tree(chain=chain))])
             path = [node.token for node in tree.nodes[0]]
-            depth = _common_prefix_length(path[1:], theirs)
+            depth = common_prefix_length(path[1:], list(theirs))
             other = theirs[depth] if depth < len(theirs) else None
             # The reply's last token is left out, since an engine may count it as the target's even if it was drafted.
             rejects_ours = depth < len(theirs) and [path[depth + 1]] == text[root + depth + 1 : -1][:1]
@@ -132,14 +133,9 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
                 gap = float(logits[draft_ids[ours]]) - rival
                 agreement.drafts.append(Difference(number, f"round {count}, draft {depth + 1}", ours, other, gap))
             agreement.incomplete += len(theirs) < min(chain, len(text) - root - 2)
-            emitted = min(_common_prefix_length(theirs, text[root + 1 :]) + 1, len(text) - 1 - root)
+            emitted = min(common_prefix_length(list(theirs), text[root + 1 :]) + 1, len(text) - 1 - root)
             seen, root = root, root + emitted
             agreement.rounds, agreement.tokens = agreement.rounds + 1, agreement.tokens + emitted
         agreement.incomplete += root < len(text) - 2  # the very last token needs no round
         feed.release(number)
     return agreement
-
-
-def _common_prefix_length(first: Sequence[int | None], second: Sequence[int | None]) -> int:
-    pairs = list(zip(first, second, strict=False))
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))

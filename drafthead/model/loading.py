@@ -86,7 +86,7 @@ def _check_quantization(model_info: ModelInfo) -> None:
     if stated := model_info.quantization:
         with model_info.reading("quantization settings"):
             is_seen = any(hasattr(each, "quantization_config") for each in (model_info.full_config, model_info.config))
-            is_known = is_seen and AutoHfQuantizer.supports_quant_method(stated)  # type: ignore[no-untyped-call]
+            is_known = is_seen and AutoHfQuantizer.supports_quant_method(stated)
         require(
             is_known,
             f"The {model_info.role} {model_info.name} is quantized with {stated.get('quant_method')}, which "

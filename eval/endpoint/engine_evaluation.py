@@ -61,6 +61,11 @@ class EngineEvaluation:
         # vLLM refuses a request whose longest reply would not fit.
         check = prompt_check(self._chat, model_info.context - settings.reply_limit())
         self._workloads, self._skipped = read_and_count_skipped(settings, check)
+        rows = (row for each in self._workloads.values() for row in each)
+        require(
+            not any(settings.sampling_params(0, row.temperature).temperature for row in rows) or engine.samples_rightly,
+            f"{engine.title} {engine.version} writes nonsense when it samples with a drafter. Give --temperature 0.",
+        )
         concurrencies = concurrencies or _default_concurrencies(engine, self._workloads)
         chat = self._chat if self._converts else None
         self._evaluation = EndpointEvaluation(self._workloads, settings, concurrencies, seed, template_args, chat)

@@ -47,6 +47,11 @@ class Installation:
     def on_cpu(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def samples_rightly(self) -> bool:
+        """Whether this build keeps the target's distribution when it drafts."""
+        return True
+
     def required_flags(self) -> list[str]:
         """The flags that this build needs in any command."""
         return []
@@ -115,6 +120,10 @@ class Vllm(Installation):
     @property
     def on_cpu(self) -> bool:
         return "cpu" in self.version  # vLLM tells its own builds apart in the same way
+
+    @property
+    def samples_rightly(self) -> bool:
+        return not (self.on_cpu and self.version.startswith("0.32."))  # it verifies at an uninitialised temperature
 
     def required_flags(self) -> list[str]:
         return ["--enforce-eager"] if self.on_cpu else []

@@ -151,7 +151,7 @@ def _chains(report: Row) -> Section | None:
     start = f"Start with a chain of {overall['best_chain']}, the best in drafthead's own decoder on this device. "
     notes.append(
         f"{start if overall['best_chain'] else ''}An engine's speed was not measured, and a drafter can even slow "
-        "one down: measure yours with eval --endpoint."
+        "one down: measure yours with eval --engine or --endpoint."
     )
     plot = Lines("Chain length", "Acceptance length", lengths, series[-_MAX_SERIES:], reference=1)
     table = Table.of("Workload", table_rows, cells)
