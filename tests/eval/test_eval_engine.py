@@ -65,6 +65,12 @@ def test_on_a_gpu_engines_take_turns_and_the_fastest_chain_is_deployed(measure, 
     assert not any(word in written for word in (str(tmp_path.parent), "someone", "planted", "127.0.0.1", "the cat"))
 
 
+def test_a_build_that_samples_wrongly_is_not_asked_to(measure, vllm):
+    vllm.set(version="0.32.0+cpu")
+    measure("--temperature", 0.7).refused("nonsense", "--temperature 0")
+    assert not vllm.record("arguments")
+
+
 def test_a_head_that_does_not_pay_is_not_advised(measure, vllm, tmp_path):
     vllm.set(version="0.32.0+cpu", seconds={"3": 0.7, "1": 0.3})
     outcome = measure("--concurrency", 8, "--fail-under", "speedup=1")
