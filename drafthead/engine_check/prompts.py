@@ -25,6 +25,7 @@ def read_prompts(export: Export, files: Sequence[str], limit: int, max_new_token
     model_info = export.origin.model_info
     chat = model_info.chat(export.stored.template_args)
     rows = [row for name in files for row in read_conversations(name, limit)]
+    require(not any(row.images for row in rows), "The check sends token ids, which hold no images. Use text prompts.")
     prompts = [Dialogue(row, chat).prompt() for row in rows]
     prompts = prompts or [chat.encode_prompt([{"role": "user", "content": text}]) for text in PROMPTS[:limit]]
     longest = max(map(len, prompts))

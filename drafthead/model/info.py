@@ -152,13 +152,15 @@ class ModelInfo:
         return Processor(self._load_processor)
 
     def _load_processor(self) -> Any:
-        kind, subject = wrapper_class(self.full_config), f"The {self.role} {self.name}"
-        require(kind, f"{subject} reads only text, so it takes no images (::image=none ignores a column of them).")
+        require(
+            wrapper_class(self.full_config),
+            "The target reads only text, so it takes no images. In a data source, ::image=none ignores their column.",
+        )
         with self.reading("processor"):
             processor = load_processor(self._folder_with("tokenizer_config.json"), self.full_config)
         require(
             getattr(processor, "image_processor", None) and isinstance(getattr(processor, "image_token", None), str),
-            f"{subject} has no processor that gives an image tokens, so it takes no images. If it is a vision model, "
+            "The target has no processor that gives an image tokens, so it takes no images. If it is a vision model, "
             "save its processor into the same folder.",
         )
         return processor

@@ -70,15 +70,15 @@ class Vision:
     """It has no reference to its target, so that it is freed together with it."""
 
     def __init__(self, target: Target) -> None:
-        self._name, self._processor = target.model_info.name, target.model_info.processor
+        self._processor = target.model_info.processor
         require(
             target.reads_images,
-            f"Images cannot be given to {self._name}, which runs in a server or without a cache. Use text alone.",
+            "Images cannot be given to this target, which runs in a server or without a cache. Use text alone.",
         )
-        self._wrapper, self._device = load_wrapper(target), target.device
+        self._wrapper, self._device, self._dtype = load_wrapper(target), target.device, target.dtype
         self._is_stock = isinstance(target, HFTarget)
         self._runs_wrapper = isinstance(target, HFTarget) and target.model is self._wrapper
-        self._takes_mask = self._is_stock and not target.model_info.chains_only
+        self._takes_mask = self._is_stock and not target.chains_only
         if not self._is_stock:  # those of a model in memory would otherwise outlive their owner
             del text_model(self._wrapper).layers[:]
         self._cache: OrderedDict[Hashable, EncodedImage] = OrderedDict()
@@ -96,7 +96,7 @@ class Vision:
             found = self._cache.pop(key, None) or self._encode(placed)
             require(
                 len(found.embeddings) == placed.end - placed.start,
-                f"An image has other tokens than {self._name} gives it. Write the replies with this target.",
+                "An image has other tokens than this target gives it. Write the replies with this target.",
             )
             if found.positions is not None and not self._is_multi_axis:
                 self._check_positions(placed.options, len(found.positions))
@@ -148,9 +148,9 @@ class Vision:
         span, embeddings = self._processor.special_span(tokens), arguments.get("inputs_embeds")
         known = _UNDERSTOOD | _FROM_TOKENS if self._runs_wrapper else _UNDERSTOOD
         if unknown := sorted(arguments.keys() - known):
-            raise self._refusal(f"its language model also takes {unknown[0]}")
+            raise _refusal(f"its language model also takes {unknown[0]}")
         if embeddings is None or embeddings.shape[1] != len(tokens):
-            raise self._refusal("it does not embed an image in the place of its tokens")
+            raise _refusal("it does not embed an image in the place of its tokens")
         deepstack = []
         for states in arguments.get("deepstack_visual_embeds", ()):
             deepstack.append(torch.zeros_like(embeddings[0]))
@@ -180,7 +180,7 @@ class Vision:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise InputError(f"{self._name} fails on an image: {first_line(error)}. Check its processor.") from error
+            raise InputError(f"The target fails on an image: {first_line(error)}. Check its processor.") from error
         finally:
             for module in self._wrapper.modules():
                 if hasattr(module, "rope_deltas"):  # the wrapper would shift the positions of later texts by it
@@ -192,14 +192,16 @@ class Vision:
         }
 
     def _on_device(self, value: Any) -> Any:
-        return value.to(self._device) if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self._device, self._dtype if value.is_floating_point() else value.dtype)
 
     def _positions(self, positions: Tensor | None, span: slice) -> Tensor | None:
         if positions is not None and positions.dim() == 3 and not positions.is_floating_point():
             own = positions[:, 0, span].cpu()
             return own - own.min()
         if positions is not None and positions.flatten().tolist() != list(range(positions.numel())):
-            raise self._refusal("it numbers the positions of an image in an unknown way")
+            raise _refusal("it numbers the positions of an image in an unknown way")
         return None
 
     def _ahead(self, masks: Tensor | Mapping[str, Tensor | None] | None, span: slice) -> dict[str, Tensor]:
@@ -210,10 +212,10 @@ class Vision:
             if not (ahead := (mask if mask.dtype == torch.bool else mask == 0)[0, 0].triu(1).cpu()).any():
                 continue
             if ahead.sum() != ahead[span, span].sum() or span.stop - span.start > MAX_UNSPLIT_TOKENS:
-                raise self._refusal("its attention is not causal over more than a short image")
+                raise _refusal("its attention is not causal over more than a short image")
             if not self._takes_mask:
                 advice = "Use it with text alone" if self._is_stock else "Use the backend transformers"
-                raise self._refusal("the tokens of an image attend to later ones", advice)
+                raise _refusal("the tokens of an image attend to later ones", advice)
             found[kind] = ahead[span, span]
         return found
 
@@ -225,7 +227,7 @@ class Vision:
         encoded = [(placed, self._encode(placed)) for placed in self._processor.place(tokens, images, options)]
         ours = torch.arange(len(tokens)) + _offsets(encoded, 0, len(tokens), axes)
         if not torch.equal(ours, self._intercept(inputs)["position_ids"][:, 0].cpu()):
-            raise self._refusal("it numbers the positions of an image in an unknown way")
+            raise _refusal("it numbers the positions of an image in an unknown way")
         if not self._is_stock:
             self._axes = self._rotary_axes(axes)
         self._is_multi_axis = True
@@ -236,12 +238,14 @@ class Vision:
         _, sines = text_model(self._wrapper).rotary_emb(steps.float(), steps)
         first, second = (sines[0] != 0).chunk(2, -1)  # the two channels of each pair
         if first.shape[:-1] != (axes,) or not torch.equal(first, second) or (first.sum(0) != 1).any():
-            raise self._refusal("its multimodal RoPE is of an unknown kind", "Use the backend transformers")
+            raise _refusal("its multimodal RoPE is of an unknown kind", "Use the backend transformers")
         by_pair: Tensor = first.int().argmax(0)
         return by_pair
 
-    def _refusal(self, reason: str, advice: str = "Use it with text alone") -> InputError:
-        return InputError(f"Images cannot be given to {self._name}: {reason}. {advice}.")
+
+def _refusal(reason: str, advice: str = "Use it with text alone") -> InputError:
+    """A server sends it to the client, so it does not name the model's folder."""
+    return InputError(f"Images cannot be given to this target: {reason}. {advice}.")
 
 
 def _offsets(images: Encoded, start: int, end: int, axes: int) -> Tensor:

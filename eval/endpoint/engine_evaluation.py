@@ -66,6 +66,10 @@ class EngineEvaluation:
             not any(settings.sampling_params(0, row.temperature).temperature for row in rows) or engine.samples_rightly,
             f"{engine.title} {engine.version} writes nonsense when it samples with a drafter. Give --temperature 0.",
         )
+        require(
+            not (engine.format.reads_gguf and any(row.images for each in self._workloads.values() for row in each)),
+            f"{engine.title} is started without a vision tower here, so it takes no images. Use prompts without them.",
+        )
         concurrencies = concurrencies or _default_concurrencies(engine, self._workloads)
         chat = self._chat if self._converts else None
         self._evaluation = EndpointEvaluation(self._workloads, settings, concurrencies, seed, template_args, chat)

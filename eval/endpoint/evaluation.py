@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from drafthead.chat.chat import Chat
+from drafthead.chat.processor import PROCESSOR_KWARGS
 from drafthead.data.conversation import Conversation, Dialogue, History, requests_by_turn
 from drafthead.data.endpoint.apis import openai_message
 from drafthead.eval.endpoint.client import TimedEndpoint, TimedRequest
@@ -193,6 +194,8 @@ class EndpointEvaluation:
             body["messages"] = [openai_message(message) for message in history.messages]
             optional["tools"] = conversation.tools
             optional["chat_template_kwargs"] = {**self.template_args, **conversation.template_args}
+            if (options := optional["chat_template_kwargs"].pop(PROCESSOR_KWARGS, None)) and conversation.images:
+                body["mm_processor_kwargs"] = options  # vLLM's name for them
         body |= {key: value for key, value in optional.items() if value}
         return TimedRequest(conversation.origin, conversation.id, body)
 

@@ -46,7 +46,7 @@ def opened(folder, backend="auto", device="cpu"):
 
 
 def drafting_engine(target, **options):
-    tree = fixed_tree(chain=3) if target.model_info.chains_only else fixed_tree(6, 3)
+    tree = fixed_tree(chain=3) if target.chains_only else fixed_tree(6, 3)
     return Engine(target, head_drafter(random_head(target), target), FixedPolicy(tree), **options)
 
 
@@ -75,7 +75,7 @@ def test_tokens_and_features_are_those_of_transformers(wrapper_of, name, backend
         replies = drafting_engine(target, batch_size=4, limits=limits).run(requests)
         assert [reply.tokens for reply in replies] == [*expected, expected[0]]
         assert replies[1].cached_tokens <= requests[1].images[0].start
-    if not target.model_info.chains_only:
+    if not target.model_info.chains_only:  # a recurrent state is not shared
         assert replies[-1].cached_tokens >= requests[0].images[0].end
 
     inputs = stock_inputs(processor, TWO_TURNS)
