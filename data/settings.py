@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from drafthead.chat.processor import PROCESSOR_KWARGS
 from drafthead.data.sources.records import decoded, detect_encoding
 from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.runtime.errors import InputError, require, require_at_least
@@ -139,8 +140,13 @@ class DataSettings:
 
     def chat_arguments(self) -> dict[str, Any]:
         """The template arguments. They include the text of `chat_template`, so that a head needs no template file."""
+        arguments, prefix = dict(self.template_args), f"{PROCESSOR_KWARGS}."
+        for name in [name for name in arguments if name.startswith(prefix)]:  # as a command line sets one of them
+            earlier = arguments.get(PROCESSOR_KWARGS, {})
+            require(isinstance(earlier, dict), f"{PROCESSOR_KWARGS} must hold the processor's options by name.")
+            arguments[PROCESSOR_KWARGS] = {**earlier, name.removeprefix(prefix): arguments.pop(name)}
         if not self.chat_template:
-            return dict(self.template_args)
+            return arguments
         template = self.chat_template
         if "{{" not in template and "{%" not in template:
             template = _read_template(user_path(template))
@@ -149,7 +155,7 @@ class DataSettings:
             "The chat template must be Jinja text that reads `messages`, "
             f"in at most {MAX_TEMPLATE_CHARACTERS:,} characters.",
         )
-        return {**self.template_args, "chat_template": template}
+        return {**arguments, "chat_template": template}
 
     @property
     def borrows_replies(self) -> bool:

@@ -176,12 +176,14 @@ def test_kept_replies_follow_their_images_over_several_turns(run, jsonl, wrapper
         return [message(first, "What?"), reply, message("And", second), reply]
 
     rows = [{"messages": dialogue(*({"path": f"pictures/{n + k}.png"} for k in (0, 1)))} for n in range(3)]
-    outcome = run(f"target={folder}", f"data.sources=[{jsonl(rows)}]", "data.replies=keep", "stages=[fetch,replies]")
+    options = ["data.replies=keep", "data.template_args.processor_kwargs.do_image_splitting=false"]
+    outcome = run(f"target={folder}", f"data.sources=[{jsonl(rows)}]", "stages=[fetch,replies]", *options)
     assert outcome.status == 0, outcome
     store = ReplyStore(tmp_path / "run/replies")
     sample, *_ = store.samples(store.manifest()["shards"])
     (tokens, supervised), placed = store.read(sample), store.read_images(sample)
-    prompt = stock_inputs(processor, dialogue(*(each.image.pixels() for each in placed))[:3])["input_ids"][0]
+    messages = dialogue(*(each.image.pixels() for each in placed))[:3]
+    prompt = stock_inputs(processor, messages, do_image_splitting=False)["input_ids"][0]
     assert torch.equal(tokens[: len(prompt)], prompt) and supervised[len(prompt) :].all()
     assert processor.tokenizer.decode(tokens[supervised]) == "the cat<|end|>" * 2
 
