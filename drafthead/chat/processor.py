@@ -125,11 +125,17 @@ class Processor:
         if (options, count) not in self._agreed:
             text, images = self.trial(count)
             ours = self._processor.tokenizer.encode(self._expand(text, images, options), add_special_tokens=False)
+            whole, alone = (self.inputs(images, options, each)[0] for each in (text, None))
             require(
-                ours == self.inputs(images, options, text)[0]["input_ids"][0].tolist(),
+                ours == whole["input_ids"][0].tolist(),
                 _unsupported("changes the prompt's text too")
                 if count == 1
                 else "The target's processor treats an image differently beside others. Give one image in a prompt.",
+            )
+            shapes = [[getattr(value, "shape", None) for value in each.values()] for each in (whole, alone)]
+            require(
+                all(one in (other, whole["input_ids"].shape) for one, other in zip(*shapes, strict=False)),
+                _unsupported("gives the vision tower the prompt's text too"),
             )
             self._agreed.add((options, count))
 

@@ -165,7 +165,7 @@ class Vision:
     @torch.no_grad()
     @without_cudnn_attention()
     def _intercept(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments that the wrapper gives its language model, without its flags and what it only passes on."""
+        """The arguments that the wrapper gives its language model, without those that are only flags."""
         language_model, found = text_model(self._wrapper), dict[str, Any]()
         named = list(inspect.signature(language_model.forward).parameters)
         given = {name: self._on_device(value) for name, value in inputs.items() if name != "attention_mask"}
@@ -185,11 +185,7 @@ class Vision:
             for module in self._wrapper.modules():
                 if hasattr(module, "rope_deltas"):  # the wrapper would shift the positions of later texts by it
                     module.rope_deltas = None
-        return {
-            name: value
-            for name, value in found.items()
-            if isinstance(value, Tensor | Mapping | list | tuple) and (name in named or value is not given.get(name))
-        }
+        return {name: value for name, value in found.items() if isinstance(value, Tensor | Mapping | list | tuple)}
 
     def _on_device(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
