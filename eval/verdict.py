@@ -54,10 +54,12 @@ def _of_our_decoder(report: Row) -> str:
     if not overall["rounds"]:
         return "There is no verdict, since every reply ended at its first token and nothing was drafted."
     if not overall["speedup"]:
+        timed = (
+            "eval --engine vllm" if where.get("backend") == "vllm" else "an evaluation with timing and without replay"
+        )
         return (
             f"There is no verdict, since speed was not compared with plain decoding: on {_prompts(overall)} the "
-            f"acceptance length is {cell('acceptance_length')(overall)}, and an evaluation with timing and without "
-            "replay would show whether that pays."
+            f"acceptance length is {cell('acceptance_length')(overall)}, and {timed} would show whether that pays."
         )
     key = "end_to_end_speedup" if overall.get("end_to_end_speedup") else "speedup"
     outcome, is_adaptive = _outcome(overall, key, distinct_prompts(overall)), report.get("adaptive")

@@ -90,15 +90,17 @@ class BatchLoader:
             yield from batches
             return
         ahead, tokens_ahead, last = deque[tuple[Batch, list[Fetch], int]](), 0, None
+        budget = target.prefetch_tokens
         try:
             for batch in chain(batches, [[]]):  # the empty step at the end empties the queue
                 own = [each for parts in self.micro_batches(batch) for each in parts[self.ranks.rank]] if batch else []
                 missing = [each for each in own if each.length > 1 and not self.store.has_features(each, self.layers)]
                 # Stored features count too, so that the queue is bounded when there is nothing to fetch.
                 tokens = sum(sample.length for sample in own)
-                while ahead and (not batch or tokens_ahead + tokens > target.prefetch_tokens):
+                # The first in the queue is the next to train, and at least one more is fetched while it does.
+                while ahead and (not batch or (len(ahead) > 1 and tokens_ahead - ahead[0][2] + tokens > budget)):
                     step, fetches, step_tokens = ahead.popleft()
-                    if failure := self._wait_on_all_ranks(fetches, interrupted):
+                    if failure := self._wait_on_all_ranks(target, fetches, interrupted):
                         if last:
                             save(last)
                         raise failure
@@ -111,10 +113,13 @@ class BatchLoader:
         finally:
             target.drop_prefetched()
 
-    def _wait_on_all_ranks(self, fetches: Sequence[Fetch], interrupted: threading.Event) -> BaseException | None:
+    def _wait_on_all_ranks(
+        self, target: ServedTarget, fetches: Sequence[Fetch], interrupted: threading.Event
+    ) -> BaseException | None:
         while True:
             done, pending = wait(fetches, _WAIT_SECONDS, FIRST_EXCEPTION)
-            own = next(filter(None, (fetch.exception() for fetch in done)), None), bool(pending), interrupted.is_set()
+            error = next(filter(None, (fetch.exception() for fetch in done)), target.failure)
+            own = error, bool(pending), interrupted.is_set()
             errors, waiting, interrupts = zip(*self.ranks.all_gather(own), strict=True)
             if not any(waiting) and not any(errors):
                 return None

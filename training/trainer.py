@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +17,7 @@ from drafthead.data.packing import Batch, idle_batch, padded_length, split_step
 from drafthead.heads.base import Head
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
-from drafthead.runtime.process import deferred_interrupt
+from drafthead.runtime.process import deferred_interrupt, immediate_interrupt
 from drafthead.runtime.progress import Progress, hours, say, warn
 from drafthead.runtime.tracking import Log
 from drafthead.training.batches import BatchLoader, BatchSampler, EarlierTraining
@@ -194,7 +195,8 @@ class Trainer:
                 if any(interrupts):
                     raise KeyboardInterrupt
                 if validates:
-                    self._validate_and_keep_best()
+                    with immediate_interrupt() if may_fail else nullcontext():
+                        self._validate_and_keep_best()
             batches.close()
 
     def _step(self, batch: Batch, step: int, learning_rate: float) -> float:

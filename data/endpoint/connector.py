@@ -119,7 +119,7 @@ def _delete(path: Path) -> None:
 
 def _read_and_delete(path: Path, tokens: Sequence[int], columns: Mapping[int, int], shape: list[int]) -> Features:
     require(
-        os.access(path, os.R_OK) and os.access(path.parent, os.W_OK),
+        (os.access(path, os.R_OK) and os.access(path.parent, os.W_OK)) or not path.exists(),
         f"writes files that this user cannot read and delete, such as {path}. Run both as the same user",
     )
     try:
@@ -127,8 +127,8 @@ def _read_and_delete(path: Path, tokens: Sequence[int], columns: Mapping[int, in
             if file.get_tensor("token_ids").tolist() != list(tokens):
                 raise RequestFailed("hidden states of other tokens")
             states = file.get_tensor("hidden_states")
-    except SafetensorError:
-        raise RequestFailed("a damaged file of hidden states") from None
+    except (SafetensorError, FileNotFoundError, RuntimeError):  # an engine's folder is deleted when it dies
+        raise RequestFailed("a damaged or missing file of hidden states") from None
     try:
         require(
             list(states.shape) == [len(tokens), *shape],

@@ -48,6 +48,7 @@ class Server:
     open_requests: int = 0
     paused_until: float = 0.0  # a rate limit applies to the client, so Retry-After holds back all of its requests
     down_since: float | None = None
+    answered_at: float = 0.0
 
 
 @dataclass
@@ -69,6 +70,7 @@ class ServerPool:
     def __init__(self, clients: Sequence[HttpClient], settings: DataSettings, concurrency: int) -> None:
         self.servers, self.concurrency = [Server(client) for client in clients], concurrency
         self.failure: RunError | None = None  # whoever knows that no server will come back sets it
+        self.on_stall: Callable[[int], None] | None = None  # it is told the index of a server that has gone silent
         self._settings, self._successes, self._numbers = settings, 0, count()
         self._jobs: asyncio.PriorityQueue[tuple[bool, int, Any, Future[Any]]] = asyncio.PriorityQueue()
         _allow_open_files(concurrency * (len(clients) + 1) + _SPARE_DESCRIPTORS)
@@ -129,6 +131,8 @@ class ServerPool:
                 return result
             except TimeoutError:
                 timeouts, cause = timeouts + 1, f"no answer in {seconds:g} s"
+                if self.on_stall and time.monotonic() - server.answered_at >= seconds:
+                    self.on_stall(self.servers.index(server))
             except RequestFailed as error:
                 cause = str(error)
                 if server.has_responded and isinstance(error.__cause__, httpx.ConnectError):
@@ -176,7 +180,7 @@ class ServerPool:
     async def _attempt(self, server: Server, url: str, body: dict[str, Any] | None) -> Any:
         client, sent_at = server.client, time.monotonic()
         status, text, headers = await client.request(url, body)
-        server.has_responded = True
+        server.has_responded, server.answered_at = True, time.monotonic()
         if 200 <= status < 300:
             if server.down_since is not None and server.down_since < sent_at:
                 server.down_since = None

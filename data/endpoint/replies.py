@@ -52,7 +52,8 @@ class ReplyEndpoint:
         return answer
 
     async def _reply(self, request: ReplyRequest, route: Route, layers: Collection[int]) -> tuple[list[int], Features]:
-        async def parse(_: Server, response: Any) -> list[int]:
+        async def parse(server: Server, response: Any) -> list[int]:
+            _refuse_connector(server, response)
             return self.api.parse(request, response)
 
         return await self.pool.fetch(route, lambda server: self.api.build(server.client, request), parse), {}
@@ -60,6 +61,14 @@ class ReplyEndpoint:
     def as_features(self, states: Features) -> Features:
         """Turn the states that `reply` gave into features. It may use the device, so the main thread calls it."""
         return states
+
+
+def _refuse_connector(server: Server, response: Any) -> None:
+    require(
+        not (isinstance(response, dict) and "hidden_states_path" in str(response.get("kv_transfer_params"))),
+        f"The server at {server.client.root} writes a file of hidden states for every request, which would fill its "
+        "disk. Use them, with data.features=endpoint and data.features_dir, or start it without the connector.",
+    )
 
 
 def endpoint_notice(settings: DataSettings) -> str | None:
@@ -114,6 +123,7 @@ def _find_api(pool: ServerPool, settings: DataSettings, target_name: str, reques
 
     async def yields_reply(api: CompletionsApi) -> bool:
         async def parse(_: Server, response: Any) -> bool:
+            _refuse_connector(first, response)
             try:
                 api.parse(request, response)
             except NoTokenIds:

@@ -13,6 +13,7 @@ from drafthead.inference.replay import Recording, RecordingTarget
 from drafthead.inference.sequence import Request
 from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Features
+from drafthead.runtime.errors import RunError
 
 Fetch = Future[tuple[list[int], Features]]
 
@@ -28,6 +29,11 @@ class ServedTarget(RecordingTarget):
         self.prefetch_tokens = prefetch_bytes / (len(layers) * self.model_info.config.hidden_size * 4)
         self._endpoint = endpoint
         self._prefetched: dict[tuple[int, ...], deque[Fetch]] = defaultdict(deque)  # by a sample's tokens
+
+    @property
+    def failure(self) -> RunError | None:
+        """Why no server will answer again, if that is known."""
+        return self._endpoint.pool.failure
 
     def record(self, requests: Sequence[Request], layers: Collection[int]) -> list[Recording]:
         answers = self._endpoint.complete_all(requests, layers)

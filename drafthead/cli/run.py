@@ -62,20 +62,22 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
     if not job.training.has_saved_head:
         return
     say(f"Head: {job.training.head_folder}\n")
-    if is_one_of_several:
-        return
     options = shlex.join(["--drafter", str(job.training.head_folder)])
     measuring = f"{options} --data YOUR_PROMPTS.jsonl --out {shlex.quote(str(job.output / 'mine'))}"
-    data, closing = job.recipe.data, [*job.outlook(), *([verdict(report)] if report else [])]
+    data, closing = (
+        job.recipe.data,
+        [] if is_one_of_several else [*job.outlook(), *([verdict(report)] if report else [])],
+    )
     if data.serves_features:  # our own decoder may be unable to hold this target, so no speed was measured
         given = {"--vllm": data.engine_path, "--engine-args": job.engine_arguments()}
         engine = shlex.join(["--engine", "vllm", *(f"{flag}={value}" for flag, value in given.items() if value)])
         closing.append("This measures its speedup in vLLM, and gives the command to deploy it:")
         closing.append(f"  {_command()} eval {engine} {measuring}")
-    else:
+    elif not is_one_of_several:
         say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
         say(f"  {_command()} eval {measuring}\n")
-    say("\n".join(closing))
+    for line in closing:
+        say(line)
 
 
 def _command() -> str:

@@ -36,6 +36,7 @@ _MOST_TOKENS = 10**12
 REPLAYED_BATCH_SIZE = 32  # of an evaluation whose replies come from vLLM
 _SHORTEST_EXTRACTION = 8192  # tokens; it leaves room for the evaluation's prompts
 _ENGINE_START_SECONDS, _LOADING_BYTES_PER_SECOND = 90, 1e9
+_LONG_REPLIES = 10  # times the start of an engine
 _FEATURE_BYTES_PER_SECOND = 1e9  # what one rank is taken to read from the connector's files
 _CPU_ENGINE_SLOWDOWN = 2.0  # of vLLM's CPU build against the rate of large products
 
@@ -276,6 +277,11 @@ class Estimate:
     def writing_seconds(self, speeds: Speeds, budget: int | None = None) -> float:
         seconds = self.seconds(speeds, budget)
         return seconds["prompts"] + seconds["replies"]
+
+    def has_long_replies(self) -> bool:
+        """Whether one more start of the engines would add little to the time for the replies."""
+        speeds = self.calculated_speeds(H100 if self.job.hardware.is_gpu else TWO_CORES)
+        return self.writing_seconds(speeds) > _LONG_REPLIES * self._engine_start()
 
     def whole_seconds(self, speeds: Speeds, budget: int | None = None) -> float:
         """`hours` covers all stages, also when separate commands run them."""

@@ -1,8 +1,10 @@
 """The stages that take the saved head: `eval` measures it, and `publish` uploads or exports it."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
+from drafthead.data.conversation import Conversation
 from drafthead.eval.evaluation import Evaluator, report_settings
 from drafthead.eval.output.render import check_result_files
 from drafthead.eval.report import (
@@ -31,6 +33,8 @@ from drafthead.runtime.files import make_folder
 from drafthead.runtime.progress import say, warn
 from drafthead.runtime.tracking import Log
 
+_TEMPLATE_TOKENS = 512  # more than a chat template adds, with its default system prompt
+
 
 class EvalStage:
     def __init__(self, context: RunContext, data: DataStages) -> None:
@@ -47,6 +51,18 @@ class EvalStage:
     def needs_replies(self) -> bool:
         """Without `eval.data`, the head is measured on the reply store's held-out prompts."""
         return not self._workloads
+
+    def longest_text(self, longest_sample: int) -> int:
+        """A bound on the tokens of a measured conversation. Held-out ones begin as a sample of the store does."""
+        settings, tokenizer = self._context.recipe.eval, self._data.chat.tokenizer
+
+        def length(row: Conversation) -> int:
+            text = json.dumps(row.as_row(), ensure_ascii=False)
+            replies = len(row.turns) * settings.reply_limit(row.max_new_tokens)
+            return len(tokenizer.encode(text, verbose=False)) + _TEMPLATE_TOKENS + replies
+
+        rows = (row for workload in self._workloads.values() for row in workload)
+        return max(map(length, rows), default=longest_sample + settings.reply_limit())
 
     def check_folder(self) -> None:
         check_result_files(self.folder / REPORT_FILE, "output")

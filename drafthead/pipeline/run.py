@@ -308,11 +308,13 @@ class Run:
 
     def _server_needs(self) -> ServerNeeds:
         estimate, store = self._estimate(), self._data.store
-        length = estimate.extraction_length()
+        length = max(estimate.extraction_length(), self.evaluation.longest_text(estimate.lengths.longest_sample))
         if self._ranks.on_main_process(lambda: store.is_finished):
             length = max(length, self._ranks.on_main_process(store.longest_sample))
         keeps = estimate.keeps_features(estimate.reply_tokens())
-        return ServerNeeds(self._feature_layers, keeps, length, estimate.training_bytes() / self._job.hardware.memory)
+        is_long = estimate.has_long_replies()
+        share = estimate.training_bytes() / self._job.hardware.memory
+        return ServerNeeds(self._feature_layers, keeps, is_long, min(length, self._job.model_info.context), share)
 
     def _estimate(self) -> Estimate:
         return Estimate([sizes.recipe for sizes in self._sizes], self._job)

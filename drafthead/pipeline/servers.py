@@ -30,8 +30,9 @@ _MEMORY_SHARE = 0.9  # of a GPU, which is vLLM's own default
 class ServerNeeds:
     layers: Sequence[int]  # those whose features the heads and the loss read
     keeps_features: bool  # whether they come with the replies, to be stored
+    has_long_replies: bool  # whether writing them takes many times as long as starting an engine
     max_length: int  # of a text whose features are wanted
-    training_share: float  # of a GPU's memory
+    training_share: float  # of a GPU's usable memory
 
 
 class _Addresses(NamedTuple):
@@ -49,8 +50,16 @@ class RunServers:
 
     def for_replies(self) -> ReplyEndpoint:
         data = self._context.recipe.data
+        if self._endpoint:
+            return self._endpoint
         # A server of the user's has the connector on whether or not we want its files, which must then be deleted.
-        return self._endpoint or self._open(data.serves_features and (not data.engine or self._needs().keeps_features))
+        if not (data.engine and data.serves_features) or (needs := self._needs()).keeps_features:
+            return self._open(data.serves_features)
+        if needs.has_long_replies:
+            say("vLLM is first tried with its connector, so that a fault shows now and not after the replies.")
+            self._open(with_features=True)
+            self.release()
+        return self._open(with_features=False)
 
     def for_prompts(self) -> VllmEndpoint:
         endpoint = self.for_replies()
@@ -103,6 +112,7 @@ class RunServers:
         self._cleanup.callback(pool.close)
         if engines:
             engines.on_failure = lambda error: setattr(pool, "failure", error)
+            pool.on_stall = engines.mark_stalled
         if data.runs_in_vllm:
             self._endpoint = self._open_vllm(pool, extraction)
             if data.engine and needs:
@@ -164,7 +174,7 @@ class RunServers:
                 layers=needs.layers if needs else (),
                 max_length=needs.max_length if needs else limit,
                 batch_size=data.batch_size,
-                memory_share=_MEMORY_SHARE - (needs.training_share if needs and not layout.serving else 0),
+                memory_share=_MEMORY_SHARE * (1 - needs.training_share if needs and not layout.serving else 1),
             )
             where = f", each on {layout.tp_size} GPUs" if layout.tp_size > 1 else ""
             say(f"Starting {f'{count} vLLM servers' if count > 1 else 'vLLM'}{where}. The logs are in {logs}.")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -50,13 +51,16 @@ class HttpClient:
         self.is_loopback = bool(_LOOPBACK_HOST.fullmatch(urlsplit(url).hostname or ""))
         self._key_variable, self._key = key_variable, key or read_key(key_variable)
         self._runner = asyncio.Runner()
-        self._http = httpx.AsyncClient(
+        # httpx scans its whole pool at every event, which takes milliseconds with hundreds of connections. So each
+        # open request has an httpx client to itself.
+        self._new_connection = partial(
+            httpx.AsyncClient,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=None,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            # A proxy that the environment names could not reach a server on this machine.
-            trust_env=not self.is_loopback,
+            verify=httpx.create_ssl_context(trust_env=not self.is_loopback),
+            trust_env=not self.is_loopback,  # a proxy that the environment names could not reach this machine
         )
+        self._idle: list[httpx.AsyncClient] = []
 
     def close(self) -> None:
         self.run(self.aclose())
@@ -64,7 +68,8 @@ class HttpClient:
 
     async def aclose(self) -> None:
         """For a caller that sends the requests from an event loop of its own."""
-        await self._http.aclose()
+        while self._idle:
+            await self._idle.pop().aclose()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return self._runner.run(coroutine)
@@ -89,15 +94,17 @@ class HttpClient:
 
     async def request(self, url: str, body: Mapping[str, Any] | None = None, **options: Any) -> HttpResponse:
         """POST `body` as JSON, or GET if there is none. `options` go to httpx. A 401 or 403 raises InputError."""
-        content = bytearray()
+        content, connection = bytearray(), self._idle.pop() if self._idle else self._new_connection()
         try:
-            async with self._http.stream("GET" if body is None else "POST", url, json=body, **options) as response:
+            async with connection.stream("GET" if body is None else "POST", url, json=body, **options) as response:
                 async for chunk in response.aiter_bytes():
                     content += chunk
                     if len(content) > MAX_RESPONSE_BYTES:
                         raise RequestFailed(f"an answer of over {MAX_RESPONSE_BYTES >> 20} MiB")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise RequestFailed(self.excerpt(first_line(error))) from error
+        finally:
+            self._idle.append(connection)
         require(
             response.status_code not in (401, 403),
             f"The server at {self.root} {'refuses the key' if self._key else 'wants a key'} "

@@ -9,10 +9,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 import psutil
 
@@ -113,11 +113,21 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         if number == signal.SIGINT and next(presses):
             raise KeyboardInterrupt
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with _handling({signal.SIGINT: handle, signal.SIGTERM: handle}):
         yield requested
+
+
+def immediate_interrupt() -> AbstractContextManager[None]:
+    """Undo `deferred_interrupt` for a block that may wait long, and before which all work was saved."""
+    return _handling({signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL})
+
+
+@contextmanager
+def _handling(handlers: Mapping[int, Any]) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items() if in_main_thread}
+    try:
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

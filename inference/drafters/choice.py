@@ -17,6 +17,7 @@ from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.draft_model import ModelDrafter, seconds_per_pass
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.merged import MergedDrafter
+from drafthead.inference.replay import RecordingTarget
 from drafthead.model.device import dtype_name, pick_device
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -109,6 +110,8 @@ class DrafterChoice:
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
         model = load_target(stored.model_info, dtype, str(device), exact=False)
+        if isinstance(target, RecordingTarget):  # its passes cannot be timed here, and replay counts only tokens
+            return lambda: ModelDrafter(model, target, stored.sharpness)
         if (cost := seconds_per_pass(model) / seconds_per_pass(target)) > _COSTLY_DRAFT_STEP:
             warn(
                 f"A step of the draft model {name} costs {cost:.0%} of a target pass. Above "

@@ -127,7 +127,8 @@ def test_features_that_come_with_the_replies_are_the_targets_own(served, stand_i
     assert str(storage) not in (tmp_path / "run/head/config.json").read_text()
 
 
-def test_known_text_is_fetched_ahead_within_the_budget(served, stand_in, local, storage, tmp_path, monkeypatch):
+@pytest.mark.parametrize("budget", [10, 300])  # tokens, of 4 layers of 32 floats
+def test_known_text_is_fetched_ahead_within_the_budget(budget, served, stand_in, local, storage, tmp_path, monkeypatch):
     from drafthead.training.trainer import Trainer
 
     steps, original = [], Trainer._step
@@ -140,7 +141,6 @@ def test_known_text_is_fetched_ahead_within_the_budget(served, stand_in, local, 
         return original(trainer, batch, *more)
 
     monkeypatch.setattr(Trainer, "_step", step)
-    budget = 300  # tokens, of 4 layers of 32 floats
     with serving(server := stand_in()) as url:
         words = ["data.feature_cache_gb=0", f"data.features_ahead_gb={budget * 512 / 1e9}"]
         assert served(url, *words, "stages=[replies,train]").status == 0
@@ -148,7 +148,9 @@ def test_known_text_is_fetched_ahead_within_the_budget(served, stand_in, local, 
     sizes, fetched = zip(*steps, strict=True)
     # Counted back from the last step, by which everything has been fetched.
     ahead = [sum(sizes[index:]) - (fetched[-1] - fetched[index]) for index in range(len(steps))]
-    assert budget - max(sizes) <= max(ahead) <= budget < sum(sizes) and not list(storage.iterdir())
+    ahead = [tokens - size for tokens, size in zip(ahead, sizes, strict=True)]  # beyond the step that is trained
+    assert all(tokens >= size for tokens, size in zip(ahead, sizes[1:], strict=False))
+    assert budget - max(sizes) <= max(ahead) <= max(budget, *sizes) < sum(sizes) and not list(storage.iterdir())
 
 
 def test_one_of_two_servers_may_die(served, stand_in, local, tmp_path):
@@ -176,6 +178,7 @@ def test_a_server_that_dies_in_training_costs_no_step(
     def step(trainer, batch, number, rate):
         steps.append(number)
         if number == 3:
+            time.sleep(0.2)  # the next step's features arrive
             servers.close()
             if comes_back:
                 threading.Timer(0.3, lambda: servers.enter_context(serving(stand_in(), port))).start()
@@ -188,7 +191,7 @@ def test_a_server_that_dies_in_training_costs_no_step(
         assert "is down" in outcome.out and outcome.status == (not comes_back), outcome
         if not comes_back:
             servers.enter_context(serving(stand_in(), port))
-            assert "after step 3 " in served(url, *words).out
+            assert f"after step {steps[-1]} " in served(url, *words).out
     assert steps == list(range(1, len(steps) + 1))
     assert_same_head(tmp_path / "run", local)
 
@@ -293,7 +296,7 @@ def test_an_engine_that_is_killed_is_started_again(served, vllm, local, storage,
     requests, vllm.trouble = iter(range(10**6)), trouble
     words = ["data.engine=vllm", f"data.engine_path={vllm.folder}", "data.feature_cache_gb=0", "stages=[replies,train]"]
     outcome = served("null", *words)
-    assert outcome.status == 0 and "is started again" in outcome.out, outcome
+    assert outcome.status == 0 and "is started again" in outcome.err, outcome
     assert ["--kv-transfer-config" in start["arguments"] for start in vllm.starts()] == [False, True, True]
     assert_same_head(tmp_path / "run", local)
     assert not list(storage.iterdir())
@@ -306,6 +309,50 @@ def test_an_engine_that_keeps_dying_or_does_not_start_ends_the_run(run, vllm):
     vllm.trouble = lambda _: kill(vllm.starts()[-1]["pids"][0])
     outcome = run(*words, "data.endpoint_concurrency=1")
     assert outcome.status == 1 and "stopped 4 times" in outcome.err and len(vllm.starts()) == 4
+
+
+def test_an_engine_that_hangs_is_started_again(run, vllm):
+    vllm.trouble = lambda _: len(vllm.starts()) == 1 and time.sleep(2)
+    outcome = run(
+        *SMALL, "data.engine=vllm", f"data.engine_path={vllm.folder}", "data.endpoint_timeout=1", "stages=prompts"
+    )
+    assert outcome.status == 0 and "answers nothing" in outcome.err, outcome
+
+
+def test_the_connector_is_tried_before_long_replies(served, vllm, monkeypatch, tmp_path):
+    monkeypatch.setattr("drafthead.pipeline.estimate._LONG_REPLIES", 0)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    vllm.trouble = lambda asked: "kv_transfer_params" in asked and (200, {"choices": [{"token_ids": [5]}]}, {})
+    outcome = served("null", "data.engine=vllm", f"data.engine_path={vllm.folder}", "data.feature_cache_gb=0")
+    outcome.refused("gives no hidden states")
+    assert not ReplyStore(tmp_path / "run/replies").written_shards()
+    assert vllm.starts()[0]["environment"]["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:False"
+
+
+def test_a_file_that_vanishes_with_its_engine_is_asked_for_again(served, stand_in, monkeypatch):
+    original, calls = connector._read_and_delete, iter(range(10**6))
+
+    def read(path, *more):
+        if next(calls) == 10:
+            path.unlink()
+        return original(path, *more)
+
+    monkeypatch.setattr(connector, "_read_and_delete", read)
+    with serving(stand_in()) as url:
+        assert "1 failed" in served(url, "stages=[replies]").out
+
+
+def test_a_server_whose_files_nobody_would_delete_is_refused(run, stand_in):
+    with serving(stand_in()) as url:
+        run(f"data.endpoint={url}", "data.endpoint_probe=false").refused("would fill its disk")
+
+
+def test_a_draft_model_is_measured_on_the_servers_replies(run, rows, stand_in, storage, tmp_path):
+    where = ["data.features=endpoint", f"data.features_dir={storage}", f"data.features_layers={LAYERS}", rows]
+    words = [word for word in SMALL if "taps" not in word] + [f"head.init={save_model(tmp_path / 'small', seed=1)}"]
+    with serving(stand_in()) as url:
+        outcome = run(*words, *where, f"data.endpoint={url}", "train.max_steps=1", recipe="draft_model")
+    assert outcome.status == 0 and overall(tmp_path / "run")["rounds"], outcome
 
 
 def kill(pid, number=signal.SIGKILL):
