@@ -67,7 +67,11 @@ def write_replies(options: argparse.Namespace) -> None:
 def arm(checkout: Path, backend: str, folder: str) -> dict:
     line = [sys.executable, __file__, *sys.argv[1:], "--model", folder, "--backend", backend]
     done = subprocess.run(line, env=os.environ | {"PYTHONPATH": str(checkout)}, capture_output=True, text=True)
-    return sys.exit(f"In {checkout}: {done.stderr}") if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    if done.returncode:
+        sys.exit(f"In {checkout}: {done.stderr}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    print(f"{checkout}, backend {backend}: {result['speed']:.1f} tokens/s", file=sys.stderr)
+    return result
 
 
 def main() -> None:
