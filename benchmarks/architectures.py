@@ -10,6 +10,7 @@ The same command goes on where it stopped. Architectures that are named are trie
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -42,19 +43,9 @@ from drafthead.training.metrics import MetricsLog
 TRAINED, FAULTS = ("trees", "chains", "training only"), ("wrong", "traceback")
 _PROMPT, _NEW_TOKENS, _SECONDS = [1, *range(10, 200, 10)], 14, 180
 _GENERATE = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
-_RUN = [
-    "stages=[replies,train]",
-    "device=cpu",
-    "data.token_budget=8",
-    "data.max_new_tokens=4",
-    "data.held_out=1",
-    "data.shard_size=2",
-    "data.feature_cache_gb=0",
-    "head.draft_vocab_size=64",
-    "train.max_steps=1",
-    "train.replay_prompts=1",
-    "train.batch_tokens=64",
-]
+_RUN = ["stages=[replies,train]", "device=cpu", "head.draft_vocab_size=64", "data.feature_cache_gb=0"]
+_RUN += ["data.token_budget=8", "data.max_new_tokens=4", "data.held_out=1", "data.shard_size=2"]
+_RUN += ["train.max_steps=1", "train.replay_prompts=1", "train.batch_tokens=64"]
 
 
 def build(name: str, folder: Path) -> tuple[list[int], torch.Tensor]:
@@ -69,7 +60,7 @@ def build(name: str, folder: Path) -> tuple[list[int], torch.Tensor]:
                 raise model
             model.generation_config = transformers.GenerationConfig(eos_token_id=END, bos_token_id=1, pad_token_id=0)
             model.save_pretrained(folder)
-            model = registered()[name].from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+            model = registered()[name][0].from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
             ids = torch.tensor([_PROMPT])
             output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **_GENERATE)
             save_tokenizer(folder)
@@ -161,6 +152,7 @@ def main() -> None:
     if pending:
         attempt("llama", not options.no_training)  # the forks then find the imports and the kernels loaded
         signal.alarm(0)
+        gc.freeze()  # or each collection in a fork would copy the memory of all the imports
     for name in pending:
         with multiprocessing.get_context("fork").Pool(1) as pool:
             rows[name] = row = pool.apply(attempt, (name, not options.no_training))

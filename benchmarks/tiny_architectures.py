@@ -1,6 +1,7 @@
 """Shrink the default configuration of any architecture in transformers to a model that runs in milliseconds."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,19 +19,10 @@ from transformers import (
 
 AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq)
 VOCABULARY, LAYERS, END = 320, 4, 2
-_MOST_PARAMETERS = 3e7
+_MOST_PARAMETERS = 1e8
 _TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}{{ '<turn>' if add_generation_prompt }}"
-_LAYER_COUNTS = [
-    "num_hidden_layers",
-    "n_layer",
-    "n_layers",
-    "num_layers",
-    "decoder_layers",
-    "encoder_layers",
-    "num_decoder_layers",
-    "num_blocks",
-    "depth",
-]
+_LAYER_COUNTS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "depth"]
+_LAYER_COUNTS += ["decoder_layers", "encoder_layers", "num_decoder_layers"]
 # Windows and budgets are shorter than the texts, and scales differ from 1, so that leaving any of them out shows.
 _SIZES = {
     64: """hidden_size d_model n_embd emb_dim embed_dim embedding_dim embedding_size intermediate_size ffn_dim d_ff
@@ -49,7 +41,7 @@ _SIZES = {
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads linear_num_heads
         num_key_value_heads kv_n_heads linear_num_value_heads swa_num_attention_heads swa_num_key_value_heads""",
     2: """num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k zero_expert_num linear_num_key_heads
-        o_groups""",
+        o_groups top_k_experts""",
     1: "n_group topk_group num_expert_group n_groups n_shared_experts first_k_dense_replace",
     0: "num_kv_shared_layers",
     128: "mamba_d_ssm",
@@ -63,42 +55,58 @@ _SIZES = {
 _SHRUNK = {key: value for value, keys in _SIZES.items() for key in keys.split()}
 _TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "decoder_start_token_id": 1, "eos_token_id": END}
 # Some defaults leave these open, and then give no model.
-_FILLED = [
-    "head_dim",
-    "num_key_value_heads",
-    "num_experts_per_tok",
-    "n_routed_experts",
-    "n_shared_experts",
-    "n_group",
-    "topk_group",
-]
-_SECTIONS = {"mrope_section": [4, 2, 2]}
-# What an architecture's language model needs beyond the rules above.
-_EXCEPTIONS: dict[str, dict[str, Any]] = {}
+_FILLED = ["head_dim", "num_key_value_heads", "num_experts_per_tok", "n_group", "topk_group", "moe_intermediate_size"]
+_FILLED += ["n_routed_experts", "n_shared_experts", "num_experts", "top_k_experts"]
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
+# What a configuration needs beyond the rules above, by its model type.
+_EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [2]},
+    "blenderbot": {"encoder_layers": 2, "decoder_layers": 2},
+    "chameleon": {"vocabulary_map": {"<image>": 310, "IMGIMGAZ": 311, "IMGIMGBZ": 312}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "dots3_note_text": {"per_layer_config": None},
+    "emu3": {"vocabulary_map": {"<image>": 310}},
+    "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE, "moe_intermediate_size": [16, 16]},
+    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
+    "wavtokenizer": {"codebook_dim": 64},
+}
 
 
-def registered() -> dict[str, Any]:
-    """The first auto class of each architecture that generates text."""
-    return {name: auto for auto in reversed(AUTO_CLASSES) for name in auto._model_mapping._model_mapping}
+def registered() -> dict[str, list[Any]]:
+    """The auto classes of each architecture that generates text."""
+    found = defaultdict(list)
+    for auto in AUTO_CLASSES:
+        for name in auto._model_mapping._model_mapping:
+            found[name].append(auto)
+    return dict(found)
 
 
 def candidates(name: str) -> Iterator[Any]:
     """Small models with random weights, or the errors of building them. The plainest way to shrink comes first."""
-    auto, default = registered()[name], AutoConfig.for_model(name)
+    classes = registered()[name]
+    auto = AutoModelForMultimodalLM if AutoModelForMultimodalLM in classes else classes[0]  # as checkpoints are stored
     for fills, cuts in ((False, True), (True, True), (False, False)):
         try:
-            settings = _shrunk(default.to_dict(), fills, cuts)
-            config = type(default).from_dict(settings)
+            default = AutoConfig.for_model(name)
+            config = type(default).from_dict(_shrunk(default.to_dict(), fills, cuts))
             with torch.device("meta"):
                 parameters = auto.from_config(copy.deepcopy(config)).num_parameters()
             if parameters > _MOST_PARAMETERS:
                 raise ValueError(f"it still has {parameters:,} parameters")
             torch.manual_seed(0)
-            model = auto.from_config(config, dtype=torch.float32)
-            with torch.no_grad():
-                for parameter in model.parameters():
-                    if parameter.is_floating_point() and (parameter.dim() == 1 or not parameter.any()):
-                        parameter += 0.1 * torch.randn_like(parameter)  # ones and zeros would hide their own omission
+            model = auto.from_config(config, dtype=torch.float32).requires_grad_(False)
+            for parameter in model.parameters():
+                if parameter.is_floating_point():  # ones and zeros would hide their own omission
+                    parameter += 0.1 * torch.randn_like(parameter) * (parameter if parameter.any() else 1)
             yield model
         except Exception as error:
             yield error
@@ -127,10 +135,10 @@ def _shrunk(settings: dict[str, Any], fills: bool, cuts: bool) -> dict[str, Any]
         result[key] = value
     if result.get("is_decoder") is False and not result.get("is_encoder_decoder") and "vocab_size" in result:
         result["is_decoder"] = True
-    if isinstance(rope := result.get("rope_parameters"), dict) and "rope_theta" in rope:
-        if fills or "mrope_section" in rope:
-            half = int(8 * rope.get("partial_rotary_factor", 1))
-            rope["mrope_section"] = [half - 2 * (half // 3), half // 3, half // 3]
+    rope = result.get("rope_parameters") or {}
+    if "mrope_section" in rope or (fills and "rope_theta" in rope):
+        half = int(8 * rope.get("partial_rotary_factor", 1))
+        rope["mrope_section"] = [half - 2 * (half // 3), half // 3, half // 3]
     return result | _EXCEPTIONS.get(result.get("model_type", ""), {})
 
 

@@ -69,7 +69,7 @@ def usable_context(config: Any) -> int:
     rope = rope_parameters(config)
     if rope.get("rope_type", "default") not in STATIC_ROPE_TYPES:
         context = min(context, rope.get("original_max_position_embeddings") or context)
-    if "sliding_window" not in inspect.signature(type(config).__init__).parameters:
+    if "sliding_window" not in {*inspect.signature(type(config).__init__).parameters, *config.attribute_map}:
         # This architecture has no sliding window, yet `generate` trims its cache if the configuration states one.
         context = min(context, getattr(layer_config(config), "sliding_window", None) or context)
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by cache index, not by position
