@@ -36,7 +36,7 @@ def check_loadable(model_info: ModelInfo) -> None:
     subject = f"The {model_info.role} {model_info.name} is quantized with {stated.get('quant_method')}"
     with model_info.reading("quantization settings"):
         is_seen = any(hasattr(each, "quantization_config") for each in (model_info.full_config, model_info.config))
-        is_known = is_seen and AutoHfQuantizer.supports_quant_method(stated)  # type: ignore[no-untyped-call]
+        is_known = is_seen and AutoHfQuantizer.supports_quant_method(stated)
     require(is_known, f"{subject}, which transformers cannot load. {_THROUGH_VLLM}")
     require(
         stated.get("quant_method") not in _ONLY_WITH_HUB_KERNELS or _allows_hub_kernels(),
