@@ -127,16 +127,15 @@ class ModelInfo:
     @cached_property
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self._folder_with("tokenizer_config.json"), trust_remote_code=False
-            )
+            folder = self._folder_with("tokenizer_config.json")
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # With no tokenizer files, transformers builds one that holds the special tokens alone.
         require(
             len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1,
             f"The {self.role} {self.name} has no tokenizer files. Save its tokenizer into the same folder.",
         )
         # A wrapper may keep its template among the files of its processor alone.
-        if not tokenizer.chat_template and (file := self.folder / "chat_template.json").is_file():
+        if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():
             tokenizer.chat_template = read_json(file, "chat template").get("chat_template")
         return tokenizer
 
@@ -153,13 +152,15 @@ class ModelInfo:
         return Processor(self._load_processor)
 
     def _load_processor(self) -> Any:
-        kind, subject = wrapper_class(self.full_config), f"The {self.role} {self.name}"
-        require(kind, f"{subject} reads only text, so it takes no images (::image=none ignores a column of them).")
+        require(
+            wrapper_class(self.full_config),
+            "The target reads only text, so it takes no images. In a data source, ::image=none ignores their column.",
+        )
         with self.reading("processor"):
             processor = load_processor(self._folder_with("tokenizer_config.json"), self.full_config)
         require(
             getattr(processor, "image_processor", None) and isinstance(getattr(processor, "image_token", None), str),
-            f"{subject} has no processor that gives an image tokens, so it takes no images. If it is a vision model, "
+            "The target has no processor that gives an image tokens, so it takes no images. If it is a vision model, "
             "save its processor into the same folder.",
         )
         return processor
