@@ -16,8 +16,9 @@ from torch.testing import assert_close
 from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
-from drafthead.kernels import build, library, rows, sampling
+from drafthead.kernels import build, delta, library, rows, sampling
 from drafthead.kernels.attention import PAGE_SIZE, CpuAttention, PageTable
+from drafthead.kernels.gpu.trials import Trials, Workload
 from drafthead.kernels.linear import PackedLinear
 from drafthead.model import linear
 from drafthead.model.info import ModelInfo
@@ -199,3 +200,14 @@ def test_a_failed_build_warns_and_the_switch_does_not(monkeypatch):
     monkeypatch.setattr(library, "start_building", build.start_building.__wrapped__)
     with warnings.catch_warnings(action="error"):
         assert library._opened.__wrapped__() is None
+
+
+@TYPES
+def test_the_delta_rule_equals_its_twin_on_a_bushy_tree_and_on_chunks(kernels, dtype):
+    """The value size takes every width of the kernel's step, and the model tests hold the twin to transformers."""
+    trials = Trials(torch.device("cpu"), dtype, Workload(3, 31))
+    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+    for trial in trials.delta_rule(4, 2, 4, 20, 128 + 32 + 16 + 5):
+        found, expected = trial(delta.delta_rule), trial(delta._delta_rule)
+        assert_close(found(), expected(), atol=tolerance, rtol=tolerance)
+        assert_close(found.args[2], expected.args[2], atol=1e-4, rtol=1e-4)  # the states

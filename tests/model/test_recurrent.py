@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers.common import thorough
+from helpers.common import by_default, thorough
 from helpers.doubles import Oracle, random_head
 from helpers.drafters import engine_for
 from helpers.fake_cuda import FakeCuda
@@ -79,7 +79,7 @@ def prefill(target, cache, slots, spans):
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", by_default(FUSED, "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3_moe"))
 @torch.no_grad()
 def test_a_trees_logits_are_those_of_its_paths_under_transformers(name, has_kernels, folder_of, request):
     """Each round continues from the path that the last one accepted, and a prompt's chunk may come between two."""
@@ -105,9 +105,10 @@ def test_a_trees_logits_are_those_of_its_paths_under_transformers(name, has_kern
             texts = [text + span for text, span in zip(texts, spans, strict=True)]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", thorough("qwen3_next"), thorough("qwen3_moe")])
-def test_packed_samples_have_the_features_of_transformers(name, folder_of):
-    target, model = load(folder_of(name)), stock_model(folder_of(name))
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "jamba", thorough("qwen3_next"), thorough("qwen3_moe")])
+def test_packed_samples_have_the_features_of_transformers(name, folder_of, monkeypatch):
+    monkeypatch.setattr("drafthead.model.hf.HFTarget.feature_chunk", 8)  # a scan that forgets its state must avoid this
+    target, model = load(folder_of(name), backend="auto"), stock_model(folder_of(name))
     samples = [torch.tensor(prompt) for prompt in PROMPTS[:3]]
     packed = PackedBatch.of([(tokens, tokens > 0) for tokens in samples], 64, CPU)
     features = target.features(packed, range(target.last_layer + 1))
@@ -118,7 +119,7 @@ def test_packed_samples_have_the_features_of_transformers(name, folder_of):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", thorough("qwen3_moe")])
 @torch.no_grad()
 def test_a_token_has_the_same_bits_in_a_prompt_in_a_batch_of_trees_and_alone(name, dtype, folder_of):
     target, prompt, tokens = load(folder_of(name), dtype), PROMPTS[0], random_tokens(len(PARENTS))
@@ -156,12 +157,14 @@ class Oracles(Oracle):
         return super()._tree(draft_request)
 
 
-def on_either_backend(*more):
-    cases = [("qwen3_5_moe", "fused"), ("qwen3_5", "transformers"), *more]
-    return pytest.mark.parametrize(("name", "backend"), cases)
-
-
-@on_either_backend(("lfm2", "auto"), ("falcon_h1", "auto"), ("jamba", "auto"), thorough("mamba2", "auto"))
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("qwen3_5_moe", "fused"),
+        *((name, "transformers") for name in ("qwen3_5", "jamba")),
+        *(thorough(name, "transformers") for name in ("lfm2", "falcon_h1", "mamba2")),
+    ],
+)
 def test_a_batch_with_drafts_takes_one_pass_a_round_and_gives_the_tokens_of_generate(name, backend, folder_of):
     target, expected = load(folder_of(name), backend=backend), replies_of_generate(folder_of(name), 12)
     drafter = Oracles([prompt + reply for prompt, reply in zip(PROMPTS, expected, strict=True)])
@@ -180,7 +183,7 @@ def test_a_model_whose_batches_are_wrong_runs_its_sequences_one_by_one(folder_of
     assert [reply.tokens for reply in replies] == replies_of_generate(folder_of("lfm2"), 4)
 
 
-@on_either_backend()
+@pytest.mark.parametrize(("name", "backend"), [("qwen3_5", "fused"), thorough("qwen3_5", "transformers")])
 def test_the_budget_holds_the_states_and_preemption_changes_no_token(name, backend, folder_of):
     target, policy = load(folder_of(name), backend=backend), FixedPolicy(NO_DRAFTS)
     expected = [reply.tokens for reply in Engine(target, None, policy, 5).run(requests(60))]
@@ -195,8 +198,14 @@ def test_the_budget_holds_the_states_and_preemption_changes_no_token(name, backe
     assert engine.scheduler.preemptions and not engine.kv.cached_tokens
     assert all(a is b for a, b in zip(pools, [engine.kv.cache.pool, *engine.kv.cache.states.values()], strict=True))
     assert sum(pool.nbytes for pool in pools) <= 20 * state_bytes
-    narrow = Engine(target, None, policy, 5, limits=Limits(9 * state_bytes))  # it has the states of three sequences
-    assert max(map(len, narrow.steps([narrow.add(requests(3)[1]) for _ in range(5)]))) == 3
+
+
+def test_a_request_waits_for_a_state_although_pages_are_free(tmp_path):
+    target, policy = load(save_model(tmp_path, "qwen3_5", linear_key_head_dim=64)), FixedPolicy(NO_DRAFTS)
+    state_bytes = target.new_cache().sequence_bytes
+    engine = Engine(target, None, policy, 5, limits=Limits(8 * state_bytes))  # states for three, and the null row
+    assert engine.kv.available_pages > 5
+    assert max(map(len, engine.steps([engine.add(requests(3)[1]) for _ in range(5)]))) == 3
     with pytest.raises(InputError, match="holds no request"):
         Engine(target, None, policy, limits=Limits(2 * state_bytes))
 
