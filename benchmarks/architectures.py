@@ -41,7 +41,7 @@ from drafthead.runtime.errors import InputError, RunError, first_line
 from drafthead.training.metrics import MetricsLog
 
 TRAINED, FAULTS = ("trees", "chains", "training only"), ("wrong", "traceback")
-_PROMPT, _NEW_TOKENS, _SECONDS = [1, *range(10, 200, 10)], 14, 180
+_PROMPT, _NEW_TOKENS, _CPU_SECONDS = [1, *range(10, 200, 10)], 14, 90
 _GENERATE = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
 _RUN = ["stages=[replies,train]", "device=cpu", "head.draft_vocab_size=64", "data.feature_cache_gb=0"]
 _RUN += ["data.token_budget=8", "data.max_new_tokens=4", "data.held_out=1", "data.shard_size=2"]
@@ -102,8 +102,8 @@ def check(folder: Path, expected: list[int], logits: torch.Tensor, trains: bool)
 
 def attempt(name: str, trains: bool) -> dict[str, Any]:
     """It runs in a process of its own, so that no architecture can leave anything behind for the next."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(_SECONDS)
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
     started, result, details = time.process_time(), "not built", ""
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         folder = Path(scratch) / "model"
@@ -151,7 +151,7 @@ def main() -> None:
     pending = options.architectures or sorted(registered().keys() - rows.keys())
     if pending:
         attempt("llama", not options.no_training)  # the forks then find the imports and the kernels loaded
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         gc.freeze()  # or each collection in a fork would copy the memory of all the imports
     for name in pending:
         with multiprocessing.get_context("fork").Pool(1) as pool:

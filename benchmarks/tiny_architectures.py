@@ -24,20 +24,21 @@ _TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}{{ '<t
 _LAYER_COUNTS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "depth"]
 _LAYER_COUNTS += ["decoder_layers", "encoder_layers", "num_decoder_layers"]
 # Windows and budgets are shorter than the texts, and scales differ from 1, so that leaving any of them out shows.
+# An indexer has many heads, so that no two keys tie with a score of zero.
 _SIZES = {
     64: """hidden_size d_model n_embd emb_dim embed_dim embedding_dim embedding_size intermediate_size ffn_dim d_ff
         decoder_ffn_dim encoder_ffn_dim dense_intermediate_size intermediate_size_mlp ffn_hidden_size lru_width dff
         d_inner dim_ff feed_forward_size out_hidden_size projection_dim attention_hidden_size projector_hidden_size
-        text_hidden_size output_dim mlp_dim""",
+        text_hidden_size output_dim mlp_dim codebook_dim audio_hidden_size""",
     32: "word_embed_proj_dim input_embedding_size output_embedding_size index_head_dim indexer_head_dim qk_head_dim",
     16: """head_dim d_kv dim_head d_head swa_head_dim global_head_dim kv_channels moe_intermediate_size kv_lora_rank
         shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size q_lora_rank o_lora_rank
         qk_rope_head_dim qk_nope_head_dim v_head_dim mamba_d_head mamba_head_dim moe_shared_expert_intermediate_size
         sliding_window sliding_window_size window_size attention_chunk_size attention_window_size index_topk
-        indexer_budget linear_head_dim""",
+        indexer_budget linear_head_dim index_n_heads indexer_n_heads""",
     8: """rotary_dim hidden_size_per_layer_input num_experts num_local_experts n_routed_experts moe_num_experts
         mamba_n_heads mamba_num_heads mamba_d_state mamba_chunk_size ssm_state_size state_size chunk_size hc_lowrank
-        linear_key_head_dim linear_value_head_dim laurel_rank index_n_heads indexer_n_heads""",
+        linear_key_head_dim linear_value_head_dim laurel_rank""",
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads linear_num_heads
         num_key_value_heads kv_n_heads linear_num_value_heads swa_num_attention_heads swa_num_key_value_heads""",
     2: """num_experts_per_tok num_experts_per_token moe_k moe_topk moe_top_k zero_expert_num linear_num_key_heads
@@ -58,7 +59,8 @@ _TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "decoder_start_token_id": 1,
 _FILLED = ["head_dim", "num_key_value_heads", "num_experts_per_tok", "n_group", "topk_group", "moe_intermediate_size"]
 _FILLED += ["n_routed_experts", "n_shared_experts", "num_experts", "top_k_experts"]
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
+_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
 # What a configuration needs beyond the rules above, by its model type.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [2]},
@@ -67,7 +69,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
-    "dots3_note_text": {"per_layer_config": None},
+    "dory": {"initializer_range": 0.02, "n_recurrent_loops": 2},  # or its loops magnify rounding without bound
+    "dots3_note_text": {"per_layer_config": {1: {"head_dim": 32}, 2: {"head_dim": 32}}, "head_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 310}},
     "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE, "moe_intermediate_size": [16, 16]},
     "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
@@ -75,9 +78,20 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "mistral4": {"head_dim": 32, "rope_parameters": {"rope_theta": 1e4, **_YARN, "llama_4_scaling_beta": 0.1}},
+    "mistral_large4_text": {"kv_source_layers": None},
+    "molmo2_adapter": {"vision_feature_layer": [1, 2]},
+    "molmo3_adapter": {"vision_feature_layer": [1, 2]},
+    "moshi": {"sliding_window": 64},  # its context ends there
     "mllama_text_model": {"cross_attention_layers": [1]},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 400},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 400},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
-    "wavtokenizer": {"codebook_dim": 64},
+    "step3p5": {"sliding_window": 16},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba2": {"hybrid_layer_ids": [1, 3], "layers_block_type": ["linear_attention", "hybrid"] * 2, "head_dim": 32},
 }
 
 

@@ -173,8 +173,8 @@ def check_convertible(model_info: ModelInfo) -> None:
 def why_not_convertible(model_info: ModelInfo) -> str | None:
     """The reason why `write_model` cannot convert a model, or None. llama.cpp's own converter may still take it."""
     config = model_info.config
-    if config.model_type not in _MODEL_TYPES:
-        return f"it is a {config.model_type} model, and drafthead converts only {', '.join(_MODEL_TYPES)}"
+    if (model_type := model_info.full_config.model_type) not in _MODEL_TYPES:
+        return f"it is a {model_type} model, and drafthead converts only {', '.join(_MODEL_TYPES)}"
     if model_info.is_quantized or getattr(config, "use_sliding_window", False) or config.hidden_act != "silu":
         return "it is quantized, or has sliding windows or an unusual activation"
     if (rope := rope_parameters(config).get("rope_type", "default")) not in STATIC_ROPE_TYPES:

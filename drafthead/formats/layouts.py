@@ -182,7 +182,7 @@ def refuse_if(unsupported: object, name: str, what: str) -> None:
 def to_speculators(ours: Layout, to: Destination, family_keys: Config) -> Layout:
     """Convert to the speculators library's layout, which nests the layer's configuration and names the target."""
     config, serving, method = ours.config, to.serving, to.serving.method
-    architectures = list(to.open_target().config.architectures or [])
+    architectures = list(to.open_target().full_config.architectures or [])
     nested = {
         "speculators_model_type": method.name,
         "speculators_version": SPECULATORS_VERSION,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def position_inputs(model: Any, tokens: torch.Tensor, start: int = 0) -> dict[st
     """The position ids that `generate` would give with these [B, N] tokens. Some models count otherwise without."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return {}
-    return {"position_ids": torch.arange(start, start + tokens.shape[1], device=tokens.device).expand_as(tokens)}
+    return {"position_ids": torch.arange(start, start + tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)}
 
 
 def is_recurrent(config: Any) -> bool:
@@ -65,16 +66,25 @@ def rope_parameters(config: Any) -> dict[str, Any]:
 
 def usable_context(config: Any) -> int:
     """The longest sequence for which verifying a tree gives the same logits as decoding token by token."""
-    context: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
+    context: int = max(getattr(config, "max_position_embeddings", None) or 0, 0) or _UNSTATED_CONTEXT
     rope = rope_parameters(config)
     if rope.get("rope_type", "default") not in STATIC_ROPE_TYPES:
         context = min(context, rope.get("original_max_position_embeddings") or context)
-    if "sliding_window" not in {*inspect.signature(type(config).__init__).parameters, *config.attribute_map}:
+    if (window := getattr(layer_config(config), "sliding_window", None)) and not _masks_by_window(config):
         # This architecture has no sliding window, yet `generate` trims its cache if the configuration states one.
-        context = min(context, getattr(layer_config(config), "sliding_window", None) or context)
+        context = min(context, window)
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by cache index, not by position
         context = min(context, config.floor_scale - 2 * MAX_NODES)
     return context
+
+
+def _masks_by_window(config: Any) -> bool:
+    """Its code builds the mask of a sliding window, or it has settings of its own for a window and for its layers."""
+    settings = {*inspect.signature(type(config).__init__).parameters, *config.attribute_map}
+    if {"sliding_window", "layer_types"} <= settings:
+        return True
+    code = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    return hasattr(code, "create_sliding_window_causal_mask")
 
 
 def attention_kinds(config: Any) -> list[str]:

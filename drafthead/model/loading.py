@@ -18,7 +18,7 @@ from drafthead.model.probe import Probe
 from drafthead.model.quantization import check_loadable, config_to_load
 from drafthead.model.target import Target
 from drafthead.model.tensor_parallel import check_shardable, replicate_embeddings, sharding_config
-from drafthead.model.wrapper import auto_class, text_model, wrapper_class
+from drafthead.model.wrapper import auto_class, expose_output_layer, text_model, wrapper_class
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice
 from drafthead.runtime.progress import warn
@@ -198,7 +198,7 @@ def _from_pretrained(kind: Any, model_info: ModelInfo, dtype: torch.dtype, **opt
         f"The {model_info.role} {model_info.name} lacks {len(missing)} tensors that its configuration calls for, "
         f"such as {''.join(missing[:1])}. Name a complete causal language model.",
     )
-    return model
+    return expose_output_layer(model)
 
 
 def _count_parameters(model_info: ModelInfo) -> int:

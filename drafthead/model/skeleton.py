@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from drafthead.model.info import ModelInfo
 from drafthead.model.readout import TRIAL_TOKENS, Readout
-from drafthead.model.wrapper import auto_class, text_model
+from drafthead.model.wrapper import auto_class, expose_output_layer, text_model
 from drafthead.runtime.errors import InputError, first_line
 
 # A layer returns its output alone, or first in a tuple whose length depends on the architecture.
@@ -32,7 +32,7 @@ def build_skeleton(model_info: ModelInfo) -> Any:
         model = auto_class(config).from_config(
             config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
-    return model.eval().requires_grad_(False)
+        return expose_output_layer(model).eval().requires_grad_(False)
 
 
 def find_final_norm(model_info: ModelInfo) -> tuple[list[str], Readout]:

@@ -20,7 +20,7 @@ _LEAST_TRANSFORMERS = "5.27"
 
 
 def check_shardable(model_info: ModelInfo, tp_size: int) -> None:
-    config, setting = model_info.config, f"distributed.target_parallel={tp_size}"
+    config, setting = model_info.full_config, f"distributed.target_parallel={tp_size}"
     untested = {
         f"a {config.model_type} model, only with {', '.join(_TESTED_FAMILIES)}. Use a GPU that holds it whole": (
             config.model_type not in _TESTED_FAMILIES

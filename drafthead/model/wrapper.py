@@ -29,3 +29,14 @@ def text_model(model: Any) -> Any:
     while isinstance(model, PreTrainedModel) and (inner := model.get_decoder()) is not model:
         model = inner
     return model
+
+
+def expose_output_layer(model: Any) -> Any:
+    """Some wrappers do not pass `get_output_embeddings` on to their language model. Returns the model."""
+    inner = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    owner = next((each for each in inner if each.get_output_embeddings() is not None), None)
+    if owner is None:
+        raise ValueError("it names no output layer")
+    if owner is not model:
+        model.get_output_embeddings = owner.get_output_embeddings
+    return model

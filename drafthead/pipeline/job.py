@@ -52,7 +52,7 @@ class TargetSize:
             parameters = 12 * shape.target_layers * shape.hidden_size**2 + embeddings
             return cls(parameters, parameters, embeddings, bits, shape)
         parameters = sum(each.numel() for each in model.parameters())
-        layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
         tied = {weight for layer in layers for weight in layer.parameters() if weight.dim() > 1}
         return cls(parameters, parameters - _idle_parameters(model, config), sum(map(torch.numel, tied)), bits, shape)
 

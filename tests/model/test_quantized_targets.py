@@ -23,7 +23,7 @@ METHODS = ["fp8", "mxfp4", "compressed_tensors", "torchao", "bitsandbytes_4", "b
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own
 
 
-@pytest.mark.parametrize("method", by_default(METHODS, "fp8", "mxfp4", "torchao"))
+@pytest.mark.parametrize("method", by_default(METHODS, "fp8", "mxfp4"))
 def test_it_teaches_a_head_and_decodes_with_transformers_tokens(method, run, tmp_path):
     reference = getattr(quantized, method)(folder := tmp_path / "model")
     assert method == "mxfp4" or any(
