@@ -7,7 +7,7 @@ committing picks for each sequence the state after its last accepted token. So t
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -80,8 +80,8 @@ class _BatchedCache(StateCache):
             # A layer may have states too, so only its way of caching keys and values is replaced.
             hf_cache.layers[index].update = ViewLayer(attention, plane).update
         if self.lengths.get(slots[0]):
-            rows, pools = self._rows_of(slots), self.states.items()
-            for (index, kind, which), (pool,) in pools:  # type: ignore[misc]
+            rows, pools = self._rows_of(slots), cast(_States, self.states)
+            for (index, kind, which), (pool,) in pools.items():
                 update = hf_cache.update_conv_state if kind == _CONV else hf_cache.update_recurrent_state
                 update(pool.index_select(0, rows), index, state_idx=which)
         return hf_cache

@@ -1,4 +1,4 @@
-"""The transformers backend for a model with recurrent layers, whose state cannot branch, so it verifies chains only."""
+"""The transformers backend on the model's own cache, which rolls back but cannot branch, so it verifies chains."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -42,9 +42,10 @@ class RecurrentCache(KVCache):
 
 
 class RecurrentTarget(HFTarget):
-    """The sequences of a batch run one by one, because padding would enter the recurrent state."""
+    """The sequences of a batch run one by one, each on a cache of its own, whatever that holds."""
 
     chains_only = True
+    runs_batches = False
 
     def new_cache(self) -> KVCache:
         trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
@@ -56,7 +57,7 @@ class RecurrentTarget(HFTarget):
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         assert isinstance(cache, RecurrentCache)
-        width, outputs = forward_batch.tokens.shape[1], []
+        width, outputs = forward_batch.tokens.shape[1], list[Features]()
         lengths = (forward_batch.depths.amax(1) + 1).tolist()
         for slot, tokens, length in zip(forward_batch.slots, forward_batch.tokens, lengths, strict=True):
             positions = torch.arange(length, device=self.device)[None] + cache.lengths.get(slot, 0)

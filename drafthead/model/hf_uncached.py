@@ -35,6 +35,7 @@ class TextCache(KVCache):
 
 class UncachedTarget(HFTarget):
     chains_only = True
+    runs_batches = False
     feature_chunk = None
     reads_images = False
 

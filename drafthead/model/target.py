@@ -44,6 +44,7 @@ class OutputLayer:
 class Target(ABC):
     backend: ClassVar[str]
     chains_only = False  # its cache cannot branch, so it verifies no trees
+    runs_batches = True  # all the sequences of a round share one pass
     can_capture = False  # `extend` neither waits for the device nor reads slots, so a CUDA graph can hold it
     reads_images = False  # `extend` applies `ForwardBatch.images`
 

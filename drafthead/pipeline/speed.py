@@ -59,13 +59,13 @@ def measure_speeds(estimate: Estimate, load_target: Callable[[], Target], ranks:
     batch = min(recipe.data.batch_size, recipe.data.shard_size, estimate.job.data.rows or recipe.data.batch_size)
     decode_pass, decode_token = calculated.decode_pass, calculated.decode_token
     context = int(min(lengths.history + lengths.reply / 2, _LONGEST_CONTEXT, target.model_info.context // 2))
-    if target.model_info.chains_only:  # its sequences share no prefix, so each would have to read the whole context
+    if target.model_info.chains_only and target.runs_batches:  # its sequences share no prefix, so each reads it all
         context = min(context, _UNSHARED_CONTEXT)
     alone = _decode_pass(target, 1, context, ranks)
-    if batch > 1 and recipe.data.replies == "generate":
+    if batch > 1 and recipe.data.replies == "generate" and target.runs_batches:
         decode_token = max(_decode_pass(target, batch, context, ranks) - alone, 0) / (batch - 1)
         decode_pass = max(alone - decode_token, 0)
-    else:  # there is one prompt at a time, or only evaluation decodes
+    else:  # the target answers one prompt at a time, or only evaluation decodes
         decode_pass, decode_token = 0, alone
     if estimate.job.zero_stage:  # a whole head may not fit on a rank
         train = [each * prefill / calculated.prefill_token for each in calculated.train_token]
