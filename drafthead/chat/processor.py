@@ -57,7 +57,7 @@ class Processor:
     @property
     def chat_template(self) -> str | None:
         template = self._processor.chat_template
-        return template.get("default") if isinstance(template, Mapping) else template  # type: ignore[no-any-return]
+        return template.get("default") if isinstance(template, Mapping) else template
 
     @cached_property
     def fingerprint(self) -> str:
