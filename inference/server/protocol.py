@@ -219,7 +219,7 @@ class ChatMessage(_StrictModel):
     """This is stricter than `read_messages`, which reads data sets and guesses where a server must refuse."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[_Content | None, _must_be("a string or a list of parts")] = None
+    content: Annotated[_Content | None, _must_be("a string or a list of text and image parts")] = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[Any] = Field(default_factory=list)
@@ -242,7 +242,7 @@ class ChatCompletionRequest(BaseRequest):
     def _check_conversation(self) -> Self:
         for index, message in enumerate(self.messages):
             if message.content is None and message.role != "assistant":
-                raise invalid(f"messages[{index}].content", "must be a string or a list of parts.")
+                raise invalid(f"messages[{index}].content", "must be a string or a list of text and image parts.")
             for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
                 if isinstance(image := part.get("image_url"), dict) and image.get("detail") == "low":
                     param = f"messages[{index}].content[{number}].image_url.detail"

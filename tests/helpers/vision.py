@@ -1,8 +1,10 @@
 """Small random vision-language models with their real processors, and transformers' own way to run them on images."""
 
 import base64
+import copy
 import io
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import PIL.Image
@@ -130,10 +132,9 @@ def save_wrapper(folder, name):
     processor = unchecked(**parts, chat_template=template, **options)
 
     ids = {f"{role}_id": tokenizer.convert_tokens_to_ids(text) for role, text in spec["tokens"].items()}
+    config = AutoConfig.for_model(name, **copy.deepcopy(spec["config"]), **ids)
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(
-        AutoConfig.for_model(name, **json.loads(json.dumps(spec["config"])), **ids)
-    )
+    model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1 or not parameter.any():
@@ -143,6 +144,8 @@ def save_wrapper(folder, name):
         part.save_pretrained(folder)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     (folder / "processor_config.json").write_text(json.dumps({"processor_class": kind.__name__, **options}))
+    if find_spec("torchvision"):  # transformers then resizes with that, and gets slightly different pixels
+        processor = transformers.AutoProcessor.from_pretrained(folder)
     return model.eval().requires_grad_(False), processor
 
 
