@@ -60,7 +60,10 @@ def build(name: str, folder: Path) -> tuple[list[int], torch.Tensor]:
                 raise model
             model.generation_config = transformers.GenerationConfig(eos_token_id=END, bos_token_id=1, pad_token_id=0)
             model.save_pretrained(folder)
-            model = registered()[name][0].from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+            if hasattr(model, "thinker"):  # the part that writes text, in a model that also speaks
+                model.thinker.generation_config, model = model.generation_config, model.thinker.eval()
+            else:
+                model = registered()[name][0].from_pretrained(folder, dtype=torch.float32)
             ids = torch.tensor([_PROMPT])
             output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **_GENERATE)
             save_tokenizer(folder)

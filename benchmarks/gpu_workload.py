@@ -77,7 +77,8 @@ def random_target(sizes: Sizes, folder: Path, exact: bool = True) -> Target:
     model.lm_head.weight[: len(_WORDS)] = 0  # so that only the script ends a reply
     probe = Probe(model, SimpleNamespace(encode=lambda _: range(10, 30)))  # the probe's own words are all unknown
     target = FusedTarget(ModelInfo(str(folder), tokenizer=tokenizer), model, exact)
-    probe.check(target)
+    if failure := probe.failure(target):
+        raise RuntimeError(f"The target {failure}.")
     return target
 
 

@@ -29,7 +29,8 @@ _SIZES = {
     64: """hidden_size d_model n_embd emb_dim embed_dim embedding_dim embedding_size intermediate_size ffn_dim d_ff
         decoder_ffn_dim encoder_ffn_dim dense_intermediate_size intermediate_size_mlp ffn_hidden_size lru_width dff
         d_inner dim_ff feed_forward_size out_hidden_size projection_dim attention_hidden_size projector_hidden_size
-        text_hidden_size output_dim mlp_dim codebook_dim audio_hidden_size""",
+        text_hidden_size output_dim mlp_dim codebook_dim adapter_in_dim adapter_out_dim adapter_input_size
+        adapter_output_size audio_hidden_size""",
     32: "word_embed_proj_dim input_embedding_size output_embedding_size index_head_dim indexer_head_dim qk_head_dim",
     16: """head_dim d_kv dim_head d_head swa_head_dim global_head_dim kv_channels moe_intermediate_size kv_lora_rank
         shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size q_lora_rank o_lora_rank
@@ -69,7 +70,6 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
-    "dory": {"initializer_range": 0.02, "n_recurrent_loops": 2},  # or its loops magnify rounding without bound
     "dots3_note_text": {"per_layer_config": {1: {"head_dim": 32}, 2: {"head_dim": 32}}, "head_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 310}},
     "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE, "moe_intermediate_size": [16, 16]},
@@ -85,13 +85,15 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "molmo3_adapter": {"vision_feature_layer": [1, 2]},
     "moshi": {"sliding_window": 64},  # its context ends there
     "mllama_text_model": {"cross_attention_layers": [1]},
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 400},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 400},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
     "step3p5": {"sliding_window": 16},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
-    "zamba2": {"hybrid_layer_ids": [1, 3], "layers_block_type": ["linear_attention", "hybrid"] * 2, "head_dim": 32},
+    "zamba2": {"attention_head_dim": 32, "attention_hidden_size": 128, "num_query_groups": 4, "mamba_headdim": 16},
 }
 
 

@@ -47,8 +47,8 @@ class HFTarget(Target):
         no_rows = torch.empty(0, dtype=torch.long, device=model.device)
         self._readout, layer_input = Readout.of(model)
         self._taps = Taps(model, config, None if self._readout.reads_last_state else layer)
-        self._quantized_output = layer if model_info.is_quantized and not is_plain_linear(layer) else None
-        weight, bias = dense_weights(layer, layer_input) if self._quantized_output else (layer.weight, layer.bias)
+        self._custom_output = None if is_plain_linear(layer) else layer
+        weight, bias = dense_weights(layer, layer_input) if self._custom_output else (layer.weight, layer.bias)
         self._output_width, embedding_width = weight.shape[1], embedding(no_rows.new_zeros(1, 1)).shape[-1]
         if max(self._output_width, embedding_width) > config.hidden_size:
             raise ValueError("its embedding or its output layer is wider than its layers")
@@ -61,12 +61,12 @@ class HFTarget(Target):
         self._cache_keyword = next((each for each in CACHE_KEYWORDS if each in accepted), CACHE_KEYWORDS[0])
         skips = self._readout.reads_last_state and "logits_to_keep" in accepted
         # A quantized matmul may not take an empty input.
-        self._skip_logits = {"logits_to_keep": 1 if self._quantized_output else no_rows} if skips else {}
+        self._skip_logits = {"logits_to_keep": 1 if self._custom_output else no_rows} if skips else {}
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self._quantized_output is None:
+        if self._custom_output is None:
             return self.output(hidden)
-        return self._readout.logits(self._quantized_output, hidden[..., : self._output_width])
+        return self._readout.logits(self._custom_output, hidden[..., : self._output_width])
 
     def new_cache(self) -> KVCache:
         trial = DynamicCache()  # a real pass gives the shapes, which configurations name in many different ways

@@ -16,7 +16,7 @@ from drafthead.model.adapter import locate_parts
 from drafthead.model.architecture import cache_obstacle, tree_obstacle, usable_context
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
-from drafthead.model.wrapper import auto_class, model_class, wrapper_class
+from drafthead.model.wrapper import auto_class, model_class, text_writing_config, wrapper_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
@@ -44,7 +44,7 @@ class ModelInfo:
             f"The {role} {name} has no config.json. Name a model in the transformers format.",
         )
         with self.reading("configuration"):
-            full_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            full_config = text_writing_config(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
         self._describe(full_config, tokenizer)
         with self.reading("quantization settings"):
             self.quantization = self._read_quantization()

@@ -15,7 +15,7 @@ from drafthead.model.hf_uncached import UncachedTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.probe import Probe
-from drafthead.model.quantization import check_loadable, config_to_load
+from drafthead.model.quantization import check_loadable, config_to_load, stays_quantized
 from drafthead.model.target import Target
 from drafthead.model.tensor_parallel import check_shardable, replicate_embeddings, sharding_config
 from drafthead.model.wrapper import auto_class, expose_output_layer, text_model, wrapper_class
@@ -45,8 +45,8 @@ def load_target(
     with memory_advice(f"loading {model_info.name}", _ADVICE):
         model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
         with model_info.reading("layers"):
-            probe = Probe(model, model_info.tokenizer)
-        probe.check_finite(model_info.name)
+            probe = Probe(model, model_info.tokenizer, stays_quantized(model_info))
+        probe.check_reference(model_info.name)
         while True:
             with model_info.reading("layers"):
                 is_fused = backend_class is FusedTarget

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import GenerationMixin
 
 from drafthead.model.architecture import position_inputs
-from drafthead.model.quantization import stays_quantized
 from drafthead.model.readout import MASKED_LOGIT
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, ForwardBatch, Node
@@ -27,7 +27,10 @@ class Probe:
     """The reference logits come from the transformers model, so this is built before a backend consumes that."""
 
     @torch.no_grad()
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, is_quantized: bool = False) -> None:
+        # Quantizing activations magnifies the last bit as 16-bit arithmetic does.
+        is_precise = model.dtype == torch.float32 and not is_quantized
+        self._tolerance = _TOLERANCE if is_precise else _TOLERANCE_16_BITS
         tokens = list(tokenizer.encode(_TEXT))
         tokens = (tokens * len(_PARENTS) * _PREFIX)[: _PREFIX + len(_PARENTS)]
         self._prefix, self._nodes = tokens[:_PREFIX], tokens[_PREFIX:]
@@ -35,11 +38,17 @@ class Probe:
         ids = torch.tensor(rows, device=model.device)
         logits = model(input_ids=ids, use_cache=False, **position_inputs(model, ids)).logits
         self._expected: Tensor = logits[:, _PREFIX:].float()
+        self._generated = _logits_as_generated(model, ids[:1])
 
-    def check_finite(self, name: str) -> None:
+    def check_reference(self, name: str) -> None:
         require(
             self._expected.amax(-1).isfinite().all(),
             f"{name} gives logits that are not finite. Try the dtype float32, or check its weights.",
+        )
+        require(
+            self._generated is None or _error(self._generated, self._expected[0, -1]) <= self._tolerance,
+            f"Drafts cannot be verified on {name}: its generate computes other logits than its forward. "
+            "Use another target.",
         )
 
     @torch.no_grad()
@@ -52,17 +61,7 @@ class Probe:
             if is_out_of_memory(failure):
                 raise
             return f"fails on a small {drafts} ({first_line(failure)})"
-        # A model may mask tokens with any very low logit, or by cutting them off.
-        written = self._expected[self._expected > MASKED_LOGIT]
-        width = max(found.shape[-1], self._expected.shape[-1])
-        found, expected = (
-            F.pad(each, (0, width - each.shape[-1]), value=MASKED_LOGIT).clamp(min=written.min())
-            for each in (found, self._expected)
-        )
-        error = float((found - expected).abs().mean() / written.std())
-        # Quantizing activations magnifies the last bit as 16-bit arithmetic does.
-        is_precise = target.dtype == torch.float32 and not stays_quantized(target.model_info)
-        if error <= (_TOLERANCE if is_precise else _TOLERANCE_16_BITS):
+        if (error := _error(found, self._expected)) <= self._tolerance:
             return None
         return f"gives logits for a small {drafts} that are off by {error:.1%} from those of a plain pass"
 
@@ -84,3 +83,27 @@ class Probe:
         alone = run([Node(second[1])])
         cache.commit([0], [1])
         return torch.stack([down_first, torch.cat([down_first[:1], alone, run(map(Node, second[2:], (0, 0)))])])
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """A model may mask tokens with any very low logit, or by cutting them off."""
+    written, width = expected[expected > MASKED_LOGIT], max(found.shape[-1], expected.shape[-1])
+    found, expected = (
+        F.pad(each, (0, width - each.shape[-1]), value=MASKED_LOGIT).clamp(min=written.min())
+        for each in (found, expected)
+    )
+    return float((found - expected).abs().mean() / written.std())
+
+
+def _logits_as_generated(model: Any, ids: Tensor) -> Tensor | None:
+    """The [V] logits after the [1, N] `ids`, if the model prepares the inputs for `generate` in its own way."""
+    if type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation:
+        return None
+    options = {"attention_mask": torch.ones_like(ids), "use_cache": False, "is_first_iteration": True}
+    try:
+        inputs = model.prepare_inputs_for_generation(ids, **options, **position_inputs(model, ids))
+        return torch.as_tensor(model(**inputs).logits[0, -1], dtype=torch.float32)
+    except Exception as error:  # it needs more than token ids there, so its forward is the only reference
+        if is_out_of_memory(error):
+            raise
+        return None

@@ -98,13 +98,13 @@ def is_plain_linear(layer: Any) -> bool:
 
 
 def dense_weights(layer: nn.Module, sample: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The [V, H] weight and the bias of a quantized layer, whatever its format, from its outputs for unit vectors.
+    """The [V, H] weight and the bias of a quantized or otherwise unusual layer, from its outputs for unit vectors.
 
     A layer that quantizes its input with a fixed scale rounds their 1. The `sample` of real inputs corrects for that.
     """
     identity = torch.eye(sample.shape[-1], dtype=sample.dtype, device=sample.device)
-    bias = getattr(layer, "bias", None)
-    offset = 0 if bias is None else bias
+    offset = layer(torch.zeros_like(identity[:1])).nan_to_num()[0]
+    bias = offset.to(sample.dtype) if offset.any() else None
     weight = torch.cat([(layer(rows) - offset).T for rows in identity.split(_IDENTITY_ROWS)], dim=1).to(sample.dtype)
     return weight.mul_(_gain(F.linear(sample, weight), layer(sample) - offset)), bias
 

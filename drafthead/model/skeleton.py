@@ -95,6 +95,8 @@ class _TrialPass:
     def final_norm(self) -> tuple[list[str], Readout]:
         model, config = self._model, self._config
         head = model.get_output_embeddings()
+        if type(head).forward is not nn.Linear.forward:
+            raise _MismatchError("its output layer is more than a linear map")
         # The measurement replaces the layer's output, so it need not be computed.
         head.forward = lambda hidden: hidden.new_zeros(*hidden.shape[:-1], len(head.weight))
         tokens, last_states = torch.arange(TRIAL_TOKENS)[None], []

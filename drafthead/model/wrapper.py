@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 
 # The first is preferred because it leaves out a wrapper's encoders. Some audio wrappers are registered under the last.
@@ -13,6 +14,17 @@ def auto_class(config: Any) -> Any:
     if getattr(config, "is_encoder_decoder", False):
         return None
     return next((each for each in _AUTO_CLASSES if type(config) in each._model_mapping), None)
+
+
+def text_writing_config(config: Any) -> Any:
+    """A model that also speaks is a pipeline of models, with no forward of its own. The first of them writes text."""
+    if not auto_class(config) or model_class(config).forward is not nn.Module.forward:
+        return config
+    part = next(filter(auto_class, (getattr(config, name) for name in config.sub_configs)), config)
+    for key in ("dtype", "quantization_config"):
+        if stated := getattr(config, key, None):
+            setattr(part, key, stated)
+    return part
 
 
 def model_class(config: Any) -> Any:
