@@ -50,7 +50,9 @@ def write_replies(options: argparse.Namespace) -> None:
     from drafthead.inference.sequence import Request
     from drafthead.model.info import ModelInfo
     from drafthead.model.loading import load_target
+    from drafthead.runtime import process
 
+    process.start(sys.stderr)
     target = load_target(ModelInfo(options.model), options.dtype, options.device, options.backend)
     recorder = FeatureRecorder({*default_taps(target.last_layer), target.last_layer})
     engine, random = Engine(target, recorder, FixedPolicy(NO_DRAFTS), options.replies), torch.Generator().manual_seed(0)
@@ -79,8 +81,8 @@ def main() -> None:
     arguments.add_argument("checkout", type=Path)
     arguments.add_argument("--experts", action="store_true", help="a mixture of experts in place of each MLP")
     arguments.add_argument("--replies", type=int, default=32)
-    arguments.add_argument("--prompt", type=int, default=32, help="the mean tokens of a prompt")
-    arguments.add_argument("--tokens", type=int, default=64, help="of each reply")
+    arguments.add_argument("--prompt", type=int, default=16, help="the mean tokens of a prompt")
+    arguments.add_argument("--tokens", type=int, default=32, help="of each reply")
     arguments.add_argument("--runs", type=int, default=3)
     arguments.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments.add_argument("--dtype", default="float32")
