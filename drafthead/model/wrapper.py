@@ -3,7 +3,13 @@
 from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    GenerationMixin,
+    PreTrainedModel,
+)
 
 # The first is preferred because it leaves out a wrapper's encoders. Some audio wrappers are registered under the last.
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM)
@@ -40,6 +46,8 @@ def text_model(model: Any) -> Any:
     """The module that holds the embedding, the decoder layers and the final norm."""
     while isinstance(model, PreTrainedModel) and (inner := model.get_decoder()) is not model:
         model = inner
+    if isinstance(model, GenerationMixin):  # it misnames its base model, so `get_decoder` does not find that
+        return next((each for each in model.children() if isinstance(each, PreTrainedModel)), model)
     return model
 
 

@@ -29,7 +29,7 @@ def load(folder, dtype=torch.float32):
 
 
 def assert_matches(outer, model):
-    layers = next(each for name, each in model.get_decoder().named_children() if name in ("layers", "h"))
+    layers = next(each for name, each in model.get_decoder().named_modules() if name in ("layers", "h", "model.layers"))
     seen, tokens = [], torch.tensor([random_tokens(12)])
     layers[-1].register_forward_hook(lambda _module, _inputs, out: seen.append(out if torch.is_tensor(out) else out[0]))
     expected = model(input_ids=tokens, output_hidden_states=True, use_cache=False)
@@ -89,6 +89,7 @@ def test_a_language_model_inside_a_wrapper_is_found(tmp_path):
     ("model_type", "settings"),
     [
         ("gpt_neox", {"intermediate_size": 32}),  # stores its output layer under another name
+        ("llama4_text", {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_key_value_heads": 2}),
         ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}),  # projects after its norm
     ],
 )
