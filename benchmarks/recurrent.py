@@ -36,8 +36,6 @@ def save_model(folder: str, has_experts: bool) -> int:
     config = AutoConfig.for_model(**SHAPE, **MIXTURE if has_experts else DENSE)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({str(token): token for token in range(config.vocab_size)}, "0"))
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return model.num_parameters()
 
 
@@ -53,7 +51,8 @@ def write_replies(options: argparse.Namespace) -> None:
     from drafthead.runtime import process
 
     process.start(sys.stderr)
-    target = load_target(ModelInfo(options.model), options.dtype, options.device, options.backend)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"any": 0}, "any")))
+    target = load_target(ModelInfo(options.model, tokenizer=tokenizer), options.dtype, options.device, options.backend)
     recorder = FeatureRecorder({*default_taps(target.last_layer), target.last_layer})
     engine, random = Engine(target, recorder, FixedPolicy(NO_DRAFTS), options.replies), torch.Generator().manual_seed(0)
     lengths = torch.randint(options.prompt // 2, options.prompt * 3 // 2, [options.replies], generator=random)
