@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM, PreTrainedModel
+from torch import nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    GenerationMixin,
+    PreTrainedModel,
+)
 
 # The first is preferred because it leaves out a wrapper's encoders. Some audio wrappers are registered under the last.
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM)
@@ -13,6 +20,17 @@ def auto_class(config: Any) -> Any:
     if getattr(config, "is_encoder_decoder", False):
         return None
     return next((each for each in _AUTO_CLASSES if type(config) in each._model_mapping), None)
+
+
+def text_writing_config(config: Any) -> Any:
+    """A model that also speaks is a pipeline of models, with no forward of its own. The first of them writes text."""
+    if not auto_class(config) or model_class(config).forward is not nn.Module.forward:
+        return config
+    part = next(filter(auto_class, (getattr(config, name) for name in config.sub_configs)), config)
+    for key in ("dtype", "quantization_config"):
+        if stated := getattr(config, key, None):
+            setattr(part, key, stated)
+    return part
 
 
 def model_class(config: Any) -> Any:
@@ -28,6 +46,8 @@ def text_model(model: Any) -> Any:
     """The module that holds the embedding, the decoder layers and the final norm."""
     while isinstance(model, PreTrainedModel) and (inner := model.get_decoder()) is not model:
         model = inner
+    if isinstance(model, GenerationMixin):  # it misnames its base model, so `get_decoder` does not find that
+        return next((each for each in model.children() if isinstance(each, PreTrainedModel)), model)
     return model
 
 
