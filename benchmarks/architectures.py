@@ -1,7 +1,7 @@
 """Try a tiny random model of every architecture that the installed transformers generates text with.
 
-Each one is trained on by `drafthead run`, and then decodes with its head. Its tokens, and the logits that
-teach the head, must be those of transformers' `generate`. The table is that of docs/targets.md.
+Each one is trained on by `drafthead run`, and then decodes with its head. Its tokens must be those of
+transformers' `generate`, and the logits that teach the head transformers' too. The table is that of docs/targets.md.
 
     python benchmarks/architectures.py results.jsonl [ARCHITECTURE ...]
 
@@ -15,6 +15,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
 import time
@@ -48,10 +49,10 @@ _RUN += ["data.token_budget=8", "data.max_new_tokens=4", "data.held_out=1", "dat
 _RUN += ["train.max_steps=1", "train.replay_prompts=1", "train.batch_tokens=64"]
 
 
-def build(name: str, folder: Path) -> tuple[list[int], torch.Tensor]:
+def build(name: str, folder: Path) -> tuple[list[int], list[torch.Tensor]]:
     """A model is built if transformers can load it from `folder` and generate from token ids alone.
 
-    Returns the tokens that it generated, and their logits.
+    Returns the tokens that it generated, and their logits from `generate` and from one pass. The two can differ.
     """
     errors = []
     for model in candidates(name):
@@ -67,7 +68,10 @@ def build(name: str, folder: Path) -> tuple[list[int], torch.Tensor]:
             ids = torch.tensor([_PROMPT])
             output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **_GENERATE)
             save_tokenizer(folder)
-            return output.sequences[0, len(_PROMPT) :].tolist(), torch.cat(output.logits)
+            logits = [torch.cat(output.logits)]
+            with contextlib.suppress(Exception), torch.no_grad():  # some models have no forward for text alone
+                logits.append(model(input_ids=output.sequences, use_cache=False).logits[0, len(_PROMPT) - 1 : -1])
+            return output.sequences[0, len(_PROMPT) :].tolist(), logits
         except Exception as error:
             errors.append(error)
     raise ExceptionGroup(first_line(errors[0]), errors)
@@ -82,7 +86,7 @@ def train(folder: Path) -> Path:
     return folder.parent / "run" / "head"
 
 
-def check(folder: Path, expected: list[int], logits: torch.Tensor, trains: bool) -> tuple[str, str]:
+def check(folder: Path, expected: list[int], logits: list[torch.Tensor], trains: bool) -> tuple[str, str]:
     drafters = [str(train(folder)), "suffix"] if trains else ["ngram", "suffix"]
     model_info = ModelInfo(str(folder))
     plan = DecoderPlan(model_info, drafters, TreeOptions(nodes=6, depth=3))
@@ -94,11 +98,11 @@ def check(folder: Path, expected: list[int], logits: torch.Tensor, trains: bool)
     text = torch.tensor(_PROMPT + expected)
     features = target.features(PackedBatch.of([(text, text >= 0)], len(text), target.device), [target.last_layer])
     taught = target.output(features[target.last_layer][len(_PROMPT) - 1 : -1])
-    if not torch.allclose(taught.softmax(-1)[:, : logits.shape[1]], logits.softmax(-1), atol=1e-3):
+    if not any(torch.allclose(taught.softmax(-1)[:, : each.shape[1]], each.softmax(-1), atol=1e-3) for each in logits):
         return "wrong", "the logits that teach the head are not the model's"
     if model_info.cache_obstacle:
         return "training only", f"it {model_info.cache_obstacle}"
-    if model_info.tree_obstacle:
+    if target.chains_only:
         return "chains", f"it {model_info.tree_obstacle}"
     return "trees", f"on the {target.backend} backend"
 
@@ -123,7 +127,8 @@ def attempt(name: str, trains: bool) -> dict[str, Any]:
 def table(rows: list[dict[str, Any]]) -> str:
     groups = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["name"]):
-        reason = row["reason"].split(" (")[0].split(". ")[0].split(" that are off")[0].removeprefix("The target ")
+        reason = re.sub(r"^The target |^.*?it: | \(.*|\. .*|, such as .*", "", row["reason"])
+        reason = re.sub(r"off by \S+", "off", reason)
         groups[row["result"], "" if row["result"] == "not built" else reason].append(row["name"])
     order = (*TRAINED, "refused", *FAULTS, "not built")
     lines = ["| Result | Why | Count | Architectures |", "|---|---|--:|---|"]

@@ -19,7 +19,7 @@ from transformers import (
 
 AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq)
 VOCABULARY, LAYERS, END = 320, 4, 2
-_MOST_PARAMETERS = 1e8
+_MOST_PARAMETERS = 1.2e8
 _TEMPLATE = "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}{{ '<turn>' if add_generation_prompt }}"
 _LAYER_COUNTS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "depth"]
 _LAYER_COUNTS += ["decoder_layers", "encoder_layers", "num_decoder_layers"]
@@ -76,6 +76,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},

@@ -118,7 +118,9 @@ class BatchedRecurrentTarget(RecurrentTarget):
             and "chunked_attention" not in attention_kinds(model_info.config)
         )
         # In transformers, some scans start from an empty state unless they get a single token.
-        self.runs_batches = can_batch and any(map(self._batches_are_right, (False, True)))
+        # Others clamp their time step unless they get a single token, so a chain would differ from plain decoding.
+        clamps = any(getattr(module, "time_step_limit", (0,))[0] > 0 for module in model.modules())
+        self.runs_batches = can_batch and any(map(self._batches_are_right, (True,) if clamps else (False, True)))
         if self.runs_batches and self._is_stepwise:
             self.feature_chunk, self.reads_images = None, False
 
