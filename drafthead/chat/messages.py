@@ -204,8 +204,10 @@ def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _are_parts(content: Any) -> bool:
+    """A tool's own records often have a `url`, a `path` or a `source`, so only a stated type makes one a part."""
     return isinstance(content, list) and all(
-        isinstance(part, Mapping) and (part.get("type") == "text" or _image_source(part)) for part in content
+        isinstance(part, Mapping) and "type" in part and (part["type"] == "text" or _image_source(part))
+        for part in content
     )
 
 

@@ -203,3 +203,14 @@ def test_eval_records_each_image_apart(evaluate, jsonl, wrapper_of, tmp_path):
     replayed = evaluate(*options, "--nodes", 4, "--replay", tmp_path / "replay", out="again")["overall"]
     assert len(list((tmp_path / "replay").iterdir())) == 3
     assert live["acceptance_length"] == replayed["acceptance_length"]
+
+
+def test_a_tools_records_stay_json_whatever_their_keys(jsonl):
+    def result(content):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": "{}"}}]}
+        rows = [{"messages": [*user()["messages"], call, {"role": "tool", "content": content}]}]
+        return read_conversations(jsonl(rows))[0].prompts[-1]
+
+    for record in ({"url": "https://example.invalid"}, {"path": "pictures/0.png"}, {"source": "wiki", "text": "Hi"}):
+        assert json.loads(result([record])["content"]) == [record]
+    assert result([{"type": "image", "path": "pictures/0.png"}])["images"][0].read() == PNG
