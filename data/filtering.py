@@ -47,6 +47,7 @@ class SampleFilter:
         """Tokenise the conversation as a run would. Raises BadRow if it cannot be used."""
         try:
             dialogue = Dialogue(conversation, self.chat)
+            dialogue.chat.check_images(conversation.images)  # a later turn is not tokenised until its reply is due
             result = (
                 self._with_dataset_replies(dialogue)
                 if self._keeps_replies(conversation)

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from drafthead.chat.messages import Message, images_of
+from drafthead.chat.images import Image
+from drafthead.chat.messages import IMAGE_MARK, Message, images_of
 from drafthead.chat.processor import PROCESSOR_KWARGS, PlacedImage, Processor
 from drafthead.chat.reply_text import unfinished_reasoning, written_text
 from drafthead.chat.template import END_THINK, MARK, Inexpressible, Template
@@ -84,6 +85,11 @@ class Chat:
             self._template.check(messages)
         elif any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             raise Inexpressible("tool calls, since the target has none")
+
+    def check_images(self, images: Sequence[Image]) -> None:
+        """Raise InputError unless the target can read each image. Before this, only its header has been decoded."""
+        for image in images:
+            self.render_prompt([{"role": "user", "content": IMAGE_MARK, "images": [image]}])
 
     def render_prompt(self, messages: Sequence[Message]) -> str:
         """The text that the target reads before it replies to `messages`, with the tokens of their images."""

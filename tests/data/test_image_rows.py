@@ -214,3 +214,13 @@ def test_a_tools_records_stay_json_whatever_their_keys(jsonl):
     for record in ({"url": "https://example.invalid"}, {"path": "pictures/0.png"}, {"source": "wiki", "text": "Hi"}):
         assert json.loads(result([record])["content"]) == [record]
     assert result([{"type": "image", "path": "pictures/0.png"}])["images"][0].read() == PNG
+
+
+def test_a_bad_image_in_a_later_turn_drops_its_row(cli, jsonl, wrapper_of, model_folder, tmp_path):
+    (tmp_path / "cut.png").write_bytes(PNG[:-60])
+    opening = [message("Hello"), message("Hi", role="assistant")]
+    rows = [{"messages": [*opening, message({"path": name})]} for name in ("cut.png", "pictures/0.png")]
+    path = jsonl([*rows, {"prompt": "Why?"}])
+    for target, kept, words in ((wrapper_of()[0], 2, "damaged"), (model_folder(), 1, "reads only text")):
+        summary = json.loads(cli("inspect", path, "--target", target, "--json").out)
+        assert summary["kept"] == kept and words in summary["dropped"][0]["reason"]
