@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from os import PathLike, fsdecode
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -108,7 +109,11 @@ class ImageReader:
             return self._from_file(fsdecode(source))
         if isinstance(source, bytes):
             return self._checked(source)
-        require(isinstance(source, str) and source.strip(), "an image has no content, path or URL")
+        require(
+            isinstance(source, str | None),
+            f"an image is of type {type(source).__name__}, and not a path, a URL, bytes or a Pillow image",
+        )
+        require(source and source.strip(), "an image has no content, path or URL")
         source = source.strip()
         if (header := _DATA_URL.match(source)) or _BARE_BASE64.match(source):
             return self._checked(_from_base64(source[header.end() if header else 0 :]))
@@ -125,8 +130,9 @@ class ImageReader:
         try:
             if "\\" in name and not path.exists():  # the row was written on Windows
                 path = (self.folder / name.replace("\\", "/")).absolute()
+            real = Path(realpath(path))  # before Python 3.13, `resolve` raises RuntimeError for a loop of links
             require(
-                self.roots is None or any(path.resolve().is_relative_to(root.resolve()) for root in self.roots),
+                self.roots is None or any(real.is_relative_to(realpath(root)) for root in self.roots),
                 "an image lies outside the folder of images; name that with ::image_folder=",
             )
             require(path.is_file(), f"the image {path} does not exist, or is not a file")
@@ -207,15 +213,22 @@ def _from_base64(text: str) -> bytes:
 def _as_png(image: PIL.Image.Image) -> bytes:
     from transformers.image_utils import load_image
 
-    load_image(image).save(content := io.BytesIO(), "PNG", compress_level=1)
+    with _decoding():  # Pillow reads an opened file only now
+        load_image(image).save(content := io.BytesIO(), "PNG", compress_level=1)
     return content.getvalue()
 
 
 @contextmanager
 def _opened(content: bytes) -> Iterator[PIL.Image.Image]:
+    with _decoding(), PIL.Image.open(io.BytesIO(content), formats=FORMATS) as opened:
+        yield opened
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"), PIL.Image.open(io.BytesIO(content), formats=FORMATS) as opened:
-            yield opened
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except (InputError, MemoryError):
         raise
     except PIL.UnidentifiedImageError:

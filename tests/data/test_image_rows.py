@@ -224,3 +224,8 @@ def test_a_bad_image_in_a_later_turn_drops_its_row(cli, jsonl, wrapper_of, model
     for target, kept, words in ((wrapper_of()[0], 2, "damaged"), (model_folder(), 1, "reads only text")):
         summary = json.loads(cli("inspect", path, "--target", target, "--json").out)
         assert summary["kept"] == kept and words in summary["dropped"][0]["reason"]
+
+
+def test_a_loop_of_links_costs_only_its_row(jsonl, tmp_path):
+    (tmp_path / "loop.png").symlink_to("loop.png")
+    assert "not a file" in str(outcomes(jsonl([{"request": user({"type": "image", "path": "loop.png"})}]))[0])

@@ -1,5 +1,6 @@
 """Prompts with images in the decoder and the server, against transformers' own processor and `generate`."""
 
+import io
 import json
 import shutil
 from dataclasses import replace
@@ -155,6 +156,8 @@ def test_the_python_api_takes_images_in_every_form(wrapper_of, model_folder, tmp
         "token ids": lambda: decoder.generate([5, 6], images=image),
         "1 image for 2": lambda: decoder.generate("<image><image>", images=image),
         "download it": lambda: decoder.generate(QUESTION, images="http://127.0.0.1:9/a.png"),
+        "damaged": lambda: decoder.generate(QUESTION, images=PIL.Image.open(io.BytesIO(encoded(image)[:-60]))),
+        "of type Tensor": lambda: decoder.generate([message(torch.zeros(3, 8, 8), QUESTION)]),
         "reads only text": lambda: drafthead.load(model_folder()).generate(QUESTION, images=image),
         "has do_splitting": lambda: DecoderPlan(
             ModelInfo(str(folder)), template_args={"processor_kwargs": {"do_splitting": False}}
