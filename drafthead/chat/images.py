@@ -78,6 +78,13 @@ def is_image_source(value: Any) -> bool:
     return isinstance(value, bytes) or (isinstance(value, Mapping) and bool(value.keys() & {"bytes", "path", "url"}))
 
 
+def listed_images(value: Any) -> list[Any]:
+    """A list of images, or one that was given in the place of a list."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if isinstance(value, PIL.Image.Image | PathLike) or is_image_source(value) else []
+
+
 def names_image_file(text: str) -> bool:
     return bool(_FILE_NAME.search(text[-100:]))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from drafthead.chat.images import Image, ImageReader
+from drafthead.chat.images import Image, ImageReader, listed_images
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import is_valid_text
 
@@ -190,7 +190,7 @@ def _read_message(fields: dict[str, Any]) -> dict[str, Any]:
         require(role in ("user", "tool"), "an image is in a message that is not the user's or a tool's")
         _check_count(text.count(IMAGE_MARK), len(images))
         message["images"] = images
-    if role in ("user", "tool") and isinstance(beside := fields.get("images"), list) and beside:  # as in Ollama's API
+    if role in ("user", "tool") and (beside := listed_images(fields.get("images"))):  # as in Ollama's API
         message = {**with_images_added([message | {"role": "user"}], beside)[0], "role": role}
     if role == "assistant":
         if reasoning := "\n".join(reasonings) or read_text(first_of(fields, *_REASONING)):

@@ -150,6 +150,9 @@ def test_the_python_api_takes_images_in_every_form(wrapper_of, model_folder, tmp
         decoder = drafthead.load(target, "ngram", device="cpu", template_args={"processor_kwargs": whole})
         for given in (image, [path], [str(path)], encoded(image), data_url(image)):
             assert decoder.generate(QUESTION, images=given, max_new_tokens=8).token_ids == expected
+    for given in (image, (image,), path, str(path)):
+        messages = [{"role": "user", "content": QUESTION, "images": given}]
+        assert decoder.generate(messages, max_new_tokens=8).token_ids == expected
     assert decoder.generate_batch(SAME_TOKENS, max_new_tokens=8)[0].token_ids == expected
     refusals = {
         "processor's result": lambda: decoder.generate(stock_inputs(processor, SAME_TOKENS[0])),
