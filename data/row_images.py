@@ -13,7 +13,7 @@ from drafthead.chat.messages import with_images_added, with_images_read
 from drafthead.data.columns import Cells, is_empty, parse_nested
 from drafthead.data.conversation import Conversation
 from drafthead.data.sources.spec import Source
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import atomic, user_path
 
 IMAGE_FOLDER = "images"  # beside a run's own files of rows and samples
@@ -62,8 +62,14 @@ def with_column_images(conversation: Conversation, cells: Cells) -> Conversation
     return conversation.with_prompts(with_images_added(conversation.prompts, sources))
 
 
-def with_images_loaded(conversation: Conversation, reader: ImageReader) -> Conversation:
-    return conversation.with_prompts(with_images_read(conversation.prompts, reader))
+def with_images_loaded(conversation: Conversation, reader: ImageReader, column_is_guessed: bool) -> Conversation:
+    """A column that only looks like one of images, such as a thumbnail's URL, may be no part of the prompt."""
+    try:
+        return conversation.with_prompts(with_images_read(conversation.prompts, reader))
+    except InputError as error:
+        if column_is_guessed:
+            raise InputError(f"{error}; if its column is no part of the prompt, add ::image=none") from None
+        raise
 
 
 def _image_columns(cells: Cells) -> list[str]:

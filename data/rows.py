@@ -50,9 +50,12 @@ def parse_row(
     """
     try:
         cells = Cells({"messages": row} if isinstance(row, list) else row, options)
-        conversation = with_column_images(_parse_shape(cells, logged), cells)
+        parsed = _parse_shape(cells, logged)
+        conversation = with_column_images(parsed, cells)
         if conversation.images:
-            conversation = with_images_loaded(conversation, image_reader(logged or conversation.shape == _LOGGED))
+            reader = image_reader(logged or conversation.shape == _LOGGED)
+            is_guessed = not parsed.images and not cells.image_is_named
+            conversation = with_images_loaded(conversation, reader, is_guessed)
         return replace(conversation, columns=cells.scalars(), unused_columns=tuple(cells.unused()))
     except InputError as error:
         raise BadRow(str(error)) from None

@@ -89,6 +89,8 @@ def test_a_column_that_holds_no_image_or_is_turned_off_stays_unused(jsonl):
     (tagged,) = read_conversations(jsonl([{"prompt": "Why?", "image": "nginx:1.27"}]))
     (ignored,) = read_conversations(f"{jsonl([{'prompt': 'Why?', 'image': 'gone.png'}])}::image=none")
     assert tagged.id == ignored.id and not tagged.images and ignored.unused_columns == ("image",)
+    rows = [{"prompt": "Why?", "image_url": "https://example.invalid/0.png"}, {"prompt": "Why?", "file_name": "a.png"}]
+    assert all("::image=none" in str(outcome) for outcome in outcomes(jsonl(rows)))
 
 
 def test_a_bad_image_costs_only_its_row(jsonl, tmp_path, monkeypatch):
