@@ -54,6 +54,10 @@ class Processor:
     def _processor(self) -> Any:
         return self._load()
 
+    def load(self) -> None:
+        """Raise InputError now if the target has no usable processor."""
+        _ = self._processor
+
     @property
     def chat_template(self) -> str | None:
         template = self._processor.chat_template

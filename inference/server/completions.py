@@ -9,7 +9,7 @@ from typing import Any
 
 from drafthead.chat.chat import OVERRIDE, Chat
 from drafthead.chat.images import ImageReader
-from drafthead.chat.messages import read_messages, read_tools, with_images_read
+from drafthead.chat.messages import images_of, read_messages, read_tools, with_images_read
 from drafthead.chat.processor import PROCESSOR_KWARGS
 from drafthead.inference.engine import Engine
 from drafthead.inference.prompts import EncodedPrompt
@@ -18,7 +18,9 @@ from drafthead.inference.server import protocol
 from drafthead.inference.server.cache_scope import CacheScopes
 from drafthead.inference.server.protocol import ApiError, BaseRequest, ChatCompletionRequest, CompletionRequest, Json
 from drafthead.inference.server.settings import ServerSettings
+from drafthead.runtime.errors import InputError
 from drafthead.runtime.hashing import derive_seed
+from drafthead.runtime.progress import warn
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions; a chat reply may take all that fits
 
@@ -125,6 +127,12 @@ def _choice(index: int, content: Json, finish_reason: str | None = None) -> Json
     return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
+def hidden_refusal(error: InputError) -> str:
+    """Why a part of the model cannot be loaded is for the log, since the reason names folders of this machine."""
+    warn(f"A request with images was refused. {error}")
+    return "This model takes no images. Send text alone; the server's log says why."
+
+
 class Preprocessor:
     """Validates and tokenises request bodies. It does not change the engine, so any thread may use it."""
 
@@ -195,6 +203,8 @@ class Preprocessor:
             if name in logged and not has_effect:
                 raise protocol.invalid(name, "would have no effect on this model's prompt. Leave it out.")
         messages = with_images_read(read_messages(body["messages"]), self._image_reader)
+        if images_of(messages):
+            self._check_processor()
         chat.check(messages)
         # The log also gets the server's own template arguments, so that training renders the prompt that was served.
         own_args = self._chat.template_args.items()
@@ -203,6 +213,12 @@ class Preprocessor:
         tokens = chat.encode_prompt(messages, self.max_length)
         fits = len(tokens) < self.max_length  # any other is truncated, and is about to be refused
         return EncodedPrompt(tokens, chat.place_images(tokens, messages) if fits else ()), logged
+
+    def _check_processor(self) -> None:
+        try:
+            self._engine.target.model_info.processor.load()
+        except InputError as error:
+            raise InputError(hidden_refusal(error)) from error
 
     def _encode_text(self, prompt: str | list[int]) -> tuple[EncodedPrompt, Json | None]:
         if isinstance(prompt, list):

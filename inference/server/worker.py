@@ -13,7 +13,7 @@ from drafthead.chat.chat import Chat
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import SequenceState
-from drafthead.inference.server.completions import Completion, Delta
+from drafthead.inference.server.completions import Completion, Delta, hidden_refusal
 from drafthead.inference.server.metrics import SequenceCounts, ServerMetrics
 from drafthead.inference.server.protocol import ApiError
 from drafthead.model.tree import ForwardBatch
@@ -122,7 +122,8 @@ class EngineWorker:
             engine.step()
         except InputError as error:  # only the first image shows whether the model's way with images is supported
             if len(engine.last_batch) == 1:
-                engine.last_batch[0].refusal = str(error)
+                names_model = engine.target.model_info.name in str(error)
+                engine.last_batch[0].refusal = hidden_refusal(error) if names_model else str(error)
             engine.recover()
         except Exception as error:
             warn(f"A pass has failed. Its requests are tried one by one. {_describe(error)}")

@@ -223,3 +223,13 @@ def test_the_server_takes_inline_images_within_its_limits_and_nothing_else(wrapp
     log.close()
     logged = read_conversations(tmp_path / "log.jsonl")
     assert [row.images[0].read() for row in logged] == [encoded(picture(seed)) for seed in (0, 1)]
+
+
+@pytest.mark.parametrize("missing", ["processor", "vision tower"])
+def test_the_server_tells_no_client_where_its_model_is(wrapper_of, tmp_path, missing):
+    ignored = shutil.ignore_patterns("*processor*") if missing == "processor" else None
+    folder = shutil.copytree(wrapper_of()[0], tmp_path / "model", ignore=ignored)
+    with serving(opened(folder)[1]) as served, pytest.warns(UserWarning, match="Cannot read"):
+        (folder / "model.safetensors").unlink()
+        refused = served.chat(messages=[{"role": "user", "content": [url_part(data_url(picture(0)))]}])
+    assert refused.status_code == 400 and "no images" in refused.text and str(tmp_path) not in refused.text
