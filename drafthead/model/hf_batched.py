@@ -119,8 +119,8 @@ class BatchedRecurrentTarget(RecurrentTarget):
         )
         # In transformers, some scans start from an empty state unless they get a single token.
         # Others clamp their time step unless they get a single token, so a chain would differ from plain decoding.
-        clamps = any(getattr(module, "time_step_limit", (0,))[0] > 0 for module in model.modules())
-        self.runs_batches = can_batch and any(map(self._batches_are_right, (True,) if clamps else (False, True)))
+        self._clamps = any(getattr(module, "time_step_limit", (0,))[0] > 0 for module in model.modules())
+        self.runs_batches = can_batch and any(map(self._batches_are_right, (True,) if self._clamps else (False, True)))
         if self.runs_batches and self._is_stepwise:
             self.feature_chunk, self.reads_images = None, False
 
@@ -187,9 +187,8 @@ class BatchedRecurrentTarget(RecurrentTarget):
             if is_out_of_memory(error):
                 raise
             return False
-        tolerance = (
-            _TOLERANCE if self.dtype == torch.float32 and not self.model_info.is_quantized else _TOLERANCE_16_BITS
-        )
+        is_precise = self.dtype == torch.float32 and not (self.model_info.is_quantized or self._clamps)
+        tolerance = _TOLERANCE if is_precise else _TOLERANCE_16_BITS
         return bool((found - expected).abs().mean(1).max() <= tolerance * expected.std())
 
     def _try_rounds(self) -> tuple[Tensor, Tensor]:

@@ -84,7 +84,8 @@ def test_a_mixture_of_experts_computes_with_few_parameters_and_stores_all(plan):
         ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, 4),
     ],
 )
-def test_a_quantised_target_takes_less_memory(stated, bits, plan):
+def test_a_quantised_target_takes_less_memory(stated, bits, plan, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")  # without it, FP8 is dequantised at load
     words = ["data.token_budget=1e6", "data.batch_size=8", "backend=transformers"]  # which a quantised one runs on
     saved = plan(*words)["stage_gb"]["replies"] - plan(*words, quantization_config=stated)["stage_gb"]["replies"]
     assert saved == pytest.approx(6.95 * (16 - bits) / 8, rel=0.05)  # Qwen3-8B has 6.95B outside its embeddings
