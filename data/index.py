@@ -129,6 +129,7 @@ def fill_index(
 
     for number, source in enumerate(sources):
         drops, usable = Drops(), 0
+        source = source.for_target(sample_filter.chat.takes_images)
         records = read_records(source, summary.warnings.append)
         with closing(parallel_map(partial(_make_entry, source, sample_filter, seed, eval_keys), records)) as entries:
             for rows_read, (file, line, entry) in enumerate(entries, start=1):
@@ -292,7 +293,7 @@ class PromptIndex:
         self._skipped = [name for _, skipped in found for name in skipped]
         for source in self._sources:
             if not source.hub_id:
-                read_conversations(source, 1, self._filter, quietly=True)
+                read_conversations(source.for_target(chat.takes_images), 1, self._filter, quietly=True)
 
     def build(self, eval_keys: Set[int], tokenizer_hash: str = "") -> None:
         """Build the index, unless one was built from the same files and settings.

@@ -26,7 +26,6 @@ from drafthead.runtime.hashing import derive_seed, digest
 from drafthead.runtime.progress import warn
 
 Workloads = dict[str, list[Conversation]]
-RowCheck = Callable[[Conversation], object]  # raises BadRow for a row that is to be skipped
 T = TypeVar("T")
 Reply = TypeVar("Reply", ReplyRecord, Recording)
 
@@ -35,11 +34,24 @@ _DEFAULT_COLUMN, _NO_VALUE, _MAX_GROUPS = "category", "(none)", 100
 _HELD_OUT_PER_WORKLOAD, _HELD_OUT_IN_ALL = 4, 8
 
 
-def read_workloads(settings: EvalSettings, check: RowCheck | None = None) -> Workloads:
+@dataclass(frozen=True)
+class PromptCheck:
+    """Raises BadRow unless the target can reply to a row's first turn."""
+
+    chat: Chat
+    context: int
+
+    def __call__(self, conversation: Conversation) -> None:
+        _prompt(Dialogue(conversation, self.chat), self.context)
+
+
+def read_workloads(settings: EvalSettings, check: PromptCheck | None = None) -> Workloads:
     return read_and_count_skipped(settings, check)[0]
 
 
-def read_and_count_skipped(settings: EvalSettings, check: RowCheck | None = None) -> tuple[Workloads, dict[str, int]]:
+def read_and_count_skipped(
+    settings: EvalSettings, check: PromptCheck | None = None
+) -> tuple[Workloads, dict[str, int]]:
     """Read each data source as one workload under the source's name, fetching the benchmarks among them.
 
     Rows that cannot be read, or that fail the `check`, are skipped. The second result is their number by workload.
@@ -54,16 +66,12 @@ def read_and_count_skipped(settings: EvalSettings, check: RowCheck | None = None
             "Rename one, or add ::name=OTHER to it.",
         )
         used_columns, drops = roots(settings.by) if settings.by else set(), Drops()
-        rows = read_conversations(source, limit, check, used_columns=used_columns, drops=drops)
+        read = source.for_target(check.chat.takes_images) if check else source
+        rows = read_conversations(read, limit, check, used_columns=used_columns, drops=drops)
         workloads[source.name], skipped[source.name] = [_first_turns(row, settings) for row in rows], drops.total
     if settings.by and workloads:
         _check_group_column(workloads, settings.by)
     return workloads, skipped
-
-
-def prompt_check(chat: Chat, context: int) -> RowCheck:
-    """The check that the target can reply to a row's first turn."""
-    return lambda conversation: _prompt(Dialogue(conversation, chat), context)
 
 
 def _prompt(dialogue: Dialogue, context: int) -> list[int]:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,10 @@ class Source:
             return self.path[prefix.end() :]
         is_local = os.path.lexists(user_path(self.path)) or _stem(self.path) != Path(self.path).name
         return self.path if _HUB_ID.fullmatch(self.path) and not is_local else None
+
+    def for_target(self, takes_images: bool) -> "Source":
+        """For a target that reads only text, no column is guessed to hold the prompt's images."""
+        return self if takes_images else replace(self, columns={"image": NO_COLUMN, **self.columns})
 
     @property
     def has_hub_options(self) -> bool:

@@ -86,6 +86,10 @@ class Chat:
         elif any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             raise Inexpressible("tool calls, since the target has none")
 
+    @property
+    def takes_images(self) -> bool:
+        return bool(self._processor and self._processor.is_expected)
+
     def check_images(self, images: Sequence[Image]) -> None:
         """Raise InputError unless the target can read each image. Before this, only its header has been decoded."""
         for image in images:

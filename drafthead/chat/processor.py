@@ -45,9 +45,9 @@ class PlacedImage:
 
 
 class Processor:
-    def __init__(self, load: Callable[[], Any]) -> None:
-        """Nothing is loaded until an image comes, since a model needs no processor for text."""
-        self._load = load
+    def __init__(self, load: Callable[[], Any], is_expected: bool) -> None:
+        """Nothing is loaded until an image comes. One `is_expected` if the model has more than a language model."""
+        self._load, self.is_expected = load, is_expected
         self._agreed: set[tuple[str, int]] = set()
 
     @cached_property

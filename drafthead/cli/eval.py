@@ -147,7 +147,7 @@ def evaluate(
     from drafthead.eval.output.render import prepare_result_folder, print_location
     from drafthead.eval.settings import EvalSettings, check_thresholds, parse_thresholds
     from drafthead.eval.verdict import advice_on_command
-    from drafthead.eval.workloads import prompt_check, read_and_count_skipped
+    from drafthead.eval.workloads import PromptCheck, read_and_count_skipped
     from drafthead.formats.export import Export
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.model.device import pick_device
@@ -207,7 +207,7 @@ def evaluate(
                 "lookahead reads the target's choices off the accepted path, which no recording holds. "
                 "Leave --replay out.",
             )
-            workloads, skipped = read_and_count_skipped(settings, prompt_check(plan.chat, model_info.context))
+            workloads, skipped = read_and_count_skipped(settings, PromptCheck(plan.chat, model_info.context))
             prepare_result_folder(out / report.REPORT_FILE)
             described = evaluation.report_settings(plan, workloads, settings, seed or 0)
             log = stack.enter_context(tracking(logging if ranks.is_main_process else WandbSettings(), out, described))

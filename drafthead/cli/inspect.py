@@ -51,7 +51,8 @@ def inspect(
     chat = model.chat(settings.chat_arguments())
     chat.render_prompt([{"role": "user", "content": "Hello"}])  # fail here, and not once for each row
     sample_filter = SampleFilter(chat, min(max_length or model.context, model.context), replies, overlong)
-    eval_keys = {prompt_key(row) for name in eval_data or () for row in read_conversations(name)}
+    evaluated = (Source.of(name).for_target(chat.takes_images) for name in eval_data or ())
+    eval_keys = {prompt_key(row) for source in evaluated for row in read_conversations(source)}
     default_rows = _ROWS_IN_JSON if as_json else _ROWS_SHOWN
     summary = inspect_sources(limited, sample_filter, eval_keys, default_rows if samples is None else samples, as_json)
     longest = sum(lengths["max"] for lengths in summary["lengths"].values() if lengths)

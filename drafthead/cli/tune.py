@@ -60,7 +60,7 @@ def tune(
     from drafthead.eval.output import render, tuning
     from drafthead.eval.settings import EvalSettings
     from drafthead.eval.tuner import Tuner, grid
-    from drafthead.eval.workloads import evenly_spaced, prompt_check, read_workloads
+    from drafthead.eval.workloads import PromptCheck, evenly_spaced, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.policy import TUNING_FILE
     from drafthead.model.device import pick_device
@@ -85,7 +85,7 @@ def tune(
     )
     tree_configs = grid(plan.tree_config)
     options.allow_image_hosts(image_hosts)
-    usable = read_workloads(settings, prompt_check(plan.chat, model_info.context))
+    usable = read_workloads(settings, PromptCheck(plan.chat, model_info.context))
     workloads = {name: evenly_spaced(rows, prompts) for name, rows in usable.items()}
     render.prepare_result_folder(out / TUNING_FILE)
     loaded = load_target(model_info, dtype, device, backend)

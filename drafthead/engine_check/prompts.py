@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
+from drafthead.data.sources.spec import Source
 from drafthead.formats.export import Export
 from drafthead.runtime.errors import require
 
@@ -24,7 +25,8 @@ def read_prompts(export: Export, files: Sequence[str], limit: int, max_new_token
     """The token ids of the first `limit` prompts of each file, or of the built-in prompts."""
     model_info = export.origin.model_info
     chat = model_info.chat(export.stored.template_args)
-    rows = [row for name in files for row in read_conversations(name, limit)]
+    sources = (Source.of(name).for_target(chat.takes_images) for name in files)
+    rows = [row for source in sources for row in read_conversations(source, limit)]
     require(not any(row.images for row in rows), "The check sends token ids, which hold no images. Use text prompts.")
     prompts = [Dialogue(row, chat).prompt() for row in rows]
     prompts = prompts or [chat.encode_prompt([{"role": "user", "content": text}]) for text in PROMPTS[:limit]]

@@ -149,13 +149,10 @@ class ModelInfo:
 
     @cached_property
     def processor(self) -> Processor:
-        return Processor(self._load_processor)
+        return Processor(self._load_processor, is_expected=bool(wrapper_class(self.full_config)))
 
     def _load_processor(self) -> Any:
-        require(
-            wrapper_class(self.full_config),
-            "The target reads only text, so it takes no images. In a data source, ::image=none ignores their column.",
-        )
+        require(self.processor.is_expected, "The target reads only text, so it takes no images.")
         with self.reading("processor"):
             processor = load_processor(self._folder_with("tokenizer_config.json"), self.full_config)
         require(

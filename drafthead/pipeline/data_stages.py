@@ -24,7 +24,7 @@ from drafthead.data.store import HELD_OUT, ReplyStore, shard_name
 from drafthead.eval.benchmarks import find_benchmark
 from drafthead.eval.records import REASONING, token_parts
 from drafthead.eval.report import HELD_OUT_ROWS
-from drafthead.eval.workloads import prompt_check, read_workloads
+from drafthead.eval.workloads import PromptCheck, read_workloads
 from drafthead.inference.replay import NO_IMAGES_IN_SERVERS
 from drafthead.model.device import dtype_name
 from drafthead.pipeline.context import RunContext, dotted_keys
@@ -237,10 +237,10 @@ class DataStages:
         for spec in evaluation.data:
             source = Source.of(spec)
             if source.path in trained_on or source.streaming or find_benchmark(source.path):
-                check = prompt_check(self.chat, self._context.model_info.context)
+                check = PromptCheck(self.chat, self._context.model_info.context)
                 (rows,) = read_workloads(replace(evaluation, data=(spec,), by=None), check).values()  # those measured
             else:
-                rows = read_conversations(source, quietly=True)
+                rows = read_conversations(source.for_target(self.chat.takes_images), quietly=True)
             keys.update(map(prompt_key, rows))
         write_json(path, {"format": _KEPT_OUT_FORMAT, "keys": sorted(keys)}, private=True)
         return keys

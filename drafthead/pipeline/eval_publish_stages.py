@@ -16,7 +16,7 @@ from drafthead.eval.report import (
     wandb_metrics,
 )
 from drafthead.eval.settings import check_thresholds
-from drafthead.eval.workloads import held_out_workloads, prompt_check, read_and_count_skipped
+from drafthead.eval.workloads import PromptCheck, held_out_workloads, read_and_count_skipped
 from drafthead.formats.export import Export
 from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
 from drafthead.inference.decoder import DecoderPlan
@@ -45,7 +45,7 @@ class EvalStage:
             not context.recipe.eval.replay or context.ranks.tp_size == 1,
             "eval.replay cannot record a target that is sharded over processes. Remove it, or use drafthead eval.",
         )
-        check = prompt_check(data.chat, context.model_info.context)
+        check = PromptCheck(data.chat, context.model_info.context)
         self._workloads, self._skipped_rows = read_and_count_skipped(context.recipe.eval, check)
         has_images = any(row.images for rows in self._workloads.values() for row in rows)
         require(not (has_images and context.recipe.data.serves_features), NO_IMAGES_IN_SERVERS)

@@ -19,7 +19,7 @@ from drafthead.eval.endpoint.metrics import BASELINE, HEAD
 from drafthead.eval.journal import Journal
 from drafthead.eval.report import Report, finish_report, write_report
 from drafthead.eval.settings import EvalSettings
-from drafthead.eval.workloads import Workloads, prompt_check, read_and_count_skipped
+from drafthead.eval.workloads import PromptCheck, Workloads, read_and_count_skipped
 from drafthead.formats.engines import TARGET_GGUF, ServingConfig
 from drafthead.formats.export import Export
 from drafthead.model.info import ModelInfo
@@ -59,7 +59,7 @@ class EngineEvaluation:
         template_args = export.stored.template_args if template_args is None else template_args
         self._chat = model_info.chat(template_args)
         # vLLM refuses a request whose longest reply would not fit.
-        check = prompt_check(self._chat, model_info.context - settings.reply_limit())
+        check = PromptCheck(self._chat, model_info.context - settings.reply_limit())
         self._workloads, self._skipped = read_and_count_skipped(settings, check)
         rows = (row for each in self._workloads.values() for row in each)
         require(

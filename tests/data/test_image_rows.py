@@ -93,6 +93,12 @@ def test_a_column_that_holds_no_image_or_is_turned_off_stays_unused(jsonl):
     assert all("::image=none" in str(outcome) for outcome in outcomes(jsonl(rows)))
 
 
+def test_for_a_target_of_text_a_column_of_images_stays_unused(jsonl, run, tmp_path):
+    rows = [{"prompt": f"Why {n}?", "image_url": f"https://example.invalid/{n}.png"} for n in range(12)]
+    outcome = run(f"data.sources={jsonl(rows)}", f"eval.data={jsonl(rows[:2], 'test')}", "stages=fetch")
+    assert outcome.status == 0 and "10 kept" in outcome.out and "image_url" in outcome.out, outcome
+
+
 def test_a_bad_image_costs_only_its_row(jsonl, tmp_path, monkeypatch):
     (tmp_path / "notes.png").write_text("not an image")
     (tmp_path / "large.png").write_bytes(PNG + bytes(1000))
