@@ -40,7 +40,7 @@ def refuse(module, name, parameter):
     assert parameter is None or parameter.is_meta or not type(module).__module__.startswith("transformers") or (
         "Norm" in type(module).__name__), f"{type(module).__name__}.{name} was loaded"
 torch.nn.modules.module.register_module_parameter_registration_hook(refuse)
-drafthead.model.loading.AutoModelForCausalLM = None
+del drafthead.model.loading._from_pretrained
 main(sys.argv[1:])
 """
 

@@ -68,7 +68,7 @@ def storage(tmp_path):
 @pytest.fixture
 def served(run, rows, storage, monkeypatch):
     """A run on the servers at `urls`, in which loading the target's layers is an error."""
-    monkeypatch.setattr("drafthead.model.loading.AutoModelForCausalLM", None)
+    monkeypatch.setattr("drafthead.model.loading._from_pretrained", None)
 
     def call(urls, *more):
         where = [f"data.endpoint={urls}", f"data.features_dir={storage}", f"data.features_layers={LAYERS}"]
