@@ -27,7 +27,7 @@ from drafthead.runtime.progress import say, warn
 # The probe asks open questions, on which even models of one family soon diverge.
 _PROMPTS = ("Tell me a story.", "Suggest a name for a cafe.", "What should I do today?", "Write a poem about rain.")
 _PROBE_TOKENS = 24
-NEAR_TIE = 0.25  # rounding and quantization move a logit about this far
+_NEAR_TIE = 0.25  # rounding and quantization move a logit about this far
 MIN_AGREEMENT, _FULL_AGREEMENT = 0.8, 0.95  # the target quantized to 4 bits scores between the two
 
 
@@ -213,13 +213,18 @@ def _agreement(target: Target, requests: Sequence[ReplyRequest], replies: Sequen
 
 @torch.no_grad()
 def _near_argmax(target: Target, prompt: list[int], reply: list[int]) -> list[bool]:
-    """For each token of the reply, whether its logit is within `NEAR_TIE` of the target's highest at its position."""
+    """For each token of the reply, whether the target would choose it too, or nearly."""
     if not reply or max(reply) >= target.vocab_size:
         return [False] * len(reply)
     tokens = torch.tensor(prompt + reply)
     length = math.ceil(len(tokens) / PAD_MULTIPLE) * PAD_MULTIPLE
     packed = PackedBatch.of([(tokens, torch.zeros_like(tokens, dtype=torch.bool))], length, target.device)
     hidden = target.features(packed, [target.last_layer])[target.last_layer]  # [length, H]
-    logits = target.logits(hidden[len(prompt) - 1 : len(tokens) - 1]).float().cpu()  # [len(reply), V]
-    chosen = logits[torch.arange(len(reply)), torch.tensor(reply)]
-    return list((chosen >= logits.amax(-1) - NEAR_TIE).tolist())
+    return is_near_best(target.logits(hidden[len(prompt) - 1 : len(tokens) - 1]), reply)
+
+
+def is_near_best(logits: torch.Tensor, tokens: list[int]) -> list[bool]:
+    """For each of N tokens, whether its logit is within `_NEAR_TIE` of the highest in its row of [N, V] `logits`."""
+    logits = logits.float().cpu()
+    chosen = logits[torch.arange(len(tokens)), torch.tensor(tokens)]
+    return list((chosen >= logits.amax(-1) - _NEAR_TIE).tolist())

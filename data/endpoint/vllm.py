@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from drafthead.data.endpoint.apis import ReplyRequest, VllmApi, first_choice
 from drafthead.data.endpoint.connector import ConnectorFiles, connector_flags
 from drafthead.data.endpoint.pool import HttpRequest, RequestRefused, Route, Server, ServerPool
-from drafthead.data.endpoint.replies import MIN_AGREEMENT, NEAR_TIE, ReplyEndpoint
+from drafthead.data.endpoint.replies import MIN_AGREEMENT, ReplyEndpoint, is_near_best
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
@@ -138,8 +138,7 @@ class VllmEndpoint(ReplyEndpoint):
         jobs = (partial(self.complete_or_refuse, each, [last], Route(server, is_fixed=True)) for each in requests)
         for tokens, states in self.pool.run_all(jobs):
             hidden = self.as_features(states, output.weight.device)[last][-len(tokens) - 1 : -1]
-            logits = output(hidden).float().cpu()
-            agrees += (logits[range(len(tokens)), tokens] >= logits.amax(-1) - NEAR_TIE).tolist()
+            agrees += is_near_best(output(hidden), tokens)
         return sum(agrees) / len(agrees)
 
     async def _states(self, server: Server, response: Any, tokens: list[int], layers: Collection[int]) -> Features:

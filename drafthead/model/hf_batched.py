@@ -128,9 +128,7 @@ class BatchedRecurrentTarget(RecurrentTarget):
         return self._batched_cache() if self.runs_batches else super().new_cache()
 
     def _batched_cache(self) -> _BatchedCache:
-        trial = DynamicCache(config=self.model.config)
-        self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
-        return _BatchedCache(trial, self.model.config, self.dtype, self.device)
+        return _BatchedCache(self._trial_cache(), self.model.config, self.dtype, self.device)
 
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         if not isinstance(cache, _BatchedCache):

@@ -47,9 +47,14 @@ class RecurrentTarget(HFTarget):
     chains_only = True
     runs_batches = False
 
-    def new_cache(self) -> KVCache:
-        trial = DynamicCache(config=self.model.config)  # only the attention layers take memory per token
+    def _trial_cache(self) -> Any:
+        """A transformers cache after a pass over one token, which shows the shapes of what the model keeps."""
+        trial = DynamicCache(config=self.model.config)
         self.run(torch.zeros(1, 1, dtype=torch.long, device=self.device), (), trial)
+        return trial
+
+    def new_cache(self) -> KVCache:
+        trial = self._trial_cache()  # only the attention layers take memory per token
         tensors = [getattr(layer, name, None) for layer in trial.layers for name in ("keys", "values")]
         return RecurrentCache(
             self.model.config, self.device, sum(tensor.nbytes for tensor in tensors if tensor is not None)

@@ -130,7 +130,8 @@ class Estimate:
         with torch.device("meta"):
             heads = [untrained_head(recipe.head, job.model_info) for recipe in recipes]
         self.heads = [HeadCost(head, recipe.train, job.dtype) for head, recipe in zip(heads, recipes, strict=True)]
-        self._feature_layers = len({job.target.shape.target_layers, *(tap for head in heads for tap in head.taps)})
+        layers = {job.target.shape.target_layers, *(tap for head in heads for tap in head.taps)}
+        self._token_feature_bytes = len(layers) * job.target.shape.hidden_size * job.dtype.itemsize
 
     def reply_tokens(self, budget: int | None = None) -> int:
         """The reply tokens that a budget gives. A store ends with a whole shard, so it is half of one over."""
@@ -188,6 +189,11 @@ class Estimate:
         """What a rank takes beside an engine on the same GPU."""
         return self.job.target.embeddings * self.job.dtype.itemsize + sum(self._largest_head_memory().values())
 
+    def writing_engines(self) -> int:
+        """Replies that come with their features are written only by the engines that serve in training."""
+        assert self.job.engines
+        return self.job.engines.engines(self._data.serves_features and self.keeps_features(self.reply_tokens()))
+
     def extraction_length(self) -> int:
         """vLLM's --max-model-len with the connector, which needs room to prefill a whole text in one pass."""
         return min(max(2 * self.lengths.longest_possible, _SHORTEST_EXTRACTION), self.job.model_info.context)
@@ -195,7 +201,7 @@ class Estimate:
     def _engine_cache_bytes(self, tokens: float) -> float:
         """The connector keeps the hidden states in the KV cache too."""
         job = self.job
-        features = self._data.serves_features * self._feature_layers * job.target.shape.hidden_size * job.dtype.itemsize
+        features = self._data.serves_features * self._token_feature_bytes
         return tokens * (job.target.cache_bytes(job.dtype, self.tp_size) + features)
 
     def _largest_head_memory(self) -> dict[str, float]:
@@ -207,8 +213,7 @@ class Estimate:
         return {"head": head.weights, "gradients and optimizer": head.optimizer, "activations": head.activations}
 
     def feature_bytes(self, reply_tokens: float) -> float:
-        token_bytes = self._feature_layers * self.job.target.shape.hidden_size * self.job.dtype.itemsize
-        return self.with_prompts(reply_tokens) * token_bytes
+        return self.with_prompts(reply_tokens) * self._token_feature_bytes
 
     def keeps_features(self, reply_tokens: float) -> bool:
         """They come with the replies, from the target or vLLM. Borrowed replies have them if their run kept them."""
@@ -313,10 +318,7 @@ class Estimate:
     def _serving(self, speeds: Speeds, rows: float, prefill: float, mean: float, longest: float) -> float:
         """vLLM's batch stays as full as its KV cache allows, from the first shard to the last."""
         job, layout = self.job, self.job.engines
-        engines = (
-            layout.engines(self._data.serves_features and self.keeps_features(self.reply_tokens())) if layout else 0
-        )
-        rows /= engines or len(self._data.endpoints) or 1
+        rows /= self.writing_engines() if layout else len(self._data.endpoints) or 1
         batch = float(self._data.batch_size)
         if layout and job.hardware.is_gpu:
             room = job.hardware.memory - job.target.bytes(job.dtype, self.tp_size)
@@ -363,7 +365,7 @@ class Estimate:
 
     def _token_with_served_features(self, speeds: Speeds, train_token: float) -> float:
         """A rank's seconds for each token. A server of the user's is taken to keep pace."""
-        train_token = max(train_token, self.feature_bytes(1) / self.with_prompts(1) / _FEATURE_BYTES_PER_SECOND)
+        train_token = max(train_token, self._token_feature_bytes / _FEATURE_BYTES_PER_SECOND)
         if not (layout := self.job.engines):
             return train_token
         fetching = speeds.prefill_token * self._engine_slowdown * self.job.hardware.count / layout.engines(True)

@@ -40,8 +40,7 @@ def describe_engines(estimate: Estimate) -> str:
     layout, serves_features = estimate.job.engines, estimate.recipes[0].data.serves_features
     assert layout
     unit = "GPU" if estimate.job.hardware.is_gpu else "process"
-    with_features = serves_features and estimate.keeps_features(estimate.reply_tokens())
-    writing = f"{layout.engines(with_features)} x {layout.tp_size} {unit} for the replies"
+    writing = f"{estimate.writing_engines()} x {layout.tp_size} {unit} for the replies"
     if not serves_features:
         return f"{writing}, and none in training"
     training = f"while {layout.nodes * layout.trainers} others train" if layout.serving else "beside the training"

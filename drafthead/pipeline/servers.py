@@ -52,14 +52,15 @@ class RunServers:
         data = self._context.recipe.data
         if self._endpoint:
             return self._endpoint
+        needs = self._needs() if data.serves_features else None
         # A server of the user's has the connector on whether or not we want its files, which must then be deleted.
-        if not (data.engine and data.serves_features) or (needs := self._needs()).keeps_features:
-            return self._open(data.serves_features)
+        if not (data.engine and needs) or needs.keeps_features:
+            return self._open(needs)
         if needs.has_long_replies:
             say("vLLM is first tried with its connector, so that a fault shows now and not after the replies.")
-            self._open(with_features=True)
+            self._open(needs)
             self.release()
-        return self._open(with_features=False)
+        return self._open(None)
 
     def for_prompts(self) -> VllmEndpoint:
         endpoint = self.for_replies()
@@ -69,7 +70,7 @@ class RunServers:
     def for_features(self) -> VllmEndpoint:
         if self._endpoint and not self._endpoint.has_features:
             self.release()
-        endpoint = self._endpoint or self._open(with_features=True)
+        endpoint = self._endpoint or self._open(self._needs())
         assert isinstance(endpoint, VllmEndpoint)
         return endpoint
 
@@ -93,9 +94,9 @@ class RunServers:
         layout, ranks = self._context.layout, self._context.ranks
         return ranks.rank % (layout.trainers if layout else ranks.world_size)
 
-    def _open(self, with_features: bool) -> ReplyEndpoint:
+    def _open(self, needs: ServerNeeds | None) -> ReplyEndpoint:
+        """With `needs`, the servers give features too."""
         context, data, ranks = self._context, self._context.recipe.data, self._context.ranks
-        needs = self._needs() if with_features else None
         # These are loaded first, since a checkpoint that they cannot be read from should not wait for an engine.
         outer = needs and load_outer_layers(context.model_info, context.dtype, ranks.device)
         engines, folder = None, user_path(data.features_dir or "")
