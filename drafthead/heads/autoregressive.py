@@ -9,6 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head, Predictions
 from drafthead.heads.layers import Context, concat_layers
 from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
+from drafthead.model.attention import FULL_ATTENTION, AttentionPattern
 from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features
 
@@ -64,10 +65,10 @@ class _UnrollContext:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self.written[layer] = keys[0], values[0]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPattern = FULL_ATTENTION) -> Tensor:
         """The first step's T keys are the prefix that drafts share. Each later step adds one private key per draft."""
         self.write(layer, k, v)
         prefix, *later = (step[layer] for step in (*self.earlier, self.written))
         empty = k.new_empty(q.shape[1], 0, *k.shape[2:])
         keys, values = (torch.cat([empty, *(step[side][:, None] for step in later)], dim=1) for side in (0, 1))
-        return self.attention.attend(q.transpose(0, 1), prefix, (keys, values)).transpose(0, 1)
+        return self.attention.attend(q.transpose(0, 1), prefix, (keys, values), pattern).transpose(0, 1)

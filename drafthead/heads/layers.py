@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from drafthead.heads.shape import HeadShape
 from drafthead.kernels.rows import rms_norm
+from drafthead.model.attention import FULL_ATTENTION, AttentionPattern
 from drafthead.model.rotary import Rotary, Rotation
 from drafthead.model.target import Features
 
@@ -21,7 +22,7 @@ class Context(Protocol):
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> object: ...
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPattern = ...) -> Tensor: ...
 
 
 def select(x: Tensor, rows: Tensor | None) -> Tensor:
@@ -51,9 +52,16 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: HeadShape, input_width: int, layer: int = 0, qk_norm: bool = False) -> None:
+    def __init__(
+        self,
+        shape: HeadShape,
+        input_width: int,
+        layer: int = 0,
+        qk_norm: bool = False,
+        pattern: AttentionPattern = FULL_ATTENTION,
+    ) -> None:
         super().__init__()
-        self.layer, self.head_size = layer, shape.head_size
+        self.layer, self.head_size, self.pattern = layer, shape.head_size, pattern
         self.q_proj = nn.Linear(input_width, shape.heads * shape.head_size, bias=False)
         self.k_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
         self.v_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
@@ -67,7 +75,7 @@ class Attention(nn.Module):
         q = self._split_heads(self.q_proj(select(x, rows)), self.q_norm)
         rotation = self.rotary.at(context.positions, q.dtype)
         q = Rotation(select(rotation.cos, rows), select(rotation.sin, rows)).apply(q)
-        out: Tensor = self.o_proj(context.attend(self.layer, q, *self._keys_and_values(x, rotation)))
+        out: Tensor = self.o_proj(context.attend(self.layer, q, *self._keys_and_values(x, rotation), self.pattern))
         return out
 
     def write_keys_and_values(self, x: Tensor, context: Context, dtype: torch.dtype) -> None:
@@ -85,10 +93,17 @@ class Attention(nn.Module):
 class DecoderLayer(nn.Module):
     """A Llama decoder layer, optionally with Qwen3's norms on queries and keys, or without its input norm."""
 
-    def __init__(self, shape: HeadShape, layer: int = 0, qk_norm: bool = False, input_norm: bool = True) -> None:
+    def __init__(
+        self,
+        shape: HeadShape,
+        layer: int = 0,
+        qk_norm: bool = False,
+        input_norm: bool = True,
+        pattern: AttentionPattern = FULL_ATTENTION,
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps) if input_norm else nn.Identity()
-        self.self_attn = Attention(shape, shape.hidden_size, layer, qk_norm)
+        self.self_attn = Attention(shape, shape.hidden_size, layer, qk_norm, pattern)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = MLP(shape)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Context
 from drafthead.heads.packed_attention import KeysAndValues, PackedAttention
+from drafthead.model.attention import FULL_ATTENTION, AttentionPattern
 from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features
 
@@ -50,5 +51,5 @@ class PackedBlocks:
         self.positions = self._root_positions + torch.arange(tokens.shape[1], device=tokens.device)
         return self
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return self._attention.attend(q, self._prefix[layer], (k, v))
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPattern = FULL_ATTENTION) -> Tensor:
+        return self._attention.attend(q, self._prefix[layer], (k, v), pattern)

@@ -10,6 +10,7 @@ struct Pass {
     const int32_t *pages;    // [B, table_width]
     const int64_t *lengths;  // [B] the number of committed tokens
     const bool *visible;     // [B, N, tail]: the mask over the uncommitted entries, whose last N are the new tokens
+    const int64_t *widening; // [B, N] or null: the keys by which each query's window is longer than the layer's
     long groups, capacity, head_size, table_width, batch, nodes, tail;
 
     // The offset into a KV head of the entry at this index of a sequence.
@@ -119,6 +120,7 @@ NOINLINE void attend_heads(const T *q, const T *keys, const T *values, const T *
 INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long window) {
     long length = pass.lengths[sequence], count = 0, *offsets = scratch<long>(length + pass.tail + LANES);
     const bool *visible = pass.visible + (sequence * pass.nodes + node) * pass.tail;
+    if (window && pass.widening) window += pass.widening[sequence * pass.nodes + node];
     for (long row = window ? std::max(length - window, 0L) : 0; row < length;) {
         long offset = pass.offset(sequence, row), end = std::min((row / PAGE_TOKENS + 1) * PAGE_TOKENS, length);
         for (long step = pass.head_size; row < end; row++, offset += step) offsets[count++] = offset;

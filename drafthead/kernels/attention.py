@@ -28,7 +28,7 @@ class _Pass(ctypes.Structure):
     """This mirrors `struct Pass` in attention.h."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("pool", "pages", "lengths", "visible")),
+        *((name, ctypes.c_void_p) for name in ("pool", "pages", "lengths", "visible", "widening")),
         *((name, ctypes.c_long) for name in ("groups", "capacity", "head_size", "table_width")),
         *((name, ctypes.c_long) for name in ("batch", "nodes", "tail")),
     )
@@ -39,7 +39,9 @@ def can_attend(pool: Tensor) -> bool:
 
 
 class CpuAttention:
-    def __init__(self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool) -> None:
+    def __init__(
+        self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool, widening: Tensor | None = None
+    ) -> None:
         """The tensors are kept, since the kernel holds pointers into them."""
         self._tensors = pool, table.pages.contiguous(), table.lengths.contiguous(), visible.contiguous()
         self._layers, _, groups, _, size = pool.shape
@@ -47,7 +49,9 @@ class CpuAttention:
         assert len(visible) == len(table.lengths) == len(table.pages) and pool.is_contiguous()
         assert (table.pages.dtype, table.lengths.dtype, visible.dtype) == (torch.int32, torch.int64, torch.bool)
         assert max(table.lengths.tolist()) + visible.shape[2] <= table.pages.shape[1] * PAGE_SIZE
-        pointers = (tensor.data_ptr() for tensor in self._tensors)
+        assert widening is None or (widening.shape, widening.dtype) == (visible.shape[:2], torch.int64)
+        self._widening = None if widening is None else widening.contiguous()
+        pointers = (None if each is None else each.data_ptr() for each in (*self._tensors, self._widening))
         self._pass = ctypes.pointer(_Pass(*pointers, *pool.shape[2:], table.pages.shape[1], *visible.shape))
         self._run = library().run_attend
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,17 @@ _CPU_BUCKET = 2 * PAGE_SIZE  # oneDNN compiles a kernel for each shape, so a CPU
 _WIDE_BATCH = 16
 
 
+class AttentionPattern(NamedTuple):
+    """Which of the keys that a pass shows it a layer of a head attends to."""
+
+    window: int | None = None  # a query sees back so many positions, its own included
+    from_anchor: bool = False  # a block sees the last `window` keys before it instead, whatever the query's place in it
+    causal: bool = False  # a block's queries do not see its later positions
+
+
+FULL_ATTENTION = AttentionPattern()
+
+
 class CacheView:
     """A pass's use of the cache. A token sees its sequence's committed entries, and the uncommitted ones in `visible`.
 
@@ -31,26 +43,50 @@ class CacheView:
         self.positions = table.lengths[:, None] + forward_batch.depths  # [B, N]
         self._arguments = pool, table, forward_batch.visible, forward_batch.is_causal
         self.dense = DenseAttention(*self._arguments)
+        self._depths = forward_batch.depths
         self._attend: Attend | None = None
+        self._by_pattern: dict[AttentionPattern, Attend] = {}
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self.dense.write(layer, keys, values)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """Cache `k` and `v`, [B, N, G, d], and attend from `q`, [B, N, A, d]. Returns [B, N, A * d]."""
         if not self._attend:
-            pool, *_ = self._arguments
-            kernel = CpuAttention if can_attend(pool) else None
-            kernel = kernel or gpu.kernel("attention", DenseAttention, pool, q.shape[2], *k.shape[2:])
+            kernel = self._kernel(q, k)
             self._attend = kernel(*self._arguments) if kernel else self.dense
         return self._attend(layer, q, k, v, window)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPattern = FULL_ATTENTION) -> Tensor:
+        """The same for a head, whose pass may be a block: new tokens that all see each other."""
+        if pattern == FULL_ATTENTION:
+            return self(layer, q, k, v)
+        if pattern not in self._by_pattern:
+            pool, table, visible, is_causal = self._arguments
+            if pattern.causal:
+                visible = visible.tril(visible.shape[2] - visible.shape[1])
+            # The kernels count a window back from the last key that a query sees, which in a block lies ahead of it.
+            seen = visible.sum(2)
+            widening = seen if pattern.from_anchor else (seen - 1 - self._depths).clamp(min=0)
+            kernel = self._kernel(q, k) or DenseAttention
+            self._by_pattern[pattern] = kernel(pool, table, visible, is_causal, widening)
+        return self._by_pattern[pattern](layer, q, k, v, pattern.window)
+
+    def _kernel(self, q: Tensor, k: Tensor) -> Callable[..., Attend] | None:
+        pool, *_ = self._arguments
+        if can_attend(pool):
+            return CpuAttention
+        return gpu.kernel("attention", DenseAttention, pool, q.shape[2], *k.shape[2:])
 
 
 class DenseAttention:
     """The attention kernels' twin in PyTorch. It gathers each sequence's pages into a dense row, and masks the rest."""
 
-    def __init__(self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool) -> None:
-        self._pool, self._table, self._visible = pool, table, visible
+    def __init__(
+        self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool, widening: Tensor | None = None
+    ) -> None:
+        """Each query's window is longer than its layer's by the [B, N] `widening`."""
+        self._pool, self._table, self._visible, self._widening = pool, table, visible, widening
         self._masks: dict[int | None, Tensor] = {}
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
@@ -75,7 +111,8 @@ class DenseAttention:
             along_path = lengths + self._visible.cumsum(2) - 1
             keys, queries = columns.scatter(2, uncommitted, along_path), along_path[..., -1:]
             if window:
-                visible = visible & (queries - keys < window)
+                origins = queries if self._widening is None else queries - self._widening[..., None]
+                visible = visible & (origins - keys < window)
             if chunk:
                 visible = visible & (queries // chunk == keys // chunk)
         return additive_mask(visible, self._pool.dtype)[:, None]

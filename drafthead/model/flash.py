@@ -56,16 +56,15 @@ class CudaVarlenAttention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp. With a `window`, a query sees only that many keys, its own included."""
-        sliding = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         out, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-            q, k, v, *self._layout, dropout_p=0.0, is_causal=True, return_debug_mask=False, **sliding
+            q, k, v, *self._layout, dropout_p=0.0, is_causal=True, return_debug_mask=False, **_sliding(window)
         )
         return out, lse.T
 
     def backward(
-        self, gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+        self, gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `q`, `k` and `v`, for attention without a window.
+        """The gradients of `q`, `k` and `v`.
 
         The kernel derives the softmax from `out` and `lse`. If those belong to a softmax over further keys as well,
         the results are these keys' part of that softmax's gradients.
@@ -73,9 +72,13 @@ class CudaVarlenAttention:
         no_dropout = 0.0, True, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
         with _deterministic():  # otherwise atomic additions would keep a resumed run from repeating the same bits
             dq, dk, dv = torch.ops.aten._flash_attention_backward.default(
-                gradient, q, k, v, out, lse.T.contiguous(), *self._layout, *no_dropout
+                gradient, q, k, v, out, lse.T.contiguous(), *self._layout, *no_dropout, **_sliding(window)
             )
         return dq, dk, dv
+
+
+def _sliding(window: int | None) -> dict[str, int]:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
 @contextmanager
@@ -92,6 +95,7 @@ class CpuVarlenAttention:
     """The same with the CPU's flash operators, which take one sequence and align a causal mask at the first key.
 
     So a sequence takes up to two calls: a causal one for the keys at its queries' positions, and one for those before.
+    These operators have no sliding window.
     """
 
     def __init__(self, query_lengths: Sequence[int], key_lengths: Sequence[int]) -> None:
@@ -103,7 +107,8 @@ class CpuVarlenAttention:
             if start < diagonal:
                 self._calls.append((queries, slice(start, diagonal), False))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
+        assert not window
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
         for queries, keys, is_causal in self._calls:
             inputs = map(_heads_first, (q[queries], k[keys], v[keys]))
@@ -117,8 +122,9 @@ class CpuVarlenAttention:
         return out, lse
 
     def backward(
-        self, gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+        self, gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
+        assert not window
         dq, dk, dv = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
         for queries, keys, is_causal in self._calls:
             inputs = map(_heads_first, (gradient[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]))

@@ -142,7 +142,7 @@ class FusedTarget(Target):
     def extend(self, forward_batch: ForwardBatch, cache: KVCache, layers: Collection[int]) -> Features:
         view = cache.view(forward_batch)
         recur = cache.recur(forward_batch, view.table) if isinstance(cache, DeltaCache) else None
-        return self._backbone(forward_batch.tokens, view.positions, view.attend, recur, layers, forward_batch.images)
+        return self._backbone(forward_batch.tokens, view.positions, view, recur, layers, forward_batch.images)
 
     @torch.no_grad()
     def features(self, packed: PackedBatch, layers: Collection[int]) -> Features:

@@ -11,7 +11,7 @@ class _DenseContext:
         sees = torch.where(block == 0, row <= row[:, None], (row == row[:, None]) & (block <= block[:, None]))
         self.masks, self.keys, self.values = sees.split(length), [], []
 
-    def attend(self, layer, q, k, v):
+    def attend(self, layer, q, k, v, pattern):
         self.keys.append(k), self.values.append(v)
         q, k, v = (x.transpose(1, 2) for x in (q, torch.cat(self.keys, 1), torch.cat(self.values, 1)))
         mask = self.masks[len(self.keys) - 1][:, : k.shape[2]]

@@ -55,10 +55,10 @@ def random_qkv(batch, new, heads, groups, size, dtype=torch.float32):
     return torch.randn(batch, new, heads + 2 * groups, size).to(dtype).split([heads, groups, groups], 2)
 
 
-def compare_attention(pool, table, visible, is_causal, qkv, window=None):
+def compare_attention(pool, table, visible, is_causal, qkv, window=None, widening=None):
     written, expected, visible = pool.clone(), pool.clone(), visible.expand(len(table.lengths), -1, -1)
-    found = TritonAttention(written, table, visible, is_causal)(1, *qkv, window)
-    assert_close(found, DenseAttention(expected, table, visible, is_causal)(1, *qkv, window))
+    found = TritonAttention(written, table, visible, is_causal, widening)(1, *qkv, window)
+    assert_close(found, DenseAttention(expected, table, visible, is_causal, widening)(1, *qkv, window))
     assert_close(written, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -69,6 +69,12 @@ def compare_attention(pool, table, visible, is_causal, qkv, window=None):
 def test_tree_attention(lengths, heads, groups, size, window):
     qkv = random_qkv(len(lengths), len(PATHS), heads, groups, size)
     compare_attention(*filled_cache(lengths, 0, groups, size), mask_of(PATHS), False, qkv, window)
+
+
+def test_each_query_of_a_block_may_have_a_window_of_its_own():
+    """The windows begin on both sides of a split's start."""
+    block, widening = torch.ones(1, 4, 4, dtype=torch.bool), torch.tensor([[3, 2, 1, 0]])
+    compare_attention(*filled_cache([520], 0, 1, 16), block, False, random_qkv(1, 4, 2, 1, 16), 267, widening)
 
 
 def test_a_draft_level_sees_entries_of_earlier_passes():

@@ -19,7 +19,9 @@ _ENOUGH_PROGRAMS, _MIN_LANES = 2048, 4
 
 
 class TritonAttention:
-    def __init__(self, pool: Tensor, table: PageTable, visible: Tensor, is_causal: bool) -> None:
+    def __init__(
+        self, pool: Tensor, table: PageTable, visible: Tensor, is_causal: bool, widening: Tensor | None = None
+    ) -> None:
         """Works out where each node's path lies in the pool, which is the same in every layer."""
         batch, new, tail = visible.shape
         assert batch == len(table.lengths) == len(table.pages) and pool.is_contiguous()
@@ -31,6 +33,8 @@ class TritonAttention:
         tensors = self._pages, self._lengths, visible.view(torch.uint8), self._positions, self._locations, self._paths
         sizes = self._pages.shape[1], new, tail, self._is_causal
         launch(locate_paths, (new, batch), *tensors, *sizes, *visible.stride(), num_warps=1)
+        # A query's window is counted back from its origin.
+        self._origins = self._positions if widening is None else (self._positions - widening).int().contiguous()
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         batch, new, heads, size = q.shape
@@ -60,7 +64,17 @@ class TritonAttention:
             tiles = triton.cdiv(nodes, tile_nodes)
             lanes = min(splits, max(_ENOUGH_PROGRAMS // (tiles * groups * sequences), _MIN_LANES))
             grid = (tiles * lanes + (0 if self._is_causal else nodes), groups, sequences)
-            shared = partials, statistics, self._positions, first_sequence, first_node, nodes, new, splits
+            shared = (
+                partials,
+                statistics,
+                self._positions,
+                self._origins,
+                first_sequence,
+                first_node,
+                nodes,
+                new,
+                splits,
+            )
             shared_sizes = window or _NO_WINDOW, heads, size, block_d
             table = self._pages, self._lengths, self._paths, self._pages.shape[1], self._tail, self._is_causal
             own = q, q_stride, self._pool, *planes, *table, lanes, heads // groups, block_n

@@ -21,7 +21,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 _TABLE = ["pages", "lengths", "paths", "table_width", "tail", "is_causal"]
 _PLANES = ["first_plane", "pool_groups", "capacity"]
-_SLICE = ["positions", "first_sequence", "first_node", "nodes", "new", "splits", "window"]
+_SLICE = ["positions", "origins", "first_sequence", "first_node", "nodes", "new", "splits", "window"]
 
 
 @triton.jit(
@@ -90,6 +90,7 @@ def attend_splits(
     partials: tl.tensor,
     statistics: tl.tensor,
     positions: tl.tensor,
+    origins: tl.tensor,
     first_sequence: tl.int32,
     first_node: tl.int32,
     nodes: tl.int32,
@@ -135,7 +136,9 @@ def attend_splits(
     length = tl.load(lengths + sequence).to(tl.int32)
     newest = tl.load(positions + token + rows // GROUP, is_live, -1)
     end = tl.max(newest, 0) + 1
-    start = tl.maximum(tl.min(tl.where(is_live, newest, end), 0) - window + 1, 0)
+    origin = tl.load(origins + token + rows // GROUP, is_live, -1)
+    start = tl.maximum(tl.min(tl.where(is_live, origin, end), 0) - window + 1, 0)
+    reach = (window + newest - origin).to(tl.uint32)
     in_order = tl.where(is_causal != 0, end, length)  # up to here, a position is also an index into the page table
     shared_end = tl.where(is_causal != 0, end, length // SPLIT * SPLIT)
     start, end = tl.where(is_tile, start, tl.maximum(start, shared_end)), tl.where(is_tile, shared_end, end)
@@ -163,7 +166,7 @@ def attend_splits(
 
             scores = dot(queries, tl.trans(block_keys), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)) * (_LOG2_E * D**-0.5)
             ages = (newest[:, None] - columns[None, :]).to(tl.uint32)  # a later key's wraps around, past any window
-            scores = tl.where(ages < window.to(tl.uint32), scores, float("-inf"))
+            scores = tl.where(ages < reach[:, None], scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * rescale + tl.sum(weights, 1)
@@ -178,6 +181,7 @@ def merge_splits(
     partials: tl.tensor,
     statistics: tl.tensor,
     positions: tl.tensor,
+    origins: tl.tensor,
     first_sequence: tl.int32,
     first_node: tl.int32,
     nodes: tl.int32,
@@ -192,8 +196,8 @@ def merge_splits(
     """Combine the splits that one query head has seen. The others were never written."""
     index, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)
     token = (first_sequence + index // nodes) * new + first_node + index % nodes
-    end = tl.load(positions + token) + 1
-    first_split, end_split = tl.maximum(end - window, 0) // SPLIT, tl.cdiv(end, SPLIT)
+    first_split = tl.maximum(tl.load(origins + token) + 1 - window, 0) // SPLIT
+    end_split = tl.cdiv(tl.load(positions + token) + 1, SPLIT)
     top, total, sums = tl.full((), _NO_SCORE, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
     for block in range(first_split // _BLOCK_SPLITS * _BLOCK_SPLITS, end_split, _BLOCK_SPLITS):
         split = block + tl.arange(0, _BLOCK_SPLITS)

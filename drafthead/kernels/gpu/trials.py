@@ -114,10 +114,10 @@ class Trials:
         pool, table, visible, qkv = self.attention_inputs(heads, groups, size)
         is_causal = self._workload.nodes == 1
 
-        def bind(attention: Any, window: int | None) -> Callable[[], Tensor]:
-            return partial(attention(pool.clone(), table, visible, is_causal), 0, *qkv, window)
+        def bind(attention: Any, window: int | None = None, widening: Tensor | None = None) -> Callable[[], Tensor]:
+            return partial(attention(pool.clone(), table, visible, is_causal, widening), 0, *qkv, window)
 
-        return [partial(bind, window=window) for window in (None, 70)]
+        return [bind, partial(bind, window=70), partial(bind, window=2, widening=visible.sum(2))]
 
     def attention_inputs(self, heads: int, groups: int, size: int) -> AttentionInputs:
         """One layer's pool with the pages out of order, and a tree in which node i has the parent (i - 1) // 2."""
