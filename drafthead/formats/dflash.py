@@ -3,19 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from drafthead.formats.config_keys import refuse_if
 from drafthead.formats.eagle import scaled_embedding_limit
 from drafthead.formats.engines import Method
-from drafthead.formats.layouts import (
-    Config,
-    Destination,
-    FamilyFormat,
-    GgufNaming,
-    Layout,
-    Limit,
-    import_llama_layer,
-    refuse_if,
-    to_speculators,
-)
+from drafthead.formats.layouts import Config, Destination, FamilyFormat, GgufNaming, Layout, Limit, to_speculators
+from drafthead.formats.llama_layer import import_llama_layer, import_windows
 from drafthead.formats.weights import Shapes
 from drafthead.heads.dflash import DFlashSettings
 from drafthead.heads.shape import HeadShape
@@ -64,7 +56,7 @@ class DFlashFormat(FamilyFormat):
     def import_config(self, name: str, config: Config, shapes: Shapes) -> Config:
         keys = {**config, **(config.get("dflash_config") or {})}
         markov_type = keys.get("markov_head_type", "vanilla")
-        refuse_if(keys.get("use_swa"), name, "sliding-window attention")
+        refuse_if(keys.get("use_swa") or import_windows(name, config), name, "sliding-window attention")
         refuse_if(keys.get("causal") or keys.get("is_causal"), name, "causal attention within a block")
         refuse_if(markov_type != "vanilla", name, f"a {markov_type} Markov head")
         refuse_if(keys.get("attention_value_scale"), name, "an attention_value_scale")

@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from drafthead.formats.config_keys import check_keys
 from drafthead.formats.engines import Method
-from drafthead.formats.layouts import Config, Destination, FamilyFormat, Layout, Limit, import_llama_layer, refuse_if
+from drafthead.formats.layouts import Config, Destination, FamilyFormat, Layout, Limit
+from drafthead.formats.llama_layer import (
+    LAYER_KEYS,
+    LOGIT_KEYS,
+    USUAL_LAYER,
+    import_llama_layer,
+    import_logits,
+    import_windows,
+)
 from drafthead.formats.weights import Shapes, Tensors
 from drafthead.heads.eagle import EagleSettings
 from drafthead.heads.shape import HeadShape
@@ -19,14 +28,16 @@ def scaled_embedding_limit(target_type: str) -> Limit:
 class EagleFormat(FamilyFormat):
     methods = (Method("eagle", {"vllm": "eagle", "sglang": "EAGLE"}),)
     marker_names = ("lmeagle", "^eagle(llama|qwen)", "^eagle$")
+    bias_engines = ("vllm",)
 
     def recognises(self, config: Config, shapes: Shapes) -> bool:
         return "fc.weight" in shapes
 
     def import_config(self, name: str, config: Config, shapes: Shapes) -> Config:
         layer = import_llama_layer(name, config)
-        refuse_if(layer["num_hidden_layers"] != 1, name, f"{layer['num_hidden_layers']} EAGLE layers, not one")
-        return {**layer, "bias": config.get("bias", "fc.bias" in shapes)}
+        check_keys(name, config, (*LAYER_KEYS, *LOGIT_KEYS, "bias"), USUAL_LAYER)
+        bias = config.get("bias", "fc.bias" in shapes)
+        return {**layer, **import_windows(name, config), **import_logits(name, config), "bias": bias}
 
     def drop_placeholders(self, tensors: Tensors, settings: EagleSettings) -> EagleSettings:
         """An export for SGLang has a bias of zeros, which would keep the head from being exported for vLLM."""
@@ -37,6 +48,7 @@ class EagleFormat(FamilyFormat):
 
     def limits(self, settings: EagleSettings, shape: HeadShape, target_type: str) -> Iterator[Limit]:
         yield Limit.of_switch(settings, "fc_bias", "a bias on fc", ("sglang",))
+        yield Limit(any(settings.windows), (), "a sliding window in an EAGLE head", "head.sliding_window=null")
         yield scaled_embedding_limit(target_type)
 
     def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:
@@ -47,5 +59,5 @@ class EagleFormat(FamilyFormat):
 
     def convert_to(self, ours: Layout, to: Destination) -> Layout:
         architecture = "LlamaForCausalLMEagle" if to.engine == "sglang" else "LlamaForCausalLM"
-        keys = {"model_type": "llama", "num_hidden_layers": 1, "bias": "fc.bias" in ours.tensors}
+        keys = {"model_type": "llama", "bias": "fc.bias" in ours.tensors}
         return ours.with_config("draft_vocab_size", architectures=[architecture], **keys)

@@ -49,6 +49,7 @@ class CacheFit:
     # The drafter's layers are the rarest in shape, and the target mixes full attention with layers of these kinds.
     beside_windows: bool = False
     beside_recurrence: bool = False
+    target_is_recurrent: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class ServingConfig:
     target_gguf: str = TARGET_GGUF
     cache: CacheFit = CacheFit()
     shared: bool = False  # other people will get the files and the command
+    window: int | None = None  # the sliding window of an autoregressive head
 
     @property
     def has_weights(self) -> bool:
@@ -124,7 +126,9 @@ def _vllm(serving: ServingConfig) -> list[str]:
     drafter = {"model": serving.head} if serving.has_weights else {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
     config = {"method": serving.method.engine_names["vllm"], **drafter, "num_speculative_tokens": serving.chain}
     # vLLM's cache groups are as small as its rarest shape of layer, and each group costs it work in every step.
-    one_group = ["--disable-hybrid-kv-cache-manager"] if serving.cache.beside_windows else []
+    # An autoregressive head's layers must also share one group. A recurrent target cannot do without groups.
+    is_split = serving.cache.beside_windows or (serving.window and not serving.cache.target_is_recurrent)
+    one_group = ["--disable-hybrid-kv-cache-manager"] if is_split else []
     return ["vllm", "serve", serving.target, "--speculative-config", json.dumps(config), *one_group]
 
 
@@ -142,12 +146,12 @@ def _sglang(serving: ServingConfig) -> list[str]:
     options: dict[str, object] = {"speculative-algorithm": serving.method.engine_names["sglang"]}
     if serving.has_weights:
         options["speculative-draft-model-path"] = serving.head
-    options |= serving.options("sglang", _sglang_autoregressive(serving))
+    options |= serving.options("sglang", sglang_autoregressive(serving))
     flags = [word for key, value in options.items() for word in (f"--{key}", str(value))]
     return ["sglang", "serve", "--model-path", serving.target, *flags]
 
 
-def _sglang_autoregressive(serving: ServingConfig) -> Options:
+def sglang_autoregressive(serving: ServingConfig) -> Options:
     options: dict[str, object] = {
         "speculative-num-steps": serving.chain,
         "speculative-eagle-topk": 1,

@@ -23,6 +23,7 @@ _FORMATS: dict[str, FamilyFormat] = {
     "eagle": EagleFormat(),
     "draft_model": DraftModelFormat(),
 }
+_OTHER_HEADS = ("speculator", "draftmodel$")  # patterns in the names of heads that may be of no family here
 
 
 def family_format(head_type: str) -> FamilyFormat:
@@ -42,7 +43,8 @@ def is_config_of_a_head(config: Config) -> bool:
     architectures = config.get("architectures")
     names = [config.get("model_type"), *(architectures if isinstance(architectures, list) else [])]
     keys = ["speculators_model_type", *(key for each in _FORMATS.values() for key in each.marker_keys)]
-    pattern = re.compile("|".join(name for each in _FORMATS.values() for name in each.marker_names), re.IGNORECASE)
+    markers = [*_OTHER_HEADS, *(name for each in _FORMATS.values() for name in each.marker_names)]
+    pattern = re.compile("|".join(markers), re.IGNORECASE)
     return any(key in config for key in keys) or any(pattern.search(str(name)) for name in names)
 
 
@@ -67,4 +69,8 @@ def convert_from(name: str, config: Config, shapes: Shapes) -> tuple[str, Config
     for head_type, each in _FORMATS.items():
         if each.recognises(config, shapes):
             return head_type, each.import_config(name, config, shapes)
-    raise InputError(f"{name} looks like a head, but has no fc.weight, which EAGLE and DFlash need. Copy it again.")
+    stated = ", ".join(map(str, config.get("architectures") or [config.get("model_type", "unnamed")]))
+    raise InputError(
+        f"{name} is a head of an architecture that drafthead does not have ({stated}): it is not Medusa, and has no "
+        "fc.weight, which EAGLE and DFlash need. Use or train another."
+    )

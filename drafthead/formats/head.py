@@ -20,7 +20,9 @@ from drafthead.runtime.hashing import digest, file_digest
 from drafthead.runtime.ownership import FILES, checksums
 from drafthead.runtime.tensor_files import write_tensors
 
-HEAD_FORMAT = 1
+# A head gets the later format only if it has one of these keys, which readers of the first would pass over.
+HEAD_FORMAT, LATEST_HEAD_FORMAT = 1, 2
+_LATER_KEYS = {"sliding_window", "is_causal", "final_logit_softcapping", "input_embedding_scale", "output_multiplier"}
 CONFIG = "config.json"
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id")
 DRAFT_MODEL_FILES = (
@@ -62,7 +64,7 @@ def head_metadata(
     head: Head, model_info: ModelInfo, template_args: Mapping[str, Any], training: Mapping[str, Any]
 ) -> dict[str, Any]:
     return {
-        "format": HEAD_FORMAT,
+        "format": _format_of(head),
         "type": head.settings.type,
         "target": asdict(model_info.identity),
         "target_cache": asdict(TargetCache.of(model_info.config)),
@@ -70,6 +72,12 @@ def head_metadata(
         "sharpness": list(head.sharpness),
         "training": dict(training),
     }
+
+
+def _format_of(head: Head) -> int:
+    config = head.config() | head.shape.to_config()
+    nested = (key for section in config.values() if isinstance(section, dict) for key in section)
+    return HEAD_FORMAT if _LATER_KEYS.isdisjoint({*config, *nested}) else LATEST_HEAD_FORMAT
 
 
 def read_sharpness(metadata: Mapping[str, Any], name: str) -> list[float]:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+import torch
+
 from drafthead.formats.engines import Method, ServingConfig
 from drafthead.formats.weights import Shapes, Tensors
-from drafthead.heads.shape import HeadShape
+from drafthead.heads.shape import SOFTCAP, HeadShape
 from drafthead.model.info import ModelInfo
-from drafthead.model.rotary import STATIC_ROPE_TYPES
-from drafthead.runtime.errors import require
 
 Config = Mapping[str, Any]
 
@@ -25,6 +25,7 @@ _LAYER_KEYS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "hidden_act", "rms_norm_eps"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "layer_types", "vocab_size"),
     *("max_position_embeddings", "rope_parameters", "rope_theta", "rope_scaling", "tie_word_embeddings"),
+    *("sliding_window", "use_sliding_window", "mlp_bias", SOFTCAP),
 )
 
 
@@ -83,6 +84,7 @@ class FamilyFormat:
     marker_names: ClassVar[tuple[str, ...]] = ()  # and so does any of these patterns in `architectures` or `model_type`
     min_taps = 1
     own_embedding_engines: ClassVar[tuple[str, ...]] = ("vllm",)  # those that load an embedding from the head's files
+    bias_engines: ClassVar[tuple[str, ...]] = ()  # those that load biases for attention and the MLP
     gguf = GgufNaming({})
 
     def recognises(self, config: Config, shapes: Shapes) -> bool:
@@ -95,7 +97,11 @@ class FamilyFormat:
 
     def import_tensors(self, tensors: Tensors, config: Config) -> Tensors:
         """Give the tensors our names. `config` is the imported one. The caller checks that none is missing."""
-        return normalise_names(tensors)
+        tensors = normalise_names(tensors)
+        outputs = [name.removesuffix("weight") for name in tensors if name.endswith(".o_proj.weight")]
+        if config.get("attention_bias") and not any(f"{name}bias" in tensors for name in outputs):  # as in Qwen2
+            tensors |= {f"{name}bias": torch.zeros_like(tensors[f"{name}weight"][:, 0]) for name in outputs}
+        return tensors
 
     def drop_placeholders(self, tensors: Tensors, settings: Any) -> Any:
         """Remove in place any tensors that only an engine needed, and return the settings that go with the rest."""
@@ -110,6 +116,10 @@ class FamilyFormat:
 
     def limits(self, settings: Any, shape: HeadShape, target_type: str) -> Iterable[Limit]:
         return ()
+
+    def renames_tensors(self, settings: Any, engine: str) -> bool:
+        """Whether this head needs an export for the engine, although its method `loads_unexported`."""
+        return False
 
     def warnings(self, engine: str) -> list[str]:
         return []
@@ -140,43 +150,6 @@ def normalise_names(tensors: Mapping[str, Any], first_layer: str = "layers.0.") 
             # A duplicate keeps its stored name, so that loading refuses it as an unexpected tensor.
             normalised[stored if name in normalised else name] = tensor
     return normalised
-
-
-def import_llama_layer(name: str, config: Config) -> dict[str, Any]:
-    """Read a head's Llama keys. A missing key takes the default of `LlamaConfig`, never the target's value."""
-    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
-    rope = {
-        "rope_type": rope.pop("type", "default"),
-        "rope_theta": config.get("rope_theta") or 10000.0,
-        **{key: value for key, value in rope.items() if value is not None},
-    }
-    windowed = "sliding_attention" in (config.get("layer_types") or ()) or config.get("use_sliding_window")
-    for unsupported, what in (
-        (rope["rope_type"] not in STATIC_ROPE_TYPES, f"the rope type {rope['rope_type']}"),
-        (rope.pop("partial_rotary_factor", config.get("partial_rotary_factor") or 1) != 1, "a partial_rotary_factor"),
-        (False in (config.get("rope_is_neox_style"), config.get("is_neox_style")), "interleaved rope"),
-        (config.get("hidden_act", "silu") not in ("silu", "swish"), f"the hidden_act {config.get('hidden_act')}"),
-        (windowed, "sliding-window attention"),
-        (config.get("quantization_config"), "quantized weights"),
-        (config.get("target_hidden_size") not in (None, config["hidden_size"]), "another width than its target"),
-    ):
-        refuse_if(unsupported, name, what)
-    heads = config["num_attention_heads"]
-    return {
-        **{key: config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")},
-        "num_key_value_heads": config.get("num_key_value_heads") or heads,
-        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
-        "draft_vocab_size": config.get("draft_vocab_size") or config["vocab_size"],
-        "rms_norm_eps": config.get("rms_norm_eps", 1e-6),
-        "rope_parameters": rope,
-        "max_position_embeddings": config.get("max_position_embeddings", 2048),
-        "num_hidden_layers": config.get("num_hidden_layers", 1),
-        "num_target_layers": config.get("num_target_layers"),
-    }
-
-
-def refuse_if(unsupported: object, name: str, what: str) -> None:
-    require(not unsupported, f"The head {name} has {what}, which drafthead does not compute. Use or train another.")
 
 
 def to_speculators(ours: Layout, to: Destination, family_keys: Config) -> Layout:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from drafthead.formats.config_keys import check_keys
 from drafthead.formats.engines import Method
 from drafthead.formats.layouts import OUTPUT, Config, Destination, FamilyFormat, Layout, Limit
+from drafthead.formats.llama_layer import LAYER_KEYS, LM_HEAD_SCALE, import_logits
 from drafthead.formats.weights import Shapes, Tensors, target_output_weight
 from drafthead.heads.medusa import MedusaSettings
 from drafthead.heads.shape import HeadShape
@@ -20,44 +22,60 @@ _UNUSED_SIZES = {
     "max_position_embeddings": 1,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1},
 }
+# The authors' configurations repeat their target's, whose layers are no part of the head.
+_READ = (
+    *("medusa_num_heads", "medusa_num_layers", "num_heads", "medusa_fc_bias", "logit_scale", "max_paths", "topk"),
+    *("original_lm_head", "truncated_vocab_size", "hidden_act", *LAYER_KEYS),
+)
+_TOKEN_MAP = "token_map"  # vLLM's draft vocabulary, as token ids
 
 
-def _unify_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Name the blocks as the authors do, and the output layer of head k `output.k`."""
+def _unify_names(tensors: Mapping[str, Any], shares_output: bool) -> dict[str, Any]:
+    """Name the blocks as the authors do, and the output layer of head k `output.k` unless all share the first."""
     for pattern, replacement in (
-        (r"^medusa_head\.", ""),
+        (r"^medusa_heads?\.", ""),
         (r"^blocks\.(\d+)\.layers\.(\d+)\.", r"\1.\2.linear."),
         (r"^(?:lm_heads\.(\d+)|(\d+)\.\d+)\.weight$", r"output.\1\2"),
+        *([(r"^output\.0$", OUTPUT)] if shares_output else []),
     ):
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     return dict(tensors)
 
 
 class MedusaFormat(FamilyFormat):
-    methods = (Method("medusa", {"vllm": "medusa", "tgi": "medusa"}),)
+    methods = (Method("medusa", {"vllm": "medusa", "tgi": "medusa"}, reduced_vocabulary=("vllm",)),)
     marker_keys, marker_names = ("medusa_num_heads",), ("medusa",)
 
     def recognises(self, config: Config, shapes: Shapes) -> bool:
         return "medusa_num_heads" in config or config.get("model_type") == "medusa"
 
     def import_config(self, name: str, config: Config, shapes: Shapes) -> Config:
-        shapes = _unify_names(shapes)
+        check_keys(name, config, _READ, {})
+        shapes = _unify_names(shapes, shares_output := bool(config.get("original_lm_head")))
         blocks = [match for key in shapes if (match := re.fullmatch(r"(\d+)\.(\d+)\.linear\.weight", key))]
         # The authors' loader builds five heads whatever the configuration says, so their files may hold more.
         heads = max(config.get("medusa_num_heads") or config["num_heads"], len({block[1] for block in blocks}))
         require(blocks, "A Medusa head needs tensors such as 0.0.linear.weight, and this one has none. Copy it again.")
         outputs = [shape for key, shape in shapes.items() if key.startswith("output.")]
+        vocabulary = {"vocab_size": outputs[0][0], "draft_vocab_size": outputs[0][0]} if outputs else {}
+        if _TOKEN_MAP in shapes:
+            vocabulary = {"vocab_size": config["vocab_size"], "draft_vocab_size": shapes[_TOKEN_MAP][0]}
         return {
             **_UNUSED_SIZES,
+            LM_HEAD_SCALE: import_logits(name, config)[LM_HEAD_SCALE],
+            "original_lm_head": shares_output,
             "medusa_num_heads": heads,
             "medusa_num_layers": config.get("medusa_num_layers") or config.get("num_hidden_layers") or 1,
             "own_outputs": bool(outputs),
             "hidden_size": shapes[blocks[0][0]][-1],
-            **({"vocab_size": outputs[0][0], "draft_vocab_size": outputs[0][0]} if outputs else {}),
+            **vocabulary,
         }
 
     def import_tensors(self, tensors: Tensors, config: Config) -> Tensors:
-        tensors = _unify_names(super().import_tensors(tensors, config))
+        tensors = _unify_names(super().import_tensors(tensors, config), config["original_lm_head"])
+        if not any(name.endswith(".bias") for name in tensors):  # vLLM's blocks have none by default
+            weights = {name: tensor for name, tensor in tensors.items() if name.endswith(".linear.weight")}
+            tensors |= {name.replace("weight", "bias"): each.new_zeros(len(each)) for name, each in weights.items()}
         if config["own_outputs"]:
             heads, expected = range(config["medusa_num_heads"]), [config["vocab_size"], config["hidden_size"]]
             for k in heads:
@@ -67,6 +85,10 @@ class MedusaFormat(FamilyFormat):
                     f"not {expected}. Copy the head again.",
                 )
             tensors[OUTPUT] = torch.cat([tensors.pop(f"output.{k}") for k in heads], dim=1)
+        if (ids := tensors.pop(_TOKEN_MAP, None)) is not None:
+            tensors["d2t"] = ids - torch.arange(len(ids))
+            if OUTPUT in tensors and len(tensors[OUTPUT]) > len(ids):  # vLLM picks the rows from a whole layer
+                tensors[OUTPUT] = tensors[OUTPUT][ids.long().clamp(0, len(tensors[OUTPUT]) - 1)]
 
         def our_name(block: re.Match[str]) -> str:
             return f"deeper.{int(block[2]) - 1}.{block[1]}." if int(block[2]) else f"blocks.{block[1]}."
@@ -98,7 +120,11 @@ class MedusaFormat(FamilyFormat):
             if block := re.fullmatch(r"(?:blocks|deeper\.(\d+))\.(\d+)\.(\w+)", name):
                 k, j, part = block[2], int(block[1] or -1) + 1, block[3]
                 tensors[f"blocks.{k}.layers.{j}.{part}" if for_vllm else f"{k}.{j}.linear.{part}"] = tensor
-            else:
+            elif name == "d2t":
+                tensors[_TOKEN_MAP] = tensor + torch.arange(len(tensor))
+            elif name == OUTPUT and not config["own_outputs"]:
+                tensors["lm_heads.0.weight"] = tensor
+            elif name == OUTPUT:
                 for k, weight in enumerate(tensor.chunk(heads, dim=1)):
                     tensors[f"lm_heads.{k}.weight" if for_vllm else f"{k}.{depth}.weight"] = weight
         if not for_vllm:  # with an `architectures` key, TGI would build no Medusa head
@@ -106,4 +132,6 @@ class MedusaFormat(FamilyFormat):
             return Layout(keys, tensors)
         sizes = {key: config[key] for key in ("hidden_size", "vocab_size", "dtype", "torch_dtype")}
         keys = {"num_heads": heads, "num_hidden_layers": depth, "medusa_fc_bias": True}
+        if _TOKEN_MAP in tensors:
+            keys |= {"original_lm_head": True, "truncated_vocab_size": config["draft_vocab_size"]}
         return Layout({"model_type": "medusa", "architectures": ["MedusaModel"], **keys, **sizes}, tensors)

@@ -53,6 +53,8 @@ def _limits(settings: HeadSettings, shape: HeadShape, target_type: str) -> Itera
         yield Limit(extra, ALL_BUT_GGUF, f"the rope's {', '.join(extra)}", "a target whose YaRN has no such keys")
     description = "an embedding that is not the target's"
     yield Limit(shape.own_embedding, family.own_embedding_engines, description, "no head.init")
+    has_biases = shape.attention_bias or shape.mlp_bias
+    yield Limit(has_biases, family.bias_engines, "biases in a head's attention or MLP", "no head.init")
     yield from family.limits(settings, shape, target_type)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import ENGINES, TARGET_GGUF, CacheFit, ExportFormat, Method, ServingConfig
-from drafthead.formats.families import find_method
+from drafthead.formats.families import family_format, find_method
 from drafthead.formats.origin import LOCAL_TARGET, without_revisions
 from drafthead.formats.portability import (
     check_method,
@@ -19,8 +19,10 @@ from drafthead.formats.portability import (
 )
 from drafthead.formats.stored import Stored, StoredHead
 from drafthead.formats.target_cache import TargetCache, layer_shape
+from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
 from drafthead.heads.parallel import ParallelHead
+from drafthead.heads.stack import StackSettings
 from drafthead.model.architecture import MAX_NODES
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, require
@@ -90,7 +92,18 @@ class Servable:
     ) -> ServingConfig:
         chain = min(chain or self._block_length or DEFAULT_CHAIN, self.longest_chain)
         taps = self.head.taps if self.head else ()
-        return ServingConfig(self.method, chain, target, head, taps, target_gguf, self._cache_fit, shared)
+        return ServingConfig(self.method, chain, target, head, taps, target_gguf, self._cache_fit, shared, self._window)
+
+    @property
+    def _window(self) -> int | None:
+        settings = self.head.settings if isinstance(self.head, AutoregressiveHead) else None
+        return settings.sliding_window if isinstance(settings, StackSettings) and any(settings.windows) else None
+
+    def keeps_our_layout(self, engine: ExportFormat) -> bool:
+        """Whether an export for the engine leaves the drafter's configuration and tensors as they are."""
+        family = family_format(self.stored.head_type)
+        is_renamed = self.head and family.renames_tensors(self.head.settings, engine.name)
+        return self.method.loads_unexported and engine.name in ("vllm", "sglang", "trtllm") and not is_renamed
 
     @cached_property
     def _cache_fit(self) -> CacheFit:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.families import convert_from, family_format, has_tensors_of_a_head, is_config_of_a_head
-from drafthead.formats.head import CONFIG, HEAD_FORMAT, changed_weights, read_sharpness
+from drafthead.formats.head import CONFIG, HEAD_FORMAT, LATEST_HEAD_FORMAT, changed_weights, read_sharpness
 from drafthead.formats.layouts import EMBEDDING, OUTPUT, Config
+from drafthead.formats.llama_layer import LM_HEAD_SCALE
 from drafthead.formats.weights import Tensors, WeightFiles, are_copies, target_embedding, target_output_weight
 from drafthead.heads.base import STANDARD_MIDDLE_TAP, Head, HeadSettings, TapSettings
 from drafthead.heads.families import family
@@ -144,6 +145,8 @@ class StoredHead:
         self._check_tensors(tensors, settings, shape)
         if changed := changed_weights(self.folder, self.metadata):
             warn(f"{changed} is damaged, or was changed. The output stays exact, but fewer drafts may be accepted.")
+        if (scale := self._our_config.get(LM_HEAD_SCALE, 1)) != 1 and not self.is_native:
+            tensors[OUTPUT] = tensors[OUTPUT].float() * scale
         head = self._family(settings, shape)
         head.vocabulary = self._pop_vocabulary(tensors, head)
         head.load_state_dict(tensors)
@@ -177,11 +180,9 @@ class StoredHead:
                 expected[name] = [size]
         found = {name: list(tensor.shape) for name, tensor in tensors.items()}
         for name in sorted(expected.keys() | found.keys(), key=lambda name: (name in found, name)):
-            require(
-                expected.get(name) == found.get(name),
-                f"The head {self.name} does not match its config.json: {name} should be "
-                f"{expected.get(name, 'absent')} but is {found.get(name, 'missing')}. Copy or train it again.",
-            )
+            if expected.get(name) != found.get(name):
+                problem = f"{name} should be {expected.get(name, 'absent')} but is {found.get(name, 'missing')}"
+                raise InputError(self._describe_mismatch(problem, sorted(found.keys() - expected.keys())))
         for name in expected.keys() - {"d2t", "t2d"}:
             tensor = tensors[name]
             require(
@@ -189,6 +190,20 @@ class StoredHead:
                 f"The head {self.name} is damaged: {name} does not hold finite numbers of 16 bits or more. "
                 "Copy or train it again.",
             )
+
+    def _describe_mismatch(self, problem: str, unknown: list[str]) -> str:
+        """drafthead's own head can only be damaged. Another project's is more likely of another architecture."""
+        if self.metadata:
+            return f"The head {self.name} does not match its config.json: {problem}. Copy or train it again."
+        if unknown:
+            return (
+                f"The head {self.name} is of an architecture that drafthead does not have. The nearest is "
+                f"{self.head_type}, in which {', '.join(unknown[:3])} should be absent. Use or train another."
+            )
+        return (
+            f"The head {self.name} is incomplete, or is a variant of {self.head_type} that drafthead does not have: "
+            f"{problem}. Use or train another."
+        )
 
     def _pop_vocabulary(self, tensors: Tensors, head: Head) -> Tensor:
         """Remove `d2t` and `t2d`, and return the draft vocabulary, sorted. The output rows are reordered to match."""
@@ -250,7 +265,8 @@ def open_stored(name: str) -> Stored:
     config, weights = read_json(folder / CONFIG, "drafter's configuration"), WeightFiles(folder, fetch)
     metadata = config.get("drafthead")
     if isinstance(metadata, dict):
-        check_format(metadata.get("format"), HEAD_FORMAT, folder / CONFIG)
+        if metadata.get("format") != HEAD_FORMAT:
+            check_format(metadata.get("format"), LATEST_HEAD_FORMAT, folder / CONFIG)
         if metadata.get("type") == StoredDraftModel.head_type:
             return StoredDraftModel(name, metadata)
     elif not is_config_of_a_head(config):

@@ -52,6 +52,7 @@ class TargetCache:
             other_head_size=drafter.head_size != self.head_size,
             beside_windows=is_rarest and self.has_windows and not self.is_recurrent,
             beside_recurrence=is_rarest and self.is_recurrent,
+            target_is_recurrent=self.is_recurrent,
         )
 
 

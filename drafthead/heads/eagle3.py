@@ -1,4 +1,4 @@
-"""EAGLE-3 (Li et al., arXiv 2503.01840): one decoder layer over three fused layers of the target."""
+"""EAGLE-3 (Li et al., arXiv 2503.01840): a decoder layer over three fused layers of the target."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +12,16 @@ from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, STANDARD_MIDDLE_TAP, TapSettings
 from drafthead.heads.layers import MLP, Attention, Context, Fusion, RMSNorm, select
 from drafthead.heads.shape import HeadShape
+from drafthead.heads.stack import (
+    StackSettings,
+    later_layers,
+    run_layers,
+    stack_config,
+    stack_settings,
+    start_as_identity,
+)
 from drafthead.model.packed import PackedBatch
-from drafthead.model.target import Embed, Features
+from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require
 
 # Boolean settings that change the architecture. config.json stores each under the same name.
@@ -24,7 +32,7 @@ _EXAMPLES_PER_CHANNEL, _MAX_EXAMPLES = 12, 16384  # reply tokens that the induct
 
 
 @dataclass(frozen=True)
-class Eagle3Settings(TapSettings):
+class Eagle3Settings(TapSettings, StackSettings):
     copying: bool = True  # wide attention with induction-head initialisation; else the target's sizes, at random
     middle_tap: float = 0.75
     mlp_share: float = 0.67  # the MLP's width, as a fraction of the target's
@@ -66,7 +74,7 @@ class _Layer(nn.Module):
         self._norms_residual = settings.norm_before_residual
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.self_attn = Attention(shape, 2 * shape.hidden_size, qk_norm=settings.qk_norm)
+        self.self_attn = Attention(shape, 2 * shape.hidden_size, qk_norm=settings.qk_norm, pattern=settings.patterns[0])
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = MLP(shape)
 
@@ -89,6 +97,8 @@ class Eagle3(AutoregressiveHead):
         self.input_norm = RMSNorm(3 * shape.hidden_size, shape.norm_eps) if settings.norm_before_fc else None
         self.fc = Fusion(len(self.taps), shape.hidden_size)
         self.midlayer = _Layer(settings, shape)
+        self.layers = later_layers(settings, shape, settings.qk_norm)
+        self.cache_layers = settings.num_layers
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
 
     def first_state(self, features: Features) -> Tensor:
@@ -96,11 +106,16 @@ class Eagle3(AutoregressiveHead):
         return state
 
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
-        out: Tensor = self.midlayer(state, embedded, context, rows)
+        out = self.midlayer(state, embedded, context, None if self.layers else rows)
+        out = run_layers(list(self.layers.values()), out, context, rows)
         return self.norm(out) if self.settings.norm_output else out
 
     def readout(self, state: Tensor) -> Tensor:
         return state if self.settings.norm_output else self.norm(state)
+
+    def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
+        super().initialise(vocabulary, output, calibration)
+        start_as_identity(self.layers.values())
 
     def fit_scales(self, calibration: Features) -> None:
         self.fc.fit_scale(self._normed_taps(calibration))
@@ -134,7 +149,7 @@ class Eagle3(AutoregressiveHead):
         return {
             "architectures": ["Eagle3Qwen3ForCausalLM" if settings.qk_norm else "LlamaForCausalLMEagle3"],
             "model_type": "qwen3" if settings.qk_norm else "llama",
-            "num_hidden_layers": 1,
+            **stack_config(settings),
             # vLLM and llama.cpp read this key, which numbers layer inputs. SGLang reads the nested one, of outputs.
             TAPS_KEY: list(self.taps),
             "eagle_config": {
@@ -152,4 +167,5 @@ class Eagle3(AutoregressiveHead):
             raise ValueError(
                 f"the taps disagree: {TAPS_KEY} is {inputs}, so that in eagle_config must be one lower, not {outputs}"
             )
-        return {"taps": tuple(taps) if taps else None, **{switch: bool(config.get(switch)) for switch in SWITCHES}}
+        switches = {switch: bool(config.get(switch)) for switch in SWITCHES}
+        return {"taps": tuple(taps) if taps else None, **switches, **stack_settings(config)}

@@ -42,9 +42,9 @@ class RMSNorm(nn.Module):
 class MLP(nn.Module):
     def __init__(self, shape: HeadShape) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=False)
+        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=shape.mlp_bias)
+        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=shape.mlp_bias)
+        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=shape.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -62,10 +62,10 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.layer, self.head_size, self.pattern = layer, shape.head_size, pattern
-        self.q_proj = nn.Linear(input_width, shape.heads * shape.head_size, bias=False)
-        self.k_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
-        self.v_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=False)
-        self.o_proj = nn.Linear(shape.heads * shape.head_size, shape.hidden_size, bias=False)
+        self.q_proj = nn.Linear(input_width, shape.heads * shape.head_size, bias=shape.attention_bias)
+        self.k_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=shape.attention_bias)
+        self.v_proj = nn.Linear(input_width, shape.kv_heads * shape.head_size, bias=shape.attention_bias)
+        self.o_proj = nn.Linear(shape.heads * shape.head_size, shape.hidden_size, bias=shape.attention_bias)
         self.q_norm = RMSNorm(shape.head_size, shape.norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(shape.head_size, shape.norm_eps) if qk_norm else None
         self.rotary = Rotary(shape.rope, shape.head_size, shape.max_positions)

@@ -8,6 +8,7 @@ from typing import Any, Self
 from drafthead.model.architecture import layer_config, rope_parameters
 from drafthead.model.rotary import STATIC_ROPE_TYPES
 
+SOFTCAP = "final_logit_softcapping"
 _DEFAULT_THETA = 10000.0
 _GPUS_PER_NODE = 8  # the largest usual degree of tensor parallelism, which must divide the attention heads
 
@@ -32,7 +33,11 @@ class HeadShape:
     rope: Mapping[str, Any]  # transformers' `rope_parameters`
     max_positions: int
     target_layers: int
-    own_embedding: bool = False  # only an imported head may have an embedding other than the target's
+    # Only an imported head may have these.
+    own_embedding: bool = False  # one other than the target's
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    softcap: float | None = None  # of an autoregressive head's logits
 
     @classmethod
     def like_target(cls, config: Any, draft_vocab_size: int) -> Self:
@@ -84,7 +89,8 @@ class HeadShape:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], target_layers: int) -> Self:
         sizes = {field: config[key] for field, key in _CONFIG_KEYS.items()}
-        return cls(**sizes, target_layers=target_layers, own_embedding=bool(config.get("own_embedding")))
+        switches = {switch: bool(config.get(switch)) for switch in _SWITCHES}
+        return cls(**sizes, **switches, target_layers=target_layers, softcap=config.get(SOFTCAP))
 
     def to_config(self) -> dict[str, Any]:
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
@@ -96,7 +102,8 @@ class HeadShape:
             "hidden_act": "silu",
             "attention_bias": False,
             "tie_word_embeddings": False,
-            **({"own_embedding": True} if self.own_embedding else {}),
+            **{switch: True for switch in _SWITCHES if getattr(self, switch)},
+            **({SOFTCAP: self.softcap} if self.softcap else {}),
         }
 
 
@@ -104,6 +111,7 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
+_SWITCHES = ("own_embedding", "attention_bias", "mlp_bias")
 _CONFIG_KEYS = {
     "hidden_size": "hidden_size",
     "intermediate_size": "intermediate_size",

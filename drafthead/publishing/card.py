@@ -19,7 +19,6 @@ from drafthead.formats.servable import target_to_give
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
 _UNPUBLISHED = "THIS_HEAD"  # stands for the Hub id
 _NOT_EVALUATED = "There is no verdict on deploying it, since it comes with no report: measure it with `drafthead eval`."
-_KEEP_OUR_LAYOUT = ("vllm", "sglang", "trtllm")  # for a method that loads unexported, these exports change nothing
 _RESULTS = {  # the metrics in the Hub's metadata
     "acceptance_length": "Acceptance length",
     "acceptance_rate": "Acceptance rate",
@@ -169,10 +168,8 @@ class Card:
         written_for = self.export.engine
         if engine.needs_tokenizer and not self.export.holds_tokenizer(self._serving_config):
             return False
-        is_our_layout = not written_for or written_for.name in _KEEP_OUR_LAYOUT
-        return engine is written_for or (
-            is_our_layout and self.export.method.loads_unexported and engine.name in ("vllm", "sglang")
-        )
+        is_our_layout = all(self.export.servable.keeps_our_layout(each) for each in (engine, written_for) if each)
+        return engine is written_for or (is_our_layout and engine.name in ("vllm", "sglang"))
 
     def _script(self, engine: ExportFormat) -> str:
         serving = self._serving_config

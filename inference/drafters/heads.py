@@ -61,17 +61,13 @@ class AutoregressiveDrafter(_HeadDrafter):
             # The parents' states stand in for the features.
             parent_states = states.gather(1, frontier.parents[..., None].expand(-1, -1, states.shape[2]))
             states, visible = self._step(parent_states, forward_batch), forward_batch.visible
-            return self._logits(states)
+            return self._head.logits(states)
 
-        return self._logits(states), expand
+        return self._head.logits(states), expand
 
     def _step(self, states: Tensor, forward_batch: ForwardBatch) -> Tensor:
         embedded = self._embed(forward_batch.tokens).to(self._dtype)
         return self._head.step(states, embedded, self.cache.view(forward_batch))
-
-    def _logits(self, states: Tensor) -> Tensor:
-        logits: Tensor = self._head.lm_head(self._head.readout(states))
-        return logits
 
 
 class ParallelDrafter(_HeadDrafter):
