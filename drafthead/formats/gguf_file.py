@@ -46,6 +46,7 @@ _SIZE_KEYS = {
     "vocab_size": "vocab_size",
 }
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+_ADDERS = {bool: "add_bool", int: "add_uint32", float: "add_float32", list: "add_array"}
 _YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 _MODEL_TYPES = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp give these architectures the same names
 
@@ -68,8 +69,7 @@ def write_gguf(path: Path, architecture: str, ours: Layout, model_info: ModelInf
     sizes = {f"{architecture}.{key}": ours.config[size] for size, key in _SIZE_KEYS.items()}
     with atomic(path) as scratch, closing(gguf.GGUFWriter(scratch, architecture)) as writer:
         for key, value in (sizes | family_format(architecture).gguf_metadata(ours.config)).items():
-            add: Any = {bool: writer.add_bool, int: writer.add_uint32, list: writer.add_array}[type(value)]
-            add(key, value)
+            getattr(writer, _ADDERS[type(value)])(key, value)
         writer.add_context_length(shape.max_positions)
         writer.add_value_length(shape.head_size)
         writer.add_layer_norm_rms_eps(shape.norm_eps)
@@ -98,10 +98,11 @@ def _add_tensors(writer: Any, tensors: Tensors, head_size: int, dtype: torch.dty
     naming = _naming(writer.arch)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == torch.float32 else f"MOSTLY_{_TYPE_NAMES[dtype]}"])
     for our_name, tensor in tensors.items():
-        if parts := re.fullmatch(r"(?:(midlayer|layers\.(\d+))\.)?(.+)\.(weight|bias)", our_name):
+        parts = re.fullmatch(r"(?:(midlayer|layers\.(\d+))\.)?(.+?)(\.weight|\.bias|)", our_name)
+        if parts and tensor.is_floating_point():
             layer = f"blk.{parts[2] or 0}." if parts[1] else ""
-            name = f"{layer}{naming.modules[parts[3]]}.{parts[4]}"
-            stored_type = dtype if tensor.dim() > 1 else torch.float32  # llama.cpp wants vectors in float32
+            name = f"{layer}{naming.modules[parts[3]]}{parts[4]}"
+            stored_type = dtype if tensor.dim() == 2 else torch.float32  # llama.cpp wants all but matrices in float32
             values = _permute_for_rope(name, tensor.detach(), naming, head_size).to(stored_type).contiguous()
             raw_dtype = gguf.GGMLQuantizationType[_TYPE_NAMES[stored_type]]
             writer.add_tensor(name, values.view(torch.uint8).numpy(), raw_dtype=raw_dtype)
@@ -211,9 +212,9 @@ class GgufFile:
             is_integer = stored.tensor_type == gguf.GGMLQuantizationType.I64
             values = torch.tensor(stored.data if is_integer else gguf.dequantize(stored.data, stored.tensor_type))
             name = stored.name
-            if parts := re.fullmatch(r"(?:blk\.(\d+)\.)?(.+)\.(weight|bias)", name):
+            if parts := re.fullmatch(r"(?:blk\.(\d+)\.)?(.+?)(\.weight|\.bias|)", name):
                 layer = {None: "", "0": f"{naming.first_layer}."}.get(parts[1], f"layers.{parts[1]}.")
-                name = f"{layer}{our_names.get(parts[2], parts[2])}.{parts[3]}"
+                name = f"{layer}{our_names.get(parts[2], parts[2])}{parts[3]}"
             found[name] = _permute_for_rope(stored.name, values, naming, head_size, inverse=True)
         found.pop(_ROPE_FACTORS, None)
         if "d2t" in found:

@@ -19,8 +19,8 @@ Config = Mapping[str, Any]
 
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 SPECULATORS_VERSION = "0.9.0"
-# Imports drop these tensors: a cached RoPE table, a trainer's copies of the target, and a predictor of chain lengths.
-_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.|^confidence_head\.")
+# Imports drop these tensors: a cached RoPE table, and a trainer's copies of the target.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.")
 _LAYER_KEYS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "hidden_act", "rms_norm_eps"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "layer_types", "vocab_size"),
