@@ -16,6 +16,7 @@ from drafthead.heads.layers import MLP
 from drafthead.model.device import head_dtype
 from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Features, OutputLayer, Target
+from drafthead.training.confidence import confidence_loss
 
 ROWS_PER_CHUNK = 384  # on a CPU, logits exist for only this many predictions at a time
 _GPU_LOGITS_PER_CHUNK = 2**26  # a GPU would spend small chunks on launches and on reading the output layer
@@ -52,6 +53,9 @@ class Objective(nn.Module):
             if candidates is not None:
                 student, teacher = (each.restricted_to(candidates) for each in (student, teacher))
             losses.append(distillation_loss(group, student, teacher, last_hidden, head.settings.step_decay))
+            if group.confidence is not None:
+                rows = rows_per_chunk(len(student.weight), on_gpu=not last_hidden.is_cpu)
+                losses.append(confidence_loss(group, student, teacher, last_hidden, head.settings.step_decay, rows))
         return torch.add(torch.stack(losses).sum(), predictions.extra_loss)
 
 

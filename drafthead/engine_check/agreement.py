@@ -92,8 +92,8 @@ class Agreement:
 def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence[Transcript]) -> Agreement:
     """Draft a greedy chain at every root of the `transcripts`. This freezes `head`, and hooks its output layer."""
     agreement = Agreement(len(transcripts), EXACT if target.dtype == torch.float32 else ROUNDED)
-    drafter, draft_logits = head_drafter(head, target), list[Tensor]()
-    head.lm_head.register_forward_hook(lambda _module, _inputs, logits: draft_logits.append(logits[0]))
+    drafter, readouts = head_drafter(head, target), list[tuple[Tensor, Tensor]]()
+    head.lm_head.register_forward_hook(lambda _module, inputs, logits: readouts.append((inputs[0][0], logits[0])))
     feed = DrafterFeed(drafter, target, fixed_tree(chain=chain))
     draft_ids = {token: index for index, token in enumerate(head.vocabulary.tolist())}
 
@@ -114,7 +114,7 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             if root >= len(text) - 1:
                 break
             feed.extend(number, text[seen : root + 1], {layer: features[layer][seen:root] for layer in head.taps})
-            draft_logits.clear()
+            readouts.clear()
             tree = drafter.propose([DraftRequest(number, text[root], root, SamplingParams(), fixed_tree(chain=chain))])
             path = [node.token for node in tree.nodes[0]]
             depth = common_prefix_length(path[1:], list(theirs))
@@ -122,9 +122,10 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
             # The reply's last token is left out, since an engine may count it as the target's even if it was drafted.
             rejects_ours = depth < len(theirs) and [path[depth + 1]] == text[root + depth + 1 : -1][:1]
             if other is not None or rejects_ours:
-                logits = torch.cat(draft_logits)[depth]
+                hidden, logits = (torch.cat(parts)[depth] for parts in zip(*readouts, strict=True))
                 if isinstance(head, ParallelHead):
-                    logits = logits + head.bias_after(torch.tensor(path[depth], device=logits.device))
+                    previous = torch.tensor([[path[depth]]], device=logits.device)
+                    logits = head.logits_after(hidden[None], logits[None], previous)[0, 0]
                 ours, rival = path[depth + 1], -math.inf
                 if other is None:
                     rival = float(logits.topk(2).values[1])

@@ -26,7 +26,8 @@ from drafthead.runtime.progress import Progress, say
 _FLAGS = (
     "-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off -ngl 0 -ngld 0 --spec-draft-n-min 0 --spec-draft-p-min 0 -np 1 -v"
 )
-_LOG_LINE = re.compile(r"(?P<request>launch_slot_.*processing task)|draft candidate +0, pos +(?P<at>\d+): +(?P<id>\d+)")
+_REQUEST, _COUNTS = r"launch_slot_.*processing task", r"accepted +(\d+)/ *(\d+) draft tokens$"
+_LOG_LINE = re.compile(rf"(?P<request>{_REQUEST})|draft candidate +0, pos +(?P<at>\d+): +(?P<id>\d+)")
 
 
 def complete(process: EngineProcess, prompt: Sequence[int], max_new_tokens: int) -> dict[str, Any]:
@@ -69,7 +70,8 @@ def check_llama_cpp(
                     replies.append(complete(process, prompt, max_new_tokens)["tokens"])
                     progress.advance()
             process.stop()  # only then is its log complete
-            drafts = read_drafts(process.log.read_text(errors="replace"))
+            log = process.log.read_text(errors="replace")
+    drafts = logged if any(logged := read_drafts(log)) else _drafts_from_counts(log, replies)
     if len(drafts) != len(prompts) or not any(drafts):
         raise RunError(
             "llama.cpp drafted nothing, or logs its drafts in another form than release 0.7.0 does. "
@@ -77,6 +79,16 @@ def check_llama_cpp(
         )
     transcripts = [Transcript(*parts) for parts in zip(prompts, replies, drafts, strict=True)]
     return compare_drafts(head, load_target(model_info, "float32", "cpu"), serving.chain, transcripts)
+
+
+def _drafts_from_counts(log: str, replies: Sequence[list[int]]) -> list[Sequence[Sequence[int | None]]]:
+    """For a head with a candidate selector, the log tells only how many of each round's drafts were accepted."""
+    requests = []
+    for reply, part in zip(replies, re.split(_REQUEST, log)[1:], strict=False):
+        counts = re.findall(_COUNTS, part, re.MULTILINE)
+        accepted, drafted = ([int(pair[side]) for pair in counts] for side in (0, 1))
+        requests.append(Transcript.from_counts([], reply, drafted, accepted).drafts)
+    return requests
 
 
 def read_drafts(log: str) -> list[list[list[int]]]:

@@ -91,6 +91,7 @@ class Predictions:
     counted: Tensor  # [K, R] bool: the loss mask, true where that token is a reply token of the same sample
     extra_loss: Tensor | float = 0.0  # a family's own loss term, already summed with `weights`
     share: float = 1.0  # the fraction of the possible starting positions that was sampled
+    confidence: Tensor | None = None  # [K, R]: a confidence head's logit that each draft is accepted
 
     def weights(self, step_decay: float) -> Tensor:
         """[K, R] host weights for a summed loss. The trainer divides the sum by the reply tokens of all ranks."""
@@ -134,7 +135,7 @@ class Head(nn.Module, ABC):
         """The inverse of `config`: the settings that a stored head fixes, because its weights depend on them."""
         return {}
 
-    def output_layers(self) -> list[nn.Linear]:
+    def output_layers(self) -> list[nn.Linear | nn.Embedding]:
         """The layers with one row per draft token. Their concatenated weights map `Predictions.hidden` to logits."""
         return [self.lm_head]
 

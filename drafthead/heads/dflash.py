@@ -1,24 +1,34 @@
 """DFlash (arXiv 2602.06036): a few layers denoise a block of mask tokens at once, attending to the target's features.
 
-The optional Markov head is DSpark's (arXiv 2607.05147). A position in the block cannot see which tokens are chosen at
-the others, so the Markov head adds a low-rank bias to its logits that depends on the preceding token.
+A position in the block cannot see which tokens are chosen at the others. Two variants make its logits depend on the
+preceding token: DSpark (arXiv 2607.05147) adds a low-rank Markov head, and DFlash 2 a candidate selector.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.base import LONG_RUN, Predictions, TapSettings
+from drafthead.heads.dflash2 import CandidateSelector, ConvolvedLayer, DynamicConvolution
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
 from drafthead.heads.shape import HeadShape
+from drafthead.model.attention import AttentionPattern
+from drafthead.model.device import head_dtype
 from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features, OutputLayer
 from drafthead.runtime.errors import require, require_at_least
+
+# `dflash_config` in config.json stores these settings under the same names.
+DFLASH2_KEYS = ("selector_rank", "selector_top_k", "conv_kernel_size", "conv_group_size")
+SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+SLIDING, FULL = "sliding_attention", "full_attention"  # the values of `layer_types`
 
 
 @dataclass(frozen=True)
@@ -27,18 +37,75 @@ class DFlashSettings(TapSettings):
     num_layers: int = 2
     anchor_share: float = 0.5  # the fraction of reply positions that anchor a block, sampled in each training step
     markov_rank: int = 0  # 0 means no Markov head
+    confidence_head: bool = False  # DSpark's, beside a Markov head; engines use it to cut a chain short
+    selector_rank: int = 0  # above 0, the head is DFlash 2, with a candidate selector and convolutions
+    selector_top_k: int = 16  # the candidates at each position
+    conv_kernel_size: int = 2
+    conv_group_size: int = 16  # channels that share the part of a kernel that depends on the input
     sample_from_anchor: bool = False  # each position predicts the next token, as in DSpark, so the block has K tokens
     mask_token_id: int | None = None  # by default the highest id outside the draft vocabulary
+    sliding_window: int | None = None  # the positions that a query sees, its own included
+    sliding_layers: tuple[int, ...] | None = None  # those that have the window; by default all
+    window_from_anchor: bool = False  # the window is that many positions before the block, as speculators trains it
+    causal: bool | None = False  # a block's positions do not see later ones; None means so in layers with a window
+    # Published heads use these three to follow a target that scales its embedding or its logits.
+    input_embedding_scale: float | None = None  # a factor on the embedding's rows, in place of any of the target's
+    output_multiplier: float | None = None
+    final_logit_softcapping: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(0, "head.", self, "markov_rank", "mask_token_id")
+        require_at_least(0, "head.", self, "markov_rank", "selector_rank", "mask_token_id")
+        require_at_least(1, "head.", self, "selector_top_k", "conv_kernel_size", "conv_group_size")
+        require(
+            self.sliding_window is None or self.sliding_window > self.block_size,
+            f"head.sliding_window must be longer than the block of {self.block_size}, not {self.sliding_window}.",
+        )
+        require(
+            set(self.sliding_layers or ()) <= set(range(self.num_layers if self.sliding_window else 0)),
+            f"head.sliding_layers needs head.sliding_window, and layers from 0 to {self.num_layers - 1}.",
+        )
+        for key in SCALE_KEYS:
+            value = getattr(self, key)
+            require(value is None or 0 < value < math.inf, f"head.{key} must be above 0 and finite, not {value}.")
+        require(
+            not (self.markov_rank and self.selector_rank),
+            "A head has a Markov head (DSpark) or a selector (DFlash 2), not both. "
+            "Set head.markov_rank=0 or head.selector_rank=0.",
+        )
+        require(
+            self.markov_rank or not self.confidence_head,
+            "head.confidence_head reads the Markov head. Set head.markov_rank=256 or head.confidence_head=false.",
+        )
+        if self.init:
+            self._check_trainable()
         require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
         share = self.anchor_share
         require(0 < share <= 1, f"head.anchor_share must be above 0 and at most 1, not {share}.")
 
     def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
         return {"steps": 7} if reply_tokens >= LONG_RUN else {}
+
+    def shape_for(self, config: Any) -> HeadShape:
+        self._check_trainable()
+        return super().shape_for(config)
+
+    def _check_trainable(self) -> None:
+        """The loss caps the whole of a logit, and drafting only the part that the output layer gives."""
+        require(
+            not (self.final_logit_softcapping and (self.markov_rank or self.selector_rank)),
+            "A head with final_logit_softcapping and a selector or a Markov head can draft, but cannot be trained. "
+            "Train a new head without head.final_logit_softcapping and head.init.",
+        )
+
+    @property
+    def patterns(self) -> list[AttentionPattern]:
+        """What each layer attends to."""
+        layers = range(self.num_layers)
+        sliding = layers if self.sliding_layers is None else self.sliding_layers
+        windowed = AttentionPattern(self.sliding_window, self.window_from_anchor, self.causal is not False)
+        full = AttentionPattern(causal=bool(self.causal))
+        return [windowed if self.sliding_window and layer in sliding else full for layer in layers]
 
     @property
     def block_size(self) -> int:
@@ -52,6 +119,12 @@ class _Markov(nn.Module):
         self.markov_w2 = nn.Linear(rank, shape.draft_vocab_size, bias=False)
 
 
+class _Confidence(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.proj = nn.Linear(width, 1)
+
+
 class DFlash(ParallelHead):
     Settings = DFlashSettings
     settings: DFlashSettings
@@ -63,9 +136,21 @@ class DFlash(ParallelHead):
         self.cache_layers = settings.num_layers
         self.fc = Fusion(len(self.taps), shape.hidden_size)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.layers = nn.ModuleList(DecoderLayer(shape, index, qk_norm=True) for index in range(self.cache_layers))
+        self.layers = nn.ModuleList(self._layer(*each) for each in enumerate(settings.patterns))
         self.norm = RMSNorm(shape.hidden_size, shape.norm_eps)
         self.markov_head = _Markov(shape, settings.markov_rank) if settings.markov_rank else None
+        confidence_width = shape.hidden_size + settings.markov_rank
+        self.confidence_head = _Confidence(confidence_width) if settings.confidence_head else None
+        rank = settings.selector_rank
+        self.candidate_selector = CandidateSelector(shape, rank, settings.selector_top_k) if rank else None
+
+    def _layer(self, index: int, pattern: AttentionPattern) -> DecoderLayer:
+        settings, width = self.settings, self.shape.hidden_size
+        if not settings.selector_rank:
+            return DecoderLayer(self.shape, index, qk_norm=True, pattern=pattern)
+        group = settings.conv_group_size
+        require(width % group == 0, f"head.conv_group_size must divide the hidden size, {width}, and {group} does not.")
+        return ConvolvedLayer(self.shape, index, pattern, settings.conv_kernel_size, group)
 
     def write_context(self, features: Features, context: Context) -> None:
         """Every layer projects the same fused features to keys and values, bypassing its own input norm."""
@@ -77,18 +162,47 @@ class DFlash(ParallelHead):
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         tokens = F.pad(roots[:, None], (0, self.settings.block_size - 1), value=self.mask_token)
-        x, context = self.embedder(embed)(tokens), open_block(tokens)
+        x, context = self._embed(tokens, self.embedder(embed)), open_block(tokens)
         for layer in self.layers:
             x = layer(x, context)
         out: Tensor = self.norm(x[:, -self.settings.steps :])  # drops the root's output unless `sample_from_anchor`
         return out
 
-    def bias_after(self, previous: Tensor) -> Tensor | float:
-        markov = self.markov_head
-        return 0.0 if markov is None else markov.markov_w2(markov.markov_w1(previous))
+    def _embed(self, tokens: Tensor, embed: Embed) -> Tensor:
+        x = embed(tokens)
+        x = x.to(head_dtype(x.dtype))
+        if scale := self.settings.input_embedding_scale:
+            x = x * (scale / getattr(embed, "embed_scale", 1.0))  # transformers' name for the target's own factor
+        return x
 
-    def output_layers(self) -> list[nn.Linear]:
-        return [self.lm_head] if self.markov_head is None else [self.lm_head, self.markov_head.markov_w2]
+    def logits_after(self, hidden: Tensor, logits: Tensor, previous: Tensor) -> Tensor:
+        if multiplier := self.settings.output_multiplier:
+            logits = logits * multiplier
+        if cap := self.settings.final_logit_softcapping:
+            logits = torch.tanh(logits.float() / cap) * cap
+        if self.candidate_selector:
+            return self.candidate_selector.rerank(hidden, logits, previous)
+        markov = self.markov_head
+        return logits[:, None] + markov.markov_w2(markov.markov_w1(previous)) if markov else logits[:, None]
+
+    def output_layers(self) -> list[nn.Linear | nn.Embedding]:
+        if self.candidate_selector:
+            return [self.lm_head, self.candidate_selector.successor_codebook]
+        return [self.lm_head, self.markov_head.markov_w2] if self.markov_head else [self.lm_head]
+
+    def output(self, dtype: torch.dtype, position: int = 0) -> OutputLayer:
+        return replace(super().output(dtype), softcap=self.settings.final_logit_softcapping)
+
+    def group_by_output(self, predictions: Predictions, dtype: torch.dtype) -> list[tuple[OutputLayer, Predictions]]:
+        """A selector's candidates come from `lm_head` alone, so its logits have a loss of their own.
+
+        The selector's loss spans all draft tokens. Its scores are then right for any set of candidates.
+        """
+        groups = super().group_by_output(predictions, dtype)
+        if self.candidate_selector:
+            alone = replace(predictions, hidden=predictions.hidden[..., : self.shape.hidden_size])
+            groups.append((OutputLayer(self.lm_head.weight.to(dtype)), alone))
+        return groups
 
     def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
         # `rows` are the positions just before the anchors, which are the last whose features a block may see.
@@ -99,13 +213,22 @@ class DFlash(ParallelHead):
         self.write_context({tap: features[tap][None] for tap in self.taps}, blocks)
         anchors, label_positions = packed.tokens.roll(-1)[to_device(rows, packed.device)], packed.ahead(rows, distances)
         hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
-        if self.markov_head is not None:  # `output` concatenates markov_w2 to lm_head, which adds the bias
-            previous = packed.tokens[to_device(label_positions - 1, packed.device)]
-            hidden = torch.cat([hidden, self.markov_head.markov_w1(previous)], dim=-1)
-        return Predictions(hidden, label_positions, counted, share=share)
+        previous, confidence = packed.tokens[to_device(label_positions - 1, packed.device)], None
+        # `output` concatenates the output layers, so their inputs are concatenated here.
+        inputs = [hidden * multiplier if (multiplier := self.settings.output_multiplier) else hidden]
+        if self.candidate_selector:
+            inputs.append(self.candidate_selector(hidden, previous))
+        if self.markov_head:
+            inputs.append(self.markov_head.markov_w1(previous))
+        if self.confidence_head:  # its input is detached, so that training it changes no draft
+            confidence = self.confidence_head.proj(torch.cat([hidden, inputs[1]], dim=-1).detach())[..., 0]
+        return Predictions(torch.cat(inputs, dim=-1), label_positions, counted, share=share, confidence=confidence)
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
         super().initialise(vocabulary, output, calibration)
+        for module in self.modules():
+            if isinstance(module, DynamicConvolution):
+                nn.init.zeros_(module.kernel_projection.weight)
         if self.settings.mask_token_id is None:
             outside = set(range(self.shape.vocab_size)) - set(vocabulary.tolist())
             self.mask_token = max(outside, default=self.shape.vocab_size - 1)
@@ -114,23 +237,57 @@ class DFlash(ParallelHead):
         self.fc.fit_scale(concat_layers(calibration, self.taps))
 
     def config(self) -> dict[str, Any]:
+        optional = (*(DFLASH2_KEYS if self.candidate_selector else ()), *SCALE_KEYS)
         return {
             "num_hidden_layers": self.settings.num_layers,
             "block_size": self.settings.block_size,
             "markov_rank": self.settings.markov_rank,
             "sample_from_anchor": self.settings.sample_from_anchor,
-            # This key numbers layer outputs and our taps number layer inputs, so the ids are one lower.
-            "dflash_config": {"target_layer_ids": [tap - 1 for tap in self.taps], "mask_token_id": self.mask_token},
+            **attention_config(self.settings.patterns),
+            **({"enable_confidence_head": True} if self.confidence_head else {}),
+            "dflash_config": {
+                # This key numbers layer outputs and our taps number layer inputs, so the ids are one lower.
+                "target_layer_ids": [tap - 1 for tap in self.taps],
+                "mask_token_id": self.mask_token,
+                **{key: value for key in optional if (value := getattr(self.settings, key))},
+            },
         }
 
     @classmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        from_anchor = bool(config["sample_from_anchor"])
+        from_anchor, nested = bool(config["sample_from_anchor"]), config["dflash_config"]
         return {
             "sample_from_anchor": from_anchor,
             "num_layers": config["num_hidden_layers"],
             "steps": config["block_size"] - (not from_anchor),
             "markov_rank": config["markov_rank"],
-            "taps": tuple(layer + 1 for layer in config["dflash_config"]["target_layer_ids"]),
-            "mask_token_id": config["dflash_config"]["mask_token_id"],
+            "confidence_head": bool(config.get("enable_confidence_head")),
+            "taps": tuple(layer + 1 for layer in nested["target_layer_ids"]),
+            "mask_token_id": nested["mask_token_id"],
+            **({key: nested[key] for key in DFLASH2_KEYS} if nested.get("selector_rank") else {"selector_rank": 0}),
+            # The head computes with them in float32, which is also all that a GGUF file keeps.
+            **{key: None if nested.get(key) is None else float(np.float32(nested[key])) for key in SCALE_KEYS},
+            **_attention_settings(config),
         }
+
+
+def attention_config(patterns: Sequence[AttentionPattern]) -> dict[str, Any]:
+    """The authors' keys for windows and causal blocks. Without `is_causal`, the layers with a window are causal."""
+    keys: dict[str, Any] = {}
+    if windowed := next((each for each in patterns if each.window), None):
+        keys["layer_types"] = [SLIDING if each.window else FULL for each in patterns]
+        keys |= {"sliding_window": windowed.window, "use_sliding_window": True}
+        keys |= {"window_from_anchor": True} if windowed.from_anchor else {}
+    causal = {each.causal for each in patterns}
+    return keys | {"is_causal": True in causal} if len(causal) == 1 and (windowed or True in causal) else keys
+
+
+def _attention_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    sliding = tuple(layer for layer, kind in enumerate(config.get("layer_types") or ()) if kind == SLIDING)
+    is_mixed = 0 < len(sliding) < config["num_hidden_layers"]
+    return {
+        "sliding_window": config["sliding_window"] if sliding else None,
+        "sliding_layers": sliding if is_mixed else None,
+        "window_from_anchor": bool(sliding and config.get("window_from_anchor")),
+        "causal": config.get("is_causal", None if is_mixed else bool(sliding)),
+    }

@@ -27,9 +27,12 @@ class ParallelHead(Head):
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         """The [B, K, H] input of `lm_head`, from the [B] root tokens and the [B, H] features just before them."""
 
-    def bias_after(self, previous: Tensor) -> Tensor | float:
-        """The [..., D] bias on the logits of drafts that follow the [...] tokens `previous`."""
-        return 0.0
+    def logits_after(self, hidden: Tensor, logits: Tensor, previous: Tensor) -> Tensor:
+        """The [B, W or 1, D] logits of a draft position after each of the [B, W] tokens at the position before it.
+
+        `hidden`, [B, H], and `logits`, [B, D], are the input and the output of `lm_head` at that position.
+        """
+        return logits[:, None]
 
 
 class PackedBlocks:

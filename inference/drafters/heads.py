@@ -109,11 +109,10 @@ class ParallelDrafter(_HeadDrafter):
             return self.cache.view(ForwardBatch(roots.slots, tokens, depths, visible, roots.table))
 
         def expand(frontier: Frontier) -> Tensor:
-            child_logits: Tensor = logits[:, frontier.depth, None] + head.bias_after(frontier.tokens)
-            return child_logits
+            return head.logits_after(hidden[:, frontier.depth], logits[:, frontier.depth], frontier.tokens)
 
         layers = dict.fromkeys(self.layers)
         last = dict(zip(layers, roots.states[:, 0].chunk(len(layers), dim=1), strict=True))
-        hidden = head.draft(last, roots.tokens, lambda ids: self._embed(ids).to(self._dtype), open_block)
+        hidden = head.draft(last, roots.tokens, self._embed, open_block)
         logits = head.lm_head(hidden)  # [B, steps, D]
-        return logits[:, :1] + head.bias_after(roots.tokens[:, None]), expand
+        return head.logits_after(hidden[:, 0], logits[:, 0], roots.tokens[:, None]), expand

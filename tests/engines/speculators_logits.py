@@ -11,21 +11,24 @@ from speculators import SpeculatorModel
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
 
-def make(algorithm, folder, target):
-    """As its trainer starts a head, with weights large enough to matter."""
+def make(name, folder, target):
+    """As its trainer starts a head, with weights large enough to matter. `name` may end in the layers' windows."""
+    algorithm, *windows = name.split("-")
+    attention = {"layer_types": [f"{kind}_attention" for kind in windows], "sliding_window": 9} if windows else {}
     sizes = {"vocab_size": target.config.vocab_size, "hidden_size": target.config.hidden_size, "intermediate_size": 48}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     layers = (
         LlamaConfig(**sizes, num_hidden_layers=1)
         if algorithm == "eagle3"
-        else Qwen3Config(**sizes, num_hidden_layers=2)
+        else Qwen3Config(**sizes, num_hidden_layers=2, use_sliding_window=bool(windows), **attention)
     )
     kept = torch.randperm(sizes["vocab_size"])[:100].sort().values
+    reduced = {"t2d": torch.isin(torch.arange(sizes["vocab_size"]), kept), "d2t": kept - torch.arange(100)}
+    whole = {"draft_vocab_size": sizes["vocab_size"], "selector_rank": 6, "conv_group_size": 8}
     head = SpeculatorModel.registry[algorithm].from_training_args(
         layers,
-        t2d=torch.isin(torch.arange(sizes["vocab_size"]), kept),
-        d2t=kept - torch.arange(100),
-        **{"verifier_name_or_path": target.name_or_path, "draft_vocab_size": 100, "target_layer_ids": [1, 2, 3]},
+        **(whole if algorithm == "dflash2" else {**reduced, "draft_vocab_size": 100}),
+        **{"verifier_name_or_path": target.name_or_path, "target_layer_ids": [1, 2, 3]},
         **{"norm_before_residual": True, "ttt_steps": 3, "block_size": 4, "mask_token_id": 7, "markov_rank": 6},
     )
     for parameter in head.parameters():
@@ -47,12 +50,16 @@ def logits(folder, target, tokens, root):
     if config.speculators_model_type == "eagle3":
         head(joined, ids.roll(-1), one_document)
         return [step[root - 1].tolist() for step in found]
-    head._backbone_forward(
+    hidden, *_ = head._backbone_forward(
         joined, ids, (torch.arange(len(tokens)) == root)[None], states[-1], one_document, max_anchors=1
     )
     block = found[0][0 if config.sample_from_anchor else 1 :]
+    previous = ids[0, root : root + len(block)]
     if markov := getattr(head, "markov_head", None):
-        block = block + markov.markov_w2(markov.markov_w1(ids[0, root : root + len(block)]))
+        block = block + markov.markov_w2(markov.markov_w1(previous))
+    if selector := getattr(head, "candidate_selector", None):
+        every_token = torch.arange(block.shape[1]).expand_as(block)
+        block = selector.score_candidates(block, hidden[0, -len(block) :], previous, every_token)
     return block.tolist()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers.doubles import draft_logits, saved_head
+from helpers.doubles import block_scores, draft_logits, saved_head
 from helpers.tiny import VOCAB, random_tokens, reference_reply, stock_model
 from torch.testing import assert_close
 
@@ -20,6 +20,7 @@ from drafthead.runtime.engine_process import LLAMA_CPP, EngineProcess
 pytestmark = pytest.mark.engine
 
 TOKENS, ROOT = random_tokens(40), 30
+SCALES = {"input_embedding_scale": 1.7, "output_multiplier": 0.6}
 
 
 def setting(variable, meaning):
@@ -64,6 +65,10 @@ def check(cli):
         ("qwen3", "dflash", {"draft_vocab_size": VOCAB}, ("--chain", 2)),
         ("llama", "dflash with markov", {}, ()),
         ("llama", "dflash with markov", {"sample_from_anchor": True}, ("--chain", 3)),
+        ("llama", "dflash2", {}, ()),
+        ("qwen3", "dflash2", {"draft_vocab_size": VOCAB, **SCALES}, ("--chain", 2)),
+        ("llama", "dflash", {"sliding_window": 9, "sliding_layers": (1,)}, ()),
+        ("llama", "dflash", {"sliding_window": 9, "causal": True}, ()),
     ],
 )
 def test_llama_cpp_drafts_what_we_draft(model, name, settings, options, check, target_of, tmp_path):
@@ -104,16 +109,45 @@ def test_the_printed_command_serves_a_draft_model_in_llama_cpp(exported, target,
 def test_speculators_and_we_load_each_others_heads_with_equal_logits(exported, target_of, tmp_path):
     python, target = setting("DRAFTHEAD_SPECULATORS_PYTHON", "a Python that has speculators"), target_of("qwen3")
     variants = [("eagle3", {}), ("eagle3.1", {"qk_norm": True}), ("dflash", {}), ("dflash with markov", {})]
+    variants += [("dflash2", {}), ("dflash with markov", {"sliding_window": 9, "window_from_anchor": True})]
     heads = [saved_head(target, tmp_path / f"ours-{n}", name, **more) for n, (name, more) in enumerate(variants)]
     ours = {str(exported(head, "speculators", target)[0]): head for head in heads}
-    theirs = {algorithm: str(tmp_path / algorithm) for algorithm in ("eagle3", "dflash", "dspark")}
+    names = ("eagle3", "dflash", "dspark", "dflash2", "dflash-sliding-full", "dflash2-sliding-sliding")
+    theirs = {name: str(tmp_path / name) for name in names}
     job = {"target": str(target.model_info.folder), "tokens": TOKENS, "root": ROOT, "load": list(ours), "make": theirs}
     found = run_in(python, "speculators_logits.py", job)
-    assert len(found) == 7
+    assert len(found) == 12
     for folder, logits in found.items():
         head = open_stored(str(ours.get(folder, folder))).load(target.model_info)
+        if getattr(head.settings, "selector_rank", 0):  # the export has the target's rows, and ours are rounded
+            head.set_vocabulary(head.vocabulary, target.output)
         expected = draft_logits(head, target, TOKENS, ROOT)[:, head.vocabulary]
-        assert_close(torch.tensor(logits), expected, atol=5e-4, rtol=1e-4, msg=lambda text, f=folder: f"{f}: {text}")
+        theirs = torch.tensor(logits)
+        theirs = theirs if theirs.shape == expected.shape else theirs[:, head.vocabulary]
+        assert_close(theirs, expected, atol=5e-4, rtol=1e-4, msg=lambda text, f=folder: f"{f}: {text}")
+
+
+def test_the_dflash_authors_and_we_load_each_others_heads_with_equal_scores(exported, target_of, tmp_path):
+    python, target = setting("DRAFTHEAD_DFLASH_PYTHON", "a Python that has the dflash package"), target_of("qwen3")
+    variants = [("dflash2", SCALES), ("dflash2", {"sliding_window": 9}), ("dflash", {"causal": True})]
+    heads = [
+        saved_head(target, tmp_path / f"ours-{n}", name, draft_vocab_size=VOCAB, **more)
+        for n, (name, more) in enumerate(variants)
+    ]
+    ours = {str(exported(head, "vllm", target)[0]): head for head in heads}
+    selector = {"selector_rank": 6, "selector_top_k": 7, "conv_kernel_size": 3, "conv_group_size": 8}
+    window = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "use_sliding_window": True}
+    scales = {**SCALES, "final_logit_softcapping": 1.5}
+    theirs = [(selector, {}), (selector | scales, window | {"is_causal": False}), (scales, window)]
+    made = {str(tmp_path / f"theirs-{n}"): keys for n, keys in enumerate(theirs)}
+    job = {"target": str(target.model_info.folder), "tokens": TOKENS, "root": ROOT, "load": list(ours), "make": made}
+    found = run_in(python, "dflash_scores.py", job)
+    assert len(found) == 6
+    for folder, scores in found.items():
+        head = open_stored(str(ours.get(folder, folder))).load(target.model_info)
+        head.set_vocabulary(head.vocabulary, target.output)  # they use the target's rows, and ours are rounded
+        expected = block_scores(head, target, TOKENS, ROOT)
+        assert_close(torch.tensor(scores), expected, atol=5e-4, rtol=1e-4, msg=lambda text, f=folder: f"{f}: {text}")
 
 
 def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
@@ -127,13 +161,14 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
         ("dflash", {"taps": (1, 3)}, "vllm", "DFlashQwen3ForCausalLM"),
         ("dflash", {"taps": (1, 3)}, "speculators", "DFlashQwen3ForCausalLM"),
         ("dflash with markov", {}, "vllm", "Qwen3DSparkForCausalLM"),
+        ("dflash2", {}, "vllm", "DFlash2Qwen3ForCausalLM"),
     ]
     folders = [saved_head(target, tmp_path / f"head-{n}", name, **more) for n, (name, more, *_) in enumerate(cases)]
     commands = [exported(folder, case[2], target)[1] for folder, case in zip(folders, cases, strict=True)]
     for folder, case, found in zip(folders, cases, run_in(python, "vllm_loader.py", commands), strict=True):
         head = open_stored(str(folder)).load(target.model_info)
         # vLLM puts in later what it borrows from the target. The mask's embedding is for a file that no export has.
-        borrows_output = (case[0], case[2]) == ("dflash", "vllm")
+        borrows_output = case[0] in ("dflash", "dflash2") and case[2] == "vllm"
         borrowed = {"model.embed_tokens.weight", "model.mask_embedding", *["lm_head.weight"] * borrows_output}
         assert set(found["unloaded"]) <= borrowed, (case, found)
         assert (

@@ -35,6 +35,7 @@ LOADED_BY = {
     "medusa": "vllm tgi",
     "dflash": "vllm sglang trtllm llamacpp ollama speculators",
     "dflash with markov": "vllm sglang trtllm llamacpp speculators",
+    "dflash2": "vllm sglang trtllm llamacpp speculators",
     "mtp": "",
 }
 

@@ -73,7 +73,9 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, nam
             feed.extend(slot, tokens[seen : root + 1], {layer: states[seen:root] for layer, states in features.items()})
             seen, path = root, tokens[root + 1 : end - 1][: steps - 1]
             for step, logits in enumerate(forced_logits(drafter, slot, tokens[root], root - start, path)):
-                assert_close(logits, trained[step, root + 1 + step], **CLOSE)
+                scored = logits > -1e3  # a selector scores only its candidates
+                assert scored.sum() == (5 if kind == "dflash2" else 200)
+                assert_close(logits[scored], trained[step, root + 1 + step][scored], **CLOSE)
                 compared += 1
     assert compared > 200
 

@@ -6,8 +6,12 @@ import torch
 
 from drafthead.formats.head import save_head
 from drafthead.heads.families import family
-from drafthead.inference.drafters.base import Drafter
+from drafthead.inference.drafters.base import Drafter, DraftRequest
+from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.path_tree import PathTree
+from drafthead.inference.options import SamplingParams
+from drafthead.inference.policy import TreeConfig
+from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
 from drafthead.model.tree import DraftTree
 
@@ -19,7 +23,8 @@ HEADS = {
     "mtp": ("mtp", {}),
     "medusa": ("medusa", {}),
     "dflash": ("dflash", {}),
-    "dflash with markov": ("dflash", {"markov_rank": 8}),
+    "dflash with markov": ("dflash", {"markov_rank": 8, "confidence_head": True}),
+    "dflash2": ("dflash", {"selector_rank": 8, "selector_top_k": 5, "conv_group_size": 4}),
 }
 
 
@@ -79,3 +84,16 @@ def draft_logits(head, target, tokens, root):
     hidden = made.hidden[:, made.label_positions[0].tolist().index(root + 1)]
     logits = torch.stack([head.output(torch.float32, step)(state) for step, state in enumerate(hidden)])
     return torch.full((len(logits), head.shape.vocab_size), -torch.inf).index_copy(1, head.vocabulary, logits)
+
+
+@torch.no_grad()
+def block_scores(head, target, tokens, root):
+    """The same from a block head's drafter, which scores only a selector's candidates. This freezes `head`."""
+    packed = PackedBatch.of([(torch.tensor(tokens[:root]), torch.zeros(root, dtype=torch.bool))], root, target.device)
+    drafter, tree_config, readouts = head_drafter(head, target), TreeConfig(16, 16), []
+    DrafterFeed(drafter, target, tree_config).extend(0, tokens[: root + 1], target.features(packed, head.taps))
+    head.lm_head.register_forward_hook(lambda _module, inputs, logits: readouts.extend([inputs[0][0], logits[0]]))
+    drafter.propose([DraftRequest(0, tokens[root], root, SamplingParams(), tree_config)])
+    scores = head.logits_after(*readouts, torch.tensor(tokens[root : root + head.settings.steps])[:, None])[:, 0]
+    whole = torch.full((len(scores), head.shape.vocab_size), -torch.inf)
+    return whole.index_copy(1, head.vocabulary, scores.where(scores > -1e3, -torch.inf))
