@@ -20,6 +20,7 @@ _METADATA = {
     *("top_k", "top_p", "typical_p", "repetition_penalty", "length_penalty", "diversity_penalty", "bad_words_ids"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences", "output_scores"),
     *("return_dict_in_generate", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
+    *("epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty"),
     # trainers
     *("speculators_model_type", "speculators_config", "transformer_layer_config", "embed_requires_grad", "drafthead"),
     *("target_model_type", "num_target_layers", "ttt_steps", "ttt_length", "version", "license", "description"),
@@ -48,8 +49,8 @@ def check_keys(
         else:
             require(
                 key in _METADATA or _METADATA_PATTERN.search(key),
-                f"The head {name} has {_shortened(key)}={_shortened(value)} in {place}. drafthead does not know that "
-                "key, and it may change what the head computes. If it does not, remove it. Otherwise use another head.",
+                f"The head {name} has the key {_shortened(key)} in {place}. drafthead does not know it, "
+                "and it may change what the head computes. If it does not, remove it. Otherwise use another head.",
             )
 
 

@@ -5,6 +5,7 @@ Takes a JSON object with `target`, `tokens`, `root`, the folders to `load`, and 
 
 import json
 import sys
+from functools import partial
 
 import torch
 from speculators import SpeculatorModel
@@ -18,7 +19,7 @@ def make(name, folder, target):
     sizes = {"vocab_size": target.config.vocab_size, "hidden_size": target.config.hidden_size, "intermediate_size": 48}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     layers = (
-        LlamaConfig(**sizes, num_hidden_layers=1)
+        LlamaConfig(**sizes, num_hidden_layers=len(windows) or 1, use_sliding_window=bool(windows), **attention)
         if algorithm == "eagle3"
         else Qwen3Config(**sizes, num_hidden_layers=2, use_sliding_window=bool(windows), **attention)
     )
@@ -30,11 +31,21 @@ def make(name, folder, target):
         **(whole if algorithm == "dflash2" else {**reduced, "draft_vocab_size": 100}),
         **{"verifier_name_or_path": target.name_or_path, "target_layer_ids": [1, 2, 3]},
         **{"norm_before_residual": True, "ttt_steps": 3, "block_size": 4, "mask_token_id": 7, "markov_rank": 6},
+        **dict.fromkeys(("norm_before_fc", "norm_output"), bool(windows)),  # with a window, its trainer's defaults
     )
     for parameter in head.parameters():
         if parameter.requires_grad:
             parameter += 0.15 * torch.randn_like(parameter)
     head.save_pretrained(folder)
+
+
+def slide_with_each_step(_layer, inputs, options, window):
+    """speculators keeps a draft's window where its first step had it. Engines move it on, by one key in each step."""
+    mask = options["attention_mask"].clone()
+    length, step = mask.shape[-2], mask.shape[-1] // mask.shape[-2] - 1
+    if step:
+        mask[..., :length].masked_fill_(torch.ones(length, length).tril(step - window).bool(), -torch.inf)
+    return inputs, options | {"attention_mask": mask}
 
 
 def logits(folder, target, tokens, root):
@@ -48,6 +59,9 @@ def logits(folder, target, tokens, root):
     found = []
     head.lm_head.register_forward_hook(lambda _module, _inputs, output: found.append(output[0]))
     if config.speculators_model_type == "eagle3":
+        for index in head.sliding_window_indices:
+            slide = partial(slide_with_each_step, window=head.sliding_window)
+            head.layers[index].register_forward_pre_hook(slide, with_kwargs=True)
         head(joined, ids.roll(-1), one_document)
         return [step[root - 1].tolist() for step in found]
     hidden, *_ = head._backbone_forward(

@@ -18,7 +18,13 @@ def check(cli, jsonl):
 
 
 # The CPU build of 0.32 applies the first layer's key norm in every layer of DFlash.
-@pytest.mark.parametrize("head", ["eagle3", "eagle", "medusa", "dflash head.num_layers=1"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        *("eagle3", "eagle", "medusa", "dflash head.num_layers=1", "eagle head.num_layers=2"),
+        "eagle3 head.num_layers=2 head.sliding_window=6 head.sliding_layers=[0]",
+    ],
+)
 def test_vllm_accepts_the_drafts_that_we_accept(head, check, run, jsonl, tmp_path):
     outcome = check(taught_head(run, jsonl, tmp_path, *head.split()))
     assert outcome.status == 0 and " 0 differ otherwise" in outcome.out, outcome

@@ -110,13 +110,15 @@ def test_speculators_and_we_load_each_others_heads_with_equal_logits(exported, t
     python, target = setting("DRAFTHEAD_SPECULATORS_PYTHON", "a Python that has speculators"), target_of("qwen3")
     variants = [("eagle3", {}), ("eagle3.1", {"qk_norm": True}), ("dflash", {}), ("dflash with markov", {})]
     variants += [("dflash2", {}), ("dflash with markov", {"sliding_window": 9, "window_from_anchor": True})]
+    variants += [("eagle3 deep", {}), ("eagle3", {"qk_norm": True, "num_layers": 2, "sliding_window": 9})]
     heads = [saved_head(target, tmp_path / f"ours-{n}", name, **more) for n, (name, more) in enumerate(variants)]
     ours = {str(exported(head, "speculators", target)[0]): head for head in heads}
     names = ("eagle3", "dflash", "dspark", "dflash2", "dflash-sliding-full", "dflash2-sliding-sliding")
+    names += ("eagle3-sliding", "eagle3-sliding-full-sliding")
     theirs = {name: str(tmp_path / name) for name in names}
     job = {"target": str(target.model_info.folder), "tokens": TOKENS, "root": ROOT, "load": list(ours), "make": theirs}
     found = run_in(python, "speculators_logits.py", job)
-    assert len(found) == 12
+    assert len(found) == 16
     for folder, logits in found.items():
         head = open_stored(str(ours.get(folder, folder))).load(target.model_info)
         if getattr(head.settings, "selector_rank", 0):  # the export has the target's rows, and ours are rounded

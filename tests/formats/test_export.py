@@ -31,6 +31,7 @@ TOKENS, ROOT = random_tokens(40), 30
 LOADED_BY = {
     "eagle3": "vllm sglang trtllm llamacpp speculators",
     "eagle3.1": "vllm sglang trtllm speculators",
+    "eagle3 deep": "vllm speculators",
     "eagle": "vllm sglang",
     "medusa": "vllm tgi",
     "dflash": "vllm sglang trtllm llamacpp ollama speculators",
@@ -109,6 +110,19 @@ def test_eagle3_commands_carry_the_chain_and_each_engines_count_of_the_taps(expo
     }
 
 
+def test_each_engine_gets_its_own_name_for_a_later_layers_norm_and_its_flag_for_a_window(export, tmp_path):
+    for engine, first, norm, flag in (
+        ("vllm", "midlayer.", "input_layernorm", "--disable-hybrid-kv-cache-manager"),
+        ("sglang", "layers.0.", "hidden_norm", "--speculative-draft-window-size 8"),
+    ):
+        outcome, out = export("eagle3", engine, num_layers=2, sliding_window=9)
+        config, tensors = files_of(out)
+        assert " ".join(command_of(outcome)).endswith(flag)
+        assert shapes_of(tensors) == eagle3_shapes(config, first, later_norm=norm)
+        assert (config["layer_types"], config["sliding_window"]) == (["sliding_attention"] * 2, 9)
+    assert files_of(tmp_path / "head")[0]["drafthead"]["format"] == 2  # a reader of format 1 would ignore the window
+
+
 def test_the_speculators_layout_brings_the_embedding_and_states_what_readers_guess_differently(export, target):
     config, tensors = files_of(export("eagle3", "speculators")[1])
     assert torch.equal(tensors.pop("embed_tokens.weight"), target.embed(torch.arange(VOCAB)))
@@ -171,7 +185,9 @@ def test_medusa_follows_the_layouts_of_tgi_and_vllm(export, target):
     export("medusa", "tgi", own_outputs=True, num_layers=2, draft_vocab_size=VOCAB)
     assert shapes_of(load_file(out / "medusa_lm_head.safetensors")) == medusa_shapes(4, 2)
     config, tensors = files_of(export("medusa", "vllm")[1])
-    assert config["medusa_fc_bias"] and {"blocks.3.layers.0.bias", "lm_heads.3.weight"} <= tensors.keys()
+    assert config["medusa_fc_bias"] and "blocks.3.layers.0.bias" in tensors
+    assert config["original_lm_head"] and config["truncated_vocab_size"] == len(tensors["lm_heads.0.weight"]) == 200
+    assert tensors["token_map"].tolist() == files_of(out.parent / "head")[1]["t2d"].nonzero()[:, 0].tolist()
 
 
 def test_a_gguf_holds_ids_and_layer_inputs_and_ollama_gets_its_modelfile(export, tmp_path):
@@ -192,6 +208,13 @@ def test_a_gguf_holds_ids_and_layer_inputs_and_ollama_gets_its_modelfile(export,
         ("eagle3", "sglang", {"norm_before_residual": True}, "head.norm_before_residual=false"),
         ("eagle3", "trtllm", {"qk_norm": True}, "head.qk_norm=false"),
         ("eagle3", "vllm", {"taps": (1, 2, 4)}, "head.taps=[1,2,3]"),
+        (
+            "eagle3",
+            "llamacpp",
+            {"num_layers": 2, "sliding_window": 9},
+            "head.num_layers=1 and head.sliding_window=null",
+        ),
+        ("eagle", "vllm", {"sliding_window": 9}, "head.sliding_window=null"),
         ("eagle", "vllm", {"fc_bias": True}, "head.fc_bias=false"),
         ("dflash", "ollama", {"markov_rank": 4}, "head.markov_rank=0"),
         ("medusa", "tgi", {"own_outputs": True}, f"head.draft_vocab_size={VOCAB}"),

@@ -10,6 +10,7 @@ import torch
 from helpers.doubles import draft_logits
 from helpers.layouts import (
     LLAMA,
+    SIZES,
     TAPS,
     Reference,
     dflash_shapes,
@@ -22,6 +23,7 @@ from helpers.layouts import (
 from helpers.tiny import VOCAB, random_tokens, save_model, stock_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import GenerationConfig, Qwen3Config
 
 import drafthead
 from drafthead.formats.families import convert_from
@@ -35,6 +37,9 @@ TOKENS, ROOT = random_tokens(40), 30
 EAGLE3 = {**LLAMA, "architectures": ["LlamaForCausalLM"], "draft_vocab_size": 100}
 QWEN = {**LLAMA, "model_type": "qwen3", "head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 BLOCKS = {**QWEN, "num_hidden_layers": 2, "num_target_layers": 8, "block_size": 4}
+MIXED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"], "sliding_window": 9}
+DEEP = {**EAGLE3, **MIXED, "attention_bias": True, "mlp_bias": True, "logit_scale": 0.7, "final_logit_softcapping": 3.0}
+QWEN2 = {**LLAMA, **MIXED, "model_type": "qwen2", "qkv_bias": True, "logit_scale": 3}
 
 
 def case(config, shapes, computes, file="model.safetensors", theta=1e4, layer=None):
@@ -70,6 +75,13 @@ CASES = {
         layer=QWEN,
     ),
     "EAGLE, the authors'": case(LLAMA, eagle_shapes(LLAMA), lambda r: r.eagle(), "pytorch_model.bin"),
+    "EAGLE-3 with all that vLLM reads": case(DEEP, eagle3_shapes(DEEP), lambda r: r.eagle3([2, 4, 5])),
+    "EAGLE-3 of two layers for SGLang": case(
+        EAGLE3 | {"num_hidden_layers": 2},
+        eagle3_shapes(EAGLE3 | {"num_hidden_layers": 2}, "layers.0.", later_norm="hidden_norm"),
+        lambda r: r.eagle3([2, 4, 5]),
+    ),
+    "EAGLE of two Qwen2 layers": case(QWEN2, eagle_shapes(QWEN2), lambda r: r.eagle()),
     "DFlash": case(
         {
             **BLOCKS,
@@ -148,7 +160,7 @@ def test_a_missing_or_unknown_tensor_is_refused_by_name(name, deep, tmp_path):
         with pytest.raises(drafthead.InputError, match=r"missing|should be absent|has no fc"):
             open_stored(str(tmp_path)).load(model_info)
     write(tmp_path, config, tensors | {"gate.weight": torch.ones(2)}, file)
-    with pytest.raises(drafthead.InputError, match=r"gate\.weight should be absent"):
+    with pytest.raises(drafthead.InputError, match=r"architecture that drafthead does not have.*gate\.weight"):
         open_stored(str(tmp_path)).load(model_info)
 
 
@@ -201,10 +213,18 @@ def test_a_draft_vocabulary_may_be_in_any_order_but_not_outside_the_targets(deep
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"num_hidden_layers": 2}, "2 EAGLE-3 layers"),
+        ({"num_hidden_layers": 2}, "layers.1.* is missing"),
+        ({"attn_logit_softcapping": 50.0}, "key attn_logit_softcapping in its config.json"),
+        ({"use_rope": False}, "key use_rope"),
+        ({"eagle_config": {"gate": 2}}, "key gate in the eagle_config"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm False"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "key full_attention in the rope_parameters"),
+        ({"residual_multiplier": 0.22}, "residual_multiplier 0.22"),
+        ({"logit_scale": -1}, "logit_scale -1"),
+        ({"model_type": "gemma3_text", "architectures": ["Gemma3Eagle3"]}, "gemma3_text layers"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type dynamic"),
-        ({"layer_types": ["sliding_attention"]}, "sliding-window"),
+        ({"layer_types": ["linear_attention"]}, "layer_types"),
         ({"target_layer_ids": [1, 2, 3]}, "DeepSpec"),
         ({"speculators_model_type": "peagle"}, "type peagle"),
         ({TAPS: [1, 2, 30]}, "reads layer 30"),
@@ -217,6 +237,41 @@ def test_what_would_be_misread_is_refused(change, words, deep, tmp_path):
     write(tmp_path, EAGLE3 | change, random_tensors(eagle3_shapes(EAGLE3)))
     with pytest.raises(drafthead.InputError, match=words):
         open_stored(str(tmp_path)).load(deep[0].model_info)
+
+
+def test_all_that_transformers_writes_is_harmless(deep, tmp_path):
+    config = Qwen3Config(**SIZES, num_hidden_layers=1, vocab_size=VOCAB, head_dim=8, pad_token_id=0).to_dict()
+    generation = GenerationConfig._get_default_generation_params()  # which transformers 4 wrote here too
+    config |= {key: value for key, value in generation.items() if "assistant" not in key and "lookbehind" not in key}
+    write(tmp_path, config | {"draft_vocab_size": 100}, random_tensors(eagle3_shapes(EAGLE3)))
+    assert open_stored(str(tmp_path)).load(deep[0].model_info).settings.sliding_window is None
+
+
+def test_other_engines_names_for_the_norms_of_eagle_3_1_are_read(deep, tmp_path):
+    norms = {f"aux_norm_{name}.weight": [32] for name in ("low", "mid", "high")}
+    config = {**EAGLE3, "use_aux_norm": True, "eagle_config": {"return_hidden_post_norm": True}}
+    write(tmp_path, config, tensors := random_tensors(eagle3_shapes(EAGLE3) | norms))
+    head = open_stored(str(tmp_path)).load(deep[0].model_info)
+    assert head.settings.norm_output and torch.equal(head.fc_norm[2].weight.half(), tensors["aux_norm_high.weight"])
+
+
+def test_vllms_medusa_may_lack_biases_and_share_some_rows_of_one_output_layer(deep, tmp_path):
+    (target, model), ids = deep, torch.arange(300, 0, -3)
+    tensors = random_tensors(
+        {"0.0.linear.weight": [32, 32], "1.0.linear.weight": [32, 32], "lm_head.weight": [VOCAB, 32]}
+    )
+    config = {"model_type": "medusa", "num_heads": 2, "vocab_size": VOCAB, "original_lm_head": True, "logit_scale": 2}
+    write(tmp_path, config | {"truncated_vocab_size": 100}, tensors | {"token_map": ids})
+    outside = torch.full([VOCAB], -torch.inf).index_fill(0, ids, 0)
+    whole = Reference(model, config, tensors, TOKENS, ROOT).medusa(2)
+    assert_computes(tmp_path, (2 * logits + outside for logits in whole), target)
+
+
+def test_a_head_of_another_architecture_is_told_so(tmp_path):
+    config = {"model_type": "mlp_speculator", "architectures": ["MLPSpeculatorPreTrainedModel"]}
+    write(tmp_path, config, random_tensors({"proj.0.weight": [32, 32]}))
+    with pytest.raises(drafthead.InputError, match=r"architecture that drafthead does not have \(MLPSpeculator"):
+        open_stored(str(tmp_path))
 
 
 def test_a_pickle_that_holds_code_is_not_run(cli, model_folder, tmp_path):

@@ -10,6 +10,7 @@ from transformers import LlamaConfig
 
 from drafthead.heads.base import default_taps
 from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
+from drafthead.heads.families import family
 from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
@@ -23,6 +24,7 @@ from drafthead.training.loss import Objective
 
 CPU = torch.device("cpu")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
+VARIANTS = [("medusa", {"own_outputs": True}), ("eagle", {"num_layers": 2, "sliding_window": 2})]
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ def forced_logits(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-@pytest.mark.parametrize(("kind", "settings"), [*((kind, {}) for kind in HEADS), ("medusa", {"own_outputs": True})])
+@pytest.mark.parametrize(("kind", "settings"), [*((kind, {}) for kind in HEADS), *VARIANTS])
 @torch.no_grad()
 def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, name, target_of, forced_logits):
     target, steps = target_of(name), 4
@@ -89,6 +91,20 @@ def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_s
         row[counted].tolist() for row, counted in zip(predictions.label_positions, predictions.counted, strict=True)
     ]
     assert predicted == [[3, 4, 5, 8, 9], [3, 4, 5, 9], [4, 5]]
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "eagle"])
+@torch.no_grad()
+def test_a_deeper_head_starts_as_its_first_layer_alone(kind, target):
+    packed, heads = PackedBatch.of([sample(30, 6)], 64, CPU), []
+    features = target.features(packed, range(target.last_layer + 1))
+    for layers in (3, 1):
+        settings = family(kind).Settings(kind, num_layers=layers)
+        heads.append(family(kind)(settings, settings.shape_for(target.model_info.config)).eval())
+        heads[-1].initialise(torch.arange(VOCAB), target.output, features)
+    heads[1].load_state_dict(heads[0].state_dict(), strict=False)
+    deep, shallow = (head(packed, features, target.embed) for head in heads)
+    assert_close(deep.hidden[deep.counted], shallow.hidden[deep.counted])
 
 
 @pytest.mark.parametrize(("layers", "taps"), [(30, (2, 15, 27)), (7, (2, 3, 4)), (4, (1, 2, 3)), (2, (1, 1, 2))])

@@ -19,6 +19,7 @@ from drafthead.model.tree import DraftTree
 HEADS = {
     "eagle3": ("eagle3", {}),
     "eagle3.1": ("eagle3", {"fc_norm": True, "norm_output": True, "copying": False, "mlp_share": 1.0}),
+    "eagle3 deep": ("eagle3", {"num_layers": 3, "sliding_window": 9, "sliding_layers": [0, 2]}),
     "eagle": ("eagle", {}),
     "mtp": ("mtp", {}),
     "medusa": ("medusa", {}),

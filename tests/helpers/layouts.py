@@ -1,5 +1,6 @@
 """Other projects' heads, written from their documented layouts, and what they compute. No code of the product."""
 
+import fnmatch
 import json
 
 import torch
@@ -24,20 +25,29 @@ def layer_shapes(config, prefix, inputs=1, norms=("input_layernorm",), qk_norm=F
     shapes |= {"mlp.gate_proj": [inner, width], "mlp.up_proj": [inner, width]}
     shapes |= {norm: [width] for norm in (*norms, "post_attention_layernorm")}
     shapes |= {f"self_attn.{part}_norm": [size] for part in "qk" if qk_norm}
-    return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
+    biased = {"attention_bias": "self_attn.[qkvo]_proj", "qkv_bias": "self_attn.[qkv]_proj", "mlp_bias": "mlp.*"}
+    biases = [name for key, names in biased.items() if config.get(key) for name in fnmatch.filter(shapes, names)]
+    weights = {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
+    return weights | {f"{prefix}{name}.bias": shapes[name][:1] for name in biases}
 
 
-def eagle3_shapes(config, prefix="midlayer.", qk_norm=False):
+def later_shapes(config, norm="input_layernorm", qk_norm=False):
+    layers = (layer_shapes(config, f"layers.{n}.", 1, (norm,), qk_norm) for n in range(1, config["num_hidden_layers"]))
+    return {name: shape for shapes in layers for name, shape in shapes.items()}
+
+
+def eagle3_shapes(config, prefix="midlayer.", qk_norm=False, later_norm="input_layernorm"):
     width, rows = config["hidden_size"], config["draft_vocab_size"]
     shapes = {"fc.weight": [width, 3 * width], "norm.weight": [width], "lm_head.weight": [rows, width]}
     shapes |= {"d2t": [rows], "t2d": [config["vocab_size"]]} if rows < config["vocab_size"] else {}
+    shapes |= later_shapes(config, later_norm, qk_norm)
     return shapes | layer_shapes(config, prefix, 2, ("input_layernorm", "hidden_norm"), qk_norm)
 
 
 def eagle_shapes(config, bias=True):
     width = config["hidden_size"]
     shapes = {"fc.weight": [width, 2 * width], **({"fc.bias": [width]} if bias else {})}
-    return shapes | layer_shapes(config, "layers.0.", norms=())
+    return shapes | layer_shapes(config, "layers.0.", norms=()) | later_shapes(config)
 
 
 def dflash_shapes(config, taps, markov_rank=0):
@@ -103,11 +113,24 @@ class Reference:
         q, k = self.norm(q, f"{name}.self_attn.q_norm"), self.norm(k, f"{name}.self_attn.k_norm")
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         q, k = apply_rotary_pos_emb(q, k, *self.rope(seen, torch.arange(seen.shape[1])[None]))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2).flatten(2)
+        mask = torch.ones(seen.shape[1], seen.shape[1], dtype=torch.bool).tril() if causal else None
+        if causal and (self.config.get("layer_types") or [""] * 9)[int(name[-1])] == "sliding_attention":
+            mask = mask.triu(1 - self.config["sliding_window"])
+        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
         x = residual + self.linear(attended[:, -residual.shape[1] :], f"{name}.self_attn.o_proj")
         inner = self.norm(x, f"{name}.post_attention_layernorm")
         gated = F.silu(self.linear(inner, f"{name}.mlp.gate_proj")) * self.linear(inner, f"{name}.mlp.up_proj")
         return x + self.linear(gated, f"{name}.mlp.down_proj")
+
+    def later_layers(self, x):
+        """The last position's output. A layer has its input norm under one of two names."""
+        for name in (f"layers.{layer}" for layer in range(1, self.config["num_hidden_layers"])):
+            x = self.layer(name, x, self.norm(self.norm(x, f"{name}.input_layernorm"), f"{name}.hidden_norm"))
+        return x[:, -1:]
+
+    def logits(self, x):
+        logits = self.linear(x, "lm_head") * self.config.get("logit_scale", 1)
+        return cap * (logits / cap).tanh() if (cap := self.config.get("final_logit_softcapping")) else logits
 
     def joined(self, taps):
         return torch.cat([self.states[tap] for tap in taps], -1)
@@ -120,8 +143,10 @@ class Reference:
         for _ in range(steps):
             normed = self.norm(g, "layers.0.hidden_norm")
             both = torch.cat([self.norm(self.following(g), "layers.0.input_layernorm"), normed], -1)
-            h = self.layer("layers.0", normed if self.config.get("norm_before_residual") else g, both)[:, -1:]
-            logits = self.linear(self.norm(h, "norm"), "lm_head")[0, 0]
+            h = self.later_layers(
+                self.layer("layers.0", normed if self.config.get("norm_before_residual") else g, both)
+            )
+            logits = self.logits(self.norm(h, "norm"))[0, 0]
             ids = torch.arange(len(logits)) + self.w.get("d2t", torch.zeros(1)).long()
             yield torch.full([VOCAB], -torch.inf).index_copy(0, ids, logits)
             g = torch.cat([g, h], 1)
@@ -130,8 +155,8 @@ class Reference:
         features = self.states[-1]
         for _ in range(steps):
             x = self.linear(torch.cat([self.following(features), features], -1), "fc")
-            features = torch.cat([features, self.layer("layers.0", x, x)[:, -1:]], 1)
-            yield self.linear(features[0, -1], "lm_head")
+            features = torch.cat([features, self.later_layers(self.layer("layers.0", x, x))], 1)
+            yield self.logits(features[0, -1])
 
     def dflash(self, taps, block, mask, from_anchor=False):
         context = self.norm(self.linear(self.joined(taps), "fc"), "hidden_norm")

@@ -13,7 +13,7 @@ def taught_head(run, jsonl, folder, family="eagle3", *settings):
     model = save_decisive_model(folder / "model", hidden_size=128, head_dim=32, num_hidden_layers=6)
     data = [f"target={model}", f"data.sources={jsonl(PROMPTS[:1])}", "data.temperatures=[0]"]
     training = [f"data.max_new_tokens={TOKENS}", "train.epochs=60", "train.learning_rate=0.01", "dtype=float32"]
-    outcome = run(*data, *training, *settings, "head.draft_vocab_size=320", "stages=[replies,train]", recipe=family)
+    outcome = run(*data, *training, *settings, "head.draft_vocab_size=200", "stages=[replies,train]", recipe=family)
     assert outcome.status == 0, outcome
     return folder / "run" / "head"
 
