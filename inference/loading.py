@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from drafthead.formats.mtp_module import OWN_MODULE
 from drafthead.formats.stored import is_drafter
 from drafthead.inference import arguments
 from drafthead.inference.decoder import Decoder, DecoderPlan
@@ -89,6 +90,8 @@ def _has_string_keys(value: object) -> bool:
 
 def _drafter_names(drafter: object) -> list[str]:
     given = drafter if isinstance(drafter, list | tuple) else [] if drafter is None else [drafter]
+    # A path object drops the "./" that tells a folder from the name of a drafter.
+    given = [f"./{name}" if isinstance(name, os.PathLike) and os.fspath(name) == OWN_MODULE else name for name in given]
     return [arguments.checked_path("drafter", name, "a name or a path, or a list of them") for name in given]
 
 

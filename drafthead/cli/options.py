@@ -92,7 +92,8 @@ TARGET_HELP = "The model: a Hub id or a folder; by default the one that the head
 OptionalTarget = Annotated[str | None, Option(help=TARGET_HELP, show_default=False)]
 DRAFTERS_HELP = (
     f"none (the default), {', '.join(name for name in BUILT_IN_DRAFTERS if name != 'none')}, "
-    "or the folder or Hub id of a head or a draft model. Repeat it to merge drafters."
+    "mtp (the target's own MTP module), or the folder or Hub id of a head or a draft model. "
+    "Repeat it to merge drafters."
 )
 Drafters = Annotated[list[str] | None, Option("--drafter", help=DRAFTERS_HELP, rich_help_panel=DRAFTING)]
 Tuned = Annotated[

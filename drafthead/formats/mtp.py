@@ -1,4 +1,4 @@
-"""MTP has no other layouts: engines serve only the module that a model ships with, and drafthead does not read that."""
+"""A new MTP head has no other layouts. Engines serve only a model's own module, which `mtp_module.py` reads."""
 
 import re
 
@@ -12,4 +12,7 @@ class MtpFormat(FamilyFormat):
         return any(re.search(r"eh_proj|(^|\.)mtp(_layers)?\.", name) for name in shapes)
 
     def import_config(self, name: str, config: Config, shapes: Shapes) -> Config:
-        raise InputError(f"{name} is a model's own MTP module, which is not read. Train head.type=mtp.")
+        raise InputError(
+            f"{name} is an MTP module without its model. Name the whole model as the target, and use --drafter mtp, "
+            "or head.type=mtp with that model as head.init."
+        )

@@ -14,6 +14,7 @@ from drafthead.heads.shape import HeadShape
 @dataclass(frozen=True)
 class MtpSettings(HeadSettings):
     step_decay: float = 0.6
+    train_experts: bool = True  # of a model's own module, in which they are nearly all of the weights
 
 
 class Mtp(AutoregressiveHead):

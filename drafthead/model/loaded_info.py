@@ -67,6 +67,13 @@ class LoadedModelInfo(ModelInfo):
             f"The weights of {self.name} have changed since drafthead.load read them. Call it again.",
         )
 
+    def checkpoint(self) -> ModelInfo | None:
+        """The files that it was loaded from, if they can still be found. They may hold more than the model does."""
+        try:
+            return ModelInfo(self._origin, tokenizer=self.tokenizer) if self._origin else None
+        except InputError:
+            return None
+
     def _folder_with(self, file: str) -> Path:
         fix = "Give its tokenizer: load(model, tokenizer=...)."
         require(self._origin, f"The target {self.name} was not loaded from files. {fix}")

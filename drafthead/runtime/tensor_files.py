@@ -52,6 +52,19 @@ def _fill_in_checksum(path: Path) -> None:
         file.write(text.ljust(start - _LENGTH_BYTES))
 
 
+def overwrite_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    """Give some of a file's tensors other values of the same shape and type. Every other byte stays."""
+    import torch
+
+    with path.open("rb+") as file:
+        header, start = _read_header(file)
+        for name, tensor in tensors.items():
+            first, end = header[name]["data_offsets"]
+            assert end - first == tensor.nbytes
+            file.seek(start + first)
+            file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+
+
 def is_whole_tensor_file(path: Path) -> bool:
     """Whether the file has a valid header and the length that the header states. No tensor is read."""
     try:

@@ -7,6 +7,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from drafthead.formats.mtp_export import SEVERAL_MODULES, module_commands
+from drafthead.formats.mtp_module import OWN_MODULE, ShippedModule, StoredModule, names_own_module
 from drafthead.formats.origin import Origin
 from drafthead.formats.servable import serving_commands
 from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ
@@ -34,12 +36,14 @@ class DrafterChoice:
     def __init__(self, names: Sequence[str], model_info: ModelInfo, draft_device: str | None = None) -> None:
         self._names = [name for name in dict.fromkeys(names) if name != "none"] or ["none"]
         self._built_in = {name: _built_in_class(name) for name in self._names if name in BUILT_IN_DRAFTERS}
-        self._stored = {name: _open(name) for name in self._names if name not in self._built_in}
+        self._stored = {name: _open(name, model_info) for name in self._names if name not in self._built_in}
         self._heads: dict[str, Head] = {}
         for name, stored in self._stored.items():
             stored.check_fits(model_info)
             if isinstance(stored, StoredHead):
                 self._heads[name] = stored.load(model_info)
+            if isinstance(stored, ShippedModule) and stored.modules > 1:
+                warn(SEVERAL_MODULES.format(stored.modules))
         require(
             draft_device is None or len(self._heads) < len(self._stored),
             "draft-device is for a separate draft model. A head reads the target's features, so it runs beside them.",
@@ -49,6 +53,8 @@ class DrafterChoice:
         self.remembers_replies = any(each.remembers_replies for each in self._built_in.values())
         self.replayable = all(each.replayable for each in self._built_in.values())
         self.folders: list[Path] = [stored.folder for stored in self._stored.values()]
+        self.has_own_module = any(isinstance(stored, ShippedModule) for stored in self._stored.values())
+        self.is_only_module = len(self._names) == 1 and isinstance(self._stored.get(self._names[0]), StoredModule)
         heads = list(self._heads.values())
         # Whether a short chain is always a prefix of a longer one. It is not for a parallel head with attention, whose
         # drafts depend on the length of the block.
@@ -87,7 +93,11 @@ class DrafterChoice:
     def serving_commands(self, chain: int, model_info: ModelInfo) -> dict[str, str]:
         """A shell script for each engine that can serve this choice. No engine merges drafters."""
         name, *others = self._names
-        return {} if others else serving_commands(self._stored.get(name, name), chain, model_info)
+        if others:
+            return {}
+        if isinstance(stored := self._stored.get(name, name), StoredModule):
+            return module_commands(stored, chain, model_info)
+        return serving_commands(stored, chain, model_info)
 
     def build(self, target: Target, measuring: bool = False, share_replies: bool = True) -> Drafter:
         """Make a fresh drafter. The first call loads the weights, so later calls must pass the same target.
@@ -122,7 +132,8 @@ class DrafterChoice:
 
 def named_target(drafters: Sequence[str], tokenizer: Any = None) -> ModelInfo:
     """The target of the first of these drafters that names one."""
-    origins = [Origin(_open(name)) for name in drafters if name not in BUILT_IN_DRAFTERS]
+    stored = (name for name in drafters if name not in BUILT_IN_DRAFTERS and not names_own_module(name, None))
+    origins = [Origin(_open(name, None)) for name in stored]
     require(origins, "Give --target, or as --drafter a head, which names its own target.")
     return next((origin for origin in origins if origin.is_found), origins[0]).open(tokenizer)
 
@@ -132,11 +143,14 @@ def _built_in_class(name: str) -> type[Drafter]:
     return drafter_class
 
 
-def _open(name: str) -> Stored:
-    guess = nearest(name.lower(), BUILT_IN_DRAFTERS)
+def _open(name: str, model_info: ModelInfo | None) -> Stored:
+    if model_info and names_own_module(name, model_info):
+        return ShippedModule(model_info)
+    known = [*BUILT_IN_DRAFTERS, OWN_MODULE]
+    guess = nearest(name.lower(), known)
     require(
         not guess or "/" in name or os.path.exists(name),  # noqa: PTH110 (unlike Path.exists, it never raises)
         f"Unknown drafter {name!r}. Did you mean {guess}? "
-        f"Use {', '.join(BUILT_IN_DRAFTERS)}, or the folder or Hub id of a head or a draft model.",
+        f"Use {', '.join(known)}, or the folder or Hub id of a head or a draft model.",
     )
     return open_stored(name)

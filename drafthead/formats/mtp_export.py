@@ -1,0 +1,135 @@
+"""Serving a model's own MTP module. Engines read it from the model's checkpoint, so a tuned one is put back there."""
+
+import shutil
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from drafthead.formats.engines import ENGINES, OWN_MTP, TARGET_GGUF, WEIGHTS, ExportFormat, Method, ServingConfig
+from drafthead.formats.export import Export
+from drafthead.formats.head import CONFIG
+from drafthead.formats.model_folder import write_model_folder
+from drafthead.formats.mtp_module import ShippedModule, StoredModule
+from drafthead.formats.origin import LOCAL_TARGET, without_revisions
+from drafthead.formats.servable import DEFAULT_CHAIN, MERGED_TARGET, Servable, target_to_give
+from drafthead.formats.stored import StoredHead
+from drafthead.model.architecture import MAX_NODES
+from drafthead.model.info import ModelInfo
+from drafthead.model.mtp_tensors import MtpTensors
+from drafthead.runtime.errors import require
+from drafthead.runtime.files import write_json
+
+_FOR_LLAMA_CPP = (
+    "For llama.cpp, export it with --format vllm, convert that folder with convert_hf_to_gguf.py, and start "
+    "llama-server with --spec-type draft-mtp."
+)
+SEVERAL_MODULES = "The checkpoint has {} MTP modules, and drafthead uses the first at every depth."
+
+
+def check_engine(engine: ExportFormat) -> None:
+    others = ", ".join(each.name for each in ENGINES.values() if each.loads(OWN_MTP))
+    require(
+        engine.loads(OWN_MTP),
+        f"A model's own MTP module is served from the model's folder, so it has no {engine.name} format. "
+        f"{_FOR_LLAMA_CPP if engine.reads_gguf else f'Use one of: {others}.'}",
+    )
+
+
+def check_publishable(engine: ExportFormat | None) -> None:
+    require(
+        not engine,
+        "In an engine's format, a tuned MTP module is a whole model, which publish does not upload. Leave the format "
+        "out to publish the module alone, or run `drafthead export` and then `hf upload`.",
+    )
+
+
+class ServableModule(Servable):
+    """All that engines need to know of it holds for any such module, so its weights stay unread."""
+
+    @property
+    def method(self) -> Method:
+        return OWN_MTP
+
+    @property
+    def _block_length(self) -> None:
+        return None
+
+    def check(self, engine: ExportFormat) -> None:
+        check_engine(engine)
+
+
+class ModuleExport(Export):
+    """With an engine, the export is the whole model. The module that the target ships with needs none."""
+
+    stored: StoredModule
+
+    def __post_init__(self) -> None:
+        if self.engine:
+            check_engine(self.engine)
+            require(
+                not self.origin.is_adapter,
+                "The target is an adapter. Merge it into its base, and give the result as --target.",
+            )
+        require(not self.dtype, "An MTP module keeps the types of its checkpoint. Leave --dtype out.")
+        is_valid = self.chain is None or 1 <= self.chain <= MAX_NODES
+        require(is_valid, f"chain must be from 1 to {MAX_NODES}, not {self.chain}.")
+
+    @cached_property
+    def servable(self) -> Servable:
+        return ServableModule(self.stored, lambda: self.origin.model_info)
+
+    def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> ServingConfig:
+        if isinstance(self.stored, ShippedModule):
+            return _serving(self.chain, self.origin.shared_name if shared else self.origin.name, head, shared)
+        return _serving(self.chain, head, head, shared)
+
+    def warnings(self) -> list[str]:
+        if self.stored.modules == 1 or isinstance(self.stored, ShippedModule):
+            return []
+        unchanged = "The others are unchanged, so an engine that runs them too may gain less beyond a chain of 1."
+        return [f"{SEVERAL_MODULES.format(self.stored.modules)} {unchanged}"]
+
+    def write(self, out: Path, serving: ServingConfig, metadata: Mapping[str, Any] | None = None) -> list[Path]:
+        if isinstance(self.stored, ShippedModule):
+            return []
+        if not self.engine:
+            return super().write(out, serving, metadata)
+        model_info, ours = self.origin.model_info, self.stored.module_tensors
+        self.stored.layout(model_info)  # refuses a target whose layers are not those of the module
+        tensors = ours.read(ours.names)
+        if theirs := MtpTensors.of_model(model_info):
+            found = theirs.read(tensors.keys() & theirs.names.keys())
+            fits = all(
+                name in found and (found[name].shape, found[name].dtype) == (tensor.shape, tensor.dtype)
+                for name, tensor in tensors.items()
+            )
+        else:
+            fits = dict(model_info.quantization) == ours.quantization
+        require(
+            fits,
+            f"{model_info.name} stores its weights under other names or in other types than the module in "
+            f"{self.stored.name}. Export it for the checkpoint that it was tuned from, and then convert the export.",
+        )
+        return write_model_folder(model_info, tensors, out, self.engine.files(serving))
+
+    def _write_head(
+        self, stored: StoredHead, folder: Path, serving: ServingConfig, metadata: Mapping[str, Any]
+    ) -> None:
+        shutil.copyfile(self.stored.module_tensors.paths[0], folder / WEIGHTS)
+        write_json(folder / CONFIG, {**stored.config, "drafthead": metadata})
+
+
+def _serving(chain: int | None, model: str, head: str, shared: bool = False) -> ServingConfig:
+    return ServingConfig(OWN_MTP, chain or DEFAULT_CHAIN, model, head, shared=shared)
+
+
+def module_commands(stored: StoredModule, chain: int, model_info: ModelInfo) -> dict[str, str]:
+    """A report's shell script for each server, by its title."""
+    name = without_revisions(model_info.name) if model_info.identity.revision else LOCAL_TARGET
+    engines = [engine for engine in ENGINES.values() if engine.loads(OWN_MTP)]
+    if isinstance(stored, ShippedModule):
+        serving = _serving(chain, MERGED_TARGET if model_info.adapter else name, ".")
+        return {engine.title: engine.script(serving) for engine in engines}
+    given = MERGED_TARGET if model_info.adapter else target_to_give(stored.metadata, name)
+    return {engine.title: engine.export_script(_serving(chain, name, "HEAD"), given) for engine in engines}

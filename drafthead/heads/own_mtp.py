@@ -1,0 +1,111 @@
+"""The MTP module that a model ships with, as a head. It computes what `mtp.py` does, with the model's own layer."""
+
+import copy
+import re
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from drafthead.heads.autoregressive import AutoregressiveHead
+from drafthead.heads.layers import Context, select
+from drafthead.heads.mtp import MtpSettings
+from drafthead.heads.shape import HeadShape
+from drafthead.model.attention import AttentionPattern, CacheView
+from drafthead.model.hf import ViewLayer
+from drafthead.model.linear import frozen_linear
+from drafthead.model.mtp_layout import FINAL_NORM, MtpLayout
+
+# The parts that choose experts or keys. No loss here would keep a router balanced, and an index gets no gradient.
+_CHOOSES = re.compile(r"\.(gate|router|indexer)\.|e_score_correction_bias|expert_bias")
+_EXPERTS = ".experts."
+
+
+def module_shape(layout: MtpLayout) -> HeadShape:
+    """Engines score the whole vocabulary with such a module. The attention's sizes are those of what it caches."""
+    config, attention = layout.model_info.config, layout.attention
+    sizes = {"heads": attention.heads, "kv_heads": attention.cached_heads, "head_size": attention.cached_size}
+    return replace(HeadShape.like_target(config, config.vocab_size), **sizes)
+
+
+class OwnMtp(AutoregressiveHead):
+    """Its weights are on the meta device until they are assigned."""
+
+    Settings = MtpSettings
+    may_change_vocabulary = False
+
+    def __init__(self, settings: MtpSettings, layout: MtpLayout) -> None:
+        with torch.device("meta"):
+            super().__init__(settings, shape := module_shape(layout))
+            self.eh_proj = nn.Linear(2 * shape.hidden_size, shape.hidden_size, bias="eh_proj.bias" in layout.names)
+        self.vocabulary = torch.arange(shape.vocab_size)
+        self.enorm, self.hnorm, self.norm = (copy.deepcopy(layout.final_norm) for _ in range(3))
+        self.block = copy.deepcopy(layout.block)
+        self._attention, self._state_first, self._is_frozen = layout.attention, layout.state_first, False
+        # Only what an export can write back is trained. Rounding to 8 bits or fewer would undo most of an update.
+        fixed = {"lm_head.weight", *layout.quantized, *({FINAL_NORM} - layout.names)}
+        for name, parameter in self.named_parameters():
+            is_kept = name in fixed or _CHOOSES.search(name) or (_EXPERTS in name and not settings.train_experts)
+            parameter.requires_grad_(not is_kept)
+
+    def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
+        both = [self.enorm(embedded), self.hnorm(state)]
+        x = self.eh_proj(torch.cat(both[::-1] if self._state_first else both, dim=-1))
+        if isinstance(context, CacheView) and (self._attention.is_latent or self._attention.changes_scores):
+            attention = partial(self._attend_under_mask, context.dense.mask(self._attention.window))
+            x = self.block(x, context.positions, attention, ViewLayer(context.dense, 0))
+        else:
+            x = self.block(x, context.positions, partial(self._attend_in_context, context, rows))
+        # The state is fed back after the final norm, like the target's last hidden state that the first step reads.
+        out: Tensor = self.norm(select(x, rows))
+        return out
+
+    def _attend_in_context(
+        self, context: Context, rows: Tensor | None, _module: nn.Module, *inputs: Tensor, **options: Any
+    ) -> Tensor:
+        """Attend as any head does. Its attention has one size for keys and values, and the scale that suits it."""
+        tokens, key_size, value_size = inputs[0].shape[2], inputs[1].shape[3], inputs[2].shape[3]
+        size, scale = max(key_size, value_size), options.get("scaling") or key_size**-0.5
+        q, k, v = (F.pad(x.transpose(1, 2), (0, size - x.shape[3])).to(inputs[2].dtype) for x in inputs[:3])
+        q = select(q, rows) * (scale * size**0.5)
+        out = context.attend(0, q.contiguous(), k.contiguous(), v.contiguous(), AttentionPattern(self._attention.window))
+        if rows is not None:  # the stock layer goes on with all positions, so the others get some row's output
+            out = select(out, torch.searchsorted(rows, torch.arange(tokens, device=rows.device)).clamp(max=len(rows) - 1))
+        return torch.unflatten(out, 2, (-1, size))[..., :value_size]
+
+    def _attend_under_mask(self, mask: Tensor, module: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
+        """Attend as the transformers backend does: the layer has read the cache itself."""
+        if self._attention.changes_scores:
+            out: Tensor = import_module(type(module).__module__).eager_attention_forward(
+                module, *inputs[:3], mask, **options
+            )[0]
+            return out
+        q, k, v = inputs[:3]
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=options.get("scaling")).transpose(1, 2)
+
+    @property
+    def idle_parameters(self) -> int:
+        """Those of the experts that a token is not routed to."""
+        stacks = [each for name, each in self.named_parameters() if _EXPERTS in name]
+        chosen = next((each.top_k for each in self.modules() if hasattr(each, "top_k")), None)
+        return sum(each.numel() - each[0].numel() * (chosen or len(each)) for each in stacks)
+
+    def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:
+        """The stock layer may read a linear layer's attributes, so only their `forward` is replaced."""
+        if self._is_frozen:
+            return self
+        self._is_frozen = True
+        for name, parameter in self.eval().requires_grad_(False).named_parameters():
+            is_routing_bias = _CHOOSES.search(name) and "bias" in name  # 16 bits are too few to rank experts by it
+            parameter.data = parameter.data.to(torch.float32 if is_routing_bias else dtype)
+        self.to(device)
+        for name, module in self.named_modules():
+            if type(module) is nn.Linear:
+                linear = frozen_linear(module, int8=int8 and not _CHOOSES.search(f"{name}."), shared=True)
+                module.forward = linear  # type: ignore[method-assign]
+        self.lm_head.weight.data = self.lm_head.weight.new_empty(0)  # it is the largest, and may have been repacked
+        return self
