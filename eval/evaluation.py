@@ -15,6 +15,7 @@ from drafthead.eval.costs import RoundCosts, measure_costs, with_half_reply
 from drafthead.eval.journal import Journal
 from drafthead.eval.metrics import Metrics, compute_metrics, prompt_counts
 from drafthead.eval.output.document import ExampleReply
+from drafthead.eval.own_module import has_rival_module, module_results, with_own_module
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.records import ConversationRecord, ReplyRecord, token_parts
 from drafthead.eval.report import REPORT_FORMAT, Report, environment, finish_report, write_report
@@ -22,6 +23,7 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.sweep import ChainCounter, chain_configs
 from drafthead.eval.timing import timed_run, warm_up
 from drafthead.eval.workloads import RequestBuilder, Workloads, evenly_spaced, fingerprints, groups, reply_settings
+from drafthead.formats.mtp_module import OWN_MODULE
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
@@ -29,11 +31,12 @@ from drafthead.inference.policy import FixedPolicy, Policy, TreeConfig, fixed_tr
 from drafthead.inference.replay import FeatureRecorder, Recording, RecordingTarget, Replay
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.identity import without_full_hash
+from drafthead.model.mtp_layout import UnreadableModuleError
 from drafthead.model.target import Target
 from drafthead.runtime.distributed import SINGLE_PROCESS, Ranks
 from drafthead.runtime.files import user_path
 from drafthead.runtime.hashing import digest
-from drafthead.runtime.progress import Progress
+from drafthead.runtime.progress import Progress, say, warn
 
 Records = Mapping[str, Sequence[ConversationRecord]]  # by workload
 
@@ -96,17 +99,33 @@ class Evaluator:
         # The journal's name leaves out the threads, which change with the number of ranks.
         hashed = settings | {"target": without_full_hash(settings["target"])}
         hashed |= {"adaptive": True} if plan.adaptive else {}
-        name = digest(hashed, where | {"threads": None}, plan.model_info.basic_output_hashes())
-        journal = Journal(folder, ranks.on_main_process(lambda: name), ranks, plan.model_info.fingerprint)
+        own_name = digest(hashed, where | {"threads": None}, plan.model_info.basic_output_hashes())
+        name = ranks.on_main_process(lambda: own_name)
+        journal = Journal(folder, name, ranks, plan.model_info.fingerprint)
         records = self._measure_all(workloads, journal, ranks)
         costs = self._chain_costs(workloads, records)
+        journals, of_module, problem = [journal], None, None
+        if has_rival_module(plan):
+            try:
+                rival = Evaluator(with_own_module(plan), self._target, self._settings, self._seed)
+            except UnreadableModuleError as error:
+                warn(problem := str(error))
+            else:
+                say("The target has an MTP module of its own, which is now measured on the same prompts.")
+                journals.append(Journal(folder, digest(name, OWN_MODULE), ranks, plan.model_info.fingerprint))
+                of_module = rival._results(workloads, rival._measure_all(workloads, journals[1], ranks), None)
 
         def write() -> Report:
             report = {"format": REPORT_FORMAT, "prompts_from": prompts_from, "settings": settings, "environment": where}
             report |= {"adaptive": plan.adaptive, **self._results(workloads, records, costs)}
+            if of_module:
+                report["own_module"] = module_results(report, of_module, plan.drafter.is_only_module)
+            elif problem:
+                report["own_module"] = dict.fromkeys(("overall", "workloads", "difference", "same_cost"))
             report = finish_report(report, skipped_rows)
             write_report(report, folder, _examples(workloads, records, plan.chat, self._settings.by))
-            journal.discard()
+            for each in journals:
+                each.discard()
             return report
 
         return ranks.on_main_process(write)

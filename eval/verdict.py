@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 from drafthead.eval.endpoint.chains import best_chain
-from drafthead.eval.output.document import Row, cell, describe_replies, tree_flags
+from drafthead.eval.output.document import Row, cell, describe_replies, format_value, tree_flags
 
 # With fewer, every prompt could be faster by chance more often than a 95% interval allows: 2 / 2**5 is over 5%.
 MIN_PROMPTS = 6
 _WORTHWHILE = 1.05  # a smaller speedup does not repay another part to deploy
 _LONG_PREFILL = 1 / 3  # of plain decoding's time
 _MOSTLY_REASONING = 0.9  # of the replies' tokens
+_MODULE = "the target's own MTP module"
 
 Outcome = Literal["faster", "barely", "unclear", "slower", "too few"]
 _request_gain = cell("request_speedup", "{:.2f}x")
@@ -59,7 +60,8 @@ def _of_our_decoder(report: Row) -> str:
         )
         return (
             f"There is no verdict, since speed was not compared with plain decoding: on {_prompts(overall)} the "
-            f"acceptance length is {cell('acceptance_length')(overall)}, and {timed} would show whether that pays."
+            f"acceptance length is {cell('acceptance_length')(overall)}, and {timed} would show whether that pays"
+            f"{''.join(f'; {clause}' for clause in _against_module(report))}."
         )
     key = "end_to_end_speedup" if overall.get("end_to_end_speedup") else "speedup"
     outcome, is_adaptive = _outcome(overall, key, distinct_prompts(overall)), report.get("adaptive")
@@ -71,7 +73,38 @@ def _of_our_decoder(report: Row) -> str:
     if outcome != "faster" and not is_adaptive:
         caveats.append("the default trees, which are sized at run time, were not timed")
     advice = _advice(outcome, f"in drafthead generate or serve with {flags}")
-    return "; ".join([f"{advice}: on {_prompts(overall)} ({conditions}) {_gain(overall)}", *caveats]) + "."
+    if outcome == "faster" and report.get("own_module"):
+        advice = _advice_beside_module(report["own_module"], key) or advice
+    opening = f"{advice}: on {_prompts(overall)} ({conditions}) {_gain(overall)}"
+    return "; ".join([opening, *_against_module(report), *caveats]) + "."
+
+
+def _advice_beside_module(module: Row, key: str) -> str | None:
+    """What replaces the advice to deploy a drafter, unless it clearly beats the module that its target ships with."""
+    if not module["overall"]:
+        return f"Compare it with {_MODULE} in your engine before you deploy it"
+    # A tuned module costs what the shipped one does, and acceptance is counted with no noise from timing.
+    difference = module["difference"]["acceptance_length" if module["same_cost"] else key]
+    low, high = difference["difference_interval"] or (0, 0)
+    if low > 0:
+        return None
+    return f"Keep {_MODULE} (--drafter mtp), since this drafter is {'worse' if high < 0 else 'not clearly better'}"
+
+
+def _against_module(report: Row) -> list[str]:
+    if not (module := report.get("own_module")):
+        return []
+    if not (theirs := module["overall"]):
+        return [f"drafthead cannot compute {_MODULE}, which may do better"]
+    ours, number = report["overall"], "{:.2f}"
+    lengths = [format_value(row["acceptance_length"], number) for row in (ours, theirs)]
+    clause = f"its acceptance length is {lengths[0]}, against {lengths[1]} for {_MODULE}"
+    if theirs["speedup"]:
+        clause += f", which decodes at {theirs['speedup']:.2f}x"
+    is_behind = (ours["acceptance_length"] or 0) < (theirs["acceptance_length"] or 0)
+    if is_behind and not module["same_cost"] and (ours["speedup"] or 0) > (theirs["speedup"] or 0):
+        clause += " here, but may well be the faster one in another engine"
+    return [clause]
 
 
 def _gain(row: Row) -> str:
@@ -130,6 +163,8 @@ def _of_endpoints(report: Row) -> str:
     elif engine:
         where += f" with a chain of {overall['best_chain']}"
     advice = _advice(outcome, f"in {where} at a concurrency of {first['concurrency']:,}")
+    if outcome == "faster" and engine and engine.get("has_rival_module"):
+        advice = f"Measure {_MODULE} too (--drafter mtp) before you deploy it in {where}"
     clauses = [
         f"{advice}: on {_prompts(overall)} ({conditions}) whole requests run at "
         f"{_request_gain(first)} the speed that they have without it",

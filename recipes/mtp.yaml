@@ -8,6 +8,7 @@ dtype: auto
 
 head:
   type: mtp
+  # If the target ships an MTP module, add head.init=TARGET to fine-tune that, and engines serve the result (docs/mtp.md).
 
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too

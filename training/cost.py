@@ -9,6 +9,7 @@ from torch import nn
 from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
 from drafthead.heads.layers import Attention, RMSNorm
+from drafthead.heads.own_mtp import OwnMtp
 from drafthead.heads.parallel import ParallelHead
 from drafthead.model.device import head_dtype
 from drafthead.training.loss import rows_per_chunk
@@ -67,6 +68,9 @@ class HeadCost:
         # The backward pass keeps about the input and the output of every product.
         kept = self._itemsize * sum(layer.in_features + layer.out_features for layer in self._linears)
         attentions, norms = (sum(isinstance(m, kind) for m in self._head.modules()) for kind in (Attention, RMSNorm))
+        if isinstance(self._head, OwnMtp):  # its modules are transformers' own, and its experts are no linear layers
+            attentions, norms = 1, sum("norm" in name.rpartition(".")[2] for name, _ in self._head.named_modules())
+            kept += _FP32_BYTES * self._head.routed_activations
         kept += norms * 2 * _FP32_BYTES * shape.hidden_size
         steps, is_parallel = self._head.settings.steps, isinstance(self._head, ParallelHead)
         is_flash = self._itemsize < _FP32_BYTES if on_gpu else self._itemsize == _FP32_BYTES and not is_parallel
@@ -87,6 +91,7 @@ class HeadCost:
     def flops(self, reply_tokens: float, steps: int) -> float:
         """The forward and backward passes through the head and the loss, plus Muon's Newton-Schulz iterations."""
         layers = sum(layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in self._linears)
+        layers += 6 * self._head.routed_parameters if isinstance(self._head, OwnMtp) else 0
         loss = self._softmax_size * self._head.shape.hidden_size * (4 * self._predictions + 2)
         return reply_tokens * (layers * self._passes + loss) + steps * self._optimizer_flops_per_step()
 

@@ -34,9 +34,11 @@ def export(
     import torch
 
     from drafthead.formats.export import Export
+    from drafthead.formats.mtp_export import refuse_shipped
     from drafthead.publishing.measured import with_run_chain
 
     exporter = with_run_chain(Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None))
+    refuse_shipped(exporter)
     serving = exporter.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
     files = exporter.write(out, serving)
     say(f"Wrote {', '.join(path.name for path in files)} to {out}. Read back, the export equals its source.")

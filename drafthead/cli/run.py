@@ -40,7 +40,7 @@ def run(
     if plan:
         show_plan(settings, as_json)
         return
-    measured, first = [], None
+    measured, first, against_module = [], None, []
     with start_runs(settings) as runs:
         for job in runs:
             report, first = job.execute(), first or job
@@ -48,10 +48,14 @@ def run(
                 _show_result(job, report, is_one_of_several=bool(settings.other_heads))
             if report:
                 measured.append(job.output)
+            if report and settings.other_heads and report.get("own_module"):
+                against_module.append(f"{job.recipe.head.type}: {report['verdict']}")
     if first and settings.other_heads and "train" in settings.stages:
         say("\n".join(first.outlook()))
     if len(measured) > 1:
         show_ranking(measured)
+    for line in against_module:  # the best of these heads may still be worse than what the target ships with
+        say(line)
 
 
 def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -> None:
@@ -71,6 +75,10 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
         job.recipe.data,
         [] if is_one_of_several else [*job.outlook(), *([verdict(report)] if report else [])],
     )
+    has_module = report and (report.get("own_module") or {}).get("overall")
+    if has_module and not (job.training.tunes_own_module or is_one_of_several):
+        tuning = shlex.join([f"target={job.recipe.target}", f"head.init={job.recipe.target}"])
+        closing.insert(0, f"The target's own MTP module can be fine-tuned instead: {_command()} run mtp {tuning}")
     if job.needs_engine_for_speed:
         given = {"--vllm": data.engine_path, "--engine-args": job.engine_arguments()}
         engine = shlex.join(["--engine", "vllm", *(f"{flag}={value}" for flag, value in given.items() if value)])
@@ -78,6 +86,9 @@ def _show_result(job: "Run", report: "Report | None", is_one_of_several: bool) -
         closing.append(f"  {_command()} eval {engine} {measuring}")
     elif not is_one_of_several:
         say(f'Try next:\n  {_command()} generate {options} --prompt "Why is the sky blue?"')
+        if job.training.tunes_own_module:
+            exporting = [str(job.training.head_folder), "--format", "vllm", "--out", str(job.output / "vllm")]
+            say(f"  {_command()} export {shlex.join(exporting)}")
         say(f"  {_command()} eval {measuring}\n")
     for line in closing:
         say(line)

@@ -14,6 +14,7 @@ from drafthead.engine_check.client import post
 from drafthead.engine_check.prompts import context_for
 from drafthead.eval.endpoint.installation import Installation
 from drafthead.formats.export import Export
+from drafthead.heads.own_mtp import OwnMtp
 from drafthead.model.device import dtype_name, pick_device, pick_dtype
 from drafthead.model.loading import load_target
 from drafthead.runtime.engine_process import EngineProcess
@@ -49,10 +50,12 @@ def check_vllm(
         warn(warning)
     with tempfile.TemporaryDirectory() as folder:
         serving = export.serving(str(exported.resolve()) if exported else folder)
-        export.write(Path(folder), serving)
+        if not (exported and export.method.in_target):  # a whole model is not written only to be read back
+            export.write(Path(folder), serving)
         # For some families vLLM scores the target's whole vocabulary. The export, read back, does the same.
-        head = Export.open(folder, model_info.name).head
+        head = export.head if export.method.in_target else Export.open(folder, model_info.name).head
         assert head
+        head = head.compute_as_vllm() if isinstance(head, OwnMtp) else head
         transcripts = []
         with vllm.serve(serving, flags) as process, Progress("vLLM", len(prompts), "prompts") as progress:
             for prompt in prompts:

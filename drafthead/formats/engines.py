@@ -31,6 +31,7 @@ class Method:
     loads_unexported: bool = False  # vLLM and SGLang load drafthead's own layout of it
     # A variant of another method has these three: that method, a description, and the setting that removes the variant.
     variant: tuple["Method", str, str] | None = None
+    in_target: bool = False  # its weights are in the target's checkpoint, so an export is a whole model
 
 
 NGRAM = Method(
@@ -38,6 +39,7 @@ NGRAM = Method(
     {"vllm": "ngram", "sglang": "NGRAM", "trtllm": "NGram", "llamacpp": "ngram-simple", "tgi": "ngram"},
     options={"sglang": lambda serving: {"speculative-num-draft-tokens": serving.chain + 1}},
 )
+OWN_MTP = Method("own_mtp", {"vllm": "mtp", "sglang": "NEXTN", "trtllm": "MTP"}, in_target=True)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class ServingConfig:
 
     @property
     def has_weights(self) -> bool:
-        return self.method is not NGRAM
+        return self.method is not NGRAM and not self.method.in_target
 
     def options(self, engine: str, usual: Options) -> Options:
         return self.method.options[engine](self) if engine in self.method.options else usual
@@ -117,11 +119,13 @@ class ExportFormat:
         """Shell lines that export `serving.head` and serve the result. Give `target` if the head does not name it."""
         export = ["drafthead", "export", serving.head, "--format", self.name, "--out", self.folder]
         export += [*(["--target", target] if target else []), "--chain", str(serving.chain)]
-        return f"{shlex.join(export)}\n{self.command(replace(serving, head=self.folder))}"
+        model = self.folder if serving.method.in_target else serving.target
+        return f"{shlex.join(export)}\n{self.command(replace(serving, head=self.folder, target=model))}"
 
 
 def _vllm(serving: ServingConfig) -> list[str]:
-    drafter = {"model": serving.head} if serving.has_weights else {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+    lookup = {"prompt_lookup_min": 2, "prompt_lookup_max": 4} if serving.method is NGRAM else {}
+    drafter = {"model": serving.head} if serving.has_weights else lookup
     config = {"method": serving.method.engine_names["vllm"], **drafter, "num_speculative_tokens": serving.chain}
     # vLLM's cache groups are as small as its rarest shape of layer, and each group costs it work in every step.
     one_group = ["--disable-hybrid-kv-cache-manager"] if serving.cache.beside_windows else []

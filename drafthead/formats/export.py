@@ -26,6 +26,7 @@ from drafthead.formats.head import (
     recorded_files,
 )
 from drafthead.formats.layouts import OUTPUT, Destination, Layout
+from drafthead.formats.mtp_module import StoredModule
 from drafthead.formats.origin import Origin
 from drafthead.formats.portability import uses_target_output, vocabulary_warning
 from drafthead.formats.servable import MERGED_TARGET, Servable
@@ -61,13 +62,16 @@ class Export:
         dtype: torch.dtype | None = None,
     ) -> "Export":
         """Open the drafter `name`. Without a `target`, the one that the drafter records is used."""
-        stored = open_stored(name)
+        from drafthead.formats.mtp_export import ModuleExport, open_module  # it extends this class
+
+        stored = open_module(name, target) or open_stored(name)
         if changed := changed_weights(stored.folder, stored.metadata):
             raise InputError(
                 f"{changed} is damaged, or was changed after drafthead wrote it. Copy or train the head again. "
                 f"If the change is yours, remove drafthead.{FILES} from its {CONFIG}."
             )
-        return cls(stored, Origin(stored, target), engine, chain, dtype)
+        kind = ModuleExport if isinstance(stored, StoredModule) else cls
+        return kind(stored, Origin(stored, target), engine, chain, dtype)
 
     def __post_init__(self) -> None:
         if self.engine:
@@ -105,7 +109,7 @@ class Export:
     @cached_property
     def metadata(self) -> dict[str, Any]:
         """The `drafthead` entry of config.json, without the user's own text. Another project's head gets a new one."""
-        if self.head and not self.stored.metadata:
+        if not self.stored.metadata and self.head:
             return head_metadata(self.head, self.origin.model_info, {}, {}) | {"imported": True}
         metadata = {key: value for key, value in self.stored.metadata.items() if key not in ("layout", FILES)}
         arguments = metadata.get("template_args", {})

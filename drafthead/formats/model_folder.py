@@ -26,13 +26,13 @@ _ADDED_SHARD, _RENAMED_SINGLE_FILE = "model-mtp.safetensors", "model-00001-of-00
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
-def check_destination(out: Path, model_info: ModelInfo) -> None:
+def check_destination(out: Path, model_info: ModelInfo, option: str = "--out") -> None:
     """Other programs trust these two folders to hold the model as it was published."""
     folders = {"the target's own folder": model_info.folder, "the Hub's cache": Path(constants.HF_HUB_CACHE)}
     for what, folder in folders.items():
         require(
             not out.resolve().is_relative_to(folder.resolve()),
-            f"{out} lies in {what}, which an export never changes. Change --out.",
+            f"{out} lies in {what}, which an export never changes. Change {option}.",
         )
 
 
@@ -130,6 +130,6 @@ def _make_way(staged: Path, out: Path, shards: Mapping[str, Path]) -> None:
     present = [path for path in sorted(out.iterdir()) if os.path.lexists(staged / path.name) or _holds_weights(path)]
     if taken := [path for path in present if not is_replaceable(path)]:
         raise in_the_way(taken, "change --out")
-    for name in earlier:
-        if not os.path.lexists(staged / name) and is_ours(out / Path(name).name, earlier):
-            (out / name).unlink()
+    for path in list(out.iterdir()):
+        if not os.path.lexists(staged / path.name) and is_ours(path, earlier):
+            path.unlink()

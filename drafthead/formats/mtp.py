@@ -6,6 +6,8 @@ from drafthead.formats.layouts import Config, FamilyFormat
 from drafthead.formats.weights import Shapes
 from drafthead.runtime.errors import InputError
 
+MTP_MODULE = "mtp_module"  # the key of config.json that marks a tuned module
+
 
 class MtpFormat(FamilyFormat):
     def recognises(self, config: Config, shapes: Shapes) -> bool:

@@ -10,21 +10,20 @@ from drafthead.formats.engines import ENGINES, OWN_MTP, TARGET_GGUF, WEIGHTS, Ex
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG
 from drafthead.formats.model_folder import write_model_folder
-from drafthead.formats.mtp_module import ShippedModule, StoredModule
+from drafthead.formats.mtp_module import OWN_MODULE, SEVERAL_MODULES, ShippedModule, StoredModule, names_own_module
 from drafthead.formats.origin import LOCAL_TARGET, without_revisions
 from drafthead.formats.servable import DEFAULT_CHAIN, MERGED_TARGET, Servable, target_to_give
 from drafthead.formats.stored import StoredHead
 from drafthead.model.architecture import MAX_NODES
 from drafthead.model.info import ModelInfo
 from drafthead.model.mtp_tensors import MtpTensors
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import write_json
 
 _FOR_LLAMA_CPP = (
     "For llama.cpp, export it with --format vllm, convert that folder with convert_hf_to_gguf.py, and start "
     "llama-server with --spec-type draft-mtp."
 )
-SEVERAL_MODULES = "The checkpoint has {} MTP modules, and drafthead uses the first at every depth."
 
 
 def check_engine(engine: ExportFormat) -> None:
@@ -118,6 +117,23 @@ class ModuleExport(Export):
     ) -> None:
         shutil.copyfile(self.stored.module_tensors.paths[0], folder / WEIGHTS)
         write_json(folder / CONFIG, {**stored.config, "drafthead": metadata})
+
+
+def open_module(name: str, target: str | None) -> ShippedModule | None:
+    """The target's own module, if that is what the drafter's `name` means."""
+    model_info = ModelInfo(target) if target and name == OWN_MODULE else None
+    if not names_own_module(name, model_info):
+        return None
+    require(model_info, f"{name} is the target's own MTP module. Give --target.")
+    assert model_info
+    return ShippedModule(model_info)
+
+
+def refuse_shipped(export: Export) -> None:
+    """Only a command that runs an engine has a use for the module that the target has already."""
+    if isinstance(export.stored, ShippedModule):
+        command = ENGINES["vllm"].command(export.serving(""))
+        raise InputError(f"{export.stored.name} holds this MTP module already. Serve it as it is: {command}")
 
 
 def _serving(chain: int | None, model: str, head: str, shared: bool = False) -> ServingConfig:

@@ -13,8 +13,9 @@ import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import WEIGHTS
-from drafthead.formats.head import CONFIG, MTP_MODULE, changed_weights
+from drafthead.formats.head import CONFIG, changed_weights
 from drafthead.formats.layouts import OUTPUT, Config
+from drafthead.formats.mtp import MTP_MODULE
 from drafthead.formats.stored import Stored, StoredHead, open_stored
 from drafthead.formats.weights import WeightFiles, target_output_weight
 from drafthead.heads.base import Head, HeadSettings
@@ -22,8 +23,6 @@ from drafthead.heads.mtp import MtpSettings
 from drafthead.heads.own_mtp import OwnMtp, module_shape
 from drafthead.heads.shape import HeadShape
 from drafthead.model.info import ModelInfo
-from drafthead.model.loaded_info import LoadedModelInfo
-from drafthead.model.module_loader import ModuleLoader
 from drafthead.model.mtp_layout import FINAL_NORM, MtpLayout
 from drafthead.model.mtp_tensors import MtpTensors
 from drafthead.runtime.errors import InputError, require
@@ -32,6 +31,7 @@ from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import write_tensors
 
 OWN_MODULE = "mtp"  # as a drafter's name, and as a `head.type`
+SEVERAL_MODULES = "The checkpoint has {} MTP modules, and drafthead uses the first at every depth."
 
 
 class StoredModule(StoredHead):
@@ -83,7 +83,7 @@ class StoredModule(StoredHead):
         )
         return head
 
-    def load(self, model_info: ModelInfo | None, settings: HeadSettings | None = None) -> Head:
+    def load(self, model_info: ModelInfo | None, settings: HeadSettings | None = None) -> OwnMtp:
         """With `settings`, it is loaded for training, in float32. Otherwise each tensor keeps its stored type."""
         assert model_info
         self.check_fits(model_info)
@@ -95,14 +95,22 @@ class StoredModule(StoredHead):
         if OUTPUT not in tensors:
             tensors[OUTPUT] = target_output_weight(model_info).to(dtype=dtype)
         if FINAL_NORM not in tensors:  # such a module shares the model's own
-            files = model_info.checkpoint() if isinstance(model_info, LoadedModelInfo) else model_info
-            require(files, f"{self.name} shares the final norm of {model_info.name}. Load that model from its files.")
-            assert files
-            ModuleLoader(files, layout.skeleton, torch.float32, torch.device("cpu")).load(layout.final_norm)
-            tensors |= {f"norm.{name}": tensor.clone() for name, tensor in layout.final_norm.state_dict().items()}
+            tensors |= {f"norm.{name}": each.clone() for name, each in layout.load_final_norm().state_dict().items()}
+        if layout.conventions.reads_before_norm:
+            head.undo_final_norm(layout.load_final_norm())
         head.load_state_dict(tensors, assign=True)
         head.sharpness = self._sharpness
         return head
+
+    def training_note(self, model_info: ModelInfo) -> str:
+        """What training leaves as it is, where a user might expect otherwise."""
+        notes = [SEVERAL_MODULES.format(self.modules)] if self.modules > 1 else []
+        if quantized := self.layout(model_info).quantized:
+            notes.append(
+                f"{len(quantized)} of the module's tensors are quantized, and are not trained, since rounding them "
+                "again would undo it. To train all, tune the unquantized model, and quantize the export."
+            )
+        return " ".join(notes)
 
     def save(self, head: Head, folder: Path, model_info: ModelInfo, metadata: Mapping[str, Any]) -> None:
         """Write `head`, which was trained from this module."""

@@ -13,6 +13,7 @@ from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.families import convert_from, family_format, has_tensors_of_a_head, is_config_of_a_head
 from drafthead.formats.head import CONFIG, HEAD_FORMAT, changed_weights, read_sharpness
 from drafthead.formats.layouts import EMBEDDING, OUTPUT, Config
+from drafthead.formats.mtp import MTP_MODULE
 from drafthead.formats.weights import Tensors, WeightFiles, are_copies, target_embedding, target_output_weight
 from drafthead.heads.base import STANDARD_MIDDLE_TAP, Head, HeadSettings, TapSettings
 from drafthead.heads.families import family
@@ -253,6 +254,10 @@ def open_stored(name: str) -> Stored:
         check_format(metadata.get("format"), HEAD_FORMAT, folder / CONFIG)
         if metadata.get("type") == StoredDraftModel.head_type:
             return StoredDraftModel(name, metadata)
+        if MTP_MODULE in config:
+            from drafthead.formats.mtp_module import StoredModule  # it extends StoredHead
+
+            return StoredModule(name, folder, config, weights)
     elif not is_config_of_a_head(config):
         # Some heads have the configuration of a plain one-layer Llama, and only their tensors tell them apart.
         may_be_head = config.get("num_hidden_layers") == 1 or not any(folder.glob("tokenizer*"))

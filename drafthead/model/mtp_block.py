@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from drafthead.model.architecture import CACHE_KEYWORDS, attention_kinds
+from drafthead.model.architecture import CACHE_KEYWORDS, attention_kinds, layer_config
 
 _IMPLEMENTATION = "drafthead_mtp"
 _SCORE_OPTIONS = ("s_aux", "softcap")  # attention sinks and a soft cap, which only the model's own attention computes
@@ -43,6 +43,13 @@ class _TrialEndError(Exception):
     """Ends a trial pass at the attention, since experts cannot be chosen on the meta device."""
 
 
+class _NoIndexer(nn.Module):
+    """Sparse attention keeps the best few thousand keys. The module attends to all, which is the same up to there."""
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden_states.new_zeros(*hidden_states.shape[:2], 1, dtype=torch.long)  # no attention here reads them
+
+
 class Block(nn.Module):
     """It is built on the meta device, apart from its rotary embedding, which has no stored weights."""
 
@@ -52,6 +59,9 @@ class Block(nn.Module):
         config._attn_implementation = _IMPLEMENTATION
         with torch.device("meta"):
             self.layer = type(decoder.layers[-1])(config, index)
+        for module in list(self.layer.modules()):
+            if isinstance(getattr(module, "indexer", None), nn.Module):
+                module.indexer = _NoIndexer()
         with torch.device("cpu"):
             self.rotary = type(decoder.rotary_emb)(decoder.rotary_emb.config)
         self._config, self._kind = config, attention_kinds(config)[index]
@@ -63,21 +73,17 @@ class Block(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, attention: AttentionFunction, cache: Any = None) -> Tensor:
         """Map [B, N, H] at [B, N] `positions` to [B, N, H]."""
         axes = positions.expand(3, -1, -1) if hasattr(self.rotary, "mrope_section") else positions
+        rotation = self.rotary(x.new_empty(0, device=positions.device), axes, **self._rope_options)
         out = self.layer(
             x,
-            position_embeddings=tuple(each.to(x.device) for each in self.rotary(x, axes, **self._rope_options)),
+            position_embeddings=tuple(each.to(x.device) for each in rotation),
             position_ids=positions,
-            # The attention function masks. A layer that picks its keys by an index wants a mask to add to its scores.
-            attention_mask=x.new_zeros(len(x), 1, x.shape[1], x.shape[1]) if self._has_index else None,
+            attention_mask=None,  # the attention function has its own
             drafthead_attention=attention,
             **{self._cache_keyword: cache},
         )
         hidden: Tensor = out[0] if isinstance(out, tuple) else out
         return hidden
-
-    @property
-    def _has_index(self) -> bool:
-        return self._kind == "indexed_attention"
 
     def try_attention(self) -> BlockAttention:
         """Run the block up to its attention. Raises any error if it has none, or caches more than keys and values."""
@@ -88,19 +94,18 @@ class Block(nn.Module):
                 cached.extend((keys, values))
                 return keys, values
 
-        def record(_module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Tensor:
-            seen.extend((q, k, v, options))
+        def record(_module: nn.Module, q: Tensor, k: Tensor, *_: Any, **options: Any) -> Tensor:
+            seen.extend((q, k, options))
             raise _TrialEndError
 
         x = torch.zeros(1, 2, self._config.hidden_size, device="meta")
         with suppress(_TrialEndError), torch.device("cpu"):
-            self(x, torch.arange(2)[None], record, None if self._has_index else RecordingCache())
+            self(x, torch.arange(2)[None], record, RecordingCache())
         if not seen:
             raise ValueError("its layer has no attention")
-        q, k, v, options = seen
-        cached = cached or [k, v]
+        q, k, options = seen
         stated = getattr(self._config, "mtp_layer_types", None) or [self._kind]
-        window = options.get("sliding_window") if stated[0] == "sliding_attention" else None
+        window = getattr(layer_config(self._config), "sliding_window", None) if "sliding" in stated[0] else None
         return BlockAttention(
             q.shape[1],
             *(max(each.shape[axis] for each in cached) for axis in (1, 3)),

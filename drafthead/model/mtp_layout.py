@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from drafthead.model.dequantize import UnknownLayoutError, dequantize, is_plain
 from drafthead.model.info import ModelInfo
+from drafthead.model.loaded_info import LoadedModelInfo
+from drafthead.model.module_loader import ModuleLoader
 from drafthead.model.mtp_block import Block, candidate_blocks
 from drafthead.model.mtp_tensors import MtpTensors
 from drafthead.model.skeleton import build_skeleton
@@ -25,11 +27,10 @@ from drafthead.model.wrapper import text_model
 from drafthead.runtime.errors import InputError, first_line
 
 BLOCK, FINAL_NORM = "block.layer.", "norm.weight"
-_STATE_FIRST = "input_proj"  # the projection of this name reads the hidden state and then the embedding
 _STORED_NAMES = {
     "enorm": ("enorm", "pre_fc_norm_embedding", "token_layernorm", "mtp_emb_norm"),
     "hnorm": ("hnorm", "pre_fc_norm_hidden", "hidden_layernorm", "mtp_hidden_norm"),
-    "eh_proj": ("eh_proj", "fc", _STATE_FIRST, "mtp_linear_proj"),
+    "eh_proj": ("eh_proj", "fc", "input_proj", "mtp_linear_proj"),
     "norm": ("norm", "shared_head.norm", "transformer.shared_head.norm", "final_layernorm"),
     "lm_head": ("shared_head.output", "transformer.shared_head.output"),
     f"{BLOCK}post_attention_layernorm": ("pre_mlp_layernorm",),
@@ -42,6 +43,25 @@ _QUANTIZED_PART = re.compile(r"\.(weight_\w+|input_(scale|global_scale|zero_poin
 
 class UnreadableModuleError(InputError):
     """The checkpoint has an MTP module, but not one that drafthead can compute."""
+
+
+class Conventions(NamedTuple):
+    """How a layout departs from the usual module, as vLLM computes it. Only the tensors' names tell."""
+
+    state_first: bool  # the projection reads the hidden state and then the embedding
+    reads_before_norm: bool  # it reads the target's last hidden state before the final norm, and not after
+    feeds_back_before_norm: bool  # the same for its own output, in later steps
+    vllm_drops_first_token: bool  # vLLM zeroes the embedding at a text's first position, and transformers does not
+
+    @classmethod
+    def of(cls, names: Mapping[str, str]) -> "Conventions":
+        """`names` are those of `MtpTensors`."""
+        state_first = "input_proj.weight" in names.values()
+        has_output_layer = any("shared_head.output." in name for name in names)
+        is_under_mtp = any("mtp" in name.split(".") for name in names)
+        return cls(
+            state_first, state_first or has_output_layer, has_output_layer, not (is_under_mtp or has_output_layer)
+        )
 
 
 @dataclass
@@ -66,19 +86,21 @@ class MtpLayout:
     def __init__(self, tensors: MtpTensors, model_info: ModelInfo, owner: str) -> None:
         """`model_info` is the target, and `owner` is what messages call the holder of the `tensors`."""
         self._tensors, self._owner, self.model_info = tensors, owner, model_info
-        self.skeleton = build_skeleton(model_info)
-        decoder = text_model(self.skeleton)
+        self._skeleton = build_skeleton(model_info)
+        decoder = text_model(self._skeleton)
         if not all(hasattr(decoder, name) for name in ("layers", "norm", "rotary_emb")):
             raise self._unreadable("the model is not a stack of rotary decoder layers with one final norm")
         self.final_norm: nn.Module = decoder.norm
-        self._layer_path = next(f"{name}." for name, each in self.skeleton.named_modules() if each is decoder.layers[-1])
+        self._layer_path = next(
+            f"{name}." for name, each in self._skeleton.named_modules() if each is decoder.layers[-1]
+        )
         self._parts: dict[str, dict[str, str]] = defaultdict(dict)  # a quantized matrix has several stored tensors
         for stored, name in tensors.names.items():
             if not _UNUSED.search(name):
                 self._parts[_QUANTIZED_PART.sub(".weight", stored)][stored.rpartition(".")[2]] = stored
         self._conversions = self._find_conversions()
         self.names = {name for first, each in self._conversions.items() for name in each.our_names(first)}
-        self.state_first = f"{_STATE_FIRST}.weight" in tensors.names.values()
+        self.conventions = Conventions.of(tensors.names)
         if missing := [part for part in ("enorm", "hnorm", "eh_proj") if f"{part}.weight" not in self.names]:
             raise self._unreadable(f"it has no {_STORED_NAMES[missing[0]][0]} under any known name")
         self.block = self._matching_block(decoder)
@@ -95,12 +117,14 @@ class MtpLayout:
 
     def _find_conversions(self) -> dict[str, _Conversion]:
         """By the name of each one's first result. A tensor of the block is converted as if it were the last layer's."""
-        transforms = get_model_conversion_mapping(self.skeleton)
+        transforms = get_model_conversion_mapping(self._skeleton)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         conversions: dict[str, _Conversion] = defaultdict(_Conversion)
         for stored in sorted(self._parts, key=dot_natural_key):  # experts are stacked in this order
             name = _QUANTIZED_PART.sub(".weight", self._tensors.names[next(iter(self._parts[stored].values()))])
+            if ".indexer." in name:  # the block does without it, but it stays among the stored tensors
+                continue
             part, _, leaf = name.rpartition(".")
             if part in _PARTS:
                 conversions[f"{_PARTS[part]}.{leaf}"].sources[name] = stored, None
@@ -123,7 +147,7 @@ class MtpLayout:
 
     @property
     def stored_names(self) -> list[str]:
-        """The stored tensors that the module is computed from."""
+        """The module's stored tensors, without its copies of the model's."""
         return [stored for parts in self._parts.values() for stored in parts.values()]
 
     @property
@@ -132,7 +156,9 @@ class MtpLayout:
         return {
             name
             for first, conversion in self._conversions.items()
-            if any(self._parts[stored].keys() - {stored.rpartition(".")[2]} for stored, _ in conversion.sources.values())
+            if any(
+                self._parts[stored].keys() - {stored.rpartition(".")[2]} for stored, _ in conversion.sources.values()
+            )
             for name in conversion.our_names(first)
         }
 
@@ -153,6 +179,16 @@ class MtpLayout:
                 if not values.isfinite().all():
                     raise self._unreadable(f"its {name} holds values that are not finite")
                 yield name, values
+
+    def load_final_norm(self) -> nn.Module:
+        """The target's own, in float32."""
+        model_info, cpu = self.model_info, torch.device("cpu")
+        if isinstance(model_info, LoadedModelInfo):
+            norm: nn.Module = text_model(model_info.borrowed.model).norm
+            return copy.deepcopy(norm).to(cpu, torch.float32).requires_grad_(False)
+        skeleton = build_skeleton(model_info)
+        ModuleLoader(model_info, skeleton, torch.float32, cpu).load(norm := text_model(skeleton).norm)
+        return norm
 
     def _values(self, stored: str, found: Mapping[str, Tensor], columns: int, dtype: torch.dtype | None) -> Tensor:
         parts = {leaf: found[name] for leaf, name in self._parts[stored].items()}
@@ -188,7 +224,7 @@ class MtpLayout:
         converter = copy.deepcopy(converter)  # it collects its inputs
         for name, (values, pattern) in sources.items():
             converter.add_tensor(first, name, pattern, values)
-        converted = converter.convert(first, model=self.skeleton, config=self.skeleton.config)
+        converted = converter.convert(first, model=self._skeleton, config=self._skeleton.config)
         return {name: values[0] if isinstance(values, list) else values for name, values in converted.items()}
 
 

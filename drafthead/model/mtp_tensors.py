@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from drafthead.model import hub
 from drafthead.model.identity import full_hashes
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
-from drafthead.runtime.errors import require
+from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.tensor_files import is_whole_tensor_file
@@ -61,6 +62,15 @@ class MtpTensors:
                 hub.download_weights(checkpoint.base.name, checkpoint.role, checkpoint.revision, files)
 
         return cls.of_files(tensor_files(checkpoint), checkpoint.quantization, fetch)
+
+    @classmethod
+    def is_known_of(cls, model_info: ModelInfo) -> bool:
+        """Whether the files that are already here show a module. A plan is made without downloading any weights."""
+        with suppress(InputError):
+            return any((model_info.folder / name).is_file() for name in (INDEX, SINGLE_FILE)) and bool(
+                cls.of_model(model_info)
+            )
+        return False
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -110,7 +120,9 @@ def names_in(path: Path) -> list[str]:
 
 
 def _by_module(stored_names: Collection[str]) -> dict[int, dict[str, str]]:
-    further = {match[0].removesuffix("enorm."): int(match[2]) for match in map(_FURTHER_LAYER.match, stored_names) if match}
+    further = {
+        match[0].removesuffix("enorm."): int(match[2]) for match in map(_FURTHER_LAYER.match, stored_names) if match
+    }
     modules: dict[int, dict[str, str]] = defaultdict(dict)
     for stored in stored_names:
         if match := next(filter(None, (place.search(stored) for place in _PLACES)), None):

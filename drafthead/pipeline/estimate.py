@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from drafthead.data.packing import largest_micro_batch
-from drafthead.formats.stored import Stored, StoredHead, open_stored
+from drafthead.formats.mtp_module import StoredModule, open_init
+from drafthead.formats.stored import Stored, StoredHead
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.draft_model import DraftModel, DraftModelSettings
 from drafthead.heads.families import family
 from drafthead.model.info import ModelInfo
+from drafthead.model.mtp_tensors import MtpTensors
 from drafthead.model.readout import Readout
 from drafthead.model.skeleton import build_skeleton
 from drafthead.pipeline.job import Job
@@ -80,10 +82,13 @@ def untrained_head(settings: HeadSettings, model_info: ModelInfo) -> Head:
         return DraftModel(settings, base, model_info.config.vocab_size, Readout())
     if not settings.init:
         return family(settings.type)(settings, settings.shape_for(model_info.config))
-    stored = open_stored(settings.init)
+    stored = open_init(settings)
     check_init_type(stored, settings)
     assert isinstance(stored, StoredHead)
     stored.check_fits(model_info)
+    if isinstance(stored, StoredModule):  # random weights would route its tokens otherwise
+        build = stored.without_weights if torch.get_default_device().type == "meta" else stored.load
+        return build(model_info, settings)
     return family(settings.type)(stored.resolve_settings(settings, model_info), stored.shape(model_info))
 
 
@@ -130,6 +135,7 @@ class Estimate:
         with torch.device("meta"):
             heads = [untrained_head(recipe.head, job.model_info) for recipe in recipes]
         self.heads = [HeadCost(head, recipe.train, job.dtype) for head, recipe in zip(heads, recipes, strict=True)]
+        self.has_own_module = MtpTensors.is_known_of(job.model_info)  # the evaluation then measures that too
         layers = {job.target.shape.target_layers, *(tap for head in heads for tap in head.taps)}
         self._token_feature_bytes = len(layers) * job.target.shape.hidden_size * job.dtype.itemsize
 
@@ -375,6 +381,7 @@ class Estimate:
         settings, lengths = recipe.eval, self.lengths
         of_held_out = _HELD_OUT_EVAL_PROMPTS * max(len(self._data.sources) or 4, 2)
         prompts = len(settings.data) * (settings.limit or _BENCHMARK_PROMPTS) or min(held_out, of_held_out)
+        prompts *= 2 if self.has_own_module else 1
         if self._data.serves_features:
             batches = prompts * self.job.data.turns / REPLAYED_BATCH_SIZE / self._groups
             rows, reply = min(prompts, REPLAYED_BATCH_SIZE), min(lengths.reply, settings.reply_limit())

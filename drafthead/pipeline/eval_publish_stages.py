@@ -7,6 +7,7 @@ from pathlib import Path
 from drafthead.data.conversation import Conversation
 from drafthead.eval.evaluation import Evaluator, report_settings
 from drafthead.eval.output.render import check_result_files
+from drafthead.eval.own_module import has_rival_module
 from drafthead.eval.report import (
     REPORT_FILE,
     RUN_REPORT_FOLDER,
@@ -18,6 +19,8 @@ from drafthead.eval.report import (
 from drafthead.eval.settings import check_thresholds
 from drafthead.eval.workloads import PromptCheck, held_out_workloads, read_and_count_skipped
 from drafthead.formats.export import Export
+from drafthead.formats.model_folder import check_destination
+from drafthead.formats.mtp_export import check_engine, check_publishable
 from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
 from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.replay import NO_IMAGES_IN_SERVERS
@@ -103,6 +106,7 @@ class EvalStage:
         if (
             earlier
             and same_environment
+            and ("own_module" in earlier or not has_rival_module(plan))
             and not differing_settings(earlier["settings"], report_settings(plan, workloads, settings, seed))
         ):
             say(f"Evaluation is done: the report is in {self.folder}.")
@@ -120,6 +124,13 @@ class PublishStage:
         """Refuses a head that the recipe's engine could not serve, whichever stages are to run."""
         self._context, self._training, self._settings = context, training, context.recipe.publish
         engine, settings, shape = self._settings.engine, training.head_settings, training.head_shape
+        if engine and training.tunes_own_module:
+            check_engine(engine)
+            if self._settings.repo_id:
+                check_publishable(engine)
+            else:
+                check_destination(context.output, context.model_info, "output")
+            return
         if engine:
             check_method(engine, settings.type)
         if engine and shape:

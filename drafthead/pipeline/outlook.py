@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from drafthead.formats.mtp_module import OWN_MODULE
 from drafthead.pipeline.engine_layout import EngineLayout
 from drafthead.pipeline.estimate import H100, Estimate, Speeds
 from drafthead.pipeline.recipe import Recipe
@@ -77,6 +78,12 @@ def cautions(estimate: Estimate, speeds: Speeds, budget: int | None = None) -> l
             f"About {rounded(tokens):,} reply tokens are few for a new head of {estimate.heads[0].trained:,} "
             f"parameters, which usually gets {rounded(usual):,}. "
             + ("Add sources, or adapt a trained head with head.init." if ran_out else "Expect a weak head.")
+        )
+    is_new_mtp = any(each.head.type == OWN_MODULE and not each.head.init for each in estimate.recipes)
+    if is_new_mtp and estimate.has_own_module:
+        lines.append(
+            "This trains a new MTP head, which no other engine loads. The target has an MTP module of its own: "
+            f"head.init={recipe.target} fine-tunes that, and engines serve the result."
         )
     return lines
 

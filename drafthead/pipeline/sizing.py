@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from drafthead.formats.mtp_module import tunes_own_module
 from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, HeadSettings
 from drafthead.heads.draft_model import DraftModelSettings
 from drafthead.model.state_cache import estimated_cache
@@ -242,6 +243,8 @@ def train_sizes(
         batch = max(batch, min(4096 * hardware.count, 2 ** int(math.log2(max(tokens / reply_share / 150, 1)))))
     if isinstance(head, DraftModelSettings):  # its weights are trained already, so it takes small, careful steps
         return {"batch_tokens": max(batch, 1024), "optimizer": "adamw", "learning_rate": 5e-4, "warmup_steps": 5}
+    if tunes_own_module(head):  # FastMTP's optimizer and rate, with a softmax over all that an engine will score
+        return {"batch_tokens": max(batch, 1024), "optimizer": "adamw", "learning_rate": 5e-5, "warmup_steps": 20}
     rate = 0.001 if target.is_large else (0.003, 0.0025, 0.001)[scale]
     rate *= math.sqrt(min(max(batch, sample) * reply_share / _FULL_RATE_REPLY_TOKENS, 1))
     return {

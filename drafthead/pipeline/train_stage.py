@@ -11,6 +11,7 @@ import torch
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import WEIGHTS
 from drafthead.formats.head import CONFIG, head_metadata, record_files, save_head
+from drafthead.formats.mtp_module import StoredModule, open_init
 from drafthead.formats.origin import record_local_target
 from drafthead.formats.stored import Stored, open_stored
 from drafthead.heads.base import Head, HeadSettings
@@ -53,7 +54,7 @@ class TrainStage:
         """A head that cannot be built or loaded is refused here, and not after the replies are written."""
         self._context, self._zero_config, self.head_folder = context, zero_config, context.output / "head"
         self.head_settings, model_info = context.recipe.head, context.model_info
-        self._init = init = open_stored(self.head_settings.init) if self.head_settings.init else None
+        self._init = init = open_init(self.head_settings) if self.head_settings.init else None
         if init:
             check_init_type(init, self.head_settings)
             require(
@@ -64,7 +65,10 @@ class TrainStage:
             self.head_settings = init.resolve_settings(self.head_settings, model_info)
         self.is_imported = bool(init and init.is_imported)  # whether `head.init` was trained by another project
         self.head_shape: HeadShape | None = None  # it stays None for a draft model
-        if not isinstance(init, StoredDraftModel):
+        self.tunes_own_module = isinstance(init, StoredModule)
+        if isinstance(init, StoredModule):  # its weights may be many gigabytes, and are read only to be trained
+            self.head_shape = init.without_weights(model_info, self.head_settings).shape
+        elif not isinstance(init, StoredDraftModel):
             with torch.device("cpu" if init else "meta"):
                 self.head_shape = self.initial_head().shape
         last_layer = model_info.config.num_hidden_layers
@@ -137,6 +141,8 @@ class TrainStage:
         head = self._load(start, head_settings)
         # More replies show better which tokens are frequent. The output rows of `head.init` may not be the target's.
         refits_vocabulary = bool(earlier.reply_tokens) and head.may_change_vocabulary and not self._init
+        if isinstance(start, StoredModule) and (note := start.training_note(context.model_info)):
+            say(note)
         if ranks.device.type == "cpu":
             tokens = min(settings.micro_batch_tokens, settings.batch_tokens // ranks.world_size)
             cost = HeadCost(head, settings, context.dtype)
@@ -164,6 +170,8 @@ class TrainStage:
             (new := staged / self.head_folder.name).mkdir()
             if isinstance(self._init, StoredDraftModel):
                 self._init.save(head, new, head_metadata(head, *record) | extra)
+            elif isinstance(self._init, StoredModule):
+                self._init.save(head, new, model_info, head_metadata(head, *record) | extra)
             else:
                 save_head(head, new, *record, **extra)
             record_files(new)

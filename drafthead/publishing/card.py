@@ -52,7 +52,9 @@ class Card:
         return self.export.is_gguf and not self.export.head
 
     def text(self) -> str:
-        title = f"{self.export.stored.head_type} draft head" if self.export.head else "Draft model"
+        title = "Tuned MTP module"
+        if not self.export.method.in_target:
+            title = f"{self.export.stored.head_type} draft head" if self.export.head else "Draft model"
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
         generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
         blocks = [
@@ -116,12 +118,14 @@ class Card:
         ]
 
     def _facts(self) -> dict[str, str | None]:
-        training, recipe, head = self.metadata.get("training", {}), self.metadata.get("recipe") or {}, self.export.head
+        training, recipe = self.metadata.get("training", {}), self.metadata.get("recipe") or {}
+        is_module = self.export.method.in_target  # it loads only with its target, which may be out of reach
+        head = None if is_module else self.export.head
         withheld = self.metadata.get("withheld_template_args") or []
         arguments = [f"{key}={value}" for key, value in self.metadata.get("template_args", {}).items()]
         return {
             "Target's revision": self.metadata.get("target", {}).get("revision"),
-            "Started from": _describe_init(training, recipe),
+            "Started from": _describe_init(training, recipe, "model's MTP module" if is_module else "drafter"),
             **self._training_facts(training, recipe),
             "Held-out accuracy by draft step": ", ".join(f"{s:.1%}" for s in training.get("held_out_accuracy") or ()),
             "Draft vocabulary in training": head
@@ -192,13 +196,13 @@ class Card:
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
 
 
-def _describe_init(training: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
+def _describe_init(training: Mapping[str, Any], recipe: Mapping[str, Any], kind: str) -> str | None:
     """Name `head.init` by its Hub id. A local path is private, so a local drafter is named by its hash."""
     if hub_id := recipe.get("head", {}).get("init"):
         return str(hub_id)
     if "head.init" not in recipe.get("withheld", ()):
         return None
-    return "a local drafter" + (f" with the hash {training['init']}" if training.get("init") else "")
+    return f"a local {kind}" + (f" with the hash {training['init']}" if training.get("init") else "")
 
 
 def _chain_acceptance(row: Mapping[str, Any], length: int) -> float | None:

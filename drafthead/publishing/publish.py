@@ -19,6 +19,7 @@ from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.engines import ENGINES, ExportFormat, find_engine
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG, record_files, recorded_files
+from drafthead.formats.mtp_export import ModuleExport, check_publishable, refuse_shipped
 from drafthead.model import hub
 from drafthead.publishing.card import CARD, PLOT, RECIPE, Card
 from drafthead.publishing.measured import with_chain_of
@@ -260,6 +261,9 @@ def publish(
     """Publish the drafter `head`. `target` and `report` override the ones that its folder leads to."""
     assert settings.repo_id
     export = Export.open(head, target, settings.engine)
+    refuse_shipped(export)
+    if isinstance(export, ModuleExport):
+        check_publishable(settings.engine)
     measured = _matching_report(export, report)
     export = with_chain_of(measured, export)
     for warning in export.warnings():

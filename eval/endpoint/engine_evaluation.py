@@ -22,7 +22,9 @@ from drafthead.eval.settings import EvalSettings
 from drafthead.eval.workloads import PromptCheck, Workloads, read_and_count_skipped
 from drafthead.formats.engines import TARGET_GGUF, ServingConfig
 from drafthead.formats.export import Export
+from drafthead.formats.mtp_module import ShippedModule
 from drafthead.model.info import ModelInfo
+from drafthead.model.mtp_tensors import MtpTensors
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import staging
 from drafthead.runtime.hashing import digest
@@ -107,6 +109,8 @@ class EngineEvaluation:
             "in_turn": not together,
             "converted_target": self._converts,
         }
+        if not isinstance(export.stored, ShippedModule) and MtpTensors.of_model(self._model_info):
+            settings["engine"]["has_rival_module"] = True
         report = self._evaluation.report(by_chain[chain], settings)
         report["environment"]["versions"] |= versions
         report["environment"]["device"] = "cpu" if engine.on_cpu else "gpu"

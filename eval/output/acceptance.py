@@ -28,7 +28,7 @@ _CSV_COLUMNS += ["tokens_per_second", "plain_tokens_per_second", "speedup", "fir
 _CSV_COLUMNS += ["plain_first_token_seconds", "differing_replies", "vocabulary_coverage", "repetitive_share"]
 _CSV_COLUMNS += ["acceptance_length_not_repetitive", "trained_on_prompts", "acceptance_length_not_trained_on"]
 _CSV_COLUMNS += ["best_chain", "end_to_end_speedup", "prefill_share", "skipped_rows"]
-_MAX_SERIES = 8
+_MAX_SERIES, _USUAL_CHAIN = 8, 3
 _PHASES = {"draft": "Drafting", "target": "Target pass", "verify": "Verifying", "observe": "Drafter's update"}
 _PHASES |= {"other": "Between rounds"}
 _WHY_REPLIES_DIFFER = {  # by whether the target ran in float32
@@ -39,8 +39,9 @@ _WHY_REPLIES_DIFFER = {  # by whether the target ran in float32
 
 def acceptance_document(report: Row, examples: Sequence[ExampleReply] = ()) -> Document:
     rows = workload_rows(report)
-    sections = [_summary(report), _groups(report), _chains(report), _positions(rows), _lengths(rows)]
-    sections += [_contexts(rows), _replies(report), _time(rows), _examples(examples), settings_section(report)]
+    sections = [_summary(report), _own_module(report), _groups(report), _chains(report), _positions(rows)]
+    sections += [_lengths(rows), _contexts(rows), _replies(report), _time(rows), _examples(examples)]
+    sections.append(settings_section(report))
     records = [
         {"workload": name, "group": group, **_csv_record(metrics)}
         for name, row in [*report["workloads"].items(), ("overall", report["overall"])]
@@ -121,6 +122,31 @@ def describe_figures(report: Row) -> str:
         return text
     trees = "trees sized at run time, as generate and serve do" if report.get("adaptive") else "the same drafts"
     return f"{text} Speedups are over plain decoding, in drafthead's own decoder, with {trees}."
+
+
+def _own_module(report: Row) -> Section | None:
+    if not (module := report.get("own_module")) or not module["overall"]:
+        return None
+
+    def beside(ours: Row, theirs: Row) -> Row:
+        return {**ours, **{f"module_{key}": value for key, value in theirs.items()}}
+
+    workloads = dict(
+        zip(report["workloads"], map(beside, report["workloads"].values(), module["workloads"]), strict=True)
+    )
+    rows = workload_rows({"overall": beside(report["overall"], module["overall"]), "workloads": workloads})
+    cells = {
+        "Acceptance length": cell("acceptance_length"),
+        "The module's": cell("module_acceptance_length"),
+        "Speedup": cell("speedup", "{:.2f}x"),
+        "The module's speedup": cell("module_speedup", "{:.2f}x"),
+    }
+    notes = ["The module needs no training: use it with --drafter mtp. It had the same prompts and the same trees."]
+    if report["overall"]["chains"] and module["overall"]["chains"]:
+        ours, theirs = (row["chains"][:_USUAL_CHAIN][-1] for row in (report["overall"], module["overall"]))
+        lengths = [format_value(chain["acceptance_length"], "{:.2f}") for chain in (ours, theirs)]
+        notes.append(f"With a chain of {ours['length']}, as in an engine: {lengths[0]}, and the module {lengths[1]}.")
+    return Section("Against the target's own MTP module", Table.of("Workload", rows, cells), notes, in_terminal=True)
 
 
 def _groups(report: Row) -> Section | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from drafthead.formats.mtp_export import SEVERAL_MODULES, module_commands
-from drafthead.formats.mtp_module import OWN_MODULE, ShippedModule, StoredModule, names_own_module
+from drafthead.formats.mtp_export import module_commands
+from drafthead.formats.mtp_module import OWN_MODULE, SEVERAL_MODULES, ShippedModule, StoredModule, names_own_module
 from drafthead.formats.origin import Origin
 from drafthead.formats.servable import serving_commands
 from drafthead.formats.stored import Stored, StoredHead, open_stored, warn_if_weights_differ

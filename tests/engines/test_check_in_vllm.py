@@ -1,8 +1,10 @@
 """`check` against the real vLLM, which takes a minute or more to start for each case."""
 
+import json
 import os
 
 import pytest
+from helpers.mtp import save_with_module
 from helpers.taught import PROMPTS, TOKENS, shift_middle_tap, taught_head
 
 pytestmark = [
@@ -30,3 +32,17 @@ def test_a_tap_that_is_off_by_one_fails_the_check(check, cli, run, jsonl, tmp_pa
     shift_middle_tap(tmp_path / "shifted")
     outcome = check(head, "--exported", tmp_path / "shifted")
     assert outcome.status == 1 and "drafts differ" in outcome.err, outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "stated"), [("mimo", {}, {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1})]
+)
+def test_vllm_serves_a_tuned_mtp_module_with_our_rounds(name, changes, stated, check, run, tmp_path):
+    sizes = {"hidden_size": 128, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 512}
+    save_with_module(model := tmp_path / "model", name, copying=True, changes=sizes | changes, max_shard_size="1MB")
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | stated))
+    tuning = ["train.max_steps=4", "train.learning_rate=1e-4", "train.replay_prompts=0", "stages=prompts,replies,train"]
+    assert run(f"target={model}", f"head.init={model}", *tuning, recipe="mtp").status == 0
+    outcome = check(tmp_path / "run")
+    print(outcome.out)
+    assert outcome.status == 0 and " 0 differ otherwise" in outcome.out, outcome

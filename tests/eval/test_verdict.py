@@ -118,3 +118,34 @@ def test_an_edited_card_is_left_alone(edit, finished_run, tmp_path):
     card.write_text(edited := edit(card.read_text()))
     update_local_card(card.parent, open_report(finished_run))
     assert card.read_text() == edited
+
+
+def beside_module(speed_gain, acceptance_gain=(0.1, 0.3), same_cost=False):
+    """A report's `own_module`, with the intervals of what the drafter gains over the module."""
+    gains = {"end_to_end_speedup": speed_gain, "acceptance_length": acceptance_gain}
+    return {
+        "overall": {"acceptance_length": 2.5, "speedup": 1.3},
+        "difference": {name: {"difference_interval": interval} for name, interval in gains.items()},
+        "same_cost": same_cost,
+    }
+
+
+@pytest.mark.parametrize(
+    ("module", "opening", "words"),
+    [
+        (
+            beside_module((0.1, 0.3)),
+            "Deploy it",
+            "against 2.50 for the target's own MTP module, which decodes at 1.30x",
+        ),
+        (beside_module((0.1, 0.3)), "Deploy it", "may well be the faster one in another engine"),
+        (beside_module((-0.1, 0.3)), "Keep the target's own MTP module", "not clearly better"),
+        (beside_module((-0.3, -0.1)), "Keep the target's own MTP module", "is worse"),
+        (beside_module((-0.1, 0.3), same_cost=True), "Deploy it", "against 2.50"),
+        (beside_module((0.1, 0.3), (0.0, 0.0), same_cost=True), "Keep the", "not clearly better"),
+        ({"overall": None}, "Compare it with the target's own MTP module", "cannot compute"),
+    ],
+)
+def test_a_drafter_is_deployed_only_if_it_beats_the_targets_own_module(module, opening, words, report):
+    sentence = verdict(report(speeds(1.5, 1.4)) | {"own_module": module})
+    assert sentence.startswith(opening) and words in sentence
