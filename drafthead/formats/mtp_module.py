@@ -70,7 +70,8 @@ class StoredModule(StoredHead):
         return module_shape(self.layout(model_info))
 
     def resolve_settings(self, wanted: HeadSettings | None, model_info: ModelInfo | None) -> HeadSettings:
-        return replace(wanted or MtpSettings(OWN_MODULE), draft_vocab_size=self.shape(model_info).vocab_size)
+        wanted = replace(wanted or MtpSettings(OWN_MODULE), **self._stored_settings)  # the model fixes its layer
+        return replace(wanted, draft_vocab_size=self.shape(model_info).vocab_size)
 
     def without_weights(self, model_info: ModelInfo | None, settings: HeadSettings | None) -> OwnMtp:
         resolved = self.resolve_settings(settings, model_info)

@@ -25,6 +25,7 @@ from drafthead.training.loss import Objective
 CPU = torch.device("cpu")
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 VARIANTS = [("medusa", {"own_outputs": True}), ("eagle", {"num_layers": 2, "sliding_window": 2})]
+VARIANTS += [("mtp", {"num_layers": 2, "sliding_window": 20, "sliding_layers": (1,)})]
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def test_the_rows_that_count_are_those_that_predict_a_reply_token_of_their_own_s
     assert predicted == [[3, 4, 5, 8, 9], [3, 4, 5, 9], [4, 5]]
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "eagle"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "mtp"])
 @torch.no_grad()
 def test_a_deeper_head_starts_as_its_first_layer_alone(kind, target):
     packed, heads = PackedBatch.of([sample(30, 6)], 64, CPU), []
