@@ -39,7 +39,7 @@ DFLASH = Method(
         "speculators": "DFlashSpeculator",
     },
     options={"sglang": lambda serving: {"speculative-dflash-block-size": serving.chain + 1}},
-    reduced_vocabulary=("llamacpp", "speculators"),  # vLLM gets the authors' layout, which all its releases load
+    reduced_vocabulary=("vllm", "llamacpp", "speculators"),
 )
 DSPARK = Method(
     "dspark",

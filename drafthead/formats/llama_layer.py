@@ -20,7 +20,7 @@ LAYER_KEYS = (
     *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
     *("draft_vocab_size", "rms_norm_eps", "max_position_embeddings", "num_hidden_layers", "target_hidden_size"),
     *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "rope_is_neox_style", "is_neox_style"),
-    *("attention_bias", "qkv_bias", "mlp_bias", "quantization_config"),
+    *("attention_bias", "qkv_bias", "mlp_bias", "quantization_config", "own_embedding"),
     *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
 )
 LOGIT_KEYS = ("logit_scale", SOFTCAP)

@@ -13,6 +13,9 @@ from drafthead.runtime.errors import InputError, require
 
 _YARN_KEYS_IN_GGUF = {"rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
 _YARN_KEYS_IN_GGUF |= {"beta_fast", "beta_slow", "truncate"}
+# The smallest draft vocabulary that a run chooses. Served over the whole vocabulary, a head that learnt on this many
+# tokens did as well as one that learnt on all, and one that learnt on 2,048 did worse: see docs/engines/README.md.
+_ENOUGH_DRAFT_TOKENS = 16384
 
 
 def method_of(settings: HeadSettings) -> Method:
@@ -94,12 +97,13 @@ def own_output_refusal(engine: ExportFormat) -> str:
 
 
 def vocabulary_warning(engine: ExportFormat, settings: HeadSettings, shape: HeadShape) -> str | None:
-    """A warning if the engine will score tokens that the head was not trained to rank."""
-    if shape.draft_vocab_size == shape.vocab_size or not uses_target_output(engine, settings, shape):
+    """A warning if the engine scores the whole vocabulary, and the head learnt to rank too little of it."""
+    enough = min(_ENOUGH_DRAFT_TOKENS, shape.vocab_size)
+    if shape.draft_vocab_size >= enough or not uses_target_output(engine, settings, shape):
         return None
     return (
         f"{engine.title} has no reduced vocabulary for {method_of(settings).name}: it scores all "
-        f"{shape.vocab_size:,} tokens with the target's output layer, and the head learnt to rank "
-        f"{shape.draft_vocab_size:,}. Acceptance may differ: run `drafthead eval` on the export, or train with "
-        f"head.draft_vocab_size={shape.vocab_size}."
+        f"{shape.vocab_size:,} tokens with the target's output layer, and the head learnt to rank only "
+        f"{shape.draft_vocab_size:,}. It may accept fewer drafts: run `drafthead eval` on the export, or train with "
+        f"head.draft_vocab_size={enough}."
     )

@@ -170,7 +170,7 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
     for folder, case, found in zip(folders, cases, run_in(python, "vllm_loader.py", commands), strict=True):
         head = open_stored(str(folder)).load(target.model_info)
         # vLLM puts in later what it borrows from the target. The mask's embedding is for a file that no export has.
-        borrows_output = case[0] in ("dflash", "dflash2") and case[2] == "vllm"
+        borrows_output = case[0] == "dflash2"
         borrowed = {"model.embed_tokens.weight", "model.mask_embedding", *["lm_head.weight"] * borrows_output}
         assert set(found["unloaded"]) <= borrowed, (case, found)
         assert (

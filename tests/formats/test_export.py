@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import gguf
@@ -25,7 +26,9 @@ from torch.testing import assert_close
 
 from drafthead.formats.dflash import DFlashFormat
 from drafthead.formats.engines import ENGINES
+from drafthead.formats.portability import vocabulary_warning
 from drafthead.formats.stored import open_stored
+from drafthead.heads.families import family
 
 TOKENS, ROOT = random_tokens(40), 30
 LOADED_BY = {
@@ -85,6 +88,17 @@ def test_each_engine_gets_the_same_head_or_a_refusal_that_names_a_setting(name, 
         drafted = ours.isfinite()
         assert_close(theirs[drafted], ours[drafted], atol=0.05, rtol=0)  # the target's own rows are not rounded
         assert theirs.isfinite().all() == (f"head.draft_vocab_size={VOCAB}" in outcome.out)
+
+
+@pytest.mark.parametrize(("name", "exact", "whole"), [("medusa", "vllm", "tgi"), ("dflash", "vllm", "sglang")])
+def test_only_a_small_draft_vocabulary_that_the_engine_ignores_gets_a_warning(name, exact, whole, target):
+    def warning(engine, size):
+        settings = family(name).Settings(name)
+        shape = replace(settings.shape_for(target.model_info.config), vocab_size=49152, draft_vocab_size=size)
+        return vocabulary_warning(ENGINES[engine], settings, shape)
+
+    assert not warning(exact, 2048) and not warning(whole, 16384)
+    assert "head.draft_vocab_size=16384" in warning(whole, 2048)
 
 
 def test_eagle3_commands_carry_the_chain_and_each_engines_count_of_the_taps(export, target):
@@ -278,6 +292,17 @@ def test_an_imported_head_is_exported_without_rounding(cli, model_folder, tmp_pa
     config, exported = files_of(tmp_path / "out")
     assert_close(exported, tensors, atol=0, rtol=0)
     assert (config["rope_theta"], config["max_position_embeddings"]) == (10000, 256)
+
+
+def test_an_imported_heads_biases_and_soft_cap_reach_only_engines_that_load_them(cli, target, tmp_path):
+    more = {"attention_bias": True, "mlp_bias": True, "logit_scale": 0.7, "final_logit_softcapping": 3.0}
+    config = {**LLAMA, "draft_vocab_size": 100, TAPS: [1, 2, 3], **more}
+    theirs = write(tmp_path / "theirs", config, random_tensors(eagle3_shapes(config)))
+    start = ("export", theirs, "--target", target.model_info.folder, "--out", tmp_path / "out", "--format")
+    cli(*start, "sglang").refused("biases")
+    assert cli(*start, "speculators").status == 0
+    heads = (open_stored(str(folder)).load(target.model_info) for folder in (theirs, tmp_path / "out"))
+    assert_close(*(draft_logits(head, target, TOKENS, ROOT) for head in heads))
 
 
 def test_an_imported_output_layer_is_never_dropped(cli, run, finished_run, model_folder, tmp_path):

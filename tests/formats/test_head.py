@@ -163,7 +163,7 @@ def test_the_same_target_in_another_folder_is_the_same_target(saved, model_folde
         (lambda tensors, config: config.update(head_dim="wide"), "bad value"),
         (lambda tensors, config: config.pop("head_dim"), "lacks the key 'head_dim'"),
         (lambda tensors, config: config["drafthead"].update(sharpness=[-1]), "sharpness"),
-        (lambda tensors, config: config["drafthead"].update(format=2), "format version 2"),
+        (lambda tensors, config: config["drafthead"].update(format=3), "format version 3"),
     ],
 )
 def test_a_damaged_head_is_refused(damage, words, saved, target):

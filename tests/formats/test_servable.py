@@ -22,6 +22,7 @@ VARIANTS = {name: (name, {}) for name in HEADS} | {
     "norm_before_residual": ("eagle3", {"norm_before_residual": True}),
     "both input norms": ("eagle3", {"norm_before_fc": True, "fc_norm": True}),
     "the last layer as a tap": ("eagle3", {"taps": (1, 2, 4)}),
+    "two layers with a window": ("eagle3", {"num_layers": 2, "sliding_window": 9}),
     "fc_bias": ("eagle", {"fc_bias": True}),
     "own_outputs": ("medusa", {"own_outputs": True}),
     "from the anchor": ("dflash", {"sample_from_anchor": True}),
@@ -73,6 +74,7 @@ def test_a_report_and_a_card_name_the_engines_that_export_takes_with_its_command
         command = outcome.out.split("Serve it with:\n  ")[1].splitlines()[0].replace(f"{tmp_path.resolve()}/", "")
         assert report.get(engine.title) == (None if engine.name == "speculators" else f"{line}\n{command}")
         loads_unexported = engine.name in ("vllm", "sglang") and export.stored.head_type in ("eagle3", "draft_model")
+        loads_unexported &= (engine.name, name) != ("sglang", "two layers with a window")  # it has other tensor names
         assert card[engine.title] == (command.replace(folder, "HEAD") if loads_unexported else f"{line}\n{command}")
 
 

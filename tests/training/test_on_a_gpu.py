@@ -51,7 +51,9 @@ def test_a_micro_batch_in_bfloat16_never_waits_and_all_its_attention_is_flash(
             accumulate(samples)
             assert not cuda.counts["host_waits"], cuda.sites
             # The target's attention has one shape, and the head's has one more, forward and backward.
-            assert len(cuda.shapes) <= 3 and all("_flash_attention" in call.operator for call in cuda.shapes)
+            # The earlier layers of a deeper autoregressive head attend from all positions, which adds a shape.
+            assert len(cuda.shapes) <= (5 if kind == "eagle3 deep" else 3)
+            assert all("_flash_attention" in call.operator for call in cuda.shapes)
             launches.append(cuda.counts["eager_launches"])
     assert launches[0] <= launches[1] + 3  # four samples and one; only EAGLE's noise is drawn by sample
 
