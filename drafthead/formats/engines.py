@@ -27,7 +27,7 @@ class Method:
     name: str
     engine_names: Mapping[str, str]  # the engines that load it, each with its own name for the method
     options: Mapping[str, Callable[["ServingConfig"], Options]] = field(default_factory=dict)  # if not the usual ones
-    reduced_vocabulary: tuple[str, ...] = ()  # the engines that load its reduced output layer
+    reduced_vocabulary: tuple[str, ...] = ()  # the engines that an export keeps to its draft vocabulary
     loads_unexported: bool = False  # vLLM and SGLang load drafthead's own layout of it
     # A variant of another method has these three: that method, a description, and the setting that removes the variant.
     variant: tuple["Method", str, str] | None = None

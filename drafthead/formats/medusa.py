@@ -1,18 +1,17 @@
 """Medusa's layouts. Its authors and TGI name block j of head k `k.j.linear`, and vLLM names it `blocks.k.layers.j`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from drafthead.formats.config_keys import check_keys
 from drafthead.formats.engines import Method
-from drafthead.formats.layouts import OUTPUT, Config, Destination, FamilyFormat, Layout, Limit
+from drafthead.formats.layouts import OUTPUT, Config, Destination, FamilyFormat, Layout
 from drafthead.formats.llama_layer import LAYER_KEYS, LM_HEAD_SCALE, import_logits
 from drafthead.formats.weights import Shapes, Tensors, target_output_weight
 from drafthead.heads.medusa import MedusaSettings
-from drafthead.heads.shape import HeadShape
 from drafthead.runtime.errors import require
 
 # `HeadShape` needs these sizes, but Medusa has no decoder layer and never uses them.
@@ -40,6 +39,19 @@ def _unify_names(tensors: Mapping[str, Any], shares_output: bool) -> dict[str, A
     ):
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     return dict(tensors)
+
+
+def _with_rows_for_all_tokens(ours: Layout) -> Layout:
+    """Give each token outside the draft vocabulary the mean of the rows inside it.
+
+    Its logit is then the mean of theirs, and never the highest, so an engine that drafts greedily keeps to the draft
+    vocabulary. vLLM's own `token_map` would be smaller, but its loader refuses a head that has one.
+    """
+    tensors, vocab_size = dict(ours.tensors), ours.config["vocab_size"]
+    rows, offsets, _ = (tensors.pop(name) for name in (OUTPUT, "d2t", "t2d"))
+    means = rows.float().mean(0).to(rows.dtype).expand(vocab_size, -1)
+    tensors[OUTPUT] = means.index_copy(0, offsets + torch.arange(len(rows)), rows)
+    return Layout(ours.config, tensors).with_config(draft_vocab_size=vocab_size)
 
 
 class MedusaFormat(FamilyFormat):
@@ -98,16 +110,14 @@ class MedusaFormat(FamilyFormat):
     def always_exports_output(self, settings: MedusaSettings) -> bool:
         return settings.own_outputs
 
-    def limits(self, settings: MedusaSettings, shape: HeadShape, target_type: str) -> Iterator[Limit]:
-        reduced = settings.own_outputs and shape.draft_vocab_size < shape.vocab_size
-        yield Limit(reduced, (), "own_outputs over a reduced vocabulary", f"head.draft_vocab_size={shape.vocab_size}")
-
     def warnings(self, engine: str) -> list[str]:
         return ["vLLM has Medusa only up to release 0.32."] if engine == "vllm" else []
 
     def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:
         """Only TGI can share the target's output layer, and only with one block per head. Otherwise it is copied."""
         config = ours.config
+        if "d2t" in ours.tensors:
+            return _with_rows_for_all_tokens(ours)
         if OUTPUT in ours.tensors or (to.engine == "tgi" and config["medusa_num_layers"] == 1):
             return ours
         weight = target_output_weight(to.open_target()).to(ours.tensors["blocks.0.weight"].dtype)
@@ -120,11 +130,9 @@ class MedusaFormat(FamilyFormat):
             if block := re.fullmatch(r"(?:blocks|deeper\.(\d+))\.(\d+)\.(\w+)", name):
                 k, j, part = block[2], int(block[1] or -1) + 1, block[3]
                 tensors[f"blocks.{k}.layers.{j}.{part}" if for_vllm else f"{k}.{j}.linear.{part}"] = tensor
-            elif name == "d2t":
-                tensors[_TOKEN_MAP] = tensor + torch.arange(len(tensor))
-            elif name == OUTPUT and not config["own_outputs"]:
+            elif not config["own_outputs"]:
                 tensors["lm_heads.0.weight"] = tensor
-            elif name == OUTPUT:
+            else:
                 for k, weight in enumerate(tensor.chunk(heads, dim=1)):
                     tensors[f"lm_heads.{k}.weight" if for_vllm else f"{k}.{depth}.weight"] = weight
         if not for_vllm:  # with an `architectures` key, TGI would build no Medusa head
@@ -132,6 +140,5 @@ class MedusaFormat(FamilyFormat):
             return Layout(keys, tensors)
         sizes = {key: config[key] for key in ("hidden_size", "vocab_size", "dtype", "torch_dtype")}
         keys = {"num_heads": heads, "num_hidden_layers": depth, "medusa_fc_bias": True}
-        if _TOKEN_MAP in tensors:
-            keys |= {"original_lm_head": True, "truncated_vocab_size": config["draft_vocab_size"]}
+        keys |= {} if config["own_outputs"] else {"original_lm_head": True}
         return Layout({"model_type": "medusa", "architectures": ["MedusaModel"], **keys, **sizes}, tensors)

@@ -87,7 +87,8 @@ def test_each_engine_gets_the_same_head_or_a_refusal_that_names_a_setting(name, 
         )
         drafted = ours.isfinite()
         assert_close(theirs[drafted], ours[drafted], atol=0.05, rtol=0)  # the target's own rows are not rounded
-        assert theirs.isfinite().all() == (f"head.draft_vocab_size={VOCAB}" in outcome.out)
+        is_kept = not theirs.isfinite().all() or (name, engine) == ("medusa", "vllm")
+        assert is_kept != (f"head.draft_vocab_size={VOCAB}" in outcome.out)
 
 
 @pytest.mark.parametrize(("name", "exact", "whole"), [("medusa", "vllm", "tgi"), ("dflash", "vllm", "sglang")])
@@ -200,8 +201,17 @@ def test_medusa_follows_the_layouts_of_tgi_and_vllm(export, target):
     assert shapes_of(load_file(out / "medusa_lm_head.safetensors")) == medusa_shapes(4, 2)
     config, tensors = files_of(export("medusa", "vllm")[1])
     assert config["medusa_fc_bias"] and "blocks.3.layers.0.bias" in tensors
-    assert config["original_lm_head"] and config["truncated_vocab_size"] == len(tensors["lm_heads.0.weight"]) == 200
-    assert tensors["token_map"].tolist() == files_of(out.parent / "head")[1]["t2d"].nonzero()[:, 0].tolist()
+    assert config["original_lm_head"] and [name for name in tensors if "lm_head" in name] == ["lm_heads.0.weight"]
+
+
+@pytest.mark.parametrize(("engine", "settings"), [("vllm", {}), ("tgi", {"own_outputs": True})])
+def test_an_exported_medusa_head_never_drafts_outside_its_vocabulary(engine, settings, export, target, tmp_path):
+    out = export("medusa", engine, **settings)[1]
+    ours, theirs = (open_stored(str(folder)).load(target.model_info) for folder in (tmp_path / "head", out))
+    states = torch.randn(500, 32)
+    for step in range(4):
+        drafts = [head.vocabulary[head.output(torch.float32, step)(states).argmax(1)] for head in (ours, theirs)]
+        assert len(theirs.vocabulary) == VOCAB and torch.equal(*drafts)
 
 
 def test_a_gguf_holds_ids_and_layer_inputs_and_ollama_gets_its_modelfile(export, tmp_path):
@@ -231,7 +241,6 @@ def test_a_gguf_holds_ids_and_layer_inputs_and_ollama_gets_its_modelfile(export,
         ("eagle", "vllm", {"sliding_window": 9}, "head.sliding_window=null"),
         ("eagle", "vllm", {"fc_bias": True}, "head.fc_bias=false"),
         ("dflash", "ollama", {"markov_rank": 4}, "head.markov_rank=0"),
-        ("medusa", "tgi", {"own_outputs": True}, f"head.draft_vocab_size={VOCAB}"),
     ],
 )
 def test_what_an_engine_cannot_represent_is_refused_in_export_and_before_training(
