@@ -26,7 +26,7 @@ from drafthead.runtime.progress import Progress, say
 _FLAGS = (
     "-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off -ngl 0 -ngld 0 --spec-draft-n-min 0 --spec-draft-p-min 0 -np 1 -v"
 )
-_REQUEST, _COUNTS = r"launch_slot_.*processing task", r"accepted +(\d+)/ *(\d+) draft tokens$"
+_REQUEST, _COUNTS = r"launch_slot_.*processing task", r"accepted +(\d+)/ *(\d+) draft tokens, new"
 _LOG_LINE = re.compile(rf"(?P<request>{_REQUEST})|draft candidate +0, pos +(?P<at>\d+): +(?P<id>\d+)")
 
 
@@ -85,7 +85,7 @@ def _drafts_from_counts(log: str, replies: Sequence[list[int]]) -> list[Sequence
     """For a head with a candidate selector, the log tells only how many of each round's drafts were accepted."""
     requests = []
     for reply, part in zip(replies, re.split(_REQUEST, log)[1:], strict=False):
-        counts = re.findall(_COUNTS, part, re.MULTILINE)
+        counts = re.findall(_COUNTS, part)
         accepted, drafted = ([int(pair[side]) for pair in counts] for side in (0, 1))
         requests.append(Transcript.from_counts([], reply, drafted, accepted).drafts)
     return requests

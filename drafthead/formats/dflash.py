@@ -20,8 +20,9 @@ from drafthead.formats.layouts import (
     to_speculators,
 )
 from drafthead.formats.weights import Shapes, Tensors
-from drafthead.heads.dflash import DFLASH2_KEYS, FULL, SCALE_KEYS, SLIDING, DFlashSettings
+from drafthead.heads.dflash import DFLASH2_KEYS, SCALE_KEYS, DFlashSettings
 from drafthead.heads.shape import HeadShape
+from drafthead.heads.stack import FULL, SLIDING
 
 _GGUF_MASK_TOKEN = "tokenizer.ggml.mask_token_id"
 _GGUF_SCALES = dict(zip(SCALE_KEYS, ("embedding_scale", "logit_scale", "final_logit_softcapping"), strict=True))

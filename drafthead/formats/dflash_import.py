@@ -6,7 +6,8 @@ from drafthead.formats.config_keys import check_keys, refuse_if
 from drafthead.formats.layouts import Config
 from drafthead.formats.llama_layer import LAYER_KEYS, USUAL_LAYER, import_llama_layer
 from drafthead.formats.weights import Shapes
-from drafthead.heads.dflash import DFLASH2_KEYS, FULL, SCALE_KEYS, SLIDING
+from drafthead.heads.dflash import DFLASH2_KEYS, SCALE_KEYS
+from drafthead.heads.stack import FULL, SLIDING
 
 CONFIDENCE = "confidence_head.proj.weight"
 # The keys that are read here, at the top level or in `dflash_config`.
@@ -72,7 +73,7 @@ def _scales(name: str, keys: Config, is_plain: bool) -> dict[str, float | None]:
 
 
 def _attention(name: str, keys: Config, layers: int) -> dict[str, Any]:
-    """Windows and causal blocks, under the keys of `attention_config`."""
+    """Windows and causal blocks, under the keys that `DFlash.config` writes."""
     kinds = list(keys.get("layer_types") or [FULL] * layers)
     refuse_if(len(kinds) != layers or set(kinds) - {SLIDING, FULL}, name, f"the layer_types {kinds} in {layers} layers")
     is_speculators, causal = "speculators_model_type" in keys, keys.get("is_causal", keys.get("causal"))

@@ -5,7 +5,7 @@ preceding token: DSpark (arXiv 2607.05147) adds a low-rank Markov head, and DFla
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,8 @@ from drafthead.heads.dflash2 import CandidateSelector, ConvolvedLayer, DynamicCo
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
 from drafthead.heads.shape import HeadShape
-from drafthead.model.attention import AttentionPattern
+from drafthead.heads.stack import StackSettings, stack_config, stack_settings
+from drafthead.model.attention import FULL_ATTENTION, AttentionPattern
 from drafthead.model.device import head_dtype
 from drafthead.model.packed import PackedBatch, to_device
 from drafthead.model.target import Embed, Features, OutputLayer
@@ -28,11 +29,10 @@ from drafthead.runtime.errors import require, require_at_least
 # `dflash_config` in config.json stores these settings under the same names.
 DFLASH2_KEYS = ("selector_rank", "selector_top_k", "conv_kernel_size", "conv_group_size")
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
-SLIDING, FULL = "sliding_attention", "full_attention"  # the values of `layer_types`
 
 
 @dataclass(frozen=True)
-class DFlashSettings(TapSettings):
+class DFlashSettings(TapSettings, StackSettings):
     steps: int = 4  # the block is one token longer, since it starts with the root (the paper's anchor)
     num_layers: int = 2
     anchor_share: float = 0.5  # the fraction of reply positions that anchor a block, sampled in each training step
@@ -44,8 +44,6 @@ class DFlashSettings(TapSettings):
     conv_group_size: int = 16  # channels that share the part of a kernel that depends on the input
     sample_from_anchor: bool = False  # each position predicts the next token, as in DSpark, so the block has K tokens
     mask_token_id: int | None = None  # by default the highest id outside the draft vocabulary
-    sliding_window: int | None = None  # the positions that a query sees, its own included
-    sliding_layers: tuple[int, ...] | None = None  # those that have the window; by default all
     window_from_anchor: bool = False  # the window is that many positions before the block, as speculators trains it
     causal: bool | None = False  # a block's positions do not see later ones; None means so in layers with a window
     # Published heads use these three to follow a target that scales its embedding or its logits.
@@ -61,10 +59,6 @@ class DFlashSettings(TapSettings):
             self.sliding_window is None or self.sliding_window > self.block_size,
             f"head.sliding_window must be longer than the block of {self.block_size}, not {self.sliding_window}.",
         )
-        require(
-            set(self.sliding_layers or ()) <= set(range(self.num_layers if self.sliding_window else 0)),
-            f"head.sliding_layers needs head.sliding_window, and layers from 0 to {self.num_layers - 1}.",
-        )
         for key in SCALE_KEYS:
             value = getattr(self, key)
             require(value is None or 0 < value < math.inf, f"head.{key} must be above 0 and finite, not {value}.")
@@ -79,7 +73,6 @@ class DFlashSettings(TapSettings):
         )
         if self.init:
             self._check_trainable()
-        require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
         share = self.anchor_share
         require(0 < share <= 1, f"head.anchor_share must be above 0 and at most 1, not {share}.")
 
@@ -100,12 +93,9 @@ class DFlashSettings(TapSettings):
 
     @property
     def patterns(self) -> list[AttentionPattern]:
-        """What each layer attends to."""
-        layers = range(self.num_layers)
-        sliding = layers if self.sliding_layers is None else self.sliding_layers
         windowed = AttentionPattern(self.sliding_window, self.window_from_anchor, self.causal is not False)
         full = AttentionPattern(causal=bool(self.causal))
-        return [windowed if self.sliding_window and layer in sliding else full for layer in layers]
+        return [windowed if window else full for window in self.windows]
 
     @property
     def block_size(self) -> int:
@@ -239,11 +229,11 @@ class DFlash(ParallelHead):
     def config(self) -> dict[str, Any]:
         optional = (*(DFLASH2_KEYS if self.candidate_selector else ()), *SCALE_KEYS)
         return {
-            "num_hidden_layers": self.settings.num_layers,
+            **stack_config(self.settings),
             "block_size": self.settings.block_size,
             "markov_rank": self.settings.markov_rank,
             "sample_from_anchor": self.settings.sample_from_anchor,
-            **attention_config(self.settings.patterns),
+            **self._pattern_config(),
             **({"enable_confidence_head": True} if self.confidence_head else {}),
             "dflash_config": {
                 # This key numbers layer outputs and our taps number layer inputs, so the ids are one lower.
@@ -253,12 +243,22 @@ class DFlash(ParallelHead):
             },
         }
 
+    def _pattern_config(self) -> dict[str, bool]:
+        """Without `is_causal`, the layers with a window are causal and the others are not."""
+        patterns = self.settings.patterns
+        causal = {each.causal for each in patterns}
+        is_stated = len(causal) == 1 and any(each != FULL_ATTENTION for each in patterns)
+        keys = {"is_causal": True in causal} if is_stated else {}
+        return keys | {"window_from_anchor": True} if any(each.from_anchor for each in patterns) else keys
+
     @classmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         from_anchor, nested = bool(config["sample_from_anchor"]), config["dflash_config"]
+        stack = stack_settings(config)
+        has_window = bool(stack["sliding_window"])
         return {
             "sample_from_anchor": from_anchor,
-            "num_layers": config["num_hidden_layers"],
+            **stack,
             "steps": config["block_size"] - (not from_anchor),
             "markov_rank": config["markov_rank"],
             "confidence_head": bool(config.get("enable_confidence_head")),
@@ -267,27 +267,6 @@ class DFlash(ParallelHead):
             **({key: nested[key] for key in DFLASH2_KEYS} if nested.get("selector_rank") else {"selector_rank": 0}),
             # The head computes with them in float32, which is also all that a GGUF file keeps.
             **{key: None if nested.get(key) is None else float(np.float32(nested[key])) for key in SCALE_KEYS},
-            **_attention_settings(config),
+            "window_from_anchor": has_window and bool(config.get("window_from_anchor")),
+            "causal": config.get("is_causal", None if stack["sliding_layers"] else has_window),
         }
-
-
-def attention_config(patterns: Sequence[AttentionPattern]) -> dict[str, Any]:
-    """The authors' keys for windows and causal blocks. Without `is_causal`, the layers with a window are causal."""
-    keys: dict[str, Any] = {}
-    if windowed := next((each for each in patterns if each.window), None):
-        keys["layer_types"] = [SLIDING if each.window else FULL for each in patterns]
-        keys |= {"sliding_window": windowed.window, "use_sliding_window": True}
-        keys |= {"window_from_anchor": True} if windowed.from_anchor else {}
-    causal = {each.causal for each in patterns}
-    return keys | {"is_causal": True in causal} if len(causal) == 1 and (windowed or True in causal) else keys
-
-
-def _attention_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    sliding = tuple(layer for layer, kind in enumerate(config.get("layer_types") or ()) if kind == SLIDING)
-    is_mixed = 0 < len(sliding) < config["num_hidden_layers"]
-    return {
-        "sliding_window": config["sliding_window"] if sliding else None,
-        "sliding_layers": sliding if is_mixed else None,
-        "window_from_anchor": bool(sliding and config.get("window_from_anchor")),
-        "causal": config.get("is_causal", None if is_mixed else bool(sliding)),
-    }

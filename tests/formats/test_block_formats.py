@@ -52,7 +52,7 @@ def test_the_keys_for_windows_and_causality_are_read_as_vllm_reads_them(top, nes
 @pytest.mark.parametrize(
     ("top", "nested", "words"),
     [
-        ({}, {"mtp_t1_residual": True}, "key mtp_t1_residual"),
+        ({}, {"mtp_t1_residual": True}, "mtp_t1_residual=True"),
         ({"use_gemma_norm": True}, {}, "use_gemma_norm"),
         ({}, {"projector_type": "domino"}, "projector_type domino"),
         ({"markov_head_type": "gated"}, {}, "markov_head_type gated"),
@@ -91,7 +91,8 @@ def test_a_confidence_head_is_kept_whether_or_not_it_reads_the_markov_head(width
 )
 def test_a_variant_is_exported_for_the_engines_that_compute_it(name, settings, engines, target, tmp_path):
     head = saved_head(target, tmp_path / "head", name, **settings)
-    assert json.loads((head / "config.json").read_text())["drafthead"]["format"] == 2  # format 1 ignores these keys
+    version = json.loads((head / "config.json").read_text())["drafthead"]["format"]
+    assert version == (1 if "selector_top_k" in settings else 2)  # a reader of 1 refuses a selector's tensors
     for engine in ENGINES:
         if engine in engines.split():
             assert open_stored(str(export(head, engine, target))).load(target.model_info).settings.patterns == (
