@@ -57,6 +57,9 @@ class ServableModule(Servable):
     def check(self, engine: ExportFormat) -> None:
         check_engine(engine)
 
+    def keeps_our_layout(self, engine: ExportFormat) -> bool:
+        return False
+
 
 class ModuleExport(Export):
     """With an engine, the export is the whole model. The module that the target ships with needs none."""

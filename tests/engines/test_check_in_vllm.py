@@ -40,15 +40,13 @@ def test_a_tap_that_is_off_by_one_fails_the_check(check, cli, run, jsonl, tmp_pa
     assert outcome.status == 1 and "drafts differ" in outcome.err, outcome
 
 
-@pytest.mark.parametrize(
-    ("name", "changes", "stated"), [("mimo", {}, {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1})]
-)
-def test_vllm_serves_a_tuned_mtp_module_with_our_rounds(name, changes, stated, check, run, tmp_path):
+def test_vllm_serves_a_tuned_mtp_module_with_our_rounds(cli, run, tmp_path):
     sizes = {"hidden_size": 128, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 512}
-    save_with_module(model := tmp_path / "model", name, copying=True, changes=sizes | changes, max_shard_size="1MB")
+    save_with_module(model := tmp_path / "model", "mimo", copying=True, changes=sizes, max_shard_size="1MB")
+    stated = {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
     (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | stated))
     tuning = ["train.max_steps=4", "train.learning_rate=1e-4", "train.replay_prompts=0", "stages=prompts,replies,train"]
     assert run(f"target={model}", f"head.init={model}", *tuning, recipe="mtp").status == 0
-    outcome = check(tmp_path / "run")
-    print(outcome.out)
+    options = ["--engine", "vllm", "--vllm", os.environ["DRAFTHEAD_VLLM"], "--max-new-tokens", TOKENS]
+    outcome = cli("check", tmp_path / "run", *options)
     assert outcome.status == 0 and " 0 differ otherwise" in outcome.out, outcome

@@ -90,7 +90,7 @@ def test_the_output_is_unchanged_alone_and_merged_and_for_a_loaded_model(name, s
 
 
 def test_a_quantized_module_drafts_with_its_values_and_keeps_them_in_training(tmp_path):
-    model, module = save_with_module(tmp_path, "deepseek_v3")
+    save_with_module(tmp_path, "deepseek_v3")
     tensors, prefix = all_tensors(tmp_path), DEEPSEEK[""]
     quantized, plain = {}, {}
     for key, tensor in tensors.items():

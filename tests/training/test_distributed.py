@@ -12,6 +12,7 @@ from importlib.resources import files
 import pytest
 import torch
 from helpers.common import TINY_BUDGET, thorough, weights
+from helpers.mtp import save_with_module
 from helpers.ranks import Job, free_port
 from helpers.tiny import save_model
 from safetensors.torch import load_file, save_file
@@ -125,6 +126,17 @@ def test_every_family_shards_and_draws_the_same_random_numbers(
     reference = alone(*replies, *more, recipe=family)
     start(2, "spread", *replies, *more, zero(stage, tmp_path), recipe=family, prepare=muon_in_float32).finish()
     assert_same_weights(tmp_path / "spread", reference, muon=True)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_models_own_module_ends_with_the_weights_of_one_rank(stage, alone, start, tmp_path):
+    save_with_module(model := tmp_path / "model", "deepseek_v3")
+    settings = [f"target={model}", f"head.init={model}", "train.learning_rate=1e-4", *SHORT]
+    reference = alone(*settings, "stages=prompts,replies,train", recipe="mtp")
+    settings += [f"data.replies={reference}", "stages=train", "train.activation_checkpointing=true"]
+    start(2, "spread", *settings, *([zero(stage, tmp_path)] if stage else []), recipe="mtp").finish()
+    assert_same_weights(tmp_path / "spread", reference, muon=False)
 
 
 def fail_at(step, failing_rank, failure, rank):

@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from helpers.common import thorough
 from helpers.doubles import HEADS, random_head
 from helpers.fake_cuda import CUDA, FakeCuda
+from helpers.mtp import save_with_module
 from helpers.tiny import sample
 
 from drafthead.data.store import ReplyStore, Sample
+from drafthead.formats.mtp_module import ShippedModule
+from drafthead.heads.mtp import MtpSettings
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.runtime.distributed import Ranks
@@ -54,6 +58,20 @@ def test_a_micro_batch_in_bfloat16_never_waits_and_all_its_attention_is_flash(
             assert len(cuda.shapes) <= 3 and all("_flash_attention" in call.operator for call in cuda.shapes)
             launches.append(cuda.counts["eager_launches"])
     assert launches[0] <= launches[1] + 3  # four samples and one; only EAGLE's noise is drawn by sample
+
+
+@pytest.mark.parametrize("name", ["mimo", thorough("qwen3_5_moe"), thorough("deepseek_v3")])
+def test_a_models_own_module_trains_in_bfloat16_without_waiting(name, micro_batches, tmp_path):
+    save_with_module(folder := tmp_path / "model", name, torch.bfloat16)
+    model_info, (store, (first, second, *_)) = ModelInfo(str(folder)), micro_batches
+    head = ShippedModule(model_info).load(model_info, MtpSettings("mtp"))
+    with FakeCuda() as cuda:
+        accumulate = trainer(head, folder, store, "bfloat16", CUDA, recompute=True)
+        accumulate(first)
+        cuda.reset()
+        accumulate(second)
+        assert not cuda.counts["host_waits"], cuda.sites
+        assert all(each.grad.isfinite().all() for each in head.parameters() if each.requires_grad)
 
 
 def test_masked_attention_never_waits_and_stays_off_cudnn_when_it_is_recomputed(target, model_folder, micro_batches):
