@@ -98,7 +98,8 @@ class ZeroStrategy(DDPStrategy):
     """DeepSpeed partitions the optimizer state, from stage 2 the gradients too, and in stage 3 also the weights."""
 
     def __init__(self, objective: Objective, settings: TrainSettings, ranks: Ranks, config: Mapping[str, Any]) -> None:
-        self._config, self._deepspeed = dict(config), start_deepspeed(ranks)
+        # The run may have chosen the optimizer, and with it the clipping, after the configuration was made.
+        self._config, self._deepspeed = {**config, "gradient_clipping": settings.clip_norm}, start_deepspeed(ranks)
         self._utils, self._is_stage_3 = self._deepspeed.utils, zero_stage(config) == 3
         super().__init__(objective, settings, ranks)
 
