@@ -215,6 +215,8 @@ class _Functions(TorchFunctionMode):
             Tensor.__deepcopy__: self._deepcopy,
             Tensor.record_stream: lambda *_: None,
             F.scaled_dot_product_attention: self._attention,
+            # Only CUDA counts integers, as transformers does for a layer's experts.
+            torch.histc: lambda tensor, **options: self._call(torch.histc, (tensor.float(),), options).to(tensor.dtype),
             torch._C._nn._parse_to: torch._C._nn._parse_to,
         }
         for read in (Tensor.numpy, Tensor.__array__):

@@ -169,3 +169,17 @@ def test_a_folder_named_mtp_stays_reachable(model, tuned, finished_run, model_fo
     shutil.rmtree(folder)
     shutil.copytree(finished_run / "head", folder)
     assert weights_of(model_folder(), "mtp") == weights_of(model_folder(), folder)  # this target has no module
+
+
+@pytest.mark.thorough
+def test_a_tuned_module_goes_on_as_its_run_grows_and_tune_takes_the_shipped_one(
+    run, cli, model, tuned, jsonl, tmp_path
+):
+    shutil.copytree(tuned, tmp_path / "run")
+    settings = [f"target={model}", f"head.init={model}", *TUNING, "train.epochs=3", "stages=train"]
+    outcome = run(*settings, recipe="mtp")
+    assert outcome.status == 0 and "Training on from" in outcome.out, outcome
+    assert weights(tmp_path / "run") != weights(tuned)
+    options = ["--data", jsonl([{"turns": ["the cat sat"]}]), "--max-new-tokens", 8, "--out", tmp_path / "tuning"]
+    outcome = cli("tune", "--target", model, "--drafter", "mtp", *options)
+    assert outcome.status == 0, outcome
