@@ -30,8 +30,8 @@ _SMALLEST_GAIN = 1e-6
 def module_shape(layout: MtpLayout) -> HeadShape:
     """Engines score the whole vocabulary with such a module. The attention's sizes are those of what it caches."""
     config, attention = layout.model_info.config, layout.attention
-    sizes = {"heads": attention.heads, "kv_heads": attention.cached_heads, "head_size": attention.cached_size}
-    return replace(HeadShape.like_target(config, config.vocab_size), **sizes)
+    shape = HeadShape.like_target(config, config.vocab_size)
+    return replace(shape, heads=attention.heads, kv_heads=attention.cached_heads, head_size=attention.cached_size)
 
 
 class OwnMtp(AutoregressiveHead):
@@ -124,7 +124,7 @@ class OwnMtp(AutoregressiveHead):
         return sum(map(sum, self._routed_matrices()))
 
     def _routed_matrices(self) -> list[tuple[int, int]]:
-        chosen = next((each.top_k for each in self.modules() if hasattr(each, "top_k")), 1)
+        chosen: int = max(getattr(each, "top_k", 1) for each in self.modules())
         return [(each.shape[1], each.shape[2]) for each in self.parameters() if each.dim() == 3] * chosen
 
     def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:

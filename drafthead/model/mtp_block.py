@@ -107,8 +107,9 @@ class Block(nn.Module):
         stated = getattr(self._config, "mtp_layer_types", None) or [self._kind]
         window = getattr(layer_config(self._config), "sliding_window", None) if "sliding" in stated[0] else None
         return BlockAttention(
-            q.shape[1],
-            *(max(each.shape[axis] for each in cached) for axis in (1, 3)),
+            heads=q.shape[1],
+            cached_heads=max(each.shape[1] for each in cached),
+            cached_size=max(each.shape[3] for each in cached),
             window=window,
             is_latent=cached[0].shape != k.shape,
             changes_scores=any(options.get(name) is not None for name in _SCORE_OPTIONS),

@@ -187,7 +187,8 @@ class MtpLayout:
             norm: nn.Module = text_model(model_info.borrowed.model).norm
             return copy.deepcopy(norm).to(cpu, torch.float32).requires_grad_(False)
         skeleton = build_skeleton(model_info)
-        ModuleLoader(model_info, skeleton, torch.float32, cpu).load(norm := text_model(skeleton).norm)
+        norm = text_model(skeleton).norm
+        ModuleLoader(model_info, skeleton, torch.float32, cpu).load(norm)
         return norm
 
     def _values(self, stored: str, found: Mapping[str, Tensor], columns: int, dtype: torch.dtype | None) -> Tensor:

@@ -85,7 +85,7 @@ class MtpTensors:
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         """The tensors map their files, so values are read only as they are used."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path in self.paths:
             with safe_open(path, "pt") as file:
                 wanted = {name for name in names if self.files[name] == path}
