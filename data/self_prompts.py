@@ -1,19 +1,19 @@
 """Prompts that the target writes itself, for a run with no data set.
 
-Left alone it would write small talk, so it continues a user turn from first words that are drawn from the lists below.
+Left alone it would write small talk, so it continues a user turn from first words that are drawn for it.
 """
 
-import random
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from string import Template
 
 from drafthead.chat.chat import Chat
 from drafthead.data.conversation import Conversation, Turn
 from drafthead.data.endpoint.vllm import VllmEndpoint
+from drafthead.data.prompt_openings import FOLLOW_UP_SHARE, draw_opening
 from drafthead.data.reader import read_conversations, write_conversations
 from drafthead.data.settings import DataSettings
 from drafthead.data.store import HELD_OUT, shard_name
@@ -27,114 +27,7 @@ from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.progress import Progress
 
 _PROMPT_TOKENS = 80  # the most that the target adds to the first words
-_WHOLE_SENTENCES = re.compile(r".*(?:[.?!](?=\s)|\n)", re.DOTALL)
-
-# Twenty prompts in a row follow this pattern: 45% chat, 25% code, 20% maths and 10% other.
-_CYCLE = (
-    *("chat", "code", "math", "other", "chat") * 2,
-    *("chat", "code", "math", "chat", "code"),
-    *("chat", "math", "chat", "code", "chat"),
-)
-
-_OPENINGS = {
-    "chat": (
-        "What is the",
-        "What are some",
-        "What would happen if",
-        "Why do",
-        "Why is $topic",
-        "How do I",
-        "How does",
-        "How can I improve my",
-        "Who was",
-        "Which is better,",
-        "Can you explain",
-        "Can you help me",
-        "Can you recommend",
-        "Explain the difference between",
-        "Describe the",
-        "Discuss the impact of $topic on",
-        "Compare",
-        "List five",
-        "Give me tips for",
-        "Tell me about",
-        "Suggest a",
-        "Create a plan for",
-        "Write a short story about",
-        "Write a poem about",
-        "Write an email to",
-        "Write a blog post about",
-        "Imagine that you are a",
-        "Pretend to be",
-        "I am planning to",
-        "I need advice on",
-        "I have a question about $topic. What",
-        "I'm curious about $topic. How",
-        "In $topic, what",
-    ),
-    "code": (
-        "Write a Python function that",
-        "Write a function to",
-        "Write a Python program to",
-        "Write a $language function that",
-        "Implement a",
-        "Given a list of $items, write a function that",
-        "Given a string, return",
-        "In $language, how do I",
-        "Finish this function:\n\ndef $verb",
-        "Fill in the body of the function below.\n\n```python\ndef $verb",
-        "Please complete this code.\nfrom typing import List\n\n\ndef $verb",
-        "Implement the following so that it does what its docstring says.\n\ndef $verb",
-        "Find the bug in this code:\n\n```python\ndef $verb",
-    ),
-    "math": (
-        "$name has $number",
-        "$name buys $number",
-        "$name earns $$$number",
-        "$name spends $number",
-        "$name and a friend share $number",
-        "A $place has $number",
-        "A $place sells",
-        "There are $number",
-        "A train travels $number",
-        "If $number",
-        "Solve this word problem step by step. $name",
-        "Here is a math problem: $name has",
-        "Solve for x:",
-        "What is the probability",
-        "Calculate the",
-    ),
-    "other": (
-        "Summarize the following text:",
-        "Summarize this news story in two sentences:",
-        "Rewrite this sentence to be more formal:",
-        "Correct the grammar in this paragraph:",
-        "Translate into French:",
-        "Translate into English:",
-        "Classify the sentiment of this review:",
-        "Extract the names and dates from this text, as JSON:",
-        "Read the passage and answer the question.\n\nPassage:",
-        "Here is a riddle:",
-    ),
-}
-
-_FILLERS = {
-    "topic": "history physics biology economics music cooking travel medicine law philosophy sport film "
-    "chemistry politics education art technology psychology geography business gardening literature",
-    "language": "Python JavaScript Java C++ SQL Rust Go Bash",
-    "items": "integers numbers strings words",
-    "verb": "is count find get sum max remove sort check make split longest reverse",
-    "name": "Maria Tom Aisha Ben Chen Sarah Omar Lucy John Priya Mark Emma Carlos Anna James Nina",
-    "place": "school farm bakery shop library factory restaurant class",
-    "number": "2 3 4 5 6 8 10 12 15 18 20 24 25 30 36 40 48 50 60 75 80 100 120 200",
-}
-
-
-def draw_opening(index: int, seed: int) -> tuple[str, str]:
-    """The workload and the first words of prompt number `index`."""
-    workload, rng = _CYCLE[index % len(_CYCLE)], random.Random(seed)
-    fillers = {name: rng.choice(words.split()) for name, words in _FILLERS.items()}
-    return workload, Template(rng.choice(_OPENINGS[workload])).substitute(fillers)
+_WHOLE_SENTENCES = re.compile(r".*(?:[.?!](?=\s)|[\n。])", re.DOTALL)
 
 
 @dataclass
@@ -149,8 +42,8 @@ class SelfPrompts:
     ranks: Ranks = SINGLE_PROCESS
 
     def prepare(self) -> None:
-        """Write the held-out set and the shards that the token budget is certain to need."""
-        shards = -(-self.settings.fewest_prompts // self.settings.prompts_per_shard)
+        """Write the held-out set and the shards that the token budget needs even if every reply reaches the limit."""
+        shards = math.ceil(self.settings.fewest_prompts / (1 + FOLLOW_UP_SHARE) / self.settings.prompts_per_shard)
         names = [HELD_OUT, *map(shard_name, range(shards))]
         if missing := self._missing(names):
             self.load_writer()  # so that loading does not count in the progress bar's rate
@@ -207,21 +100,27 @@ class SelfPrompts:
         size, chat = self._size(name), self.chat
         seeds = [derive_seed(self.seed, "prompt", name, index) for index in range(size)]
         first = 0 if name == HELD_OUT else int(name) * size
-        openings = [draw_opening(first + index, seed) for index, seed in enumerate(seeds)]
+        openings = [
+            draw_opening(first + index, seed, writer.model_info.config.vocab_size) for index, seed in enumerate(seeds)
+        ]
         room = min(self.settings.max_length, writer.model_info.context)
+        # The held-out prompts are also decoded and timed, which a second turn would only make longer.
+        has_second_turns = name != HELD_OUT and room >= 2 * (_PROMPT_TOKENS + self.settings.max_new_tokens)
         requests = []
-        for (_, opening), seed in zip(openings, seeds, strict=True):
-            start = chat.encode_user_prefix(opening)
+        for opening, seed in zip(openings, seeds, strict=True):
+            start = chat.encode_user_prefix(opening.text)
             length = max(min(_PROMPT_TOKENS, (room - len(start)) // 3), 1)  # the reply needs the rest
             sampling_params = SamplingParams(temperature=1.0, top_k=50, seed=seed)
             requests.append(Request(start, length, sampling_params, chat.control_tokens))
         conversations, continuations = [], self._continue(requests, writer, advance)
-        for (workload, opening), request, tokens in zip(openings, requests, continuations, strict=False):
+        for opening, request, tokens in zip(openings, requests, continuations, strict=False):
             text = _continuation(chat, request.prompt, tokens)
             if tokens[-1] not in chat.control_tokens and (sentences := _WHOLE_SENTENCES.match(text)):
                 text = sentences.group()
-            message = {"role": "user", "content": (opening + text).strip()}
-            conversations.append(Conversation((Turn((message,)),), workload))
+            prompts = [(opening.text + text).strip()]
+            prompts += [opening.follow_up] if opening.follow_up and has_second_turns else []
+            turns = tuple(Turn(({"role": "user", "content": prompt},)) for prompt in prompts)
+            conversations.append(Conversation(turns, opening.workload))
         return conversations
 
     def _continue(

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from drafthead.data.conversation import Conversation
+from drafthead.data.prompt_openings import FOLLOW_UP_SHARE
 from drafthead.data.store import ReplyStore
 from drafthead.heads.shape import HeadShape
 from drafthead.model.architecture import layer_config
@@ -26,7 +27,7 @@ _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "m
 _ACTIVE_EXPERT_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _SCALE_BITS = 0.25  # for each quantised weight, its share of the scales
 _TEMPLATE_TOKENS, _MESSAGE_TOKENS = 30, 5  # what a chat template adds to a prompt, and to each later message
-_SELF_PROMPT_TOKENS, _LONGEST_SELF_PROMPT = 80, 140
+_SELF_PROMPT_TOKENS, _LONGEST_SELF_PROMPT, _FOLLOW_UP_TOKENS = 80, 140, 20
 _ASSUMED_PROMPT_TOKENS, _LONGEST_ASSUMED_PROMPT = 200, 2048
 _CHARACTERS_PER_TOKEN = 4
 
@@ -139,7 +140,9 @@ class DataProfile:
     def without_reading(cls, has_sources: bool) -> Self:
         if has_sources:
             return cls(_ASSUMED_PROMPT_TOKENS, _LONGEST_ASSUMED_PROMPT)
-        return cls(_SELF_PROMPT_TOKENS, _LONGEST_SELF_PROMPT)
+        turns = 1 + FOLLOW_UP_SHARE
+        prompt = (_SELF_PROMPT_TOKENS + FOLLOW_UP_SHARE * _FOLLOW_UP_TOKENS) / turns
+        return cls(prompt, _LONGEST_SELF_PROMPT + _FOLLOW_UP_TOKENS, turns, most_turns=2)
 
     @classmethod
     def of_rows(cls, sample: Sequence[Conversation], rows: int | None, tokenizer: Any, longest: int = 0) -> Self:
