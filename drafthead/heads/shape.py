@@ -89,7 +89,7 @@ class HeadShape:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], target_layers: int) -> Self:
         sizes = {field: config[key] for field, key in _CONFIG_KEYS.items()}
-        switches = {switch: bool(config.get(switch)) for switch in _SWITCHES}
+        switches: dict[str, Any] = {switch: bool(config.get(switch)) for switch in _SWITCHES}
         return cls(**sizes, **switches, target_layers=target_layers, softcap=config.get(SOFTCAP))
 
     def to_config(self) -> dict[str, Any]:

@@ -76,7 +76,8 @@ class CacheView:
         pool, *_ = self._arguments
         if can_attend(pool):
             return CpuAttention
-        return gpu.kernel("attention", DenseAttention, pool, q.shape[2], *k.shape[2:])
+        kernel: Callable[..., Attend] | None = gpu.kernel("attention", DenseAttention, pool, q.shape[2], *k.shape[2:])
+        return kernel
 
 
 class DenseAttention:

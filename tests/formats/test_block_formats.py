@@ -52,7 +52,7 @@ def test_the_keys_for_windows_and_causality_are_read_as_vllm_reads_them(top, nes
 @pytest.mark.parametrize(
     ("top", "nested", "words"),
     [
-        ({}, {"mtp_t1_residual": True}, "mtp_t1_residual=True"),
+        ({}, {"mtp_t1_residual": True}, "key mtp_t1_residual"),
         ({"use_gemma_norm": True}, {}, "use_gemma_norm"),
         ({}, {"projector_type": "domino"}, "projector_type domino"),
         ({"markov_head_type": "gated"}, {}, "markov_head_type gated"),
