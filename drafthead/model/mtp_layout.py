@@ -184,10 +184,10 @@ class MtpLayout:
         """The target's own, in float32."""
         model_info, cpu = self.model_info, torch.device("cpu")
         if isinstance(model_info, LoadedModelInfo):
-            norm: nn.Module = text_model(model_info.borrowed.model).norm
-            return copy.deepcopy(norm).to(cpu, torch.float32).requires_grad_(False)
+            loaded: nn.Module = text_model(model_info.borrowed.model).norm
+            return copy.deepcopy(loaded).to(cpu, torch.float32).requires_grad_(False)
         skeleton = build_skeleton(model_info)
-        norm = text_model(skeleton).norm
+        norm: nn.Module = text_model(skeleton).norm
         ModuleLoader(model_info, skeleton, torch.float32, cpu).load(norm)
         return norm
 
