@@ -34,9 +34,7 @@ def shipped(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize(
-    "name", by_default(MODELS, "qwen3_5_moe", "deepseek_v3", "mellum", "ernie4_5_moe", "mimo", "mimo_v2_flash")
-)
+@pytest.mark.parametrize("name", by_default(MODELS, "qwen3_5_moe", "deepseek_v3", "mellum", "mimo", "mimo_v2_flash"))
 @torch.no_grad()
 def test_drafting_and_training_give_the_logits_of_transformers(name, shipped):
     folder, model, module = shipped(name)

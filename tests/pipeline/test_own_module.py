@@ -75,6 +75,7 @@ def test_an_export_is_the_model_with_only_its_module_changed(cli, model, tuned, 
     assert not (out / "config.json").samefile(model / "config.json")
 
 
+@pytest.mark.thorough
 def test_a_fine_tune_that_lost_its_module_gains_the_tuned_one(cli, model, tuned, tmp_path):
     AutoModelForCausalLM.from_pretrained(model).save_pretrained(fine_tune := tmp_path / "fine-tune")
     for path in (*model.glob("tokenizer*"), *model.glob("*.jinja")):
@@ -123,6 +124,7 @@ def test_publishing_uploads_the_module_alone(cli, tuned):
     cli("publish", tuned, "someone/module", "--format", "vllm", "--dry-run").refused("hf upload")
 
 
+@pytest.mark.thorough
 def test_interrupted_tuning_goes_on_to_the_same_weights(run, model, tuned, tmp_path, monkeypatch):
     settings = [f"target={model}", f"head.init={model}", *TUNING, f"data.replies={tuned}", "stages=train"]
     settings.append("train.checkpoint_every=2")
