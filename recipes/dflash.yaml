@@ -1,5 +1,5 @@
 launch: r'''  # Keep this line first: with the last one, it lets `accelerate launch` run this file.
-# A DFlash parallel head. The run chooses its sizes for the target, the data and the machine.
+# A DFlash block head with DSpark's Markov head. The run chooses its sizes for the target, the data and the machine.
 # docs/recipes.md lists every key. Set any on the command line: accelerate launch recipes/dflash.yaml target=Qwen/Qwen3-8B hours=8
 format: 1
 target: HuggingFaceTB/SmolLM2-135M-Instruct

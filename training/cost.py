@@ -8,6 +8,7 @@ from torch import nn
 
 from drafthead.heads.autoregressive import AutoregressiveHead
 from drafthead.heads.base import Head
+from drafthead.heads.dflash import DFlash
 from drafthead.heads.layers import Attention, RMSNorm
 from drafthead.heads.own_mtp import OwnMtp
 from drafthead.heads.parallel import ParallelHead
@@ -39,7 +40,10 @@ class HeadCost:
         self._linears = [each for each in head.modules() if isinstance(each, nn.Linear) and each not in outputs]
         self._output_parameters = head.shape.draft_vocab_size * head.shape.hidden_size
         self._softmax_size = min(settings.loss_tokens or head.shape.draft_vocab_size, head.shape.draft_vocab_size)
-        steps, share = head.settings.steps, getattr(head.settings, "anchor_share", 1.0)
+        steps: float = head.settings.steps
+        share = getattr(head.settings, "anchor_share", 1.0)
+        if isinstance(head, DFlash):
+            steps = head.settings.mean_training_steps
         self._predictions = steps * share  # predictions per reply token
         self._passes = 1.0  # passes through each layer per reply token
         if isinstance(head, AutoregressiveHead):

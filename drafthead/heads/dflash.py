@@ -5,7 +5,7 @@ preceding token: DSpark (arXiv 2607.05147) adds a low-rank Markov head, and DFla
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.heads.base import LONG_RUN, Predictions, TapSettings
+from drafthead.heads import block_start, induction
+from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, Predictions, TapSettings
 from drafthead.heads.dflash2 import CandidateSelector, ConvolvedLayer, DynamicConvolution
 from drafthead.heads.layers import Context, DecoderLayer, Fusion, RMSNorm, concat_layers
 from drafthead.heads.parallel import OpenBlock, PackedBlocks, ParallelHead
@@ -29,13 +30,20 @@ from drafthead.runtime.errors import require, require_at_least
 # `dflash_config` in config.json stores these settings under the same names.
 DFLASH2_KEYS = ("selector_rank", "selector_top_k", "conv_kernel_size", "conv_group_size")
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+_SHORT_BLOCK = 2  # the drafts of a block that training cuts short
+_BLOCK_MULTIPLE = 16  # such blocks, and the full ones beside them, are padded to a multiple of this many
 
 
 @dataclass(frozen=True)
 class DFlashSettings(TapSettings, StackSettings):
+    """The defaults are plain DFlash, as older runs expect. A new run gets what `sizes_for` chooses."""
+
     steps: int = 4  # the block is one token longer, since it starts with the root (the paper's anchor)
     num_layers: int = 2
     anchor_share: float = 0.5  # the fraction of reply positions that anchor a block, sampled in each training step
+    full_block_share: float = 1.0  # of those blocks; the others end after two drafts, which matter most
+    copying: bool = False  # wide attention that starts out reading and copying; else the target's sizes, at random
+    mlp_share: float = 1.0  # the MLP's width, as a fraction of the target's
     markov_rank: int = 0  # 0 means no Markov head
     confidence_head: bool = False  # DSpark's, beside a Markov head; engines use it to cut a chain short
     selector_rank: int = 0  # above 0, the head is DFlash 2, with a candidate selector and convolutions
@@ -73,15 +81,28 @@ class DFlashSettings(TapSettings, StackSettings):
         )
         if self.init:
             self._check_trainable()
-        share = self.anchor_share
-        require(0 < share <= 1, f"head.anchor_share must be above 0 and at most 1, not {share}.")
+        for key, most in (("anchor_share", 1), ("full_block_share", 1), ("mlp_share", 8)):
+            share = getattr(self, key)
+            require(0 < share <= most, f"head.{key} must be above 0 and at most {most}, not {share}.")
 
     def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
-        return {"steps": 7} if reply_tokens >= LONG_RUN else {}
+        sizes: dict[str, Any] = {"steps": 7}
+        if not self.selector_rank:
+            sizes["markov_rank"] = 256 if large_target or reply_tokens >= LONG_RUN else 128
+        if self.markov_rank:  # engines load these two only beside a Markov head
+            sizes |= {"sample_from_anchor": True, "confidence_head": True}
+        if large_target:  # engines budget for a KV cache of the target's shape, so it gets the published one
+            return sizes | {"num_layers": 5 if reply_tokens >= 10 * LONG_RUN else 2}
+        sizes |= {"copying": True, "middle_tap": 0.75}
+        if reply_tokens < LONG_RUN:
+            sizes |= {"steps": 5, "anchor_share": 0.8, "full_block_share": 0.25}
+        # With little data, what the later positions learn comes at the cost of the first.
+        return sizes | {"mlp_share": 0.5, "step_decay": 0.5} if reply_tokens < MEDIUM_RUN else sizes
 
     def shape_for(self, config: Any) -> HeadShape:
         self._check_trainable()
-        return super().shape_for(config)
+        shape = super().shape_for(config).with_mlp_share(self.mlp_share)
+        return induction.widen_for_induction(shape) if self.copying else shape
 
     def _check_trainable(self) -> None:
         """The loss caps the whole of a logit, and drafting only the part that the output layer gives."""
@@ -96,6 +117,10 @@ class DFlashSettings(TapSettings, StackSettings):
         windowed = AttentionPattern(self.sliding_window, self.window_from_anchor, self.causal is not False)
         full = AttentionPattern(causal=bool(self.causal))
         return [windowed if window else full for window in self.windows]
+
+    @property
+    def mean_training_steps(self) -> float:
+        return self.full_block_share * self.steps + (1 - self.full_block_share) * min(self.steps, _SHORT_BLOCK)
 
     @property
     def block_size(self) -> int:
@@ -151,11 +176,14 @@ class DFlash(ParallelHead):
                 module.self_attn.write_keys_and_values(normed, context, fused.dtype)
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
-        tokens = F.pad(roots[:, None], (0, self.settings.block_size - 1), value=self.mask_token)
+        return self._fill(roots, embed, open_block, self.settings.steps)
+
+    def _fill(self, roots: Tensor, embed: Embed, open_block: OpenBlock, steps: int) -> Tensor:
+        tokens = F.pad(roots[:, None], (0, steps - self.settings.sample_from_anchor), value=self.mask_token)
         x, context = self._embed(tokens, self.embedder(embed)), open_block(tokens)
         for layer in self.layers:
             x = layer(x, context)
-        out: Tensor = self.norm(x[:, -self.settings.steps :])  # drops the root's output unless `sample_from_anchor`
+        out: Tensor = self.norm(x[:, -steps:])  # drops the root's output unless `sample_from_anchor`
         return out
 
     def _embed(self, tokens: Tensor, embed: Embed) -> Tensor:
@@ -195,14 +223,26 @@ class DFlash(ParallelHead):
         return groups
 
     def forward(self, packed: PackedBatch, features: Features, embed: Embed) -> Predictions:
-        # `rows` are the positions just before the anchors, which are the last whose features a block may see.
+        # Rows are the positions just before the anchors, which are the last whose features a block may see.
         distances = range(2, 2 + self.settings.steps)
-        share = self.settings.anchor_share if self.training else 1.0
-        rows, counted = packed.rows_predicting(distances, share)
-        blocks = PackedBlocks(packed, rows)
-        self.write_context({tap: features[tap][None] for tap in self.taps}, blocks)
-        anchors, label_positions = packed.tokens.roll(-1)[to_device(rows, packed.device)], packed.ahead(rows, distances)
-        hidden = self.draft({}, anchors, embed, blocks.open).transpose(0, 1)
+        share, full = (self.settings.anchor_share, self.settings.full_block_share) if self.training else (1.0, 1.0)
+        if full == 1:
+            groups = [packed.rows_predicting(distances, share)]
+        else:
+            groups = [
+                packed.rows_predicting(distances, share * full, multiple=_BLOCK_MULTIPLE),
+                packed.rows_predicting(distances[:_SHORT_BLOCK], share, share * full, _BLOCK_MULTIPLE),
+            ]
+        context, outputs, masks = None, [], []
+        for rows, counted in groups:
+            blocks, missing = PackedBlocks(packed, rows, context), len(distances) - len(counted)
+            if not context:
+                self.write_context({tap: features[tap][None] for tap in self.taps}, context := blocks)
+            anchors = packed.tokens.roll(-1)[to_device(rows, packed.device)]
+            outputs.append(F.pad(self._fill(anchors, embed, blocks.open, len(counted)), (0, 0, 0, missing)))
+            masks.append(F.pad(counted, (0, 0, 0, missing)))
+        hidden, counted = torch.cat(outputs).transpose(0, 1), torch.cat(masks, dim=1)
+        label_positions = packed.ahead(torch.cat([rows for rows, _ in groups]), distances)
         previous, confidence = packed.tokens[to_device(label_positions - 1, packed.device)], None
         # `output` concatenates the output layers, so their inputs are concatenated here.
         inputs = [hidden * multiplier if (multiplier := self.settings.output_multiplier) else hidden]
@@ -215,13 +255,34 @@ class DFlash(ParallelHead):
         return Predictions(torch.cat(inputs, dim=-1), label_positions, counted, share=share, confidence=confidence)
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
-        super().initialise(vocabulary, output, calibration)
+        # Engines add a bias to the logits of the target's unscaled rows. Older runs expect the scale in theirs.
+        is_unscaled = self.candidate_selector or self.confidence_head
+        super().initialise(vocabulary, replace(output, scale=1.0) if is_unscaled else output, calibration)
         for module in self.modules():
             if isinstance(module, DynamicConvolution):
                 nn.init.zeros_(module.kernel_projection.weight)
         if self.settings.mask_token_id is None:
             outside = set(range(self.shape.vocab_size)) - set(vocabulary.tolist())
             self.mask_token = max(outside, default=self.shape.vocab_size - 1)
+
+    @torch.no_grad()
+    def init_induction_heads(self, batches: Iterable[tuple[PackedBatch, Features]], embed: Embed) -> None:
+        if not (self.settings.copying or self.markov_head):
+            return
+        if not (examples := block_start.collect(batches, self.taps, self.shape.target_layers)):
+            return
+        vocabulary, output = self.vocabulary.cpu(), self.lm_head.weight
+        if self.settings.copying and self.shape.heads > 1:
+            layers = [module for module in self.modules() if isinstance(module, DecoderLayer)]
+            block = torch.full([self.settings.block_size], self.mask_token)
+            block_start.init_layers(self.fc, layers, examples, embed, vocabulary, block)
+        # Start with logits of standard deviation 1: confident predictions from a random state give noisy gradients.
+        self.norm.weight.div_(output.var(0).sum().sqrt().clamp(min=1.0))
+        if markov := self.markov_head:
+            embeddings = block_start.normed_embeddings(embed, torch.arange(self.shape.vocab_size), output.device)
+            factors = block_start.fit_bigrams(examples, embeddings, output.cpu(), vocabulary, self.settings.markov_rank)
+            for layer, factor in zip((markov.markov_w1, markov.markov_w2), factors, strict=True):
+                layer.weight.copy_(factor)
 
     def fit_scales(self, calibration: Features) -> None:
         self.fc.fit_scale(concat_layers(calibration, self.taps))

@@ -1,7 +1,7 @@
 """EAGLE-3 (Li et al., arXiv 2503.01840): a decoder layer over three fused layers of the target."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ from drafthead.runtime.errors import require
 # Boolean settings that change the architecture. config.json stores each under the same name.
 SWITCHES = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual", "qk_norm")
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_MLP_MULTIPLE = 128  # engines shard and quantize the MLP in blocks of this width
 _EXAMPLES_PER_CHANNEL, _MAX_EXAMPLES = 12, 16384  # reply tokens that the induction heads are fitted to
 
 
@@ -59,10 +58,7 @@ class Eagle3Settings(TapSettings, StackSettings):
         return sizes | published if large_target else sizes
 
     def shape_for(self, config: Any) -> HeadShape:
-        shape = super().shape_for(config)
-        if self.mlp_share != 1:
-            blocks = max(round(self.mlp_share * shape.intermediate_size / _MLP_MULTIPLE), 1)
-            shape = replace(shape, intermediate_size=blocks * _MLP_MULTIPLE)
+        shape = super().shape_for(config).with_mlp_share(self.mlp_share)
         return induction.widen_for_induction(shape) if self.copying else shape
 
 

@@ -38,14 +38,15 @@ class ParallelHead(Head):
 class PackedBlocks:
     """The `Context` of a parallel head in training, with one block after each of the [R] `rows` of a packed batch.
 
-    A block attends to itself, and to its sample strictly before its root.
+    A block attends to itself, and to its sample strictly before its root. `context` has the keys and values of the
+    samples, if other blocks have written them already.
     """
 
-    def __init__(self, packed: PackedBatch, rows: Tensor) -> None:
+    def __init__(self, packed: PackedBatch, rows: Tensor, context: "PackedBlocks | None" = None) -> None:
         self.positions = packed.positions[None]
         self._attention = PackedAttention(packed, rows)
         self._root_positions = to_device(packed.host_positions[rows, None] + 1, packed.device)
-        self._prefix: dict[int, KeysAndValues] = {}
+        self._prefix: dict[int, KeysAndValues] = context._prefix if context else {}
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._prefix[layer] = keys[0], values[0]

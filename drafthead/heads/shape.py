@@ -10,6 +10,7 @@ from drafthead.model.rotary import STATIC_ROPE_TYPES
 
 SOFTCAP = "final_logit_softcapping"
 _DEFAULT_THETA = 10000.0
+_MLP_MULTIPLE = 128  # engines shard and quantize the MLP in blocks of this width
 _GPUS_PER_NODE = 8  # the largest usual degree of tensor parallelism, which must divide the attention heads
 
 
@@ -91,6 +92,10 @@ class HeadShape:
         sizes = {field: config[key] for field, key in _CONFIG_KEYS.items()}
         switches: dict[str, Any] = {switch: bool(config.get(switch)) for switch in _SWITCHES}
         return cls(**sizes, **switches, target_layers=target_layers, softcap=config.get(SOFTCAP))
+
+    def with_mlp_share(self, share: float) -> Self:
+        blocks = max(round(share * self.intermediate_size / _MLP_MULTIPLE), 1)
+        return self if share == 1 else replace(self, intermediate_size=blocks * _MLP_MULTIPLE)
 
     def to_config(self) -> dict[str, Any]:
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}

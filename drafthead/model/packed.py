@@ -70,17 +70,23 @@ class PackedBatch:
             numbers[start:end].uniform_(generator=torch.Generator(device).manual_seed(seed))
         return numbers
 
-    def rows_predicting(self, distances: Sequence[int], share: float = 1.0) -> tuple[Tensor, Tensor]:
+    def rows_predicting(
+        self, distances: Sequence[int], share: float = 1.0, without: float = 0.0, multiple: int = PAD_MULTIPLE
+    ) -> tuple[Tensor, Tensor]:
         """Select the token indices that have something to predict at one of K `distances` ahead, on the host.
 
         Returns the indices [R], and a mask [K, R] that is true where the token that far ahead is a reply token of the
-        same sample. Only a random `share` of the indices is kept. R is padded by repeating the last index, masked out.
+        same sample. Only a random `share` of the indices is kept, less those that a share of `without` would keep.
+        R is padded to a `multiple` by repeating the last index, masked out.
         """
         supervised, positions = self.supervised, self.host_positions
         counted = torch.stack([F.pad(supervised & (positions >= far), (0, far))[far:] for far in distances])
-        taken = counted.any(0) if share == 1 else counted.any(0) & (self.uniform(1, counted.device)[:, 0] < share)
+        taken = counted.any(0)
+        if share < 1 or without:
+            draws = self.uniform(1, counted.device)[:, 0]
+            taken &= (draws >= without) & (draws < share)
         rows = taken.nonzero()[:, 0]
-        padding = -len(rows) % PAD_MULTIPLE if len(rows) else PAD_MULTIPLE
+        padding = -len(rows) % multiple if len(rows) else multiple
         filler = rows[-1:] if len(rows) else rows.new_zeros(1)
         return torch.cat([rows, filler.expand(padding)]), F.pad(counted[:, rows], (0, padding))
 

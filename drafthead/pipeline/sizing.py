@@ -8,7 +8,7 @@ follow published recipes.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +27,8 @@ BUDGET = "data.token_budget"
 SIZED_KEYS = (
     *(f"data.{name}" for name in ("token_budget", "max_new_tokens", "max_length", "held_out", "shard_size")),
     *(f"head.{name}" for name in ("draft_vocab_size", "steps", "copying", "middle_tap", "mlp_share")),
+    *(f"head.{name}" for name in ("num_layers", "markov_rank", "sample_from_anchor", "confidence_head")),
+    *(f"head.{name}" for name in ("anchor_share", "full_block_share", "step_decay")),
     *(f"train.{name}" for name in ("epochs", "batch_tokens", "optimizer", "learning_rate", "momentum")),
     *(f"train.{name}" for name in ("muon_rows", "loss_tokens", "warmup_steps", "micro_batch_tokens")),
     "data.batch_size",
@@ -124,7 +126,10 @@ def _sizes_for_budget(recipe: "Recipe", job: Job, recorded: Mapping[str, Any], b
         sizes.keep_recorded(("head.", "train."))
         why = f"for {rounded(tokens):,} reply tokens"
         why += ", and a KV cache that serving engines budget for" if job.target.is_large else ""
-        sizes.choose(why, {f"head.{key}": value for key, value in head_sizes(head, job.target, tokens).items()})
+        chosen = {f"head.{key}": value for key, value in head_sizes(head, job.target, tokens, recipe.given).items()}
+        if any(key.startswith(("head.", "train.")) for key in recorded):  # a later release may choose more keys
+            chosen = {key: value for key, value in chosen.items() if key in recorded}
+        sizes.choose(why, chosen)
         training = train_sizes(head, job.target, job.hardware, tokens, lengths.reply / lengths.turn, lengths.sample)
         why = f"for {rounded(tokens):,} reply tokens on {describe_hardware(job)}"
         sizes.choose(why, {f"train.{key}": value for key, value in training.items()})
@@ -221,12 +226,15 @@ def usual_budget(head: HeadSettings, target: TargetSize, hardware: Hardware) -> 
     return int(tokens / 10 if isinstance(head, DraftModelSettings) else tokens)  # a draft model is trained already
 
 
-def head_sizes(head: HeadSettings, target: TargetSize, tokens: int) -> dict[str, Any]:
-    """A head from `head.init` keeps its shape."""
+def head_sizes(head: HeadSettings, target: TargetSize, tokens: int, given: Collection[str] = ()) -> dict[str, Any]:
+    """A head from `head.init` keeps its shape. `given` are the keys that the user has set."""
     if head.init:
         return {}
     vocabulary = 32000 if target.is_large or tokens >= LONG_RUN else 24576 if tokens >= MEDIUM_RUN else 16384
     sizes = {"draft_vocab_size": vocabulary, **head.sizes_for(tokens, target.is_large)}
+    # Some of a family's choices depend on its others, which the user may have overridden.
+    head = replace(head, **{key: value for key, value in sizes.items() if f"head.{key}" not in given})
+    sizes |= head.sizes_for(tokens, target.is_large)
     widening = target.shape.intermediate_size / target.shape.hidden_size
     if target.is_large and "mlp_share" in sizes and widening < 2:  # a mixture's configuration states one expert's width
         sizes["mlp_share"] = float(round(_MLP_WIDENING / widening))

@@ -4,21 +4,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.doubles import block_scores, draft_logits, random_head
-from helpers.tiny import random_tokens, sample
+from helpers.tiny import VOCAB, random_tokens, sample
 from torch.testing import assert_close
+from transformers import LlamaConfig
 
 import drafthead
-from drafthead.heads.dflash import DFlashSettings
+from drafthead.heads.dflash import DFlash, DFlashSettings
 from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
 from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
+from drafthead.model.target import OutputLayer
 from drafthead.training.loss import Objective
 
 CPU, CLOSE = torch.device("cpu"), {"atol": 2e-4, "rtol": 1e-4}
 TOKENS, ROOT = random_tokens(40), 30
+BATCH = PackedBatch.of([sample(60, 3)], 64, CPU)
 
 
 @pytest.mark.parametrize(
@@ -107,3 +110,54 @@ def test_the_selector_and_the_confidence_head_have_losses_of_their_own(name, tar
 def test_settings_that_do_not_go_together_are_refused(settings, words):
     with pytest.raises(drafthead.InputError, match=words):
         DFlashSettings("dflash", **settings)
+
+
+@torch.no_grad()
+def test_a_block_that_training_cuts_short_is_the_block_of_a_shorter_chain(target):
+    head, packed = random_head(target, "dflash", anchor_share=1.0, full_block_share=0.3), BATCH
+    features = target.features(packed, head.taps)
+    made, whole = head.train()(packed, features, target.embed), head.eval()(packed, features, target.embed)
+    short = random_head(target, "dflash", steps=2)(packed, features, target.embed)
+    assert sorted(made.label_positions[0, made.counted[0]].tolist()) == list(range(3, 60))
+    assert 8 < made.counted[2].sum() < 30
+    for row in (made.counted[0] & (made.label_positions[0] < 56)).nonzero()[:, 0]:
+        expected = whole if made.counted[2, row] else short
+        other = expected.label_positions[0].tolist().index(made.label_positions[0, row])
+        assert_close(made.hidden[made.counted[:, row], row], expected.hidden[:, other], **CLOSE)
+
+
+@pytest.mark.parametrize("copying", [True, False])
+@torch.no_grad()
+def test_before_any_training_a_block_fetches_what_followed_the_same_token_before(copying):
+    """The target's states are the embeddings of a token and of the one before it. The text is 60 tokens twice."""
+    torch.manual_seed(0)
+    config = LlamaConfig(hidden_size=256, num_attention_heads=4, vocab_size=VOCAB, intermediate_size=64)
+    settings = DFlashSettings("dflash", steps=2, copying=copying, sample_from_anchor=True)
+    head, embed, fetched = DFlash(settings, settings.shape_for(config)), torch.nn.Embedding(VOCAB, 256), []
+    rows = embed.weight.clone()
+    embed.weight += torch.randn(256)  # as in trained models, they have a common component
+
+    def with_features(tokens, prompt):
+        packed = PackedBatch.of([(tokens, torch.arange(len(tokens)) >= prompt)], len(tokens), CPU)
+        states = [embed(tokens), embed(tokens.roll(1)), torch.randn(len(tokens), 256), embed(tokens)]
+        return packed, dict(zip((*head.taps, config.num_hidden_layers), states, strict=True))
+
+    calibration = with_features(torch.randint(VOCAB, [4096]), 1)
+    head.initialise(torch.arange(VOCAB), OutputLayer(embed.weight), calibration[1])
+    head.init_induction_heads([calibration], embed)
+    head.layers[1].self_attn.register_forward_hook(lambda _module, _inputs, out: fetched.append(out[:, 0]))
+    text = torch.randperm(VOCAB - 1)[:60].repeat(2)
+    made = head.eval()(*with_features(text, 62), embed)
+    is_right = (fetched[0] @ rows.T).argmax(-1) == text[made.label_positions[0]]
+    assert is_right[made.counted[0]].float().mean() > 0.8 if copying else is_right[made.counted[0]].sum() < 6
+
+
+@torch.no_grad()
+def test_a_new_markov_head_knows_what_the_target_expects_after_each_token(target):
+    head, tokens = random_head(target, "dflash", markov_rank=32), torch.randint(20, [2048])
+    following = head.vocabulary[5 * torch.arange(20)]
+    packed = PackedBatch.of([(tokens, torch.arange(2048) > 0)], 2048, CPU)
+    features = dict.fromkeys({*head.taps, target.last_layer}, F.normalize(target.output.weight[following[tokens]]))
+    head.init_induction_heads([(packed, features)], target.embed)
+    bias = head.logits_after(torch.zeros(1, 32), torch.zeros(1, 200), torch.arange(20)[None])[0]
+    assert (head.vocabulary[bias.argmax(-1)] == following).sum() >= 17

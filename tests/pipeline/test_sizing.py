@@ -1,6 +1,7 @@
 """What a recipe leaves open follows the job, is recorded, and never overrides the user."""
 
 import json
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -10,6 +11,7 @@ from helpers.common import weights
 from helpers.tiny import make_tokenizer, save_model
 
 from drafthead.data.replies import SampleBuilder
+from drafthead.heads.dflash import DFlashSettings
 from drafthead.model.info import ModelInfo
 from drafthead.pipeline.estimate import Speeds
 from drafthead.training.forecast import gain_between_heads, gain_within_training
@@ -60,6 +62,32 @@ def test_the_small_target_gets_the_sizes_that_its_figures_were_measured_with(rec
     keys = ["data.token_budget", "head.draft_vocab_size"]
     keys += [f"train.{key}" for key in ("batch_tokens", "learning_rate", "momentum", "muon_rows", "loss_tokens")]
     assert tuple(map(found.get, keys)) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [([], (128, True, True)), (["head.markov_rank=0"], (None,) * 3), (["head.selector_rank=8"], (None,) * 3)],
+)
+def test_a_block_head_is_dspark_unless_the_user_asks_for_another(words, expected, open_run):
+    found = json.loads(open_run("head.type=dflash", *words, "--plan", "--json").out)["chosen"]
+    assert (
+        tuple(found.get(f"head.{key}") for key in ("markov_rank", "sample_from_anchor", "confidence_head")) == expected
+    )
+
+
+def test_a_run_that_began_as_plain_dflash_stays_so(run, finished_run, tmp_path, monkeypatch):
+    words = [f"data.replies={finished_run}", "train.max_steps=2"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(DFlashSettings, "sizes_for", lambda *_: {})
+        assert run(*words, "stages=train", recipe="dflash").status == 0
+    path, before = tmp_path / "run/run.json", weights(tmp_path / "run")
+    manifest, new = json.loads(path.read_text()), ("markov", "confidence", "anchor", "share", "copying")
+    for record in (manifest["chosen"], manifest["stages"]["train"]):
+        for key in [key for key in record if key.startswith("head.") and any(word in key for word in new)]:
+            del record[key]
+    path.write_text(json.dumps(manifest))
+    shutil.rmtree(tmp_path / "run/head")
+    assert run(*words, "stages=train", recipe="dflash").status == 0 and weights(tmp_path / "run") == before
 
 
 def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
