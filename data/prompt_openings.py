@@ -106,7 +106,7 @@ _OPENINGS = {
 _OTHER_LANGUAGES = (
     *("请解释一下", "请写一段关于", "如何", "请用 Python 写一个函数"),
     *("次の文章を要約してください。", "日本語で教えてください。なぜ", "おすすめの"),
-    *("다음 질문에 답해 주세요.", "Объясни, почему", "Напиши короткий текст о", "اشرح لي كيف", "कृपया समझाइए कि"),
+    *("다음 질문에 답해 주세요.", "Объясни, почему", "Напиши короткий рассказ про", "اشرح لي كيف", "कृपया समझाइए कि"),
     *("Explícame por qué", "¿Cómo puedo", "Peux-tu m'expliquer", "Écris un court texte sur"),
     *("Erkläre mir bitte, warum", "Wie kann ich", "Você pode me explicar", "Mi spieghi come"),
 )

@@ -17,6 +17,7 @@ from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Recording, Replay, record
 from drafthead.inference.sequence import Request
+from drafthead.kernels.rows import top
 from drafthead.model.device import head_dtype
 from drafthead.model.flash import without_cudnn_attention
 from drafthead.model.packed import PackedBatch
@@ -27,7 +28,8 @@ from drafthead.training.settings import TrainSettings
 
 _TOKENS_PER_BATCH = 1024
 _REPLAY_BATCH_SIZE, _REPLAY_BATCH_TOKENS, _REPLAY_NEW_TOKENS = 32, 32768, 96
-_SHARPNESS_GRID = (0.8, 1.0, 1.2, 1.4, 1.6, 1.9, 2.3)
+_SHARPNESS_GRID = (0.8, 1.0, 1.15, 1.3, 1.5, 1.7, 2.0, 2.3)
+_RANKS_IN_TREES, _RANKS_IN_SOFTMAX = 8, 32
 
 
 @dataclass(frozen=True)
@@ -108,15 +110,19 @@ def count_hits(
             student = head.output(head_dtype(target.dtype), step)
             for chunk in chunks(len(hidden)):
                 logits = student(hidden[chunk].to(student.weight.dtype)).float()
-                hits[step] += (logits.max(-1).indices == labels[chunk]).sum()
-                likelihood[step] += _likelihood(logits, labels[chunk])
+                best, tokens = top(logits, min(_RANKS_IN_SOFTMAX, logits.shape[1]))
+                is_label = tokens == labels[chunk, None]
+                hits[step] += is_label[:, 0].sum()
+                likelihood[step] += _likelihood(best, is_label)
             totals[step] += len(hidden)
     return hits.cpu(), totals.cpu(), likelihood.cpu()
 
 
-def _likelihood(logits: Tensor, labels: Tensor) -> Tensor:
-    """The log-likelihood of draft ids `labels`, [N], under `logits`, [N, D], at each sharpness. The tail is ignored."""
-    logits, labels = logits[labels >= 0], labels[labels >= 0]
+def _likelihood(logits: Tensor, is_label: Tensor) -> Tensor:
+    """The log-likelihood of the labels at each sharpness. `logits`, [N, ranks], are each prediction's best, in order.
+
+    Only labels that a tree could hold count. The others cost the same however unlikely they were, but their
+    log-likelihoods would flatten the fit, and with it the trees.
+    """
     factors = torch.tensor(_SHARPNESS_GRID, device=logits.device)[:, None, None]
-    chosen, top = logits.gather(1, labels[:, None]), logits.topk(min(64, logits.shape[1])).values
-    return (factors * chosen - (factors * top).logsumexp(-1, keepdim=True)).sum((1, 2))
+    return ((factors * logits).log_softmax(-1) * is_label)[..., :_RANKS_IN_TREES].sum((1, 2))
