@@ -87,6 +87,9 @@ def _drafts_from_counts(log: str, replies: Sequence[list[int]]) -> list[Sequence
     for reply, part in zip(replies, re.split(_REQUEST, log)[1:], strict=False):
         counts = re.findall(_COUNTS, part)
         accepted, drafted = ([int(pair[side]) for pair in counts] for side in (0, 1))
+        last_round = len(reply) - 1 - sum(accepted) - len(accepted)  # the round that ends a reply is not logged
+        if drafted and 0 < last_round <= max(drafted) + 1:
+            accepted, drafted = [*accepted, last_round - 1], [*drafted, max(drafted)]
         requests.append(Transcript.from_counts([], reply, drafted, accepted).drafts)
     return requests
 

@@ -160,10 +160,10 @@ def _attend_by_position(attention: Attention, one: Tensor, state_heads: int, blo
         optimizer.zero_grad()
         logits = (signs * (amplitudes @ sinusoids.T)[:, None]).masked_fill(is_absent, -1e4)
         total = -((wanted * logits.log_softmax(-1)).sum(-1) * 0.7 ** slots[:, 0]).sum()
-        (total := total + 1e-3 * amplitudes.square().sum()).backward()  # type: ignore[no-untyped-call]
+        (total := total + 1e-3 * amplitudes.square().sum()).backward()
         return total
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    optimizer.step(loss)
     by_head = torch.tensor([0] * state_heads + list(range(1, anchor_heads + 1)))
     queries, keys = amplitudes.detach()[by_head], head_signs[by_head, None] * (torch.arange(size) < size // 2)
     # All heads share the gain of the query norm. A query's spare length goes to the slowest sine, which stays near 0.

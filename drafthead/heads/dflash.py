@@ -280,9 +280,9 @@ class DFlash(ParallelHead):
         self.norm.weight.div_(output.var(0).sum().sqrt().clamp(min=1.0))
         if markov := self.markov_head:
             embeddings = block_start.normed_embeddings(embed, torch.arange(self.shape.vocab_size), output.device)
-            factors = block_start.fit_bigrams(examples, embeddings, output.cpu(), vocabulary, self.settings.markov_rank)
-            for layer, factor in zip((markov.markov_w1, markov.markov_w2), factors, strict=True):
-                layer.weight.copy_(factor)
+            w1, w2 = block_start.fit_bigrams(examples, embeddings, output.cpu(), vocabulary, self.settings.markov_rank)
+            markov.markov_w1.weight.copy_(w1)
+            markov.markov_w2.weight.copy_(w2)
 
     def fit_scales(self, calibration: Features) -> None:
         self.fc.fit_scale(concat_layers(calibration, self.taps))

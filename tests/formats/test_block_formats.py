@@ -91,8 +91,7 @@ def test_a_confidence_head_is_kept_whether_or_not_it_reads_the_markov_head(width
 )
 def test_a_variant_is_exported_for_the_engines_that_compute_it(name, settings, engines, target, tmp_path):
     head = saved_head(target, tmp_path / "head", name, **settings)
-    version = json.loads((head / "config.json").read_text())["drafthead"]["format"]
-    assert version == (1 if "selector_top_k" in settings else 2)  # a reader of 1 refuses a selector's tensors
+    assert json.loads((head / "config.json").read_text())["drafthead"]["format"] == 2  # format 1 lacks these keys
     for engine in ENGINES:
         if engine in engines.split():
             assert open_stored(str(export(head, engine, target))).load(target.model_info).settings.patterns == (
