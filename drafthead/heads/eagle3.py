@@ -39,9 +39,9 @@ class Eagle3Settings(TapSettings, StackSettings):
     # EAGLE-3.1 (arXiv 2605.09992) adds these two, to keep attention from drifting toward the head's own drafts.
     fc_norm: bool = False  # a norm on each tap
     norm_output: bool = False  # the next step gets the normed state
+    norm_before_residual: bool = False  # the residual is the normed state, so earlier steps' outputs do not pile up
     # These are variants that other trainers produce.
     norm_before_fc: bool = False  # one norm over the concatenated taps
-    norm_before_residual: bool = False  # the residual is the normed state
     qk_norm: bool = False  # Qwen3's norms on queries and keys
 
     def __post_init__(self) -> None:
@@ -50,13 +50,14 @@ class Eagle3Settings(TapSettings, StackSettings):
         require(0 < self.mlp_share <= 8, f"head.mlp_share must be above 0 and at most 8, not {self.mlp_share}.")
 
     def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
-        sizes: dict[str, Any] = {}
+        sizes: dict[str, Any] = {"norm_before_residual": True}
         if reply_tokens >= MEDIUM_RUN:
-            sizes = {"steps": 7 if reply_tokens >= 10 * LONG_RUN else 4, "mlp_share": 1.0}
+            sizes |= {"steps": 7 if reply_tokens >= 10 * LONG_RUN else 4, "mlp_share": 1.0}
         # Serving engines budget one of the target's layers for a head's KV cache, and copying takes four to eight.
-        # Some releases also ignore the stored taps. So a large target gets the published shape.
+        # Some releases also ignore the stored taps, and SGLang and TensorRT-LLM have no normed residual. So a large
+        # target gets the published shape.
         published = {"copying": False, "middle_tap": STANDARD_MIDDLE_TAP, "mlp_share": 1.0}
-        return sizes | published if large_target else sizes
+        return sizes | published | {"norm_before_residual": False} if large_target else sizes
 
     def shape_for(self, config: Any) -> HeadShape:
         shape = super().shape_for(config)

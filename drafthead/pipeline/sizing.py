@@ -29,6 +29,7 @@ SIZED_KEYS = (
     *(f"head.{name}" for name in ("draft_vocab_size", "steps", "copying", "middle_tap", "mlp_share")),
     *(f"train.{name}" for name in ("epochs", "batch_tokens", "optimizer", "learning_rate", "momentum")),
     *(f"train.{name}" for name in ("muon_rows", "loss_tokens", "warmup_steps", "micro_batch_tokens")),
+    "head.norm_before_residual",
     "data.batch_size",
 )
 # These follow the memory of the device. A run that moves to a smaller one, or gains longer rows, lowers them.
