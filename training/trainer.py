@@ -15,6 +15,8 @@ from torch import Tensor
 
 from drafthead.data.packing import Batch, idle_batch, padded_length, split_step
 from drafthead.heads.base import Head
+from drafthead.heads.eagle3 import Eagle3
+from drafthead.model.target import Features
 from drafthead.runtime.errors import RunError
 from drafthead.runtime.hashing import derive_seed
 from drafthead.runtime.process import deferred_interrupt, immediate_interrupt
@@ -46,6 +48,7 @@ class TrainingSummary:
     first_step: int  # above 0 if the run has grown, and its earlier head had taken that many
     initial_acceptance: float | None  # of the head that training started from, unless that was a new one
     gain_per_doubling: float | None  # what twice the data would probably add to the acceptance length
+    state_rms: float | None  # of EAGLE-3's first state, which an export needs if it has to move the residual's norm
 
 
 class Trainer:
@@ -85,7 +88,8 @@ class Trainer:
         self._metrics = MetricsLog(output, self._steps_done, log) if self._ranks.is_main_process else None
 
         token_counts = count_tokens(map(loader.store.reply_tokens, sampler.shards), head.shape.vocab_size)
-        _initialise_head(head.to(self._ranks.device), loader, sampler, token_counts, resuming=bool(resumed))
+        calibration = _initialise_head(head.to(self._ranks.device), loader, sampler, token_counts, bool(resumed))
+        self._calibration = {layer: states.float().cpu() for layer, states in calibration.items()}
         self._earlier_vocabulary = head.vocabulary.to("cpu", copy=True) if refits_vocabulary else None
         if refits_vocabulary:
             vocabulary = most_frequent_tokens(token_counts, head.shape.draft_vocab_size)
@@ -147,6 +151,7 @@ class Trainer:
             first_step=first,
             initial_acceptance=curve.get(first) if self.head.settings.init else None,
             gain_per_doubling=self._gain_per_doubling(curve, acceptance),
+            state_rms=self.head.usual_state_rms(self._calibration) if isinstance(self.head, Eagle3) else None,
         )
 
     def _gain_per_doubling(self, curve: Mapping[int, float], acceptance: float | None) -> float | None:
@@ -268,8 +273,13 @@ def _gather_to_cpu(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> dict[st
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if keep}
 
 
-def _initialise_head(head: Head, loader: BatchLoader, sampler: BatchSampler, counts: Tensor, resuming: bool) -> None:
-    """Give the head its state before step 1, which is the same on every rank and for any number of ranks."""
+def _initialise_head(
+    head: Head, loader: BatchLoader, sampler: BatchSampler, counts: Tensor, resuming: bool
+) -> Features:
+    """Give the head its state before step 1, which is the same on every rank and for any number of ranks.
+
+    Returns the [R, H] features of the reply tokens that its scales were fitted to.
+    """
     samples, target = _first_samples(sampler), loader.target
     packed, features = loader.load(samples)
     # Scales are fitted on reply tokens only: a text's first token has activations thousands of times the usual size.
@@ -279,13 +289,14 @@ def _initialise_head(head: Head, loader: BatchLoader, sampler: BatchSampler, cou
     calibration[0] = target.embed(packed.tokens[packed.supervised])
     if head.settings.init:  # a given head keeps its draft vocabulary, or its output rows would change meaning
         head.fit_scales(calibration)
-        return
+        return calibration
     vocabulary = most_frequent_tokens(counts, head.shape.draft_vocab_size)
     torch.manual_seed(derive_seed(loader.seed, "weights"))
     head.initialise(vocabulary.to(target.device), target.output, calibration)
     if not resuming:  # a checkpoint replaces all trained weights anyway
         splits = (split_step(batch, 1, _INITIALISATION_BATCH_TOKENS) for batch in sampler.batches(epochs=1))
         head.init_induction_heads((loader.load(batch) for (batch,) in chain.from_iterable(splits)), target.embed)
+    return calibration
 
 
 def _first_samples(sampler: BatchSampler) -> Batch:

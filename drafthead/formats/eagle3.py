@@ -1,8 +1,12 @@
 """EAGLE-3's layouts. drafthead's own is the one that vLLM, SGLang and TensorRT-LLM load."""
 
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from drafthead.formats.config_keys import check_keys, refuse_if
 from drafthead.formats.engines import ALL_BUT_GGUF, ENGINES, Method, Options, ServingConfig, sglang_autoregressive
@@ -26,7 +30,7 @@ from drafthead.formats.llama_layer import (
     import_windows,
 )
 from drafthead.formats.weights import Shapes, Tensors, target_embedding
-from drafthead.heads.eagle3 import SWITCHES, TAPS_KEY, Eagle3Settings
+from drafthead.heads.eagle3 import SWITCHES, TAPS_KEY, Eagle3, Eagle3Settings
 from drafthead.heads.shape import HeadShape
 
 # For each switch: its meaning in an error message, and the engines that can represent it.
@@ -53,6 +57,7 @@ _USUAL = {
 _TAP_NORMS = {"aux_norm_low.weight": 0, "aux_norm_mid.weight": 1, "aux_norm_high.weight": 2}  # with `use_aux_norm`
 # A later layer has one norm before its attention. These engines name it `hidden_norm`, and others `input_layernorm`.
 _HIDDEN_NORM_ENGINES = ("sglang", "trtllm")
+_NO_NORMED_RESIDUAL = ("sglang", "trtllm")
 
 
 def _trtllm_taps(serving: ServingConfig) -> Options:
@@ -142,7 +147,34 @@ class Eagle3Format(FamilyFormat):
         yield Limit(len(windows) > 1, ("vllm", "speculators"), description, "head.sliding_layers=null")
 
     def renames_tensors(self, settings: Eagle3Settings, engine: str) -> bool:
-        return settings.num_layers > 1 and engine in _HIDDEN_NORM_ENGINES
+        is_deep = settings.num_layers > 1 and engine in _HIDDEN_NORM_ENGINES
+        return is_deep or self.settings_in(engine, settings) is not settings
+
+    def settings_in(self, engine: str, settings: Eagle3Settings) -> Eagle3Settings:
+        if settings.norm_before_residual and not settings.norm_output and engine in _NO_NORMED_RESIDUAL:
+            return replace(settings, norm_before_residual=False, norm_output=True)
+        return settings
+
+    @torch.no_grad()
+    def head_in(self, engine: str, head: Eagle3, training: Mapping[str, Any]) -> Eagle3:
+        """Move the residual's norm to the end of the step before, where these engines have one.
+
+        The first step has no step before it. Its state is divided by the RMS that was usual in training instead of its
+        own, so the two heads are close and not equal.
+        """
+        settings, state_rms = self.settings_in(engine, head.settings), training.get("state_rms")
+        if settings is head.settings or not (isinstance(state_rms, float) and 0 < state_rms < math.inf):
+            return head
+        moved, gain = Eagle3(settings, head.shape), head.midlayer.hidden_norm.weight
+        moved.load_state_dict(head.state_dict())
+        moved.vocabulary, moved.sharpness = head.vocabulary, head.sharpness
+        moved.fc.weight *= gain[:, None] / state_rms
+        moved.lm_head.weight *= head.norm.weight / gain
+        moved.norm.weight.copy_(gain)
+        moved.midlayer.hidden_norm.weight.fill_(gain.square().mean().sqrt())
+        for weight in moved.parameters():  # a trained head is stored in this type, and its export should be no larger
+            weight.copy_(weight.bfloat16())
+        return moved
 
     def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:
         if to.engine == "speculators" and EMBEDDING not in ours.tensors:  # it would silently use zeros

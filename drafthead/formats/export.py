@@ -176,7 +176,8 @@ class Export:
         self, stored: StoredHead, folder: Path, serving: ServingConfig, metadata: Mapping[str, Any]
     ) -> None:
         """`served` is what the engine will compute, in our layout. `written` is the same in the engine's layout."""
-        head, engine, origin = self.head, self.engine, self.origin
+        engine, origin = self.engine, self.origin
+        head = self.servable.head_in(engine) if engine else self.head
         assert head
         tokens = {key: stored.config[key] for key in SPECIAL_TOKENS if key in stored.config}
         dtype = self.dtype or _narrowest_exact_dtype(head)

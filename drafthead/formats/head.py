@@ -23,7 +23,7 @@ from drafthead.runtime.tensor_files import write_tensors
 # A head gets the later format only if it has one of these keys, which readers of the first would pass over.
 HEAD_FORMAT, LATEST_HEAD_FORMAT = 1, 2
 _LATER_KEYS = {"sliding_window", "is_causal", "final_logit_softcapping", "input_embedding_scale", "output_multiplier"}
-_LATER_KEYS |= {"selector_rank"}
+_LATER_KEYS |= {"trained_output", "selector_rank"}
 CONFIG = "config.json"
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id")
 DRAFT_MODEL_FILES = (

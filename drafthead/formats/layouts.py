@@ -121,6 +121,14 @@ class FamilyFormat:
         """Whether this head needs an export for the engine, although its method `loads_unexported`."""
         return False
 
+    def settings_in(self, engine: str, settings: Any) -> Any:
+        """The settings that `head_in` gives a head that is trained with these."""
+        return settings
+
+    def head_in(self, engine: str, head: Any, training: Mapping[str, Any]) -> Any:
+        """The head itself, or one that drafts alike if the engine lacks a part of it. `training` is its record."""
+        return head
+
     def warnings(self, engine: str) -> list[str]:
         return []
 

@@ -24,7 +24,7 @@ _UNUSED_SIZES = {
 # The authors' configurations repeat their target's, whose layers are no part of the head.
 _READ = (
     *("medusa_num_heads", "medusa_num_layers", "num_heads", "medusa_fc_bias", "logit_scale", "max_paths", "topk"),
-    *("original_lm_head", "truncated_vocab_size", "hidden_act", *LAYER_KEYS),
+    *("original_lm_head", "trained_output", "truncated_vocab_size", "hidden_act", *LAYER_KEYS),
 )
 _TOKEN_MAP = "token_map"  # vLLM's draft vocabulary, as token ids
 
@@ -79,6 +79,7 @@ class MedusaFormat(FamilyFormat):
             "medusa_num_heads": heads,
             "medusa_num_layers": config.get("medusa_num_layers") or config.get("num_hidden_layers") or 1,
             "own_outputs": bool(outputs),
+            "trained_output": shares_output and bool(config.get("trained_output")),
             "hidden_size": shapes[blocks[0][0]][-1],
             **vocabulary,
         }
@@ -108,20 +109,23 @@ class MedusaFormat(FamilyFormat):
         return {re.sub(r"^(\d+)\.(\d+)\.linear\.", our_name, name): tensor for name, tensor in tensors.items()}
 
     def always_exports_output(self, settings: MedusaSettings) -> bool:
-        return settings.own_outputs
+        return settings.own_outputs or settings.trained_output
 
     def warnings(self, engine: str) -> list[str]:
         return ["vLLM has Medusa only up to release 0.32."] if engine == "vllm" else []
 
     def add_required_tensors(self, ours: Layout, to: Destination) -> Layout:
         """Only TGI can share the target's output layer, and only with one block per head. Otherwise it is copied."""
-        config = ours.config
-        if "d2t" in ours.tensors:
-            return _with_rows_for_all_tokens(ours)
-        if OUTPUT in ours.tensors or (to.engine == "tgi" and config["medusa_num_layers"] == 1):
+        ours = _with_rows_for_all_tokens(ours) if "d2t" in ours.tensors else ours
+        config, weight = ours.config, ours.tensors.get(OUTPUT)
+        if weight is None:
+            if to.engine == "tgi" and config["medusa_num_layers"] == 1:
+                return ours
+            weight = target_output_weight(to.open_target()).to(ours.tensors["blocks.0.weight"].dtype)
+        elif config["own_outputs"] or to.engine == "vllm":
             return ours
-        weight = target_output_weight(to.open_target()).to(ours.tensors["blocks.0.weight"].dtype)
-        return ours.with_config(own_outputs=True).with_tensors({OUTPUT: weight.repeat(1, config["medusa_num_heads"])})
+        copies = {OUTPUT: weight.repeat(1, config["medusa_num_heads"])}
+        return ours.with_config(own_outputs=True, trained_output=False).with_tensors(copies)
 
     def convert_to(self, ours: Layout, to: Destination) -> Layout:
         config, for_vllm = ours.config, to.engine == "vllm"
@@ -141,4 +145,5 @@ class MedusaFormat(FamilyFormat):
         sizes = {key: config[key] for key in ("hidden_size", "vocab_size", "dtype", "torch_dtype")}
         keys = {"num_heads": heads, "num_hidden_layers": depth, "medusa_fc_bias": True}
         keys |= {} if config["own_outputs"] else {"original_lm_head": True}
+        keys |= {"trained_output": True} if config.get("trained_output") else {}  # for our own importer
         return Layout({"model_type": "medusa", "architectures": ["MedusaModel"], **keys, **sizes}, tensors)

@@ -46,6 +46,12 @@ class Servable:
             return None
         return self.stored.load(None if self.stored.is_native else self.open_target())
 
+    def head_in(self, engine: ExportFormat) -> Head:
+        """The head as it is exported for the engine."""
+        training = self.stored.metadata.get("training") or {}
+        head: Head = family_format(self.stored.head_type).head_in(engine.name, self.head, training)
+        return head
+
     @property
     def method(self) -> Method:
         return method_of(self.head.settings) if self.head else find_method(self.stored.head_type)
@@ -66,7 +72,7 @@ class Servable:
             return
         assert self.head
         target_type = (self.stored.target or self.open_target().config).model_type
-        check_portable(engine, self.head.settings, self.head.shape, target_type)
+        check_portable(engine, self.head_in(engine).settings, self.head.shape, target_type)
         if self.stored.is_imported and uses_target_output(engine, self.head.settings, self.head.shape):
             require(self._copies_target_output, own_output_refusal(engine))
 

@@ -102,6 +102,11 @@ class Eagle3(AutoregressiveHead):
         state: Tensor = self.fc(self._normed_taps(features))
         return state
 
+    @torch.no_grad()
+    def usual_state_rms(self, calibration: Features) -> float:
+        """The median over [R, H] features, to three digits."""
+        return float(f"{self.first_state(calibration).square().mean(-1).sqrt().median():.3g}")
+
     def step(self, state: Tensor, embedded: Tensor, context: Context, rows: Tensor | None = None) -> Tensor:
         out = self.midlayer(state, embedded, context, None if self.layers else rows)
         out = run_layers(list(self.layers.values()), out, context, rows)

@@ -22,10 +22,17 @@ class MedusaSettings(HeadSettings):
     steps: int = 4  # K, the number of Medusa heads: one per draft position
     num_layers: int = 1  # residual blocks per Medusa head
     own_outputs: bool = False  # each Medusa head trains its own output layer, as in the paper
+    trained_output: bool = False  # the output layer that they share is trained, as a linear map of the target's
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(1 <= self.num_layers <= 64, f"head.num_layers must be from 1 to 64, not {self.num_layers}.")
+        require(
+            not (self.own_outputs and self.trained_output), "Set head.own_outputs or head.trained_output, not both."
+        )
+
+    def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
+        return {"num_layers": 2, "trained_output": not self.own_outputs}
 
 
 class _SplitOutput(nn.ModuleList):
@@ -43,7 +50,11 @@ class _SplitOutput(nn.ModuleList):
 class Medusa(ParallelHead):
     """The K Medusa heads read the target's last hidden state before the root, and never the root token itself.
 
-    By default they share the target's output rows. With `own_outputs`, their K output layers are stored side by side
+    They share one output layer. A block can add little below zero, so it is poor at removing the root's logits from
+    the state. `trained_output` therefore puts a [H, H] map before the target's rows, which is folded into them when the
+    head is saved. That learns from far less data than the rows themselves would.
+
+    With `own_outputs`, their K output layers are stored side by side
     in one [D, K * H] matrix, and each draft position is multiplied only by its own [D, H] part of it.
     """
 
@@ -57,6 +68,7 @@ class Medusa(ParallelHead):
             nn.ModuleList(nn.Linear(width, width) for _ in range(positions)) for _ in range(settings.num_layers)
         )
         self.blocks, self.deeper = first, nn.ModuleList(later)
+        self.output_map: nn.Linear | None = None  # it exists only in training
         if settings.own_outputs:
             self.lm_head = nn.Linear(positions * width, shape.draft_vocab_size, bias=False)
 
@@ -65,7 +77,8 @@ class Medusa(ParallelHead):
         states = [state] * len(self.blocks)
         for blocks in (self.blocks, *self.deeper):
             states = [x + F.silu(block(x)) for x, block in zip(states, blocks.children(), strict=True)]
-        return torch.stack(states)
+        out: Tensor = (self.output_map or nn.Identity())(torch.stack(states))
+        return out
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         return self._run_heads(concat_layers(last, self.taps)).transpose(0, 1)
@@ -98,12 +111,26 @@ class Medusa(ParallelHead):
     def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
         super().initialise(vocabulary, output, calibration)
         # With blocks of zeros, every Medusa head starts out giving the target's own next-token logits.
-        for parameter in (*self.blocks.parameters(), *self.deeper.parameters()):
-            nn.init.zeros_(parameter)
+        for name, parameter in (*self.blocks.named_parameters(), *self.deeper.named_parameters()):
+            if name.endswith("bias") or not self.output_map:
+                nn.init.zeros_(parameter)
+        if self.output_map:  # the target is far too sure of a token that these heads are not to predict
+            self.output_map.weight.data.copy_(torch.eye(self.shape.hidden_size) / 2)
+
+    def fit_scales(self, calibration: Features) -> None:
+        if self.settings.trained_output:
+            width = self.shape.hidden_size
+            self.output_map = nn.Linear(width, width, bias=False, device=self.lm_head.weight.device)
+            nn.init.eye_(self.output_map.weight)
+
+    def fold_scales(self) -> None:
+        if self.output_map:
+            self.lm_head.weight.data, self.output_map = (self.lm_head.weight @ self.output_map.weight).detach(), None
 
     def config(self) -> dict[str, Any]:
         heads, depth = self.settings.steps, self.settings.num_layers
-        return {"medusa_num_heads": heads, "medusa_num_layers": depth, "own_outputs": self.settings.own_outputs}
+        sizes = {"medusa_num_heads": heads, "medusa_num_layers": depth, "own_outputs": self.settings.own_outputs}
+        return sizes | ({"trained_output": True} if self.settings.trained_output else {})
 
     @classmethod
     def stored_settings(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,4 +138,5 @@ class Medusa(ParallelHead):
             "steps": config["medusa_num_heads"],
             "num_layers": config["medusa_num_layers"],
             "own_outputs": bool(config.get("own_outputs")),
+            "trained_output": bool(config.get("trained_output")),
         }

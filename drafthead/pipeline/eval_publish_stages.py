@@ -19,6 +19,7 @@ from drafthead.eval.report import (
 from drafthead.eval.settings import check_thresholds
 from drafthead.eval.workloads import PromptCheck, held_out_workloads, read_and_count_skipped
 from drafthead.formats.export import Export
+from drafthead.formats.families import family_format
 from drafthead.formats.model_folder import check_destination
 from drafthead.formats.mtp_export import check_engine, check_publishable
 from drafthead.formats.portability import check_method, check_output_layer, check_portable, vocabulary_warning
@@ -134,7 +135,8 @@ class PublishStage:
         if engine:
             check_method(engine, settings.type)
         if engine and shape:
-            check_portable(engine, settings, shape, context.model_info.config.model_type)
+            served = family_format(settings.type).settings_in(engine.name, settings)
+            check_portable(engine, served, shape, context.model_info.config.model_type)
             if training.is_imported:
                 check_output_layer(engine, training.initial_head(), context.model_info)
             if warning := vocabulary_warning(engine, settings, shape):

@@ -31,7 +31,7 @@ SIZED_KEYS = (
     *(f"head.{name}" for name in ("anchor_share", "full_block_share", "step_decay")),
     *(f"train.{name}" for name in ("epochs", "batch_tokens", "optimizer", "learning_rate", "momentum")),
     *(f"train.{name}" for name in ("muon_rows", "loss_tokens", "warmup_steps", "micro_batch_tokens")),
-    "head.norm_before_residual",
+    *(f"head.{name}" for name in ("norm_before_residual", "trained_output")),
     "data.batch_size",
 )
 # These follow the memory of the device. A run that moves to a smaller one, or gains longer rows, lowers them.
