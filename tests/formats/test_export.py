@@ -8,7 +8,7 @@ import gguf
 import pytest
 import torch
 import yaml
-from helpers.doubles import draft_logits, saved_head
+from helpers.doubles import draft_logits, random_head, saved_head
 from helpers.layouts import (
     LLAMA,
     TAPS,
@@ -26,9 +26,11 @@ from torch.testing import assert_close
 
 from drafthead.formats.dflash import DFlashFormat
 from drafthead.formats.engines import ENGINES
+from drafthead.formats.head import save_head
 from drafthead.formats.portability import vocabulary_warning
 from drafthead.formats.stored import open_stored
 from drafthead.heads.families import family
+from drafthead.model.packed import PackedBatch
 
 TOKENS, ROOT = random_tokens(40), 30
 LOADED_BY = {
@@ -214,6 +216,35 @@ def test_an_exported_medusa_head_never_drafts_outside_its_vocabulary(engine, set
         assert len(theirs.vocabulary) == VOCAB and torch.equal(*drafts)
 
 
+@pytest.mark.parametrize("engine", ["vllm", "tgi"])
+def test_medusas_trained_output_layer_is_stored_and_reaches_every_engine(engine, export, target, tmp_path):
+    settings = {"trained_output": True, "draft_vocab_size": VOCAB}
+    trained = draft_logits(random_head(target, "medusa", **settings), target, TOKENS, ROOT)
+    out = export("medusa", engine, **settings)[1]
+    stored = open_stored(str(tmp_path / "head")).load(target.model_info)
+    assert (stored.lm_head.weight - target.output.weight).abs().max() > 0.1
+    for head in (stored, open_stored(str(out)).load(target.model_info)):
+        assert_close(draft_logits(head, target, TOKENS, ROOT), trained, atol=0.03 * float(trained.abs().max()), rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["sglang", "trtllm"])
+def test_an_engine_without_a_normed_residual_gets_the_norm_on_the_output(engine, export, cli, target, tmp_path):
+    """With the first state's own RMS on record and gains of one size, the two heads are the same function."""
+    head, folder, out = random_head(target, norm_before_residual=True), tmp_path / "trained", tmp_path / "out"
+    head.midlayer.hidden_norm.weight.data = torch.tensor([1.5, -1.5]).repeat(16)
+    packed = PackedBatch.of([(torch.tensor(TOKENS), torch.ones(len(TOKENS), dtype=torch.bool))], 64, target.device)
+    before_root = {layer: states[ROOT - 1 : ROOT] for layer, states in target.features(packed, head.taps).items()}
+    save_head(head, folder, target.model_info, {}, {"state_rms": head.usual_state_rms(before_root)})
+    assert cli("export", folder, "--format", engine, "--out", out, "--target", target.model_info.folder).status == 0
+    config = files_of(out)[0]
+    assert config["norm_output"] and "norm_before_residual" not in config
+    ours, theirs = (
+        draft_logits(open_stored(str(each)).load(target.model_info), target, TOKENS, ROOT) for each in (folder, out)
+    )
+    assert_close(theirs, ours, atol=0.03 * float(ours[ours.isfinite()].max()), rtol=0)
+    export("eagle3", engine, norm_before_residual=True)[0].refused("head.norm_before_residual=false")  # no record
+
+
 def test_a_gguf_holds_ids_and_layer_inputs_and_ollama_gets_its_modelfile(export, tmp_path):
     outcome, out = export("eagle3", "llama.cpp")
     assert {"--spec-type", "draft-eagle3", str(out / "head.gguf")} <= set(command_of(outcome))
@@ -229,7 +260,7 @@ def test_a_gguf_holds_ids_and_layer_inputs_and_ollama_gets_its_modelfile(export,
     ("name", "engine", "settings", "words"),
     [
         ("eagle3", "llamacpp", {"fc_norm": True, "norm_output": True}, "head.fc_norm=false and head.norm_output=false"),
-        ("eagle3", "sglang", {"norm_before_residual": True}, "head.norm_before_residual=false"),
+        ("eagle3", "sglang", {"norm_before_residual": True, "norm_output": True}, "head.norm_before_residual=false"),
         ("eagle3", "trtllm", {"qk_norm": True}, "head.qk_norm=false"),
         ("eagle3", "vllm", {"taps": (1, 2, 4)}, "head.taps=[1,2,3]"),
         (

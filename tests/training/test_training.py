@@ -19,7 +19,7 @@ from drafthead.training.batches import BatchLoader
 from drafthead.training.loss import Objective, SampledSoftmax, distillation_loss
 from drafthead.training.optimizer import ElementwiseOptimizer, Muon
 from drafthead.training.settings import TrainSettings
-from drafthead.training.validation import count_hits
+from drafthead.training.validation import _SHARPNESS_GRID, _likelihood, count_hits
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -192,3 +192,11 @@ def test_a_warm_start_on_other_data_keeps_the_vocabulary_and_the_function(run, f
 def test_the_head_records_its_held_out_accuracy(finished_run):
     training = json.loads((finished_run / "head" / "config.json").read_text())["drafthead"]["training"]
     assert len(training["held_out_accuracy"]) == 3 and training["reply_tokens"] >= 600
+
+
+def test_calibration_finds_the_labels_temperature_whatever_the_labels_that_no_tree_would_hold():
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(20_000, 32)).sort(descending=True).values
+    labels = (1.5 * logits).softmax(-1).multinomial(1)
+    labels[::5] = 31  # the head's last guess
+    assert _SHARPNESS_GRID[_likelihood(logits, labels == torch.arange(32)).argmax()] == 1.5
