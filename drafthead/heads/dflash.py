@@ -267,12 +267,12 @@ class DFlash(ParallelHead):
 
     @torch.no_grad()
     def init_induction_heads(self, batches: Iterable[tuple[PackedBatch, Features]], embed: Embed) -> None:
-        if not (self.settings.copying or self.markov_head):
+        if not self.settings.copying:
             return
         if not (examples := block_start.collect(batches, self.taps, self.shape.target_layers)):
             return
         vocabulary, output = self.vocabulary.cpu(), self.lm_head.weight
-        if self.settings.copying and self.shape.heads > 1:
+        if self.shape.heads > 1:
             layers = [module for module in self.modules() if isinstance(module, DecoderLayer)]
             block = torch.full([self.settings.block_size], self.mask_token)
             block_start.init_layers(self.fc, layers, examples, embed, vocabulary, block)

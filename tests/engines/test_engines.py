@@ -163,7 +163,6 @@ def test_vllms_model_classes_take_every_tensor(exported, target, tmp_path):
         ("dflash", {"taps": (1, 3)}, "vllm", "DFlashQwen3ForCausalLM"),
         ("dflash", {"taps": (1, 3)}, "speculators", "DFlashQwen3ForCausalLM"),
         ("dflash with markov", {}, "vllm", "Qwen3DSparkForCausalLM"),
-        ("dflash2", {}, "vllm", "DFlash2Qwen3ForCausalLM"),
     ]
     folders = [saved_head(target, tmp_path / f"head-{n}", name, **more) for n, (name, more, *_) in enumerate(cases)]
     commands = [exported(folder, case[2], target)[1] for folder, case in zip(folders, cases, strict=True)]

@@ -154,7 +154,7 @@ def test_before_any_training_a_block_fetches_what_followed_the_same_token_before
 
 @torch.no_grad()
 def test_a_new_markov_head_knows_what_the_target_expects_after_each_token(target):
-    head, tokens = random_head(target, "dflash", markov_rank=32), torch.randint(20, [2048])
+    head, tokens = random_head(target, "dflash", markov_rank=32, copying=True), torch.randint(20, [2048])
     following = head.vocabulary[5 * torch.arange(20)]
     packed = PackedBatch.of([(tokens, torch.arange(2048) > 0)], 2048, CPU)
     features = dict.fromkeys({*head.taps, target.last_layer}, F.normalize(target.output.weight[following[tokens]]))
