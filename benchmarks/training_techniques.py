@@ -21,6 +21,7 @@ from drafthead.training.checkpoint import Checkpoint
 WITHOUT = {
     "with all of them": [],
     "without the copying start": ["head.copying=false"],
+    "without the normed residual": ["head.norm_before_residual=false"],
     "with Muon's usual momentum": ["train.momentum=0.95"],
     "with the usual middle tap": ["head.middle_tap=0.5"],
     "with Muon on whole matrices": ["train.muon_rows=null"],
