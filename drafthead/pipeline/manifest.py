@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,9 @@ _OPENINGS = {
 }
 # The folders with each stage's results. A stage's results are made from those of the stages before it.
 _RESULT_FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
+
+# A run keeps these when a later command leaves them out. Some of what it chose is valid only with the Markov head.
+_REMEMBERED = (BUDGET, "head.markov_rank")
 
 
 class RunManifest:
@@ -80,17 +84,18 @@ class RunManifest:
         return dict(self._stages.get(stage, {}))
 
     def chosen(self, keys: Collection[str], recipe: Recipe) -> dict[str, Any]:
-        """The values that the run chose for `keys`, if it has any results. Its last token budget counts as chosen.
+        """The values that the run chose for `keys`, if it has any results. A few that the user set count as chosen.
 
         The first release recorded no choices, so all values that its results were made with count.
         """
         if not any(map(self._folders_with_results, _RESULT_FOLDERS)):
             return {}
         made_with = self.made_with("replies") | self.made_with("train")
-        chosen = {key: made_with[key] for key in {BUDGET} & made_with.keys()} | self._content.get("chosen", made_with)
+        remembered = {key: made_with[key] for key in _REMEMBERED if key in made_with}
+        chosen = remembered | self._content.get("chosen", made_with)
         other_budget = BUDGET in recipe.given and recipe.data.token_budget != made_with.get(BUDGET)
         is_resized = other_budget or recipe.hours not in (None, self.hours(recipe))
-        is_same_head = not recipe.other_heads and made_with.get("head.type") == recipe.head.type
+        is_same_head = not recipe.other_heads and _is_same_head(recipe, made_with)
         # A head that has not begun to train is sized anew for another amount of data.
         keeps_head = is_same_head and (self._folders_with_results("train") or not is_resized)
         sections = ("data.", "head.", "train.") if keeps_head else ("data.",)
@@ -145,6 +150,15 @@ class RunManifest:
     def _folders_with_results(self, stage: str) -> list[Path]:
         folders = [self._output / name for name in _RESULT_FOLDERS[stage]]
         return [folder for folder in folders if any(path.is_file() for path in folder.glob("*"))]
+
+
+def _is_same_head(recipe: Recipe, made_with: Mapping[str, Any]) -> bool:
+    """What was chosen for one head may be wrong for another, as DSpark's confidence head is for plain DFlash."""
+    settings = json.loads(json.dumps(asdict(recipe.head)))
+    # The record of a head from `head.init` holds that head's own settings, whatever the user gave.
+    given = [] if recipe.head.init else [name for name in settings if f"head.{name}" in recipe.given]
+    is_unchanged = all(made_with.get(f"head.{name}", settings[name]) == settings[name] for name in given)
+    return is_unchanged and made_with.get("head.type") == recipe.head.type
 
 
 def _names(stages: Collection[str]) -> list[str]:

@@ -90,6 +90,21 @@ def test_a_run_that_began_as_plain_dflash_stays_so(run, finished_run, tmp_path, 
     assert run(*words, "stages=train", recipe="dflash").status == 0 and weights(tmp_path / "run") == before
 
 
+@pytest.mark.parametrize(
+    ("family", "first", "later", "expected"),
+    [
+        ("dflash", [], ["head.markov_rank=0"], {"sample_from_anchor": None, "confidence_head": None}),
+        ("dflash", ["head.markov_rank=8"], [], {"markov_rank": 8, "confidence_head": True}),
+        ("medusa", [], ["head.own_outputs=true"], {"trained_output": False}),
+    ],
+)
+def test_what_a_run_chose_does_not_contradict_a_later_command(family, first, later, expected, run):
+    words = ["data.token_budget=16", "data.held_out=2"]
+    assert run(*words, *first, "stages=replies", recipe=family).status == 0
+    found = json.loads(run(*words, *later, "--plan", "--json", recipe=family).out)["chosen"]
+    assert {key: found.get(f"head.{key}") for key in expected} == expected
+
+
 def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
     words = ["hours=1", "data.token_budget=77", "data.max_new_tokens=160", "train.muon_rows=null", "head.steps=2"]
     found = json.loads(open_run(*words, "--plan", "--json").out)
