@@ -125,7 +125,7 @@ class RunManifest:
     def _check(self, stage: str, depends: Mapping[str, Any], may_change: MayChange, may_redo: bool) -> None:
         folder = self._folders_with_results(stage)[-1]
         require(stage in self._stages, f"{folder} holds files that this run did not write. Choose another output.")
-        before = self._stages[stage]
+        before = _head_defaults(self._stages[stage]) | self._stages[stage]
         # A key may be on one side only: a login node records no dtype, and releases add keys with harmless defaults.
         changed = [key for key in depends if key in before and before[key] != depends[key]]
         changed = [key for key in changed if not (key in may_change and may_change[key](before[key], depends[key]))]
@@ -159,6 +159,13 @@ def _is_same_head(recipe: Recipe, made_with: Mapping[str, Any]) -> bool:
     given = [] if recipe.head.init else [name for name in settings if f"head.{name}" in recipe.given]
     is_unchanged = all(made_with.get(f"head.{name}", settings[name]) == settings[name] for name in given)
     return is_unchanged and made_with.get("head.type") == recipe.head.type
+
+
+def _head_defaults(made_with: Mapping[str, Any]) -> dict[str, Any]:
+    """A head that is older than one of its family's keys has that key's default, unless `head.init` decided it."""
+    if made_with.get("head.init") or (name := made_with.get("head.type")) not in FAMILIES:
+        return {}
+    return {f"head.{key}": value for key, value in asdict(FAMILIES[name].Settings(type=name)).items()}
 
 
 def _names(stages: Collection[str]) -> list[str]:

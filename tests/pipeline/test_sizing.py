@@ -86,6 +86,7 @@ def test_a_run_that_began_as_plain_dflash_stays_so(run, finished_run, tmp_path, 
         for key in [key for key in record if key.startswith("head.") and any(word in key for word in new)]:
             del record[key]
     path.write_text(json.dumps(manifest))
+    run(*words, "stages=train", "head.copying=true", recipe="dflash").refused("head.copying was false, now true")
     shutil.rmtree(tmp_path / "run/head")
     assert run(*words, "stages=train", recipe="dflash").status == 0 and weights(tmp_path / "run") == before
 
