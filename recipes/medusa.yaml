@@ -12,9 +12,6 @@ head:
 data:
   sources: []  # your own files or Hub data sets (docs/data.md); with none, the target writes the prompts too
 
-train:
-  epochs: 4  # a pass costs these heads a third of what it costs EAGLE-3
-
 eval:
   data: []  # files or benchmarks to measure on; with none, held-out prompts
 # '''; import drafthead; drafthead.launch(__file__)  # Keep this line last.

@@ -38,7 +38,7 @@ _OPENINGS = {
 _RESULT_FOLDERS = {"prompts": ("prompts",), "replies": ("replies",), "train": ("train", "head")}
 
 # A run keeps these when a later command leaves them out. Some of what it chose is valid only with the Markov head.
-_REMEMBERED = (BUDGET, "head.markov_rank")
+_REMEMBERED = (BUDGET, "train.epochs", "head.markov_rank")
 
 
 class RunManifest:

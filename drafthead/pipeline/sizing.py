@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from drafthead.formats.mtp_module import tunes_own_module
 from drafthead.heads.base import LONG_RUN, MEDIUM_RUN, HeadSettings
 from drafthead.heads.draft_model import DraftModelSettings
+from drafthead.heads.medusa import MedusaSettings
 from drafthead.model.state_cache import estimated_cache
 from drafthead.pipeline.estimate import H100, TWO_CORES, Estimate, Lengths, gathered_bytes
 from drafthead.pipeline.job import Hardware, Job, TargetSize
@@ -257,6 +258,8 @@ def train_sizes(
     rate = 0.001 if target.is_large else (0.003, 0.0025, 0.001)[scale]
     rate *= math.sqrt(min(max(batch, sample) * reply_share / _FULL_RATE_REPLY_TOKENS, 1))
     return {
+        # A pass costs Medusa a third of what it costs EAGLE-3.
+        **({"epochs": 4} if isinstance(head, MedusaSettings) and not target.is_large else {}),
         "batch_tokens": batch,
         "learning_rate": float(f"{rate:.2g}"),
         "momentum": (0.8, 0.85, 0.95)[scale],

@@ -106,6 +106,13 @@ def test_what_a_run_chose_does_not_contradict_a_later_command(family, first, lat
     assert {key: found.get(f"head.{key}") for key in expected} == expected
 
 
+def test_a_medusa_run_gets_four_epochs_unless_it_began_with_others(run, finished_run, tmp_path):
+    words = [f"data.replies={finished_run}", "train.max_steps=2", "stages=train"]
+    assert json.loads(run(*words, "--plan", "--json", recipe="medusa").out)["chosen"]["train.epochs"] == 4
+    assert run(*words, "train.epochs=2", recipe="medusa").status == 0
+    assert "Training is done" in run(*words, recipe="medusa").out and chosen(tmp_path / "run")["train.epochs"] == 2
+
+
 def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
     words = ["hours=1", "data.token_budget=77", "data.max_new_tokens=160", "train.muon_rows=null", "head.steps=2"]
     found = json.loads(open_run(*words, "--plan", "--json").out)
