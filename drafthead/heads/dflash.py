@@ -87,7 +87,8 @@ class DFlashSettings(TapSettings, StackSettings):
 
     def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
         sizes: dict[str, Any] = {"steps": 7}
-        if not self.selector_rank:
+        # A Markov head cannot be trained with a cap, and no engine scales the logits beside one.
+        if not (self.selector_rank or self.final_logit_softcapping or self.output_multiplier):
             sizes["markov_rank"] = 256 if large_target or reply_tokens >= LONG_RUN else 128
         if self.markov_rank:  # engines load these two only beside a Markov head
             sizes |= {"sample_from_anchor": True, "confidence_head": True}

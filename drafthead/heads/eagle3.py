@@ -49,7 +49,8 @@ class Eagle3Settings(TapSettings, StackSettings):
         require(0 < self.mlp_share <= 8, f"head.mlp_share must be above 0 and at most 8, not {self.mlp_share}.")
 
     def sizes_for(self, reply_tokens: int, large_target: bool) -> dict[str, Any]:
-        sizes: dict[str, Any] = {"norm_before_residual": True}
+        # `norm_output` does the same for later steps, and a head with both is lost to SGLang and TensorRT-LLM.
+        sizes: dict[str, Any] = {"norm_before_residual": not self.norm_output}
         if reply_tokens >= MEDIUM_RUN:
             sizes |= {"steps": 7 if reply_tokens >= 10 * LONG_RUN else 4, "mlp_share": 1.0}
         # Serving engines budget one of the target's layers for a head's KV cache, and copying takes four to eight.

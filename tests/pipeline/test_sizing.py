@@ -113,6 +113,14 @@ def test_a_medusa_run_gets_four_epochs_unless_it_began_with_others(run, finished
     assert "Training is done" in run(*words, recipe="medusa").out and chosen(tmp_path / "run")["train.epochs"] == 2
 
 
+@pytest.mark.parametrize(
+    ("family", "word"), [("eagle3", "head.norm_output=true"), ("dflash", "head.final_logit_softcapping=30")]
+)
+def test_a_run_chooses_nothing_that_keeps_the_users_head_from_an_engine(family, word, run):
+    outcome = run(word, "publish.format=sglang", "stages=fetch", recipe=family)
+    assert outcome.status == 0, outcome
+
+
 def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
     words = ["hours=1", "data.token_budget=77", "data.max_new_tokens=160", "train.muon_rows=null", "head.steps=2"]
     found = json.loads(open_run(*words, "--plan", "--json").out)
