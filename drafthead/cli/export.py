@@ -41,7 +41,8 @@ def export(
     refuse_shipped(exporter)
     serving = exporter.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
     files = exporter.write(out, serving)
-    say(f"Wrote {', '.join(path.name for path in files)} to {out}. Read back, the export equals its source.")
+    equal = "" if exporter.servable.is_approximated(engine) else " Read back, the export equals its source."
+    say(f"Wrote {', '.join(path.name for path in files)} to {out}.{equal}")
     for warning in exporter.warnings():
         warn(warning)
     if not exporter.origin.is_found:

@@ -133,6 +133,11 @@ class Export:
             return []
         found = [vocabulary_warning(engine, self.head.settings, self.head.shape)] if self.head else []
         found += family_format(self.stored.head_type).warnings(engine.name) + engine.warnings(self.serving(""))
+        if self.servable.is_approximated(engine):
+            found.append(
+                f"{engine.title} has no norm_before_residual, so the export has that norm in another place, and its "
+                "drafts differ a little from the head's. `drafthead eval` on the export measures them."
+            )
         if self.origin.is_adapter:
             found.append(f"The target is an adapter. Merge it into its base, and put that in place of {MERGED_TARGET}.")
         return [warning for warning in found if warning]

@@ -52,6 +52,10 @@ class Servable:
         head: Head = family_format(self.stored.head_type).head_in(engine.name, self.head, training)
         return head
 
+    def is_approximated(self, engine: ExportFormat) -> bool:
+        """Whether an export for the engine only comes close to the head's function."""
+        return not self.method.in_target and self.head is not None and self.head_in(engine) is not self.head
+
     @property
     def method(self) -> Method:
         return method_of(self.head.settings) if self.head else find_method(self.stored.head_type)
@@ -71,10 +75,12 @@ class Servable:
             self.stored.check_exportable(engine.reads_gguf)
             return
         assert self.head
-        target_type = (self.stored.target or self.open_target().config).model_type
-        check_portable(engine, self.head_in(engine).settings, self.head.shape, target_type)
+        self._check_portable(engine, self.head_in(engine))
         if self.stored.is_imported and uses_target_output(engine, self.head.settings, self.head.shape):
             require(self._copies_target_output, own_output_refusal(engine))
+
+    def _check_portable(self, engine: ExportFormat, head: Head) -> None:
+        check_portable(engine, head.settings, head.shape, (self.stored.target or self.open_target().config).model_type)
 
     @cached_property
     def _copies_target_output(self) -> bool:
@@ -82,13 +88,16 @@ class Servable:
         assert self.head
         return copies_target_output(self.head, self.open_target())
 
-    def engines(self) -> list[ExportFormat]:
-        """Those that `check` accepts."""
-        return [engine for engine in ENGINES.values() if self._accepts(engine)]
+    def engines(self, written_for: ExportFormat | None = None) -> list[ExportFormat]:
+        """Those that `check` accepts, and that can also take the head from its export for `written_for`."""
+        changed = self.head_in(written_for) if written_for and self.is_approximated(written_for) else None
+        return [engine for engine in ENGINES.values() if self._accepts(engine, changed)]
 
-    def _accepts(self, engine: ExportFormat) -> bool:
+    def _accepts(self, engine: ExportFormat, changed: Head | None) -> bool:
         try:
             self.check(engine)
+            if changed:
+                self._check_portable(engine, changed)
         except InputError:
             return False
         return True

@@ -164,7 +164,7 @@ class Card:
 
     def _engines(self) -> list[ExportFormat]:
         """The engines that can serve this drafter, from these files or after `drafthead export`."""
-        engines = self.export.servable.engines()
+        engines = self.export.servable.engines(self.export.engine)
         return [engine for engine in engines if not self._is_gguf_model or self._loads_as_is(engine)]
 
     def _loads_as_is(self, engine: ExportFormat) -> bool:

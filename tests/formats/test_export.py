@@ -26,11 +26,13 @@ from torch.testing import assert_close
 
 from drafthead.formats.dflash import DFlashFormat
 from drafthead.formats.engines import ENGINES
+from drafthead.formats.export import Export
 from drafthead.formats.head import save_head
 from drafthead.formats.portability import vocabulary_warning
 from drafthead.formats.stored import open_stored
 from drafthead.heads.families import family
 from drafthead.model.packed import PackedBatch
+from drafthead.publishing.card import Card
 
 TOKENS, ROOT = random_tokens(40), 30
 LOADED_BY = {
@@ -235,7 +237,11 @@ def test_an_engine_without_a_normed_residual_gets_the_norm_on_the_output(engine,
     packed = PackedBatch.of([(torch.tensor(TOKENS), torch.ones(len(TOKENS), dtype=torch.bool))], 64, target.device)
     before_root = {layer: states[ROOT - 1 : ROOT] for layer, states in target.features(packed, head.taps).items()}
     save_head(head, folder, target.model_info, {}, {"state_rms": head.usual_state_rms(before_root)})
-    assert cli("export", folder, "--format", engine, "--out", out, "--target", target.model_info.folder).status == 0
+    outcome = cli("export", folder, "--format", engine, "--out", out, "--target", target.model_info.folder)
+    assert outcome.status == 0 and "equals its source" not in outcome.out and "differ a little" in outcome.out
+    for written_for, serves_llama_cpp in ((None, True), (ENGINES[engine], False)):  # it has no norm on the output
+        published = Export.open(str(folder), str(target.model_info.folder), written_for)
+        assert ("llama-server" in Card(published, published.metadata, "HEAD").text()) == serves_llama_cpp
     config = files_of(out)[0]
     assert config["norm_output"] and "norm_before_residual" not in config
     ours, theirs = (
