@@ -146,7 +146,7 @@ class Eagle3Format(FamilyFormat):
         description = "layers of which only some have a sliding window"
         yield Limit(len(windows) > 1, ("vllm", "speculators"), description, "head.sliding_layers=null")
 
-    def renames_tensors(self, settings: Eagle3Settings, engine: str) -> bool:
+    def needs_export(self, settings: Eagle3Settings, engine: str) -> bool:
         is_deep = settings.num_layers > 1 and engine in _HIDDEN_NORM_ENGINES
         return is_deep or self.settings_in(engine, settings) is not settings
 

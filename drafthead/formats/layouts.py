@@ -117,7 +117,7 @@ class FamilyFormat:
     def limits(self, settings: Any, shape: HeadShape, target_type: str) -> Iterable[Limit]:
         return ()
 
-    def renames_tensors(self, settings: Any, engine: str) -> bool:
+    def needs_export(self, settings: Any, engine: str) -> bool:
         """Whether this head needs an export for the engine, although its method `loads_unexported`."""
         return False
 

@@ -117,8 +117,8 @@ class Servable:
     def keeps_our_layout(self, engine: ExportFormat) -> bool:
         """Whether an export for the engine leaves the drafter's configuration and tensors as they are."""
         family = family_format(self.stored.head_type)
-        is_renamed = self.head and family.renames_tensors(self.head.settings, engine.name)
-        return self.method.loads_unexported and engine.name in ("vllm", "sglang", "trtllm") and not is_renamed
+        is_changed = self.head and family.needs_export(self.head.settings, engine.name)
+        return self.method.loads_unexported and engine.name in ("vllm", "sglang", "trtllm") and not is_changed
 
     @cached_property
     def _cache_fit(self) -> CacheFit:

@@ -25,10 +25,8 @@ _VOCABULARY_ROWS = 4096
 _FUSION_RMS, _QUERY_KEY_GAIN = 0.05, 3.0
 _RANDOM_GAIN = 0.3  # shrinks the weights that stay random
 _MARK = 0.3  # the constant that tells the context from the block, relative to the length of a state
-_STATE_RMS, _SLOT_CODE = (
-    0.8,
-    0.4,
-)  # of the first layer's output, and the part of it that tells a block's positions apart
+_STATE_RMS = 0.8  # of the first layer's output
+_SLOT_CODE = 0.4  # the part of that output that tells a block's positions apart
 _STATE_HEAD_SHARE = 2 / 3  # of the first layer's heads; the others fetch the anchor
 _MATCH_LOGIT, _MATCH_RANK = 17.0, 96
 _SLOW_FREQUENCY = 1 / 150  # radians per position; slower channels are used for matching

@@ -54,8 +54,8 @@ class Medusa(ParallelHead):
     the state. `trained_output` therefore puts a [H, H] map before the target's rows, which is folded into them when the
     head is saved. That learns from far less data than the rows themselves would.
 
-    With `own_outputs`, their K output layers are stored side by side
-    in one [D, K * H] matrix, and each draft position is multiplied only by its own [D, H] part of it.
+    With `own_outputs`, their K output layers are stored side by side in one [D, K * H] matrix, and each draft position
+    is multiplied only by its own [D, H] part of it.
     """
 
     Settings = MedusaSettings
