@@ -86,8 +86,39 @@ def test_a_run_that_began_as_plain_dflash_stays_so(run, finished_run, tmp_path, 
         for key in [key for key in record if key.startswith("head.") and any(word in key for word in new)]:
             del record[key]
     path.write_text(json.dumps(manifest))
+    run(*words, "stages=train", "head.copying=true", recipe="dflash").refused("head.copying was false, now true")
     shutil.rmtree(tmp_path / "run/head")
     assert run(*words, "stages=train", recipe="dflash").status == 0 and weights(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize(
+    ("family", "first", "later", "expected"),
+    [
+        ("dflash", [], ["head.markov_rank=0"], {"sample_from_anchor": None, "confidence_head": None}),
+        ("dflash", ["head.markov_rank=8"], [], {"markov_rank": 8, "confidence_head": True}),
+        ("medusa", [], ["head.own_outputs=true"], {"trained_output": False}),
+    ],
+)
+def test_what_a_run_chose_does_not_contradict_a_later_command(family, first, later, expected, run):
+    words = ["data.token_budget=16", "data.held_out=2"]
+    assert run(*words, *first, "stages=replies", recipe=family).status == 0
+    found = json.loads(run(*words, *later, "--plan", "--json", recipe=family).out)["chosen"]
+    assert {key: found.get(f"head.{key}") for key in expected} == expected
+
+
+def test_a_medusa_run_gets_four_epochs_unless_it_began_with_others(run, finished_run, tmp_path):
+    words = [f"data.replies={finished_run}", "train.max_steps=2", "stages=train"]
+    assert json.loads(run(*words, "--plan", "--json", recipe="medusa").out)["chosen"]["train.epochs"] == 4
+    assert run(*words, "train.epochs=2", recipe="medusa").status == 0
+    assert "Training is done" in run(*words, recipe="medusa").out and chosen(tmp_path / "run")["train.epochs"] == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "word"), [("eagle3", "head.norm_output=true"), ("dflash", "head.final_logit_softcapping=30")]
+)
+def test_a_run_chooses_nothing_that_keeps_the_users_head_from_an_engine(family, word, run):
+    outcome = run(word, "publish.format=sglang", "stages=fetch", recipe=family)
+    assert outcome.status == 0, outcome
 
 
 def test_a_key_that_the_user_sets_wins_even_if_it_is_null(open_run):
