@@ -104,8 +104,6 @@ class SelfPrompts:
             draw_opening(first + index, seed, writer.model_info.config.vocab_size) for index, seed in enumerate(seeds)
         ]
         room = min(self.settings.max_length, writer.model_info.context)
-        # The held-out prompts are also decoded and timed, which a second turn would only make longer.
-        has_second_turns = name != HELD_OUT and room >= 2 * (_PROMPT_TOKENS + self.settings.max_new_tokens)
         requests = []
         for opening, seed in zip(openings, seeds, strict=True):
             start = chat.encode_user_prefix(opening.text)
@@ -118,7 +116,9 @@ class SelfPrompts:
             if tokens[-1] not in chat.control_tokens and (sentences := _WHOLE_SENTENCES.match(text)):
                 text = sentences.group()
             prompts = [(opening.text + text).strip()]
-            prompts += [opening.follow_up] if opening.follow_up and has_second_turns else []
+            has_room = 2 * (len(request.prompt) + len(tokens) + self.settings.max_new_tokens) <= room
+            # The held-out prompts are also decoded and timed, which a second turn would only make longer.
+            prompts += [opening.follow_up] if opening.follow_up and has_room and name != HELD_OUT else []
             turns = tuple(Turn(({"role": "user", "content": prompt},)) for prompt in prompts)
             conversations.append(Conversation(turns, opening.workload))
         return conversations
