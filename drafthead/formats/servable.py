@@ -80,6 +80,7 @@ class Servable:
             require(self._copies_target_output, own_output_refusal(engine))
 
     def _check_portable(self, engine: ExportFormat, head: Head) -> None:
+        assert isinstance(self.stored, StoredHead)
         check_portable(engine, head.settings, head.shape, (self.stored.target or self.open_target().config).model_type)
 
     @cached_property
