@@ -83,9 +83,9 @@ def test_one_more_epoch_is_one_more_pass_and_outdates_the_report(run, cli, finis
 
 
 def test_a_growth_that_is_interrupted_ends_in_the_same_head(run, finished, tmp_path, monkeypatch):
-    grow, other = [*SHORT[:1], "data.token_budget=800", "train.checkpoint_every=2"], tmp_path / "other"
+    grow, other = [*SHORT[:1], "data.token_budget=1200", "train.checkpoint_every=2"], tmp_path / "other"
     shutil.copytree(finished, other)
-    earlier, restore = weights(finished), interrupt_at(monkeypatch, training(finished)["steps"] + 4)
+    earlier, restore = weights(finished), interrupt_at(monkeypatch, training(finished)["steps"] + 6)
     assert run(*grow).status == 1 and weights(finished) == earlier
     restore()
     assert "Resuming" in run(*grow).out and run(*grow, f"output={other}").status == 0
