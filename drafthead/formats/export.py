@@ -80,6 +80,9 @@ class Export:
             self.stored.check_exportable(as_gguf=False)
         copies_files = not self.head and not self.is_gguf
         require(not (self.dtype and copies_files), "A draft model is copied as it is stored. Leave --dtype out.")
+        self._check_chain()
+
+    def _check_chain(self) -> None:
         longest = self.longest_chain
         require(
             self.chain is None or 1 <= self.chain <= longest, f"chain must be from 1 to {longest}, not {self.chain}."

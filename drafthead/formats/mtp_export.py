@@ -11,10 +11,8 @@ from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG
 from drafthead.formats.model_folder import write_model_folder
 from drafthead.formats.mtp_module import OWN_MODULE, SEVERAL_MODULES, ShippedModule, StoredModule, names_own_module
-from drafthead.formats.origin import LOCAL_TARGET, without_revisions
-from drafthead.formats.servable import DEFAULT_CHAIN, MERGED_TARGET, Servable, target_to_give
+from drafthead.formats.servable import DEFAULT_CHAIN, MERGED_TARGET, Servable, name_in_report, target_to_give
 from drafthead.formats.stored import StoredHead
-from drafthead.model.architecture import MAX_NODES
 from drafthead.model.info import ModelInfo
 from drafthead.model.mtp_tensors import MtpTensors
 from drafthead.runtime.errors import InputError, require
@@ -74,8 +72,7 @@ class ModuleExport(Export):
                 "The target is an adapter. Merge it into its base, and give the result as --target.",
             )
         require(not self.dtype, "An MTP module keeps the types of its checkpoint. Leave --dtype out.")
-        is_valid = self.chain is None or 1 <= self.chain <= MAX_NODES
-        require(is_valid, f"chain must be from 1 to {MAX_NODES}, not {self.chain}.")
+        self._check_chain()
 
     @cached_property
     def servable(self) -> Servable:
@@ -145,7 +142,7 @@ def _serving(chain: int | None, model: str, head: str, shared: bool = False) -> 
 
 def module_commands(stored: StoredModule, chain: int, model_info: ModelInfo) -> dict[str, str]:
     """A report's shell script for each server, by its title."""
-    name = without_revisions(model_info.name) if model_info.identity.revision else LOCAL_TARGET
+    name = name_in_report(model_info)
     engines = [engine for engine in ENGINES.values() if engine.loads(OWN_MTP)]
     if isinstance(stored, ShippedModule):
         serving = _serving(chain, MERGED_TARGET if model_info.adapter else name, ".")

@@ -1,7 +1,7 @@
 """Which engines can serve a stored drafter, and with what settings. `export`, reports and cards all ask here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,7 @@ class Servable:
 
     stored: Stored
     open_target: Callable[[], ModelInfo]  # called only for what the drafter does not record
+    _heads: dict[str, Head] = field(default_factory=dict, init=False, compare=False, repr=False)  # by engine
 
     @cached_property
     def head(self) -> Head | None:
@@ -48,9 +49,10 @@ class Servable:
 
     def head_in(self, engine: ExportFormat) -> Head:
         """The head as it is exported for the engine."""
-        training = self.stored.metadata.get("training") or {}
-        head: Head = family_format(self.stored.head_type).head_in(engine.name, self.head, training)
-        return head
+        if engine.name not in self._heads:
+            training = self.stored.metadata.get("training") or {}
+            self._heads[engine.name] = family_format(self.stored.head_type).head_in(engine.name, self.head, training)
+        return self._heads[engine.name]
 
     def is_approximated(self, engine: ExportFormat) -> bool:
         """Whether an export for the engine only comes close to the head's function."""
@@ -149,9 +151,14 @@ def target_to_give(metadata: Mapping[str, Any], target: str) -> str | None:
     return None if recorded.get("revision") and without_revisions(recorded["name"]) == target else target
 
 
+def name_in_report(model_info: ModelInfo) -> str:
+    """What a report's commands call the target. A report holds no local path."""
+    return without_revisions(model_info.name) if model_info.identity.revision else LOCAL_TARGET
+
+
 def serving_commands(drafter: Stored | str, chain: int, model_info: ModelInfo) -> dict[str, str]:
     """A report's shell script for each server, by its title. A drafter without weights is given by its name."""
-    name = without_revisions(model_info.name) if model_info.identity.revision else LOCAL_TARGET
+    name = name_in_report(model_info)
     target = MERGED_TARGET if model_info.adapter else name
     if isinstance(drafter, str):
         serving = ServingConfig(find_method(drafter), chain, target, ".")

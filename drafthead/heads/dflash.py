@@ -277,8 +277,7 @@ class DFlash(ParallelHead):
             layers = [module for module in self.modules() if isinstance(module, DecoderLayer)]
             block = torch.full([self.settings.block_size], self.mask_token)
             block_start.init_layers(self.fc, layers, examples, embed, vocabulary, block)
-        # Start with logits of standard deviation 1: confident predictions from a random state give noisy gradients.
-        self.norm.weight.div_(output.var(0).sum().sqrt().clamp(min=1.0))
+        induction.start_with_unit_logits(self.norm, output)
         if markov := self.markov_head:
             embeddings = block_start.normed_embeddings(embed, torch.arange(self.shape.vocab_size), output.device)
             w1, w2 = block_start.fit_bigrams(examples, embeddings, output.cpu(), vocabulary, self.settings.markov_rank)

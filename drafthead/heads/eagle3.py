@@ -138,8 +138,7 @@ class Eagle3(AutoregressiveHead):
         if not (calibration.numel() and calibration.isfinite().all()):  # the trainer reports non-finite features itself
             return
         induction.init_induction_heads(self.midlayer.self_attn, *calibration)
-        # Start with logits of standard deviation 1: confident predictions from a random state give noisy gradients.
-        self.norm.weight.div_(self.lm_head.weight.var(0).sum().sqrt().clamp(min=1.0))
+        induction.start_with_unit_logits(self.norm, self.lm_head.weight)
 
     def _normed_taps(self, features: Features) -> Tensor:
         taps: Sequence[Tensor] = [features[tap] for tap in self.taps]

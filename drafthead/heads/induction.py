@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drafthead.heads.layers import Attention
+from drafthead.heads.layers import Attention, RMSNorm
 from drafthead.heads.shape import HeadShape
 
 _MAX_HEAD_SIZE = 128  # the largest that every serving engine has kernels for
@@ -64,6 +64,12 @@ def init_induction_heads(attention: Attention, states: Tensor, tokens: Tensor, n
             projection = torch.randn(channels, width).to(q) * math.sqrt(_MATCH_LOGIT * size**0.5 / channels)
             q[head, slow], k[head, slow] = projection @ query, F.pad(projection @ key, (width, 0))
         out[:, head] = values.T * (_COPY_GAIN * state_rms / values.norm(dim=1).mean())
+
+
+@torch.no_grad()
+def start_with_unit_logits(norm: RMSNorm, output: Tensor) -> None:
+    """Give the [D, H] `output` rows logits of standard deviation 1. Confident random ones give noisy gradients."""
+    norm.weight.div_(output.var(0).sum().sqrt().clamp(min=1.0))
 
 
 def _fit_query_and_key(inputs: Tensor, next_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -77,8 +77,8 @@ class Medusa(ParallelHead):
         states = [state] * len(self.blocks)
         for blocks in (self.blocks, *self.deeper):
             states = [x + F.silu(block(x)) for x, block in zip(states, blocks.children(), strict=True)]
-        out: Tensor = (self.output_map or nn.Identity())(torch.stack(states))
-        return out
+        out = torch.stack(states)
+        return self.output_map(out) if self.output_map else out
 
     def draft(self, last: Features, roots: Tensor, embed: Embed, open_block: OpenBlock) -> Tensor:
         return self._run_heads(concat_layers(last, self.taps)).transpose(0, 1)
