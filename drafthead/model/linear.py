@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from drafthead.kernels.library import kernels_support
 from drafthead.kernels.linear import PackedLinear
+from drafthead.kernels.quantized import Quantized
 from drafthead.kernels.rows import rms_norm, silu_gate
 from drafthead.model.batch_invariance import exactness_is_off, invariant_product
 
@@ -24,7 +25,7 @@ class Norm(NamedTuple):
 class Weights(NamedTuple):
     """Stands in for an nn.Linear."""
 
-    weight: Tensor
+    weight: Tensor | Quantized
     bias: Tensor | None = None
 
 
@@ -50,6 +51,10 @@ def frozen_linear(
     With `batch_invariant`, a row gets the same bits in any batch, even where a faster matmul exists. That holds on our
     CPU kernel, and on CUDA in 16 bits.
     """
+    layers = tuple(
+        Weights(each.weight.widened().to(each.weight.dtype), each.bias) if isinstance(each.weight, Quantized) else each
+        for each in layers
+    )
     first, batch_invariant = layers[0].weight.detach(), batch_invariant and not exactness_is_off()
     if kernels_support(first) and (batch_invariant or not _has_amx(first.dtype)):
         gain, eps = norm or (None, 0.0)
