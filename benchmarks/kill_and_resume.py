@@ -7,9 +7,9 @@ however slow a start is. The stages take turns at being the one that is waited f
 """
 
 import argparse
+import atexit
 import os
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,15 +18,15 @@ from collections import Counter
 from pathlib import Path
 
 from drafthead.runtime.hashing import file_digest
+from drafthead.runtime.ports import reserve_port
 
 STAGES = ("prompts", "replies", "train", "eval")
 
 
 def start(words: list[str], output: Path, ranks: int) -> list[subprocess.Popen[bytes]]:
     """As Slurm starts ranks, so that a kill can hit any one of them and no launcher cleans up."""
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    atexit.register((holder := reserve_port()).close)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(holder.getsockname()[1]), "WORLD_SIZE": str(ranks)}
     command = [sys.executable, "-m", "drafthead", "run", *words, f"output={output}"]
     own = [{**meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
     with output.with_suffix(".log").open("a") as log:

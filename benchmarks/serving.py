@@ -13,7 +13,6 @@ one that falls a quarter behind the leader is stopped early.
 
 import argparse
 import json
-import socket
 import statistics
 import subprocess
 import sys
@@ -48,6 +47,7 @@ from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime import process
+from drafthead.runtime.ports import reserve_port
 
 COLUMNS = "Tokens/s | First token, median s | Latency, median s | Latency, 95th percentile s"
 
@@ -167,11 +167,12 @@ def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: 
 
 @contextmanager
 def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    holder = reserve_port()
+    port = holder.getsockname()[1]
     arguments = [str(each) for each in (*command, "--host", "127.0.0.1", "--port", port)]
     fresh = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # llama.cpp drops kept ones unannounced
     with (
+        holder,
         subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False, limits=fresh) as client,
     ):

@@ -5,10 +5,10 @@ import re
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from typing import Self
 from drafthead.runtime.errors import InputError, RunError
 from drafthead.runtime.files import user_path
 from drafthead.runtime.http_client import HttpClient, RequestFailed
+from drafthead.runtime.ports import descendant_listens, reserve_port
 
 HOST = "127.0.0.1"
 _GUARDIAN = Path(__file__).with_name("engine_guardian.py")
@@ -81,8 +82,9 @@ class EngineProcess:
         scratch: Path | None = None,
     ) -> None:
         """`command` gains --host and --port. The folder `scratch` exists only while the engine runs."""
-        with socket.create_server((HOST, 0)) as probe:
-            port = probe.getsockname()[1]
+        holder = reserve_port()
+        weakref.finalize(self, holder.close)
+        self._port = port = holder.getsockname()[1]
         self.title, self.log, self.url, self.key = program.title, log, f"http://{HOST}:{port}", secrets.token_hex(16)
         self._command, self._scratch = [*command, "--host", HOST, "--port", str(port)], scratch
         inherited = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
@@ -126,11 +128,16 @@ class EngineProcess:
             )
 
     def wait_until_ready(self) -> None:
-        with closing(HttpClient(self.url, key=self.key)) as client:
+        """A program that names the port can still take it, so nobody gets the key until the engine itself answers."""
+        assert self._guardian
+        pid = self._guardian.pid
+        with closing(HttpClient(self.url)) as client:
             while self.is_running and time.time() - self.log.stat().st_mtime < _SILENT_SECONDS:
                 with suppress(RequestFailed):
                     if client.run(client.request(f"{self.url}/health", timeout=_HEALTH_SECONDS)).status == 200:
-                        return
+                        if descendant_listens(pid, self._port):
+                            return
+                        raise self.failure(f"did not start, since another program answers on its port {self._port}")
                 time.sleep(_POLL_SECONDS)
         raise self.failure("did not start")
 

@@ -1,20 +1,23 @@
 """Real ranks for tests. They fork from a server that has done the imports, which would take most of their time."""
 
+import atexit
 import multiprocessing
 import os
-import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from drafthead.runtime.ports import reserve_port
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["helpers.preloaded"])
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """It stays reserved for as long as the tests run, so that no test beside this one gets it too."""
+    holder = reserve_port()
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def _rank(arguments, variables, log, folder, prepare):

@@ -102,9 +102,11 @@ with open({starts!r}, "a") as log:
 class Handler(http.server.BaseHTTPRequestHandler):
     def respond(self):
         status, content = 200, b""
-        if self.headers.get("Authorization") != "Bearer " + os.environ["VLLM_API_KEY"]:
+        if self.path == "/health":
+            pass
+        elif self.headers.get("Authorization") != "Bearer " + os.environ["VLLM_API_KEY"]:
             status = 401
-        elif self.path != "/health":
+        else:
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             request = urllib.request.Request({url!r} + self.path, body, dict(arguments=json.dumps(sys.argv[1:])))
             content = urllib.request.build_opener(urllib.request.ProxyHandler(dict())).open(request).read()
