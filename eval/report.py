@@ -139,7 +139,7 @@ def environment(target: Target) -> dict[str, Any]:
         "dtype": dtype_name(target.dtype),
         "device": target.device.type,
         "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
-        "cpu_kernels": kernels_support(target.output.weight),
+        "cpu_kernels": kernels_support(torch.empty(0, dtype=target.dtype, device=target.device)),
         "threads": torch.get_num_threads(),
         "versions": {"drafthead": VERSION, "torch": str(torch.__version__), "transformers": transformers.__version__},
     }

@@ -25,6 +25,7 @@ HEAD_FORMAT, LATEST_HEAD_FORMAT = 1, 2
 _LATER_KEYS = {"sliding_window", "is_causal", "final_logit_softcapping", "input_embedding_scale", "output_multiplier"}
 _LATER_KEYS |= {"trained_output", "selector_rank"}
 CONFIG = "config.json"
+TARGET_NORMS, TARGET_FILE = "target_norms", "target_gguf"
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id")
 DRAFT_MODEL_FILES = (
     *("generation_config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer*"),
@@ -68,6 +69,8 @@ def head_metadata(
         "format": _format_of(head),
         "type": head.settings.type,
         "target": asdict(model_info.identity),
+        TARGET_NORMS: model_info.norms_hash,
+        **({TARGET_FILE: model_info.gguf.public_name} if model_info.gguf else {}),
         "target_cache": asdict(TargetCache.of(model_info.config)),
         "template_args": dict(template_args),
         "sharpness": list(head.sharpness),

@@ -46,7 +46,7 @@ class Origin:
         # A given target is opened at once, so that a wrong one is refused even if the export would only name it.
         self.is_adapter = bool(self.model_info.adapter if given else stored.metadata.get("adapter"))
         if given and isinstance(stored, StoredHead):
-            warn_if_weights_differ(stored.name, stored.target, self.model_info)
+            warn_if_weights_differ(stored, self.model_info)
 
     def _candidates(self) -> Iterator[str]:
         """The recorded Hub revision, then the path in the run's folder, then the name in an engine's layout."""

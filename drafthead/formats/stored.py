@@ -11,11 +11,26 @@ from torch import Tensor
 
 from drafthead.formats.draft_model import StoredDraftModel
 from drafthead.formats.families import convert_from, family_format, has_tensors_of_a_head, is_config_of_a_head
-from drafthead.formats.head import CONFIG, HEAD_FORMAT, LATEST_HEAD_FORMAT, changed_weights, read_sharpness
+from drafthead.formats.head import (
+    CONFIG,
+    HEAD_FORMAT,
+    LATEST_HEAD_FORMAT,
+    TARGET_FILE,
+    TARGET_NORMS,
+    changed_weights,
+    read_sharpness,
+)
 from drafthead.formats.layouts import EMBEDDING, OUTPUT, Config
 from drafthead.formats.llama_layer import LM_HEAD_SCALE
 from drafthead.formats.mtp import MTP_MODULE
-from drafthead.formats.weights import Tensors, WeightFiles, are_copies, target_embedding, target_output_weight
+from drafthead.formats.weights import (
+    Tensors,
+    WeightFiles,
+    are_copies,
+    target_embedding,
+    target_output_rows,
+    target_output_weight,
+)
 from drafthead.heads.base import STANDARD_MIDDLE_TAP, Head, HeadSettings, TapSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
@@ -27,6 +42,8 @@ from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import check_format, read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.progress import warn
+
+_COMPARED_ROWS, _LEAST_SIMILARITY = 64, 0.8  # two bits leave a cosine of about 0.95, and another model has about 0
 
 
 class StoredHead:
@@ -126,6 +143,22 @@ class StoredHead:
                 deepest <= layers,
                 f"The head {self.name} reads layer {deepest}, but {model_info.name} has {layers}. {fix}",
             )
+
+    def was_trained_on(self, model_info: ModelInfo) -> bool:
+        """A model and its GGUF files count as one. They share no hash of all weights, so less is compared."""
+        assert self.target
+        if not (model_info.gguf or self.metadata.get(TARGET_FILE)):
+            return self.target.has_weights_of(model_info.identity)
+        if (recorded := self.metadata.get(TARGET_NORMS)) and model_info.norms_hash:
+            return bool(recorded == model_info.norms_hash)
+        # An earlier head has no such hash, but its output layer began as a copy of the target's.
+        tensors = self.tensors()
+        if not model_info.gguf or OUTPUT not in tensors:
+            return True
+        rows = torch.arange(len(tensors[OUTPUT]))[:: max(len(tensors[OUTPUT]) // _COMPARED_ROWS, 1)]
+        theirs = target_output_rows(model_info, rows + tensors["d2t"][rows] if "d2t" in tensors else rows)
+        ours = tensors[OUTPUT][rows, : theirs.shape[1]].float()
+        return bool(torch.cosine_similarity(ours, theirs).mean() > _LEAST_SIMILARITY)
 
     def fingerprint(self) -> str:
         return digest(self.config, self._weights.fingerprint())
@@ -282,11 +315,11 @@ def open_stored(name: str) -> Stored:
     return StoredHead(name, folder, config, weights)
 
 
-def warn_if_weights_differ(head: str, trained_on: TargetIdentity | None, model_info: ModelInfo) -> None:
+def warn_if_weights_differ(head: StoredHead, model_info: ModelInfo) -> None:
     """This is separate from `check_fits` because it downloads the target's weights."""
-    if trained_on and not trained_on.has_weights_of(model_info.identity):
+    if head.target and not head.was_trained_on(model_info):
         has = "has" if model_info.has_exact_identity else "may have"
         warn(
-            f"The head {head} was trained on {trained_on.name}, and {model_info.name} {has} other weights. The output "
-            "stays exact, but fewer drafts may be accepted: measure with `drafthead eval`."
+            f"The head {head.name} was trained on {head.target.name}, and {model_info.name} {has} other weights. The "
+            "output stays exact, but fewer drafts may be accepted: measure with `drafthead eval`."
         )

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from drafthead.formats.engines import GGUF_FILE, TGI_WEIGHTS, WEIGHTS
+from drafthead.kernels.quantized import Quantized
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.loading import load_hf_model
@@ -136,7 +137,22 @@ def target_output_weight(model_info: ModelInfo) -> Tensor:
     return _target_matrix(model_info, "get_output_embeddings")
 
 
+def target_output_rows(model_info: ModelInfo, tokens: Tensor) -> Tensor:
+    """Those rows of a GGUF target's output layer, in float32. No others are read."""
+    return _gguf_matrix(model_info, "get_output_embeddings")[tokens].widened()
+
+
+def _gguf_matrix(model_info: ModelInfo, getter: str) -> Quantized:
+    from drafthead.model.gguf.info import GgufInfo  # only GGUF needs the gguf package
+
+    assert isinstance(model_info, GgufInfo)
+    matrix: Quantized = getattr(model_info.stored_model(torch.float32), getter)().weight
+    return matrix
+
+
 def _target_matrix(model_info: ModelInfo, getter: str) -> Tensor:
+    if model_info.gguf:
+        return _gguf_matrix(model_info, getter).widened()
     cpu = torch.device("cpu")
     if not (model_info.adapter or isinstance(model_info, LoadedModelInfo)):  # no file holds the matrices that these use
         model = build_skeleton(model_info)

@@ -163,7 +163,7 @@ class Head(nn.Module, ABC):
     @torch.no_grad()
     def set_vocabulary(self, vocabulary: Tensor, output: OutputLayer) -> None:
         self.vocabulary = vocabulary
-        rows = output.weight[vocabulary].float() * output.scale
+        rows = output.restricted_to(vocabulary).weight.float() * output.scale
         self.lm_head.weight.copy_(rows.repeat(1, self.lm_head.in_features // rows.shape[1]))
 
     def fit_scales(self, calibration: Features) -> None:

@@ -7,6 +7,8 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from torch import Tensor
 
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -21,6 +23,10 @@ class Quantized:
         weights, size = GGML_QUANT_SIZES[self.kind]
         return len(self), self.blocks.shape[1] // size * weights
 
+    @property
+    def device(self) -> torch.device:
+        return self.blocks.device
+
     def __len__(self) -> int:
         return len(self.blocks)
 
@@ -30,4 +36,6 @@ class Quantized:
 
     def widened(self) -> Tensor:
         """The same numbers in float32."""
+        if plain := _FLOAT_TYPES.get(self.kind.name):
+            return self.blocks.view(plain).to(torch.float32, copy=True)
         return torch.from_numpy(dequantize(self.blocks.contiguous().numpy(), self.kind).copy())

@@ -28,6 +28,9 @@ class DeltaNet:
         """`index` counts the recurrent layers alone."""
         sizes, self._index = delta_sizes(config), index
         self._project, self._out = linear(*_projections(module, sizes), norm=norm), linear(module.out_proj)
+        if (order := getattr(module.out_proj, "input_order", None)) is not None:  # see gguf/weights.py
+            out = self._out
+            self._out = lambda x, residual: out(x.index_select(-1, order), residual=residual)
         tensors = module.conv1d.weight[:, 0].T, module.A_log.float().exp(), module.dt_bias, module.norm.weight
         self._weights = DeltaWeights(sizes, norm.eps, *(each.detach().float().contiguous() for each in tensors))
 

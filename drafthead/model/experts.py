@@ -30,16 +30,10 @@ class _Mixture:
         self._norm, self._top_k = Norm(norm.gain.detach(), norm.eps), module.gate.top_k
         self._renormalises = getattr(module.gate, "norm_topk_prob", True)
         self._router = linear(Weights(module.gate.weight))
-        gate_up, down = module.experts.gate_up_proj.detach(), module.experts.down_proj.detach()
-        self._experts: Callable[[Tensor, Tensor], Tensor] = partial(stacked_experts, gate_up=gate_up, down=down)
-        if gate_up.is_cpu:  # each expert is packed for the CPU's matmul, and the host picks them at no cost
-            pairs = zip(gate_up, down, strict=True)
-            experts = [_chain(linear(Weights(first), gated=True), linear(Weights(second))) for first, second in pairs]
-            self._experts = partial(by_expert, experts=experts)
+        self._experts = _experts(module.experts, linear)
         self._shared: tuple[Linear, Linear] | None = None
         if shared := getattr(module, "shared_expert", None):
-            expert = _chain(linear(shared.gate_proj, shared.up_proj, gated=True), linear(shared.down_proj))
-            self._shared = expert, linear(module.shared_expert_gate)
+            self._shared = _expert(shared, linear), linear(module.shared_expert_gate)
 
     def __call__(self, x: Tensor) -> Tensor:
         normed = rms_norm(x, *self._norm).flatten(0, 1)
@@ -51,6 +45,22 @@ class _Mixture:
             expert, gate = self._shared
             terms.append(sigmoid_gate(expert(normed), gate(normed)))
         return (reduce(torch.add, terms).view_as(x) + x).to(x.dtype)
+
+
+def _experts(module: Any, linear: Callable[..., Linear]) -> Callable[[Tensor, Tensor], Tensor]:
+    """On a CPU each expert is packed for the matmul, and the host picks them at no cost."""
+    if not hasattr(module, "gate_up_proj"):  # a `StoredModel` lists them
+        return partial(by_expert, experts=[_expert(each, linear) for each in module])
+    gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
+    if not gate_up.is_cpu:
+        return partial(stacked_experts, gate_up=gate_up, down=down)
+    pairs = zip(gate_up, down, strict=True)
+    experts = [_chain(linear(Weights(first), gated=True), linear(Weights(second))) for first, second in pairs]
+    return partial(by_expert, experts=experts)
+
+
+def _expert(module: Any, linear: Callable[..., Linear]) -> Linear:
+    return _chain(linear(module.gate_proj, module.up_proj, gated=True), linear(module.down_proj))
 
 
 def _chain(gate_up: Linear, down: Linear) -> Linear:

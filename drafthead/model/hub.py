@@ -19,6 +19,7 @@ from drafthead.runtime.progress import Progress
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 WEIGHT_FILES = ("model*.safetensors",)
 _BYTES_PER_MB = 10**6
+_WITH_FILE = re.compile(r"([^/:]+/[^/:]+):\w[\w./-]*")
 
 
 def locate(name: str, role: str) -> tuple[Path, str | None]:
@@ -28,7 +29,10 @@ def locate(name: str, role: str) -> tuple[Path, str | None]:
     if folder.exists():
         require(folder.is_dir(), f"The {role} {name} is a file. Name the folder that holds config.json.")
         return folder, None
-    require(is_id(name), f"The {role} {name} is not a folder, and not a Hub id (owner/name[@revision]) either.")
+    require(
+        is_id(name) and ":" not in name,
+        f"The {role} {name} is not a folder, and not a Hub id (owner/name[@revision]) either.",
+    )
     folder = _download(name, role, None, SMALL_FILES, _Silent)
     return folder, folder.name
 
@@ -51,8 +55,9 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 
 def is_id(name: str) -> bool:
-    """Whether `name` will be looked for on the Hub."""
+    """Whether `name` will be looked for on the Hub. In `owner/name:QUANT`, the last part picks a GGUF file."""
     repo_id, at, revision = name.partition("@")
+    repo_id = with_file[1] if (with_file := _WITH_FILE.fullmatch(repo_id)) else repo_id
     return is_valid_id(repo_id) and bool(revision or not at) and not os.path.exists(user_path(name))  # noqa: PTH110 (never raises)
 
 
@@ -94,7 +99,17 @@ class _Silent(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 
 
-def download_weights(name: str, role: str, revision: str, files: Sequence[str] = WEIGHT_FILES) -> None:
+def list_files(name: str, role: str) -> list[str]:
+    """The paths of a repository's files. If the Hub does not answer, they are those in the cache."""
+    repo_id, revision = split_revision(name)
+    with suppress(Exception):  # the download explains any failure that the cache does not make up for
+        return HfApi().list_repo_files(repo_id, revision=revision)
+    folder = _download(name, role, None, (), _Silent)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def download_weights(name: str, role: str, revision: str | None, files: Sequence[str] = WEIGHT_FILES) -> Path:
+    """Returns the folder of the commit."""
     with Progress(f"Downloading {name}", 0, "MB") as progress:
 
         class Relay(_Silent):
@@ -104,12 +119,12 @@ def download_weights(name: str, role: str, revision: str, files: Sequence[str] =
                     progress.total = max(progress.total, int(self.total) // _BYTES_PER_MB)
                     progress.advance(max(int(self.n) // _BYTES_PER_MB - progress.done, 0))
 
-        _download(name, role, revision, files, Relay)
+        return _download(name, role, revision, files, Relay)
 
 
 def _snapshot(name: str, commit: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
     api, (repo_id, asked) = HfApi(), split_revision(name)
-    wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
+    wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": [] if "/" in "".join(files) else "*/*"}
     if unlisted := _unlisted_commit(api, repo_id, commit or asked):
         # If the commit itself was asked for, only the default branch can be listed, and it may have newer files.
         listed = api.list_repo_files(repo_id, revision=None if asked == unlisted else asked)

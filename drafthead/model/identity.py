@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from drafthead.runtime.hashing import digest, file_version, is_settled
 from drafthead.runtime.tensor_files import tensor_hashes
 
 _SMALLEST_CACHED_BYTES = 1 << 30  # a smaller file is hashed in about a second
+_LAYER_NORM = re.compile(r"(?:model\.|language_model\.)*layers\.(\d+)\.input_layernorm\.weight")
 _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int64: "I64"}
 
 
@@ -56,6 +58,22 @@ def first_row_hashes(files: Sequence[Path]) -> dict[str, str]:
                 # The tensor maps the file, so only the row is read. `get_slice` fails on four-bit floats.
                 hashes[name] = _first_row_hash(file.get_tensor(name))
     return hashes
+
+
+def stored_norms(files: Sequence[Path], layers: int, width: int) -> list[Tensor]:
+    """The gains of the norm before each decoder layer. The list is empty if the checkpoint names them otherwise."""
+    found = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for match in filter(None, map(_LAYER_NORM.fullmatch, file.keys())):
+                found[int(match[1])] = file.get_tensor(match[0])
+    gains = [found[layer] for layer in range(layers) if layer in found and found[layer].shape == (width,)]
+    return gains if len(gains) == layers else []
+
+
+def norms_hash(gains: Sequence[Tensor]) -> str | None:
+    """For architectures that add 1 to a gain, GGUF holds that sum in float32. So only the sum is the same in both."""
+    return digest([_bytes_hash(1 + gain.float()) for gain in gains]) if gains else None
 
 
 def hashes_in_memory(tensors: Iterable[tuple[str, Tensor]]) -> tuple[dict[str, str], dict[str, str]]:

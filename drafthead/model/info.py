@@ -15,7 +15,8 @@ from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
 from drafthead.model.architecture import cache_obstacle, tree_obstacle, usable_context
 from drafthead.model.generation_settings import GenerationSettings
-from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
+from drafthead.model.gguf.source import GgufSource, names_gguf
+from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes, norms_hash, stored_norms
 from drafthead.model.wrapper import auto_class, model_class, text_writing_config, wrapper_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
@@ -34,6 +35,16 @@ class ModelInfo:
     quantization: Mapping[str, Any] = {}  # what the files state; a loaded model's is applied already
     has_exact_identity = True  # whether another identity proves other weights
 
+    gguf: GgufSource | None = None  # where its file is, if it is in that format
+
+    def __new__(cls, name: object = None, *_: Any, **__: Any) -> "ModelInfo":
+        """As with `pathlib.Path`, the result may be of a subclass: the name of a GGUF model gives a `GgufInfo`."""
+        if cls is ModelInfo and isinstance(name, str) and names_gguf(name):
+            from drafthead.model.gguf.info import GgufInfo  # it extends this class
+
+            return super().__new__(GgufInfo)
+        return super().__new__(cls)
+
     def __init__(self, name: str, role: str = "target", tokenizer: Any = None) -> None:
         """A `tokenizer` takes the place of the one in the model's files."""
         self.name, self.role = name, role
@@ -41,7 +52,8 @@ class ModelInfo:
         self.folder, self.revision = self.base.folder, self.base.revision
         require(
             (self.folder / "config.json").is_file(),
-            f"The {role} {name} has no config.json. Name a model in the transformers format.",
+            f"The {role} {name} has no config.json. Name a model in the transformers format, or a GGUF file: "
+            "FILE.gguf, or OWNER/NAME:QUANT on the Hub.",
         )
         with self.reading("configuration"):
             full_config = text_writing_config(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
@@ -213,6 +225,13 @@ class ModelInfo:
         )
 
     @cached_property
+    def norms_hash(self) -> str | None:
+        """It is the same for a checkpoint and for all its GGUF files, since those do not quantize a norm's gains."""
+        files = self.weight_files
+        with self.reading("weights"):
+            return norms_hash(stored_norms(files, self.config.num_hidden_layers, self.config.hidden_size))
+
+    @cached_property
     def tokenizer_hash(self) -> str:
         return digest(self.tokenizer.get_vocab())
 
@@ -225,7 +244,7 @@ class ModelInfo:
 
     def basic_output_hashes(self) -> dict[str, str]:
         """The hashes that every stored record has. Stored names are derived from them, so they must not change."""
-        settings = read_json(self.folder / "config.json", "configuration")
+        settings = self._stored_settings()
         return {
             "the target's weights": self.identity.weights,
             "the target's configuration": digest(
@@ -234,6 +253,9 @@ class ModelInfo:
             "the target's tokenizer": self.tokenizer_hash,
             "the target's chat template": digest(self.tokenizer.chat_template),
         }
+
+    def _stored_settings(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json", "configuration")
 
     @cached_property
     def fingerprint(self) -> str:

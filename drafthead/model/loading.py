@@ -42,6 +42,10 @@ def load_target(
     """
     torch_dtype, torch_device = _placement(model_info, dtype, device)
     backend_class = pick_backend(model_info, backend, tp_size)
+    if model_info.gguf and backend_class is FusedTarget and torch_device.type == "cpu":
+        from drafthead.model.gguf.loading import load_as_stored  # only GGUF needs the gguf package
+
+        return load_as_stored(model_info, torch_dtype, exact)
     with memory_advice(f"loading {model_info.name}", _ADVICE):
         model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
         with model_info.reading("layers"):
@@ -122,6 +126,10 @@ def verifies_trees(model_info: ModelInfo, backend: str = "auto") -> bool:
 
 
 def load_hf_model(model_info: ModelInfo, dtype: torch.dtype, device: torch.device, tp_size: int = 1) -> Any:
+    if model_info.gguf:
+        from drafthead.model.gguf.loading import load_widened
+
+        return load_widened(model_info, dtype, device)
     with model_info.reading("weights"):
         if isinstance(model_info, LoadedModelInfo):
             return model_info.borrowed.shallow_copy(dtype, device)

@@ -26,7 +26,8 @@ def is_dequantized(model_info: ModelInfo) -> bool:
 
 
 def stays_quantized(model_info: ModelInfo) -> bool:
-    return model_info.is_quantized and not is_dequantized(model_info)
+    """Whether the transformers model has quantized modules. That of a GGUF file has none."""
+    return model_info.is_quantized and not (is_dequantized(model_info) or model_info.gguf)
 
 
 def check_loadable(model_info: ModelInfo) -> None:

@@ -80,7 +80,5 @@ class SelfAttention:
 
 
 def _rows_of_heads(layer: Any, head_size: int, rows: Tensor) -> Weights:
-    def picked(tensor: Tensor) -> Tensor:
-        return torch.unflatten(tensor, 0, (-1, head_size))[:, rows].flatten(0, 1)
-
-    return Weights(picked(layer.weight), None if layer.bias is None else picked(layer.bias))
+    picked = torch.arange(len(layer.weight)).view(-1, head_size)[:, rows].flatten()
+    return Weights(layer.weight[picked], None if layer.bias is None else layer.bias[picked])

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drafthead.kernels.quantized import Quantized
 from drafthead.model.cache import KVCache
 from drafthead.model.info import ModelInfo
 from drafthead.model.packed import PackedBatch
@@ -26,13 +28,18 @@ ATTENTION_CHUNK = 512  # the chunk size for a long sample whose attention needs 
 class OutputLayer:
     """The target's LM head as plain tensors, so that it can be restricted to a draft vocabulary."""
 
-    weight: Tensor  # [V, H]
+    stored: Tensor | Quantized  # [V, H]
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
 
+    @cached_property
+    def weight(self) -> Tensor:
+        """A quantized matrix takes several times the memory once it is widened, so decoding never asks for this."""
+        return self.stored if isinstance(self.stored, Tensor) else self.stored.widened().to(self.stored.dtype)
+
     def restricted_to(self, tokens: Tensor) -> "OutputLayer":
-        return replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
+        return replace(self, stored=self.stored[tokens], bias=None if self.bias is None else self.bias[tokens])
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = F.linear(hidden, self.weight, self.bias)
@@ -50,9 +57,9 @@ class Target(ABC):
 
     def __init__(self, model_info: ModelInfo, embed: Embed, output: OutputLayer) -> None:
         self.model_info, self.embed, self.output = model_info, embed, output
-        self.device, self.dtype = self.output.weight.device, self.output.weight.dtype
+        self.device, self.dtype = output.stored.device, output.stored.dtype
         self.last_layer: int = model_info.config.num_hidden_layers
-        self.vocab_size = len(self.output.weight)
+        self.vocab_size = len(output.stored)
 
     @abstractmethod
     def new_cache(self) -> KVCache: ...

@@ -25,6 +25,7 @@ def check_shardable(model_info: ModelInfo, tp_size: int) -> None:
         f"a {config.model_type} model, only with {', '.join(_TESTED_FAMILIES)}. Use a GPU that holds it whole": (
             config.model_type not in _TESTED_FAMILIES
         ),
+        "a GGUF file. Use the original checkpoint": model_info.gguf,
         "a quantized model. Use the unquantized one": model_info.is_quantized,
         "an adapter. Merge it into its base with peft's merge_and_unload first": model_info.adapter,
         f"transformers {transformers.__version__}. Install {_LEAST_TRANSFORMERS} or newer": (

@@ -124,7 +124,7 @@ def _train_token(recipe: Recipe, estimate: Estimate, target: Target, sample: int
         for layer in head.taps
     }
     features[target.last_layer] = torch.randn(
-        count * sample, target.output.weight.shape[1], device=target.device, dtype=target.dtype
+        count * sample, target.output.stored.shape[1], device=target.device, dtype=target.dtype
     )
     vocabulary, counts = head.vocabulary.cpu(), torch.ones(head.shape.vocab_size)
     candidates = SampledSoftmax(vocabulary, counts, train.loss_tokens).candidates(vocabulary[:1], 0)

@@ -115,7 +115,7 @@ class DrafterChoice:
     def _load(self, name: str, target: Target) -> Callable[[], Drafter]:
         stored = self._stored[name]
         if isinstance(stored, StoredHead):
-            warn_if_weights_differ(name, stored.target, target.model_info)
+            warn_if_weights_differ(stored, target.model_info)
             return lambda: head_drafter(self._heads[name], target, int8=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"

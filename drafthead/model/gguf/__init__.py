@@ -1,0 +1,1 @@
+"""Targets in llama.cpp's GGUF format: finding the file, and reading its configuration, tokenizer and weights."""
