@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StopStringCriteria
+import transformers
+from transformers import GenerationConfig
 
 from drafthead.inference.sequence import LogitsProcessor, SequenceState, StopCriterion
 from drafthead.model.info import ModelInfo
@@ -50,7 +51,7 @@ def stop_criterion(model_info: ModelInfo) -> StopCriterion | None:
     """Check the target's `stop_strings`. Unlike a request's, they also match special tokens and stay in the text."""
     if not (strings := model_info.generation.options.get("stop_strings")):
         return None
-    criteria = StopStringCriteria(model_info.tokenizer, strings)
+    criteria = transformers.StopStringCriteria(model_info.tokenizer, strings)
 
     def is_met(sequence: SequenceState) -> bool:
         end = sequence.position
@@ -81,13 +82,6 @@ def _problem(model_info: ModelInfo, key: str, value: Any) -> str | None:
     return None if before or after else "which is not a logits processor, so drafthead cannot apply it"
 
 
-class _Builder(GenerationMixin):  # type: ignore[misc]
-    """Stands in for a transformers model, which the fused backend does not keep. Processors need only its config."""
-
-    def __init__(self, config: Any) -> None:
-        self.config = config
-
-
 def _build(
     model_info: ModelInfo,
     options: Mapping[str, Any],
@@ -104,7 +98,9 @@ def _build(
         config.eos_token_id = sorted(end_tokens)
     else:
         config.exponential_decay_length_penalty = None  # there is no end token for it to favour
-    builder: Any = _Builder(model_info.config)
+    # It stands in for a transformers model, which the fused backend does not keep. Processors need only its config.
+    builder: Any = transformers.GenerationMixin()
+    builder.config = model_info.config
     builder._prepare_special_tokens(config, device=device)
     # transformers puts a caller's processors just before the warpers, so a marker finds that place in its list.
     marker = object()
@@ -112,7 +108,7 @@ def _build(
         config,
         input_ids_seq_length=len(prompt),
         encoder_input_ids=torch.tensor([prompt], device=device),
-        logits_processor=LogitsProcessorList([marker]),
+        logits_processor=transformers.LogitsProcessorList([marker]),
         device=device,
     )
     warpers_at = processors.index(marker)

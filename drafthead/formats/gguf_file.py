@@ -9,8 +9,6 @@ from typing import Any
 import gguf
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.formats.families import family_format
 from drafthead.formats.layouts import Config, GgufNaming, Layout
@@ -19,7 +17,7 @@ from drafthead.heads.shape import HeadShape
 from drafthead.model.architecture import rope_parameters
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_hf_model
-from drafthead.model.rotary import STATIC_ROPE_TYPES
+from drafthead.model.rotary import STATIC_ROPE_TYPES, rope_frequencies
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import atomic
 
@@ -126,9 +124,7 @@ def _add_rope(writer: Any, shape: HeadShape) -> None:
             writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", bool(rope["truncate"]))
     if rope["rope_type"] == "llama3":  # llama.cpp wants the divisor of each frequency
         plain, scaled = (
-            LlamaRotaryEmbedding(
-                LlamaConfig(head_dim=shape.head_size, max_position_embeddings=shape.max_positions, rope_parameters=each)
-            ).inv_freq
+            rope_frequencies(each, shape.head_size, shape.max_positions)[0]
             for each in ({"rope_type": "default", "rope_theta": rope["rope_theta"]}, dict(rope))
         )
         writer.add_tensor(_ROPE_FACTORS, (plain / scaled).numpy())

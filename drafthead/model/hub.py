@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import user_path
+from drafthead.runtime.memo import Memo
 from drafthead.runtime.progress import Progress
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
@@ -108,31 +109,43 @@ def download_weights(name: str, role: str, revision: str, files: Sequence[str] =
 
 
 def _snapshot(name: str, commit: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
+    """A commit never changes, so the Hub is not asked again while all the files that it listed for one are cached."""
     api, (repo_id, asked) = HfApi(), split_revision(name)
+    revision = commit or asked
+    memo = Memo("snapshot", [str(constants.HF_HUB_CACHE), constants.ENDPOINT, repo_id, revision, list(files)])
+    if (known := memo.read()) and all(Path(known["folder"], file).is_file() for file in known["files"]):
+        return Path(known["folder"])
     wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
-    if unlisted := _unlisted_commit(api, repo_id, commit or asked):
+    resolved, listed = _listing(api, repo_id, revision)
+    expected = list(filter_repo_objects(listed or (), **wanted))
+    if resolved and listed is None:
         # If the commit itself was asked for, only the default branch can be listed, and it may have newer files.
-        listed = api.list_repo_files(repo_id, revision=None if asked == unlisted else asked)
+        listed = api.list_repo_files(repo_id, revision=None if asked == resolved else asked)
         for file in filter_repo_objects(listed, **wanted):
             with suppress(errors.RemoteEntryNotFoundError):
-                api.hf_hub_download(repo_id, file, revision=unlisted, tqdm_class=bars)
-    return Path(snapshot_download(repo_id, revision=commit or asked, tqdm_class=bars, **wanted))
+                api.hf_hub_download(repo_id, file, revision=resolved, tqdm_class=bars)
+                expected.append(file)
+    folder = Path(snapshot_download(repo_id, revision=revision, tqdm_class=bars, **wanted))
+    if expected and revision == resolved:
+        memo.write({"folder": str(folder), "files": expected})
+    return folder
 
 
-def _unlisted_commit(api: HfApi, repo_id: str, revision: str | None) -> str | None:
-    """The revision's commit, if the endpoint is a mirror that lists files by branch but not by commit.
+def _listing(api: HfApi, repo_id: str, revision: str | None) -> tuple[str | None, list[str] | None]:
+    """The revision's commit, and its top-level files unless the endpoint is a mirror that lists only by branch.
 
-    `snapshot_download` then fetches nothing, and returns whichever files happen to be cached. Any other failure is
-    left for it to explain, or to answer from the cache.
+    From such a mirror `snapshot_download` fetches nothing, and returns whichever files happen to be cached. Any other
+    failure gives no commit, and is left for it to explain, or to answer from the cache.
     """
+    if constants.HF_HUB_OFFLINE:
+        return None, None
     commit = None
     try:
-        if not constants.HF_HUB_OFFLINE:
-            commit = api.resolve_revision(repo_id, revision=revision).resolved
-            next(iter(api.list_repo_tree(repo_id, revision=commit, recursive=True)), None)
+        commit = api.resolve_revision(repo_id, revision=revision).resolved
+        return commit, [entry.path for entry in api.list_repo_tree(repo_id, revision=commit)]
     except Exception as error:
-        return commit if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404 else None
-    return None
+        is_unlisted = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+        return commit if is_unlisted else None, None
 
 
 def _download(name: str, role: str, revision: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:

@@ -1,10 +1,7 @@
 """What identifies a target, so that a result made with one is never taken for another's."""
 
 import hashlib
-import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +10,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from drafthead.runtime.errors import RunError
-from drafthead.runtime.files import user_path, write_json
 from drafthead.runtime.hashing import digest, file_version, is_settled
+from drafthead.runtime.memo import Memo
 from drafthead.runtime.tensor_files import tensor_hashes
 
-_SMALLEST_CACHED_BYTES = 1 << 30  # a smaller file is hashed in about a second
+_SMALLEST_CACHED_BYTES = 1 << 24  # a smaller file is hashed in about ten milliseconds
 _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int64: "I64"}
 
 
@@ -85,13 +81,4 @@ def _cached_tensor_hashes(path: Path) -> dict[str, str]:
     """A large model takes minutes to read, so its hashes are kept for as long as its files stay untouched."""
     if path.stat().st_size < _SMALLEST_CACHED_BYTES or not is_settled(path):
         return tensor_hashes(path)
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"))
-    cached = caches / "drafthead" / f"weights-{digest(file_version(path))}.json"
-    with suppress(OSError, ValueError):
-        if cached.stat().st_uid == os.getuid():
-            return dict(json.loads(cached.read_bytes()))
-    hashes = tensor_hashes(path)
-    with suppress(OSError, RunError):  # without a cache it only takes longer
-        cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_json(cached, hashes, private=True)
-    return hashes
+    return Memo("weights", str(path.resolve()), file_version(path)).get(lambda: tensor_hashes(path))

@@ -1,10 +1,10 @@
 """All that is known of a model without loading its weights, which is enough to refuse bad input within seconds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -16,11 +16,14 @@ from drafthead.model.adapter import locate_parts
 from drafthead.model.architecture import cache_obstacle, tree_obstacle, usable_context
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
+from drafthead.model.stock_code import stock_memo
 from drafthead.model.wrapper import auto_class, model_class, text_writing_config, wrapper_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
+
+T = TypeVar("T")
 
 _SIZES = ("hidden_size", "num_hidden_layers", "vocab_size")
 
@@ -86,7 +89,7 @@ class ModelInfo:
             f"{' or '.join(unstated)}. Use another {self.role}.",
         )
         with self.reading("configuration"):
-            self.context = usable_context(self.config)
+            self.context = self._remembered("context", lambda: usable_context(self.config))
         if tokenizer is not None:
             require(
                 tokenizer.vocab_size <= self.config.vocab_size,
@@ -99,13 +102,20 @@ class ModelInfo:
     def cache_obstacle(self) -> str | None:
         """Why each pass must read the whole text, if it must. The probe at load may find a reason too."""
         with self.reading("architecture"):
-            return cache_obstacle(model_class(self.full_config))
+            return self._remembered("cache", lambda: cache_obstacle(model_class(self.full_config)))
 
     @cached_property
     def tree_obstacle(self) -> str | None:
         """Why it cannot verify a tree, if it cannot. The probe at load may find a reason too."""
         with self.reading("architecture"):
-            return self.cache_obstacle or tree_obstacle(self.config, model_class(self.full_config))
+            return self.cache_obstacle or self._remembered(
+                "tree", lambda: tree_obstacle(self.config, model_class(self.full_config))
+            )
+
+    def _remembered(self, fact: str, find: Callable[[], T]) -> T:
+        """A fact that follows from the configuration and the modelling code, which need not be imported again."""
+        memo = stock_memo("architecture", [fact, self.full_config.to_json_string(use_diff=False)])
+        return memo.get(lambda: [find()])[0] if memo else find()
 
     @property
     def chains_only(self) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import takewhile
@@ -11,22 +11,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from drafthead.model import hub
 from drafthead.model.borrowing import BorrowedModel, is_peft_model, without_compilation
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes, hashes_in_memory
-from drafthead.model.info import ModelInfo
+from drafthead.model.info import ModelInfo, T
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.hashing import digest
 
 
 def is_loaded_model(model: object) -> bool:
-    return isinstance(without_compilation(model), PreTrainedModel) or is_peft_model(without_compilation(model))
+    return isinstance(without_compilation(model), transformers.PreTrainedModel) or is_peft_model(
+        without_compilation(model)
+    )
 
 
 class LoadedModelInfo(ModelInfo):
@@ -57,6 +59,9 @@ class LoadedModelInfo(ModelInfo):
     def borrowed(self) -> BorrowedModel:
         assert self._borrowed, "the model was released"
         return self._borrowed
+
+    def _remembered(self, fact: str, find: Callable[[], T]) -> T:
+        return find()  # its class may be the caller's own
 
     def release(self) -> None:
         self._borrowed = None

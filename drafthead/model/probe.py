@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
-from transformers import GenerationMixin
 
 from drafthead.model.architecture import position_inputs
 from drafthead.model.readout import MASKED_LOGIT
@@ -97,7 +97,7 @@ def _error(found: Tensor, expected: Tensor) -> float:
 
 def _logits_as_generated(model: Any, ids: Tensor) -> Tensor | None:
     """The [V] logits after the [1, N] `ids`, if the model prepares the inputs for `generate` in its own way."""
-    if type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation:
+    if type(model).prepare_inputs_for_generation is transformers.GenerationMixin.prepare_inputs_for_generation:
         return None
     options = {"attention_mask": torch.ones_like(ids), "use_cache": False, "is_first_iteration": True}
     try:

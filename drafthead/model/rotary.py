@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from drafthead.kernels.rows import rotate
 
@@ -22,20 +22,27 @@ class Rotation(NamedTuple):
         return rotate(x, self.cos, self.sin)
 
 
+def rope_frequencies(parameters: Mapping[str, Any], head_size: int, max_positions: int) -> tuple[Tensor, float]:
+    """The [d / 2] inverse frequencies, and the factor on the cosines and sines, to the bit as Llama's code has them."""
+    config: Any = LlamaConfig(
+        hidden_size=head_size,
+        num_attention_heads=1,
+        max_position_embeddings=max_positions,
+        rope_parameters=dict(parameters),
+    )
+    if (kind := config.rope_parameters["rope_type"]) != "default":
+        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
+        return frequencies, float(factor)
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+
+
 class Rotary:
     """This is no nn.Module, so that casting a model to 16 bits cannot round the frequencies."""
 
     def __init__(self, parameters: Mapping[str, Any], head_size: int, max_positions: int) -> None:
-        config = LlamaConfig(
-            hidden_size=head_size,
-            num_attention_heads=1,
-            max_position_embeddings=max_positions,
-            rope_parameters=dict(parameters),
-        )
-        reference = LlamaRotaryEmbedding(config)
-        frequencies: Tensor = reference.inv_freq
+        frequencies, self._attention_scaling = rope_frequencies(parameters, head_size, max_positions)
         self.frequencies = torch.cat([-frequencies, frequencies])  # the cosine is even, so only the sine is negated
-        self._attention_scaling = float(reference.attention_scaling)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         self.frequencies = self.frequencies.to(positions.device)

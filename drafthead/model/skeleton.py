@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from drafthead.model.info import ModelInfo
 from drafthead.model.readout import TRIAL_TOKENS, Readout
@@ -109,7 +109,11 @@ class _TrialPass:
         if hidden.numel() != TRIAL_TOKENS * config.hidden_size:
             raise _MismatchError("its layers pass on more than one hidden state for a token")
         # What lies outside the base model comes after the last hidden state, and a module's parts run with it.
-        inner = tuple(f"{name}." for name, each in model.named_modules() if name and isinstance(each, PreTrainedModel))
+        inner = tuple(
+            f"{name}."
+            for name, each in model.named_modules()
+            if name and isinstance(each, transformers.PreTrainedModel)
+        )
         calls = [name for name in self._calls if name.startswith(inner) and model.get_submodule(name) is not head]
         names = [name for name in calls if not name.startswith(tuple(f"{other}." for other in calls))]
         norm = nn.Sequential(*map(model.get_submodule, names))

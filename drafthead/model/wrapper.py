@@ -2,14 +2,9 @@
 
 from typing import Any
 
+import transformers
 from torch import nn
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForMultimodalLM,
-    AutoModelForSeq2SeqLM,
-    GenerationMixin,
-    PreTrainedModel,
-)
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM
 
 # The first is preferred because it leaves out a wrapper's encoders. Some audio wrappers are registered under the last.
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForSeq2SeqLM)
@@ -24,7 +19,7 @@ def auto_class(config: Any) -> Any:
 
 def text_writing_config(config: Any) -> Any:
     """A model that also speaks is a pipeline of models, with no forward of its own. The first of them writes text."""
-    if not auto_class(config) or model_class(config).forward is not nn.Module.forward:
+    if not (config.sub_configs and auto_class(config)) or model_class(config).forward is not nn.Module.forward:
         return config
     part = next(filter(auto_class, (getattr(config, name) for name in config.sub_configs)), config)
     for key in ("dtype", "quantization_config"):
@@ -44,16 +39,18 @@ def wrapper_class(config: Any) -> Any:
 
 def text_model(model: Any) -> Any:
     """The module that holds the embedding, the decoder layers and the final norm."""
-    while isinstance(model, PreTrainedModel) and (inner := model.get_decoder()) is not model:
+    while isinstance(model, transformers.PreTrainedModel) and (inner := model.get_decoder()) is not model:
         model = inner
-    if isinstance(model, GenerationMixin):  # it misnames its base model, so `get_decoder` does not find that
-        return next((each for each in model.children() if isinstance(each, PreTrainedModel)), model)
+    if isinstance(
+        model, transformers.GenerationMixin
+    ):  # it misnames its base model, so `get_decoder` does not find that
+        return next((each for each in model.children() if isinstance(each, transformers.PreTrainedModel)), model)
     return model
 
 
 def expose_output_layer(model: Any) -> Any:
     """Some wrappers do not pass `get_output_embeddings` on to their language model. Returns the model."""
-    inner = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    inner = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
     owner = next((each for each in inner if each.get_output_embeddings() is not None), None)
     if owner is None:
         raise ValueError("it names no output layer")
