@@ -5,28 +5,22 @@ import hashlib
 import os
 import shutil
 import stat
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from drafthead.runtime.files import user_path
+from drafthead.kernels.compiler import BuildError, Compiler
+from drafthead.runtime.memo import user_caches
 
 SWITCH = "DRAFTHEAD_KERNELS"
 
 _SOURCES = Path(__file__).parent
 # Without exceptions, the library also loads in a Python whose C++ runtime is older than the compiler's.
-_FLAGS = "-std=c++17 -O2 -march=native -ffp-contract=off -fno-exceptions -fopenmp -shared -fPIC -Wno-psabi"
-_SECONDS = 300
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-
-
-class BuildError(Exception):
-    pass
+_FLAGS = "-std=c++17 -O2 -ffp-contract=off -fno-exceptions -fopenmp -shared -fPIC -Wno-psabi"
 
 
 def acceleration_is_off() -> bool:
@@ -36,41 +30,23 @@ def acceleration_is_off() -> bool:
 
 @cache
 def start_building() -> Future[Path] | None:
-    # Only on Linux do g++ and PyTorch share one OpenMP runtime. Two runtimes would compete for the cores.
-    if sys.platform != "linux" or acceleration_is_off():
+    if sys.platform not in ("linux", "darwin") or acceleration_is_off():
         return None
     builder = ThreadPoolExecutor(1)
-    built = builder.submit(build, Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache")))
+    built = builder.submit(build, user_caches())
     builder.shutdown(wait=False)
     return built
 
 
 def build(caches: Path, more_flags: Sequence[str] = ()) -> Path:
     """Return the compiled library. Its name depends on the processor, so machines can share a home folder."""
-    if not (compiler := shutil.which("g++")):
-        raise BuildError("there is no g++; install it")
-    command = [compiler, *_FLAGS.split(), *more_flags]
-    machine = _run([*command, "-E", "-dM", "-x", "c++", os.devnull])  # these macros name the compiler and the ISA
+    compiler = Compiler([*_FLAGS.split(), *more_flags])
     sources = [path.read_bytes() for pattern in ("*.cpp", "*.h") for path in sorted(_SOURCES.glob(pattern))]
-    key = hashlib.sha256(repr((command, sorted(machine.splitlines()), sources)).encode()).hexdigest()[:24]
-    command.append(str(_SOURCES / "library.cpp"))
+    key = hashlib.sha256(repr((compiler.identity(), sources)).encode()).hexdigest()[:24]
     try:
-        return cached_library(caches, f"kernels-{key}.so", lambda library: _run([*command, "-o", str(library)]))
+        return cached_library(caches, f"kernels-{key}", partial(compiler.compile, _SOURCES / "library.cpp"))
     except OSError as error:
         raise BuildError(f"no folder for them can be written: {error}; set TMPDIR to one") from error
-
-
-def _run(command: Sequence[str]) -> str:
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, timeout=_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise BuildError(f"g++ did not run: {error}") from error
-    if done.returncode:
-        complaints = [line for line in done.stderr.splitlines() if "error" in line]
-        raise BuildError(f"g++ failed: {complaints[0] if complaints else f'status {done.returncode}'}")
-    return done.stdout
 
 
 def cached_library(caches: Path, name: str, compile_to: Callable[[Path], object]) -> Path:
@@ -100,38 +76,35 @@ def _private_folder(parent: Path, name: str) -> Path:
         is_sticky_parent = each != folder and bool(status.st_mode & stat.S_ISVTX)
         if not (stat.S_ISDIR(status.st_mode) and _is_ours(status) and (is_sticky_parent or not _is_shared(status))):
             raise PermissionError(f"another user can change {each}")
-    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):  # macOS does not report it
         raise PermissionError(f"{folder} is mounted noexec")
     return folder
 
 
 def _library_in(folder: Path, name: str, compile_to: Callable[[Path], object]) -> Path:
-    library = folder / name
-    if not _is_intact(library):
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other processes may be compiling it too
-            compile_to(fresh := Path(scratch, name))
-            # The loader ignores what follows a library, so one rename installs it together with its checksum.
-            code = fresh.read_bytes()
-            fresh.write_bytes(code + _checksum(name, code))
-            fresh.chmod(0o700)
-            fresh.replace(library)
-    return library
+    """The checksum is part of the file's name, so one rename installs both, and the file stays as macOS signed it."""
+    for library in folder.glob(f"{name}-*.so"):
+        if _is_intact(library, name):
+            return library
+        library.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other processes may be compiling it too
+        compile_to(fresh := Path(scratch, f"{name}.so"))
+        fresh.chmod(0o700)
+        return fresh.replace(folder / _file_name(name, fresh.read_bytes()))
 
 
-def _is_intact(library: Path) -> bool:
+def _is_intact(library: Path, name: str) -> bool:
     """Loading a library that was cut off kills the process with SIGBUS, so it is checked first."""
     try:
         status = library.lstat()
-        if not stat.S_ISREG(status.st_mode) or not _is_ours(status) or _is_shared(status):
-            return False
-        content = library.read_bytes()
+        is_private = stat.S_ISREG(status.st_mode) and _is_ours(status) and not _is_shared(status)
+        return is_private and library.name == _file_name(name, library.read_bytes())
     except OSError:
         return False
-    return content[-_CHECKSUM_BYTES:] == _checksum(library.name, content[:-_CHECKSUM_BYTES])
 
 
-def _checksum(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
+def _file_name(name: str, code: bytes) -> str:
+    return f"{name}-{hashlib.sha256(name.encode() + code).hexdigest()[:32]}.so"
 
 
 def _is_ours(status: os.stat_result) -> bool:

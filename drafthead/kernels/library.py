@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from drafthead.kernels.build import SWITCH, BuildError, start_building
+from drafthead.kernels.build import SWITCH, start_building
+from drafthead.kernels.compiler import BuildError
 from drafthead.runtime.progress import warn
 
 _TYPES = (torch.float32, torch.bfloat16)
