@@ -43,24 +43,25 @@ def generate(
     process.start(sys.stderr)
     if device in ("auto", "cpu"):
         start_building()  # on first use, the CPU kernels compile while PyTorch is being imported
-    from drafthead.chat.images import ImageReader
-    from drafthead.data.row_images import URL_ADVICE, allowed_hosts
-    from drafthead.inference.decoder import DecoderPlan, Stream
-    from drafthead.model.loading import load_target
+    with process.importing():  # opening the target imports its parts of transformers
+        from drafthead.chat.images import ImageReader
+        from drafthead.data.row_images import URL_ADVICE, allowed_hosts
+        from drafthead.inference.decoder import DecoderPlan, Stream
+        from drafthead.model.loading import load_target
 
-    options.allow_image_hosts(image_hosts)
-    arguments = options.parse_template_args(template_args)
-    plan = DecoderPlan(
-        options.open_target(target, drafters),
-        drafters or (),
-        tree_options,
-        template_args=arguments,
-        draft_device=draft_device,
-        backend=backend,
-        adaptive=True,
-        tuned=tuned,
-        workload=workload,
-    )
+        options.allow_image_hosts(image_hosts)
+        arguments = options.parse_template_args(template_args)
+        plan = DecoderPlan(
+            options.open_target(target, drafters),
+            drafters or (),
+            tree_options,
+            template_args=arguments,
+            draft_device=draft_device,
+            backend=backend,
+            adaptive=True,
+            tuned=tuned,
+            workload=workload,
+        )
     reader = ImageReader(Path(), hosts=allowed_hosts(), url_advice=URL_ADVICE)
     request = plan.request(prompt, max_new_tokens, seed, stop or (), None, images, reader, **asdict(sampling_options))
     loaded = load_target(plan.model_info, dtype, device, backend)

@@ -1,5 +1,6 @@
 """Opening a stored drafter, from a folder or the Hub, and loading a head in any layout with strict checks."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ from drafthead.formats.head import CONFIG, HEAD_FORMAT, LATEST_HEAD_FORMAT, chan
 from drafthead.formats.layouts import EMBEDDING, OUTPUT, Config
 from drafthead.formats.llama_layer import LM_HEAD_SCALE
 from drafthead.formats.mtp import MTP_MODULE
+from drafthead.formats.uninitialised import Uninitialised
 from drafthead.formats.weights import Tensors, WeightFiles, are_copies, target_embedding, target_output_weight
 from drafthead.heads.base import STANDARD_MIDDLE_TAP, Head, HeadSettings, TapSettings
 from drafthead.heads.families import family
@@ -148,7 +150,8 @@ class StoredHead:
             warn(f"{changed} is damaged, or was changed. The output stays exact, but fewer drafts may be accepted.")
         if (scale := self._our_config.get(LM_HEAD_SCALE, 1)) != 1 and not self.is_native:
             tensors[OUTPUT] = tensors[OUTPUT].float() * scale
-        head = self._family(settings, shape)
+        with Uninitialised():
+            head = self._family(settings, shape)
         head.vocabulary = self._pop_vocabulary(tensors, head)
         head.load_state_dict(tensors)
         head.sharpness = self._sharpness
@@ -173,7 +176,8 @@ class StoredHead:
 
     def _check_tensors(self, tensors: Tensors, settings: HeadSettings, shape: HeadShape) -> None:
         """Refuse a missing, extra, misshapen or non-finite tensor."""
-        with self._reading_config(), torch.device("meta"):  # allocate nothing until the weights confirm the sizes
+        # Nothing is allocated until the weights confirm the sizes.
+        with self._reading_config(), Uninitialised(), torch.device("meta"):
             expected = {name: list(t.shape) for name, t in self._family(settings, shape).state_dict().items()}
         is_reduced = shape.draft_vocab_size != shape.vocab_size
         for name, size, needed in (("d2t", shape.draft_vocab_size, True), ("t2d", shape.vocab_size, self.is_native)):
@@ -187,7 +191,7 @@ class StoredHead:
         for name in expected.keys() - {"d2t", "t2d"}:
             tensor = tensors[name]
             require(
-                tensor.is_floating_point() and tensor.dtype.itemsize > 1 and tensor.isfinite().all(),
+                tensor.is_floating_point() and tensor.dtype.itemsize > 1 and _is_finite(tensor),
                 f"The head {self.name} is damaged: {name} does not hold finite numbers of 16 bits or more. "
                 "Copy or train it again.",
             )
@@ -237,6 +241,11 @@ class StoredHead:
 
 
 Stored = StoredHead | StoredDraftModel
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Both extremes are NaN if any value is. They take one pass, where `isfinite` takes four and as many copies."""
+    return not tensor.numel() or all(map(math.isfinite, tensor.aminmax()))
 
 
 def _locate(name: str) -> Files:

@@ -12,6 +12,7 @@ from drafthead.kernels.rows import rotate
 
 # The other types, dynamic and longrope, choose frequencies by the largest position in a pass, which a tree changes.
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_LARGEST_HEAD = 1 << 16
 
 
 class Rotation(NamedTuple):
@@ -41,8 +42,11 @@ class Rotary:
     """This is no nn.Module, so that casting a model to 16 bits cannot round the frequencies."""
 
     def __init__(self, parameters: Mapping[str, Any], head_size: int, max_positions: int) -> None:
-        frequencies, self._attention_scaling = rope_frequencies(parameters, head_size, max_positions)
-        self.frequencies = torch.cat([-frequencies, frequencies])  # the cosine is even, so only the sine is negated
+        if head_size > _LARGEST_HEAD:
+            raise ValueError(f"an attention head cannot have {head_size} channels")
+        with torch.device("cpu"):  # also for a module on the meta device, where arithmetic is slow to start
+            frequencies, self._attention_scaling = rope_frequencies(parameters, head_size, max_positions)
+            self.frequencies = torch.cat([-frequencies, frequencies])  # the cosine is even, so only the sine is negated
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         self.frequencies = self.frequencies.to(positions.device)

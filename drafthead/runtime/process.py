@@ -3,6 +3,8 @@
 Nothing here imports PyTorch, because some of the set-up only works before that import.
 """
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -55,6 +57,22 @@ def start(messages: IO[str], shares_work: bool = False) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # drafthead draws its own
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector away from what the block creates, which must be meant to last as long as the process.
+
+    PyTorch and transformers create a million objects. Searching them for cycles, again and again as they grow, takes a
+    quarter of the time to import them.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # some extensions report objects that are still there at exit as leaks
 
 
 def _continue_on_rank_0_only() -> None:
