@@ -50,7 +50,7 @@ def main() -> None:
     def reloaded() -> Arm:
         return engine_arm(load_target(target.model_info, options.dtype, options.device), both, None)
 
-    def exact(head: Head, target: Target, int8: bool) -> Drafter:
+    def exact(head: Head, target: Target, approximate: bool) -> Drafter:
         return head_drafter(head, target)
 
     arms = {

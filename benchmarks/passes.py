@@ -22,8 +22,7 @@ from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import fixed_tree
 from drafthead.inference.replay import DrafterFeed
 from drafthead.kernels.library import kernels_support
-from drafthead.kernels.linear import PackedLinear
-from drafthead.model.linear import library_product
+from drafthead.model.linear import Weights, frozen_linear, library_product
 from drafthead.model.loading import load_hf_model
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, ForwardBatch, Node
@@ -71,7 +70,7 @@ def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]
 def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:
     settings, _ = bundled_recipe(recipe, target)
     head = family(settings.type)(settings, settings.shape_for(target.model_info.config))
-    drafter = head_drafter(head, target, int8=True)
+    drafter = head_drafter(head, target, approximate=True)
 
     feed = DrafterFeed(drafter, target, fixed_tree(chain=LEVELS))
 
@@ -100,7 +99,7 @@ def main() -> None:
     weights = matrices(load_hf_model(target.model_info, target.dtype, target.device))
     kernels: dict[str, Any] = {"PyTorch's": [library_product(weight) for weight in weights]}
     if kernels_support(weights[0]):
-        kernels["our"] = [PackedLinear(weight, None, None, 0.0, gated=False, int8=False) for weight in weights]
+        kernels["our"] = [frozen_linear(Weights(weight), batch_invariant=True) for weight in weights]
     rows = []
     for nodes in options.nodes:
         draft = drafting(target, options.context, options.recipe)

@@ -21,13 +21,15 @@ from drafthead.inference.sampler import Sampler, SamplingSite, check_finite, key
 from drafthead.inference.sampling import SamplingBatch, sampling_arrays
 from drafthead.inference.scheduler import PrefillBatch
 from drafthead.inference.sequence import SequenceState
-from drafthead.inference.verify import AcceptedPath, TreeLogits, accepted_nodes, verify
+from drafthead.inference.verify import AcceptedPath, TreeLogits, accepted_nodes, first_logits, verify
 from drafthead.kernels.attention import PageTable
 from drafthead.model.graphs import Arrays, Graphs, Tensors, fits_graph, padded_size, upload
 from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 from drafthead.model.target import Features, Target
 from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
 from drafthead.model.vision import Chunk, Encoded, vision_of
+
+_LOGITS = -1  # in place of a layer's number
 
 
 class Verified(NamedTuple):
@@ -171,11 +173,14 @@ class ModelRunner:
 
         def work(table_fields: Tensors, offset_fields: Tensors, tree_fields: Tensors) -> Features:
             forward_batch = _given_tree(tree_fields).forward_batch(slots, PageTable(**table_fields))
-            return target.extend(_with_offsets(forward_batch, offset_fields), self._kv.cache, self._layers)
+            features = target.extend(_with_offsets(forward_batch, offset_fields), self._kv.cache, self._layers)
+            if not self.graphs.records:  # each CUDA graph would keep its logits in memory
+                return features
+            return features | {_LOGITS: first_logits(target, features[target.last_layer])}
 
         groups = [table_arrays, _offset_arrays(sequences), tree.arrays(width)]
         features = dict(self.graphs.run(work, "features", groups, width, self._kv.cache.capacity))
-        logits = TreeLogits(target, tree, features[target.last_layer])
+        logits = TreeLogits(target, tree, features[target.last_layer], features.pop(_LOGITS, None))
         logits.compute([(row, 0) for row in range(len(sequences))])
         guessed, target_seconds = logits.tokens_after_guesses(), stopwatch.lap()
 
@@ -195,7 +200,7 @@ class ModelRunner:
         return Verified(tree, tree.width, paths, guessed, 0.0, target_seconds)
 
     def _table_arrays(self, slots: Sequence[int], width: int) -> Arrays:
-        return self._kv.cache.table_arrays(slots, width, padded=self.graphs.enabled)
+        return self._kv.cache.table_arrays(slots, width, padded=self.graphs.pads_tables)
 
     def _commit(self, table: PageTable, features: Features, paths: Tensor) -> None:
         if paths.shape[1] > 1:

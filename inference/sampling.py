@@ -74,7 +74,10 @@ class SamplingBatch(NamedTuple):
             _repeated(self.temperatures, steps.shape[1]), keys, _repeated(self.filters, steps.shape[1])
         )
 
-    def perturb(self, logits: Tensor, token_ids: Tensor, step: int = 0) -> Tensor:
+    def from_step(self, step: int) -> "SamplingBatch":
+        return self if self.keys is None else self._replace(keys=self.keys[:, step:])
+
+    def perturb(self, logits: Tensor, token_ids: Tensor) -> Tensor:
         """Turn [B, N, D] logits into float32 scores whose argmax is the sample. `token_ids` [D] are the target's ids.
 
         The N distributions of a batch row are all for one position, so they share its noise.
@@ -82,7 +85,7 @@ class SamplingBatch(NamedTuple):
         logits = logits.float()
         if self.temperatures is None or self.keys is None:
             return logits
-        return add_noise(logits, self.temperatures, self.keys[:, step], token_ids, self._floors(logits))
+        return add_noise(logits, self.temperatures, self.keys[:, 0], token_ids, self._floors(logits))
 
     def warp(self, logits: Tensor) -> Tensor:
         """Apply the temperature and the filters to [B, V] logits, like transformers' logits warpers.

@@ -6,15 +6,16 @@ sampled chain, that draw is speculative sampling's accept-or-resample step; see 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 from torch import Tensor
 
+from drafthead.kernels.library import kernels_support, library
 from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, Node, TreeTensors
 
-# The output layer computes this many rows at hardly more cost than one, because reading its weights takes longer.
-_CPU_FREE_ROWS, _GPU_FREE_ROWS = 5, 256
+_GPU_FREE_ROWS = 256
 
 NodeRef = tuple[int, int]  # a tree's row in the batch, and the index of one of its nodes
 
@@ -62,21 +63,36 @@ def accepted_nodes(tree: TreeTensors, visible: Tensor, choices: Tensor, longest:
     return is_rejected.to(torch.uint8).argsort(dim=1, stable=True)[:, :longest]
 
 
+def _free_rows(hidden: Tensor) -> int:
+    """The output layer computes this many rows at hardly more cost than one, since reading its weights takes longer."""
+    if not hidden.is_cpu:
+        return _GPU_FREE_ROWS
+    return 10 if kernels_support(hidden) and library().lanes == 16 else 5
+
+
+def first_logits(target: Target, hidden: Tensor) -> Tensor:
+    """From the last hidden states, [B, N, H], the logits after each root and as many further nodes as come free."""
+    return target.logits(hidden[:, : max(_free_rows(hidden) // len(hidden), 1)])
+
+
 class TreeLogits:
     """The target's logits after a tree's nodes, computed on demand from the last hidden states, [B, N, H].
 
     Verification visits few of the nodes, and a small model spends a fifth of a node's cost in its output layer.
     """
 
-    def __init__(self, target: Target, tree: DraftTree, hidden: Tensor) -> None:
+    def __init__(self, target: Target, tree: DraftTree, hidden: Tensor, first: Tensor | None = None) -> None:
+        """`first` are the `first_logits`, if the pass has computed them."""
         self._target, self._trees, self._hidden = target, tree.nodes, hidden
-        self._free_rows = _CPU_FREE_ROWS if hidden.is_cpu else _GPU_FREE_ROWS
         self._computed: dict[NodeRef, tuple[Tensor, int]] = {}  # a tensor of logits, and the node's row in it
+        if first is not None:
+            rows, refs = first.flatten(0, 1), product(*map(range, first.shape[:2]))
+            self._computed = {(row, node): (rows, index) for index, (row, node) in enumerate(refs)}
 
     def compute(self, refs: Sequence[NodeRef]) -> None:
         """Compute the logits after these nodes, and after as many of their likeliest descendants as come free."""
         if missing := [ref for ref in refs if ref not in self._computed]:
-            share = max(self._free_rows // len(missing), 1)
+            share = max(_free_rows(self._hidden) // len(missing), 1)
             wanted = [(row, index) for row, node in missing for index in _subtree(self._trees[row], node, share)]
             logits = self._target.logits(_gather(self._hidden, wanted))
             self._computed |= {ref: (logits, index) for index, ref in enumerate(wanted)}

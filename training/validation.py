@@ -62,7 +62,7 @@ class Validator:
         return Validation(accuracy, sharpness, None if isinstance(head, DraftModel) else self._acceptance(head))
 
     def _acceptance(self, head: Head) -> float | None:
-        target, drafter = self._loader.target, head_drafter(head, self._loader.target, int8=True)
+        target, drafter = self._loader.target, head_drafter(head, self._loader.target, approximate=True)
         replays = (
             Replay(target, drafter, FixedPolicy(fixed_tree()), len(batch)).replay(batch) for batch in self._recordings
         )

@@ -93,6 +93,7 @@ def compare_drafts(head: Head, target: Target, chain: int, transcripts: Sequence
     """Draft a greedy chain at every root of the `transcripts`. This freezes `head`, and hooks its output layer."""
     agreement = Agreement(len(transcripts), EXACT if target.dtype == torch.float32 else ROUNDED)
     drafter, readouts = head_drafter(head, target), list[tuple[Tensor, Tensor]]()
+    drafter.can_capture = False  # a replay would not call the hook
     head.lm_head.register_forward_hook(lambda _module, inputs, logits: readouts.append((inputs[0][0], logits[0])))
     feed = DrafterFeed(drafter, target, fixed_tree(chain=chain))
     draft_ids = {token: index for index, token in enumerate(head.vocabulary.tolist())}

@@ -178,11 +178,11 @@ class Head(nn.Module, ABC):
             if isinstance(module, Fusion):
                 module.rescale(torch.ones_like(module.scale))
 
-    def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:
+    def freeze(self, dtype: torch.dtype, device: torch.device, approximate: bool = False) -> Self:
         """Prepare the head for drafting, after which it can be neither trained nor saved. A second call does nothing.
 
-        `int8` lets a CPU round the matrices to 8 bits, which may change a draft but never the output.
+        `approximate` lets a CPU take cheaper matmuls, which may change a draft but never the output.
         """
         self.fold_scales()
-        freeze_linears(self.to(device, dtype).eval().requires_grad_(False), int8)
+        freeze_linears(self.to(device, dtype).eval().requires_grad_(False), approximate, self.lm_head)
         return self

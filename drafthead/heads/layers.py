@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drafthead.heads.shape import HeadShape
-from drafthead.kernels.rows import rms_norm
+from drafthead.kernels.rows import rms_norm, silu_times
 from drafthead.model.attention import FULL_ATTENTION, AttentionPattern
 from drafthead.model.rotary import Rotary, Rotation
 from drafthead.model.target import Features
@@ -47,7 +47,7 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=shape.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        out: Tensor = self.down_proj(silu_times(self.gate_proj(x), self.up_proj(x)))
         return out
 
 

@@ -103,10 +103,10 @@ class Medusa(ParallelHead):
             for position, mask in enumerate(one_position)
         ]
 
-    def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:
+    def freeze(self, dtype: torch.dtype, device: torch.device, approximate: bool = False) -> Self:
         if self.settings.own_outputs and isinstance(self.lm_head, nn.Linear):
             self.add_module("lm_head", _SplitOutput(self.lm_head.weight.detach().chunk(self.settings.steps, dim=1)))
-        return super().freeze(dtype, device, int8)
+        return super().freeze(dtype, device, approximate)
 
     def initialise(self, vocabulary: Tensor, output: OutputLayer, calibration: Features) -> None:
         super().initialise(vocabulary, output, calibration)

@@ -17,7 +17,7 @@ from drafthead.heads.mtp import MtpSettings
 from drafthead.heads.shape import HeadShape
 from drafthead.model.attention import AttentionPattern, CacheView
 from drafthead.model.hf import ViewLayer
-from drafthead.model.linear import frozen_linear
+from drafthead.model.linear import drafting_linear
 from drafthead.model.mtp_layout import FINAL_NORM, MtpLayout
 from drafthead.model.target import Features
 
@@ -127,7 +127,7 @@ class OwnMtp(AutoregressiveHead):
         chosen: int = max(getattr(each, "top_k", 1) for each in self.modules())
         return [(each.shape[1], each.shape[2]) for each in self.parameters() if each.dim() == 3] * chosen
 
-    def freeze(self, dtype: torch.dtype, device: torch.device, int8: bool = False) -> Self:
+    def freeze(self, dtype: torch.dtype, device: torch.device, approximate: bool = False) -> Self:
         """The stock layer may read a linear layer's attributes, so only their `forward` is replaced."""
         if self._is_frozen:
             return self
@@ -138,7 +138,8 @@ class OwnMtp(AutoregressiveHead):
         self.to(device)
         for name, module in self.named_modules():
             if type(module) is nn.Linear:
-                linear = frozen_linear(module, int8=int8 and not _ROUTER.search(f"{name}."), shared=True)
+                is_rounded = approximate and not _ROUTER.search(f"{name}.")
+                linear = drafting_linear(module, is_rounded, module is self.lm_head, shared=True)
                 module.forward = linear  # type: ignore[method-assign]
         self.lm_head.weight.data = self.lm_head.weight.new_empty(0)  # it is the largest, and may have been repacked
         return self

@@ -1,22 +1,32 @@
 // Tree attention over the paged KV cache. Each query reads only the keys that it may see, in the order of its own text.
 // So padding and the other nodes of a tree cost it no time and cannot change its rounding.
 #pragma once
-#include "vectors.h"
+#include "threads.h"
 
 constexpr long PAGE_TOKENS = 16;
 
-struct Pass {
-    char *pool;              // [layers, 2, G, capacity, d]
+// The place in a pool of the entry at this index of the sequence that has these pages.
+INLINE long place_of(const int32_t *pages, unsigned long index) {
+    return pages[index / PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS;
+}
+
+// Writes `k` and `v` to the cache, and attends from `q` into the contiguous `out`.
+struct Attend {
+    const void *q, *k, *v;  // [B, N, heads, d] and [B, N, G, d], with a stride from one token to the next
+    void *out;
+    void *pool;              // [layers, 2, G, capacity, d]
     const int32_t *pages;    // [B, table_width]
     const int64_t *lengths;  // [B] the number of committed tokens
     const bool *visible;     // [B, N, tail]: the mask over the uncommitted entries, whose last N are the new tokens
     const int64_t *widening; // [B, N] or null: the keys by which each query's window is longer than the layer's
     long groups, capacity, head_size, table_width, batch, nodes, tail;
+    long q_stride, k_stride, v_stride, heads, layer;
+    long window;  // 0 means full attention
 
     // The offset into a KV head of the entry at this index of a sequence.
-    long offset(long sequence, unsigned long index) const {
-        return (pages[sequence * table_width + index / PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS) * head_size;
-    }
+    long offset(long sequence, long index) const { return place_of(pages + sequence * table_width, index) * head_size; }
+
+    template <class T> void run(Thread &thread) const;
 };
 
 constexpr int MAX_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // the accumulators fit in registers
@@ -24,10 +34,17 @@ constexpr int MAX_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // the accu
 // Within each group of four lanes, picks the lanes I, J, K and L of `a`, or of `b` for those from 4 up.
 template <int I, int J, int K, int L> INLINE Floats pick(Floats a, Floats b) {
     constexpr int within[] = {I, J, K, L};
+#ifdef __clang__  // it has no __builtin_shuffle, but finds the shuffle in this loop
+    Floats picked;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        picked[lane] = (within[lane % 4] < 4 ? a : b)[lane / 4 * 4 + within[lane % 4] % 4];
+    return picked;
+#else
     Ints lanes;
     UNROLL for (int lane = 0; lane < LANES; lane++)
         lanes[lane] = lane / 4 * 4 + within[lane % 4] % 4 + within[lane % 4] / 4 * LANES;
     return __builtin_shuffle(a, b, lanes);
+#endif
 }
 
 // The horizontal sums of four vectors. They are transposed as they are added, so that only one is left to fold.
@@ -84,7 +101,7 @@ INLINE float softmax(float *scores, VisibleKeys seen, float scale) {
 // One token's attention, for HEADS query heads that share a KV head.
 template <int HEADS, class T>
 NOINLINE void attend_heads(const T *q, const T *keys, const T *values, const T *next_keys, VisibleKeys seen, T *out,
-                           long head_size) {
+                           long head_size, Thread &thread) {
     float *queries = scratch<float>(HEADS * (head_size + seen.padded)), *scores = queries + HEADS * head_size;
     float totals[HEADS];
     for (long at = 0; at < HEADS * head_size; at += LANES) store(queries + at, load(q + at));
@@ -95,6 +112,8 @@ NOINLINE void attend_heads(const T *q, const T *keys, const T *values, const T *
                 prefetch(values + seen.offsets[first + key], head_size);
                 prefetch(keys + seen.offsets[std::min(first + key + PAGE_TOKENS, seen.count)], head_size);
             }
+        } else {
+            thread.prefetch_weights<4 * LINE_BYTES>();
         }
         for (long at = 0; at < head_size; at += LANES) {
             UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
@@ -117,7 +136,8 @@ NOINLINE void attend_heads(const T *q, const T *keys, const T *values, const T *
         weigh_values<HEADS, 1>(scores, totals, values + at, next_keys + at, seen, out + at, head_size);
 }
 
-INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long window) {
+INLINE VisibleKeys visible_keys(const Attend &pass, long sequence, long node) {
+    long window = pass.window;
     long length = pass.lengths[sequence], count = 0, *offsets = scratch<long>(length + pass.tail + LANES);
     const bool *visible = pass.visible + (sequence * pass.nodes + node) * pass.tail;
     if (window && pass.widening) window += pass.widening[sequence * pass.nodes + node];
@@ -129,47 +149,32 @@ INLINE VisibleKeys visible_keys(const Pass &pass, long sequence, long node, long
         if (visible[row]) offsets[count++] = pass.offset(sequence, length + row);
     std::fill_n(offsets + count, LANES, count ? offsets[count - 1] : 0);
     long first = window ? std::max(count - window, 0L) : 0;
-    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES, node == 0};
+    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES};
 }
 
-// A tensor [B, N, heads, d] with `stride` elements from one token to the next.
-template <class T> struct Heads {
-    const T *at;
-    long stride;
-};
-
-// Writes `k` and `v` to the cache, and attends from `q` into the contiguous `out`. A window of 0 means full attention.
-template <class T>
-static void attend(const Pass &pass, long layer, long window, long heads, Heads<T> q, Heads<T> k, Heads<T> v, T *out,
-                   int threads) {
-    long size = pass.head_size, per_group = heads / pass.groups, queries = pass.batch * pass.groups * pass.nodes;
-    auto plane = [&](long side, long group) {
-        return (T *)pass.pool + ((2 * layer + side) * pass.groups + group) * pass.capacity * size;
-    };
-    long work = queries * per_group * size * (pass.lengths[0] + pass.tail);
-#pragma omp parallel num_threads(threads) if (work > MIN_PARALLEL / 4)
-    {
-#pragma omp for schedule(static)
-        for (long query = 0; query < queries; query++) {
-            long node = query % pass.nodes, group = query / pass.nodes % pass.groups;
-            long sequence = query / pass.nodes / pass.groups, token = sequence * pass.nodes + node;
-            long offset = pass.offset(sequence, pass.lengths[sequence] + pass.tail - pass.nodes + node);
-            std::copy_n(k.at + token * k.stride + group * size, size, plane(0, group) + offset);
-            std::copy_n(v.at + token * v.stride + group * size, size, plane(1, group) + offset);
-        }
-#pragma omp for schedule(guided) nowait
-        for (long query = 0; query < queries; query++) {
-            long node = query % pass.nodes, group = query / pass.nodes % pass.groups;
-            long sequence = query / pass.nodes / pass.groups, token = sequence * pass.nodes + node;
-            VisibleKeys seen = visible_keys(pass, sequence, node, window);
-            const T *next_keys = plane(0, std::min(group + 1, pass.groups - 1));
-            for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
-                some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
-                (some == 1 ? attend_heads<1, T> : some == 2 ? attend_heads<2, T> : attend_heads<3, T>)(
-                    q.at + token * q.stride + head * size, plane(0, group), plane(1, group), next_keys, seen,
-                    out + (token * heads + head) * size, size);
-                seen.is_cold = false;
-            }
-        }
+template <class T> void Attend::run(Thread &thread) const {
+    long size = head_size, per_group = heads / groups, queries = batch * groups * nodes;
+    auto plane = [&](long side, long group) { return (T *)pool + ((2 * layer + side) * groups + group) * capacity * size; };
+    for (auto [query, end] = thread.share(queries); query < end; query++) {
+        long node = query % nodes, group = query / nodes % groups, sequence = query / nodes / groups;
+        long token = sequence * nodes + node, at = offset(sequence, lengths[sequence] + tail - nodes + node);
+        std::copy_n((const T *)k + token * k_stride + group * size, size, plane(0, group) + at);
+        std::copy_n((const T *)v + token * v_stride + group * size, size, plane(1, group) + at);
     }
+    thread.barrier();
+    long last_group = -1;
+    thread.each(queries, [&](long query, bool) {
+        long node = query % nodes, group = query / nodes % groups, sequence = query / nodes / groups;
+        long token = sequence * nodes + node;
+        VisibleKeys seen = visible_keys(*this, sequence, node);
+        seen.is_cold = std::exchange(last_group, query / nodes) != query / nodes;
+        const T *next_keys = plane(0, std::min(group + 1, groups - 1));
+        for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
+            some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
+            (some == 1 ? attend_heads<1, T> : some == 2 ? attend_heads<2, T> : attend_heads<3, T>)(
+                (const T *)q + token * q_stride + head * size, plane(0, group), plane(1, group), next_keys, seen,
+                (T *)out + (token * heads + head) * size, size, thread);
+            seen.is_cold = false;
+        }
+    });
 }

@@ -1,12 +1,12 @@
 """The page table that the attention kernels read, and the Python side of attention.h."""
 
-import ctypes
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from drafthead.kernels.library import is_bfloat16, kernels_support, library, with_token_stride
+from drafthead.kernels.library import kernels_run_on, kernels_support, launch, library, with_token_stride
 
 PAGE_SIZE = 16  # tokens; attention.h has the same constant
 
@@ -20,40 +20,50 @@ class PageTable(NamedTuple):
 
     def locate(self, offsets: Tensor) -> Tensor:
         """The [B, N] places in the pool of the entries at [B, N] or [N] offsets from each sequence's end."""
-        indices = self.lengths[:, None] + offsets
-        return torch.add(indices % PAGE_SIZE, self.pages.gather(1, indices // PAGE_SIZE), alpha=PAGE_SIZE)
+        if not kernels_run_on(self.pages):
+            indices = self.lengths[:, None] + offsets
+            return torch.add(indices % PAGE_SIZE, self.pages.gather(1, indices // PAGE_SIZE), alpha=PAGE_SIZE)
+        (batch, width), count = self.pages.shape, offsets.shape[-1]
+        places, stride = self.lengths.new_empty((batch, count)), count if offsets.numel() > count else 0
+        tensors = *self.pointed_to(), offsets.contiguous(), places
+        launch("locate", offsets.dtype, batch * count, tensors, (width, batch, count, stride))
+        return places
 
+    def move_paths(self, pool: Tensor, paths: Tensor) -> None:
+        """In a pool [..., tokens, d], move the entries at ascending [B, D] offsets to the first D. The first stays."""
+        if not kernels_run_on(pool):
+            steps = torch.arange(1, paths.shape[1], device=paths.device)
+            sources, destinations = (self.locate(offsets).flatten() for offsets in (paths[:, 1:], steps))
+            pool.index_copy_(-2, destinations, pool.index_select(-2, sources))
+            return
+        *planes, tokens, size = pool.shape
+        sizes = math.prod(planes), tokens, size * pool.element_size(), self.pages.shape[1], *paths.shape
+        tensors = pool, *self.pointed_to(), paths.contiguous()
+        launch("move_paths", pool.dtype, 4 * sizes[0] * size * paths.numel(), tensors, sizes)
 
-class _Pass(ctypes.Structure):
-    """This mirrors `struct Pass` in attention.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("pool", "pages", "lengths", "visible", "widening")),
-        *((name, ctypes.c_long) for name in ("groups", "capacity", "head_size", "table_width")),
-        *((name, ctypes.c_long) for name in ("batch", "nodes", "tail")),
-    )
+    def pointed_to(self) -> tuple[Tensor, Tensor]:
+        """The pages and the lengths as the C++ kernels read them."""
+        assert (self.pages.dtype, self.lengths.dtype) == (torch.int32, torch.int64)
+        return self.pages.contiguous(), self.lengths.contiguous()
 
 
 def can_attend(pool: Tensor) -> bool:
-    return kernels_support(pool) and pool.shape[-1] % library().run_lanes() == 0
+    return kernels_support(pool) and pool.shape[-1] % library().lanes == 0
 
 
 class CpuAttention:
     def __init__(
         self, pool: Tensor, table: PageTable, visible: Tensor, _is_causal: bool, widening: Tensor | None = None
     ) -> None:
-        """The tensors are kept, since the kernel holds pointers into them."""
-        self._tensors = pool, table.pages.contiguous(), table.lengths.contiguous(), visible.contiguous()
         self._layers, _, groups, _, size = pool.shape
         self._new_keys, self._dtype = (*visible.shape[:2], groups, size), pool.dtype
         assert len(visible) == len(table.lengths) == len(table.pages) and pool.is_contiguous()
-        assert (table.pages.dtype, table.lengths.dtype, visible.dtype) == (torch.int32, torch.int64, torch.bool)
-        assert max(table.lengths.tolist()) + visible.shape[2] <= table.pages.shape[1] * PAGE_SIZE
+        assert visible.dtype == torch.bool
         assert widening is None or (widening.shape, widening.dtype) == (visible.shape[:2], torch.int64)
-        self._widening = None if widening is None else widening.contiguous()
-        pointers = (None if each is None else each.data_ptr() for each in (*self._tensors, self._widening))
-        self._pass = ctypes.pointer(_Pass(*pointers, *pool.shape[2:], table.pages.shape[1], *visible.shape))
-        self._run = library().run_attend
+        widening = None if widening is None else widening.contiguous()
+        self._tensors = pool, *table.pointed_to(), visible.contiguous(), widening
+        self._sizes = *pool.shape[2:], table.pages.shape[1], *visible.shape
+        self._most_keys = table.pages.shape[1] * PAGE_SIZE
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         batch, new, heads, size = q.shape
@@ -61,8 +71,6 @@ class CpuAttention:
         assert layer < self._layers and (batch, new) == self._new_keys[:2]
         (q, q_stride), (k, k_stride), (v, v_stride) = with_token_stride(q), with_token_stride(k), with_token_stride(v)
         out = q.new_empty((batch, new, heads * size))
-        inputs = (q.data_ptr(), q_stride, k.data_ptr(), k_stride, v.data_ptr(), v_stride)
-        self._run(
-            is_bfloat16(q), self._pass, layer, window or 0, heads, *inputs, out.data_ptr(), torch.get_num_threads()
-        )
+        numbers = *self._sizes, q_stride, k_stride, v_stride, heads, layer, window or 0
+        launch("attend", self._dtype, out.numel() * self._most_keys, (q, k, v, out, *self._tensors), numbers)
         return out

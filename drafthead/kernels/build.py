@@ -20,7 +20,9 @@ SWITCH = "DRAFTHEAD_KERNELS"
 
 _SOURCES = Path(__file__).parent
 # Without exceptions, the library also loads in a Python whose C++ runtime is older than the compiler's.
-_FLAGS = "-std=c++17 -O2 -ffp-contract=off -fno-exceptions -fopenmp -shared -fPIC -Wno-psabi"
+_FLAGS = "-std=c++17 -O2 -ffp-contract=off -fno-exceptions -shared -fPIC -Wno-psabi"
+# GCC 12 can rebase a loop's addresses on zero, take that for a null pointer, and drop the call of the whole function.
+_FLAGS += " -fno-delete-null-pointer-checks"
 
 
 def acceleration_is_off() -> bool:

@@ -1,7 +1,7 @@
 // Gated DeltaNet between its two matmuls: the causal convolution, the delta rule and the gated norm.
 // Every token advances its parent's state by the same steps, so its bits do not depend on the tree or on the chunks.
 #pragma once
-#include "vectors.h"
+#include "threads.h"
 
 // delta.py describes the tensors. An offset counts from a sequence's committed length, so a negative one is committed.
 struct Delta {
@@ -11,7 +11,9 @@ struct Delta {
     const float *taps, *decay_rates, *decay_bias, *gain;
     const int64_t *rows, *lengths, *pending, *counts, *parents;
     long batch, nodes, is_tree, ring, tap_count, key_heads, value_heads, key_size, value_size;
-    float eps;
+    double eps;
+
+    template <class T> void run(Thread &thread) const;
 };
 
 struct DeltaToken {
@@ -129,14 +131,12 @@ template <class T> struct DeltaHead {
     }
 };
 
-template <class T> static void delta_rule(const Delta &d, int threads) {
-    long state_size = d.key_size * d.value_size, heads = d.batch * d.value_heads;
+template <class T> void Delta::run(Thread &thread) const {
     // Each state on the stack but the first is a parent's with two children, so there is at most one for two nodes.
-    long stack_size = d.is_tree ? (d.nodes / 2 + 1) * state_size : 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (heads * d.nodes * state_size > MIN_PARALLEL / 4)
-    for (long each = 0; each < heads; each++) {
-        float *stack = (float *)scratch<Floats>((stack_size + 2 * (d.key_size + d.value_size)) / LANES + 1);
-        float *q = stack + stack_size, *k = q + d.key_size, *v = k + d.key_size;
-        DeltaHead<T>{d, each / d.value_heads, each % d.value_heads, {q, k, v, v + d.value_size}}.run(stack);
-    }
+    long stack_size = is_tree ? (nodes / 2 + 1) * key_size * value_size : 0;
+    thread.each(batch * value_heads, [&](long each, bool) {
+        float *stack = (float *)scratch<Floats>((stack_size + 2 * (key_size + value_size)) / LANES + 1);
+        float *q = stack + stack_size, *k = q + key_size, *v = k + key_size;
+        DeltaHead<T>{*this, each / value_heads, each % value_heads, {q, k, v, v + value_size}}.run(stack);
+    });
 }

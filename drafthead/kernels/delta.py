@@ -4,7 +4,6 @@ A state cannot be rolled back, so drafts never enter it. Their projections wait 
 convolution needs anyway, and the next pass begins by advancing the state over those that were accepted.
 """
 
-import ctypes
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels import gpu
-from drafthead.kernels.library import is_bfloat16, kernels_support, library
+from drafthead.kernels.library import kernels_support, launch
 
 _CHUNK = 64  # the tokens that the twin solves for at once
 
@@ -61,17 +60,6 @@ class DeltaPass(NamedTuple):
     visible: Tensor | None  # [B, N, N] for trees; None for chunks
 
 
-class _Delta(ctypes.Structure):
-    """This mirrors `struct Delta` in delta.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("x", "recent", "out", "states", *DeltaWeights._fields[2:])),
-        *((name, ctypes.c_void_p) for name in DeltaPass._fields[:-1]),
-        *((name, ctypes.c_long) for name in ("batch", "nodes", "is_tree", "ring", *DeltaSizes._fields)),
-        ("eps", ctypes.c_float),
-    )
-
-
 def delta_rule(x: Tensor, weights: DeltaWeights, states: Tensor, recent: Tensor, step: DeltaPass) -> Tensor:
     """Map the projections `x`, [B, N, kept + values], to [B, N, values], and advance the states.
 
@@ -86,8 +74,7 @@ def delta_rule(x: Tensor, weights: DeltaWeights, states: Tensor, recent: Tensor,
     tensors = x.contiguous(), recent, out, states, *weights[2:], *step[:-1]
     assert all(tensor.is_contiguous() for tensor in tensors)
     shape = *x.shape[:2], step.visible is not None, recent.shape[1], *sizes
-    arguments = _Delta(*(tensor.data_ptr() for tensor in tensors), *shape, weights.eps)
-    library().run_delta_rule(is_bfloat16(x), ctypes.byref(arguments), torch.get_num_threads())
+    launch("delta_rule", x.dtype, out.numel() * sizes.key_size, tensors, (*shape, weights.eps))
     return out
 
 

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -29,12 +30,13 @@ class Arena:
     """A bump allocator, so that tensors smaller than a huge page can share one."""
 
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free, self._lock = torch.empty(0, dtype=torch.uint8), threading.Lock()
 
     @torch.inference_mode(False)
-    def copy(self, values: Tensor) -> Tensor:
-        size = values.numel() * values.element_size()
-        if size > len(self._free):
-            self._free = empty([max(size, min(8 * size, 64 * _HUGE_PAGE))], torch.uint8)
-        place, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
-        return place.view(values.dtype).view(values.shape).copy_(values)
+    def empty(self, size: int) -> Tensor:
+        """So many bytes."""
+        with self._lock:
+            if size > len(self._free):
+                self._free = empty([max(size, min(8 * size, 64 * _HUGE_PAGE))], torch.uint8)
+            place, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return place

@@ -1,23 +1,57 @@
 // Matmuls with a frozen weight matrix. They are batch-invariant: each input row is summed in one fixed order, so its
 // result does not depend on the other rows.
 #pragma once
-#include "vectors.h"
+#include "quantized.h"
 
-// The weights are stored in panels, each for two SIMD vectors of output channels. A 32-bit lane holds one output
-// channel's weights for consecutive inputs. The value of a Storage is the number of weights in a lane.
-enum Storage { FLOAT32 = 1, BFLOAT16 = 2, INT8 = 4 };
-
+// The weights are stored in panels, each for two SIMD vectors of output channels. In float32 and bfloat16, a 32-bit
+// lane holds one channel's weights for one input, or for two consecutive ones.
 struct Matrix {
-    const Bits *panels;
-    const float *input_gain, *output_gain, *bias;  // each may be null; the last two are in the panels' order
-    long inputs, outputs, storage;
+    long type, inputs, outputs;
     long gated;  // a panel's first vector is the SiLU gate, and its second the up projection
-    float eps;   // if it is above 0, the input is RMS-normed first
+
+    bool is_quantized() const { return type != F32 && type != BF16; }
+    long panel_outputs() const { return gated ? LANES : PANEL; }
+    long panels() const { return (outputs + panel_outputs() - 1) / panel_outputs(); }
+
+    long panel_bytes() const {
+        long bytes = (type == BF16 ? (inputs + 1) / 2 : inputs) * 4 * PANEL;
+        with_type(type, [&](auto TYPE) {
+            bytes = (inputs + format_of(TYPE).weights - 1) / format_of(TYPE).weights * sizeof(PanelBlock<TYPE>);
+        });
+        return bytes;
+    }
 };
 
-constexpr int TILE_ROWS = LANES == 8 ? 6 : 8;  // a tile's accumulators must fit in registers
+// Copies `rows` rows of `row_bytes` into the panels, as the matrix's rows from `first` on. Gate rows precede up rows.
+struct Pack {
+    const uint8_t *from;
+    char *panels;
+    Matrix matrix;
+    long first, rows, row_bytes;
+
+    template <class> void run(Thread &thread) const {
+        long panel_bytes = matrix.panel_bytes(), height = matrix.panel_outputs();
+        for (auto [row, end] = thread.share(rows); row < end; row++) {
+            long output = (first + row) % matrix.outputs;
+            long channel = output % height + (first + row) / matrix.outputs * LANES;
+            const uint8_t *source = from + row * row_bytes;
+            char *panel = panels + output / height * panel_bytes;
+            if (!matrix.is_quantized()) {
+                uint32_t *to = (uint32_t *)panel + channel;
+                for (long words = row_bytes / 4; words--; source += 4, to += PANEL) std::memcpy(to, source, 4);
+                if (row_bytes % 4) *to = source[0] | source[1] << 8;
+            }
+            with_type(matrix.type, [&](auto TYPE) {
+                auto *block = (PanelBlock<TYPE> *)panel;
+                for (long at = 0; at < row_bytes; at += format_of(TYPE).file_bytes) block++->write(channel, source + at);
+            });
+        }
+    }
+};
+
+constexpr int TILE_ROWS = REGISTERS == 16 ? 6 : 10;  // a tile's accumulators must fit in registers
 constexpr long BLOCK_BYTES = 300000, MIN_BLOCK_ROWS = 48;  // a block of input rows should stay in the L2 cache
-constexpr long PREFETCH_BYTES = 4096;
+constexpr long MAX_QUANTIZED_ROWS = 96;  // their sums should stay in the L1 cache
 
 // Adds the dot product of two bfloat16 pairs to each lane of `sum`. AVX-512 BF16 does that in one instruction.
 #if defined(__AVX512BF16__) && LANES == 16
@@ -34,24 +68,15 @@ INLINE Floats add_pairs(Bits a, Bits b, Floats sum) {
 #define HAS_PAIRS 0
 #endif
 
-template <int STORAGE> INLINE Floats unpack(Bits lanes, int which) {
-    if (STORAGE == FLOAT32) return (Floats)lanes;
-    if (STORAGE == BFLOAT16) return (Floats)(which ? lanes & 0xFFFF0000 : lanes << 16);
-    return __builtin_convertvector((Ints)(lanes << (24 - 8 * which)) >> 24, Floats);
-}
-
-// The address of weights that will be needed soon. They are prefetched while the current ones are multiplied.
-struct Prefetch {
-    const char *at;
-    long step;
-};
-
-// The microkernel, which multiplies ROWS input rows by one panel.
-template <int STORAGE, int ROWS, class Input>
-NOINLINE void tile(const Bits *panel, long steps, const Input *x, long stride, Prefetch ahead, Floats (*out)[2]) {
+// The microkernel, which multiplies ROWS input rows by one panel. The prefetcher moves by `step` for each of its lines.
+template <Type TYPE, int ROWS, class Input>
+NOINLINE void tile(const Bits *panel, long steps, const Input *x, long stride, Prefetcher &prefetcher, long step,
+                   Floats (*out)[2]) {
+    constexpr int PER_LANE = TYPE == BF16 ? 2 : 1;
     Floats sums[ROWS][2] = {};
-    for (const Bits *end = panel + 2 * steps; panel < end; panel += 2, x += STORAGE, ahead.at += ahead.step) {
-        UNROLL for (int line = 0; line < 8 * LANES; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
+    Prefetcher ahead = prefetcher;
+    for (const Bits *end = panel + 2 * steps; panel < end; panel += 2, x += PER_LANE) {
+        ahead.fetch<2 * sizeof(Bits)>(step);
         if constexpr (sizeof(Input) == 2) {
             UNROLL for (int row = 0; row < ROWS; row++) {
                 uint32_t pair;
@@ -59,9 +84,10 @@ NOINLINE void tile(const Bits *panel, long steps, const Input *x, long stride, P
                 UNROLL for (int half : {0, 1}) sums[row][half] = add_pairs(panel[half], pair + Bits{}, sums[row][half]);
             }
         } else {
-            UNROLL for (int which = 0; which < STORAGE; which++) {
+            UNROLL for (int which = 0; which < PER_LANE; which++) {
                 asm("" : "+r"(panel));  // forces a reload, which frees registers for the accumulators
-                Floats first = unpack<STORAGE>(panel[0], which), second = unpack<STORAGE>(panel[1], which);
+                auto unpack = [&](Bits lanes) { return (Floats)(TYPE == F32 ? lanes : which ? lanes & 0xFFFF0000 : lanes << 16); };
+                Floats first = unpack(panel[0]), second = unpack(panel[1]);
                 UNROLL for (int row = 0; row < ROWS; row++) {
                     Floats input = splat(x[row * stride + which]);
                     sums[row][0] = multiply_add(first, input, sums[row][0]);
@@ -70,76 +96,212 @@ NOINLINE void tile(const Bits *panel, long steps, const Input *x, long stride, P
             }
         }
     }
+    prefetcher = ahead;
     UNROLL for (int row = 0; row < ROWS; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
 
 // Calls the microkernel that was compiled for this number of rows.
-template <int STORAGE, int ROWS = TILE_ROWS, class... Arguments> INLINE void tile_of(long rows, Arguments... rest) {
-    if (rows == ROWS) return tile<STORAGE, ROWS>(rest...);
-    if constexpr (ROWS > 1) tile_of<STORAGE, ROWS - 1>(rows, rest...);
+template <Type TYPE, int ROWS = TILE_ROWS, class... Arguments> INLINE void tile_of(long rows, Arguments &&...rest) {
+    if (rows == ROWS) return tile<TYPE, ROWS>(rest...);
+    if constexpr (ROWS > 1) tile_of<TYPE, ROWS - 1>(rows, rest...);
 }
 
-// The prologue normalises and scales one input row, and pads it with zeros.
-template <class T, class Input> INLINE void prologue(const Matrix &matrix, const T *x, Input *to, long stride) {
-    float scale = matrix.eps > 0 ? inverse_rms(x, matrix.inputs, matrix.eps) : 1;
-    for (long at = 0; at < stride; at += LANES) {
+// y = x @ matrix.T + bias + residual, for [rows, inputs] and [rows, outputs].
+struct Linear {
+    const void *x, *residual;
+    void *y;
+    const char *weights;
+    const float *gain, *bias;  // like `residual`, each may be null; the bias is in the panels' order
+    Matrix matrix;
+    long rows;
+    double eps;  // if it is above 0, the input is RMS-normed before the gain
+
+    long groups() const { return (matrix.inputs + PART - 1) / PART * 2; }
+    long stride() const { return ((matrix.inputs + 15) / 16 | 1) * 16; }  // an odd number of lines avoids set conflicts
+    long row_bytes() const { return matrix.is_quantized() ? groups() * sizeof(InputGroup) : stride() * sizeof(float); }
+
+    // The rows are multiplied in blocks of this many, each by all the weights.
+    long block_rows() const {
+        long most = std::max(BLOCK_BYTES / row_bytes(), MIN_BLOCK_ROWS) / TILE_ROWS * TILE_ROWS;
+        if (matrix.is_quantized()) most = std::min(most, MAX_QUANTIZED_ROWS);
+        long blocks = std::max((rows + most - 1) / most, 1L);
+        return (rows + blocks - 1) / blocks;
+    }
+
+    long shared_bytes() const { return block_rows() * row_bytes(); }
+
+    // Lists the weights that the thread will read, in order. It must match `run`.
+    void list_weights(const Thread &thread, std::vector<Range> &ranges) const {
+        auto [first, end] = thread.share(matrix.panels());
+        uintptr_t start = (uintptr_t)weights, bytes = matrix.panel_bytes();
+        for (long row = 0; row < rows && first < end; row += block_rows())
+            ranges.push_back({start + first * bytes, start + end * bytes});
+    }
+
+    template <class T> void run(Thread &thread) const {
+        for (long first = 0, most = block_rows(); first < rows; first += most) {
+            long count = std::min(most, rows - first);
+            if (first) thread.barrier();
+            if (matrix.is_quantized()) quantized_block<T>(thread, first, count);
+            else if (matrix.type == BF16) float_block<BF16, std::conditional_t<HAS_PAIRS, T, float>, T>(thread, first, count);
+            else float_block<F32, float, T>(thread, first, count);
+        }
+    }
+
+    // The prologue normalises and scales an input row. This gives one vector of it, padded with zeros.
+    template <class T> float scale_of(const T *row) const { return eps > 0 ? inverse_rms(row, matrix.inputs, eps) : 1; }
+
+    template <class T> Floats prologue(const T *row, float scale, long at) const {
         long left = std::max(matrix.inputs - at, 0L);
-        Floats some = load(x + at, left) * scale;
-        store(to + at, matrix.input_gain ? some * load(matrix.input_gain + at, left) : some);
+        Floats some = load(row + at, left) * scale;
+        return gain ? some * load(gain + at, left) : some;
     }
-}
 
-// The epilogue applies the output scale, the bias, the gate and the residual to one row of a panel.
-template <class T> INLINE void epilogue(const Matrix &matrix, long panel, Floats *sums, const T *residual, T *y) {
-    for (int half : {0, 1}) {
-        if (matrix.output_gain) sums[half] *= load(matrix.output_gain + (2 * panel + half) * LANES);
-        if (matrix.bias) sums[half] += load(matrix.bias + (2 * panel + half) * LANES);
-    }
-    if (matrix.gated) sums[0] = silu(sums[0]) * sums[1];
-    long vectors = matrix.gated ? 1 : 2;
-    for (long half = 0, at = panel * vectors * LANES; half < vectors && at < matrix.outputs; half++, at += LANES) {
-        long left = matrix.outputs - at;
-        store(y + at, residual ? sums[half] + load(residual + at, left) : sums[half], left);
-    }
-}
-
-template <int STORAGE, class Input, class T>
-static void product(const Matrix &matrix, const T *x, const T *residual, T *y, long rows, int threads) {
-    long steps = (matrix.inputs + STORAGE - 1) / STORAGE, panel_bytes = 2 * steps * sizeof(Bits);
-    long per_panel = matrix.gated ? LANES : 2 * LANES, panels = (matrix.outputs + per_panel - 1) / per_panel;
-    long stride = ((matrix.inputs + 15) / 16 | 1) * 16;  // an odd number of cache lines avoids set conflicts
-    long most = std::max(BLOCK_BYTES / (stride * (long)sizeof(Input)), MIN_BLOCK_ROWS) / TILE_ROWS * TILE_ROWS;
-    Input *inputs = scratch<Input>(std::min(rows, most) * stride);
-#pragma omp parallel num_threads(threads) if (rows * matrix.inputs * matrix.outputs > MIN_PARALLEL)
-    for (long first = 0; first < rows; first += most) {
-        long count = std::min(most, rows - first), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
-#pragma omp for schedule(static)
-        for (long row = 0; row < count; row++)
-            prologue(matrix, x + (first + row) * matrix.inputs, inputs + row * stride, stride);
-#pragma omp for schedule(guided)
-        for (long panel = 0; panel < panels; panel++) {
-            const Bits *weights = matrix.panels + panel * 2 * steps;
-            // Each tile of this panel prefetches its share of the next panel.
-            Prefetch ahead = {(const char *)weights + (tiles > 1 ? panel_bytes : PREFETCH_BYTES),
-                              (long)(2 * sizeof(Bits) + tiles - 1) / tiles};
-            for (long left = tiles, row = 0; left; left--, ahead.at += ahead.step * steps) {
-                Floats sums[TILE_ROWS][2];
-                long height = (count - row + left - 1) / left;
-                tile_of<STORAGE>(height, weights, steps, (const Input *)inputs + row * stride, stride, ahead, sums);
-                for (long each = 0; each < height; each++, row++) {
-                    long at = (first + row) * matrix.outputs;
-                    epilogue(matrix, panel, sums[each], residual ? residual + at : nullptr, y + at);
-                }
+    // The epilogue applies the bias, the gate and the residual to some rows of a panel.
+    template <class T> void epilogue(long panel, Floats (*sums)[2], long first, long count) const {
+        long column = panel * matrix.panel_outputs();
+        for (long row = 0, at = first * matrix.outputs + column; row < count; row++, at += matrix.outputs) {
+            Floats both[] = {sums[row][0], sums[row][1]};
+            if (bias) both[0] += load(bias + panel * PANEL), both[1] += load(bias + panel * PANEL + LANES);
+            if (matrix.gated) both[0] = silu(both[0]) * both[1];
+            UNROLL for (int half : {0, 1}) {
+                long left = matrix.outputs - column - half * LANES, place = at + half * LANES;
+                if (left <= 0 || (half && matrix.gated)) break;
+                store((T *)y + place, residual ? both[half] + load((const T *)residual + place, left) : both[half], left);
             }
         }
     }
-}
 
-// y = x @ matrix.T + residual, for [rows, inputs] and [rows, outputs].
-template <class T>
-static void linear(const Matrix &matrix, const T *x, const T *residual, T *y, long rows, int threads) {
-    if (matrix.storage == INT8) return product<INT8, float>(matrix, x, residual, y, rows, threads);
-    if constexpr (sizeof(T) == 4)
-        if (matrix.storage == FLOAT32) return product<FLOAT32, float>(matrix, x, residual, y, rows, threads);
-    product<BFLOAT16, std::conditional_t<HAS_PAIRS, T, float>>(matrix, x, residual, y, rows, threads);
-}
+    // Calls `multiply(panel, its weights, prefetcher, is_far_ahead)` for each panel that this thread takes.
+    template <class Multiply> void for_panels(Thread &thread, Multiply multiply) const {
+        long bytes = matrix.panel_bytes();
+        auto [first, end] = thread.share(matrix.panels());
+        const Range *own = thread.reading;
+        thread.barrier();
+        thread.each(matrix.panels(), [&, first = first](long panel, bool is_own) {
+            const char *start = weights + panel * bytes;
+            if (!is_own) {
+                Range borrowed[] = {{(uintptr_t)start, UINTPTR_MAX}};
+                Prefetcher ahead = {(uintptr_t)start + LEAST_LEAD, borrowed};
+                return multiply(panel, start, ahead, false);
+            }
+            Prefetcher &ahead = thread.ahead;
+            long position = own->position + (panel - first) * bytes;
+            if (ahead.position() < position) ahead = {(uintptr_t)start, own};
+            while (ahead.position() < position + LEAST_LEAD) ahead.fetch<4 * LINE_BYTES>(4 * LINE_BYTES);
+            multiply(panel, start, ahead, ahead.position() > position + LEAST_LEAD + bytes / 2);
+        });
+        thread.reading += first < end;
+    }
+
+    template <Type TYPE, class Input, class T> void float_block(Thread &thread, long first, long count) const {
+        Input *inputs = (Input *)thread.team.shared;
+        long width = stride(), steps = matrix.panel_bytes() / (2 * sizeof(Bits));
+        for (auto [row, end] = thread.share(count); row < end; row++) {
+            const T *from = (const T *)x + (first + row) * matrix.inputs;
+            float scale = scale_of(from);
+            for (long at = 0; at < width; at += LANES) store(inputs + row * width + at, prologue(from, scale, at));
+        }
+        long tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
+        for_panels(thread, [&](long panel, const char *start, Prefetcher &ahead, bool is_far_ahead) {
+            // Each tile prefetches its share of the next panel.
+            long step = std::max((2 * (long)sizeof(Bits) >> is_far_ahead) / tiles, 1L);
+            for (long left = tiles, row = 0, height; left; left--, row += height) {
+                Floats sums[TILE_ROWS][2];
+                height = (count - row + left - 1) / left;
+                tile_of<TYPE>(height, (const Bits *)start, steps, (const Input *)inputs + row * width, width, ahead, step, sums);
+                epilogue<T>(panel, sums, first + row, height);
+            }
+        });
+    }
+
+    template <class T> void quantized_block(Thread &thread, long first, long count) const {
+        auto *inputs = (InputGroup *)thread.team.shared;
+        Format format = format_of((Type)matrix.type);
+        float scales[MAX_QUANTIZED_ROWS];
+        const T *from = (const T *)x + first * matrix.inputs;
+        for (long row = 0; row < count; row++) scales[row] = scale_of(from + row * matrix.inputs);
+        for (auto [group, end] = thread.share(groups()); group < end; group++)
+            for (long row = 0; row < count; row++) {
+                Floats some[GROUP / LANES];
+                UNROLL for (int at = 0; at < GROUP / LANES; at++)
+                    some[at] = prologue(from + row * matrix.inputs, scales[row], group * GROUP + at * LANES);
+                inputs[group * count + row] = round_inputs(some, format);
+                thread.prefetch_weights<2 * LINE_BYTES>();
+            }
+        decltype(&quantized_panel<Q8_0>) microkernel = nullptr;
+        with_type(matrix.type, [&](auto TYPE) { microkernel = quantized_panel<TYPE>; });
+        for_panels(thread, [&](long panel, const char *start, Prefetcher &ahead, bool is_far_ahead) {
+            Floats sums[MAX_QUANTIZED_ROWS][2];
+            microkernel(start, matrix.inputs, inputs, count, ahead, is_far_ahead, sums);
+            epilogue<T>(panel, sums, first, count);
+        });
+    }
+};
+
+// Looks up `count` rows of a matrix in the file's layout, and widens them.
+struct Embed {
+    const uint8_t *blocks;
+    const int64_t *rows;
+    void *y;
+    long type, height, width, row_bytes, count;
+
+    template <class T> void run(Thread &thread) const {
+        float *wide = scratch<float>(width);
+        for (auto [at, end] = thread.share(count); at < end; at++) {
+            const uint8_t *row = blocks + std::clamp<long>(rows[at], 0, height - 1) * row_bytes;
+            if (type == F32) std::memcpy(wide, row, row_bytes);
+            if (type == BF16) convert((const bfloat16 *)row, wide, width);
+            with_type(type, [&](auto TYPE) { widen_row<TYPE>(row, width, wide); });
+            convert(wide, (T *)y + at * width, width);
+        }
+    }
+};
+
+// Replaces about the `count` largest of each row's estimated logits with true ones, from the [outputs, inputs] weights.
+struct Rescore {
+    const void *x;
+    const bfloat16 *weights;
+    void *logits;
+    long rows, inputs, outputs, count;
+
+    // No sort is needed: `count` of the maxima of interleaved classes are at or above the result.
+    template <class T> float threshold(const T *row) const {
+        long classes = (4 * count + LANES - 1) / LANES * LANES;
+        float *maxima = scratch<float>(classes);
+        std::fill_n(maxima, classes, -INFINITY);
+        for (long start = 0; start < outputs; start += classes)
+            for (long at = 0; at < classes && start + at + LANES <= outputs; at += LANES)
+                store(maxima + at, larger(load(row + start + at), load(maxima + at)));
+        std::nth_element(maxima, maxima + classes - count, maxima + classes);
+        return maxima[classes - count];
+    }
+
+    template <class T> void run(Thread &thread) const {
+        for (auto [row, end] = thread.share(rows); row < end; row++) {
+            T *estimates = (T *)logits + row * outputs;
+            float least = threshold(estimates);
+            long *chosen = scratch<long>(outputs), found = 0;
+            for (long first = 0; first < outputs; first += LANES) {
+                Floats some = load(estimates + first, outputs - first);
+                if (!any(some >= least)) continue;
+                for (long at = first; at < std::min(first + LANES, outputs); at++)
+                    chosen[found] = at, found += some[at - first] >= least;
+            }
+            const T *input = (const T *)x + row * inputs;
+            for (long next = 0; next < found; next++) {
+                const bfloat16 *weight = weights + chosen[next] * inputs;
+                const bfloat16 *later = weights + chosen[std::min(next + 6, found - 1)] * inputs;
+                Floats sums[2] = {};
+                for (long at = 0; at < inputs; at += 2 * LANES) {
+                    __builtin_prefetch(later + at, 0, 2);
+                    UNROLL for (int half : {0, 1}) {
+                        long place = at + half * LANES, left = std::max(inputs - place, 0L);
+                        sums[half] = multiply_add(load(weight + place, left), load(input + place, left), sums[half]);
+                    }
+                }
+                store(estimates + chosen[next], splat(sum(sums[0] + sums[1])), 1);
+            }
+        }
+    }
+};

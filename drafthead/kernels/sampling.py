@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels import gpu
-from drafthead.kernels.library import kernels_support, library
+from drafthead.kernels.library import kernels_support, launch
 from drafthead.kernels.rows import top
 
 _FIRST_NUCLEUS_SIZE = 64
@@ -55,8 +55,8 @@ def add_noise(logits: Tensor, temperatures: Tensor, keys: Tensor, tokens: Tensor
     if not kernels_support(logits):
         return (gpu.kernel("add_noise", _add_noise, logits) or _add_noise)(logits, temperatures, keys, tokens, floors)
     inputs = [None if each is None else each.contiguous() for each in (logits, temperatures, keys, tokens, floors)]
-    scores, pointers = logits.new_empty(logits.shape), (None if each is None else each.data_ptr() for each in inputs)
-    library().run_perturb(*pointers, scores.data_ptr(), *logits.shape, torch.get_num_threads())
+    scores = logits.new_empty(logits.shape)
+    launch("perturb", logits.dtype, 4 * logits.numel(), (*inputs, scores), logits.shape)
     return scores
 
 

@@ -1,9 +1,12 @@
-// SIMD helpers. They use GCC's vector extensions, so that one source serves x86 and Arm at any vector width.
+// SIMD helpers. They use the vector extensions of GCC and Clang, so that one source serves x86 and Arm at any vector width.
 #pragma once
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 #include <vector>
 #ifdef __FMA__
 #include <immintrin.h>
@@ -21,6 +24,23 @@
 #endif
 #endif
 
+// X86(name) is the intrinsic for vectors of this width, and DOT_BYTES is VNNI's dot product, where they exist.
+#if LANES == 16 && defined(__AVX512BW__)
+#define X86(name) _mm512_##name
+typedef __m512i Native;
+#ifdef __AVX512VNNI__
+#define DOT_BYTES _mm512_dpbusd_epi32
+#endif
+#elif LANES == 8 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define X86(name) _mm256_##name
+typedef __m256i Native;
+#ifdef __AVXVNNI__
+#define DOT_BYTES _mm256_dpbusd_avx_epi32
+#endif
+#endif
+
+constexpr int REGISTERS = LANES == 8 ? 16 : 32;
+
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))  // for loops that need every register
 #define UNROLL _Pragma("GCC unroll 16")
@@ -32,7 +52,9 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
 typedef uint16_t bfloat16;
 
-constexpr long MIN_PARALLEL = 1 << 16;  // a call with fewer multiplications runs on one thread
+struct float16 {
+    uint16_t bits;
+};
 
 template <class To, class From> INLINE To bits_as(const From &from) {
     To to;
@@ -41,14 +63,12 @@ template <class To, class From> INLINE To bits_as(const From &from) {
 }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+template <class Vector> INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
 
 // The only FMA. The compiler is told to fuse nothing else, since two copies of a loop could then round differently.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if LANES == 16 && defined(__AVX512F__)
-    return _mm512_fmadd_ps(a, b, c);
-#elif LANES == 8 && defined(__FMA__)
-    return _mm256_fmadd_ps(a, b, c);
+#ifdef X86
+    return X86(fmadd_ps)(a, b, c);
 #elif LANES == 4 && defined(__aarch64__)
     return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #elif defined(__FP_FAST_FMAF)
@@ -65,16 +85,43 @@ INLINE Floats load(const float *from) {
     return x;
 }
 
+#ifdef X86
+typedef long long HalfNative __attribute__((vector_size(2 * LANES)));
+#endif
+
 // GCC widens a generic vector in two halves, which takes four instructions where x86 has one.
 INLINE Floats load(const bfloat16 *from) {
     Halves x;
     std::memcpy(&x, from, sizeof x);
-#if LANES == 16 && defined(__AVX512F__)
-    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)x) << 16);
-#elif LANES == 8 && defined(__AVX2__) && defined(__FMA__)
-    return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)x) << 16);
+#ifdef X86
+    return (Floats)((Bits)X86(cvtepu16_epi32)((HalfNative)x) << 16);
 #else
     return (Floats)(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
+
+INLINE Floats load(const float16 *from) {
+    Halves x;
+    std::memcpy(&x, from, sizeof x);
+#ifdef X86
+    return X86(cvtph_ps)((HalfNative)x);
+#elif LANES == 4 && defined(__aarch64__)
+    return (Floats)vcvt_f32_f16((float16x4_t)x);
+#else
+    Bits wide = __builtin_convertvector(x, Bits), magnitude = (wide & 0x7FFF) << 13;
+    magnitude = (wide & 0x7C00) == 0x7C00 ? magnitude | 0x7F800000 : (Bits)((Floats)magnitude * 0x1p112f);
+    return (Floats)(magnitude | (wide & 0x8000) << 16);
+#endif
+}
+
+INLINE Floats load(const int8_t *from) {
+#ifdef X86
+    __m128i x = LANES == 16 ? _mm_loadu_si128((const __m128i *)from) : _mm_loadl_epi64((const __m128i *)from);
+    return __builtin_convertvector((Ints)X86(cvtepi8_epi32)(x), Floats);
+#else
+    int8_t __attribute__((vector_size(LANES))) x;
+    std::memcpy(&x, from, sizeof x);
+    return __builtin_convertvector(__builtin_convertvector(x, Ints), Floats);
 #endif
 }
 
@@ -101,22 +148,38 @@ template <class T> INLINE void store(T *to, Floats x, long count) {
     std::copy_n(some, count, to);
 }
 
-INLINE Quad fold(Floats x) {
-    Quad quads[LANES / 4];
+template <class From, class To> INLINE void convert(const From *from, To *to, long count) {
+    for (long at = 0; at < count; at += LANES) store(to + at, load(from + at, count - at), count - at);
+}
+
+// Combines the vector's groups of four lanes into one.
+template <class Vector, class Combine> INLINE auto fold(Vector x, Combine combine) {
+    typedef int32_t IntQuad __attribute__((vector_size(16)));
+    std::conditional_t<std::is_same_v<Vector, Floats>, Quad, IntQuad> quads[LANES / 4];
     std::memcpy(quads, &x, sizeof x);
-    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] = combine(quads[0], quads[i]);
     return quads[0];
 }
 
-INLINE float sum(Floats x) {
-    Quad quad = fold(x);
-    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+template <class Vector> INLINE auto fold(Vector x) {
+    return fold(x, [](auto a, auto b) { return a + b; });
 }
 
-INLINE float largest(Floats x) {
-    float most = x[0];
-    UNROLL for (int lane = 1; lane < LANES; lane++) most = std::max(most, x[lane]);
-    return most;
+template <class Vector> INLINE auto sum(Vector x) {
+    auto quad = fold(x);
+    quad += decltype(quad){quad[2], quad[3], quad[0], quad[1]};
+    return quad[0] + quad[1];
+}
+
+template <class Vector> INLINE auto largest(Vector x) {
+    auto quad = fold(x, [](auto a, auto b) { return larger(a, b); });
+    quad = larger(quad, decltype(quad){quad[2], quad[3], quad[0], quad[1]});
+    return larger(quad[0], quad[1]);
+}
+
+INLINE bool any(Ints flags) {
+    auto words = bits_as<std::array<uint64_t, 2>>(fold(flags, [](auto a, auto b) { return a | b; }));
+    return words[0] | words[1];
 }
 
 // Computes e^x as 2^n * e^r with |r| < 0.35, where eight Taylor terms reach float32's precision. NaN stays NaN.

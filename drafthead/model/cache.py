@@ -122,9 +122,7 @@ class KVCache(PagedTensor):
 
         A node's key was rotated for its position in the text, so nothing is computed again. The root is in place.
         """
-        steps = torch.arange(1, paths.shape[1], device=paths.device)
-        sources, destinations = (table.locate(offsets).flatten() for offsets in (paths[:, 1:], steps))
-        self.pool.index_copy_(3, destinations, self.pool.index_select(3, sources))
+        table.move_paths(self.pool, paths)
 
     def commit(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Make the first `counts` entries past each end a part of the sequence."""

@@ -1,4 +1,4 @@
-"""Running work on a device with one upload, and as a CUDA graph. A round takes longer to launch than to compute.
+"""Running work with one upload, and as a CUDA graph or a CPU's recording. Launching it takes as long as computing it.
 
 A replay runs no Python. So whatever the host knows about a batch goes in as arrays, with one row for each sequence.
 """
@@ -7,6 +7,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels.build import acceleration_is_off
+from drafthead.kernels.library import kernels_run_in
+from drafthead.kernels.recording import MemoryPool, Recording
 from drafthead.runtime.errors import first_line
 from drafthead.runtime.progress import warn
 
@@ -23,7 +26,9 @@ Tensors = dict[str, Tensor]
 Work = Callable[..., Mapping[Any, Tensor]]  # it takes `Tensors` for each of the `Arrays`, and returns tensors of B rows
 
 _MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
+_MAX_CPU_TOKENS = 64
 _MAX_GRAPHS = 512
+_RUNS_BEFORE_RECORDING = 2  # of one shape, since recording it takes as long as several replays save
 _MAX_ATTEMPTS = 2  # to capture one shape
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is not aligned so
 
@@ -82,17 +87,28 @@ class _Graph(NamedTuple):
     outputs: Mapping[Any, Tensor]
 
 
-class Graphs:
-    """Captures work the first time that it has a new shape, and replays it from then on. On other devices it just runs.
+class _Recorded(NamedTuple):
+    recording: Recording
+    arrays: Sequence[np.ndarray]  # the memory of its inputs
+    tensors: Tensors
+    outputs: Mapping[Any, Tensor]
 
-    That first time the work runs twice, which is harmless as long as it writes only uncommitted cache entries.
+
+class Graphs:
+    """Captures work that has a new shape, and replays it from then on. Where neither kind of graph exists it just runs.
+
+    On CUDA the work runs twice that first time, which is harmless as long as it writes only uncommitted cache entries.
     """
 
     capture_seconds: ClassVar[float] = 0.0  # of all instances so far; it is spent once, so timings leave it out
 
     def __init__(self, device: torch.device, can_capture: bool = True) -> None:
         self.enabled = can_capture and device.type == "cuda" and not acceleration_is_off()
+        # A CPU records each size as it is, because padding would cost it time.
+        self.records = can_capture and device.type == "cpu" and kernels_run_in(torch.float32)
         self.counts = Counter[str]()  # of the runs that were "replayed", "captured" or "eager"
+        self._recorded: dict[Hashable, _Recorded] = {}
+        self._eager_runs, self._cpu_pool = Counter[Hashable](), MemoryPool()
         self._device, self._capacity = device, 0
         self._graphs: dict[Hashable, _Graph] = {}
         self._failures = Counter[Hashable]()
@@ -100,18 +116,26 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle() if self.enabled else None
         self._stream = torch.cuda.Stream(device) if self.enabled else None
 
-    def run(
-        self, work: Work, key: Hashable, groups: Sequence[Arrays], width: int, capacity: int
-    ) -> Mapping[Any, Tensor]:
-        """The result is valid until the next call.
+    @property
+    def pads_tables(self) -> bool:
+        """Whether page tables should have one of a few widths."""
+        return self.enabled or self.records
 
-        `key` must name all that `work` depends on besides the arrays. `width` is the tokens per sequence in its largest
+    def run(
+        self, work: Work, key: Hashable, groups: Sequence[Arrays], width: int, capacity: int, **tensors: Tensor
+    ) -> Mapping[Any, Tensor]:
+        """The result is valid until the next call, which may take it as `tensors` unless it is on CUDA graphs.
+
+        `key` must name all that `work` depends on besides its inputs. `width` is the tokens per sequence in its largest
         pass. `capacity` is that of the caches, which move when it changes.
         """
         size = len(next(iter(groups[0].values())))
+        if self.records and size * width <= _MAX_CPU_TOKENS and torch.is_inference_mode_enabled():
+            return self._run_recorded(work, key, groups, capacity, tensors)
         if not self.enabled or not fits_graph(size, width):
             self.counts["eager"] += 1
-            return work(*upload(groups, self._device))
+            return work(*upload(groups, self._device), **tensors)
+        assert not tensors
         if capacity != self._capacity or len(self._graphs) >= _MAX_GRAPHS:
             self._capacity = capacity
             self._drop_graphs()
@@ -130,6 +154,38 @@ class Graphs:
                 self.counts["eager"] += 1
                 outputs = work(*upload(groups, self._device))
         return {name: tensor[:size] for name, tensor in outputs.items()}
+
+    def _run_recorded(
+        self, work: Work, key: Hashable, groups: Sequence[Arrays], capacity: int, tensors: Tensors
+    ) -> Mapping[Any, Tensor]:
+        if capacity != self._capacity or len(self._eager_runs) >= 4 * _MAX_GRAPHS:
+            self._capacity, self._recorded, self._eager_runs = capacity, {}, Counter()
+        shapes = [(name, each.shape) for group in (*groups, tensors) for name, each in group.items()]  # type: ignore
+        if recorded := self._recorded.get(key := (key, *shapes)):
+            self.counts["replayed"] += 1
+            for own, array in zip(recorded.arrays, [each for group in groups for each in group.values()], strict=True):
+                own[...] = array
+            for name, tensor in tensors.items():
+                recorded.tensors[name].copy_(tensor)
+            recorded.recording.replay()
+            return recorded.outputs
+        self._eager_runs[key] += 1
+        if self._eager_runs[key] <= _RUNS_BEFORE_RECORDING or len(self._recorded) >= _MAX_GRAPHS:
+            self.counts["eager"] += 1
+            return work(*upload(groups, self._device), **tensors)
+
+        self.counts["captured"] += 1
+        started, recording = time.perf_counter(), Recording(self._cpu_pool)
+        groups = [{name: array.copy() for name, array in group.items()} for group in groups]
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        outputs = recording.record(partial(work, *upload(groups, self._device), **tensors))
+        Graphs.capture_seconds += time.perf_counter() - started
+        # An operator takes longer to replay than to run, so a forward that is mostly PyTorch's stays as it is.
+        self.records = not recording.reads_values and recording.operators <= 2 * recording.launches
+        if self.records:
+            arrays = [array for group in groups for array in group.values()]
+            self._recorded[key] = _Recorded(recording, arrays, tensors, outputs)
+        return outputs
 
     def _capture(self, work: Work, key: Hashable, groups: Sequence[Arrays], size: int) -> Mapping[Any, Tensor]:
         assert self._stream

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drafthead.kernels.library import kernels_support
+from drafthead.kernels.approximate import ShortlistOutput, rounded_linear
+from drafthead.kernels.library import kernels_run_in, kernels_support
 from drafthead.kernels.linear import PackedLinear
 from drafthead.kernels.quantized import Quantized
 from drafthead.kernels.rows import rms_norm, silu_gate
 from drafthead.model.batch_invariance import exactness_is_off, invariant_product
 
 _TYPICAL_ROWS = 16  # oneDNN chooses the weight layout for this many input rows
+_MIN_4_BITS = 1 << 18  # a head's matrix with fewer weights is read in no time, and keeps 8 bits
 
 
 class Norm(NamedTuple):
@@ -36,14 +39,13 @@ def frozen_linear(
     *layers: nn.Linear | Weights,
     norm: Norm | None = None,
     gated: bool = False,
-    int8: bool = False,
     shared: bool = False,
     batch_invariant: bool = False,
 ) -> Linear:
     """Fuse `layers`, which read the same input, into one matmul. With `norm`, the input is RMS-normed first.
 
-    With `gated`, the layers are a gate and an up projection, and the result is silu(gate) * up. With `int8`, our CPU
-    kernel quantises the weights. They are repacked for the kernel, so they can be neither sliced nor trained.
+    With `gated`, the layers are a gate and an up projection, and the result is silu(gate) * up. The weights are
+    repacked for the kernel, so they can be neither sliced nor trained.
 
     With `shared`, the layers' own weights stay in memory. They are then copied only for a CPU's faster layout, since
     elsewhere one matmul in place of two or three would not repay a second copy of the model.
@@ -51,20 +53,30 @@ def frozen_linear(
     With `batch_invariant`, a row gets the same bits in any batch, even where a faster matmul exists. That holds on our
     CPU kernel, and on CUDA in 16 bits.
     """
-    layers = tuple(
-        Weights(each.weight.widened().to(each.weight.dtype), each.bias) if isinstance(each.weight, Quantized) else each
-        for each in layers
-    )
-    first, batch_invariant = layers[0].weight.detach(), batch_invariant and not exactness_is_off()
-    if kernels_support(first) and (batch_invariant or not _has_amx(first.dtype)):
-        gain, eps = norm or (None, 0.0)
-        return PackedLinear(*_concatenated(layers), gain, eps, gated, int8)
+    first, batch_invariant = layers[0].weight, batch_invariant and not exactness_is_off()
+    if _runs_on_kernel(first) and (batch_invariant or not _has_amx(first.dtype)):
+        return _packed(layers, norm, gated)
     is_split = shared and not _is_prepacked(first)
     parts = [[layer] for layer in layers] if is_split else [list(layers)]
-    products = [_product(*_concatenated(part), batch_invariant) for part in parts]
-    product = products[0] if len(products) == 1 else partial(_one_by_one, products)
+    products = [_product(_weight_of(part), _bias_of(part), batch_invariant) for part in parts]
     norm = norm and Norm(norm.gain.detach(), norm.eps)  # no kernel takes a gain that requires gradients
+    return _with_epilogue(products[0] if len(products) == 1 else partial(_one_by_one, products), norm, gated)
 
+
+def _runs_on_kernel(weight: Tensor | Quantized) -> bool:
+    return kernels_support(weight.detach()) if isinstance(weight, Tensor) else kernels_run_in(weight.dtype)
+
+
+def _packed(layers: Sequence[nn.Linear | Weights], norm: Norm | None, gated: bool) -> Linear:
+    """Neighbours of one format share a matmul. A GGUF file often has more bits for the values than for the queries."""
+    gain, eps = (norm.gain, max(norm.eps, 1e-30)) if norm else (None, 0.0)
+    stored = [(Quantized.exactly(layer.weight), layer) for layer in layers]
+    runs = [list(zip(*run, strict=True)) for _, run in groupby(stored, lambda each: each[0].kind)]
+    products = [PackedLinear(parts, _bias_of(own), gain, eps, gated and len(runs) == 1) for parts, own in runs]
+    return products[0] if len(runs) == 1 else _with_epilogue(partial(_one_by_one, products), None, gated)
+
+
+def _with_epilogue(product: Callable[[Tensor], Tensor], norm: Norm | None, gated: bool) -> Linear:
     def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = product(rms_norm(x, *norm) if norm else x)
         y = silu_gate(y) if gated else y
@@ -73,12 +85,18 @@ def frozen_linear(
     return linear
 
 
-def _concatenated(layers: Sequence[nn.Linear | Weights]) -> tuple[Tensor, Tensor | None]:
-    def joined(tensors: list[Tensor]) -> Tensor:
-        return (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).detach()
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return (torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]).detach()
 
+
+def _bias_of(layers: Sequence[nn.Linear | Weights]) -> Tensor | None:
     biases = [layer.bias for layer in layers if layer.bias is not None]
-    return joined([layer.weight for layer in layers]), joined(biases) if biases else None
+    return _joined(biases) if biases else None
+
+
+def _weight_of(layers: Sequence[nn.Linear | Weights]) -> Tensor:
+    weights = (layer.weight for layer in layers)
+    return _joined([each if isinstance(each, Tensor) else each.widened().to(each.dtype) for each in weights])
 
 
 def _product(weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Callable[[Tensor], Tensor]:
@@ -89,8 +107,8 @@ def _one_by_one(products: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Te
     return torch.cat([product(x) for product in products], -1)
 
 
-def _is_prepacked(weight: Tensor) -> bool:
-    return weight.is_cpu and bool(torch.backends.mkldnn.enabled) and _can_prepack(weight.dtype)
+def _is_prepacked(weight: Tensor | Quantized) -> bool:
+    return weight.device.type == "cpu" and bool(torch.backends.mkldnn.enabled) and _can_prepack(weight.dtype)
 
 
 def library_product(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
@@ -106,13 +124,23 @@ class _Frozen(nn.Module):
         self.forward = linear
 
 
-def freeze_linears(module: nn.Module, int8: bool = False) -> None:
-    """Replace every nn.Linear inside `module` with a `frozen_linear`, so that the module's own forward still runs."""
-    for name, child in module.named_children():
-        if isinstance(child, nn.Linear):
-            setattr(module, name, _Frozen(frozen_linear(child, int8=int8)))
-        else:
-            freeze_linears(child, int8)
+def drafting_linear(layer: nn.Linear, approximate: bool, is_output: bool = False, shared: bool = False) -> Linear:
+    """With `approximate`, our CPU kernels round the weights, and estimate most of an output layer's logits."""
+    weight = layer.weight.detach()
+    if not (approximate and kernels_support(weight)):
+        return frozen_linear(layer, shared=shared)
+    if is_output and layer.bias is None and ShortlistOutput.saves_time(weight):
+        return ShortlistOutput(weight)
+    return rounded_linear(weight, layer.bias, 8 if is_output or weight.numel() < _MIN_4_BITS else 4, weight.dtype)
+
+
+def freeze_linears(module: nn.Module, approximate: bool, output: nn.Module) -> None:
+    """Replace every nn.Linear inside `module` with a `drafting_linear`, so that the module's own forward still runs."""
+    outputs = set(output.modules())
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, _Frozen(drafting_linear(child, approximate, child in outputs)))
 
 
 def _has_amx(dtype: torch.dtype) -> bool:

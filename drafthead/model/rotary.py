@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from drafthead.kernels.rows import rotate
+from drafthead.kernels.rows import angles, rotate
 
 # The other types, dynamic and longrope, choose frequencies by the largest position in a pass, which a tree changes.
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -50,8 +50,4 @@ class Rotary:
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         self.frequencies = self.frequencies.to(positions.device)
-        angles = positions[..., None, None] * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
-        if self._attention_scaling != 1:
-            cos, sin = cos * self._attention_scaling, sin * self._attention_scaling
-        return Rotation(cos.to(dtype), sin.to(dtype))
+        return Rotation(*angles(positions, self.frequencies, self._attention_scaling, dtype))

@@ -6,6 +6,7 @@ No modelling code is imported, nothing is widened as a whole, and a layer's tens
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.kernels.quantized import Quantized
@@ -47,10 +48,7 @@ class StoredEmbedding:
         self.weight = weight
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        if isinstance(self.weight, Tensor):
-            return self.weight[tokens]
-        rows = self.weight[tokens.flatten()].widened()
-        return rows.view(*tokens.shape, rows.shape[1]).to(self.weight.dtype)
+        return F.embedding(tokens, self.weight) if isinstance(self.weight, Tensor) else self.weight.embed(tokens)
 
 
 class StoredModel:

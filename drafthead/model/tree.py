@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from drafthead.kernels.attention import PageTable
+from drafthead.kernels.copies import tree_mask
 from drafthead.model.graphs import Arrays, upload
 from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
 
@@ -140,14 +141,9 @@ class TreeTensors(NamedTuple):
     q: Tensor | None = None
 
     def forward_batch(self, slots: Sequence[int], table: PageTable | None = None) -> ForwardBatch:
-        """Each node attends to itself and its ancestors. Each step of the loop doubles the generations that it sees."""
-        width, ancestors = self.tokens.shape[1], self.parents
-        nodes = torch.arange(width, device=ancestors.device)
-        visible = (nodes == nodes[:, None]).expand(len(ancestors), -1, -1)
-        for _ in range((width - 1).bit_length()):
-            visible = visible | visible.gather(1, ancestors[..., None].expand(-1, -1, width))
-            ancestors = ancestors.gather(1, ancestors)
-        return ForwardBatch(slots, self.tokens, visible.sum(2) - 1, visible, table, width == 1, tentative=True)
+        """Each node attends to itself and its ancestors."""
+        visible, depths = tree_mask(self.parents)
+        return ForwardBatch(slots, self.tokens, depths, visible, table, self.tokens.shape[1] == 1, tentative=True)
 
     def stacked(self) -> Tensor:
         """[B, 3, N], for `DraftTree.of_stacked`. One float32 tensor is one read, and holds any token id exactly."""

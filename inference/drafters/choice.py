@@ -116,7 +116,7 @@ class DrafterChoice:
         stored = self._stored[name]
         if isinstance(stored, StoredHead):
             warn_if_weights_differ(stored, target.model_info)
-            return lambda: head_drafter(self._heads[name], target, int8=True)
+            return lambda: head_drafter(self._heads[name], target, approximate=True)
         device = self._draft_device or target.device
         dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
         model = load_target(stored.model_info, dtype, str(device), exact=False)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.model_based import ModelBasedDrafter, Roots, no_ancestors
-from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Expand, Frontier
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
 from drafthead.inference.latency import Stopwatch
+from drafthead.kernels.attention import PageTable
+from drafthead.model.graphs import Tensors
 from drafthead.model.target import Target
 from drafthead.model.tree import ForwardBatch
 
@@ -41,16 +43,14 @@ class ModelDrafter(ModelBasedDrafter):
         )
         return model.extend(forward_batch, self.cache, [model.last_layer])[model.last_layer]
 
-    def start(self, roots: Roots) -> tuple[Tensor, Expand]:
-        visible = no_ancestors(roots)
+    def start(self, roots: Roots) -> tuple[Tensor, Tensors]:
+        return self._logits(roots.states), {"visible": no_ancestors(roots)}
 
-        def expand(frontier: Frontier) -> Tensor:
-            nonlocal visible
-            forward_batch = frontier.forward_batch(roots.slots, roots.table, visible)
-            visible = forward_batch.visible
-            return self._logits(self.read(forward_batch))
-
-        return self._logits(roots.states), expand
+    def expand(
+        self, slots: Sequence[int], table: PageTable, frontier: Frontier, carried: Tensors
+    ) -> tuple[Tensor, Tensors]:
+        forward_batch = frontier.forward_batch(slots, table, carried["visible"])
+        return self._logits(self.read(forward_batch)), {"visible": forward_batch.visible}
 
     def _logits(self, states: Tensor) -> Tensor:
         return self._model.logits(states)[..., : self._vocab_size]

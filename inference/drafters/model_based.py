@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from drafthead.inference.drafters.base import AcceptedTokens, DeviceDraft, Drafter, DraftRequest
-from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Expand, TreeLimits
+from drafthead.inference.drafters.host_trees import HostTrees
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier, TreeLimits
 from drafthead.inference.policy import TreeConfig, widest
 from drafthead.inference.sampling import SamplingBatch, sampling_arrays
 from drafthead.kernels.attention import PageTable
 from drafthead.model.architecture import MAX_NODES
 from drafthead.model.cache import FeatureCache, KVCache
-from drafthead.model.graphs import Graphs, Tensors, upload
+from drafthead.model.graphs import Arrays, Graphs, Tensors, Work, upload
 from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
 
 # A tree's first pass also reads the tokens that were accepted since the last. In a graph it has one of these widths.
 _UNREAD_WIDTHS = (2, 3, 5, 9, 17)
 _SMALL_BATCH = 16
 _TOKENS_PER_PASS = 1024
+_MIN_CHILDREN = 8  # that the host is shown for each node, so that trees of many sizes share a recording
 
 
 class Roots(NamedTuple):
@@ -42,7 +44,7 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def __init__(self, cache: KVCache, builder: DraftTreeBuilder, can_capture: bool = True) -> None:
         self.cache, self.caches, self._builder = cache, [cache], builder
-        self.graphs = Graphs(cache.device, can_capture)
+        self.can_capture, self.graphs = can_capture, Graphs(cache.device, can_capture)
         self.fixed_shapes = self.graphs.enabled
         self._texts: dict[int, list[int]] = {}
 
@@ -51,8 +53,14 @@ class ModelBasedDrafter(Drafter, ABC):
         """Add a span of committed tokens to the cache. Returns a [B, N, ...] state for each."""
 
     @abstractmethod
-    def start(self, roots: Roots) -> tuple[Tensor, Expand]:
-        """The [B, 1, D] logits of the roots' children, and the function that gives those of each later level."""
+    def start(self, roots: Roots) -> tuple[Tensor, Tensors]:
+        """The [B, 1, D] logits of the roots' children, and what `expand` needs besides."""
+
+    @abstractmethod
+    def expand(
+        self, slots: Sequence[int], table: PageTable, frontier: Frontier, carried: Tensors
+    ) -> tuple[Tensor, Tensors]:
+        """The [B, W or 1, D] logits that follow a frontier, and what is carried to the next. `table` is the roots'."""
 
     def within_reach(self, tree_config: TreeConfig) -> TreeConfig:
         """The part of a tree that the model can draft."""
@@ -60,7 +68,7 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def attach(self, features: FeatureCache) -> None:
         self._features, self.cache.allocator = features, features.allocator
-        self.graphs = Graphs(self.cache.device, self.fixed_shapes)  # any earlier ones read another engine's features
+        self.graphs = Graphs(self.cache.device, self.can_capture)  # any earlier ones read another engine's features
 
     def headroom(self, tree_config: TreeConfig) -> int:
         return 1 + self._builder.max_frontier(tree_config.nodes) * tree_config.depth
@@ -96,6 +104,8 @@ class ModelBasedDrafter(Drafter, ABC):
         return self._draft(draft_requests) if self.fixed_shapes and self.cache.device == self._features.device else None
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        if not self.fixed_shapes:
+            return self._draft_on_host(draft_requests)
         draft = self._draft(draft_requests)
 
         def work(*fields: Tensors) -> Tensors:
@@ -108,48 +118,87 @@ class ModelBasedDrafter(Drafter, ABC):
     def _first_unread(self, slot: int) -> int:
         return self.cache.lengths.get(slot, 0) + self.shift
 
-    def _draft(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft:
-        builder, fixed = self._builder, self.fixed_shapes
+    def _take_unread(
+        self, draft_requests: Sequence[DraftRequest], configs: Sequence[TreeConfig], shape: TreeConfig
+    ) -> list[Arrays]:
+        """The arrays for `_read_roots`, and the noise. The tokens count as read from here on."""
         slots = [each.slot for each in draft_requests]
-        configs = [self.within_reach(each.tree_config) for each in draft_requests]
-        shape = widest([self.within_reach(each.full_config) for each in draft_requests] if fixed else configs)
-        shape = replace(shape, min_probability=0.0) if fixed else shape  # each value would need a graph of its own
         unread = [self._texts[slot][self._first_unread(slot) :] for slot in slots]
         width = max(map(len, unread))
-        if fixed:
+        if self.fixed_shapes:
             # A small batch is padded generously, so that a change of the tree needs no graph of its own.
             generous = _UNREAD_WIDTHS[-2] if len(slots) <= _SMALL_BATCH else 0
             wanted = max(width, generous, min(1 + shape.depth, _UNREAD_WIDTHS[-1]))
             width = next((each for each in _UNREAD_WIDTHS if each >= wanted), wanted)
-
-        def work(
-            table_fields: Tensors, spans: Tensors, roots: Tensors, limits: Tensors, sampling: Tensors
-        ) -> TreeTensors:
-            table, last = PageTable(**table_fields), spans["last"]
-            states = self.read(ForwardBatch.of_padded_spans(slots, table, **spans))
-            states = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))
-            logits, expand = self.start(
-                Roots(slots, table._replace(lengths=table.lengths + last + 1), states=states, **roots)
-            )
-            tree_limits, noise = TreeLimits(**limits), SamplingBatch(**sampling)
-            return builder.grow(roots["tokens"], logits, expand, shape, tree_limits, noise, may_look=not fixed)
-
-        params, positions = (
-            [each.sampling_params for each in draft_requests],
-            [each.position + 1 for each in draft_requests],
-        )
+        params = [each.sampling_params for each in draft_requests]
         groups = [
-            self.cache.table_arrays(slots, width + self.headroom(shape), padded=fixed),
+            self.cache.table_arrays(slots, width + self.headroom(shape), padded=self.graphs.pads_tables),
             span_arrays(unread, width),
             {
                 "tokens": np.array([each.root for each in draft_requests], np.int64),
                 "chain_lengths": np.array([each.nodes if each.chain else MAX_NODES for each in configs], np.int64),
             },
-            builder.limit_arrays(configs, shape),
-            sampling_arrays(params, positions, max(shape.depth, 1)),
+            sampling_arrays(params, [each.position + 1 for each in draft_requests], max(shape.depth, 1)),
         ]
         self.cache.commit(slots, list(map(len, unread)))
-        return DeviceDraft(work, shape, groups, max(width, builder.max_frontier(shape.nodes)), shape.depth)
+        return groups
+
+    def _read_roots(self, slots: Sequence[int], table_fields: Tensors, spans: Tensors, roots: Tensors) -> Roots:
+        table, last = PageTable(**table_fields), spans["last"]
+        after = table._replace(lengths=table.lengths + last + 1)
+        states = self.read(ForwardBatch.of_padded_spans(slots, table, **spans))
+        return Roots(slots, after, states=states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2])), **roots)
+
+    def _draft(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft:
+        """The whole tree as one piece of work, with shapes that do not depend on the drafts."""
+        builder, slots = self._builder, [each.slot for each in draft_requests]
+        configs = [self.within_reach(each.tree_config) for each in draft_requests]
+        shape = widest([self.within_reach(each.full_config) for each in draft_requests])
+        shape = replace(shape, min_probability=0.0)  # each value would need a graph of its own
+
+        def work(table: Tensors, spans: Tensors, fields: Tensors, sampling: Tensors, limits: Tensors) -> TreeTensors:
+            logits, carried = self.start(roots := self._read_roots(slots, table, spans, fields))
+
+            def expand(frontier: Frontier) -> Tensor:
+                nonlocal carried
+                logits, carried = self.expand(slots, roots.table, frontier, carried)
+                return logits
+
+            return builder.grow(roots.tokens, logits, expand, shape, TreeLimits(**limits), SamplingBatch(**sampling))
+
+        groups = [*self._take_unread(draft_requests, configs, shape), builder.limit_arrays(configs, shape)]
+        width = max(groups[1]["tokens"].shape[1], builder.max_frontier(shape.nodes))
+        return DeviceDraft(work, shape, groups, width, shape.depth)
+
+    def _draft_on_host(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        """Each level is one piece of work, as wide as the nodes that are worth expanding."""
+        builder, slots = self._builder, [each.slot for each in draft_requests]
+        configs = [self.within_reach(each.tree_config) for each in draft_requests]
+        shape, trees = widest(configs), HostTrees([each.root for each in draft_requests], configs, builder)
+        count = 1 if shape.chain else max(1 << (shape.nodes - 1).bit_length(), _MIN_CHILDREN)
+
+        def with_children(logits: Tensor, carried: Tensors, sampling: Tensors) -> Tensors:
+            return carried | builder.children(logits, trees.depth + 1, count, shape.sampled, SamplingBatch(**sampling))
+
+        def first_level(table: Tensors, spans: Tensors, roots: Tensors, sampling: Tensors) -> Tensors:
+            return with_children(*self.start(self._read_roots(slots, table, spans, roots)), sampling)
+
+        def next_level(table: Tensors, frontier: Tensors, sampling: Tensors, **carried: Tensor) -> Tensors:
+            expanded = self.expand(slots, PageTable(**table), Frontier(trees.depth, **frontier), carried)
+            return with_children(*expanded, sampling)
+
+        table, spans, roots, sampling = self._take_unread(draft_requests, configs, shape)
+        work: Work = first_level
+        inputs, carried, q_by_depth = [table, spans, roots], {}, []
+        table = table | {"lengths": table["lengths"] + spans["last"] + 1}
+        while True:
+            noise = sampling and sampling | {"keys": sampling["keys"][:, trees.depth, None]}
+            key, width = (trees.depth, count, shape.sampled), inputs[1]["tokens"].shape[1]
+            carried = dict(self.graphs.run(work, key, [*inputs, noise], width, self.cache.capacity, **carried))
+            q_by_depth += [carried.pop("q").clone()] if shape.sampled else []
+            if not (frontier := trees.add_level(carried.pop("logprobs").tolist(), carried.pop("indices").tolist())):
+                return DraftTree(trees.nodes(), builder.to_target_ids(q_by_depth) if shape.sampled else None)
+            work, inputs = next_level, [table, frontier]
 
 
 def no_ancestors(roots: Roots) -> Tensor:

@@ -1,7 +1,7 @@
 """EAGLE-2's dynamic tree (Li et al., arXiv 2406.16858), grown from logits that a drafter computes level by level.
 
-All of it is tensor operations, so that a CUDA graph can hold it. A node that is out of the running has the score minus
-infinity. Where the host can look at no cost, it leaves out the work for such nodes, which gives the same trees.
+`grow` is tensor operations alone, so that a CUDA graph can hold it. There a node that is out of the running has the
+score minus infinity. `HostTrees` grows the same trees in Python, and so runs no pass for such nodes.
 """
 
 import math
@@ -18,12 +18,10 @@ from drafthead.inference.policy import TreeConfig
 from drafthead.inference.sampling import SamplingBatch
 from drafthead.kernels.attention import PageTable
 from drafthead.kernels.rows import top
-from drafthead.model.graphs import Arrays
+from drafthead.model.graphs import Arrays, Tensors
 from drafthead.model.tree import ForwardBatch, TreeTensors
 
-_MIN_LOGPROB = -1e4
-_TYPICAL_CHILD_PROBABILITY = 0.6  # that a node's best child is accepted, given that the node is
-_TYPICAL_SPEEDUP = 1.8  # the tokens that speculative decoding yields in the time of one plain target pass
+MIN_LOGPROB = -1e4
 
 
 class Frontier(NamedTuple):
@@ -69,6 +67,18 @@ class DraftTreeBuilder:
         bounds = shape.nodes, shape.depth, shape.chain
         return _limit_arrays(rows, bounds, self.max_frontier, self.min_frontier_probability)
 
+    def children(self, logits: Tensor, depth: int, count: int, sampled: bool, sampling: SamplingBatch) -> Tensors:
+        """The `logprobs` and `indices`, [B, W, count], of the best nodes at `depth`. A sampled chain adds `q`."""
+        found = {}
+        if sampled:  # with the noise below, the likeliest child is an exact draw from this distribution
+            logits = logits.float().nan_to_num(0.0, 0.0, 0.0)
+            found["q"] = sampling.warp(logits[:, 0]).softmax(-1)
+        # The target will add the same noise, so the drafter predicts its sample and not merely its mode.
+        noisy = sampling.perturb(logits, self.vocabulary)
+        sharpness = self.sharpness[min(depth, len(self.sharpness)) - 1]
+        found["logprobs"], found["indices"] = top(noisy, min(count, logits.shape[-1]), sharpness)
+        return found
+
     def grow(
         self,
         roots: Tensor,
@@ -77,25 +87,18 @@ class DraftTreeBuilder:
         shape: TreeConfig,
         limits: TreeLimits,
         sampling: SamplingBatch,
-        may_look: bool,
     ) -> TreeTensors:
-        """`logits` [B, 1, D] follow the [B] `roots`. Without `may_look`, nothing is read from the device.
-
-        A sequence's tree does not depend on the rest of the batch, unless the policy has set a `min_probability`.
-        """
+        """`logits` [B, 1, D] follow the [B] `roots`. A sequence's tree does not depend on the rest of the batch."""
         children = 1 if shape.chain else max(min(shape.nodes, logits.shape[-1]), 1)
         frontier = logits.new_zeros((len(roots), 1), dtype=torch.float32)  # its scores
         scores, tokens, parents = [frontier], [roots[:, None]], [torch.zeros_like(roots)[:, None]]
         best, frontier_start, q_by_depth = frontier.new_full((len(roots), shape.nodes), -math.inf), 0, []
         for depth in range(1, max(shape.depth, 1) + 1):
-            if shape.sampled:  # with the noise below, the likeliest child is an exact draw from this distribution
-                logits = logits.float().nan_to_num(0.0, 0.0, 0.0)
-                q_by_depth.append(sampling.warp(logits[:, 0]).softmax(-1))
-            # The target will add the same noise, so the drafter predicts its sample and not merely its mode.
-            noisy = sampling.perturb(logits, self.vocabulary, depth - 1)
-            logprobs, indices = top(noisy, children, self.sharpness[min(depth, len(self.sharpness)) - 1])
+            found = self.children(logits, depth, children, shape.sampled, sampling.from_step(depth - 1))
+            logprobs, indices = found["logprobs"], found["indices"]
+            q_by_depth += [found["q"]] if shape.sampled else []
             # A broken head may cost speed, but its NaN must not break the tree's order.
-            candidates = frontier[..., None] + logprobs.nan_to_num_(_MIN_LOGPROB).clamp_(_MIN_LOGPROB, 0.0)
+            candidates = frontier[..., None] + logprobs.nan_to_num_(MIN_LOGPROB).clamp_(MIN_LOGPROB, 0.0)
             if limits.no_child is not None:
                 candidates.masked_fill_(limits.no_child[..., :children], -math.inf)
             level, order = top(candidates.flatten(1), max(min(shape.nodes, frontier.shape[1] * children), 1))
@@ -109,37 +112,29 @@ class DraftTreeBuilder:
                 break
             is_first = depth == 1 and level.shape == best.shape
             best = level if is_first else top(torch.cat([best, level], dim=1), shape.nodes)[0]
-            frontier = self._next_frontier(level, best.gather(1, limits.last_rank), depth, shape, limits)
-            if may_look:
-                frontier = frontier[:, : max(sum(score > -math.inf for score in row) for row in frontier.tolist())]
-            if not (width := frontier.shape[1]):
-                break
+            frontier = _next_frontier(level, best.gather(1, limits.last_rank), depth, limits)
+            width = frontier.shape[1]
             logits = expand(Frontier(depth, level_tokens[:, :width], level_parents[:, :width]))
-        q = self._to_target_ids(torch.stack(q_by_depth, dim=1)) if shape.sampled else None
+        q = self.to_target_ids(q_by_depth) if shape.sampled else None
         return _best_nodes(torch.cat(tokens, 1), torch.cat(parents, 1), torch.cat(scores, 1), limits)._replace(q=q)
 
-    def _next_frontier(
-        self, level: Tensor, threshold: Tensor, depth: int, shape: TreeConfig, limits: TreeLimits
-    ) -> Tensor:
-        """Children score no higher than their parent, so a node at or below the `threshold` is not worth expanding."""
-        frontier = level[:, : limits.no_expansion.shape[2]]
-        if shape.min_probability:
-            threshold = threshold.clamp(min=math.log(shape.min_probability))
-        is_out = (frontier <= threshold) | limits.no_expansion[:, depth - 1, : frontier.shape[1]]
-        frontier = frontier.masked_fill(is_out, -math.inf)
-        totals = frontier.exp().sum(1, keepdim=True)
-        if shape.min_probability:  # in tokens per sequence: the whole batch waits for a level, and verifies its nodes
-            cost = _TYPICAL_SPEEDUP * self.level_cost + shape.min_probability
-            return frontier.masked_fill_(totals.mean() < cost / _TYPICAL_CHILD_PROBABILITY, -math.inf)
-        return frontier.masked_fill_(totals < limits.min_total, -math.inf)
-
-    def _to_target_ids(self, q: Tensor) -> Tensor:
-        """Spread [B, N, D] probabilities over the target's token ids, up to the highest that the drafter knows."""
-        return q.new_zeros(*q.shape[:2], self._target_ids).index_copy_(2, self.vocabulary.long(), q)
+    def to_target_ids(self, q_by_depth: list[Tensor]) -> Tensor:
+        """Spread N times [B, D] probabilities over the target's token ids, up to the highest that the drafter knows."""
+        q = torch.stack(q_by_depth, dim=1)
+        return q.new_zeros(*q.shape[:2], self.token_ids[-1] + 1).index_copy_(2, self.vocabulary.long(), q)
 
     @cached_property
-    def _target_ids(self) -> int:
-        return int(self.vocabulary[-1]) + 1
+    def token_ids(self) -> list[int]:
+        """The vocabulary on the host."""
+        return self.vocabulary.tolist()
+
+
+def _next_frontier(level: Tensor, threshold: Tensor, depth: int, limits: TreeLimits) -> Tensor:
+    """Children score no higher than their parent, so a node at or below the `threshold` is not worth expanding."""
+    frontier = level[:, : limits.no_expansion.shape[2]]
+    is_out = (frontier <= threshold) | limits.no_expansion[:, depth - 1, : frontier.shape[1]]
+    frontier = frontier.masked_fill(is_out, -math.inf)
+    return frontier.masked_fill_(frontier.exp().sum(1, keepdim=True) < limits.min_total, -math.inf)
 
 
 def _best_nodes(tokens: Tensor, parents: Tensor, scores: Tensor, limits: TreeLimits) -> TreeTensors:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers.doubles import HEADS, random_head
+from helpers.doubles import HEADS, forced_logits, random_head
 from helpers.tiny import VOCAB, sample
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,15 +11,12 @@ from transformers import LlamaConfig
 from drafthead.heads.base import default_taps
 from drafthead.heads.eagle3 import Eagle3, Eagle3Settings
 from drafthead.heads.families import family
-from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
-from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
-from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.inference.replay import DrafterFeed
+from drafthead.kernels.attention import can_attend
 from drafthead.model.packed import PackedBatch
 from drafthead.model.target import OutputLayer
-from drafthead.model.tree import TreeTensors
 from drafthead.training.loss import Objective
 
 CPU = torch.device("cpu")
@@ -28,31 +25,10 @@ VARIANTS = [("medusa", {"own_outputs": True}), ("eagle", {"num_layers": 2, "slid
 VARIANTS += [("mtp", {"num_layers": 2, "sliding_window": 20, "sliding_layers": (1,)})]
 
 
-@pytest.fixture
-def forced_logits(monkeypatch):
-    """A drafter's logits down a given path. The path runs beside a decoy, to test the mask as well."""
-
-    def draft(drafter, slot, root, position, path):
-        found = []
-
-        def follow(_self, roots, logits, expand, *_, **__):
-            found.append(logits[0, 0])
-            for depth, token in enumerate(path, start=1):
-                origins = torch.tensor([[0, 0 if depth == 1 else 1]])
-                found.append(expand(Frontier(depth, torch.tensor([[7, token]]), origins))[0, -1])
-            return TreeTensors(roots[:, None], torch.zeros(1, 1), torch.zeros(1, 1))
-
-        monkeypatch.setattr(DraftTreeBuilder, "grow", follow)
-        drafter.propose([DraftRequest(slot, root, position, SamplingParams(), TreeConfig(16, 16))])
-        return found
-
-    return draft
-
-
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 @pytest.mark.parametrize(("kind", "settings"), [*((kind, {}) for kind in HEADS), *VARIANTS])
 @torch.no_grad()
-def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, name, target_of, forced_logits):
+def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, name, target_of):
     target, steps = target_of(name), 4
     head = random_head(target, kind, steps=steps, **settings)
     packed = PackedBatch.of([sample(150, 9), sample(30, 6, seed=1), sample(12, 5, seed=2)], 256, CPU)
@@ -81,6 +57,11 @@ def test_training_logits_equal_drafting_logits_at_every_step(kind, settings, nam
                 assert_close(logits[scored], trained[step, root + 1 + step][scored], **CLOSE)
                 compared += 1
     assert compared > 200
+    assert (
+        drafter.graphs.counts["replayed"]
+        or kind not in ("eagle3", "eagle", "mtp")
+        or not can_attend(drafter.cache.pool)
+    )
 
 
 @pytest.mark.parametrize("kind", HEADS)

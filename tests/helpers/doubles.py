@@ -1,14 +1,18 @@
 """Drafters and heads whose behaviour a test controls."""
 
 import random
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from drafthead.formats.head import save_head
 from drafthead.heads.families import family
 from drafthead.inference.drafters.base import Drafter, DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
+from drafthead.inference.drafters.host_trees import HostTrees
 from drafthead.inference.drafters.path_tree import PathTree
+from drafthead.inference.drafters.tree_builder import DraftTreeBuilder
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.inference.replay import DrafterFeed
@@ -98,3 +102,23 @@ def block_scores(head, target, tokens, root):
     scores = head.logits_after(*readouts, torch.tensor(tokens[root : root + head.settings.steps])[:, None])[:, 0]
     whole = torch.full((len(scores), head.shape.vocab_size), -torch.inf)
     return whole.index_copy(1, head.vocabulary, scores.where(scores > -1e3, -torch.inf))
+
+
+@torch.inference_mode()
+def forced_logits(drafter, slot, root, position, path):
+    """A drafter's [1 + len(path), D] logits down a given path. The path runs beside a decoy, to test the mask too."""
+    found = []
+
+    def add_level(trees, logits, _):
+        found.append(logits[0][-1])
+        trees.depth += 1
+        if trees.depth > len(path):
+            return None
+        return {"tokens": np.array([[7, path[trees.depth - 1]]]), "parents": np.array([[0, int(trees.depth > 1)]])}
+
+    def children(_builder, logits, *_):
+        return {"logprobs": logits, "indices": logits}
+
+    with patch.object(DraftTreeBuilder, "children", children), patch.object(HostTrees, "add_level", add_level):
+        drafter.propose([DraftRequest(slot, root, position, SamplingParams(), TreeConfig(16, 16))])
+    return torch.tensor(found)

@@ -4,20 +4,16 @@ import json
 import re
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
-from drafthead.inference.drafters.base import DraftRequest
 from drafthead.inference.drafters.heads import head_drafter
-from drafthead.inference.drafters.tree_builder import DraftTreeBuilder, Frontier
-from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.inference.replay import DrafterFeed
 from drafthead.model.packed import PackedBatch
-from drafthead.model.tree import TreeTensors
+from helpers.doubles import forced_logits
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import tiny_architectures
@@ -179,17 +175,8 @@ def drafted_logits(head, target, tokens, roots, steps):
     features, drafter = target.features(packed, head.taps), head_drafter(head, target)
     feed, seen, found = DrafterFeed(drafter, target, TreeConfig(16, 16)), 0, {}
 
-    def follow(_self, root_tokens, logits, expand, *_, **__):
-        rows = [logits[0, 0]]
-        for depth in range(1, steps):
-            origins = torch.tensor([[0, 0 if depth == 1 else 1]])
-            rows.append(expand(Frontier(depth, torch.tensor([[7, tokens[seen + depth]]]), origins))[0, -1])
-        found[seen] = torch.stack(rows)
-        return TreeTensors(root_tokens[:, None], torch.zeros(1, 1), torch.zeros(1, 1))
-
-    with patch.object(DraftTreeBuilder, "grow", follow), torch.no_grad():
+    with torch.no_grad():
         for root in roots:
             feed.extend(0, tokens[seen : root + 1], {layer: states[seen:root] for layer, states in features.items()})
-            seen = root
-            drafter.propose([DraftRequest(0, tokens[root], root, SamplingParams(), TreeConfig(16, 16))])
+            seen, found[root] = root, forced_logits(drafter, 0, tokens[root], root, tokens[root + 1 : root + steps])
     return found

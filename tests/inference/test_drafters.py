@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.inference.drafters.base import AcceptedTokens, DraftRequest
+from drafthead.inference.drafters.host_trees import HostTrees
 from drafthead.inference.drafters.lookahead import LookaheadDrafter
 from drafthead.inference.drafters.merged import merge
 from drafthead.inference.drafters.ngram import NgramDrafter
@@ -44,7 +45,7 @@ CPU = torch.device("cpu")
 TABLE = torch.randn(6, 6, generator=torch.Generator().manual_seed(4)) * 3  # logits after each token
 
 
-def grow(draft_requests, table=TABLE, max_frontier=int, may_look=True, **settings):
+def grow(draft_requests, table=TABLE, max_frontier=int, on_host=True, **settings):
     """With a drafter whose logits depend on the last token alone."""
     settings = {"min_frontier_probability": 0.0} | settings
     builder = DraftTreeBuilder(torch.arange(table.shape[1], dtype=torch.int32), [1.0], max_frontier, **settings)
@@ -53,8 +54,14 @@ def grow(draft_requests, table=TABLE, max_frontier=int, may_look=True, **setting
     params, positions = zip(*((each.sampling_params, each.position + 1) for each in draft_requests), strict=True)
     limits, sampling = upload([builder.limit_arrays(configs, shape), sampling_arrays(params, positions, 16)], CPU)
     limits, sampling = TreeLimits(**limits), SamplingBatch(**sampling)
-    tree = builder.grow(roots, table[roots, None], lambda each: table[each.tokens], shape, limits, sampling, may_look)
-    return DraftTree.of_stacked(tree.stacked().tolist()).nodes
+    if not on_host:
+        tree = builder.grow(roots, table[roots, None], lambda each: table[each.tokens], shape, limits, sampling)
+        return DraftTree.of_stacked(tree.stacked().tolist()).nodes
+    trees, frontier = HostTrees(roots.tolist(), configs, builder), {"tokens": roots[:, None]}
+    while frontier:
+        found = builder.children(table[frontier["tokens"]], trees.depth + 1, 64, False, sampling.from_step(trees.depth))
+        frontier = trees.add_level(found["logprobs"].tolist(), found["indices"].tolist())
+    return trees.nodes()
 
 
 @pytest.mark.parametrize("root", range(6))
@@ -234,7 +241,9 @@ def test_fixed_shapes_give_the_trees_that_skipping_dead_nodes_gives(seed, budget
         DraftRequest(row, row, 9, SamplingParams(temperature=row % 2, seed=seed), TreeConfig(*budget))
         for row, budget in enumerate(budgets)
     ]
-    trees = [
-        grow(draft_requests, logits, math.isqrt, may_look, min_frontier_probability=0.3) for may_look in (True, False)
+    on_host, on_device = (
+        grow(draft_requests, logits, math.isqrt, on_host, min_frontier_probability=0.3) for on_host in (True, False)
+    )
+    assert on_host == [
+        [node._replace(score=pytest.approx(node.score, abs=1e-5)) for node in each] for each in on_device
     ]
-    assert trees[0] == trees[1]

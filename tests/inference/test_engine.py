@@ -217,6 +217,7 @@ def test_each_part_of_a_round_and_the_first_token_are_timed(target, monkeypatch)
         monkeypatch.setattr(owner, method, call)
 
     engine = engine_for(target, Drafter())  # it drafts nothing, so each round yields one token
+    engine.runner.graphs.records = False  # a replay would not call `extend`
     first, second = (engine.add(Request(PROMPT, 5)) for _ in range(2))
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     slow_down(engine.drafter, "propose", 1000)

@@ -33,7 +33,7 @@ def test_every_path_gets_its_own_nodes_logits(batch, random):
 
 
 @pytest.mark.parametrize(("path", "calls"), [([0, 1, 3], [5]), ([0, 2, 6, 13], [5, 3])])
-def test_only_the_likeliest_nodes_and_those_below_a_surprise_are_computed(path, calls):
+def test_only_the_likeliest_nodes_and_those_below_a_surprise_are_computed(path, calls, no_kernels):
     target, tree = Doubling(), DraftTree([[Node(index, max(index - 1, 0) // 2) for index in range(15)]])
     logits = TreeLogits(target, tree, torch.zeros(1, 15, 2))
     for node in path:

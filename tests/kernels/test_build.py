@@ -15,7 +15,7 @@ import torch
 from drafthead.kernels import build, compiler
 from drafthead.kernels.build import cached_library
 from drafthead.kernels.compiler import BuildError
-from drafthead.kernels.openmp import parallel_entry
+from drafthead.kernels.openmp import openmp_functions
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 OTHER_USER = 12345
@@ -167,7 +167,7 @@ def test_the_threads_are_those_of_pytorch():
     """PyTorch sets its number of threads in its own runtime, so a team of the default size shows which one it is."""
     size, members = torch.get_num_threads(), set()
     body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: members.add(threading.get_native_id()))
-    parallel = ctypes.CFUNCTYPE(None, type(body), ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)(parallel_entry())
+    parallel = ctypes.CFUNCTYPE(None, type(body), ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)(openmp_functions()[0])
     torch.set_num_threads(3)
     try:
         parallel(body, None, 0, 0)

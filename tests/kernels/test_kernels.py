@@ -1,4 +1,4 @@
-"""The C++ kernels against PyTorch in float64, at every vector width that they are written for."""
+"""The C++ kernels against PyTorch in float64, as each compiler and processor has them."""
 
 import math
 import warnings
@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from helpers.builds import BUILDS, built
 from helpers.common import thorough
 from helpers.doubles import Oracle
 from helpers.tiny import random_tokens, save_model
@@ -17,28 +19,27 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sequence import Request
 from drafthead.kernels import build, delta, library, rows, sampling
+from drafthead.kernels.approximate import ShortlistOutput, rounded_linear
 from drafthead.kernels.attention import PAGE_SIZE, CpuAttention, PageTable
+from drafthead.kernels.copies import tree_mask
 from drafthead.kernels.gpu.trials import Trials, Workload
 from drafthead.kernels.linear import PackedLinear
+from drafthead.kernels.quantized import FLOAT_KINDS, Kind, Quantized
 from drafthead.model import linear
 from drafthead.model.info import ModelInfo
-from drafthead.model.linear import Norm, frozen_linear
+from drafthead.model.linear import Norm, Weights, frozen_linear
 from drafthead.model.loading import load_target
 
 needs_kernels = pytest.mark.skipif(not library.kernels_support(torch.zeros(1)), reason="no kernels on this machine")
 TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-# The compiler splits vectors that are wider than the processor's, and pairs are then multiplied one by one.
-WIDTHS = [None, "-DLANES=16 -DHAS_PAIRS=1", thorough("-DLANES=4")]
+USUAL = ("native", "avx2", "clang", "arm")
 
 
-@pytest.fixture(scope="module", params=WIDTHS)
+@pytest.fixture(scope="module", params=[name if name in USUAL else thorough(name) for name in BUILDS])
 def opened(request, tmp_path_factory):
-    if not library.kernels_support(torch.zeros(1)):
-        pytest.skip("no kernels on this machine")
-    if request.param:
-        flags = [*request.param.split(), "-O1"]
-        return library.open_library(build.build(tmp_path_factory.mktemp("kernels"), flags))
-    return library.library()
+    folder = tmp_path_factory.getbasetemp()
+    with built(request.param, folder.parent if hasattr(request.config, "workerinput") else folder) as opened:
+        yield opened
 
 
 @pytest.fixture
@@ -46,10 +47,11 @@ def kernels(opened, monkeypatch):
     monkeypatch.setattr(library, "_opened", lambda: opened)
     monkeypatch.setattr(linear, "_has_amx", lambda _: False)
     torch.manual_seed(0)
-    threads = torch.get_num_threads()
+    threads, token = torch.get_num_threads(), library.on_launch.set(getattr(opened, "note", None))
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(threads)
+    library.on_launch.reset(token)
 
 
 def close(found, expected):
@@ -90,20 +92,89 @@ def test_products_need_neither_the_kernels_nor_onednn(onednn, no_kernels, monkey
 
 def test_weights_are_narrowed_only_if_that_rounds_nothing(kernels):
     weight = torch.randn(40, 24).bfloat16().float()
-    for expected in (torch.bfloat16, torch.float32):
-        panels = PackedLinear(weight, None, None, 0, gated=False, int8=False)
-        assert panels.stored_dtype == expected and torch.equal(panels(torch.eye(24)), weight.T)
+    for expected in (Kind.BF16, Kind.F32):
+        panels = frozen_linear(Weights(weight))
+        assert panels.kind == expected and torch.equal(panels(torch.eye(24)), weight.T)
         weight[7, 3] *= 1 + 2**-20
 
 
+def random_blocks(kind, outputs, inputs):
+    """Any bytes are valid weights, if their float16 scales are finite. The `gguf` package says what they mean."""
+    weights, size = GGML_QUANT_SIZES[kind]
+    blocks = torch.randint(0, 256, (outputs, inputs // weights, size), dtype=torch.uint8)
+    scales = {Kind.Q2_K: [80, 82], Kind.Q3_K: [108], Kind.Q6_K: [208], Kind.Q4_0: [0], Kind.Q5_0: [0], Kind.Q8_0: [0]}
+    for at in scales.get(kind, [0, 2]):
+        blocks[..., at : at + 2] = (torch.randn(*blocks.shape[:2], 1) / 2000).half().view(torch.uint8)
+    stored = Quantized(blocks.flatten(1), kind, inputs)
+    return stored, torch.from_numpy(dequantize(stored.blocks.numpy(), GGMLQuantizationType(kind))).double()
+
+
+def in_eight_bits(x):
+    groups = x.double().unflatten(-1, (-1, 16))
+    steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((groups / steps).round() * steps).flatten(-2)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind not in FLOAT_KINDS], ids=lambda kind: kind.name)
+def test_a_quantized_product_has_the_files_weights_and_the_same_bits_in_any_pass(kernels, kind):
+    (stored, weight), bias, residual = random_blocks(kind, 45, 512), torch.randn(45), torch.randn(101, 45)
+    x = in_eight_bits(torch.randn(101, 512) * torch.randn(512).exp()).float()
+    x[3], x[4, :32], x[5] = 0, 0, x[5].sign()  # the last drives the integer sums as far as they go
+    product = frozen_linear(Weights(stored, bias))
+    found = product(x, residual)
+    close(found, x.double() @ weight.T + bias + residual)
+    assert all(torch.equal(product(x[rows], residual[rows]), found[rows]) for rows in (slice(7, 8), slice(50, 57)))
+    assert torch.equal(stored.embed(rows := torch.tensor([[44, 0, 7]])), weight[rows].float())
+
+
+@pytest.mark.parametrize("up_kind", [Kind.Q4_K, Kind.Q6_K], ids=["alike", "mixed"])
+def test_quantized_inputs_are_normed_first_and_an_overflow_is_not_hidden(kernels, up_kind):
+    (gate, gate_weight), (up, up_weight) = random_blocks(Kind.Q4_K, 21, 256), random_blocks(up_kind, 21, 256)
+    x, gain = torch.randn(5, 256), torch.randn(256)
+    normed = in_eight_bits(F.rms_norm(x.double(), [256], gain.double(), 0.5))
+    product = frozen_linear(Weights(gate), Weights(up), norm=Norm(gain, 0.5), gated=True)
+    close(product(x), F.silu(normed @ gate_weight.T) * (normed @ up_weight.T))
+    x[1, 77], x[2, 3] = math.nan, math.inf
+    assert frozen_linear(Weights(up))(x).isfinite().any(1).tolist() == [True, False, False, True, True]
+
+
 @TYPES
-def test_eight_bits_stay_close_where_inputs_differ_in_size(kernels, dtype):
+@pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.015), (4, 0.11)])
+def test_rounded_weights_stay_close_where_inputs_differ_in_size(kernels, dtype, bits, tolerance):
     sizes = 2.0 ** torch.randint(-10, 10, [70])
     weight, x = (torch.randn(50, 70) / sizes).to(dtype), (torch.randn(9, 70) * sizes).to(dtype)
     weight[3], weight[:, 5] = 0, 0
     expected = x.double() @ weight.double().T
-    error = PackedLinear(weight, None, None, 0, gated=False, int8=True)(x) - expected
-    assert 0 < error.std() < 0.015 * expected.std()
+    assert 0 < (rounded_linear(weight, None, bits, dtype)(x) - expected).std() < tolerance * expected.std()
+
+
+@TYPES
+@pytest.mark.parametrize("inputs_rank", [20, 150])
+def test_a_shortlist_gives_the_likeliest_tokens_their_true_logits(kernels, dtype, inputs_rank):
+    """Inputs of a low rank lower the estimate's, and for any others it keeps the full rank."""
+    weight, span = torch.randn(4101, 150).bfloat16().to(dtype), torch.linalg.qr(torch.randn(150, inputs_rank)).Q.T
+    x, typical = (torch.randn(303, inputs_rank) @ span).to(dtype).split([3, 300])
+    (output := ShortlistOutput(weight)).lower_rank(typical)
+    assert isinstance(output.estimate, PackedLinear) == (inputs_rank == 150)
+    expected, tokens = (x.double() @ weight.double().T).topk(10)
+    found = output(x)
+    assert_close(found.gather(1, tokens).double(), expected, atol=0, rtol=1e-5 if dtype == torch.float32 else 1e-2)
+    assert_close(found.topk(10).values, found.gather(1, tokens))
+
+
+def test_masks_places_and_moves_equal_their_twins(kernels, monkeypatch):
+    parents = torch.tensor([[0, 0, 0, 1, 3, 2, 4], [0, 0, 1, 3, 4, 5, 6]])  # the second tree ends in padding
+    table, pool = PageTable(torch.randperm(6).view(2, 3).int(), torch.tensor([14, 27])), torch.randn(2, 3, 96, 8)
+    positions, frequencies = torch.tensor([[0, 3, 100_000]]), torch.rand(6).repeat(2) * torch.arange(-5.5, 6).sign()
+
+    def results():
+        table.move_paths(moved := pool.clone(), torch.tensor([[0, 1, 3, 4, 6], [0, 1, 2, 3, 4]]))
+        places = table.locate(parents - 2), table.locate(parents[0])
+        return *tree_mask(parents), *places, moved, *rows.angles(positions, frequencies, 1.3, torch.float32)
+
+    found = results()
+    monkeypatch.setattr(library, "_opened", lambda: None)
+    assert_close(found, results(), atol=1e-6, rtol=0)
 
 
 @TYPES

@@ -48,7 +48,8 @@ class StoredTensor(NamedTuple):
     def rows(self, dtype: torch.dtype = torch.float32) -> Quantized:
         """All axes but the last become rows. The result maps the file, and gives those pages back when it is freed."""
         shape = (count := math.prod(self.shape[:-1])), self.size // count
-        return Quantized(torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.offset, shape)), self.kind, dtype)
+        blocks = torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.offset, shape))
+        return Quantized(blocks, self.kind, self.shape[-1], dtype)
 
     def part(self, index: int) -> "StoredTensor":
         return self._replace(offset=self.offset + index * self.size // self.shape[0], shape=self.shape[1:])
