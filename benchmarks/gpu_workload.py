@@ -75,7 +75,7 @@ def random_target(sizes: Sizes, folder: Path, exact: bool = True) -> Target:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     model.lm_head.weight[: len(_WORDS)] = 0  # so that only the script ends a reply
-    probe = Probe(model, SimpleNamespace(encode=lambda _: range(10, 30)))  # the probe's own words are all unknown
+    probe = Probe.of(model, SimpleNamespace(encode=lambda _: range(10, 30)))  # the probe's own words are all unknown
     target = FusedTarget(ModelInfo(str(folder), tokenizer=tokenizer), model, exact)
     if failure := probe.failure(target):
         raise RuntimeError(f"The target {failure}.")

@@ -211,7 +211,10 @@ def evaluate(
             prepare_result_folder(out / report.REPORT_FILE)
             described = evaluation.report_settings(plan, workloads, settings, seed or 0)
             log = stack.enter_context(tracking(logging if ranks.is_main_process else WandbSettings(), out, described))
-            loaded = load_target(model_info, dtype, str(ranks.device), backend)
+            # On a Mac, `auto` must come to the same device as in generate.
+            loaded = load_target(
+                model_info, dtype, device if ranks.device.type == "mps" else str(ranks.device), backend
+            )
             with memory_advice("evaluating", "Lower --batch-size or --nodes."):
                 evaluator = evaluation.Evaluator(plan, loaded, settings, seed or 0)
                 result = evaluator.evaluate(workloads, skipped, out, ranks=ranks)

@@ -63,7 +63,7 @@ def tune(
     from drafthead.eval.workloads import PromptCheck, evenly_spaced, read_workloads
     from drafthead.inference.decoder import DecoderPlan
     from drafthead.inference.policy import TUNING_FILE
-    from drafthead.model.device import pick_device
+    from drafthead.model.device_trial import decoding_device
     from drafthead.model.loading import load_target
 
     settings = EvalSettings(
@@ -76,10 +76,10 @@ def tune(
         stop=tuple(stop or ()),
         replay=replay,
     )
-    if tree_options.nodes is None and tree_options.chain is None:
-        nodes = _DEFAULT_CPU_NODES if pick_device(device).type == "cpu" else _DEFAULT_NODES
-        tree_options = replace(tree_options, nodes=nodes)
     model_info, arguments = options.open_target(target, drafters), options.parse_template_args(template_args)
+    if tree_options.nodes is None and tree_options.chain is None:
+        nodes = _DEFAULT_CPU_NODES if decoding_device(model_info, device, dtype).type == "cpu" else _DEFAULT_NODES
+        tree_options = replace(tree_options, nodes=nodes)
     plan = DecoderPlan(
         model_info, drafters or (), tree_options, template_args=arguments, draft_device=draft_device, backend=backend
     )

@@ -35,7 +35,7 @@ class Compiler:
         """What decides whether its output runs here. Every start needs this, so the compiler is not run for it."""
         status = Path(self.command[0]).stat()
         system = platform.mac_ver()[0] if sys.platform == "darwin" else platform.libc_ver()
-        return self.command, status.st_size, status.st_mtime_ns, system, _processor()
+        return self.command, status.st_size, status.st_mtime_ns, system, processor()
 
     def compile(self, source: Path, library: Path) -> None:
         try:
@@ -73,7 +73,7 @@ def _advice() -> str:
     return "install a current g++, as with `apt install g++` or `dnf install gcc-c++`, or name a compiler in CXX"
 
 
-def _processor() -> str:
+def processor() -> str:
     """Where the processor cannot be told, the host's name keeps the libraries of different machines apart."""
     found = ""
     with suppress(OSError, subprocess.SubprocessError):

@@ -7,7 +7,9 @@ import torch
 from safetensors import safe_open
 from transformers import logging
 
-from drafthead.model.device import pick_device, pick_dtype
+from drafthead.model.checkpoint import Checkpoint
+from drafthead.model.device import pick_dtype
+from drafthead.model.device_trial import decoding_device
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
 from drafthead.model.hf import HFTarget
 from drafthead.model.hf_batched import BatchedRecurrentTarget
@@ -47,10 +49,17 @@ def load_target(
 
         return load_as_stored(model_info, torch_dtype, exact)
     with memory_advice(f"loading {model_info.name}", _ADVICE):
+        is_whole = backend_class is FusedTarget and tp_size == 1
+        checkpoint = Checkpoint.of(model_info, torch_dtype, torch_device) if is_whole else None
+        if checkpoint and (known := checkpoint.load(exact)):
+            return known
         model = load_hf_model(model_info, torch_dtype, torch_device, tp_size)
         with model_info.reading("layers"):
-            probe = Probe(model, model_info.tokenizer, stays_quantized(model_info))
+            probe = Probe.of(model, model_info.tokenizer, stays_quantized(model_info))
         probe.check_reference(model_info.name)
+        if checkpoint and checkpoint.is_loaded_as_stored(model):
+            checkpoint.remember(probe)
+        del checkpoint  # it maps the files
         while True:
             with model_info.reading("layers"):
                 is_fused = backend_class is FusedTarget
@@ -90,7 +99,8 @@ def _fall_back(model_info: ModelInfo, failed: type[Target], failure: str) -> typ
 def _placement(model_info: ModelInfo, dtype: str, device: str) -> tuple[torch.dtype, torch.device]:
     """A model that the caller has loaded stays on its device unless told otherwise. If quantized, it stays as it is."""
     own_device, own_dtype = model_info.device, model_info.stored_dtype
-    torch_device = pick_device(str(own_device) if own_device and device in ("auto", own_device.type) else device)
+    device = str(own_device) if own_device and device in ("auto", own_device.type) else device
+    torch_device = decoding_device(model_info, device, dtype)
     torch_dtype = pick_dtype(dtype, torch_device, own_dtype)
     if not (own_device and own_dtype and model_info.is_quantized):
         return torch_dtype, torch_device

@@ -1,7 +1,9 @@
 """A check at load time that one pass over a small tree gives the same logits as running each of its paths alone."""
 
-from collections.abc import Iterable
-from typing import Any
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -23,30 +25,43 @@ _PATHS = ((0, 1, 3, 5), (0, 2, 4, 6))
 _TOLERANCE, _TOLERANCE_16_BITS = 1e-3, 0.15
 
 
+@dataclass(frozen=True)
 class Probe:
-    """The reference logits come from the transformers model, so this is built before a backend consumes that."""
+    tokens: list[int]  # the prefix, and then the nodes
+    expected: Tensor  # [paths, depth, V]
+    tolerance: float
+    generated: Tensor | None = None
 
+    @classmethod
     @torch.no_grad()
-    def __init__(self, model: Any, tokenizer: Any, is_quantized: bool = False) -> None:
+    def of(cls, model: Any, tokenizer: Any, is_quantized: bool = False) -> Self:
+        """The reference logits come from the transformers model, so call this before a backend consumes that."""
         # Quantizing activations magnifies the last bit as 16-bit arithmetic does.
         is_precise = model.dtype == torch.float32 and not is_quantized
-        self._tolerance = _TOLERANCE if is_precise else _TOLERANCE_16_BITS
-        tokens = list(tokenizer.encode(_TEXT))
-        tokens = (tokens * len(_PARENTS) * _PREFIX)[: _PREFIX + len(_PARENTS)]
-        self._prefix, self._nodes = tokens[:_PREFIX], tokens[_PREFIX:]
-        rows = [self._prefix + [self._nodes[node] for node in path] for path in _PATHS]
+        tokens = (list(tokenizer.encode(_TEXT)) * len(_PARENTS) * _PREFIX)[: _PREFIX + len(_PARENTS)]
+        rows = [tokens[:_PREFIX] + [tokens[_PREFIX + node] for node in path] for path in _PATHS]
         ids = torch.tensor(rows, device=model.device)
         logits = model(input_ids=ids, use_cache=False, **position_inputs(model, ids)).logits
-        self._expected: Tensor = logits[:, _PREFIX:].float()
-        self._generated = _logits_as_generated(model, ids[:1])
+        tolerance = _TOLERANCE if is_precise else _TOLERANCE_16_BITS
+        return cls(tokens, logits[:, _PREFIX:].float(), tolerance, _logits_as_generated(model, ids[:1]))
+
+    def to_json(self) -> dict[str, Any]:
+        """All that `failure` needs."""
+        logits = b64encode(self.expected.cpu().numpy().tobytes()).decode()
+        return {"tokens": self.tokens, "logits": logits, "tolerance": self.tolerance}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], device: torch.device) -> Self:
+        logits = torch.frombuffer(bytearray(b64decode(stored["logits"])), dtype=torch.float32)
+        return cls(stored["tokens"], logits.view(len(_PATHS), len(_PATHS[0]), -1).to(device), stored["tolerance"])
 
     def check_reference(self, name: str) -> None:
         require(
-            self._expected.amax(-1).isfinite().all(),
+            self.expected.amax(-1).isfinite().all(),
             f"{name} gives logits that are not finite. Try the dtype float32, or check its weights.",
         )
         require(
-            self._generated is None or _error(self._generated, self._expected[0, -1]) <= self._tolerance,
+            self.generated is None or _error(self.generated, self.expected[0, -1]) <= self.tolerance,
             f"Drafts cannot be verified on {name}: its generate computes other logits than its forward. "
             "Use another target.",
         )
@@ -61,23 +76,24 @@ class Probe:
             if is_out_of_memory(failure):
                 raise
             return f"fails on a small {drafts} ({first_line(failure)})"
-        if (error := _error(found, self._expected)) <= self._tolerance:
+        if (error := _error(found, self.expected)) <= self.tolerance:
             return None
         return f"gives logits for a small {drafts} that are off by {error:.1%} from those of a plain pass"
 
     def _tree_logits(self, target: Target) -> Tensor:
         cache, last = target.new_cache(), target.last_layer
+        prefix, drafts = self.tokens[:_PREFIX], self.tokens[_PREFIX:]
 
         def run(nodes: Iterable[Node]) -> Tensor:
             block = DraftTree([list(nodes)]).forward_batch([0], target.device)
             return target.logits(target.extend(block, cache, [last])[last][0]).float()
 
-        target.extend(ForwardBatch.of_spans([0], [self._prefix], target.device), cache, ())
+        target.extend(ForwardBatch.of_spans([0], [prefix], target.device), cache, ())
         cache.commit([0], [_PREFIX])
         if not target.chains_only:
-            return run(map(Node, self._nodes, _PARENTS))[torch.tensor(_PATHS)]
+            return run(map(Node, drafts, _PARENTS))[torch.tensor(_PATHS)]
         # Run the first path, roll back to the root, and run the second: one token alone, and then the rest.
-        first, second = ([self._nodes[node] for node in path] for path in _PATHS)
+        first, second = ([drafts[node] for node in path] for path in _PATHS)
         down_first = run(map(Node, first, (0, 0, 1, 2)))
         cache.commit([0], [1])
         alone = run([Node(second[1])])

@@ -39,6 +39,8 @@ def wrapper_class(config: Any) -> Any:
 
 def text_model(model: Any) -> Any:
     """The module that holds the embedding, the decoder layers and the final norm."""
+    if not isinstance(model, nn.Module):  # a `StoredModel` holds them itself, and needs no modelling code
+        return model
     while isinstance(model, transformers.PreTrainedModel) and (inner := model.get_decoder()) is not model:
         model = inner
     if isinstance(
