@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,15 +20,17 @@ from drafthead.formats.stored import Stored, StoredHead, open_stored
 from drafthead.formats.weights import WeightFiles, target_output_weight
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.mtp import MtpSettings
-from drafthead.heads.own_mtp import OwnMtp, module_shape
 from drafthead.heads.shape import HeadShape
 from drafthead.model.info import ModelInfo
-from drafthead.model.mtp_layout import FINAL_NORM, MtpLayout
 from drafthead.model.mtp_tensors import MtpTensors
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import write_json
 from drafthead.runtime.progress import warn
 from drafthead.runtime.tensor_files import write_tensors
+
+if TYPE_CHECKING:  # these import transformers' weight loader, which is slow, and every drafter's name is looked up here
+    from drafthead.heads.own_mtp import OwnMtp
+    from drafthead.model.mtp_layout import MtpLayout
 
 OWN_MODULE = "mtp"  # as a drafter's name, and as a `head.type`
 SEVERAL_MODULES = "The checkpoint has {} MTP modules, and drafthead uses the first at every depth."
@@ -60,20 +62,26 @@ class StoredModule(StoredHead):
         assert found
         return found
 
-    def layout(self, model_info: ModelInfo | None) -> MtpLayout:
+    def layout(self, model_info: ModelInfo | None) -> "MtpLayout":
+        from drafthead.model.mtp_layout import MtpLayout
+
         assert model_info
         if not self._layout or self._layout.model_info is not model_info:
             self._layout = MtpLayout(self.module_tensors, model_info, self.name)
         return self._layout
 
     def shape(self, model_info: ModelInfo | None) -> HeadShape:
+        from drafthead.heads.own_mtp import module_shape
+
         return module_shape(self.layout(model_info))
 
     def resolve_settings(self, wanted: HeadSettings | None, model_info: ModelInfo | None) -> HeadSettings:
         wanted = replace(wanted or MtpSettings(OWN_MODULE), **self._stored_settings)  # the model fixes its layer
         return replace(wanted, draft_vocab_size=self.shape(model_info).vocab_size)
 
-    def without_weights(self, model_info: ModelInfo | None, settings: HeadSettings | None) -> OwnMtp:
+    def without_weights(self, model_info: ModelInfo | None, settings: HeadSettings | None) -> "OwnMtp":
+        from drafthead.heads.own_mtp import OwnMtp
+
         resolved = self.resolve_settings(settings, model_info)
         assert isinstance(resolved, MtpSettings)
         head = OwnMtp(resolved, layout := self.layout(model_info))
@@ -84,8 +92,10 @@ class StoredModule(StoredHead):
         )
         return head
 
-    def load(self, model_info: ModelInfo | None, settings: HeadSettings | None = None) -> OwnMtp:
+    def load(self, model_info: ModelInfo | None, settings: HeadSettings | None = None) -> "OwnMtp":
         """With `settings`, it is loaded for training, in float32. Otherwise each tensor keeps its stored type."""
+        from drafthead.model.mtp_layout import FINAL_NORM
+
         assert model_info
         self.check_fits(model_info)
         head, layout = self.without_weights(model_info, settings), self.layout(model_info)

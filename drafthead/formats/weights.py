@@ -16,7 +16,6 @@ from drafthead.kernels.quantized import Quantized
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
 from drafthead.model.loading import load_hf_model
-from drafthead.model.module_loader import ModuleLoader
 from drafthead.model.readout import Readout, dense_weights, is_plain_linear
 from drafthead.model.skeleton import build_skeleton
 from drafthead.runtime.errors import InputError, first_line, require
@@ -155,6 +154,8 @@ def _target_matrix(model_info: ModelInfo, getter: str) -> Tensor:
         return _gguf_matrix(model_info, getter).widened()
     cpu = torch.device("cpu")
     if not (model_info.adapter or isinstance(model_info, LoadedModelInfo)):  # no file holds the matrices that these use
+        from drafthead.model.module_loader import ModuleLoader  # transformers' weight loader is slow to import
+
         model = build_skeleton(model_info)
         try:
             ModuleLoader(model_info, model, None, cpu).load(layer := getattr(model, getter)())

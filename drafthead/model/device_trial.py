@@ -12,13 +12,13 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import LlamaConfig
 
 from drafthead.kernels.compiler import processor
 from drafthead.kernels.library import kernels_support
 from drafthead.model.device import pick_device, pick_dtype, synchronize
 from drafthead.model.fused import FusedTarget, unsupported_by_fused
 from drafthead.model.info import ModelInfo
+from drafthead.model.llama_config import LlamaConfig
 from drafthead.model.stored_model import StoredModel, parameter_shapes
 from drafthead.model.tree import ForwardBatch
 from drafthead.runtime.memo import Memo

@@ -14,7 +14,6 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from drafthead.model import hub
 from drafthead.model.borrowing import BorrowedModel, is_peft_model, without_compilation
@@ -114,6 +113,8 @@ def _as_saved(model: Any) -> Iterator[tuple[str, Tensor]]:
             outer = list(takewhile(lambda part: not part.isdigit(), parts))
             layers[tuple(parts[: len(outer) + 1])][name] = tensor.detach()
     for tensors in layers.values():
+        from transformers.core_model_loading import revert_weight_conversion  # slow to import
+
         yield from revert_weight_conversion(model, tensors).items()
 
 

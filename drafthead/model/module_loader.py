@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -61,9 +61,7 @@ class ModuleLoader:
         """Constants such as an embedding's scale are not stored. The nearest model around them knows their values."""
         modules = self._model.named_modules()
         *_, owner = (
-            each
-            for name, each in modules
-            if isinstance(each, transformers.PreTrainedModel) and (not name or path.startswith(name))
+            each for name, each in modules if isinstance(each, PreTrainedModel) and (not name or path.startswith(name))
         )
         for part in module.modules():
             for name, buffer in part.named_buffers(recurse=False):

@@ -8,8 +8,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
+from transformers import AttentionInterface
 
 from drafthead.model.architecture import CACHE_KEYWORDS, attention_kinds, layer_config
 
@@ -23,6 +23,9 @@ AttentionFunction = Callable[..., Tensor]
 def _attention(*arguments: Any, drafthead_attention: AttentionFunction, **options: Any) -> tuple[Tensor, None]:
     """A layer passes unknown keywords on to its attention function, so each pass can bring its own."""
     return drafthead_attention(*arguments, **options), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
 class BlockAttention(NamedTuple):
@@ -53,7 +56,6 @@ class Block(nn.Module):
     def __init__(self, decoder: Any, config: Any, index: int) -> None:
         """A layer like number `index` of the model `decoder` would be under `config`."""
         super().__init__()
-        transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
         config._attn_implementation = _IMPLEMENTATION
         with torch.device("meta"):
             self.layer = type(decoder.layers[-1])(config, index)

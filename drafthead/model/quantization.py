@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.utils.import_utils import is_env_variable_true
 
 from drafthead.model.info import ModelInfo
@@ -34,6 +33,8 @@ def check_loadable(model_info: ModelInfo) -> None:
     """transformers passes over a method that it does not know, and would take the stored codes for the weights."""
     if not (stated := model_info.quantization):
         return
+    from transformers.quantizers.auto import AutoHfQuantizer  # slow to import
+
     subject = f"The {model_info.role} {model_info.name} is quantized with {stated.get('quant_method')}"
     with model_info.reading("quantization settings"):
         is_seen = any(hasattr(each, "quantization_config") for each in (model_info.full_config, model_info.config))

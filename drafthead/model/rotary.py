@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from drafthead.kernels.rows import rotate
+from drafthead.model.llama_config import LlamaConfig
 
 # The other types, dynamic and longrope, choose frequencies by the largest position in a pass, which a tree changes.
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
