@@ -13,7 +13,8 @@ from drafthead.runtime.memo import Memo
 
 def stock_memo(kind: str, subject: object, depends_on: object = None) -> Memo | None:
     """A memo that also depends on the installed code. There is none if the caller may have changed that code."""
-    return Memo(kind, subject, [depends_on, code]) if (code := _code_version()) else None
+    # Each environment has memos of its own, or two that are used in turns would keep replacing each other's.
+    return Memo(kind, [subject, sys.prefix, __file__], [depends_on, code]) if (code := _code_version()) else None
 
 
 @cache

@@ -14,6 +14,8 @@ from drafthead.runtime.hashing import digest
 
 T = TypeVar("T")
 
+_BYTES_OF_A_KIND, _BLOCK_BYTES = 128 << 20, 4096
+
 
 def user_caches() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"))
@@ -26,7 +28,8 @@ class Memo:
     """
 
     def __init__(self, kind: str, subject: object, depends_on: object = None) -> None:
-        self._path, self._key = user_caches() / "drafthead" / f"{kind}-{digest(subject)}.jsonl", [subject, depends_on]
+        self._path = user_caches() / "drafthead" / f"{kind}-{digest(subject)}.jsonl"
+        self._kind, self._key = kind, [subject, depends_on]
 
     def read(self) -> Any:
         """The value, or None. A file that another user could have written is passed over."""
@@ -46,6 +49,14 @@ class Memo:
                 (fresh := Path(scratch, self._path.name)).touch(mode=0o600)
                 fresh.write_text(f"{json.dumps(digest(self._key, text))}\n{text}")
                 fresh.replace(self._path)
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        """Subjects such as a training run's checkpoints come and go, and nothing says when."""
+        files, room = {path: path.stat() for path in self._path.parent.glob(f"{self._kind}-*.jsonl")}, _BYTES_OF_A_KIND
+        for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
+            if (room := room - max(files[path].st_size, _BLOCK_BYTES)) < 0:
+                path.unlink()
 
     def get(self, compute: Callable[[], T]) -> T:
         """`compute` gives a value that JSON leaves as it is, other than None."""

@@ -153,6 +153,22 @@ def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub,
     assert model_info.weight_files and {path.name: path.read_bytes() for path in model_info.folder.iterdir()} == files
 
 
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_cached_commit_needs_no_request_until_a_file_is_missing(is_mirror, hub, model_folder):
+    files = {path.name: path.read_bytes() for path in model_folder().iterdir()}
+    hub.repositories["they/model"] = Repository(False, {"a" * 40: files})
+    hub.faults = [("/tree/aaaa", 404)] * 100 * is_mirror
+
+    def requests_for(name):
+        hub.requests.clear()
+        assert ModelInfo(name).weight_files[0].read_bytes() == files["model.safetensors"]
+        return len(hub.requests)
+
+    assert requests_for(pinned := f"they/model@{'a' * 40}") and not requests_for(pinned)
+    ModelInfo(pinned).weight_files[0].resolve().unlink()
+    assert requests_for(pinned) and requests_for("they/model") and requests_for("they/model")
+
+
 def test_a_published_head_finds_its_target_at_the_commit_that_it_was_trained_on(
     hub, cli, bare_head, model_folder, monkeypatch
 ):
