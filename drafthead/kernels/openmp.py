@@ -12,7 +12,7 @@ def parallel_entry() -> int | None:
 
     GNU's, LLVM's and Intel's runtimes all export `void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned)`.
     """
-    if not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.openmp.is_available():
         return None
     # This searches as the loader did for PyTorch. On Linux a preloaded runtime wins over the one that it links to.
     scopes = [None, torch._C.__file__] if sys.platform == "linux" else [torch._C.__file__]

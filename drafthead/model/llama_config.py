@@ -22,7 +22,7 @@ class _Table(Mapping[str, Any]):
         return import_module(_ACTIVATIONS).ACT2FN[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(import_module(_ACTIVATIONS).ACT2FN)
+        yield from import_module(_ACTIVATIONS).ACT2FN
 
     def __len__(self) -> int:
         return len(import_module(_ACTIVATIONS).ACT2FN)

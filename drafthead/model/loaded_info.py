@@ -25,9 +25,9 @@ from drafthead.runtime.hashing import digest
 
 
 def is_loaded_model(model: object) -> bool:
-    return isinstance(without_compilation(model), transformers.PreTrainedModel) or is_peft_model(
-        without_compilation(model)
-    )
+    if not isinstance(plain := without_compilation(model), torch.nn.Module):  # a name must import no modelling code
+        return False
+    return isinstance(plain, transformers.PreTrainedModel) or is_peft_model(plain)
 
 
 class LoadedModelInfo(ModelInfo):

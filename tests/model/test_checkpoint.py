@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from helpers.fake_cuda import FakeCuda
 from helpers.tiny import FUSED, random_tokens, save_model, stock_model
 from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
@@ -26,8 +27,8 @@ def stock_loads(tmp_path, monkeypatch):
     return loads
 
 
-def load(folder, dtype="float32"):
-    return loading.load_target(ModelInfo(str(folder)), dtype, "cpu")
+def load(folder, dtype="float32", device="cpu"):
+    return loading.load_target(ModelInfo(str(folder)), dtype, device)
 
 
 @torch.no_grad()
@@ -52,6 +53,13 @@ def test_the_second_load_needs_no_transformers_and_gives_the_same_bits(name, dty
     first, second = load(folder, dtype), load(folder, dtype)
     assert len(stock_loads) == 1 and torch.equal(logits(first), logits(second))
     assert torch.equal(first.output.weight, second.output.weight)
+
+
+def test_so_it_is_on_a_gpu(stock_loads, tmp_path):
+    folder = in_bfloat16(save_model(tmp_path / "model"))
+    with FakeCuda():
+        first, second = (logits(load(folder, "bfloat16", "cuda")) for _ in range(2))
+        assert len(stock_loads) == 1 and second.is_cuda and torch.equal(first, second)
 
 
 @pytest.mark.parametrize("change", ["weights", "configuration", "code"])
@@ -85,10 +93,12 @@ def test_a_checkpoint_that_transformers_converts_always_goes_through_it(kind, st
 
 
 def test_the_second_load_is_probed_too(stock_loads, tmp_path, monkeypatch):
-    assert load(folder := save_model(tmp_path / "model")).backend == "fused"
+    folder = save_model(tmp_path / "model")
+    assert load(folder).backend == "fused"
     monkeypatch.setattr(rotary, "rope_frequencies", lambda _, size, __: (torch.ones(size // 2), 1.0))
     with pytest.warns(UserWarning, match="On the fused backend"):
-        assert (target := load(folder)).backend == "transformers"
+        target = load(folder)
+    assert target.backend == "transformers"
     assert_is_stock(target, folder)
 
 

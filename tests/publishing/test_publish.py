@@ -164,7 +164,8 @@ def test_a_cached_commit_needs_no_request_until_a_file_is_missing(is_mirror, hub
         assert ModelInfo(name).weight_files[0].read_bytes() == files["model.safetensors"]
         return len(hub.requests)
 
-    assert requests_for(pinned := f"they/model@{'a' * 40}") and not requests_for(pinned)
+    pinned = f"they/model@{'a' * 40}"
+    assert requests_for(pinned) and not requests_for(pinned)
     ModelInfo(pinned).weight_files[0].resolve().unlink()
     assert requests_for(pinned) and requests_for("they/model") and requests_for("they/model")
 
