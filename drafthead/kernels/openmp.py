@@ -12,7 +12,7 @@ _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 def openmp_functions() -> "ctypes.Array[ctypes.c_void_p] | None":
     """Their addresses in the runtime that PyTorch calls, or None if it has none."""
-    if not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.openmp.is_available():
         return None
     # This searches as the loader did for PyTorch. On Linux a preloaded runtime wins over the one that it links to.
     scopes = [None, torch._C.__file__] if sys.platform == "linux" else [torch._C.__file__]
