@@ -72,6 +72,7 @@ def check(
 
     export = Export.open(head, target, installation.format, chain)
     require(export.head, f"{head} is a draft model, which has no layout to get wrong. check compares heads.")
+    installation.check_serves(export.origin.name, export.origin.is_gguf)
     prompts = read_prompts(export, data or (), limit, max_new_tokens)
     if is_vllm:
         agreement = check_vllm(export, installation, prompts, max_new_tokens, dtype, device, exported)

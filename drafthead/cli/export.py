@@ -12,7 +12,7 @@ from drafthead.runtime.errors import require
 from drafthead.runtime.progress import say, warn
 
 Head = Annotated[str, Argument(help="A head's folder, its run's folder, or a Hub id.", show_default=False)]
-Target = Annotated[str | None, Option(help="A Hub id or a folder; by default the head's own target.")]
+Target = Annotated[str | None, Option(help="A Hub id, a folder or a GGUF file; by default the head's own target.")]
 _CHAIN = Option(help="Drafts per round; by default as in the run's report, or else 3 or a block head's whole block.")
 
 
@@ -39,15 +39,17 @@ def export(
 
     exporter = with_run_chain(Export.open(head, target, engine, chain, torch.float32 if dtype == "float32" else None))
     refuse_shipped(exporter)
-    serving = exporter.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else TARGET_GGUF)
+    serving = exporter.serving(str(out.resolve()), str(target_gguf.resolve()) if target_gguf else None)
     files = exporter.write(out, serving)
     equal = "" if exporter.servable.is_approximated(engine) else " Read back, the export equals its source."
     say(f"Wrote {', '.join(path.name for path in files)} to {out}.{equal}")
     for warning in exporter.warnings():
         warn(warning)
-    if not exporter.origin.is_found:
+    if not exporter.origin.is_found and exporter.origin.is_gguf:
+        warn(f"The target was not found, so the command calls it {serving.target_gguf}. --target gives its path.")
+    elif not exporter.origin.is_found:
         warn(f"The local target was not found. Put its path in place of {exporter.origin.name}, or give --target.")
-    if engine.reads_gguf and not target_gguf:
+    if engine.reads_gguf and serving.target_gguf == TARGET_GGUF:
         where = out / TARGET_GGUF if engine.settings_file else TARGET_GGUF
         say(f"The target must be at {where}, in any quantization: llama.cpp's convert_hf_to_gguf.py makes it.")
     say(f"\nServe it with:\n  {engine.command(serving)}")

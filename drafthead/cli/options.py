@@ -87,8 +87,9 @@ def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 Sampling = Annotated[SamplingOptions, Flags(_SAMPLING)]
 Tree = Annotated[TreeOptions, Flags(DRAFTING)]
-Target = Annotated[str, Option(help="The model: a Hub id or a folder.", show_default=False)]
-TARGET_HELP = "The model: a Hub id or a folder; by default the one that the head names."
+_MODEL = "The model: a Hub id, a folder, FILE.gguf, OWNER/NAME:QUANT or ollama:NAME"
+Target = Annotated[str, Option(help=f"{_MODEL}.", show_default=False)]
+TARGET_HELP = f"{_MODEL}; by default the one that the head names."
 OptionalTarget = Annotated[str | None, Option(help=TARGET_HELP, show_default=False)]
 DRAFTERS_HELP = (
     f"none (the default), {', '.join(name for name in BUILT_IN_DRAFTERS if name != 'none')}, "

@@ -47,10 +47,11 @@ def check_llama_cpp(
     """A GGUF file that is not given is written temporarily."""
     model_info, head = export.origin.model_info, export.head
     assert head
+    maker = "llama-quantize --allow-requantize FILE OUT F32"
+    maker = maker if model_info.gguf else "llama.cpp's convert_hf_to_gguf.py with --outtype f32"
     require(
         target_gguf or not why_not_convertible(model_info),
-        f"Give {model_info.name} as --target-gguf, from llama.cpp's convert_hf_to_gguf.py with --outtype f32: "
-        f"{why_not_convertible(model_info)}.",
+        f"Give {model_info.name} as --target-gguf, from {maker}: {why_not_convertible(model_info)}.",
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -78,7 +79,9 @@ def check_llama_cpp(
             "Use that release, and a --max-new-tokens of 3 or more."
         )
     transcripts = [Transcript(*parts) for parts in zip(prompts, replies, drafts, strict=True)]
-    return compare_drafts(head, load_target(model_info, "float32", "cpu"), serving.chain, transcripts)
+    # Both sides widen a GGUF target's weights, since each rounds the activations of a block format in its own way.
+    target = load_target(model_info, "float32", "cpu", "transformers" if model_info.gguf else "auto")
+    return compare_drafts(head, target, serving.chain, transcripts)
 
 
 def _drafts_from_counts(log: str, replies: Sequence[list[int]]) -> list[Sequence[Sequence[int | None]]]:

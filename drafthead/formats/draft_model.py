@@ -62,6 +62,10 @@ class StoredDraftModel:
         require(
             not self.model_info.adapter, f"The draft model {self.name} is an adapter. Merge it into its base first."
         )
+        require(
+            not self.model_info.gguf,
+            f"The draft model {self.name} is a GGUF file. Give it to llama.cpp as it is, with -md.",
+        )
         if as_gguf:
             from drafthead.formats.gguf_file import check_convertible  # only GGUF needs the gguf package
 

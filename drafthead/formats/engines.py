@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from drafthead.model.gguf.names import OLLAMA, hub_file
 from drafthead.runtime.errors import nearest, require
 
 WEIGHTS, TGI_WEIGHTS, GGUF_FILE = "model.safetensors", "medusa_lm_head.safetensors", "head.gguf"
@@ -185,10 +186,21 @@ def _trtllm_settings(serving: ServingConfig) -> str:
 
 
 def _llamacpp(serving: ServingConfig) -> list[str]:
-    start = ["llama-server", "-m", serving.target_gguf, "--spec-type", serving.method.engine_names["llamacpp"]]
+    start = [
+        "llama-server",
+        *_llamacpp_model(serving.target_gguf),
+        "--spec-type",
+        serving.method.engine_names["llamacpp"],
+    ]
     if not serving.has_weights:
         return [*start, "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", str(serving.chain)]
     return [*start, "-md", f"{serving.head}/{GGUF_FILE}", "--spec-draft-n-max", str(serving.chain)]
+
+
+def _llamacpp_model(name: str) -> list[str]:
+    if not (on_hub := hub_file(name)):
+        return ["-m", TARGET_GGUF if name.startswith(OLLAMA) else name]
+    return ["-hf", on_hub[0], "-hff", on_hub[1]] if name.endswith(".gguf") else ["-hf", name]
 
 
 def _ollama(serving: ServingConfig) -> list[str]:
@@ -197,7 +209,11 @@ def _ollama(serving: ServingConfig) -> list[str]:
 
 def _modelfile(serving: ServingConfig) -> str:
     """Ollama resolves relative paths from the Modelfile's own folder."""
-    path = f"./{TARGET_GGUF}" if serving.target_gguf == TARGET_GGUF else serving.target_gguf
+    path = serving.target_gguf
+    if path.startswith(OLLAMA) or hub_file(path):
+        path = path.removeprefix(OLLAMA) if path.startswith(OLLAMA) else f"hf.co/{path}"
+    elif "/" not in path:
+        path = f"./{path}"
     require(path.isprintable() and '"' not in path, f"A Modelfile cannot name {path!r}. Rename the file.")
     source = f'"{path}"' if " " in path else path
     return f"FROM {source}\nDRAFT ./{GGUF_FILE}\nPARAMETER draft_num_predict {serving.chain}\n"

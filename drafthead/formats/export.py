@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from drafthead.formats.draft_model import StoredDraftModel
-from drafthead.formats.engines import GGUF_FILE, TARGET_GGUF, WEIGHTS, ExportFormat, Method, ServingConfig
+from drafthead.formats.engines import GGUF_FILE, WEIGHTS, ExportFormat, Method, ServingConfig
 from drafthead.formats.families import family_format
 from drafthead.formats.head import (
     CONFIG,
@@ -29,7 +29,7 @@ from drafthead.formats.layouts import OUTPUT, Destination, Layout
 from drafthead.formats.mtp_module import StoredModule
 from drafthead.formats.origin import Origin
 from drafthead.formats.portability import uses_target_output, vocabulary_warning
-from drafthead.formats.servable import MERGED_TARGET, Servable
+from drafthead.formats.servable import MERGED_TARGET, ORIGINAL, Servable
 from drafthead.formats.stored import Stored, StoredHead, open_stored
 from drafthead.formats.weights import Tensors
 from drafthead.heads.base import Head
@@ -121,11 +121,12 @@ class Export:
             metadata["withheld_template_args"] = withheld
         return metadata
 
-    def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> ServingConfig:
+    def serving(self, head: str, target_gguf: str | None = None, shared: bool = False) -> ServingConfig:
         """How to serve the export from the folder or Hub id `head`. A `shared` command names no local target."""
         origin = self.origin
         target = MERGED_TARGET if origin.is_adapter else origin.shared_name if shared else origin.name
-        return self.servable.serving(self.chain, target, head, target_gguf, shared)
+        target_gguf = target_gguf or origin.gguf_name(self.engine, shared)
+        return self.servable.serving(self.chain, ORIGINAL if origin.is_gguf else target, head, target_gguf, shared)
 
     def holds_tokenizer(self, serving: ServingConfig) -> bool:
         """A local target's chat template may hold the user's own text, so it is never shared."""
@@ -143,6 +144,8 @@ class Export:
             )
         if self.origin.is_adapter:
             found.append(f"The target is an adapter. Merge it into its base, and put that in place of {MERGED_TARGET}.")
+        if self.origin.is_gguf and not engine.reads_gguf:
+            found.append(f"The target is a GGUF file. Put the checkpoint that it was made from in place of {ORIGINAL}.")
         return [warning for warning in found if warning]
 
     def write(self, out: Path, serving: ServingConfig, metadata: Mapping[str, Any] | None = None) -> list[Path]:

@@ -176,7 +176,11 @@ def why_not_convertible(model_info: ModelInfo) -> str | None:
     config = model_info.config
     if (model_type := model_info.full_config.model_type) not in _MODEL_TYPES:
         return f"it is a {model_type} model, and drafthead converts only {', '.join(_MODEL_TYPES)}"
-    if model_info.is_quantized or getattr(config, "use_sliding_window", False) or config.hidden_act != "silu":
+    if (
+        (model_info.is_quantized and not model_info.gguf)
+        or getattr(config, "use_sliding_window", False)
+        or config.hidden_act != "silu"
+    ):
         return "it is quantized, or has sliding windows or an unusual activation"
     if (rope := rope_parameters(config).get("rope_type", "default")) not in STATIC_ROPE_TYPES:
         return f"it has the rope type {rope}"

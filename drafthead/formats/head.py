@@ -132,7 +132,7 @@ def recorded_files(config: Mapping[str, Any], present: Iterable[str], unrecorded
 def changed_weights(folder: Path, metadata: Mapping[str, Any]) -> Path | None:
     """A weights file in `folder` that no longer has the checksum that the metadata lists for it."""
     listed = metadata[FILES] if isinstance(metadata.get(FILES), dict) else {}
-    weights = (path for path in folder.iterdir() if path.name in listed and path.suffix in (".safetensors", ".gguf"))
+    weights = (path for path in folder.glob("*") if path.name in listed and path.suffix in (".safetensors", ".gguf"))
     return next((path for path in weights if file_digest(path) != listed[path.name]), None)
 
 

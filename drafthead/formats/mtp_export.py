@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from drafthead.formats.engines import ENGINES, OWN_MTP, TARGET_GGUF, WEIGHTS, ExportFormat, Method, ServingConfig
+from drafthead.formats.engines import ENGINES, OWN_MTP, WEIGHTS, ExportFormat, Method, ServingConfig
 from drafthead.formats.export import Export
 from drafthead.formats.head import CONFIG
 from drafthead.formats.model_folder import write_model_folder
@@ -78,7 +78,7 @@ class ModuleExport(Export):
     def servable(self) -> Servable:
         return ServableModule(self.stored, lambda: self.origin.model_info)
 
-    def serving(self, head: str, target_gguf: str = TARGET_GGUF, shared: bool = False) -> ServingConfig:
+    def serving(self, head: str, target_gguf: str | None = None, shared: bool = False) -> ServingConfig:
         if isinstance(self.stored, ShippedModule):
             return _serving(self.chain, self.origin.shared_name if shared else self.origin.name, head, shared)
         return _serving(self.chain, head, head, shared)

@@ -1,12 +1,17 @@
 """Finding the target that a stored drafter was trained for."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from drafthead.formats.engines import ENGINES, TARGET_GGUF, ExportFormat
+from drafthead.formats.head import TARGET_FILE
 from drafthead.formats.stored import Stored, StoredHead, warn_if_weights_differ
 from drafthead.model import hub
+from drafthead.model.gguf.names import OLLAMA
+from drafthead.model.gguf.source import names_gguf
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import require
 from drafthead.runtime.files import check_format, read_json, user_path, write_json
@@ -29,6 +34,8 @@ def record_local_target(run_folder: Path, model_info: ModelInfo) -> None:
     parts = model_info.adapter.named if model_info.adapter else [model_info.base]
     if not all(part.revision for part in parts):
         names = [part.name if part.revision else str(part.folder.resolve()) for part in parts]
+        if source := model_info.gguf:
+            names = [source.public_name if source.ollama_layers else str(source.path)]
         write_json(run_folder / _TARGET_FILE, {"format": _TARGET_FILE_FORMAT, "target": "+".join(names)})
 
 
@@ -43,10 +50,25 @@ class Origin:
         self.is_found = self._found is not None
         self.is_on_hub = self.is_found and is_on_hub(self.name)
         self.shared_name = self.name if self.is_on_hub else LOCAL_TARGET
+        self.is_gguf = names_gguf(self._found) if self._found else TARGET_FILE in stored.metadata
         # A given target is opened at once, so that a wrong one is refused even if the export would only name it.
         self.is_adapter = bool(self.model_info.adapter if given else stored.metadata.get("adapter"))
         if given and isinstance(stored, StoredHead):
             warn_if_weights_differ(stored, self.model_info)
+
+    def gguf_name(self, engine: ExportFormat | None, shared: bool) -> str:
+        """What a command calls the target's GGUF file. A `shared` one has no path, and Ollama knows its own models."""
+        if not self.is_gguf:
+            return TARGET_GGUF
+        if not self._found:
+            recorded = str(self._stored.metadata[TARGET_FILE])  # a head may come from anybody
+            return recorded if re.fullmatch(r"\w[\w.+:/-]*", recorded) and ".." not in recorded else TARGET_GGUF
+        if shared and self.is_on_hub:
+            return self.name
+        source = self.model_info.gguf
+        assert source
+        is_named = shared or (source.ollama_layers and engine is ENGINES["ollama"])
+        return source.public_name if is_named else str(self.model_info.weight_files[0])
 
     def _candidates(self) -> Iterator[str]:
         """The recorded Hub revision, then the path in the run's folder, then the name in an engine's layout."""
@@ -59,7 +81,7 @@ class Origin:
         if (run / "run.json").is_file() and (file := run / _TARGET_FILE).is_file():
             content = read_json(file, "note of the run's target")
             check_format(content.get("format"), _TARGET_FILE_FORMAT, file)
-            if user_path(path := str(content.get("target"))).exists() or "+" in path:
+            if user_path(path := str(content.get("target"))).exists() or "+" in path or path.startswith(OLLAMA):
                 yield path
         if isinstance(stored, StoredHead):  # the layouts of speculators and TGI name their target
             verifier = (stored.config.get("speculators_config") or {}).get("verifier") or {}

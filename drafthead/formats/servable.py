@@ -28,6 +28,7 @@ from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, require
 
 DEFAULT_CHAIN = 3
+ORIGINAL = "ORIGINAL_MODEL"  # what commands for other engines than llama.cpp and Ollama call a GGUF target
 MERGED_TARGET = "MERGED_TARGET"  # what commands call a target whose adapter the user has yet to merge
 _UNNAMED_HEAD = "HEAD"  # a report holds no local path
 
@@ -160,11 +161,16 @@ def serving_commands(drafter: Stored | str, chain: int, model_info: ModelInfo) -
     """A report's shell script for each server, by its title. A drafter without weights is given by its name."""
     name = name_in_report(model_info)
     target = MERGED_TARGET if model_info.adapter else name
+    target_gguf = model_info.gguf.public_name if model_info.gguf else TARGET_GGUF
     if isinstance(drafter, str):
-        serving = ServingConfig(find_method(drafter), chain, target, ".")
+        serving = ServingConfig(find_method(drafter), chain, target, ".", target_gguf=target_gguf)
         scripts = {engine: engine.script(serving) for engine in ENGINES.values() if engine.loads(serving.method)}
     else:
         servable, given = Servable(drafter, lambda: model_info), target_to_give(drafter.metadata, name)
-        serving = servable.serving(chain, target, _UNNAMED_HEAD)
+        serving = servable.serving(chain, target, _UNNAMED_HEAD, target_gguf)
         scripts = {engine: engine.export_script(serving, given) for engine in servable.engines()}
-    return {engine.title: script for engine, script in scripts.items() if engine.name != "speculators"}  # not a server
+    return {
+        engine.title: script
+        for engine, script in scripts.items()
+        if engine.name != "speculators" and (engine.reads_gguf or not model_info.gguf)  # the first is not a server
+    }

@@ -36,6 +36,7 @@ from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
 from drafthead.model import hub
 from drafthead.model.adapter import Files
+from drafthead.model.gguf.source import names_gguf
 from drafthead.model.identity import TargetIdentity
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, first_line, require
@@ -290,6 +291,8 @@ def is_drafter(name: str) -> bool:
 
 def open_stored(name: str) -> Stored:
     """Open a head or a draft model. `name` is a folder, a run's folder, or a Hub id with an optional `@revision`."""
+    if names_gguf(name):
+        return StoredDraftModel(name, {})
     name, folder, revision = _locate(name)
 
     def fetch(patterns: tuple[str, ...]) -> None:

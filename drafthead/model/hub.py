@@ -12,6 +12,7 @@ from huggingface_hub import HfApi, constants, errors, metadata_load, snapshot_do
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
+from drafthead.model.gguf.names import hub_file
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import user_path
 from drafthead.runtime.progress import Progress
@@ -19,7 +20,6 @@ from drafthead.runtime.progress import Progress
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 WEIGHT_FILES = ("model*.safetensors",)
 _BYTES_PER_MB = 10**6
-_WITH_FILE = re.compile(r"([^/:]+/[^/:]+):\w[\w./-]*")
 
 
 def locate(name: str, role: str) -> tuple[Path, str | None]:
@@ -57,7 +57,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
 def is_id(name: str) -> bool:
     """Whether `name` will be looked for on the Hub. In `owner/name:QUANT`, the last part picks a GGUF file."""
     repo_id, at, revision = name.partition("@")
-    repo_id = with_file[1] if (with_file := _WITH_FILE.fullmatch(repo_id)) else repo_id
+    repo_id = with_file[0] if (with_file := hub_file(repo_id)) else repo_id
     return is_valid_id(repo_id) and bool(revision or not at) and not os.path.exists(user_path(name))  # noqa: PTH110 (never raises)
 
 
@@ -74,10 +74,12 @@ def license_of(name: str, folder: Path, revision: str | None) -> str | None:
     with suppress(Exception):  # the licence is optional, so no failure to fetch or parse the card may end a run
         if revision:
             _download(name, "model", revision, ["README.md"], _Silent)
-        found = metadata_load(folder / "README.md") or {}
-        if found["license"] != "other" and re.fullmatch(r"[a-z0-9.+-]+", found["license"]):
-            return str(found["license"])
+        return known_license((metadata_load(folder / "README.md") or {})["license"])
     return None
+
+
+def known_license(stated: object) -> str | None:
+    return stated if isinstance(stated, str) and stated != "other" and re.fullmatch(r"[a-z0-9.+-]+", stated) else None
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -198,6 +198,10 @@ class ModelInfo:
             )
         return files
 
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weight_files)
+
     @cached_property
     def identity(self) -> TargetIdentity:
         named, files = self.adapter.named if self.adapter else [self.base], self.weight_files
@@ -223,6 +227,10 @@ class ModelInfo:
             weights=weights,
             all_weights=all_weights,
         )
+
+    @property
+    def license(self) -> str | None:
+        return hub.license_of(*self.base)
 
     @cached_property
     def norms_hash(self) -> str | None:

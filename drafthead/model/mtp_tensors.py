@@ -54,7 +54,7 @@ class MtpTensors:
     def of_model(cls, model_info: ModelInfo) -> Self | None:
         """The module of an adapter's base, or of the checkpoint that a loaded model came from."""
         checkpoint = model_info.checkpoint() if isinstance(model_info, LoadedModelInfo) else model_info
-        if not checkpoint:
+        if not checkpoint or checkpoint.gguf:
             return None
 
         def fetch(files: Sequence[str]) -> None:

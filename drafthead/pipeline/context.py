@@ -87,6 +87,11 @@ def check_servable(recipe: Recipe, model_info: ModelInfo) -> None:
         f"vLLM would run the base of {model_info.name} without its adapter. Merge the two with peft's "
         "merge_and_unload, save the result, and name that as the target.",
     )
+    require(
+        not (data.runs_in_vllm and model_info.gguf),
+        f"{model_info.name} is a GGUF file, which a run does not give to vLLM. Remove data.engine and "
+        "data.features=endpoint, or name the original checkpoint: its head loads on the file too.",
+    )
     speedups = parse_thresholds(evaluation.fail_under).keys() & SPEEDUPS
     require(
         not (

@@ -39,6 +39,7 @@ class TargetSize:
     embeddings: int  # of the embedding and the output layer, which are neither sharded nor quantised
     bits: float | None  # for each of the other parameters, if the checkpoint is quantised
     shape: HeadShape  # the sizes of its layers
+    file_bytes: int | None = None  # of a GGUF file, whose `bits` are those of all its parameters
 
     @classmethod
     def of(cls, model_info: ModelInfo, is_served: bool = False) -> Self:
@@ -55,7 +56,14 @@ class TargetSize:
         parameters = sum(each.numel() for each in model.parameters())
         layers = model.get_input_embeddings(), model.get_output_embeddings()
         tied = {weight for layer in layers for weight in layer.parameters() if weight.dim() > 1}
-        return cls(parameters, parameters - _idle_parameters(model, config), sum(map(torch.numel, tied)), bits, shape)
+        file_bytes = model_info.file_bytes if model_info.gguf else None
+        bits = 8 * file_bytes / parameters if file_bytes and model_info.is_quantized else bits
+        active = parameters - _idle_parameters(model, config)
+        return cls(parameters, active, sum(map(torch.numel, tied)), bits, shape, file_bytes)
+
+    def as_loaded(self, is_gpu: bool, backend: str) -> Self:
+        """Only the fused backend on a CPU keeps a GGUF file's blocks."""
+        return replace(self, bits=None) if self.file_bytes and (is_gpu or backend != "fused") else self
 
     @property
     def is_large(self) -> bool:
@@ -68,6 +76,8 @@ class TargetSize:
 
     def bytes(self, dtype: torch.dtype, tp_size: int = 1) -> float:
         """Its weights on one rank."""
+        if self.bits and self.file_bytes:
+            return self.file_bytes
         width = self.bits / 8 if self.bits else dtype.itemsize
         return (self.parameters - self.embeddings) * width / tp_size + self.embeddings * dtype.itemsize
 

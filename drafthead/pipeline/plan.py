@@ -79,15 +79,16 @@ class Plan:
             "Set distributed.planned_gpus to a multiple of it.",
         )
         chat = self._chat(recipe, model_info)
+        backend = backend_name(recipe, model_info, distributed.target_parallel)
         job = Job(
             model_info=model_info,
-            target=target,
+            target=target.as_loaded(hardware.is_gpu, backend),
             engines=layout,
             reasons=bool(chat and chat.reasons),
             hardware=hardware,
             dtype=dtype,
             zero_stage=zero_stage(zero_config(distributed, recipe.train)),
-            backend=backend_name(recipe, model_info, distributed.target_parallel),
+            backend=backend,
             data=self._read_data(recipe, model_info, chat),
         )
         manifest = RunManifest(user_path(recipe.output or ""))
@@ -238,6 +239,7 @@ class Plan:
         ranks, tokens, disk, hours = job.hardware.count, estimate.reply_tokens(), estimate.disk(), self.hours()
         unit = "GPU" if job.hardware.is_gpu else "process"
         active = f", of which {target.active:,} are active," if target.active < target.parameters else ""
+        target_bytes = target.file_bytes or target.bytes(torch.bfloat16)
         stored = f"about {target.bits:.0f} bits" if target.bits else dtype_name(job.dtype)
         groups = f"; each {estimate.tp_size} share a target" if estimate.tp_size > 1 else ""
         groups = "" if recipe.data.serves_features else groups
@@ -261,7 +263,7 @@ class Plan:
                 (f"Memory, {stage}", f"{_total(parts)} per {unit} at most {_list(parts)}")
                 for stage, parts in self.memory().items()
             ),
-            ("Disk", f"{_total(disk)} {_list(disk)}, and {_gb(target.bytes(torch.bfloat16))} for the target"),
+            ("Disk", f"{_total(disk)} {_list(disk)}, and {_gb(target_bytes)} for the target"),
             ("Features", "kept on disk" if estimate.keeps_features(tokens) else recomputed),
             ("Hours", f"{sum(hours.values()):,.2f} ({by_stage})"),
         ]

@@ -228,5 +228,6 @@ def _default_output(name: str, recipe: Recipe) -> str:
     if recipe.target == read_entries(BUNDLED / f"{recipe.head.type}.yaml")["target"].as_text():
         return f"runs/{name}"
     folder = user_path(recipe.target).resolve()
-    model = f"{folder.name}-{digest(str(folder))[:6]}" if folder.is_dir() else recipe.target
+    name_given = user_path(recipe.target).stem if folder.is_file() else folder.name
+    model = f"{name_given}-{digest(str(folder))[:6]}" if folder.exists() else recipe.target
     return f"runs/{name}-" + re.sub(r"[^\w.-]+", "-", model)

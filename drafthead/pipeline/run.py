@@ -148,6 +148,7 @@ class Run:
         context, recipe = self._context, self.recipe
         hardware, planned = Hardware.of(self._ranks.device, self._ranks.world_size), recipe.distributed.planned_gpus
         target, layout = TargetSize.of(context.model_info, self.recipe.data.serves_features), context.layout
+        target = target.as_loaded(self._ranks.device.type != "cpu", context.backend)
         if planned and not recipe.runs_target:  # a login node fetches for the GPUs
             hardware = Hardware.of_gpus(planned, recipe.distributed.planned_gpu_memory_gb)
             hardware, layout = planned_layout(recipe, target, hardware)

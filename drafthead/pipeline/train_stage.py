@@ -17,7 +17,6 @@ from drafthead.formats.stored import Stored, open_stored
 from drafthead.heads.base import Head, HeadSettings
 from drafthead.heads.families import family
 from drafthead.heads.shape import HeadShape
-from drafthead.model import hub
 from drafthead.model.device import head_dtype
 from drafthead.pipeline.context import RunContext, dotted_keys
 from drafthead.pipeline.data_stages import DataStages
@@ -161,7 +160,7 @@ class TrainStage:
         recipe = replace(context.recipe, head=self.head_settings)
         extra: dict[str, Any] = {
             "recipe": shared_recipe(recipe.settings(), data.chat.template_args),
-            "license": hub.license_of(*licensor.base),
+            "license": licensor.license,
             "imported": self.is_imported,
             "adapter": model_info.adapter is not None,
         }

@@ -14,7 +14,8 @@ from drafthead.eval.output.render import escape_markdown
 from drafthead.eval.report import Report, verdict
 from drafthead.formats.engines import TARGET_GGUF, ExportFormat, ServingConfig
 from drafthead.formats.export import Export
-from drafthead.formats.servable import target_to_give
+from drafthead.formats.servable import ORIGINAL, target_to_give
+from drafthead.model.gguf.names import OLLAMA, hub_file
 
 CARD, PLOT, RECIPE = "README.md", "acceptance.png", "recipe.yaml"
 _UNPUBLISHED = "THIS_HEAD"  # stands for the Hub id
@@ -55,7 +56,10 @@ class Card:
         if not self.export.method.in_target:
             title = f"{self.export.stored.head_type} draft head" if self.export.head else "Draft model"
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
-        generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
+        name = self._target
+        if self.export.origin.is_gguf:
+            target = escape_markdown(name := self._serving_config.target_gguf)
+        generate = ["drafthead", "generate", "--target", name, "--drafter", self.name, "--prompt", "Hello"]
         blocks = [
             f"---\n{self._card_data().to_yaml()}\n---",
             f"# {title} for {target}",
@@ -80,7 +84,7 @@ class Card:
             pipeline_tag="text-generation",
             license=self.license or self.metadata.get("license") or "unknown",
             tags=["speculative-decoding", "draft-model", self.export.stored.head_type, *engines],
-            base_model=self._target.rpartition("+")[2] if on_hub else None,
+            base_model=self._target.rpartition("+")[2].partition(":")[0] if on_hub else None,
             base_model_relation="adapter" if on_hub else None,
             datasets=self._datasets() or None,
             model_name=self.name.rpartition("/")[2] if results else None,
@@ -184,12 +188,24 @@ class Card:
         download = shlex.join(["hf", "download", self.name, "--local-dir", engine.folder])
         return f"{download}\n{engine.command(replace(serving, head=engine.folder))}"
 
+    def _target_note(self, engine: ExportFormat) -> str:
+        """What the reader must provide for the command to find its target."""
+        name, origin = self._serving_config.target_gguf, self.export.origin
+        if not engine.reads_gguf:
+            return f", with the checkpoint that the file was made from as `{ORIGINAL}`" if origin.is_gguf else ""
+        is_ollama = engine.name == "ollama"
+        if hub_file(name) or (is_ollama and name.startswith(OLLAMA)):
+            return ""
+        where = f" in `{engine.folder}`" if is_ollama else ""
+        return f", with the target as `{TARGET_GGUF if name.startswith(OLLAMA) else name}`{where}"
+
     def _serving(self) -> list[str]:
         blocks = ["## Serving"]
-        for engine in sorted(self._engines(), key=lambda engine: not self._loads_as_is(engine)):
-            where = f" in `{engine.folder}`" if engine.name == "ollama" else ""
-            note = f", with the target as `{TARGET_GGUF}`{where}" if engine.reads_gguf else ""
-            blocks += [f"{engine.title}{note}:", _code_block(self._script(engine))]
+        is_gguf = self.export.origin.is_gguf
+        for engine in sorted(
+            self._engines(), key=lambda each: (is_gguf > each.reads_gguf, not self._loads_as_is(each))
+        ):
+            blocks += [f"{engine.title}{self._target_note(engine)}:", _code_block(self._script(engine))]
         return blocks if len(blocks) > 1 else [*blocks, "No other engine loads this head. Use `drafthead serve`."]
 
 

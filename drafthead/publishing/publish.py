@@ -285,7 +285,7 @@ def _upstream_license(export: Export) -> str | None:
     """The licence of the target, or of a draft model itself, for a drafter that has not recorded one."""
     with suppress(InputError):
         owner = export.stored.model_info if isinstance(export.stored, StoredDraftModel) else export.origin.model_info
-        return hub.license_of(*owner.base)
+        return owner.license
     return None
 
 

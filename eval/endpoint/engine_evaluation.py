@@ -53,9 +53,10 @@ class EngineEvaluation:
     ) -> None:
         """`settings.chain` is the only chain length to try. Without it, the search starts at the export's default."""
         require(not export.origin.is_adapter, "No engine drafts for an adapter. Merge it, and give that as --target.")
+        engine.check_serves(export.origin.name, export.origin.is_gguf)
         self._engine, self._export, self._settings, self._target_gguf = engine, export, settings, target_gguf
         self._model_info = model_info = export.origin.model_info
-        self._converts = engine.format.reads_gguf and not target_gguf
+        self._converts = engine.format.reads_gguf and not (target_gguf or model_info.gguf)
         if self._converts:
             _check_convertible(model_info)
         template_args = export.stored.template_args if template_args is None else template_args
@@ -81,12 +82,12 @@ class EngineEvaluation:
     def run(self, folder: Path) -> tuple[Report, str]:
         """Write the export and the report into `folder`. The second result is the command to deploy on this machine."""
         engine, export, head_folder = self._engine, self._export, self._engine.format.folder
-        target_gguf = self._target_gguf.resolve() if self._target_gguf else Path(TARGET_GGUF)
-        serving = export.serving(str((folder / head_folder).resolve()), str(target_gguf))
+        given = self._target_gguf.resolve() if self._target_gguf else None
+        serving = export.serving(str((folder / head_folder).resolve()), str(given) if given else None)
         export.write(folder / head_folder, serving)
         for warning in export.warnings():
             warn(warning)
-        shared = export.serving(head_folder, target_gguf.name, shared=True)
+        shared = export.serving(head_folder, given.name if given else None, shared=True)
         settings = self._evaluation.report_settings(dict.fromkeys((HEAD, BASELINE), shared.target))
         drafter = {"type": export.stored.head_type, "weights": export.stored.fingerprint()}
         versions = {engine.format.name: engine.version}

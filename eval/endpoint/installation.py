@@ -52,6 +52,12 @@ class Installation:
         """Whether this build keeps the target's distribution when it drafts."""
         return True
 
+    def check_serves(self, name: str, is_gguf: bool) -> None:
+        require(
+            self.format.reads_gguf or not is_gguf,
+            f"The target {name} is a GGUF file. Use --engine llamacpp, or give the original checkpoint as --target.",
+        )
+
     def required_flags(self) -> list[str]:
         """The flags that this build needs in any command."""
         return []

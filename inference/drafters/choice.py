@@ -118,7 +118,7 @@ class DrafterChoice:
             warn_if_weights_differ(stored, target.model_info)
             return lambda: head_drafter(self._heads[name], target, int8=True)
         device = self._draft_device or target.device
-        dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
+        dtype = dtype_name(target.dtype) if device.type == target.device.type and not stored.model_info.gguf else "auto"
         model = load_target(stored.model_info, dtype, str(device), exact=False)
         if isinstance(target, RecordingTarget):  # its passes cannot be timed here, and replay counts only tokens
             return lambda: ModelDrafter(model, target, stored.sharpness)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from drafthead.model import hub
 from drafthead.model.adapter import Files
 from drafthead.model.device import dtype_name
 from drafthead.model.generation_settings import GenerationSettings
@@ -56,8 +57,8 @@ class GgufInfo(ModelInfo):
         self._warn_of_ollama_settings()
 
     @property
-    def stored_bytes(self) -> int:
-        return sum(tensor.size for tensor in self._contents.tensors.values())
+    def license(self) -> str | None:
+        return hub.known_license(self._contents.metadata.get("general.license"))
 
     def stored_model(self, dtype: torch.dtype) -> StoredModel:
         return StoredModel(self.config, partial(self.weights.stored, dtype=dtype), self.weights.input_orders)

@@ -34,7 +34,7 @@ def load_widened(model_info: ModelInfo, dtype: torch.dtype, device: torch.device
         # transformers stacks the experts, and joins each one's gate and up projections.
         parts, count = projection.removesuffix("_proj").split("_"), len(model.get_parameter(name))
         names = [f"{experts}.experts.{expert}.{part}_proj.weight" for expert in range(count) for part in parts]
-        return torch.cat([weights.widened(each) for each in names]).unflatten(0, (count, -1)).to(device, dtype)
+        return torch.unflatten(torch.cat([weights.widened(each) for each in names]), 0, (count, -1)).to(device, dtype)
 
     with memory_advice(f"widening {model_info.name} to {dtype_name(dtype)}", _ADVICE), model_info.reading("weights"):
         if device.type == "cpu":
@@ -57,7 +57,7 @@ def load_as_stored(model_info: ModelInfo, dtype: torch.dtype, exact: bool) -> Fu
     with memory_advice(f"loading {model_info.name}", _ADVICE), model_info.reading("weights"):
         is_widened = not kernels_support(torch.empty(0, dtype=dtype))
         widened_bytes = sum(map(math.prod, model_info.weights.shapes.values())) * dtype.itemsize
-        check_memory(widened_bytes if is_widened else model_info.stored_bytes, "its weights")
+        check_memory(widened_bytes if is_widened else model_info.file_bytes, "its weights")
         target = FusedTarget(model_info, model_info.stored_model(dtype), exact)
     with torch.no_grad():
         batch, last = ForwardBatch.of_spans([0], [[0]], target.device), target.last_layer

@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from drafthead.model import hub
+from drafthead.model.gguf.names import OLLAMA, hub_file
 from drafthead.runtime.errors import InputError, require
 from drafthead.runtime.files import read_json, user_path
 
-_OLLAMA = "ollama:"
 _OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*(?::\d+)?/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _OLLAMA_FOLDERS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # the second is the Linux service's
 _OLLAMA_DEFAULTS = ("registry.ollama.ai", "library")
@@ -25,38 +25,32 @@ class GgufSource(NamedTuple):
     revision: str | None = None  # the commit, for a file from the Hub
     ollama_layers: dict[str, Path] | None = None  # the blob of each kind of layer, such as "template"
 
-    @property
-    def local_name(self) -> str:
-        """The name that finds it again on this machine, from any folder."""
-        return self.public_name if self.revision or self.ollama_layers else str(self.path)
-
 
 def names_gguf(name: str) -> bool:
     """Whether `name` stands for a GGUF model. A path that exists wins over any other reading."""
     if os.path.exists(path := user_path(name)):  # noqa: PTH110 (never raises)
         return path.is_file()
-    is_ollama = name.startswith(_OLLAMA) or (":" in name and "/" not in name and "@" not in name)
-    return is_ollama or name.lower().endswith(".gguf") or (hub.is_id(name) and ":" in hub.split_revision(name)[0])
+    is_ollama = name.startswith((OLLAMA, "hf.co/")) or (":" in name and "/" not in name and "@" not in name)
+    return is_ollama or name.lower().endswith(".gguf") or bool(hub_file(hub.split_revision(name)[0]))
 
 
 def locate(name: str, role: str) -> GgufSource:
     if os.path.isfile(path := user_path(name)):  # noqa: PTH113 (never raises)
         return GgufSource(path.absolute(), path.name)
-    if hub.is_id(name) and ":" in name:
-        return _from_hub(name, role)
+    unpinned, revision = hub.split_revision(name)
+    if on_hub := hub_file(unpinned):
+        return _from_hub(*on_hub, revision, role)
     require(not name.lower().endswith(".gguf"), f"The {role} {name} does not exist. Check the path.")
-    return _from_ollama(name.removeprefix(_OLLAMA), role)
+    return _from_ollama(name.removeprefix(OLLAMA), role)
 
 
-def _from_hub(name: str, role: str) -> GgufSource:
+def _from_hub(repo_id: str, quantization: str, revision: str | None, role: str) -> GgufSource:
     from drafthead.model.gguf.reader import part_names  # it imports the gguf package, which other targets do not need
 
-    unpinned, asked = hub.split_revision(name)
-    repo_id, _, quantization = unpinned.partition(":")
-    repository = f"{repo_id}@{asked}" if asked else repo_id
+    repository = f"{repo_id}@{revision}" if revision else repo_id
     file = _pick_file(hub.list_files(repository, role), quantization, f"The {role} {repo_id}")
     folder = hub.download_weights(repository, role, None, [glob.escape(part) for part in part_names(file)])
-    return GgufSource(folder / file, unpinned, folder.name)
+    return GgufSource(folder / file, f"{repo_id}:{quantization}", folder.name)
 
 
 def _pick_file(files: list[str], quantization: str, subject: str) -> str:
@@ -93,7 +87,7 @@ def _from_ollama(name: str, role: str) -> GgufSource:
     for folder in filter(os.path.isdir, folders):
         for manifest in sorted(folder.glob("manifests/*/*/*/*")):
             if "/".join(manifest.parts[-4:]).lower() == wanted:
-                public_name = f"{_OLLAMA}{parsed[1]}:{tag}"
+                public_name = f"{OLLAMA}{parsed[1]}:{tag}"
                 layers = _ollama_layers(manifest, folder / "blobs", f"The {role} {public_name}")
                 return GgufSource(layers["model"], public_name, ollama_layers=layers)
     raise InputError(

@@ -138,7 +138,7 @@ class Vocabulary:
     def _set_byte_level(self, backend: Any) -> None:
         assert self._splitting
         merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
-        backend.model = models.BPE(self.ids, merges, ignore_merges=self._splitting.whole_words)  # type: ignore[arg-type]
+        backend.model = models.BPE(self.ids, merges, ignore_merges=self._splitting.whole_words)
         steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         # A byte that has no token is dropped, and llama.cpp merges nothing across it.
