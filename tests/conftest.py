@@ -10,8 +10,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from m
 import pytest
 from accelerate.state import AcceleratorState
 from helpers.common import TINY_BUDGET
+from helpers.hub_stand_in import TOKEN, Hub
 from helpers.tiny import save_model
 from helpers.vision import save_wrapper
+from huggingface_hub import constants
 from hypothesis import settings
 
 from drafthead.cli.main import main
@@ -140,6 +142,26 @@ def finished_run(tmp_path_factory, model_folder):
     show_on(None)
     assert not ending.value.code
     return output
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The client reads its environment once, when it is imported, so its constants are set too."""
+    server = Hub()
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "no token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("drafthead.publishing.publish.RETRY_WAITS", (0.0, 0.0))
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.fixture

@@ -133,6 +133,9 @@ class ModelInfo:
     def chains_only(self) -> bool:
         return self.tree_obstacle is not None
 
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        """Refuse a dtype that would round quantized weights a second time."""
+
     def release(self) -> None:
         """Let go of a model that the caller has loaded, so that its memory is freed once the caller drops it too."""
 

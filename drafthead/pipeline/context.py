@@ -38,6 +38,7 @@ class RunContext:
         stored, is_served = checkpoint_dtype(self.model_info), recipe.data.serves_features
         self.dtype = pick_dtype(recipe.dtype, ranks.device, stored, verifies_drafts=False)
         self.eval_dtype = pick_dtype(recipe.dtype, ranks.device, stored, verifies_drafts=not is_served)
+        self.model_info.check_dtype(self.dtype)
         self.backend = backend_name(recipe, self.model_info, ranks.tp_size)
 
     def for_recipe(self, recipe: Recipe) -> "RunContext":

@@ -72,6 +72,7 @@ class Plan:
             self.eval_dtype = pick_dtype(recipe.dtype, device, stored, verifies_drafts=not is_served)
             rates = measure_rates(device, dtype)
             self.assumptions.append("Speeds follow from a few matrix products that were timed on this machine.")
+        model_info.check_dtype(dtype)
         self.usable_bytes = hardware.memory if hardware.is_gpu else available_memory() / hardware.count
         require(
             is_served or hardware.count % distributed.target_parallel == 0,

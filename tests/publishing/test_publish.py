@@ -10,10 +10,10 @@ from dataclasses import asdict
 import pytest
 import yaml
 from helpers.doubles import saved_head
-from helpers.hub_stand_in import OWNER, TOKEN, Hub, Repository
+from helpers.hub_stand_in import OWNER, TOKEN, Repository
 from helpers.layouts import LLAMA, eagle_shapes, random_tensors, write
 from helpers.tiny import reference_reply, stock_model
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
 import drafthead
 from drafthead.data.sources.spec import Source
@@ -23,31 +23,10 @@ from drafthead.inference.server.http_server import HttpServer
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
-from drafthead.publishing import publish
 from drafthead.publishing.privacy import shared_recipe
 
 REPO = f"{OWNER}/head"
 FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The client reads its environment once, when it is imported, so its constants are set too."""
-    server = Hub()
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_TOKEN_PATH": str(tmp_path / "no token"),
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(publish, "RETRY_WAITS", (0.0, 0.0))
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 @pytest.fixture

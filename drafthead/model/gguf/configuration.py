@@ -27,6 +27,7 @@ class _Keys:
         self.tensors, self.subject, self._prefix = contents.tensors, subject, f"{architecture}."
         self._values = {key: value for key, value in contents.metadata.items() if key.startswith(self._prefix)}
         self.unread = {key for key in self._values if ".vision." not in key}
+        self.unread |= {key for key in contents.metadata if key.startswith("prism.")}  # weights in a rotated basis
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(self._prefix + key)
@@ -139,7 +140,7 @@ def _llama3_scaling(divisors: Any, theta: float, subject: str) -> Settings:
 
     The share of a frequency that is left unscaled is (context / wavelength - 1) / (high - 1), clipped to [0, 1].
     """
-    factor = float(divisors.max())
+    factor = round(float(divisors.max()), 4)
     cycles = theta ** -(np.arange(len(divisors)) / len(divisors)) / (2 * math.pi)  # for each token
     candidates = [(_LLAMA3_CONTEXT, _LLAMA3_HIGH)]
     with np.errstate(all="ignore"):

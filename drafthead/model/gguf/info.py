@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from drafthead.model.identity import TargetIdentity, norms_hash
 from drafthead.model.info import ModelInfo
 from drafthead.model.stored_model import StoredModel
 from drafthead.runtime.errors import require
-from drafthead.runtime.hashing import digest, file_digest
+from drafthead.runtime.hashing import digest, file_digest, file_version, is_settled
+from drafthead.runtime.memo import Memo
 from drafthead.runtime.progress import warn
 
 _SAMPLED_BYTES = 4096  # of each tensor, for the quick hash
@@ -100,7 +102,7 @@ class GgufInfo(ModelInfo):
                 name: hashlib.sha256(tensor.rows().blocks.flatten()[:_SAMPLED_BYTES].numpy().data).hexdigest()
                 for name, tensor in self._contents.tensors.items()
             }
-            files = [file_digest(path) for path in self.weight_files]
+            files = [_file_hash(path) for path in self.weight_files]
         return self._identity(self.gguf.public_name, self.revision, digest(sampled), digest(files))
 
     @cached_property
@@ -112,3 +114,9 @@ class GgufInfo(ModelInfo):
     def _stored_settings(self) -> dict[str, Any]:
         prefixes = (f"{self._contents.metadata['general.architecture']}.", "tokenizer.ggml.")
         return {key: value for key, value in self._contents.metadata.items() if key.startswith(prefixes)}
+
+
+def _file_hash(path: Path) -> str:
+    if not is_settled(path):
+        return file_digest(path)
+    return Memo("gguf", str(path.resolve()), file_version(path)).get(partial(file_digest, path))
