@@ -154,6 +154,8 @@ def target_to_give(metadata: Mapping[str, Any], target: str) -> str | None:
 
 def name_in_report(model_info: ModelInfo) -> str:
     """What a report's commands call the target. A report holds no local path."""
+    if model_info.gguf:
+        return model_info.gguf.public_name
     return without_revisions(model_info.name) if model_info.identity.revision else LOCAL_TARGET
 
 
@@ -161,7 +163,7 @@ def serving_commands(drafter: Stored | str, chain: int, model_info: ModelInfo) -
     """A report's shell script for each server, by its title. A drafter without weights is given by its name."""
     name = name_in_report(model_info)
     target = MERGED_TARGET if model_info.adapter else name
-    target_gguf = model_info.gguf.public_name if model_info.gguf else TARGET_GGUF
+    target_gguf = name if model_info.gguf else TARGET_GGUF
     if isinstance(drafter, str):
         serving = ServingConfig(find_method(drafter), chain, target, ".", target_gguf=target_gguf)
         scripts = {engine: engine.script(serving) for engine in ENGINES.values() if engine.loads(serving.method)}

@@ -40,7 +40,8 @@ class Card:
 
     @property
     def _target(self) -> str:
-        return self.export.origin.shared_name
+        origin = self.export.origin
+        return origin.gguf_name(None, shared=True) if origin.is_gguf else origin.shared_name
 
     @property
     def _serving_config(self) -> ServingConfig:
@@ -56,10 +57,8 @@ class Card:
         if not self.export.method.in_target:
             title = f"{self.export.stored.head_type} draft head" if self.export.head else "Draft model"
         target = escape_markdown(self._target) if self.export.origin.is_on_hub else "a model that is not on the Hub"
-        name = self._target
-        if self.export.origin.is_gguf:
-            target = escape_markdown(name := self._serving_config.target_gguf)
-        generate = ["drafthead", "generate", "--target", name, "--drafter", self.name, "--prompt", "Hello"]
+        target = escape_markdown(self._target) if self.export.origin.is_gguf else target
+        generate = ["drafthead", "generate", "--target", self._target, "--drafter", self.name, "--prompt", "Hello"]
         blocks = [
             f"---\n{self._card_data().to_yaml()}\n---",
             f"# {title} for {target}",

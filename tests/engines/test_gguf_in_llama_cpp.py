@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 from helpers.common import DEFAULT_TARGET
 from helpers.gguf_files import MODELS, TEXTS, Converted, trained_vocabulary
 from helpers.tiny import random_tokens, save_model, stock_model
@@ -56,18 +57,22 @@ def test_text_is_split_as_llama_cpp_splits_it(folder, tmp_path, pre):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "mistral3"])
+@pytest.mark.parametrize("name", MODELS)
 def test_files_from_its_converter_give_the_original_logits_and_its_own(folder, tmp_path, name):
     _, base, changes = MODELS[name]
     changes = changes | _WIDE | {key: 256 for key in changes if key.endswith("intermediate_size")}
     if "35" in name:
         changes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
-    original = save_model(tmp_path / "model", base, **changes, vocab_size=49152)
-    real = AutoTokenizer.from_pretrained(DEFAULT_TARGET).backend_tokenizer  # the converter knows only real ones
-    PreTrainedTokenizerFast(tokenizer_object=real, eos_token="<|im_end|>").save_pretrained(original)
-    plain, small, tokens = tmp_path / "f32.gguf", tmp_path / "small.gguf", random_tokens(70)
-    converting = [original, "--outtype", "f32", "--outfile", plain, *["--no-mtp"] * ("35" in name)]
-    subprocess.run([folder / "convert_hf_to_gguf", *converting], check=True)
+    original, plain, small = tmp_path / "model", tmp_path / "f32.gguf", tmp_path / "small.gguf"
+    if name in ("mistral3", "qwen2", "qwen35moe"):  # the converter would need a vision tower, or Qwen's tokenizer
+        Converted(original, name, (GGMLQuantizationType.F32,), **changes).write(plain)
+    else:
+        save_model(original, base, **changes, vocab_size=49152)
+        real = AutoTokenizer.from_pretrained(DEFAULT_TARGET).backend_tokenizer  # the converter knows only real ones
+        PreTrainedTokenizerFast(tokenizer_object=real, eos_token="<|im_end|>").save_pretrained(original)
+        converting = [original, "--outtype", "f32", "--outfile", plain, *["--no-mtp"] * ("35" in name)]
+        subprocess.run([folder / "convert_hf_to_gguf", *converting], check=True)
+    tokens = random_tokens(70)
     subprocess.run([folder / "llama-quantize", plain, small, "Q4_K_M", "1"], check=True)
 
     def ours(file):

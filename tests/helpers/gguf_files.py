@@ -152,6 +152,7 @@ class Converted:
             sizes["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
         if heads := sizes["ssm.time_step_rank"]:
             sizes["ssm.inner_size"] = heads * config.linear_value_head_dim
+            sizes["rope.dimension_sections"] = [11, 11, 10, 0]
             sizes["rope.dimension_count"] = int(config.head_dim * rope["partial_rotary_factor"])
         return sizes
 

@@ -1,6 +1,5 @@
 """GGUF files as targets: their numbers against transformers, and the refusal of all that would compute others."""
 
-import os
 import random
 import struct
 from functools import cache
@@ -77,7 +76,10 @@ def test_the_kernels_stay_near_the_widened_model(converted, opened, name):
 @pytest.mark.parametrize("name", by_default(MODELS, "llama", "qwen35moe"))
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 5}])
 def test_drafts_never_change_the_tokens(opened, name, sampling):
-    target, request = load_target(opened(name), device="cpu"), Request(TOKENS[:9], 24, SamplingParams(**sampling))
+    target, request = (
+        load_target(opened(name), device="cpu"),
+        Request(TOKENS[:9], 24, SamplingParams(**sampling), frozenset()),
+    )
     (plain,) = Engine(target).run([request])
     drafter = Oracle([*request.prompt, *plain.tokens], accuracy=0.8)
     (drafted,) = Engine(target, drafter, FixedPolicy(TreeConfig(12, 5))).run([request])
@@ -93,12 +95,12 @@ def test_decoding_widens_neither_the_embedding_nor_the_output_layer(converted, t
     assert max(rows, default=0) < VOCAB
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it counts Linux's descriptors")  # noqa: PTH112
-def test_the_layers_do_not_keep_the_file_mapped(opened):
-    model_info = opened("qwen3moe")
-    target = load_target(model_info, device="cpu")
-    with open("/proc/self/maps") as maps:  # noqa: PTH123
-        assert 1 <= maps.read().count(str(model_info.folder)) <= 2, target
+def test_a_loaded_target_no_longer_reads_its_file(opened):
+    target = load_target(model_info := opened("qwen3moe"), device="cpu")
+    before = logits_of(target)
+    with model_info.folder.open("r+b") as file:
+        file.write(bytes(model_info.file_bytes))
+    assert torch.equal(logits_of(target), before)
 
 
 def test_weights_are_never_rounded_again(converted, opened):
@@ -149,6 +151,7 @@ def test_the_tokenizer_is_the_originals_without_the_padding(tmp_path):
     source = Converted(tmp_path / "model", vocab_size=VOCAB + 12)
     ours, original = ModelInfo(str(source.write(tmp_path / "a.gguf"))), ModelInfo(str(source.folder))
     assert ours.tokenizer_hash == original.tokenizer_hash and ours.end_tokens == {END}
+    assert ours.tokenizer.get_vocab() == original.tokenizer.get_vocab()
     for text in TEXTS:
         assert ours.tokenizer.encode(text) == (tokens := original.tokenizer.encode(text))
         assert ours.chat().decode_text([*tokens, VOCAB + 3]) == original.chat().decode_text(tokens)

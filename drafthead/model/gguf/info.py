@@ -51,6 +51,7 @@ class GgufInfo(ModelInfo):
             self.generation = GenerationSettings.of(settings, "GGUF metadata")
             self.weight_files, self.weights = contents.paths, GgufWeights(contents.tensors, config, subject)
         self._describe(config, tokenizer)
+        self._has_given_tokenizer = tokenizer is not None
         kinds = {tensor.kind for tensor in contents.tensors.values()}
         self.is_quantized = not kinds <= FLOAT_TYPES.keys()
         # Only float32 holds the numbers of a block format, or those of both 16-bit types.
@@ -93,6 +94,11 @@ class GgufInfo(ModelInfo):
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"):
             return self._vocabulary.tokenizer()
+
+    @cached_property
+    def tokenizer_hash(self) -> str:
+        """Asking the tokenizer for its vocabulary would take longer than building it."""
+        return digest(self.tokenizer.get_vocab() if self._has_given_tokenizer else self._vocabulary.ids)
 
     @cached_property
     def identity(self) -> TargetIdentity:

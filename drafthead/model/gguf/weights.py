@@ -10,7 +10,7 @@ from torch import Tensor
 from drafthead.kernels.quantized import Quantized
 from drafthead.model.gguf.configuration import ROPE_DIVISORS
 from drafthead.model.gguf.reader import StoredTensor
-from drafthead.model.stored_model import EMBEDDING, OUTPUT, Shapes, parameter_shapes
+from drafthead.model.stored_model import EMBEDDING, Shapes, parameter_shapes
 from drafthead.runtime.errors import require
 
 FLOAT_TYPES = {
@@ -49,7 +49,7 @@ _PARAMETER = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias|
 _EXPERT = re.compile(r"(?<=experts)\.(\d+)")
 _OPTIONAL = re.compile(r"attn_(q|k|v|output)\.bias$")  # llama.cpp takes each of these to be optional
 _INTERLEAVED_ROPE = ("llama", "mistral", "mixtral")
-_INPUT_ORDER = "linear_attn.out_proj.input_order"
+_OUT, _INPUT_ORDER = "linear_attn.out_proj.weight", "linear_attn.out_proj.input_order"
 
 
 class GgufWeights:
@@ -111,22 +111,17 @@ class GgufWeights:
     @property
     def input_orders(self) -> list[str]:
         """More names that `stored` knows. A block can span two heads, so a layer's input is reordered instead."""
-        names = (name for name in self.shapes if self._column_order(name) is not None and self._is_in_blocks(name))
-        return [name.replace("linear_attn.out_proj.weight", _INPUT_ORDER) for name in names]
-
-    def _is_in_blocks(self, name: str) -> bool:
-        is_matrix = len(self.shapes[name]) == 2
-        return is_matrix and self._tensors[self._place(name)[0]].kind not in FLOAT_TYPES
+        return [name.replace(_OUT, _INPUT_ORDER) for name in self.shapes if name.endswith(_OUT)]
 
     def stored(self, name: str, dtype: torch.dtype) -> Tensor | Quantized:
-        """What a `StoredModel` reads. The embedding and the output layer are not widened, whatever their type."""
+        """What a `StoredModel` reads. No matrix is widened, whatever its type."""
         if name.endswith(_INPUT_ORDER):
-            config = self._config
-            return self._value_order(config.linear_num_value_heads * config.linear_value_head_dim).argsort()
-        if name not in (EMBEDDING, OUTPUT) and not self._is_in_blocks(name):
+            return self._value_order(self.shapes[name.replace(_INPUT_ORDER, _OUT)][1]).argsort()
+        if len(self.shapes[name]) != 2:
             return self.widened(name).to(dtype)
         rows = self._rows(name, dtype)
-        order = self._row_order(name, len(rows))
+        # The embedding is copied, since decoding reads it for as long as it runs, and the file may be written over.
+        order = torch.arange(len(rows)) if name == EMBEDDING else self._row_order(name, len(rows))
         return rows if order is None else rows[order]
 
     def widened(self, name: str) -> Tensor:
@@ -136,8 +131,8 @@ class GgufWeights:
         values = self._rows(name).widened().view(self.shapes[name])
         if (order := self._row_order(name, len(values))) is not None:
             values = values[order]
-        if (columns := self._column_order(name)) is not None:
-            values = values[:, columns]
+        if name.endswith(_OUT):
+            values = values[:, self._value_order(values.shape[1])]
         if self._is_hybrid and name.endswith("norm.weight") and "linear_attn" not in name:
             return values - 1
         return values.neg().log() if name.endswith("A_log") else values
@@ -153,9 +148,6 @@ class GgufWeights:
         has_keys = "qkv" in name or "conv1d" in name
         before = 2 * config.linear_num_key_heads * config.linear_key_head_dim if has_keys else 0
         return torch.cat([torch.arange(before), before + self._value_order(rows - before)])
-
-    def _column_order(self, name: str) -> Tensor | None:
-        return self._value_order(self.shapes[name][1]) if name.endswith("linear_attn.out_proj.weight") else None
 
     def _value_order(self, channels: int) -> Tensor:
         """llama.cpp deals the value heads out to the key heads in turn, and transformers gives each a run of them."""
