@@ -213,6 +213,21 @@ def test_what_would_be_another_model_is_refused_at_once(opened, metadata, tensor
         opened(metadata=metadata, tensors=tensors)
 
 
+def test_an_mtp_layer_is_left_out(converted, opened):
+    tensors = {"blk.4.nextn.enorm.weight": _zeros(32), "blk.4.attn_norm.weight": _zeros(32)}
+    model_info = opened("qwen35", metadata={"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}, tensors=tensors)
+    logits = load_hf_model(model_info, torch.float32, CPU)(torch.tensor([TOKENS])).logits[0]
+    assert_close(logits, expected_of(converted("qwen35")), atol=2e-4, rtol=0)
+
+
+def test_a_damaged_vocabulary_is_refused(converted, opened):
+    tokens = converted().metadata["tokenizer.ggml.tokens"]
+    longest = max(tokens, key=len)
+    for key, value in (("merges", [f"{longest} {longest}"]), ("merges", ["a"]), ("tokens", [*tokens[:-1], "a"])):
+        with pytest.raises(InputError, match="convert it again"):
+            opened(metadata={f"tokenizer.ggml.{key}": value}).chat()
+
+
 def test_weights_that_are_not_numbers_are_refused(opened):
     with pytest.raises(InputError, match="not finite"):
         load_target(
@@ -243,7 +258,7 @@ def test_a_damaged_file_is_refused_and_never_crashes(converted, tmp_path):
         content[draw.randrange(header)] = draw.randrange(256)
         path.write_bytes(content)
         try:
-            ModelInfo(str(path))
+            ModelInfo(str(path)).tokenizer.encode(TEXTS[0])
         except InputError:
             refused += 1
     assert refused > 50

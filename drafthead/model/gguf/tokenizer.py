@@ -104,6 +104,7 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         """Without the padding, so that it equals the vocabulary of the original model's tokenizer."""
         ids = {text: token for token, text in enumerate(self._texts)}
+        require(len(ids) == len(self._texts), f"{self._subject} has one token twice. Download or convert it again.")
         for text in [text for text in ids if text.startswith("[PAD") and _PADDING.fullmatch(text)]:
             if self._types[ids[text]] != TokenType.CONTROL:
                 del ids[text]
@@ -137,8 +138,12 @@ class Vocabulary:
 
     def _set_byte_level(self, backend: Any) -> None:
         assert self._splitting
-        merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
-        backend.model = models.BPE(self.ids, merges, ignore_merges=self._splitting.whole_words)
+        ids, merges = self.ids, [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
+        require(  # the tokenizers library can panic at such a merge
+            all(len(pair) == 2 and pair[0] + pair[1] in ids for pair in merges),
+            f"{self._subject} has a merge whose result is no token. Download or convert it again.",
+        )
+        backend.model = models.BPE(ids, merges, ignore_merges=self._splitting.whole_words)
         steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         # A byte that has no token is dropped, and llama.cpp merges nothing across it.
