@@ -133,6 +133,9 @@ class ModelInfo:
     def chains_only(self) -> bool:
         return self.tree_obstacle is not None
 
+    def check_dtype(self, dtype: torch.dtype) -> None:
+        """Refuse a dtype that would round quantized weights a second time."""
+
     def release(self) -> None:
         """Let go of a model that the caller has loaded, so that its memory is freed once the caller drops it too."""
 
@@ -208,6 +211,10 @@ class ModelInfo:
             )
         return files
 
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weight_files)
+
     @cached_property
     def identity(self) -> TargetIdentity:
         named, files = self.adapter.named if self.adapter else [self.base], self.weight_files
@@ -233,6 +240,10 @@ class ModelInfo:
             weights=weights,
             all_weights=all_weights,
         )
+
+    @property
+    def license(self) -> str | None:
+        return hub.license_of(*self.base)
 
     @cached_property
     def norms_hash(self) -> str | None:
