@@ -8,11 +8,10 @@ import math
 from typing import Any, Self
 
 import torch
-from gguf import GGMLQuantizationType
 from safetensors import safe_open
 from torch import Tensor
 
-from drafthead.kernels.quantized import Quantized
+from drafthead.kernels.quantized import Kind, Quantized
 from drafthead.model.fused import FusedTarget
 from drafthead.model.info import ModelInfo
 from drafthead.model.loaded_info import LoadedModelInfo
@@ -80,4 +79,4 @@ class Checkpoint:
             return tensor.to(self._device, self._dtype, copy=True)
         # The kernels would only narrow a matrix again. They copy it as they pack it, but these two are also kept.
         kept = tensor.clone() if name in (EMBEDDING, OUTPUT) else tensor
-        return Quantized(kept.view(torch.uint8), GGMLQuantizationType.BF16)
+        return Quantized(kept.view(torch.uint8), Kind.BF16, kept.shape[1])
