@@ -16,7 +16,7 @@ from drafthead.eval.output.endpoints import endpoints_document
 from drafthead.eval.output.render import show, write_result
 from drafthead.eval.verdict import verdict as verdict
 from drafthead.formats.stored import Stored, open_stored
-from drafthead.kernels.library import kernels_support
+from drafthead.kernels.library import kernels_run_in
 from drafthead.model.device import dtype_name
 from drafthead.model.identity import without_full_hash
 from drafthead.model.target import Target
@@ -139,7 +139,7 @@ def environment(target: Target) -> dict[str, Any]:
         "dtype": dtype_name(target.dtype),
         "device": target.device.type,
         "hardware": torch.cuda.get_device_name(target.device) if on_gpu else _processor(),
-        "cpu_kernels": kernels_support(torch.empty(0, dtype=target.dtype, device=target.device)),
+        "cpu_kernels": target.device.type == "cpu" and kernels_run_in(target.dtype),
         "threads": torch.get_num_threads(),
         "versions": {"drafthead": VERSION, "torch": str(torch.__version__), "transformers": transformers.__version__},
     }

@@ -215,6 +215,11 @@ class ModelInfo:
     def file_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.weight_files)
 
+    @property
+    def packed_bytes(self) -> int:
+        """The memory of its weights on the CPU's kernels."""
+        return self.file_bytes
+
     @cached_property
     def identity(self) -> TargetIdentity:
         named, files = self.adapter.named if self.adapter else [self.base], self.weight_files

@@ -57,7 +57,7 @@ class TargetSize:
         layers = model.get_input_embeddings(), model.get_output_embeddings()
         tied = {weight for layer in layers for weight in layer.parameters() if weight.dim() > 1}
         file_bytes = model_info.file_bytes if model_info.gguf else None
-        bits = 8 * file_bytes / parameters if file_bytes and model_info.is_quantized else bits
+        bits = 8 * model_info.packed_bytes / parameters if file_bytes and model_info.is_quantized else bits
         active = parameters - _idle_parameters(model, config)
         return cls(parameters, active, sum(map(torch.numel, tied)), bits, shape, file_bytes)
 
@@ -77,7 +77,7 @@ class TargetSize:
     def bytes(self, dtype: torch.dtype, tp_size: int = 1) -> float:
         """Its weights on one rank."""
         if self.bits and self.file_bytes:
-            return self.file_bytes
+            return self.parameters * self.bits / 8
         width = self.bits / 8 if self.bits else dtype.itemsize
         return (self.parameters - self.embeddings) * width / tp_size + self.embeddings * dtype.itemsize
 

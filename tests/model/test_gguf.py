@@ -28,7 +28,9 @@ from drafthead.model.gguf.reader import read_gguf
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_hf_model, load_target
 from drafthead.model.tree import ForwardBatch
-from drafthead.runtime.errors import InputError
+from drafthead.runtime.errors import InputError, RunError
+
+pytestmark = pytest.mark.filterwarnings("ignore:The kernels do not read")
 
 MIXED = (Kind.Q8_0, Kind.Q4_0, Kind.Q5_1, Kind.F16, Kind.Q5_0, Kind.MXFP4, Kind.Q4_1)
 TOKENS, CPU = random_tokens(48), torch.device("cpu")
@@ -67,10 +69,14 @@ def test_a_file_computes_what_its_numbers_do_in_transformers(converted, opened, 
 
 
 @pytest.mark.parametrize("name", by_default(MODELS, "llama3", "qwen3moe", "qwen35"))
-def test_the_kernels_stay_near_the_widened_model(converted, opened, name):
-    """They round activations to integers. A median passes over the few tokens that then go to another expert."""
-    expected = expected_of(converted(name))
-    assert (logits_of(load_target(opened(name), device="cpu")) - expected).abs().median() < 0.05 * expected.std()
+def test_the_kernels_stay_near_the_widened_model(tmp_path, name):
+    """They round activations to 8 bits. With all experts in use, that cannot send a token to another one."""
+    changes = {key: 4 for key in MODELS[name][2] if key == "num_experts_per_tok"}
+    file = (source := Converted(tmp_path / "model", name, MIXED, initializer_range=0.1, **changes)).write(
+        tmp_path / "a"
+    )
+    found, expected = logits_of(load_target(ModelInfo(str(file)), device="cpu")), expected_of(source)
+    assert (found - expected).abs().mean() < 0.03 * expected.std()
 
 
 @pytest.mark.parametrize("name", by_default(MODELS, "llama", "qwen35moe"))
@@ -101,6 +107,15 @@ def test_a_loaded_target_no_longer_reads_its_file(opened):
     with model_info.folder.open("r+b") as file:
         file.write(bytes(model_info.file_bytes))
     assert torch.equal(logits_of(target), before)
+
+
+def test_a_file_that_must_be_widened_says_so_and_is_budgeted_so(opened, recwarn, monkeypatch):
+    monkeypatch.setattr("drafthead.runtime.memory.available_memory", lambda: 100_000)
+    load_target(opened(kinds=(Kind.Q4_0,)), device="cpu")
+    assert not recwarn
+    with pytest.raises(RunError, match="out of memory"):
+        load_target(opened(kinds=(Kind.MXFP4,)), device="cpu")
+    assert "do not read MXFP4" in str(recwarn.pop().message)
 
 
 def test_weights_are_never_rounded_again(converted, opened):

@@ -1,6 +1,7 @@
 """The `ModelInfo` of a GGUF file."""
 
 import hashlib
+import math
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from drafthead.kernels.quantized import KERNEL_KINDS
 from drafthead.model import hub
 from drafthead.model.adapter import Files
 from drafthead.model.device import dtype_name
 from drafthead.model.generation_settings import GenerationSettings
 from drafthead.model.gguf.configuration import read_config
-from drafthead.model.gguf.reader import read_gguf
+from drafthead.model.gguf.reader import StoredTensor, read_gguf
 from drafthead.model.gguf.source import GgufSource, locate
 from drafthead.model.gguf.tokenizer import Vocabulary
 from drafthead.model.gguf.weights import FLOAT_TYPES, GgufWeights
@@ -62,6 +64,17 @@ class GgufInfo(ModelInfo):
     @property
     def license(self) -> str | None:
         return hub.known_license(self._contents.metadata.get("general.license"))
+
+    @cached_property
+    def widened_tensors(self) -> list[StoredTensor]:
+        """Those of a type that the kernels do not read. An embedding is only looked up, unless it is tied."""
+        looked_up = None if self.config.tie_word_embeddings else "token_embd.weight"
+        tensors = self._contents.tensors.items()
+        return [tensor for name, tensor in tensors if tensor.kind not in KERNEL_KINDS and name != looked_up]
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.file_bytes + sum(4 * math.prod(tensor.shape) - tensor.size for tensor in self.widened_tensors)
 
     def stored_model(self, dtype: torch.dtype) -> StoredModel:
         return StoredModel(self.config, partial(self.weights.stored, dtype=dtype), self.weights.input_orders)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.kernels.library import kernels_support
+from drafthead.kernels.library import kernels_run_in
 from drafthead.model.device import dtype_name
 from drafthead.model.fused import FusedTarget
 from drafthead.model.gguf.info import GgufInfo
@@ -15,7 +15,9 @@ from drafthead.model.skeleton import build_skeleton
 from drafthead.model.tree import ForwardBatch
 from drafthead.runtime.errors import require
 from drafthead.runtime.memory import check_memory, memory_advice
+from drafthead.runtime.progress import warn
 
+_NOTABLE_GROWTH = 1.5
 _ADVICE = (
     "Use a smaller quantization on a CPU, with its kernels and the backend auto. Anything else widens the weights."
 )
@@ -55,9 +57,14 @@ def load_as_stored(model_info: ModelInfo, dtype: torch.dtype, exact: bool) -> Fu
     assert isinstance(model_info, GgufInfo)
     model_info.check_dtype(dtype)
     with memory_advice(f"loading {model_info.name}", _ADVICE), model_info.reading("weights"):
-        is_widened = not kernels_support(torch.empty(0, dtype=dtype))
-        widened_bytes = sum(map(math.prod, model_info.weights.shapes.values())) * dtype.itemsize
-        check_memory(widened_bytes if is_widened else model_info.file_bytes, "its weights")
+        needed = sum(map(math.prod, model_info.weights.shapes.values())) * dtype.itemsize
+        if kernels_run_in(dtype) and (needed := model_info.packed_bytes) > _NOTABLE_GROWTH * model_info.file_bytes:
+            kinds = ", ".join(sorted({tensor.kind.name for tensor in model_info.widened_tensors}))
+            warn(
+                f"The kernels do not read {kinds}, so {model_info.name} is widened to {needed / 1e9:.1f} GB and "
+                "decodes slowly. Q4_K_M, Q8_0 and BF16 files run as they are stored."
+            )
+        check_memory(needed, "its weights")
         target = FusedTarget(model_info, model_info.stored_model(dtype), exact)
     with torch.no_grad():
         batch, last = ForwardBatch.of_spans([0], [[0]], target.device), target.last_layer
