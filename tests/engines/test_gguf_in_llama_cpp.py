@@ -85,8 +85,10 @@ def test_files_from_its_converter_give_the_original_logits_and_its_own(folder, t
         return model(torch.tensor([tokens])).logits[0, -1].log_softmax(0)
 
     def error_of_theirs(file, expected):
+        # It reports nothing for a token that is part of a character, so an ASCII one is forced after the softmax.
+        request = {"prompt": tokens, "n_predict": 1, "n_probs": 200, "logit_bias": [[70, 100]]}
         with served(folder, file) as server:
-            answer = post(server, "/completion", {"prompt": tokens, "n_predict": 1, "n_probs": 200})
+            answer = post(server, "/completion", request)
         top = answer["completion_probabilities"][0]["top_logprobs"]
         ids = [each["id"] for each in top]
         return float((torch.tensor([each["logprob"] for each in top]) - expected[ids]).abs().mean())
