@@ -49,9 +49,10 @@ class Engine:
         self.sampler = sampler or Sampler(target.model_info)
         # None of these may refer to the engine. A reference cycle would keep a dropped engine's cache in memory until
         # the garbage collector runs.
-        self.kv = KVManager(target, self.drafter, self.policy.max_tree)
+        self.kv = self._new_kv(self.drafter, batch_size)
         if self.limits.cache_bytes is not None:
-            self.kv.preallocate(self.limits.cache_bytes, batch_size)
+            self.kv.preallocate()
+        self._batch_size = batch_size  # the server may lower the scheduler's for a while
         self.scheduler = Scheduler(batch_size, self.kv, self.sampler.release)
         self.runner = ModelRunner(target, self.drafter, self.sampler, self.kv)
         self.round_seconds = RoundSeconds()  # the sum over all rounds so far, without prefill
@@ -73,6 +74,10 @@ class Engine:
             f"The prompt has a token outside the target's {self.target.vocab_size:,}. Check its tokenizer.",
         )
         require(
+            all(0 <= token < self.target.vocab_size for token in request.logit_bias),
+            f"logit_bias has a token outside the target's {self.target.vocab_size:,}. Check its tokenizer.",
+        )
+        require(
             (length := min(len(request.prompt) + request.max_new_tokens, context)) <= max_length,
             f"The prompt and its reply need {length:,} tokens, but the cache holds {max_length:,}. Ask for fewer.",
         )
@@ -88,14 +93,45 @@ class Engine:
         end_tokens = model_info.end_tokens if request.end_tokens is None else request.end_tokens
         if request.stop and not detokenizer:
             detokenizer = Detokenizer(model_info.chat(), request.stop)
-        criterion = self._stop_criterion if request.end_tokens is None else None
+        criterion = self._stop_criterion if request.end_tokens is None and not request.grammar else None
         sequence = SequenceState(request, max_new_tokens, end_tokens, next(self._slots), detokenizer, criterion)
-        self.scheduler.waiting.insert(0 if first else len(self.scheduler.waiting), sequence)
+        self.scheduler.waiting.add(sequence, first)
         return sequence
 
     def abort(self, sequence: SequenceState) -> None:
         sequence.finish_reason = sequence.finish_reason or "abort"
         self.scheduler.remove(sequence)
+
+    @torch.inference_mode()
+    def replace_drafter(self, drafter: Drafter) -> None:
+        """Go on with another drafter. Call it between two steps. If it raises InputError, nothing has changed.
+
+        One with the same taps and sizes takes over the caches. For any other they are laid out anew within the same
+        budget, and the running sequences are prefilled again.
+        """
+        scheduler = self.scheduler
+        if self.kv.can_hand_over(drafter):
+            self.kv.hand_over(drafter, scheduler.admitted)
+        else:
+            kv = self._new_kv(drafter, self._batch_size)
+            sequences = (*scheduler.admitted, *scheduler.waiting)
+            require(
+                (longest := max((each.position + each.tokens_left for each in sequences), default=0)) <= kv.max_length,
+                f"With the new drafter the cache holds {kv.max_length:,} tokens, and an open request needs "
+                f"{longest:,}. Try again when it has finished, or give the cache more memory.",
+            )
+            scheduler.preempt(scheduler.admitted)
+            kv.cached_tokens = self.kv.cached_tokens
+            self.kv = scheduler.kv = kv
+        self.drafter, self.runner = drafter, ModelRunner(self.target, drafter, self.sampler, self.kv)
+        if self.limits.cache_bytes is not None:
+            self.kv.preallocate()  # only now that nothing holds the old pools
+
+    def _new_kv(self, drafter: Drafter, batch_size: int) -> KVManager:
+        kv = KVManager(self.target, drafter, self.policy.max_tree)
+        if self.limits.cache_bytes is not None:
+            kv.set_budget(self.limits.cache_bytes, batch_size)
+        return kv
 
     @torch.inference_mode()
     @without_cudnn_attention()
@@ -171,8 +207,11 @@ class Engine:
         done = [row for row, sequence in enumerate(sequences) if ends[row] == sequence.prefill_end]
         # A first token is sampled where the prompt ends, unless the sequence is resuming from preemption.
         started = [row for row in done if not sequences[row].tokens]
-        for row, token in zip(started, self.runner.prefill(batch, started), strict=True):
+        sampled = [row for row in started if sequences[row].max_new_tokens]
+        for row, token in zip(sampled, self.runner.prefill(batch, sampled), strict=True):
             sequences[row].append_tokens([token])
+        for row in set(started) - set(sampled):
+            sequences[row].finish_reason = "length"
         cache.commit(slots, list(map(len, chunks)))
         spans = [each.span(end - len(chunk), end + 1) for each, chunk, end in zip(sequences, chunks, ends, strict=True)]
         self.drafter.observe(AcceptedTokens(slots, spans))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StopStringCriteria
 
+from drafthead.inference.penalties import logit_bias, reply_penalties
 from drafthead.inference.sequence import LogitsProcessor, SequenceState, StopCriterion
 from drafthead.model.info import ModelInfo
 from drafthead.runtime.errors import InputError, first_line
@@ -40,9 +41,15 @@ def logits_processors(model_info: ModelInfo, sequence: SequenceState, device: to
     request, options = sequence.request, dict(model_info.generation.options)
     if penalty := request.sampling_params.repetition_penalty:
         options["repetition_penalty"] = penalty
-    if not options:
-        return list(request.logits_processors), []
-    before, after = _build(model_info, options, request.prompt, sequence.max_new_tokens, sequence.end_tokens, device)
+    before: list[LogitsProcessor] = []
+    after: list[LogitsProcessor] = []
+    if options:
+        prompt, max_new_tokens = request.prompt, sequence.max_new_tokens
+        before, after = _build(model_info, options, prompt, max_new_tokens, sequence.end_tokens, device)
+    if request.logit_bias:  # vLLM also adds it before the repetition penalty
+        before.insert(0, logit_bias(request.logit_bias, device))
+    if request.presence_penalty or request.frequency_penalty:
+        before.append(reply_penalties(request.presence_penalty, request.frequency_penalty, len(request.prompt)))
     return [*before, *request.logits_processors], after
 
 

@@ -1,6 +1,8 @@
 """The memory of an engine: one budget of pages for the target's KV cache, its features and the drafter's caches."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter
 from drafthead.inference.policy import TreeConfig
@@ -28,11 +30,10 @@ class KVManager:
         self.prefix_cache = PrefixCache(self.allocator)
         self._pools = (self.cache, self.features, *drafter.caches)
         self._shares_prefixes = not target.model_info.chains_only  # a recurrent state is not held in pages
-        # The entries that a round may write past the end of a sequence.
-        widest = padded_size(1 + max_tree.nodes + drafter.max_guesses)
-        self._headroom = max(widest, drafter.headroom(max_tree))
-        self.cache.expect_trees(widest)
-        self._max_sequences = math.inf  # for which the budget has the states of recurrent layers
+        self._max_tree = max_tree
+        self._headroom = _headroom(drafter, max_tree)
+        self.cache.expect_trees(_widest(drafter, max_tree))
+        self.max_sequences = math.inf  # for which the budget has the states of recurrent layers
         self.tokens: int | None = None  # the budget, over all sequences
         self.max_length = target.model_info.context  # of one sequence, prompt and reply together
         self.cached_tokens = 0  # the prompt tokens that were not prefilled, thanks to the prefix cache
@@ -41,7 +42,7 @@ class KVManager:
     def token_bytes(self) -> int:
         return max(sum(each.token_bytes for each in self._pools), 1)
 
-    def preallocate(self, cache_bytes: int, batch_size: int) -> None:
+    def set_budget(self, cache_bytes: int, batch_size: int) -> None:
         """The states of recurrent layers get up to half of the budget, or more if the pages could not use the rest."""
         page_bytes, state_bytes = PAGE_SIZE * self.token_bytes, self.cache.sequence_bytes
         sequences, longest = batch_size, self._pages_for(self.max_length)
@@ -49,7 +50,7 @@ class KVManager:
         if state_bytes:
             per_sequence = state_bytes + min(state_bytes, longest * page_bytes)
             fitting = (cache_bytes - state_bytes - page_bytes) // per_sequence
-            self._max_sequences = sequences = min(batch_size, max(fitting, 1))
+            self.max_sequences = sequences = min(batch_size, max(fitting, 1))
         all_states = (1 + sequences) * state_bytes
         pages = min((cache_bytes - all_states) // page_bytes - 1, sequences * longest)
         min_bytes = (1 + self._pages_for(2)) * page_bytes + 2 * state_bytes
@@ -60,9 +61,32 @@ class KVManager:
         self.tokens = pages * PAGE_SIZE
         self.max_length = min(self.max_length, self.tokens - self._headroom)
         self.allocator.add_pages(pages)
-        self.cache.preallocate(sequences)
+
+    def preallocate(self) -> None:
+        """Too large a budget should fail at once, and not at the first request."""
+        if self.max_sequences < math.inf:
+            self.cache.preallocate(int(self.max_sequences))
         for each in self._pools:
-            _ = each.pool  # too large a budget should fail now, and not at the first request
+            _ = each.pool
+
+    def can_hand_over(self, drafter: Drafter) -> bool:
+        """Whether the pages, as they are, serve this drafter too."""
+        old, max_tree = self._drafter, self._max_tree
+        return (
+            tuple(drafter.layers) == self.features.layers
+            and sum(cache.token_bytes for cache in drafter.caches) == sum(cache.token_bytes for cache in old.caches)
+            and _headroom(drafter, max_tree) <= self._headroom
+            and drafter.max_guesses <= old.max_guesses
+        )
+
+    def hand_over(self, drafter: Drafter, sequences: Iterable[SequenceState]) -> None:
+        """Replace the drafter. The new one starts with empty caches, and catches up from the features."""
+        drafter.attach(self.features)
+        self._drafter, self._pools = drafter, (self.cache, self.features, *drafter.caches)
+        self.prefix_cache.forget_drafter()
+        for sequence in sequences:
+            if length := self.cache.lengths[sequence.slot]:
+                drafter.observe(AcceptedTokens([sequence.slot], [sequence.span(0, length + 1)]))
 
     @property
     def available_pages(self) -> float:
@@ -77,17 +101,22 @@ class KVManager:
         """The pages that a slot lacks for a round at this length."""
         return self.allocator.missing_pages(slot, length + self._headroom)
 
-    def pages_to_admit(self, match: Match, length: int) -> float:
-        """Those of the `match` that another sequence is using cost nothing. No pages make up for a missing state."""
-        if len(self.cache.lengths) >= self._max_sequences:
-            return math.inf
+    def pages_to_admit(self, match: Match, length: int) -> int:
+        """Those of the `match` that another sequence is using cost nothing."""
         return self._pages_for(length) - sum(page not in self.prefix_cache.idle for page in match.full_pages)
+
+    def pages_freed(self, slots: Iterable[int], match: Match) -> Iterator[int]:
+        """The pages that releasing each of these slots in turn would make available, beyond those of the `match`."""
+        references, kept, released = self.allocator.references, set(match.full_pages), Counter[int]()
+        for slot in slots:
+            released.update(pages := [page for page in self.allocator.tables[slot] if page not in kept])
+            yield sum(released[page] + (page in self.prefix_cache) == references[page] for page in pages)
 
     def shares(self, sequence: SequenceState) -> bool:
         return self._shares_prefixes and sequence.request.cache_scope is not None
 
     def match(self, sequence: SequenceState) -> Match:
-        if not self.shares(sequence):
+        if not self.shares(sequence) or sequence.scores_prompt:  # a cached token has no logits
             return Match()
         return self.prefix_cache.match(sequence.request.cache_scope, sequence.cache_key(0, sequence.prefill_end))
 
@@ -107,7 +136,7 @@ class KVManager:
             cache.lengths[slot] = match.drafter_tokens
         if match.tokens:
             self._drafter.observe(AcceptedTokens([slot], [sequence.span(0, match.tokens + 1)]))
-        if not sequence.tokens:
+        if not sequence.slice_end:  # only its first admission counts
             sequence.cached_tokens = match.tokens
             self.cached_tokens += match.tokens
 
@@ -138,3 +167,12 @@ class KVManager:
 
     def _pages_for(self, length: int) -> int:
         return pages_for(length + self._headroom)
+
+
+def _widest(drafter: Drafter, max_tree: TreeConfig) -> int:
+    return padded_size(1 + max_tree.nodes + drafter.max_guesses)
+
+
+def _headroom(drafter: Drafter, max_tree: TreeConfig) -> int:
+    """The entries that a round may write past the end of a sequence."""
+    return max(_widest(drafter, max_tree), drafter.headroom(max_tree))

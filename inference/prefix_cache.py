@@ -56,6 +56,9 @@ class PrefixCache:
         self._nodes: dict[int, _Node] = {}  # by page
         self.idle: dict[int, None] = {}  # an ordered set of pages, the least recently used first
 
+    def __contains__(self, page: int) -> bool:
+        return page in self._nodes
+
     def match(self, scope: Hashable, text: Sequence[int]) -> Match:
         node, pages, tokens, drafter_tokens = self._roots.get(scope), list[int](), 0, 0
         while node and tokens == len(pages) * PAGE_SIZE:
@@ -105,6 +108,11 @@ class PrefixCache:
     def evict_until_free(self, count: int) -> None:
         while self._allocator.free_pages < count and self.idle:
             self._remove(self._nodes[next(iter(self.idle))])
+
+    def forget_drafter(self) -> None:
+        """The pages stay valid for the target, and a new drafter reads them again when it needs them."""
+        for node in self._nodes.values():
+            node.drafter_tokens = 0
 
     def clear(self) -> None:
         self._allocator.dereference(self._nodes)

@@ -18,7 +18,7 @@ from drafthead.inference.drafters.base import AcceptedTokens, DeviceDraft, Draft
 from drafthead.inference.engine import Engine
 from drafthead.inference.kv_manager import KVManager
 from drafthead.inference.policy import Policy, TreeConfig
-from drafthead.inference.sampler import Sampler, SamplerOutput, SamplingSite
+from drafthead.inference.sampler import Sampler, SamplingSite
 from drafthead.inference.sequence import Request, SequenceState
 from drafthead.model.cache import CacheLayout, FeatureCache, KVCache
 from drafthead.model.info import ModelInfo
@@ -170,6 +170,6 @@ class _RecordedSampler(Sampler):
     def needs_host(self, sequences: Sequence[SequenceState], device: torch.device) -> bool:
         return True
 
-    def sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> SamplerOutput:
+    def sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> list[int]:
         replies = [(self._recordings[site.sequence.slot].tokens, site.reply_length) for site in sites]
-        return SamplerOutput([reply[min(index, len(reply) - 1)] for reply, index in replies])
+        return [reply[min(index, len(reply) - 1)] for reply, index in replies]

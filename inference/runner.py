@@ -17,7 +17,7 @@ from torch import Tensor
 from drafthead.inference.drafters.base import DeviceDraft, Drafter, DraftRequest
 from drafthead.inference.kv_manager import KVManager
 from drafthead.inference.latency import Stopwatch
-from drafthead.inference.sampler import Sampler, SamplingSite, check_finite, keyed_tokens
+from drafthead.inference.sampler import Sampler, SamplingSite, check_finite, keyed_tokens, score_prompt
 from drafthead.inference.sampling import SamplingBatch, sampling_arrays
 from drafthead.inference.scheduler import PrefillBatch
 from drafthead.inference.sequence import SequenceState
@@ -64,10 +64,14 @@ class ModelRunner:
         forward_batch = replace(ForwardBatch.of_padded_spans(slots, table, **spans), images=self._images(batch))
         features = target.extend(forward_batch, cache, self._layers)
         self._kv.features.write(table, features)
+        for row, sequence in enumerate(batch.sequences):
+            if sequence.scores_prompt:
+                start = cache.lengths[sequence.slot]
+                score_prompt(target, sequence, start, features[target.last_layer][row, : len(batch.chunks[row])])
         if not sampled_rows:
             return []
         logits = target.logits(features[target.last_layer].flatten(0, 1).index_select(0, last["at"]))
-        return self._sample(logits, [SamplingSite(batch.sequences[row]) for row in sampled_rows])
+        return self._sampler.sample(logits, [SamplingSite(batch.sequences[row]) for row in sampled_rows])
 
     def _images(self, batch: PrefillBatch) -> ImageInputs:
         if not (self.encodes_images and any(sequence.request.images for sequence in batch.sequences)):
@@ -185,7 +189,7 @@ class ModelRunner:
                 SamplingSite(sequences[path.row], path.tokens, tree.sampled_child(path.row, path.nodes[-1]))
                 for path in paths
             ]
-            return self._sample(logits.take(ends), sites)
+            return self._sampler.sample(logits.take(ends), sites)
 
         paths = verify(tree, next_tokens)
         longest = max(len(path.nodes) for path in paths)
@@ -201,13 +205,6 @@ class ModelRunner:
         if paths.shape[1] > 1:
             self._kv.cache.move_paths(table, paths)
         self._kv.features.write(table, features, paths)
-
-    def _sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> list[int]:
-        output = self._sampler.sample(logits, sites)
-        if output.logprobs is not None:
-            for site, logprob in zip(sites, output.logprobs, strict=True):
-                site.sequence.logprobs[site.reply_length :] = [logprob]  # this overwrites what a failed round left
-        return output.tokens
 
 
 def _offset_arrays(sequences: Sequence[SequenceState]) -> Arrays:

@@ -14,13 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.inference.generation_config import logits_processors
+from drafthead.inference.grammar import TokenMask
+from drafthead.inference.logprobs import prompt_logprobs, token_logprobs
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sampling import SamplingBatch, warp
 from drafthead.inference.sequence import LogitsProcessor, SequenceState
 from drafthead.kernels.rows import top
 from drafthead.model.info import ModelInfo
+from drafthead.model.target import Target
 from drafthead.model.tree import SampledDraft
-from drafthead.runtime.errors import RunError
+from drafthead.runtime.errors import InputError, RunError
 from drafthead.runtime.hashing import derive_seed
 
 _NOT_FINITE = -1  # a rule returns this in place of a token if the logits have overflowed
@@ -36,11 +39,6 @@ class SamplingSite(NamedTuple):
     @property
     def reply_length(self) -> int:
         return len(self.sequence.tokens) + len(self.accepted)
-
-
-class SamplerOutput(NamedTuple):
-    tokens: list[int]
-    logprobs: list[float] | None = None  # of the chosen tokens under the raw logits, as vLLM reports them
 
 
 @dataclass(frozen=True)
@@ -100,30 +98,44 @@ def _keep_or_resample(p: Tensor, token: int, q: Tensor, seed: int, position: int
     return int(keyed_tokens(residual.log()[None], sampling))
 
 
+def score_prompt(target: Target, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+    """Record the log-probabilities that follow a prefill chunk at `start`, from its [T, H] last hidden states."""
+    request = sequence.request
+    next_tokens = request.prompt[start + 1 : start + 1 + len(hidden)]
+    sequence.prompt_logprobs[start:] = prompt_logprobs(target, hidden, next_tokens, request.prompt_logprobs or 0)
+
+
 class Sampler:
     """Serves one engine, whose sequences it knows by slot."""
 
-    def __init__(self, model_info: ModelInfo, rule: AcceptanceRule = keyed, logprobs: bool = False) -> None:
-        self._model_info, self.rule, self._logprobs = model_info, rule, logprobs
+    def __init__(self, model_info: ModelInfo, rule: AcceptanceRule = keyed) -> None:
+        self._model_info, self.rule = model_info, rule
         self._processors: dict[int, _ProcessorChain | None] = {}
 
-    def sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> SamplerOutput:
-        """Choose a token at each site from its row of the [R, V] logits, which may be overwritten."""
-        logits = logits.float()
-        logprobs = logits.log_softmax(-1) if self._logprobs else None
+    def sample(self, logits: Tensor, sites: Sequence[SamplingSite]) -> list[int]:
+        """Choose a token at each site from its row of the [R, V] logits, which may be overwritten.
+
+        A sequence that asks for log-probabilities gets them here.
+        """
+        logits, logprobs = logits.float(), {}
         sampling_params = [site.sequence.request.sampling_params for site in sites]
         for row, site in enumerate(sites):
+            if (count := site.sequence.request.logprobs) is not None:
+                logprobs[row] = logits[row : row + 1].log_softmax(-1), count
             if processors := self._processors_of(site.sequence, logits.device):
                 logits[row], sampling_params[row] = processors.apply(logits[row], site)
         positions = [site.sequence.position + len(site.accepted) for site in sites]
         tokens = self.rule(RuleInput(logits, sampling_params, positions, [site.draft for site in sites]))
         check_finite(tokens)
-        return SamplerOutput(tokens, None if logprobs is None else logprobs[range(len(tokens)), tokens].tolist())
+        for row, (values, count) in logprobs.items():  # this overwrites what a failed round left
+            sites[row].sequence.logprobs[sites[row].reply_length :] = token_logprobs(values, [tokens[row]], count)
+        return tokens
 
     def needs_host(self, sequences: Sequence[SequenceState], device: torch.device) -> bool:
         """Whether it does more for these sequences than `keyed_tokens`, which a device can run on a whole tree."""
-        has_processors = any(self._processors_of(sequence, device) for sequence in sequences)
-        return has_processors or self._logprobs or self.rule is not keyed
+        return self.rule is not keyed or any(
+            self._processors_of(sequence, device) or sequence.request.logprobs is not None for sequence in sequences
+        )
 
     def release(self, slot: int) -> None:
         self._processors.pop(slot, None)
@@ -133,13 +145,14 @@ class Sampler:
         if sequence.slot not in self._processors:
             before, after = logits_processors(self._model_info, sequence, device)
             no_tokens = torch.empty(1, 0, dtype=torch.long, device=device)
-            self._processors[sequence.slot] = _ProcessorChain(before, after, no_tokens) if before or after else None
+            is_needed = before or after or sequence.request.grammar
+            self._processors[sequence.slot] = _ProcessorChain(before, after, no_tokens) if is_needed else None
         return self._processors[sequence.slot]
 
 
 @dataclass
 class _ProcessorChain:
-    """One sequence's logits processors, which run `before` or `after` the temperature and the filters."""
+    """One sequence's logits processors, which run `before` or `after` its grammar, temperature and filters."""
 
     before: Sequence[LogitsProcessor]
     after: Sequence[LogitsProcessor]
@@ -149,10 +162,13 @@ class _ProcessorChain:
         """Process the site's [V] logits. Also returns the sampling parameters that are still to be applied to them."""
         sequence, sampling_params = site.sequence, site.sequence.request.sampling_params
         self.committed = _append(self.committed, sequence.span(self.committed.shape[1], sequence.position))
-        history, scores = _append(self.committed, site.accepted), logits[None]
+        history, raw = _append(self.committed, site.accepted), logits[None]
+        scores = raw
         for processor in self.before:
             scores = processor(history, scores)
-        if scores.amax().isneginf():
+        if matcher := sequence.matcher:
+            scores = _masked(scores, raw, matcher.mask(tuple(site.accepted)), site)
+        elif scores.amax().isneginf():
             raise RunError(
                 f"The logits processors rule out every token after {site.reply_length:,} tokens of the reply. "
                 "Loosen the bans in the target's generation_config.json."
@@ -163,6 +179,18 @@ class _ProcessorChain:
         for processor in self.after:
             scores = processor(history, scores)
         return scores[0], sampling_params
+
+
+def _masked(scores: Tensor, raw: Tensor, mask: TokenMask, site: SamplingSite) -> Tensor:
+    """Where the processors rule out all that the grammar allows, as a ban on repeats may, the grammar wins."""
+    if not mask.count:
+        raise InputError(
+            f"The schema or grammar cannot go on after {site.reply_length:,} tokens of the reply: "
+            f"{mask.error or 'no token fits'}. Simplify it."
+        )
+    allowed = torch.from_numpy(mask.allowed).to(scores.device)
+    masked = scores.where(allowed, -math.inf)
+    return raw.where(allowed, -math.inf) if scores is not raw and masked.amax().isneginf() else masked
 
 
 def _append(ids: Tensor, tokens: Sequence[int]) -> Tensor:

@@ -1,11 +1,14 @@
 """Continuous batching: which sequences wait, which are prefilled and which decode. Nothing here depends on timing."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+import heapq
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from drafthead.inference.kv_manager import KVManager
+from drafthead.inference.prefix_cache import Match
 from drafthead.inference.sequence import SequenceState
 from drafthead.model.vision import chunk_end
 
@@ -15,6 +18,10 @@ _MIN_SHARED_PREFIX = 8  # a shorter common prefix is not worth waiting for
 # is free, because each prefill pass holds up all the others.
 _REFILL_SHARE = 1 / 32
 _MAX_CPU_PADDING, _MAX_GPU_PADDING = 8, 256  # the tokens of padding that cost as much as one more prefill pass
+_SHORTER_BY = 4  # a sequence is short beside one that has this many times its tokens, or may write this many times more
+# A time slice has at least this many new tokens. After a preemption it also has one for every few that had to be
+# prefilled again, which bounds the share of the work that is done twice.
+_MIN_SLICE, _RECOMPUTED_PER_NEW_TOKEN = 32, 4
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,42 @@ class PrefillBatch(NamedTuple):
         return len(self.chunks) * max(map(len, self.chunks))
 
 
+class WaitingQueue:
+    """One queue for each group of requests."""
+
+    def __init__(self) -> None:
+        self.groups: dict[Hashable, deque[SequenceState]] = {}
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[SequenceState]:
+        return chain.from_iterable(self.groups.values())
+
+    def add(self, sequence: SequenceState, first: bool = False) -> None:
+        queue = self.groups.setdefault(sequence.request.group, deque())
+        queue.insert(0 if first else len(queue), sequence)
+        self._length += 1
+
+    def discard(self, sequence: SequenceState) -> None:
+        if sequence in (queue := self.groups.get(sequence.request.group, deque())):
+            queue.remove(sequence)
+            self._length -= 1
+            if not queue:
+                del self.groups[sequence.request.group]
+
+
 class Scheduler:
-    """First come, first served. When replies outgrow the cache, the newest is preempted and prefilled again later."""
+    """Within a group of requests it is first come, first served. Groups share the batch equally, the oldest first.
+
+    A preempted sequence is prefilled again later, as far as its pages have left the prefix cache by then.
+    """
 
     def __init__(self, batch_size: int, kv: KVManager, on_release: Callable[[int], None]) -> None:
         """`on_release` is called with the slot of a sequence that finishes or is preempted."""
-        self.batch_size, self._kv, self._on_release = batch_size, kv, on_release
-        self.waiting: deque[SequenceState] = deque()
+        self.batch_size, self.kv, self._on_release = batch_size, kv, on_release
+        self.waiting = WaitingQueue()
         self.prefilling: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.preemptions = 0
@@ -54,28 +90,99 @@ class Scheduler:
 
     def admit(self) -> None:
         """Admit waiting sequences while they fit. One whose prefix another is about to prefill waits for that."""
-        kv, free = self._kv, self.batch_size - len(self.running) - len(self.prefilling)
-        if not self.waiting or free < max(min(int(self.batch_size * _REFILL_SHARE), len(self.waiting)), 1):
+        waiting, kv = self.waiting, self.kv
+        if not waiting:
             return
-        promised = sum(kv.missing_pages(each.slot, _expected_length(each)) for each in self.admitted)
-        earlier, followers = len(self.prefilling), []
-        for _ in range(min(free, len(self.waiting))):
-            match, length = kv.match(sequence := self.waiting[0]), _expected_length(sequence)
-            if self._has_leader(sequence, match.tokens):
-                followers.append(self.waiting.popleft())
+        shares = Counter(sequence.request.group for sequence in self.admitted)
+        free = int(min(self.batch_size, kv.max_sequences)) - shares.total()
+        turns = [(shares[group], queue[0].slot, group) for group, queue in waiting.groups.items()]
+        heapq.heapify(turns)
+        is_refill_due = free >= max(min(int(self.batch_size * _REFILL_SHARE), len(waiting)), 1)
+        if not is_refill_due and turns[0][0] + 2 > max(shares.values(), default=0):
+            return
+        promised = sum(map(self._promised, self.admitted))
+        admitted, followers, blocked = list[SequenceState](), list[SequenceState](), list[SequenceState]()
+        while turns:
+            sequence = waiting.groups[group := heapq.heappop(turns)[2]][0]
+            if not all(_is_short(sequence, other) for other in blocked):
                 continue
-            if promised + kv.pages_to_admit(match, length) > kv.available_pages:
+            match = kv.match(sequence)
+            if self._has_leader(sequence, match.tokens):
+                if free < 1:
+                    break
+                followers.append(sequence)
+            else:
+                missing = promised + kv.pages_to_admit(match, _expected_length(sequence)) - kv.available_pages
+                if free < 1 or missing > 0:
+                    victims = self._victims(sequence, match, shares, 1 - free, missing)
+                    if victims is None and free > 0:
+                        blocked.append(sequence)  # it waits for others to finish, so short ones may pass it
+                        continue
+                    if not victims:
+                        break
+                    free, promised = free + len(victims), promised - sum(map(self._promised, victims))
+                    shares.subtract(victim.request.group for victim in victims)
+                    self.preempt(victims)
+                self._start_prefill(sequence, match)
+                admitted.append(sequence)
+                promised += self._promised(sequence)
+            waiting.discard(sequence)
+            free, shares[group] = free - 1, shares[group] + 1
+            if group in waiting.groups:
+                heapq.heappush(turns, (shares[group], waiting.groups[group][0].slot, group))
+        for sequence in reversed(followers):
+            waiting.add(sequence, first=True)
+        if admitted:
+            self._order_prefills(admitted)
+
+    def _victims(
+        self, sequence: SequenceState, match: Match, shares: Counter[Hashable], places: int, pages: float
+    ) -> list[SequenceState] | None:
+        """Whom to preempt to gain so many `places` in the batch and `pages` for this sequence.
+
+        It is None if those who must give way would not suffice, and empty until their time slices have ended.
+        """
+        victims, shares, own = list[SequenceState](), shares.copy(), shares[sequence.request.group]
+        newest_first = sorted(self.admitted, key=lambda each: -each.slot)
+        for _ in newest_first:
+            ((largest, share),) = shares.most_common(1)
+            remaining = (each for each in newest_first if each.request.group == largest and each not in victims)
+            if share < own + 2 or not (victim := next(remaining, None)):
                 break
-            self.prefilling.append(self.waiting.popleft())
-            kv.allocate(sequence, match)
-            promised += kv.missing_pages(sequence.slot, length)
-        self.waiting.extendleft(reversed(followers))
-        # Short prompts should not wait for a long one that came with them, and similar lengths can share a pass.
-        self.prefilling[earlier:] = sorted(self.prefilling[earlier:], key=self._unread)
+            victims.append(victim)
+            shares[largest] -= 1
+        over_share = len(victims)
+        if not own and len(victims) >= places:
+            # Taking turns in the cache serves a short request soon, and ensures that the oldest always gets on.
+            others = [each for each in newest_first if each.slot > sequence.slot or _is_short(sequence, each)]
+            victims += sorted((each for each in others if each not in victims), key=_is_within_slice)
+        freed = self.kv.pages_freed([each.slot for each in victims], match)
+        for count, (victim, held) in enumerate(zip(victims, freed, strict=True), start=1):
+            pages -= held + self._promised(victim)
+            if count >= places and pages <= 0:
+                return [] if any(map(_is_within_slice, victims[over_share:count])) else victims[:count]
+        return None
+
+    def _promised(self, sequence: SequenceState) -> int:
+        return self.kv.missing_pages(sequence.slot, _expected_length(sequence))
+
+    def _start_prefill(self, sequence: SequenceState, match: Match) -> None:
+        self.kv.allocate(sequence, match)
+        self.prefilling.append(sequence)
+        recomputed = self._unread(sequence) if sequence.tokens else 0
+        sequence.slice_end = len(sequence.tokens) + max(_MIN_SLICE, recomputed // _RECOMPUTED_PER_NEW_TOKEN)
+
+    def _order_prefills(self, admitted: Sequence[SequenceState]) -> None:
+        """Groups take turns. Short prompts go before a long one that came with them, and so share a pass."""
+        new, seen, turns = set(admitted), Counter[Hashable](), {}
+        for sequence in sorted(self.prefilling, key=lambda each: self._unread(each) if each in new else 0):
+            turns[sequence] = seen[sequence.request.group]
+            seen[sequence.request.group] += 1
+        self.prefilling = sorted(turns, key=turns.__getitem__)
 
     def _has_leader(self, sequence: SequenceState, cached: int) -> bool:
         end = cached + _MIN_SHARED_PREFIX + 1
-        if end > sequence.prefill_end or not self._kv.shares(sequence):
+        if end > sequence.prefill_end or not self.kv.shares(sequence) or sequence.scores_prompt:
             return False
         scope, next_tokens = sequence.request.cache_scope, sequence.cache_key(cached, end)
         return any(
@@ -86,14 +193,14 @@ class Scheduler:
         )
 
     def _unread(self, sequence: SequenceState) -> int:
-        return sequence.prefill_end - self._kv.cache.lengths[sequence.slot]
+        return sequence.prefill_end - self.kv.cache.lengths[sequence.slot]
 
     def next_prefill_batch(self, max_tokens: int) -> PrefillBatch:
         """The first few prompts, or a chunk of the first, in a pass of at most `max_tokens` or of one image."""
-        max_padding = _MAX_CPU_PADDING if self._kv.cache.device.type == "cpu" else _MAX_GPU_PADDING
+        max_padding = _MAX_CPU_PADDING if self.kv.cache.device.type == "cpu" else _MAX_GPU_PADDING
         batch = PrefillBatch([], [])
         for sequence in self.prefilling:
-            start = self._kv.cache.lengths[sequence.slot]
+            start = self.kv.cache.lengths[sequence.slot]
             end = chunk_end(sequence.request.images, start, start + max_tokens)
             chunk = sequence.span(start, min(end, sequence.prefill_end))
             wider = PrefillBatch([*batch.sequences, sequence], [*batch.chunks, chunk])
@@ -106,10 +213,11 @@ class Scheduler:
         return batch
 
     def reserve_for_round(self) -> None:
-        """The oldest sequence always fits alone, so it is never preempted and some sequence makes progress."""
-        kv = self._kv
+        """The largest group's newest sequence gives way. The oldest always fits alone, so it is never preempted."""
+        kv = self.kv
         while sum(kv.missing_pages(each.slot, each.position) for each in self.running) > kv.available_pages:
-            self.preempt([max(self.admitted, key=lambda sequence: sequence.slot)])
+            shares = Counter(sequence.request.group for sequence in self.admitted)
+            self.preempt([max(self.admitted, key=lambda each: (shares[each.request.group], each.slot))])
         for sequence in self.running:
             kv.reserve(sequence.slot, sequence.position)
 
@@ -117,7 +225,7 @@ class Scheduler:
         """Free their caches and put them back at the front of the queue, the oldest first."""
         for sequence in sorted(sequences, key=lambda sequence: -sequence.slot):
             self.remove(sequence)
-            self.waiting.appendleft(sequence)
+            self.waiting.add(sequence, first=True)
             self.preemptions += 1
 
     def next_round(self) -> list[SequenceState]:
@@ -137,12 +245,20 @@ class Scheduler:
         for queue in (self.running, self.prefilling):
             if sequence in queue:
                 queue.remove(sequence)
-                self._kv.release(sequence)
+                self.kv.release(sequence)
                 self._on_release(sequence.slot)
                 return
-        if sequence in self.waiting:
-            self.waiting.remove(sequence)
+        self.waiting.discard(sequence)
 
 
 def _expected_length(sequence: SequenceState) -> int:
     return sequence.position + min(sequence.tokens_left, _EXPECTED_REPLY)
+
+
+def _is_short(sequence: SequenceState, other: SequenceState) -> bool:
+    """Many clients set no length limit, so the tokens that it has so far count as well."""
+    return _SHORTER_BY * sequence.position <= other.position or _SHORTER_BY * sequence.tokens_left <= other.tokens_left
+
+
+def _is_within_slice(sequence: SequenceState) -> bool:
+    return len(sequence.tokens) < sequence.slice_end

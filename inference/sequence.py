@@ -1,7 +1,7 @@
 """A request to the engine, and its state while it is decoded."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from drafthead.chat.processor import PlacedImage
 from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.grammar import Grammar, GrammarMatcher
+from drafthead.inference.logprobs import TokenLogprobs
 from drafthead.inference.options import SamplingParams
 from drafthead.runtime.errors import require
 
@@ -17,6 +19,8 @@ StopCriterion = Callable[["SequenceState"], bool]  # tells whether the latest to
 # As in transformers, it maps [1, T] token ids and [1, V] float32 scores to new scores. The result must depend on these
 # two alone, because a sequence that is preempted or retried is sampled at the same position again.
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+
+MAX_PENALTY, MAX_LOGIT_BIAS, MAX_LOGPROBS = 2.0, 100.0, 20  # the limits of OpenAI's API
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,35 @@ class Request:
     logits_processors: tuple[LogitsProcessor, ...] = ()  # these run after the target's own, before the temperature
     cache_scope: Hashable | None = ""  # requests reuse each other's prefixes only within a scope, and never with None
     images: tuple[PlacedImage, ...] = ()
+    grammar: Grammar | None = None
+    presence_penalty: float = 0.0  # taken once from the logit of each token that the reply has
+    frequency_penalty: float = 0.0  # taken from it for each time that the reply has it
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # asks for the reply's log-probabilities, each with this many alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt; `max_new_tokens` may then be 0
+    group: Hashable = None  # the scheduler is fair between groups, and first come, first served within one
 
     def check(self, context: int) -> None:
-        require(self.max_new_tokens >= 1, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}.")
+        only_scores = self.max_new_tokens == 0 and self.prompt_logprobs is not None
+        require(
+            self.max_new_tokens >= 1 or only_scores, f"max-new-tokens must be 1 or more, not {self.max_new_tokens}."
+        )
         require(all(self.stop), "A stop string is empty. Give some text to stop at.")
         require(self.prompt, "The prompt is empty. Give some text to reply to.")
         require(
-            len(self.prompt) < context,
+            len(self.prompt) < context + only_scores,
             f"The prompt has {len(self.prompt):,} tokens, and the target's context of {context:,} must hold "
             "the reply too. Shorten the prompt.",
         )
+        for name in ("presence_penalty", "frequency_penalty"):
+            value = getattr(self, name)
+            require(abs(value) <= MAX_PENALTY, f"{name} must be from {-MAX_PENALTY:g} to {MAX_PENALTY:g}, not {value}.")
+        require(
+            all(abs(bias) <= MAX_LOGIT_BIAS for bias in self.logit_bias.values()),
+            f"Each value of logit_bias must be from {-MAX_LOGIT_BIAS:g} to {MAX_LOGIT_BIAS:g}.",
+        )
+        for count in (self.logprobs, self.prompt_logprobs):
+            require(0 <= (count or 0) <= MAX_LOGPROBS, f"logprobs must be from 0 to {MAX_LOGPROBS}, not {count}.")
 
 
 @dataclass(eq=False)
@@ -50,7 +73,8 @@ class SequenceState:
     detokenizer: Detokenizer | None = None  # watches for stop strings, and supplies `read_text`
     stop_criterion: StopCriterion | None = None
     tokens: list[int] = field(default_factory=list)  # the reply so far
-    logprobs: list[float] = field(default_factory=list)  # one for each of `tokens`, if the sampler computes them
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each of `tokens`, if the request asks
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each prompt token but the first
     accepted: list[int] = field(default_factory=list)  # the number of drafts accepted in each round
     rejected: list[bool] = field(default_factory=list)  # whether each round ended by rejecting drafts, not at a leaf
     drafted: int = 0  # the draft tokens verified in all rounds
@@ -61,7 +85,9 @@ class SequenceState:
     isolated: bool = False  # after a failed pass, the sequence runs alone until it has completed a round
     position_offset: int = 0  # under multimodal RoPE, a reply token's position less its index
     refusal: str | None = None  # why it failed, if its input was the cause
+    slice_end: int = 0  # the reply length up to which it need not give its place to a waiting request
     _unread_text: str = ""
+    _matcher: GrammarMatcher | None = None
 
     @property
     def position(self) -> int:
@@ -76,6 +102,18 @@ class SequenceState:
     def prefill_end(self) -> int:
         """Prefill covers the prompt. After preemption it also covers the reply, except the next round's root."""
         return max(len(self.request.prompt), self.position - 1)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether log-probabilities of the prompt are still missing."""
+        return self.request.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.request.prompt) - 1
+
+    @property
+    def matcher(self) -> GrammarMatcher | None:
+        """It is made on first use, because a long queue of them could fill the memory."""
+        if self.request.grammar and not self._matcher:
+            self._matcher = GrammarMatcher(self.request.grammar, self.tokens)
+        return self._matcher
 
     def span(self, start: int, end: int) -> list[int]:
         """The tokens at these positions of the prompt followed by the reply."""
@@ -111,6 +149,7 @@ class SequenceState:
                 self.finish_reason = "length"
             if self.finish_reason:
                 del self.logprobs[len(self.tokens) :]
+                self._matcher = None
                 return count
         return len(tokens)
 

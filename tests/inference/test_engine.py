@@ -2,7 +2,6 @@ import time
 from dataclasses import astuple, replace
 
 import pytest
-import torch
 from helpers.common import by_default
 from helpers.doubles import Oracle, random_head
 from helpers.drafters import DRAFTERS, engine_for
@@ -28,7 +27,6 @@ from drafthead.inference.engine import Engine
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, fixed_tree
 from drafthead.inference.replay import Replay, record
-from drafthead.inference.sampler import Sampler
 from drafthead.inference.sequence import Request
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
@@ -228,20 +226,6 @@ def test_each_part_of_a_round_and_the_first_token_are_timed(target, monkeypatch)
     assert engine.decode_seconds == pytest.approx(8888)
     assert first.first_token_seconds == pytest.approx(110, abs=0.9)
     assert second.first_token_seconds == pytest.approx(111 + 4 * 1111 + 111, abs=0.9)  # it waited for the first
-
-
-def test_logprobs_are_those_of_transformers_for_the_tokens_that_are_kept(target, model_folder):
-    request = Request(PROMPT, 12, SamplingParams(temperature=0.8, repetition_penalty=1.3, seed=5))
-    (plain,) = Engine(target).run([request])
-    assert not plain.logprobs
-    logits = stock_model(model_folder())(torch.tensor([PROMPT + plain.tokens])).logits[0, len(PROMPT) - 1 : -1]
-    expected = logits.log_softmax(-1)[range(12), plain.tokens].tolist()
-    engine = Engine(
-        target, Oracle(PROMPT + plain.tokens), batch_size=2, sampler=Sampler(target.model_info, logprobs=True)
-    )
-    whole, stopped = engine.run([request, replace(request, end_tokens=frozenset({plain.tokens[3]}))])
-    assert whole.logprobs == pytest.approx(expected, abs=1e-4) and max(whole.accepted) > 3
-    assert stopped.logprobs == pytest.approx(expected[: len(stopped.tokens)], abs=1e-4)
 
 
 def test_a_wrapped_or_merged_drafter_declares_what_its_parts_need(target):
