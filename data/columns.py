@@ -36,6 +36,7 @@ TEXTS = ("text", "content", "document")
 REQUESTS = ("body", "request", "request_body")
 TEMPERATURES = ("temperature", "options.temperature")  # Ollama nests its settings
 REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "options.num_predict")
+RESPONSE_FORMATS = ("response_format", "text.format")  # the second is that of the responses API
 GROUPS = ("workload", "category")  # the evaluation report is broken down by these
 
 PRIMARY = frozenset((*MESSAGES, "turns", *PROMPTS, *TEXTS, *REQUESTS, "user"))  # every usable row has one of these

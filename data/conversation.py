@@ -10,6 +10,8 @@ from drafthead.chat.chat import Chat, Message
 from drafthead.chat.images import Image
 from drafthead.chat.messages import images_of
 from drafthead.chat.processor import PlacedImage
+from drafthead.chat.response_format import Schema, as_response_format
+from drafthead.inference.grammar import Grammar, reply_grammar
 from drafthead.runtime.hashing import digest
 
 # A completion is a prompt that is continued with no chat template. Text is a chat model's prompt, or else a document.
@@ -36,6 +38,7 @@ class Conversation:
     # What a logged request asked for. An evaluation follows these, and they are no part of `id`.
     temperature: float | None = None
     max_new_tokens: int | None = None
+    schema: Schema | None = None  # of its `response_format`, which reply writing follows too
     shape: str = field(default="", compare=False)  # how its row was read, such as "instruction and output"
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
     unused_columns: tuple[str, ...] = field(default=(), compare=False)
@@ -64,6 +67,11 @@ class Conversation:
     def images(self) -> list[Image]:
         return images_of(self.prompts)
 
+    @property
+    def format_field(self) -> dict[str, Any]:
+        """The `response_format` for the body of a request, or nothing if the reply is free text."""
+        return {} if self.schema is None else {"response_format": as_response_format(self.schema)}
+
     def with_prompts(self, messages: Iterable[Message]) -> "Conversation":
         left = iter(messages)
         turns = (replace(turn, messages=tuple(islice(left, len(turn.messages)))) for turn in self.turns)
@@ -75,7 +83,7 @@ class Conversation:
         row: dict[str, Any] = {"workload": self.workload}
         if self.kind == "text":
             return row | {"text": first.messages[0]["content"]}
-        asked = {"temperature": self.temperature, "max_tokens": self.max_new_tokens}
+        asked = {"temperature": self.temperature, "max_tokens": self.max_new_tokens, **self.format_field}
         asked = {key: value for key, value in asked.items() if value is not None}
         if self.kind == "completion":
             choice = {"text": first.reply["content"], **_ending(first)} if first.reply else {}
@@ -138,6 +146,10 @@ class Dialogue(History):
 
     def images_in(self, prompt: Sequence[int]) -> tuple[PlacedImage, ...]:
         return self.chat.place_images(prompt, self.messages)
+
+    def grammar_after(self, prompt: Sequence[int]) -> Grammar | None:
+        """Raises InputError if the row's schema cannot be used."""
+        return reply_grammar(self.chat, prompt, self.conversation.schema)
 
     def add_reply_tokens(self, tokens: Sequence[int]) -> None:
         self.add_reply(self.chat.parse_reply(tokens))

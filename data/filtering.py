@@ -74,6 +74,7 @@ class SampleFilter:
     def _first_prompt(self, dialogue: Dialogue) -> FilterResult:
         if not (prompt := prompt_within(dialogue, self.max_length)):
             raise self._too_long("its prompt leaves no room for a reply in")
+        dialogue.grammar_after(prompt)
         return FilterResult([Exchange(prompt, [])], [])
 
     def _with_dataset_replies(self, dialogue: Dialogue) -> FilterResult:

@@ -90,11 +90,9 @@ class SampleBuilder:
                     f"{engine.kv.max_length:,}. Raise it, or lower data.max_length.",
                 )
                 sampling_params = SamplingParams(temperature=request.temperature, seed=request.seed)
-                images = dialogue.images_in(request.prompt)
-                sequence = engine.add(
-                    Request(request.prompt, request.max_tokens, sampling_params, images=images), first=dialogue.turn > 0
-                )
-                unfinished[sequence] = request
+                images, grammar = dialogue.images_in(request.prompt), dialogue.grammar_after(request.prompt)
+                own = Request(request.prompt, request.max_tokens, sampling_params, images=images, grammar=grammar)
+                unfinished[engine.add(own, first=dialogue.turn > 0)] = request
 
         start(turns.take().values())
         while unfinished:

@@ -20,6 +20,7 @@ from drafthead.chat.messages import (
     read_text,
     read_tools,
 )
+from drafthead.chat.response_format import is_response_format, schema_in
 from drafthead.data import columns
 from drafthead.data.columns import AmbiguousRow, Cells, Fields, is_empty, list_in, named_inputs, parse_nested
 from drafthead.data.conversation import Conversation, Turn
@@ -252,10 +253,16 @@ def _from_request(request: Cells, row: Cells) -> Conversation:
 
 
 def _with_sampling(conversation: Conversation, request: Cells) -> Conversation:
-    """Add the temperature and the length limit that a request asked for."""
+    """Add the temperature, the length limit and the format that a request asked for."""
     temperature = request.take_number(columns.TEMPERATURES, 0, _MAX_TEMPERATURE)
     limit = request.take_number(columns.REPLY_LIMITS, 1, _MAX_REPLY_LIMIT)
-    return replace(conversation, temperature=temperature, max_new_tokens=int(limit) if limit else None)
+    asked = replace(conversation, temperature=temperature, max_new_tokens=int(limit) if limit else None)
+    for path in columns.RESPONSE_FORMATS:
+        if is_response_format(response_format := parse_nested(columns.look_up(request.fields, path))):
+            request.take(path.partition(".")[0])
+            require(not is_too_deep(response_format), TOO_DEEP)
+            return replace(asked, schema=schema_in(read_json_value(response_format, "its response_format")))
+    return asked
 
 
 def _reply_messages(value: Any) -> list[Any]:

@@ -47,7 +47,8 @@ _EXAMPLES_PER_WORKLOAD, _MAX_EXAMPLE_GROUPS, _EXAMPLE_PROMPT_CHARACTERS = 3, 16,
 
 def report_settings(plan: DecoderPlan, workloads: Workloads, settings: EvalSettings, seed: int) -> dict[str, Any]:
     """A report's `settings`: all that its metrics depend on, apart from the environment. It holds no path."""
-    options = {key: value for key, value in asdict(settings).items() if key not in ("data", "fail_under")}
+    left_out = ("data", "response_format", "fail_under")  # the hashes of the workloads cover the first two
+    options = {key: value for key, value in asdict(settings).items() if key not in left_out}
     return {
         "target": asdict(plan.model_info.identity),
         "drafter": plan.drafter.description,

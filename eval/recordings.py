@@ -86,4 +86,6 @@ class Recorder:
         request_key = [request.prompt, request.max_new_tokens, asdict(sampling_params), request.stop]
         if request.images:
             request_key += [self._target.model_info.processor.fingerprint, [each.key for each in request.images]]
+        if request.grammar:
+            request_key.append(request.grammar.lark)
         return self._folder / f"{digest(self._target_hash, *request_key)}.safetensors"

@@ -27,6 +27,7 @@ class EvalSettings(TreeOptions, SamplingOptions):
     max_new_tokens: int | None = None
     temperature: float | None = field(default=None, kw_only=True)  # type: ignore[assignment]
     stop: tuple[str, ...] = ()
+    response_format: str | None = None  # as the flag takes it; it replaces each row's own
     by: str | None = None  # the column to break each workload down by; by default, category
     longest_chain: int = 6
     replay: str | None = None  # a folder of recordings

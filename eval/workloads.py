@@ -1,5 +1,6 @@
 """Workloads are named lists of conversations to measure on. This reads them and turns them into requests."""
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from drafthead.chat.chat import Chat
 from drafthead.chat.messages import field_name
+from drafthead.chat.response_format import load_schema
 from drafthead.chat.template import Inexpressible
 from drafthead.data.columns import roots
 from drafthead.data.conversation import Conversation, Dialogue, requests_by_turn
@@ -18,6 +20,7 @@ from drafthead.data.sources.spec import Source, SourceSpec
 from drafthead.eval.benchmarks import BENCHMARKS, DEFAULT_ROWS, fetch, find_benchmark
 from drafthead.eval.records import ReplyRecord
 from drafthead.eval.settings import EvalSettings
+from drafthead.inference.grammar import Grammar, Grammars
 from drafthead.inference.replay import Recording
 from drafthead.inference.sequence import Request
 from drafthead.runtime.errors import InputError, nearest, require
@@ -42,7 +45,8 @@ class PromptCheck:
     context: int
 
     def __call__(self, conversation: Conversation) -> None:
-        _prompt(Dialogue(conversation, self.chat), self.context)
+        dialogue = Dialogue(conversation, self.chat)
+        _grammar(dialogue, _prompt(dialogue, self.context))
 
 
 def read_workloads(settings: EvalSettings, check: PromptCheck | None = None) -> Workloads:
@@ -57,7 +61,14 @@ def read_and_count_skipped(
     Rows that cannot be read, or that fail the `check`, are skipped. The second result is their number by workload.
     """
     workloads: Workloads = {}
-    skipped = {}
+    skipped, schema = {}, load_schema(settings.response_format)
+    if check and schema is not None:
+        Grammars(check.chat).json_schema(schema)  # a fault in it is no reason to skip rows
+
+    def as_asked(row: Conversation) -> Conversation:
+        return row if settings.response_format is None else replace(row, schema=schema)
+
+    check_row = check and (lambda row: check(as_asked(row)))
     for spec in settings.data:
         source, limit = _source(spec, settings.limit)
         require(
@@ -67,8 +78,9 @@ def read_and_count_skipped(
         )
         used_columns, drops = roots(settings.by) if settings.by else set(), Drops()
         read = source.for_target(check.chat.takes_images) if check else source
-        rows = read_conversations(read, limit, check, used_columns=used_columns, drops=drops)
-        workloads[source.name], skipped[source.name] = [_first_turns(row, settings) for row in rows], drops.total
+        rows = read_conversations(read, limit, check_row, used_columns=used_columns, drops=drops)
+        workloads[source.name] = [_first_turns(as_asked(row), settings) for row in rows]
+        skipped[source.name] = drops.total
     if settings.by and workloads:
         _check_group_column(workloads, settings.by)
     return workloads, skipped
@@ -85,6 +97,13 @@ def _prompt(dialogue: Dialogue, context: int) -> list[int]:
     if len(prompt) >= context:
         raise BadRow(f"its prompt leaves no room for a reply in the target's context of {context:,} tokens")
     return prompt
+
+
+def _grammar(dialogue: Dialogue, prompt: Sequence[int]) -> Grammar | None:
+    try:
+        return dialogue.grammar_after(prompt)
+    except InputError as error:
+        raise BadRow(str(error).rstrip(".")) from None
 
 
 def _source(spec: SourceSpec, limit: int | None) -> tuple[Source, int | None]:
@@ -131,10 +150,14 @@ def _check_group_column(workloads: Workloads, by: str) -> None:
 
 
 def fingerprints(workloads: Workloads, by: str | None) -> dict[str, str]:
-    """A hash of each workload's prompts and of their grouping."""
-    return {
-        name: digest([row.id for row in rows], *filter(None, [groups(rows, by)])) for name, rows in workloads.items()
-    }
+    """A hash of each workload's prompts, and of their grouping and their schemas if they have any."""
+
+    def fingerprint(rows: Sequence[Conversation]) -> str:
+        # A schema is hashed as text, because the order of its properties is that of the reply.
+        schemas = {index: json.dumps(row.schema) for index, row in enumerate(rows) if row.schema is not None}
+        return digest([row.id for row in rows], *filter(None, [groups(rows, by), schemas]))
+
+    return {name: fingerprint(rows) for name, rows in workloads.items()}
 
 
 def reply_settings(workloads: Workloads, settings: EvalSettings) -> dict[str, Any]:
@@ -212,4 +235,5 @@ class RequestBuilder:
         sampling_params = settings.sampling_params(turn_seed(self.seed, row, dialogue.turn), row.temperature)
         limit = settings.reply_limit(row.max_new_tokens)
         prompt = _prompt(dialogue, self.context)
-        return Request(prompt, limit, sampling_params, stop=settings.stop, images=dialogue.images_in(prompt))
+        images, grammar = dialogue.images_in(prompt), _grammar(dialogue, prompt)
+        return Request(prompt, limit, sampling_params, stop=settings.stop, images=images, grammar=grammar)

@@ -22,6 +22,7 @@ _INSTEAD = {
     **dict.fromkeys(("max_tokens", "max_length", "max_completion_tokens"), "Use max_new_tokens."),
     **dict.fromkeys(("input_ids", "attention_mask"), "Pass the tokenizer's whole result as the prompt."),
     **dict.fromkeys(("assistant_model", "head"), "Name it as the drafter of load."),
+    **dict.fromkeys(("schema", "json_schema", "guided_json"), "Give the schema as response_format."),
     "do_sample": "A temperature above 0 samples, and 0 is greedy.",
     "messages": "Pass them as the prompt.",
     **dict.fromkeys(("image", "images", "pixel_values"), "Give images to generate, or in a prompt's messages."),

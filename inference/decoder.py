@@ -8,6 +8,7 @@ from typing import Any
 
 from drafthead.chat.chat import OVERRIDE, Chat
 from drafthead.chat.images import ImageReader
+from drafthead.chat.response_format import read_schema
 from drafthead.inference import arguments
 from drafthead.inference.adaptive import MOST_NODES, AdaptivePolicy
 from drafthead.inference.detokenizer import Detokenizer
@@ -15,6 +16,7 @@ from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.engine import Engine
 from drafthead.inference.generation_config import check_generation_config
+from drafthead.inference.grammar import reply_grammar
 from drafthead.inference.ladder import LadderPolicy
 from drafthead.inference.options import SamplingOptions, SamplingParams, TreeOptions
 from drafthead.inference.policy import FixedPolicy, Policy, fixed_tree, load_tuning
@@ -102,12 +104,16 @@ class DecoderPlan:
         tools: Tools | None = None,
         images: Any = None,
         image_reader: ImageReader = LOCAL_IMAGES,
+        response_format: Any = None,
         **sampling_options: Any,
     ) -> Request:
         sampling_params = SamplingParams(seed=secrets.randbits(32) if seed is None else seed, **sampling_options)
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         encoded = encode_prompt(prompt, self.chat, self.model_info.config.vocab_size, tools, images, image_reader)
-        request = Request(encoded.tokens, max_new_tokens, sampling_params, stop=stops, images=encoded.images)
+        grammar = reply_grammar(self.chat, encoded.tokens, read_schema(response_format))
+        request = Request(
+            encoded.tokens, max_new_tokens, sampling_params, stop=stops, images=encoded.images, grammar=grammar
+        )
         request.check(self.model_info.context)
         return request
 
@@ -161,8 +167,9 @@ class Decoder:
     def generate(self, prompt: Prompt | None = None, **options: Any) -> Reply:
         """Return the whole reply to a user's text, to a list of messages, or to token ids.
 
-        The options are `max_new_tokens`, `stop`, `seed`, `tools` and the fields of `SamplingOptions`, such as
-        `temperature`. `images` are paths, bytes or Pillow images, which go before the user's first text.
+        The options are `max_new_tokens`, `stop`, `seed`, `tools`, `response_format` and the fields of
+        `SamplingOptions`, such as `temperature`. `images` are paths, bytes or Pillow images, which go before the user's
+        first text. `response_format` is "json_object", a JSON schema, a pydantic model or the object of OpenAI's API.
         """
         stream = self._stream("generate", prompt, options)
         for _ in stream:
@@ -201,7 +208,7 @@ class Decoder:
     def _checked(self, method: str, options: Mapping[str, Any], *others: str) -> dict[str, Any]:
         """Check a call's `options`. `others` are the names of the method's other arguments."""
         self._plan.model_info.check_unchanged()
-        arguments.refuse_unknown(method, options, [*others, *_REQUEST_TYPES, "stop", "tools"])
+        arguments.refuse_unknown(method, options, [*others, *_REQUEST_TYPES, "stop", "tools", "response_format"])
         stop = () if options.get("stop") is None else options["stop"]
         stops = [stop] if isinstance(stop, str) else stop
         if not (isinstance(stops, list | tuple | set) and all(isinstance(each, str) for each in stops)):

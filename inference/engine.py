@@ -12,6 +12,7 @@ import torch
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.drafters.base import AcceptedTokens, Drafter, DraftRequest
 from drafthead.inference.generation_config import stop_criterion
+from drafthead.inference.grammar_matcher import GrammarMatcher
 from drafthead.inference.kv_manager import KVManager
 from drafthead.inference.latency import RoundSeconds, Stopwatch
 from drafthead.inference.policy import NO_DRAFTS, FixedPolicy, Policy, RoundResult, TreeConfig, fixed_tree
@@ -208,6 +209,9 @@ class Engine:
         # A first token is sampled where the prompt ends, unless the sequence is resuming from preemption.
         started = [row for row in done if not sequences[row].tokens]
         sampled = [row for row in started if sequences[row].max_new_tokens]
+        for sequence in (sequences[row] for row in sampled):
+            if grammar := sequence.request.grammar:  # not sooner, as a long queue of matchers could fill the memory
+                sequence.matcher = GrammarMatcher(grammar, sequence.tokens, self.target.vocab_size)
         for row, token in zip(sampled, self.runner.prefill(batch, sampled), strict=True):
             sequences[row].append_tokens([token])
         for row in set(started) - set(sampled):

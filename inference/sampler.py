@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drafthead.inference.generation_config import logits_processors
-from drafthead.inference.grammar import TokenMask
+from drafthead.inference.grammar_matcher import TokenMask
 from drafthead.inference.logprobs import prompt_logprobs, token_logprobs
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.sampling import SamplingBatch, warp
@@ -183,10 +183,10 @@ class _ProcessorChain:
 
 def _masked(scores: Tensor, raw: Tensor, mask: TokenMask, site: SamplingSite) -> Tensor:
     """Where the processors rule out all that the grammar allows, as a ban on repeats may, the grammar wins."""
-    if not mask.count:
+    if not mask.size:
         raise InputError(
             f"The schema or grammar cannot go on after {site.reply_length:,} tokens of the reply: "
-            f"{mask.error or 'no token fits'}. Simplify it."
+            f"{mask.failure or 'no token fits'}. Simplify it."
         )
     allowed = torch.from_numpy(mask.allowed).to(scores.device)
     masked = scores.where(allowed, -math.inf)

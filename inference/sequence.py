@@ -9,7 +9,8 @@ from torch import Tensor
 
 from drafthead.chat.processor import PlacedImage
 from drafthead.inference.detokenizer import Detokenizer
-from drafthead.inference.grammar import Grammar, GrammarMatcher
+from drafthead.inference.grammar import Grammar
+from drafthead.inference.grammar_matcher import GrammarMatcher
 from drafthead.inference.logprobs import TokenLogprobs
 from drafthead.inference.options import SamplingParams
 from drafthead.runtime.errors import require
@@ -86,8 +87,8 @@ class SequenceState:
     position_offset: int = 0  # under multimodal RoPE, a reply token's position less its index
     refusal: str | None = None  # why it failed, if its input was the cause
     slice_end: int = 0  # the reply length up to which it need not give its place to a waiting request
+    matcher: GrammarMatcher | None = None  # from its first prefill to its end, if the request has a grammar
     _unread_text: str = ""
-    _matcher: GrammarMatcher | None = None
 
     @property
     def position(self) -> int:
@@ -107,13 +108,6 @@ class SequenceState:
     def scores_prompt(self) -> bool:
         """Whether log-probabilities of the prompt are still missing."""
         return self.request.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.request.prompt) - 1
-
-    @property
-    def matcher(self) -> GrammarMatcher | None:
-        """It is made on first use, because a long queue of them could fill the memory."""
-        if self.request.grammar and not self._matcher:
-            self._matcher = GrammarMatcher(self.request.grammar, self.tokens)
-        return self._matcher
 
     def span(self, start: int, end: int) -> list[int]:
         """The tokens at these positions of the prompt followed by the reply."""
@@ -149,7 +143,7 @@ class SequenceState:
                 self.finish_reason = "length"
             if self.finish_reason:
                 del self.logprobs[len(self.tokens) :]
-                self._matcher = None
+                self.matcher = None
                 return count
         return len(tokens)
 

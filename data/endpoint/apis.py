@@ -69,7 +69,8 @@ class CompletionsApi:
     def _common_fields(self, request: ReplyRequest) -> Json:
         seed = request.seed % 2**31  # some servers keep the seed in 32 bits
         sampling = {"temperature": request.temperature, "top_p": 1, "seed": seed}
-        return {"model": self.model, "max_tokens": request.max_tokens, **sampling}
+        format_field = request.dialogue.conversation.format_field
+        return {"model": self.model, "max_tokens": request.max_tokens, **sampling, **format_field}
 
     def _checked_ids(self, request: ReplyRequest, tokens: Any, stopped: bool) -> list[int]:
         """Validate a response's token ids, and cut them after the first end token or at the length limit."""
@@ -113,6 +114,8 @@ class LlamaCppApi(CompletionsApi):
     def build(self, client: HttpClient, request: ReplyRequest) -> tuple[str, Json]:
         body = self._common_fields(request) | {"prompt": request.prompt, "n_predict": request.max_tokens}
         filters = {"top_k": 0, "min_p": 0, "repeat_penalty": self.repetition_penalty}
+        if body.pop("response_format", None):  # this route has a field of its own
+            body["json_schema"] = request.dialogue.conversation.schema
         filters["repeat_last_n"] = len(request.prompt) + request.max_tokens
         return f"{client.origin}/completion", body | filters | {"return_tokens": True}
 

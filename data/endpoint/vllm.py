@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from drafthead.chat.response_format import as_response_format
 from drafthead.data.endpoint.apis import ReplyRequest, VllmApi, first_choice
 from drafthead.data.endpoint.connector import ConnectorFiles, connector_flags
 from drafthead.data.endpoint.pool import HttpRequest, RequestRefused, Route, Server, ServerPool
@@ -49,8 +50,11 @@ class VllmEndpoint(ReplyEndpoint):
         self._extracted: dict[tuple[Server, str], Sequence[int]] = {}
 
     async def _reply(self, request: ReplyRequest, route: Route, layers: Collection[int]) -> tuple[list[int], Features]:
-        sampling_params = SamplingParams(temperature=request.temperature)
-        return await self.complete(Request(request.prompt, request.max_tokens, sampling_params), route, layers)
+        params, grammar = (
+            SamplingParams(temperature=request.temperature),
+            request.dialogue.grammar_after(request.prompt),
+        )
+        return await self.complete(Request(request.prompt, request.max_tokens, params, grammar=grammar), route, layers)
 
     async def complete(
         self, request: Request, route: Route, layers: Collection[int] = ()
@@ -71,6 +75,8 @@ class VllmEndpoint(ReplyEndpoint):
             **{"ignore_eos": True, "stop_token_ids": sorted(ends)},  # so a reply ends exactly where ours would
             "return_token_ids": True,
         }
+        if request.grammar and request.grammar.schema is not None:
+            body |= {"response_format": as_response_format(request.grammar.schema)}
         if self.extraction:
             require(self.samples_rightly or not params.temperature, _WRONG_SAMPLING)
             body |= {"request_id": self.extraction.files.request_id}

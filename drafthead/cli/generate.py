@@ -33,6 +33,7 @@ def generate(
     max_new_tokens: options.MaxNewTokens = 256,
     sampling_options: options.Sampling,
     stop: options.Stop = None,
+    response_format: options.ResponseFormat = None,
     seed: options.Seed = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
@@ -44,12 +45,13 @@ def generate(
     if device in ("auto", "cpu"):
         start_building()  # on first use, the CPU kernels compile while PyTorch is being imported
     from drafthead.chat.images import ImageReader
+    from drafthead.chat.response_format import load_schema
     from drafthead.data.row_images import URL_ADVICE, allowed_hosts
     from drafthead.inference.decoder import DecoderPlan, Stream
     from drafthead.model.loading import load_target
 
     options.allow_image_hosts(image_hosts)
-    arguments = options.parse_template_args(template_args)
+    arguments, schema = options.parse_template_args(template_args), load_schema(response_format)
     plan = DecoderPlan(
         options.open_target(target, drafters),
         drafters or (),
@@ -62,7 +64,8 @@ def generate(
         workload=workload,
     )
     reader = ImageReader(Path(), hosts=allowed_hosts(), url_advice=URL_ADVICE)
-    request = plan.request(prompt, max_new_tokens, seed, stop or (), None, images, reader, **asdict(sampling_options))
+    sampling = asdict(sampling_options)
+    request = plan.request(prompt, max_new_tokens, seed, stop or (), None, images, reader, schema, **sampling)
     loaded = load_target(plan.model_info, dtype, device, backend)
     with memory_advice("decoding", "Shorten the prompt, or lower --nodes or --max-new-tokens."):
         stream = Stream(plan.engine(loaded), plan.chat, request)

@@ -109,6 +109,14 @@ MaxNewTokens = Annotated[int, Option(help="The longest reply.", rich_help_panel=
 Stop = Annotated[
     list[str] | None, Option(help="End the reply before this text. Repeatable.", rich_help_panel=_SAMPLING)
 ]
+ResponseFormat = Annotated[
+    str | None,
+    Option(
+        metavar="SCHEMA",
+        help="Reply in JSON: json_object, or a JSON schema as a file or as text.",
+        rich_help_panel=_SAMPLING,
+    ),
+]
 Seed = Annotated[int | None, Option(help="One seed gives one output with any drafter.", rich_help_panel=_SAMPLING)]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.", rich_help_panel=_RUNNING)]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.", rich_help_panel=_RUNNING)]

@@ -196,7 +196,7 @@ class EndpointEvaluation:
             optional["chat_template_kwargs"] = {**self.template_args, **conversation.template_args}
             if (options := optional["chat_template_kwargs"].pop(PROCESSOR_KWARGS, None)) and conversation.images:
                 body["mm_processor_kwargs"] = options  # vLLM's name for them
-        body |= {key: value for key, value in optional.items() if value}
+        body |= {key: value for key, value in optional.items() if value} | conversation.format_field
         return TimedRequest(conversation.origin, conversation.id, body)
 
 
