@@ -14,11 +14,13 @@ from tqdm.auto import tqdm
 
 from drafthead.runtime.errors import InputError, first_line, require
 from drafthead.runtime.files import user_path
+from drafthead.runtime.memo import Memo
 from drafthead.runtime.progress import Progress
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 WEIGHT_FILES = ("model*.safetensors",)
 _BYTES_PER_MB = 10**6
+_WITH_FILE = re.compile(r"([^/:]+/[^/:]+):\w[\w./-]*")
 
 
 def locate(name: str, role: str) -> tuple[Path, str | None]:
@@ -28,7 +30,10 @@ def locate(name: str, role: str) -> tuple[Path, str | None]:
     if folder.exists():
         require(folder.is_dir(), f"The {role} {name} is a file. Name the folder that holds config.json.")
         return folder, None
-    require(is_id(name), f"The {role} {name} is not a folder, and not a Hub id (owner/name[@revision]) either.")
+    require(
+        is_id(name) and ":" not in name,
+        f"The {role} {name} is not a folder, and not a Hub id (owner/name[@revision]) either.",
+    )
     folder = _download(name, role, None, SMALL_FILES, _Silent)
     return folder, folder.name
 
@@ -51,8 +56,9 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 
 def is_id(name: str) -> bool:
-    """Whether `name` will be looked for on the Hub."""
+    """Whether `name` will be looked for on the Hub. In `owner/name:QUANT`, the last part picks a GGUF file."""
     repo_id, at, revision = name.partition("@")
+    repo_id = with_file[1] if (with_file := _WITH_FILE.fullmatch(repo_id)) else repo_id
     return is_valid_id(repo_id) and bool(revision or not at) and not os.path.exists(user_path(name))  # noqa: PTH110 (never raises)
 
 
@@ -94,7 +100,17 @@ class _Silent(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 
 
-def download_weights(name: str, role: str, revision: str, files: Sequence[str] = WEIGHT_FILES) -> None:
+def list_files(name: str, role: str) -> list[str]:
+    """The paths of a repository's files. If the Hub does not answer, they are those in the cache."""
+    repo_id, revision = split_revision(name)
+    with suppress(Exception):  # the download explains any failure that the cache does not make up for
+        return HfApi().list_repo_files(repo_id, revision=revision)
+    folder = _download(name, role, None, (), _Silent)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def download_weights(name: str, role: str, revision: str | None, files: Sequence[str] = WEIGHT_FILES) -> Path:
+    """Returns the folder of the commit."""
     with Progress(f"Downloading {name}", 0, "MB") as progress:
 
         class Relay(_Silent):
@@ -104,35 +120,47 @@ def download_weights(name: str, role: str, revision: str, files: Sequence[str] =
                     progress.total = max(progress.total, int(self.total) // _BYTES_PER_MB)
                     progress.advance(max(int(self.n) // _BYTES_PER_MB - progress.done, 0))
 
-        _download(name, role, revision, files, Relay)
+        return _download(name, role, revision, files, Relay)
 
 
 def _snapshot(name: str, commit: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:
+    """A commit never changes, so the Hub is not asked again while all the files that it listed for one are cached."""
     api, (repo_id, asked) = HfApi(), split_revision(name)
-    wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
-    if unlisted := _unlisted_commit(api, repo_id, commit or asked):
+    revision = commit or asked
+    memo = Memo("snapshot", [str(constants.HF_HUB_CACHE), constants.ENDPOINT, repo_id, revision, list(files)])
+    if (known := memo.read()) and all(Path(known["folder"], file).is_file() for file in known["files"]):
+        return Path(known["folder"])
+    wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": [] if "/" in "".join(files) else "*/*"}
+    resolved, listed = _listing(api, repo_id, revision)
+    expected = list(filter_repo_objects(listed or (), **wanted))
+    if resolved and listed is None:
         # If the commit itself was asked for, only the default branch can be listed, and it may have newer files.
-        listed = api.list_repo_files(repo_id, revision=None if asked == unlisted else asked)
+        listed = api.list_repo_files(repo_id, revision=None if asked == resolved else asked)
         for file in filter_repo_objects(listed, **wanted):
             with suppress(errors.RemoteEntryNotFoundError):
-                api.hf_hub_download(repo_id, file, revision=unlisted, tqdm_class=bars)
-    return Path(snapshot_download(repo_id, revision=commit or asked, tqdm_class=bars, **wanted))
+                api.hf_hub_download(repo_id, file, revision=resolved, tqdm_class=bars)
+                expected.append(file)
+    folder = Path(snapshot_download(repo_id, revision=revision, tqdm_class=bars, **wanted))
+    if expected and revision == resolved:
+        memo.write({"folder": str(folder), "files": expected})
+    return folder
 
 
-def _unlisted_commit(api: HfApi, repo_id: str, revision: str | None) -> str | None:
-    """The revision's commit, if the endpoint is a mirror that lists files by branch but not by commit.
+def _listing(api: HfApi, repo_id: str, revision: str | None) -> tuple[str | None, list[str] | None]:
+    """The revision's commit, and its files unless the endpoint is a mirror that lists only by branch.
 
-    `snapshot_download` then fetches nothing, and returns whichever files happen to be cached. Any other failure is
-    left for it to explain, or to answer from the cache.
+    From such a mirror `snapshot_download` fetches nothing, and returns whichever files happen to be cached. Any other
+    failure gives no commit, and is left for it to explain, or to answer from the cache.
     """
+    if constants.HF_HUB_OFFLINE:
+        return None, None
     commit = None
     try:
-        if not constants.HF_HUB_OFFLINE:
-            commit = api.resolve_revision(repo_id, revision=revision).resolved
-            next(iter(api.list_repo_tree(repo_id, revision=commit, recursive=True)), None)
+        commit = api.resolve_revision(repo_id, revision=revision).resolved
+        return commit, [entry.path for entry in api.list_repo_tree(repo_id, revision=commit, recursive=True)]
     except Exception as error:
-        return commit if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404 else None
-    return None
+        is_unlisted = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+        return commit if is_unlisted else None, None
 
 
 def _download(name: str, role: str, revision: str | None, files: Sequence[str], bars: type[_Silent]) -> Path:

@@ -1,10 +1,10 @@
 """All that is known of a model without loading its weights, which is enough to refuse bad input within seconds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -15,12 +15,16 @@ from drafthead.model import hub
 from drafthead.model.adapter import locate_parts
 from drafthead.model.architecture import cache_obstacle, tree_obstacle, usable_context
 from drafthead.model.generation_settings import GenerationSettings
-from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes
+from drafthead.model.gguf.source import GgufSource, names_gguf
+from drafthead.model.identity import TargetIdentity, first_row_hashes, full_hashes, norms_hash, stored_norms
+from drafthead.model.stock_code import stock_memo
 from drafthead.model.wrapper import auto_class, model_class, text_writing_config, wrapper_class
 from drafthead.runtime.errors import InputError, RunError, first_line, require
 from drafthead.runtime.files import read_json
 from drafthead.runtime.hashing import digest
 from drafthead.runtime.memory import is_out_of_memory
+
+T = TypeVar("T")
 
 _SIZES = ("hidden_size", "num_hidden_layers", "vocab_size")
 
@@ -34,6 +38,16 @@ class ModelInfo:
     quantization: Mapping[str, Any] = {}  # what the files state; a loaded model's is applied already
     has_exact_identity = True  # whether another identity proves other weights
 
+    gguf: GgufSource | None = None  # where its file is, if it is in that format
+
+    def __new__(cls, name: object = None, *_: Any, **__: Any) -> "ModelInfo":
+        """As with `pathlib.Path`, the result may be of a subclass: the name of a GGUF model gives a `GgufInfo`."""
+        if cls is ModelInfo and isinstance(name, str) and names_gguf(name):
+            from drafthead.model.gguf.info import GgufInfo  # it extends this class
+
+            return super().__new__(GgufInfo)
+        return super().__new__(cls)
+
     def __init__(self, name: str, role: str = "target", tokenizer: Any = None) -> None:
         """A `tokenizer` takes the place of the one in the model's files."""
         self.name, self.role = name, role
@@ -41,7 +55,8 @@ class ModelInfo:
         self.folder, self.revision = self.base.folder, self.base.revision
         require(
             (self.folder / "config.json").is_file(),
-            f"The {role} {name} has no config.json. Name a model in the transformers format.",
+            f"The {role} {name} has no config.json. Name a model in the transformers format, or a GGUF file: "
+            "FILE.gguf, or OWNER/NAME:QUANT on the Hub.",
         )
         with self.reading("configuration"):
             full_config = text_writing_config(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
@@ -86,7 +101,7 @@ class ModelInfo:
             f"{' or '.join(unstated)}. Use another {self.role}.",
         )
         with self.reading("configuration"):
-            self.context = usable_context(self.config)
+            self.context = self._remembered("context", lambda: usable_context(self.config))
         if tokenizer is not None:
             require(
                 tokenizer.vocab_size <= self.config.vocab_size,
@@ -99,13 +114,20 @@ class ModelInfo:
     def cache_obstacle(self) -> str | None:
         """Why each pass must read the whole text, if it must. The probe at load may find a reason too."""
         with self.reading("architecture"):
-            return cache_obstacle(model_class(self.full_config))
+            return self._remembered("cache", lambda: cache_obstacle(model_class(self.full_config)))
 
     @cached_property
     def tree_obstacle(self) -> str | None:
         """Why it cannot verify a tree, if it cannot. The probe at load may find a reason too."""
         with self.reading("architecture"):
-            return self.cache_obstacle or tree_obstacle(self.config, model_class(self.full_config))
+            return self.cache_obstacle or self._remembered(
+                "tree", lambda: tree_obstacle(self.config, model_class(self.full_config))
+            )
+
+    def _remembered(self, fact: str, find: Callable[[], T]) -> T:
+        """A fact that follows from the configuration and the modelling code, which need not be imported again."""
+        memo = stock_memo("architecture", [fact, self.full_config.to_json_string(use_diff=False)])
+        return memo.get(lambda: [find()])[0] if memo else find()
 
     @property
     def chains_only(self) -> bool:
@@ -213,6 +235,13 @@ class ModelInfo:
         )
 
     @cached_property
+    def norms_hash(self) -> str | None:
+        """It is the same for a checkpoint and for all its GGUF files, since those do not quantize a norm's gains."""
+        files = self.weight_files
+        with self.reading("weights"):
+            return norms_hash(stored_norms(files, self.config.num_hidden_layers, self.config.hidden_size))
+
+    @cached_property
     def tokenizer_hash(self) -> str:
         return digest(self.tokenizer.get_vocab())
 
@@ -225,7 +254,7 @@ class ModelInfo:
 
     def basic_output_hashes(self) -> dict[str, str]:
         """The hashes that every stored record has. Stored names are derived from them, so they must not change."""
-        settings = read_json(self.folder / "config.json", "configuration")
+        settings = self._stored_settings()
         return {
             "the target's weights": self.identity.weights,
             "the target's configuration": digest(
@@ -234,6 +263,9 @@ class ModelInfo:
             "the target's tokenizer": self.tokenizer_hash,
             "the target's chat template": digest(self.tokenizer.chat_template),
         }
+
+    def _stored_settings(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json", "configuration")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, pairwise
-from os.path import commonprefix
 
 from drafthead.inference.grammar import Vocabulary
 from drafthead.inference.grammar_matcher import GrammarMatcher, Path, TokenMask
@@ -87,11 +86,12 @@ def _choices(allowed: Iterable[int], vocabulary: Vocabulary) -> list[int]:
     by_text = {vocabulary.text(token): token for token in allowed}
     by_text.pop(b" -", None)  # it would hide the space before a number that is not negative
     longest = _longest(by_text.values(), vocabulary)
-    start = bytes(commonprefix([vocabulary.text(token) for token in longest]) or b"")
-    return [by_text[start]] if start.strip() and start in by_text else longest
+    options = list(map(vocabulary.text, longest))
+    starts = [text for text in by_text if text.strip() and options[0].startswith(text) and options[-1].startswith(text)]
+    return [by_text[max(starts)]] if starts else longest
 
 
 def _longest(tokens: Iterable[int], vocabulary: Vocabulary) -> list[int]:
-    """Those whose text is not the beginning of another's. In sorted order, such another would come next."""
+    """Those whose text is not the beginning of another's. They are sorted, and such another would come next."""
     by_text = {vocabulary.text(token): token for token in tokens}
     return [by_text[text] for text, after in pairwise([*sorted(by_text), b""]) if not after.startswith(text)]
