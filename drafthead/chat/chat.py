@@ -63,6 +63,10 @@ class Chat:
         return plain
 
     @property
+    def template(self) -> Template | None:
+        return self._template
+
+    @property
     def has_template(self) -> bool:
         return self._template is not None
 
@@ -169,10 +173,11 @@ class Chat:
                 return {"role": "assistant", "content": texts[0], "reasoning_content": texts[1]}
         return {"role": "assistant", "content": self.decode_text(reply)}
 
-    def decode_text(self, tokens: Sequence[int]) -> str:
-        """The text that a user sees, without special tokens and end tokens."""
-        shown = [token for token in tokens if token not in self.end_tokens]
-        return str(self.tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def decode_text(self, tokens: Sequence[int], keep: frozenset[int] = frozenset()) -> str:
+        """The text that a user sees, without end tokens and without special tokens other than those to `keep`."""
+        hidden = self.control_tokens if keep else self.end_tokens
+        shown = [token for token in tokens if token not in hidden or token in keep]
+        return str(self.tokenizer.decode(shown, skip_special_tokens=not keep, clean_up_tokenization_spaces=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of all tokens, special ones included."""

@@ -140,6 +140,10 @@ class Template:
         reply = {"role": "assistant", "content": f"{opening}{_OTHER_MARK}{closing}{MARK}"}
         return _OTHER_MARK not in self.render([_QUESTION, reply, *later], False)
 
+    def before_end(self, text: str) -> str:
+        """The start of `text` up to its first end token, at which the target would have stopped."""
+        return text[: min((text.index(end) for end in self._end_texts if end in text), default=None)]
+
     def _leading_end(self, text: str) -> str:
         """The start of `text` up to and with an end token, if only space comes before that token."""
         end = next((end for end in self._end_texts if text.lstrip().startswith(end)), None)
