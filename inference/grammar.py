@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from drafthead.chat.chat import Chat
+from drafthead.chat.reply_grammar import ReplyGrammar
 from drafthead.chat.response_format import ANY_OBJECT, Schema
 from drafthead.runtime.errors import InputError, first_line, require
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:  # reading rows needs no PyTorch
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 128 * 1024, 64  # as compact JSON, and in levels of its objects and arrays
 MAX_GRAMMAR_BYTES = 4 * MAX_SCHEMA_BYTES  # of Lark text, with the schemas in it
 _CACHED_GRAMMARS, _CACHED_TOKENIZERS = 64, 4
+_PROMPT_END_TOKENS = 32  # within which a chat template may open or close the reply's reasoning
 _VOCABULARY_LOCK = threading.Lock()
 
 # JSON is written on one line, spaced as `json.dumps` does it. A model cannot then loop on whitespace, and all that lies
@@ -90,8 +92,12 @@ class Grammars:
 
 
 def reply_grammar(chat: Chat, prompt: Sequence[int], schema: Schema | None) -> Grammar | None:
-    """The grammar of a reply to `prompt` that fits the schema, if there is one."""
-    return None if schema is None else Grammars(chat).json_schema(schema)
+    """The grammar of a reply that fits the schema, if there is one. A target that reasons may do so first."""
+    if schema is None:
+        return None
+    rule, grammars = json_rule(schema), Grammars(chat)
+    lark = ReplyGrammar(chat, chat.decode(prompt[-_PROMPT_END_TOKENS:]), grammars.is_special).lark(rule)
+    return replace(grammars.lark(lark), schema=schema)
 
 
 def json_rule(schema: Schema) -> str:
