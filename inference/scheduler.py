@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from drafthead.inference.kv_manager import KVManager
@@ -19,9 +20,10 @@ _MIN_SHARED_PREFIX = 8  # a shorter common prefix is not worth waiting for
 _REFILL_SHARE = 1 / 32
 _MAX_CPU_PADDING, _MAX_GPU_PADDING = 8, 256  # the tokens of padding that cost as much as one more prefill pass
 _SHORTER_BY = 4  # a sequence is short beside one that has this many times its tokens, or may write this many times more
-# A time slice has at least this many new tokens. After a preemption it also has one for every few that had to be
-# prefilled again, which bounds the share of the work that is done twice.
-_MIN_SLICE, _RECOMPUTED_PER_NEW_TOKEN = 32, 4
+_TIME_SLICE = 64  # the new tokens after its admission for which a sequence keeps its place in the cache
+# Sequences take turns in the cache only while the tokens that are prefilled again stay within this share of all others,
+# so that a crowded server loses little throughput. They may run ahead of that share by one cache's worth.
+_RECOMPUTE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Scheduler:
         self.prefilling: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.preemptions = 0
+        self._recompute_debt = 0.0  # in tokens, beyond that share
 
     @property
     def admitted(self) -> list[SequenceState]:
@@ -101,10 +104,10 @@ class Scheduler:
         if not is_refill_due and turns[0][0] + 2 > max(shares.values(), default=0):
             return
         promised = sum(map(self._promised, self.admitted))
-        admitted, followers, blocked = list[SequenceState](), list[SequenceState](), list[SequenceState]()
+        admitted, followers, passable = list[SequenceState](), list[SequenceState](), list[SequenceState]()
         while turns:
             sequence = waiting.groups[group := heapq.heappop(turns)[2]][0]
-            if not all(_is_short(sequence, other) for other in blocked):
+            if passable and not any(_is_short(sequence, other) for other in passable):
                 continue
             match = kv.match(sequence)
             if self._has_leader(sequence, match.tokens):
@@ -116,7 +119,9 @@ class Scheduler:
                 if free < 1 or missing > 0:
                     victims = self._victims(sequence, match, shares, 1 - free, missing)
                     if victims is None and free > 0:
-                        blocked.append(sequence)  # it waits for others to finish, so short ones may pass it
+                        # It must wait for others to finish. One that is short beside it or them may pass it.
+                        waits = [sequence, *self.admitted]
+                        passable = [max(waits, key=attrgetter(size)) for size in ("position", "tokens_left")]
                         continue
                     if not victims:
                         break
@@ -140,7 +145,7 @@ class Scheduler:
     ) -> list[SequenceState] | None:
         """Whom to preempt to gain so many `places` in the batch and `pages` for this sequence.
 
-        It is None if those who must give way would not suffice, and empty until their time slices have ended.
+        It is None if those who must give way would not suffice, and empty if it is too soon to preempt them.
         """
         victims, shares, own = list[SequenceState](), shares.copy(), shares[sequence.request.group]
         newest_first = sorted(self.admitted, key=lambda each: -each.slot)
@@ -153,14 +158,18 @@ class Scheduler:
             shares[largest] -= 1
         over_share = len(victims)
         if not own and len(victims) >= places:
-            # Taking turns in the cache serves a short request soon, and ensures that the oldest always gets on.
-            others = [each for each in newest_first if each.slot > sequence.slot or _is_short(sequence, each)]
+            # Sequences take turns in the cache. The older goes first, so that none starves, but a short one may step in:
+            # once, or again if it holds up nobody else.
+            steps_in = not sequence.tokens or len(self.waiting) == 1
+            others = [e for e in newest_first if e.slot > sequence.slot or (steps_in and _is_short(sequence, e))]
             victims += sorted((each for each in others if each not in victims), key=_is_within_slice)
         freed = self.kv.pages_freed([each.slot for each in victims], match)
+        in_debt = self._recompute_debt > (self.kv.tokens or 0)
         for count, (victim, held) in enumerate(zip(victims, freed, strict=True), start=1):
             pages -= held + self._promised(victim)
             if count >= places and pages <= 0:
-                return [] if any(map(_is_within_slice, victims[over_share:count])) else victims[:count]
+                is_too_soon = any(in_debt or _is_within_slice(each) for each in victims[over_share:count])
+                return [] if is_too_soon else victims[:count]
         return None
 
     def _promised(self, sequence: SequenceState) -> int:
@@ -169,8 +178,11 @@ class Scheduler:
     def _start_prefill(self, sequence: SequenceState, match: Match) -> None:
         self.kv.allocate(sequence, match)
         self.prefilling.append(sequence)
-        recomputed = self._unread(sequence) if sequence.tokens else 0
-        sequence.slice_end = len(sequence.tokens) + max(_MIN_SLICE, recomputed // _RECOMPUTED_PER_NEW_TOKEN)
+        self._count_work(self._unread(sequence), is_repeated=bool(sequence.tokens))
+        sequence.slice_end = len(sequence.tokens) + _TIME_SLICE
+
+    def _count_work(self, tokens: int, is_repeated: bool = False) -> None:
+        self._recompute_debt = max(self._recompute_debt + tokens * (1 if is_repeated else -_RECOMPUTE_SHARE), 0.0)
 
     def _order_prefills(self, admitted: Sequence[SequenceState]) -> None:
         """Groups take turns. Short prompts go before a long one that came with them, and so share a pass."""
@@ -229,6 +241,7 @@ class Scheduler:
             self.preemptions += 1
 
     def next_round(self) -> list[SequenceState]:
+        self._count_work(len(self.running))
         isolated = [sequence for sequence in self.running if sequence.isolated]
         return isolated[:1] or list(self.running)
 

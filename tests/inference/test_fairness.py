@@ -68,14 +68,36 @@ def test_a_list_of_prompts_is_not_prefilled_whole_before_anothers_prompt(target)
     assert sum(bool(each.finish_reason) for each in listed) <= 2
 
 
-@pytest.mark.parametrize("limit", [8, 200], ids=["short by its limit", "short so far"])
-def test_in_a_tight_cache_a_short_request_waits_for_neither_a_long_reply_nor_a_long_request(limit, target):
+@pytest.mark.parametrize(("prompt", "limit"), [(60, 8), (20, 200)], ids=["short by its limit", "short so far"])
+def test_in_a_tight_cache_a_short_request_waits_for_neither_a_long_reply_nor_a_long_request(prompt, limit, target):
     engine = plain_engine(target, 8, cache_tokens=270)
-    long, queued = (engine.add(request(10 + index, 220, group)) for index, group in enumerate(("long", "queued")))
+    long, queued = engine.add(request(10, 220, "long")), engine.add(request(100, 130, "queued"))
     steps_until(engine, lambda: len(long.tokens) == 100)
-    short = engine.add(request(20 if limit == 200 else 60, limit, "short"))
-    assert steps_until(engine, lambda: len(short.tokens) == 8) <= 9 and not queued.tokens
+    short = engine.add(request(prompt, limit, "short"))
+    assert steps_until(engine, lambda: len(short.tokens) == 8) == 8 and not queued.tokens
     check_unchanged(target, engine.finish([long, queued, short]))
+
+
+def test_a_reply_that_outlasts_its_time_slice_takes_turns_with_a_long_one(target, monkeypatch):
+    monkeypatch.setattr(scheduler, "_TIME_SLICE", 8)
+    engine = plain_engine(target, 8, cache_tokens=270)
+    long = engine.add(request(10, 240, "long"))
+    steps_until(engine, lambda: len(long.tokens) == 60)
+    short = engine.add(request(5, 30, "short"))
+    assert steps_until(engine, lambda: short.finish_reason) <= 60 and 60 < len(long.tokens) < 100
+
+
+def test_taking_turns_stops_when_too_much_is_prefilled_again(target, monkeypatch):
+    monkeypatch.setattr(scheduler, "_TIME_SLICE", 2)
+    engine, passes, extend = plain_engine(target, 8, cache_tokens=270), [], target.extend
+    monkeypatch.setattr(target, "extend", lambda batch, *rest: passes.append(batch.tokens) or extend(batch, *rest))
+    sequences = [engine.add(replace(request(150, 100, "long"), cache_scope=None))]  # it resumes from nothing
+    while not sequences[0].finish_reason:
+        if len(sequences) == 1 or sequences[-1].finish_reason:
+            sequences.append(engine.add(replace(request(20, 2, len(sequences)), cache_scope=None)))
+        engine.step()
+    needed = sum(each.position for each in sequences)
+    assert engine.scheduler.preemptions and sum(each.numel() for each in passes) < 1.25 * needed + 2 * 270
 
 
 def test_without_groups_nothing_is_preempted_for_a_newcomer(target):
@@ -96,7 +118,7 @@ def test_a_stream_of_short_requests_starves_no_long_one(target):
             shorts.append(engine.add(request(30, 10 + len(shorts) % 7, len(shorts))))
         return all(each.finish_reason for each in longs)
 
-    assert steps_until(engine, keep_asking) < 4 * 440 and len(shorts) > 30
+    assert steps_until(engine, keep_asking) < 2 * 440 and len(shorts) > 12
     check_unchanged(target, longs)
 
 
@@ -106,7 +128,7 @@ def test_a_stream_of_short_requests_starves_no_long_one(target):
 )
 def test_any_traffic_ends_with_the_same_tokens_in_the_same_steps(name, kind, seed, target_of, monkeypatch):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 12)
-    monkeypatch.setattr(scheduler, "_MIN_SLICE", 3)
+    monkeypatch.setattr(scheduler, "_TIME_SLICE", 3)
     target = target_of(name)
 
     def serve():

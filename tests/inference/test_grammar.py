@@ -17,7 +17,6 @@ from llguidance import LLMatcher, LLParserLimits
 
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.sweep import Sweep
-from drafthead.inference import scheduler
 from drafthead.inference.adaptive import AdaptivePolicy
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import DrafterChoice
@@ -88,15 +87,14 @@ def test_plain_replies_are_valid_and_are_those_of_transformers_under_the_same_ma
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "merged", *map(thorough, ("dflash", "medusa", "suffix", "lookahead"))])
-def test_no_drafter_batch_or_preemption_changes_a_token(kind, target, plain, monkeypatch):
-    monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 4)
+def test_no_drafter_batch_or_preemption_changes_a_token(kind, target, plain):
     free_text = Request(random_tokens(9), 30)
     expected = [reply.tokens for reply in (*plain, *Engine(target).run([free_text]))]
     for policy in (FixedPolicy(fixed_tree(8)), FixedPolicy(fixed_tree(chain=3)), AdaptivePolicy(fixed_tree(12))):
-        drafter = DRAFTERS[kind](target)
-        budget = 330 * Engine(target, drafter).kv.token_bytes
-        engine = Engine(target, drafter, policy, 8, limits=Limits(budget, 16))
-        replies = engine.run([*requests_for(target), free_text])
+        engine = Engine(target, DRAFTERS[kind](target), policy, 8, limits=Limits(prefill_chunk=16))
+        replies = [engine.add(request) for request in (*requests_for(target), free_text)]
+        for step, _ in enumerate(engine.steps(replies)):
+            engine.scheduler.preempt(engine.scheduler.running[:1] * (step % 5 == 0))
         assert [reply.tokens for reply in replies] == expected and engine.scheduler.preemptions
         assert policy.learns or sum(len(reply.accepted) for reply in replies) < 0.7 * sum(map(len, expected))
 

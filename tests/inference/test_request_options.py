@@ -29,11 +29,12 @@ def check_logprobs(found, model, text, first, count):
         assert [value for _, value in each.top] == pytest.approx(values.tolist(), abs=1e-4)
 
 
-def test_a_replys_logprobs_are_transformers_raw_ones_with_any_drafter(target, model_folder):
+def test_a_replys_logprobs_are_transformers_raw_ones_with_any_drafter(target_of, model_folder):
+    target = target_of("qwen3")  # its head size suits the kernels, which give the same bits in any pass
     params = SamplingParams(temperature=0.8, repetition_penalty=1.3, seed=5)
     request = Request(PROMPT, 12, params, frequency_penalty=1.0, logprobs=3)
     (plain,) = Engine(target).run([request])
-    check_logprobs(plain.logprobs, stock_model(model_folder()), PROMPT + plain.tokens, len(PROMPT), 3)
+    check_logprobs(plain.logprobs, stock_model(model_folder("qwen3")), PROMPT + plain.tokens, len(PROMPT), 3)
     others = [replace(request, end_tokens=frozenset({plain.tokens[3]})), replace(request, logprobs=None)]
     whole, stopped, silent = Engine(target, Oracle(PROMPT + plain.tokens), batch_size=3).run([request, *others])
     assert whole.logprobs == plain.logprobs and max(whole.accepted) > 3
