@@ -158,7 +158,7 @@ class Scheduler:
             shares[largest] -= 1
         over_share = len(victims)
         if not own and len(victims) >= places:
-            # Sequences take turns in the cache. The older goes first, so that none starves, but a short one may step in:
+            # Sequences take turns in the cache. The older goes first, so that none starves. A short one may step in
             # once, or again if it holds up nobody else.
             steps_in = not sequence.tokens or len(self.waiting) == 1
             others = [e for e in newest_first if e.slot > sequence.slot or (steps_in and _is_short(sequence, e))]

@@ -81,7 +81,7 @@ def test_in_a_tight_cache_a_short_request_waits_for_neither_a_long_reply_nor_a_l
 def test_a_reply_that_outlasts_its_time_slice_takes_turns_with_a_long_one(target, monkeypatch):
     monkeypatch.setattr(scheduler, "_TIME_SLICE", 8)
     engine = plain_engine(target, 8, cache_tokens=270)
-    long = engine.add(request(10, 240, "long"))
+    long = engine.add(request(10, 225, "long"))
     steps_until(engine, lambda: len(long.tokens) == 60)
     short = engine.add(request(5, 30, "short"))
     assert steps_until(engine, lambda: short.finish_reason) <= 60 and 60 < len(long.tokens) < 100
@@ -91,7 +91,7 @@ def test_taking_turns_stops_when_too_much_is_prefilled_again(target, monkeypatch
     monkeypatch.setattr(scheduler, "_TIME_SLICE", 2)
     engine, passes, extend = plain_engine(target, 8, cache_tokens=270), [], target.extend
     monkeypatch.setattr(target, "extend", lambda batch, *rest: passes.append(batch.tokens) or extend(batch, *rest))
-    sequences = [engine.add(replace(request(150, 100, "long"), cache_scope=None))]  # it resumes from nothing
+    sequences = [engine.add(replace(request(150, 85, "long"), cache_scope=None))]  # it resumes from nothing
     while not sequences[0].finish_reason:
         if len(sequences) == 1 or sequences[-1].finish_reason:
             sequences.append(engine.add(replace(request(20, 2, len(sequences)), cache_scope=None)))
@@ -109,7 +109,8 @@ def test_without_groups_nothing_is_preempted_for_a_newcomer(target):
     assert long.finish_reason and not engine.scheduler.preemptions
 
 
-def test_a_stream_of_short_requests_starves_no_long_one(target):
+def test_a_stream_of_short_requests_starves_no_long_one(target, monkeypatch):
+    monkeypatch.setattr(scheduler, "_TIME_SLICE", 16)
     engine = plain_engine(target, 4, cache_tokens=270)
     longs, shorts = [engine.add(request(10 + index, 220, f"long {index}")) for index in range(2)], []
 
