@@ -1,9 +1,9 @@
 """Structured output: from a JSON schema or a Lark text to a grammar that llguidance has compiled."""
 
-import json
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import product
@@ -14,23 +14,20 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from drafthead.chat.chat import Chat
 from drafthead.chat.reply_grammar import ReplyGrammar
 from drafthead.chat.response_format import ANY_OBJECT, Schema
+from drafthead.inference.json_schema import MAX_SCHEMA_BYTES, json_rule
 from drafthead.runtime.errors import InputError, first_line, require
 
 if TYPE_CHECKING:  # reading rows needs no PyTorch
     from drafthead.model.info import ModelInfo
 
-MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 128 * 1024, 64  # as compact JSON, and in levels of its objects and arrays
 MAX_GRAMMAR_BYTES = 4 * MAX_SCHEMA_BYTES  # of Lark text, with the schemas in it
 _CACHED_GRAMMARS, _CACHED_TOKENIZERS = 64, 4
+_SHOWN = 120  # characters from each end of a message that quotes a long pattern
 _PROMPT_END_TOKENS = 32  # within which a chat template may open or close the reply's reasoning
-_VOCABULARY_LOCK = threading.Lock()
-
-# JSON is written on one line, spaced as `json.dumps` does it. A model cannot then loop on whitespace, and all that lies
-# between two values is forced. The options that would let an invalid reply through stay off, whatever a schema says.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+# llguidance follows a chain of $ref by recursion, and a few hundred links would overflow a usual stack and end the
+# process. This holds the longest chain that fits in a schema, and only the part that is used takes memory.
+_COMPILER_STACK_BYTES = 2**28
+_VOCABULARY_LOCK, _STACK_SIZE_LOCK = threading.Lock(), threading.Lock()
 
 
 class Vocabulary:
@@ -100,41 +97,6 @@ def reply_grammar(chat: Chat, prompt: Sequence[int], schema: Schema | None) -> G
     return replace(grammars.lark(lark), schema=schema)
 
 
-def json_rule(schema: Schema) -> str:
-    """The Lark expression for a value that fits a user's JSON schema. One that is too large is refused here."""
-    require(isinstance(schema, Mapping), 'A JSON schema must be an object, such as {"type": "object"}.')
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        values = (value for each in level for value in (each.values() if isinstance(each, Mapping) else each))
-        level = [value for value in values if isinstance(value, Mapping | list | tuple)]
-        require(len(level) <= MAX_SCHEMA_BYTES, f"The JSON schema is over {MAX_SCHEMA_BYTES:,} bytes. Shorten it.")
-    require(not level, f"The JSON schema is nested more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $ref.")
-    try:
-        encoded = json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The JSON schema is not valid JSON: {error}.") from None
-    require(
-        len(encoded) <= MAX_SCHEMA_BYTES,
-        f"The JSON schema takes {len(encoded):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Shorten it.",
-    )
-    copy = json.loads(encoded)
-    for each in _subschemas(copy):
-        if each.get("format") not in _FORMATS:  # JSON Schema takes an unknown format as a mere annotation
-            each.pop("format", None)
-    return f"%json {json.dumps(copy | {'x-guidance': _JSON_OPTIONS}, separators=(',', ':'), ensure_ascii=False)}"
-
-
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _subschemas(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in _SUBSCHEMAS or (key in _SCHEMA_MAPS and isinstance(value, dict)):
-                yield from _subschemas(list(value.values()) if key in _SCHEMA_MAPS else value)
-
-
 @lru_cache(_CACHED_TOKENIZERS)
 def _vocabulary(tokenizer: Any, end_tokens: frozenset[int]) -> Vocabulary:
     from llguidance.hf import from_tokenizer
@@ -148,9 +110,19 @@ def _vocabulary(tokenizer: Any, end_tokens: frozenset[int]) -> Vocabulary:
 
 @lru_cache(_CACHED_GRAMMARS)
 def _compile(vocabulary: Vocabulary, lark: str) -> Grammar:
-    limits = LLParserLimits(verbose_errors=False)
-    start = LLMatcher(vocabulary.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-    start.compute_bitmask()  # some faults show only now, and every copy is spared this work
+    def compile_and_try() -> LLMatcher:
+        grammar, limits = LLMatcher.grammar_from_lark(lark), LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # some faults show only now, and every copy is spared this work
+        return matcher
+
+    with ThreadPoolExecutor(1) as thread, _STACK_SIZE_LOCK:
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            compiled = thread.submit(compile_and_try)
+        finally:
+            threading.stack_size(usual)
+    start = compiled.result()
     require(not start.is_error(), f"The schema or grammar cannot be used: {failure_of(start)}. Change that part.")
     return Grammar(lark, start, vocabulary)
 
@@ -163,4 +135,5 @@ def failure_of(matcher: LLMatcher) -> str:
     if error.startswith("oneOf"):
         return "the branches of a oneOf may overlap, which only anyOf allows"
     lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d*\s*\||\^|<non-verbose)", line)]
-    return " ".join(lines).rstrip(". ")[:300]
+    text = " ".join(lines).rstrip(". ")
+    return text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} [...] {text[-_SHOWN:]}"

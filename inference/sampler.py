@@ -40,6 +40,11 @@ class SamplingSite(NamedTuple):
     def reply_length(self) -> int:
         return len(self.sequence.tokens) + len(self.accepted)
 
+    @property
+    def mask(self) -> TokenMask | None:
+        matcher = self.sequence.matcher
+        return matcher.mask(tuple(self.accepted)) if matcher else None
+
 
 @dataclass(frozen=True)
 class RuleInput:
@@ -117,6 +122,8 @@ class Sampler:
 
         A sequence that asks for log-probabilities gets them here.
         """
+        if forced := _forced_tokens(sites):
+            return forced
         logits, logprobs = logits.float(), {}
         sampling_params = [site.sequence.request.sampling_params for site in sites]
         for row, site in enumerate(sites):
@@ -161,13 +168,14 @@ class _ProcessorChain:
     def apply(self, logits: Tensor, site: SamplingSite) -> tuple[Tensor, SamplingParams]:
         """Process the site's [V] logits. Also returns the sampling parameters that are still to be applied to them."""
         sequence, sampling_params = site.sequence, site.sequence.request.sampling_params
-        self.committed = _append(self.committed, sequence.span(self.committed.shape[1], sequence.position))
-        history, raw = _append(self.committed, site.accepted), logits[None]
-        scores = raw
+        if self.before or self.after:  # a grammar alone needs no history
+            self.committed = _append(self.committed, sequence.span(self.committed.shape[1], sequence.position))
+            history = _append(self.committed, site.accepted)
+        scores = raw = logits[None]
         for processor in self.before:
             scores = processor(history, scores)
-        if matcher := sequence.matcher:
-            scores = _masked(scores, raw, matcher.mask(tuple(site.accepted)), site)
+        if mask := site.mask:
+            scores = _masked(scores, raw, mask, site)
         elif scores.amax().isneginf():
             raise RunError(
                 f"The logits processors rule out every token after {site.reply_length:,} tokens of the reply. "
@@ -179,6 +187,16 @@ class _ProcessorChain:
         for processor in self.after:
             scores = processor(history, scores)
         return scores[0], sampling_params
+
+
+def _forced_tokens(sites: Sequence[SamplingSite]) -> list[int]:
+    """The tokens at all of these sites if their grammars leave no choice and nobody needs the logits, or else none."""
+    tokens = []
+    for site in sites:
+        if not (mask := site.mask) or (token := mask.forced) is None or site.sequence.request.logprobs is not None:
+            return []
+        tokens.append(token)
+    return tokens
 
 
 def _masked(scores: Tensor, raw: Tensor, mask: TokenMask, site: SamplingSite) -> Tensor:

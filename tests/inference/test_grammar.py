@@ -1,5 +1,6 @@
 """Structured output: valid by the jsonschema package, and equal to transformers' under a matcher with no shortcuts."""
 
+import calendar
 import json
 import random
 from dataclasses import replace
@@ -11,6 +12,7 @@ from helpers import templates
 from helpers.common import thorough
 from helpers.doubles import Oracle, saved_head
 from helpers.drafters import DRAFTERS, engine_for
+from helpers.loopback import serving
 from helpers.schemas import DIGIT, PERSON, SCHEMAS, WORD, check_valid, record
 from helpers.tiny import END, VOCAB, random_tokens, reference_reply, save_model, stock_model
 from llguidance import LLMatcher, LLParserLimits
@@ -22,8 +24,9 @@ from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.structured import constrain
 from drafthead.inference.engine import Engine
-from drafthead.inference.grammar import MAX_SCHEMA_BYTES, Grammar, Grammars, reply_grammar
+from drafthead.inference.grammar import Grammar, Grammars, reply_grammar
 from drafthead.inference.grammar_matcher import GrammarMatcher
+from drafthead.inference.json_schema import MAX_PROPERTIES, MAX_SCHEMA_BYTES
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import FixedPolicy, TreeConfig, fixed_tree
 from drafthead.inference.replay import FeatureRecorder, Replay
@@ -241,6 +244,8 @@ def nested(depth):
         ({"enum": ["x" * MAX_SCHEMA_BYTES]}, "limit is"),
         ({"anyOf": [{}] * (MAX_SCHEMA_BYTES + 1)}, "Shorten"),
         (nested(70), "nested"),
+        ({"allOf": [{"required": list(map(str, range(MAX_PROPERTIES)))}, record(a=WORD)]}, "properties"),
+        ({"pattern": "(" * 999 + ")" * 999}, "nested paren"),
         ({"const": float("nan")}, "not valid JSON"),
         ({"const": "\ud800"}, "not valid JSON"),
         ([], "must be an object"),
@@ -264,3 +269,26 @@ def test_an_unknown_format_is_an_annotation_and_equal_schemas_are_compiled_once(
     assert accepts(grammar, '{"format": "a", "value": {"format": "x"}}') and "binary" in json.dumps(schema)
     assert Grammars(CHAT).json_schema(json.loads(json.dumps(schema))).start is grammar.start
     assert accepts(Grammars(CHAT).json_schema(nested(60)), "[[]]")
+
+
+def test_a_long_chain_of_references_compiles_and_none_is_fetched(tmp_path):
+    def link(index):
+        return json.loads('{"items":' * 50 + f'{{"$ref":"#/$defs/{index + 1}"}}' + "}" * 50)
+
+    chain = {"$ref": "#/$defs/0", "$defs": {str(index): link(index) for index in range(100)} | {"100": {}}}
+    assert accepts(Grammars(CHAT).json_schema(chain), "[[1]]")
+    (tmp_path / "schema.json").write_text("{}")
+    asked = []
+    with serving(lambda request, _: asked.append(request.path) or (200, {}, {})) as url:
+        for elsewhere in (f"{url}/schema.json", (tmp_path / "schema.json").as_uri()):
+            with pytest.raises(InputError):
+                Grammars(CHAT).json_schema({"$ref": elsewhere})
+    assert not asked
+
+
+def test_a_date_is_one_of_the_calendar():
+    date, moment = (Grammars(CHAT).json_schema({"type": "string", "format": kind}) for kind in ("date", "date-time"))
+    for year in (0, 4, 1900, 1996, 2000, 2024, 2026):
+        for month, day in ((1, 31), (2, 9), (2, 19), (2, 28), (2, 29), (2, 30), (4, 31), (11, 30), (12, 31)):
+            text, exists = f"{year:04}-{month:02}-{day:02}", year > 0 and day <= calendar.monthrange(year, month)[1]
+            assert accepts(date, f'"{text}"') == accepts(moment, f'"{text}T10:00:00Z"') == exists
