@@ -10,10 +10,10 @@ from dataclasses import asdict
 import pytest
 import yaml
 from helpers.doubles import saved_head
-from helpers.hub_stand_in import OWNER, TOKEN, Hub, Repository
+from helpers.hub_stand_in import OWNER, TOKEN, Repository
 from helpers.layouts import LLAMA, eagle_shapes, random_tensors, write
 from helpers.tiny import reference_reply, stock_model
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
 import drafthead
 from drafthead.data.sources.spec import Source
@@ -23,31 +23,10 @@ from drafthead.inference.server.http_server import HttpServer
 from drafthead.model.info import ModelInfo
 from drafthead.model.loading import load_target
 from drafthead.pipeline.recipe import load_recipe
-from drafthead.publishing import publish
 from drafthead.publishing.privacy import shared_recipe
 
 REPO = f"{OWNER}/head"
 FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The client reads its environment once, when it is imported, so its constants are set too."""
-    server = Hub()
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_TOKEN_PATH": str(tmp_path / "no token"),
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(publish, "RETRY_WAITS", (0.0, 0.0))
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 @pytest.fixture
@@ -151,6 +130,23 @@ def test_a_target_comes_whole_from_a_mirror_that_lists_files_only_by_branch(hub,
     hub.faults = [("/tree/aaaa", 404)] * 100
     model_info = ModelInfo("they/model" + revision)
     assert model_info.weight_files and {path.name: path.read_bytes() for path in model_info.folder.iterdir()} == files
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_cached_commit_needs_no_request_until_a_file_is_missing(is_mirror, hub, model_folder):
+    files = {path.name: path.read_bytes() for path in model_folder().iterdir()}
+    hub.repositories["they/model"] = Repository(False, {"a" * 40: files})
+    hub.faults = [("/tree/aaaa", 404)] * 100 * is_mirror
+
+    def requests_for(name):
+        hub.requests.clear()
+        assert ModelInfo(name).weight_files[0].read_bytes() == files["model.safetensors"]
+        return len(hub.requests)
+
+    pinned = f"they/model@{'a' * 40}"
+    assert requests_for(pinned) and not requests_for(pinned)
+    ModelInfo(pinned).weight_files[0].resolve().unlink()
+    assert requests_for(pinned) and requests_for("they/model") and requests_for("they/model")
 
 
 def test_a_published_head_finds_its_target_at_the_commit_that_it_was_trained_on(
