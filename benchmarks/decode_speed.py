@@ -2,10 +2,11 @@
 
 All arms decode the same prompts, one after the other, prompt by prompt, so that a machine's slow minutes hit
 them alike. Prefill is left out of every arm. `control` is plain decoding again: its distance from 1 is the noise.
-A rival with several modes is represented by its fastest.
+A rival with several modes is represented by its fastest. Each --gguf file is run by llama.cpp and by drafthead.
+On a CPU, a five-token pass is also timed against a bare sweep over as many bfloat16 weights.
 
     python benchmarks/decode_speed.py --drafter HEAD HEAD+suffix --data mt_bench.jsonl humaneval.jsonl ... \\
-        [--assistant MODEL] [--gguf target-f32.gguf target-bf16.gguf --gguf-head EXPORT]
+        [--assistant MODEL] [--gguf target-bf16.gguf target-Q8_0.gguf --gguf-head EXPORT]
 
 With `--run`, every run of the benchmark decodes exactly the held-out prompts that a training run evaluated, pooled as
 in the `overall` of its report:
@@ -23,8 +24,10 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
-from common import median_and_range, parser, prompts, start, table
+import torch
+from common import in_turns, median_and_range, parser, prompts, start, table
 from rivals import Arm, llama_cpp_arms, transformers_arms
+from sweep import SWEEP_ROWS, bare_sweep, whole_pass
 
 from drafthead.data.reader import read_conversations
 from drafthead.eval.report import open_report
@@ -34,10 +37,17 @@ from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.options import SAMPLING_OPTIONS, TreeOptions
 from drafthead.inference.replay import Recording, record
 from drafthead.inference.sequence import Request
+from drafthead.kernels.library import kernels_support
+from drafthead.model.fused import FusedTarget
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress, say
 
 Run = dict[str, list[float]]  # each arm's tokens a second on each workload
+
+CONTENDER = 0.85  # a mode of llama.cpp stays in the race if it has this share of the fastest's speed in a trial
+PASS_CONTEXT, PASS_TURNS = 200, 20
 
 
 def parse() -> argparse.Namespace:
@@ -50,7 +60,7 @@ def parse() -> argparse.Namespace:
     arguments.add_argument("--nodes", nargs="+", default=["adaptive"], help="numbers or `adaptive`; one arm each")
     arguments.add_argument("--lookup", nargs="*", type=int, default=[3, 10], help="transformers' prompt lookup lengths")
     arguments.add_argument("--assistant", help="a smaller model, for transformers' assisted generation")
-    arguments.add_argument("--gguf", nargs="*", default=[], help="the target, for llama.cpp")
+    arguments.add_argument("--gguf", nargs="*", default=[], help="files of the target")
     arguments.add_argument("--gguf-head", help="what `drafthead export --format llamacpp` wrote")
     arguments.add_argument("--gguf-head-chains", nargs="*", type=int, default=[2, 4])
     arguments.add_argument("--gguf-ngram-chains", nargs="*", type=int, default=[3, 10])
@@ -121,7 +131,7 @@ def one_run(arms: dict[str, Arm], workloads: list[list[Request]], progress: Prog
     return speeds
 
 
-def report(runs: list[Run], rivals: list[list[str]]) -> None:
+def report(runs: list[Run], rivals: list[list[str]], shown: Collection[str] = ()) -> None:
     """A ratio is the median over runs of the mean over workloads."""
 
     def speed(name: str) -> float:
@@ -132,38 +142,67 @@ def report(runs: list[Run], rivals: list[list[str]]) -> None:
         return median_and_range([statistics.mean(a / b for a, b in each) for each in pairs])
 
     baselines = [max(modes, key=speed) for modes in rivals if modes]
-    rows = [[name, f"{speed(name):.1f}", *(ratio(name, baseline) for baseline in baselines)] for name in runs[0]]
+    rows = [[name, f"{speed(name):.1f}", *(ratio(name, each) for each in baselines)] for name in shown or runs[0]]
     table(["Decoder", "Tokens/s", *(f"Against {baseline}" for baseline in baselines)], rows)
+
+
+def contenders(modes: dict[str, Arm], workloads: list[list[Request]]) -> dict[str, Arm]:
+    """Those that may be the fastest, by a trial on one prompt of each workload."""
+    with Progress("Trying the modes", len(workloads), "prompts") as progress:
+        speeds = {name: statistics.mean(each) for name, each in one_run(modes, workloads, progress).items()}
+    return {name: arm for name, arm in modes.items() if speeds[name] >= CONTENDER * max(speeds.values())}
+
+
+def own_arms(target: Target, options: argparse.Namespace, prefix: str = "") -> dict[str, Arm]:
+    """Plain decoding comes first."""
+    arms = {f"{prefix}plain": engine_arm(target, [], 0)}
+    for drafter in options.drafter or [str(options.run / "head")]:
+        for size in options.nodes:
+            nodes, name = (int(size), f"{size} nodes") if size != "adaptive" else (None, size)
+            arms[f"{prefix}{drafter}, {name}"] = engine_arm(target, drafter.split("+"), nodes)
+    return arms
 
 
 def main() -> None:
     options = parse()
     target = start(options)
-    arms, rivals, own = {}, [["plain"]], {}
-    if not options.no_transformers:
-        generate, assisted = transformers_arms(target, options.lookup, options.assistant)
-        arms, rivals = {"transformers": generate, **assisted}, [["transformers"], list(assisted), *rivals]
-    for drafter in options.drafter or [str(options.run / "head")]:
-        for size in options.nodes:
-            nodes, name = (int(size), f"{size} nodes") if size != "adaptive" else (None, size)
-            own[f"{drafter}, {name}"] = engine_arm(target, drafter.split("+"), nodes)
-    arms |= {"plain": engine_arm(target, [], 0), **own}
-    arms["control"] = engine_arm(target, [], 0)
     if options.run:
         shares = [[evaluated_requests(options.run, target)]] * options.runs
     else:
         needed, length = options.runs * options.prompts, options.max_new_tokens
         workloads = [[Request(prompt, length) for prompt in prompts(path, target, needed)] for path in options.data]
         shares = [[each[run :: options.runs] for each in workloads] for run in range(options.runs)]
+    arms, rivals = own_arms(target, options) | {"control": engine_arm(target, [], 0)}, [["plain"]]
+    warm_up(arms, target, learners=arms)
+    if not options.no_transformers:
+        generate, assisted = transformers_arms(target, options.lookup, options.assistant)
+        warm_up(slow := {"transformers": generate, **assisted}, target, learners=())
+        arms, rivals = slow | arms, [["transformers"], list(assisted), *rivals]
+    tables = [(rivals, list(arms))]
+    passes = {}
+    if isinstance(target, FusedTarget) and kernels_support(torch.empty(0, device=target.device)):
+        passes = {"pass": whole_pass(target, PASS_CONTEXT, SWEEP_ROWS), "sweep": bare_sweep(target)}
     chains = {"ngram": options.gguf_ngram_chains, "eagle3": options.gguf_head_chains if options.gguf_head else []}
     with ExitStack() as servers:
         for gguf in options.gguf:
+            own = own_arms(load_target(ModelInfo(gguf), device=options.device), options, f"{Path(gguf).stem}, ")
             modes = llama_cpp_arms(servers, options.llama_cpp, gguf, options.gguf_head, chains)
-            arms, rivals = arms | modes, [*rivals, list(modes)]
-        warm_up(arms, target, learners=own)
+            warm_up(own | modes, target, learners=own)
+            modes = contenders(modes, [each[:1] for each in shares[0]])
+            arms |= modes | own
+            tables.append(([list(modes), list(own)[:1]], [*modes, *own]))
+        runs, pass_times = [], []
         with Progress("Timing", sum(len(each) for share in shares for each in share), "prompts") as progress:
-            runs = [one_run(arms, share, progress) for share in shares]
-    report(runs, rivals)
+            for share in shares:
+                runs.append(one_run(arms, share, progress))
+                times = in_turns(passes, target.device, PASS_TURNS)
+                pass_times.append({name: 1000 * statistics.median(each) for name, each in times.items()})
+    for rivals, shown in tables:
+        report(runs, rivals, shown)
+    if passes:
+        milliseconds = [f"{statistics.median(each[name] for each in pass_times):.1f}" for name in passes]
+        ratio = median_and_range([each["pass"] / each["sweep"] for each in pass_times])
+        table([f"A pass of {SWEEP_ROWS} tokens, ms", "A bare sweep, ms", "Ratio"], [[*milliseconds, ratio]])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from common import bundled_recipe, in_turns, parser, start, table
+from sweep import whole_pass
 from torch import Tensor
 
 from drafthead.heads.families import family
@@ -25,7 +26,6 @@ from drafthead.kernels.library import kernels_support
 from drafthead.model.linear import Weights, frozen_linear, library_product
 from drafthead.model.loading import load_hf_model
 from drafthead.model.target import Target
-from drafthead.model.tree import DraftTree, ForwardBatch, Node
 
 LEVELS = 3
 
@@ -57,14 +57,6 @@ def products_alone(products: list[Callable[[Tensor], Tensor]], weights: list[Ten
     with torch.cuda.graph(graph):
         run()
     return graph.replay
-
-
-def whole_pass(target: Target, context: int, nodes: int) -> Callable[[], object]:
-    cache, last = target.new_cache(), target.last_layer
-    target.extend(ForwardBatch.of_spans([0], [range(3, 3 + context)], target.device), cache, ())
-    cache.commit([0], [context])
-    tree = DraftTree([[Node(5 + index, index // 2) for index in range(1 + nodes)]])
-    return lambda: target.logits(target.extend(tree.forward_batch([0], target.device), cache, [last])[last])
 
 
 def drafting(target: Target, context: int, recipe: str) -> Callable[[], None]:
@@ -104,7 +96,7 @@ def main() -> None:
     for nodes in options.nodes:
         draft = drafting(target, options.context, options.recipe)
         arms = {name: products_alone(products, weights, 1 + nodes) for name, products in kernels.items()}
-        arms |= {"pass": whole_pass(target, options.context, nodes), "drafting": draft}
+        arms |= {"pass": whole_pass(target, options.context, 1 + nodes), "drafting": draft}
         times = in_turns(arms, target.device, options.turns)
         fastest = min(kernels, key=lambda name: statistics.median(times[name]))
         ratios = [

@@ -17,7 +17,7 @@ from drafthead.inference.policy import NO_DRAFTS, Policy, RoundResult, TreeConfi
 from drafthead.model.tree import DraftTree, Node, conditional_probabilities
 
 MOST_NODES = 63
-_TREE_SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, since a CPU builds kernels for each shape
+_TREE_SIZES = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, since a CPU builds kernels for each shape
 _MIN_PROBABILITY = 0.002  # no less likely node is drafted, however cheap nodes are
 
 _CALIBRATION_DECAY = 1 - 1 / 200  # so the calibrator remembers about 200 draft positions
@@ -31,6 +31,8 @@ _TYPICAL_TRIAL_LOSS = 4.0  # with the tokens that the drafter must first catch u
 _PATIENCE, _PATIENCE_PER_VARIANCE = 0.75, 20.0
 _PREFILL_AMORTIZATION = 0.02  # share of the drafter's outstanding prefill time that is charged to each round
 _STALL_FACTOR = 2.0  # drafting that takes longer than this many medians was held up, or was building kernels
+# Learning from a round takes a tenth as long as a small model's pass, so of quick rounds only some are learnt from.
+_SECONDS_BETWEEN_UPDATES, _MAX_SKIPPED_ROUNDS, _FIRST_UPDATES = 0.025, 7, 16
 
 
 class AcceptanceCalibrator:
@@ -86,6 +88,12 @@ class _Round(NamedTuple):
     nodes: int  # verified
 
 
+class _Plan(NamedTuple):
+    batch_size: int
+    tree_config: TreeConfig
+    prices: dict[int, float]  # of a pass by its width, in tokens; they are added as they are needed
+
+
 class SpeculationGate:
     """Decides whether to draft at all, for one range of batch sizes.
 
@@ -101,6 +109,9 @@ class SpeculationGate:
         self.paused_rounds = _TYPICAL_TRIAL_LOSS / _MAX_TRIAL_OVERHEAD if paused else 0.0  # until the next trial
         self.prefill_seconds = 0.0  # the drafter's, since its last round
         self._gain = self._peak_gain = self._prefill_cost = 0.0  # of the current trial
+        self.updates = 0  # in the current trial or pause
+        self.rounds, self.rounds_to_skip = 0, 0  # since the last update
+        self.plan: _Plan | None = None  # it holds until the next update
 
     @property
     def paused(self) -> bool:
@@ -112,24 +123,25 @@ class SpeculationGate:
         return max(sum(each.tokens for each in self.recent) / sum(each.cost for each in self.recent), 1.0)
 
     def record(self, tokens: float, nodes: int, draft_seconds: float, verify_cost: float, step_seconds: float) -> None:
-        """Count a round in which the drafter ran. `step_seconds` is what a plain decoding step would have taken."""
+        """Count a round with drafts, also for those that were skipped. `step_seconds` is a plain step's time."""
         self._draft_costs.append(draft_seconds / step_seconds)
         cost = verify_cost + min(self._draft_costs[-1], _STALL_FACTOR * median_low(self._draft_costs))
         self.recent.append(_Round(tokens, cost, nodes))
         # Prefill is charged gradually. Charged at once, it would end a trial just after its price had been paid.
         self._prefill_cost += self.prefill_seconds / step_seconds
         self.prefill_seconds = 0.0
-        charged = self._prefill_cost * _PREFILL_AMORTIZATION
+        charged = self._prefill_cost * _PREFILL_AMORTIZATION * self.rounds
         self._prefill_cost -= charged
-        self._gain += tokens - cost - charged
+        self._gain += (tokens - cost) * self.rounds - charged
         self._peak_gain = max(self._peak_gain, self._gain)
 
         gains = [each.tokens - each.cost for each in self.recent]
         variance = fmean(gain**2 for gain in gains) - fmean(gains) ** 2
-        if self._peak_gain - self._gain > _PATIENCE + _PATIENCE_PER_VARIANCE * variance:
+        if self._peak_gain - self._gain > _PATIENCE + _PATIENCE_PER_VARIANCE * variance * self.rounds:
             loss = self._prefill_cost - self._gain
             self.paused_rounds = min(max(loss / _MAX_TRIAL_OVERHEAD, _MIN_PAUSE), _MAX_PAUSE)
             self._gain = self._peak_gain = self._prefill_cost = 0.0
+            self.updates = 0
 
 
 class AdaptivePolicy(Policy):
@@ -144,8 +156,11 @@ class AdaptivePolicy(Policy):
 
     def tree_config(self, batch_size: int) -> TreeConfig:
         gate = self._gate(batch_size)
-        if gate.paused:
-            return NO_DRAFTS
+        return NO_DRAFTS if gate.paused else self._plan(gate, batch_size).tree_config
+
+    def _plan(self, gate: SpeculationGate, batch_size: int) -> _Plan:
+        if gate.plan and gate.plan.batch_size == batch_size:
+            return gate.plan
         recent_nodes = [each.nodes for each in gate.recent]
         # The drafter may propose twice what has lately been verified, so that a confident draft can go further.
         nodes = min(max(2 * max(recent_nodes), 2), self.max_tree.nodes)
@@ -155,25 +170,43 @@ class AdaptivePolicy(Policy):
         break_even = gate.speedup * (wider - narrower) / (1 + usual / 2)
         min_probability = max(break_even / self._calibrator.ratio(), _MIN_PROBABILITY)
         depth = min(self.max_tree.depth, nodes)
-        return replace(self.max_tree, nodes=nodes, depth=depth, min_probability=min_probability)
+        tree_config = replace(self.max_tree, nodes=nodes, depth=depth, min_probability=min_probability)
+        gate.plan = _Plan(batch_size, tree_config, {})
+        return gate.plan
 
     def prune(self, tree: DraftTree) -> DraftTree:
         """Trees are padded to one width, so all sequences keep the same number of nodes, each its likeliest."""
         batch_size, tokens = len(tree.nodes), self._expected_tokens(tree)
-        proposed, speedup = len(tokens) - 1, self._gate(batch_size).speedup
+        gate, proposed, root_and_guesses = self._gate(batch_size), len(tokens) - 1, 1 + tree.max_guesses
         sizes = [*(size for size in _TREE_SIZES if size < proposed), proposed]
-        root_and_guesses = 1 + tree.max_guesses
-        costs = self._latency.costs(batch_size, [root_and_guesses + size for size in sizes], explore=True)
-        gains = {size: tokens[size] - speedup * cost for size, cost in zip(sizes, costs, strict=True)}
-        best = max(sizes, key=gains.__getitem__)
+        widths = [root_and_guesses + size for size in sizes]
+        # Only a round that will be learnt from explores.
+        is_exploring = gate.rounds == gate.rounds_to_skip
+        prices = {} if is_exploring else self._plan(gate, batch_size).prices
+        if missing := [width for width in widths if width not in prices]:
+            speedup, costs = gate.speedup, self._latency.costs(batch_size, missing, explore=is_exploring)
+            prices |= {width: speedup * cost for width, cost in zip(missing, costs, strict=True)}
+        best = max(sizes, key=lambda size: tokens[size] - prices[root_and_guesses + size])
         return tree if best == proposed else DraftTree([_truncate(nodes, best) for nodes in tree.nodes])
 
     def record_round(self, result: RoundResult) -> None:
         batch_size, seconds = len(result.tokens), result.seconds
-        gate, verify_seconds = self._gate(batch_size), seconds.target + seconds.verify
-        self._latency.record(batch_size, result.width, verify_seconds)
-        if result.proposed is None:
+        gate = self._gate(batch_size)
+        gate.rounds += 1
+        if result.proposed is None and gate.paused:
             gate.paused_rounds -= 1
+            if not gate.paused:  # a trial begins
+                gate.updates, gate.rounds, gate.rounds_to_skip = 0, 1, 0
+        if gate.rounds > gate.rounds_to_skip:
+            self._update(gate, result)
+            skippable = min(int(_SECONDS_BETWEEN_UPDATES / max(seconds.total, 1e-9)), _MAX_SKIPPED_ROUNDS)
+            gate.rounds_to_skip = skippable if gate.updates >= _FIRST_UPDATES else 0
+            gate.updates, gate.rounds, gate.plan = gate.updates + 1, 0, None
+
+    def _update(self, gate: SpeculationGate, result: RoundResult) -> None:
+        batch_size, seconds = len(result.tokens), result.seconds
+        self._latency.record(batch_size, result.width, verify_seconds := seconds.target + seconds.verify)
+        if result.proposed is None:
             return
         for nodes, tokens in zip(result.proposed.nodes, result.tokens, strict=True):
             self._calibrator.record(nodes, tokens)

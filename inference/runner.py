@@ -17,7 +17,15 @@ from torch import Tensor
 from drafthead.inference.drafters.base import DeviceDraft, Drafter, DraftRequest
 from drafthead.inference.kv_manager import KVManager
 from drafthead.inference.latency import Stopwatch
-from drafthead.inference.sampler import Sampler, SamplingSite, check_finite, keyed_tokens, score_prompt
+from drafthead.inference.sampler import (
+    Sampler,
+    SamplingSite,
+    check_finite,
+    keyed_maxima,
+    keyed_tokens,
+    read_tokens,
+    score_prompt,
+)
 from drafthead.inference.sampling import SamplingBatch, sampling_arrays
 from drafthead.inference.scheduler import PrefillBatch
 from drafthead.inference.sequence import SequenceState
@@ -25,11 +33,9 @@ from drafthead.inference.verify import AcceptedPath, TreeLogits, accepted_nodes,
 from drafthead.kernels.attention import PageTable
 from drafthead.model.graphs import Arrays, Graphs, Tensors, fits_graph, padded_size, upload
 from drafthead.model.image_inputs import NO_IMAGES, ImageInputs
-from drafthead.model.target import Features, Target
+from drafthead.model.target import Target
 from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
 from drafthead.model.vision import Chunk, Encoded, vision_of
-
-_LOGITS = -1  # in place of a layer's number
 
 
 class Verified(NamedTuple):
@@ -154,7 +160,8 @@ class ModelRunner:
             events[2].record()
             sampling = SamplingBatch(**sampling_fields).at(forward_batch.depths)
             choices = keyed_tokens(logits, sampling).view_as(tree.tokens)
-            self._commit(table, features, accepted_nodes(tree, forward_batch.visible, choices, longest))
+            self._kv.features.write(table, features)
+            self._move_paths(table, accepted_nodes(tree, forward_batch.visible, choices, longest))
             return {"result": result(choices, tree)}
 
         params = [sequence.request.sampling_params for sequence in sequences]
@@ -172,24 +179,41 @@ class ModelRunner:
         return Verified(tree, width, paths, (), *seconds)
 
     def _verify_on_host(self, sequences: Sequence[SequenceState], tree: DraftTree, width: int) -> Verified:
-        target, slots = self._target, [sequence.slot for sequence in sequences]
+        target, slots, graphs = self._target, [sequence.slot for sequence in sequences], self.graphs
         stopwatch, table_arrays = Stopwatch(target.device), self._table_arrays(slots, width)
+        # A CPU's recording goes on to the likeliest nodes' logits, and to their tokens unless those need the host.
+        # A CUDA graph would hold too much memory with them.
+        sampling: Arrays = {}
+        if chooses := graphs.records and not self._sampler.needs_host(sequences, target.device):
+            params = [sequence.request.sampling_params for sequence in sequences]
+            sampling = sampling_arrays(params, [sequence.position for sequence in sequences], width)
+            chooses, sampling = ("filters" not in sampling), {} if "filters" in sampling else sampling
 
-        def work(table_fields: Tensors, offset_fields: Tensors, tree_fields: Tensors) -> Features:
-            forward_batch = _given_tree(tree_fields).forward_batch(slots, PageTable(**table_fields))
+        def work(table_fields: Tensors, offset_fields: Tensors, tree_fields: Tensors, noise: Tensors) -> Tensors:
+            forward_batch = _given_tree(tree_fields).forward_batch(slots, table := PageTable(**table_fields))
             features = target.extend(_with_offsets(forward_batch, offset_fields), self._kv.cache, self._layers)
-            if not self.graphs.records:  # each CUDA graph would keep its logits in memory
-                return features
-            return features | {_LOGITS: first_logits(target, features[target.last_layer])}
+            self._kv.features.write(table, features)
+            outputs = {"hidden": features[target.last_layer]}
+            if graphs.records:
+                outputs["logits"] = first = first_logits(target, outputs["hidden"])
+                if chooses:
+                    at_nodes = SamplingBatch(**noise).at(forward_batch.depths[:, : first.shape[1]])
+                    outputs["best"], outputs["tokens"] = keyed_maxima(first.flatten(0, 1), at_nodes)
+            return outputs
 
-        groups = [table_arrays, _offset_arrays(sequences), tree.arrays(width)]
-        features = dict(self.graphs.run(work, "features", groups, width, self._kv.cache.capacity))
-        logits = TreeLogits(target, tree, features[target.last_layer], features.pop(_LOGITS, None))
+        groups = [table_arrays, _offset_arrays(sequences), tree.arrays(width), sampling]
+        outputs = graphs.run(work, ("features", chooses), groups, width, self._kv.cache.capacity)
+        logits = TreeLogits(target, tree, outputs["hidden"], outputs.get("logits"))
         logits.compute([(row, 0) for row in range(len(sequences))])
         guessed, target_seconds = logits.tokens_after_guesses(), stopwatch.lap()
+        chosen = read_tokens(outputs["best"], outputs["tokens"]) if chooses else []
+        chosen_nodes = len(chosen) // len(sequences)
 
         def next_tokens(paths: Sequence[AcceptedPath]) -> list[int]:
             ends = [(path.row, path.nodes[-1]) for path in paths]
+            if all(node < chosen_nodes for _, node in ends):
+                check_finite(tokens := [chosen[row * chosen_nodes + node] for row, node in ends])
+                return tokens
             sites = [
                 SamplingSite(sequences[path.row], path.tokens, tree.sampled_child(path.row, path.nodes[-1]))
                 for path in paths
@@ -197,19 +221,20 @@ class ModelRunner:
             return self._sampler.sample(logits.take(ends), sites)
 
         paths = verify(tree, next_tokens)
-        longest = max(len(path.nodes) for path in paths)
-        nodes = np.array([path.nodes + [0] * (longest - len(path.nodes)) for path in paths], np.int64)
-        table_fields, accepted = upload([table_arrays, {"nodes": nodes}], target.device)
-        self._commit(PageTable(**table_fields), features, accepted["nodes"])
+        if any(path.nodes[-1] >= len(path.nodes) for path in paths):  # or else the first nodes were the path
+            longest = max(len(path.nodes) for path in paths)
+            nodes = np.array([path.nodes + [0] * (longest - len(path.nodes)) for path in paths], np.int64)
+            table_fields, accepted = upload([table_arrays, {"nodes": nodes}], target.device)
+            self._move_paths(PageTable(**table_fields), accepted["nodes"])
         return Verified(tree, tree.width, paths, guessed, 0.0, target_seconds)
 
     def _table_arrays(self, slots: Sequence[int], width: int) -> Arrays:
         return self._kv.cache.table_arrays(slots, width, padded=self.graphs.pads_tables)
 
-    def _commit(self, table: PageTable, features: Features, paths: Tensor) -> None:
+    def _move_paths(self, table: PageTable, paths: Tensor) -> None:
         if paths.shape[1] > 1:
             self._kv.cache.move_paths(table, paths)
-        self._kv.features.write(table, features, paths)
+            self._kv.features.move_paths(table, paths)
 
 
 def _offset_arrays(sequences: Sequence[SequenceState]) -> Arrays:

@@ -62,16 +62,27 @@ AcceptanceRule = Callable[[RuleInput], list[int]]
 def keyed(sites: RuleInput) -> list[int]:
     """Take the argmax under noise that is keyed by seed and position. The token does not depend on the drafts."""
     sampling = SamplingBatch.of(sites.sampling_params, sites.positions, sites.logits.device)
-    return keyed_tokens(sites.logits, sampling).tolist()
+    return read_tokens(*keyed_maxima(sites.logits, sampling))
 
 
-def keyed_tokens(logits: Tensor, sampling: SamplingBatch) -> Tensor:
-    """The keyed rule's [R] tokens for [R, V] logits. It does not wait for the device."""
+def keyed_maxima(logits: Tensor, sampling: SamplingBatch) -> tuple[Tensor, Tensor]:
+    """The keyed rule's best scores and tokens, both [R, 1], for [R, V] logits. It does not wait for the device."""
     if sampling.keys is not None:
         token_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
         logits = sampling.perturb(logits[:, None], token_ids)[:, 0]
-    best, tokens = top(logits.float(), 1)
+    return top(logits.float(), 1)
+
+
+def keyed_tokens(logits: Tensor, sampling: SamplingBatch) -> Tensor:
+    """The [R] tokens of `keyed_maxima` for a device to go on with."""
+    best, tokens = keyed_maxima(logits, sampling)
     return tokens.where(best.abs() < math.inf, _NOT_FINITE)[:, 0]
+
+
+def read_tokens(best: Tensor, tokens: Tensor) -> list[int]:
+    """The same for the host."""
+    pairs = zip(best.tolist(), tokens.tolist(), strict=True)
+    return [token if math.isfinite(score) else _NOT_FINITE for (score,), (token,) in pairs]
 
 
 def check_finite(tokens: Sequence[int]) -> None:

@@ -18,14 +18,22 @@ class PageTable(NamedTuple):
     lengths: Tensor  # [B] int64: the committed tokens
     state_rows: Tensor | None = None  # [B] int64: where their states are, if the model has recurrent layers
 
+    def indices(self, offsets: Tensor) -> Tensor:
+        """The [B, N] indices in their texts of the entries at [B, N] or [N] offsets from each sequence's end."""
+        return self._launch_locate(None, offsets) if kernels_run_on(offsets) else self.lengths[:, None] + offsets
+
     def locate(self, offsets: Tensor) -> Tensor:
-        """The [B, N] places in the pool of the entries at [B, N] or [N] offsets from each sequence's end."""
-        if not kernels_run_on(self.pages):
-            indices = self.lengths[:, None] + offsets
-            return torch.add(indices % PAGE_SIZE, self.pages.gather(1, indices // PAGE_SIZE), alpha=PAGE_SIZE)
+        """Their places in the pool."""
+        if kernels_run_on(offsets):
+            return self._launch_locate(self.pointed_to()[0], offsets)
+        indices = self.indices(offsets)
+        return torch.add(indices % PAGE_SIZE, self.pages.gather(1, indices // PAGE_SIZE), alpha=PAGE_SIZE)
+
+    def _launch_locate(self, pages: Tensor | None, offsets: Tensor) -> Tensor:
+        assert offsets.dtype == self.lengths.dtype == torch.int64
         (batch, width), count = self.pages.shape, offsets.shape[-1]
         places, stride = self.lengths.new_empty((batch, count)), count if offsets.numel() > count else 0
-        tensors = *self.pointed_to(), offsets.contiguous(), places
+        tensors = pages, self.lengths.contiguous(), offsets.contiguous(), places
         launch("locate", offsets.dtype, batch * count, tensors, (width, batch, count, stride))
         return places
 

@@ -3,11 +3,12 @@
 #include "attention.h"
 
 // to[i] = from[i + index[i] * axis_stride], over four axes with strides in bytes, where an entry is `bytes` long.
-// Without an index it is a strided copy, and with one any of gather, index_select and embedding.
+// Without an index it is a strided copy, and with one any of gather, index_select and embedding. With
+// `scatters`, the index moves the destination instead.
 struct Gather {
     const char *from, *index;
     char *to;
-    long sizes[4], from_strides[4], index_strides[4], to_strides[4], axis_size, axis_stride, bytes;
+    long sizes[4], from_strides[4], index_strides[4], to_strides[4], axis_size, axis_stride, scatters, bytes;
 
     template <class> void run(Thread &thread) const {
         for (auto [entry, end] = thread.share(sizes[0] * sizes[1] * sizes[2] * sizes[3]); entry < end; entry++) {
@@ -17,7 +18,8 @@ struct Gather {
                 source += step * from_strides[axis], at += step * index_strides[axis];
                 destination += step * to_strides[axis];
             }
-            if (index) source += std::clamp<long>(*(const int64_t *)(index + at), 0, axis_size - 1) * axis_stride;
+            if (index)
+                (scatters ? destination : source) += std::clamp<long>(*(const int64_t *)(index + at), 0, axis_size - 1) * axis_stride;
             std::memcpy(to + destination, from + source, bytes);
         }
     }
@@ -43,6 +45,7 @@ struct TreeMask {
 };
 
 // The places in a pool of the entries at [batch, count] offsets from each sequence's end.
+// Without `pages`, it gives their indices in the text.
 struct Locate {
     const int32_t *pages;
     const int64_t *lengths, *offsets;
@@ -53,7 +56,7 @@ struct Locate {
         for (auto [sequence, end] = thread.share(batch); sequence < end; sequence++)
             for (long at = 0; at < count; at++) {
                 long index = lengths[sequence] + offsets[sequence * offsets_stride + at];
-                places[sequence * count + at] = place_of(pages + sequence * table_width, index);
+                places[sequence * count + at] = pages ? place_of(pages + sequence * table_width, index) : index;
             }
     }
 };

@@ -8,23 +8,26 @@ from drafthead.kernels.library import kernels_run_on, launch
 _AXES = 4
 
 
-def strided_copy(to: Tensor, source: Tensor, index: Tensor | None = None, axis: int = 0) -> bool:
-    """Copy `source`, or gather from it along `axis` by an `index` of the shape of `to`. It is False if it cannot."""
+def strided_copy(
+    to: Tensor, source: Tensor, index: Tensor | None = None, axis: int = 0, scatters: bool = False
+) -> bool:
+    """Copy `source`, or gather or scatter along `axis` by an `index` of the shape that is copied. False if it cannot."""
     if source.dtype != to.dtype or (index is not None and index.dtype != torch.int64):
         return False
-    size = to.element_size()
-    steps = [0 if index is not None and each == axis else step for each, step in enumerate(source.stride())]
-    index_steps = [0] * to.dim() if index is None else index.stride()
-    axes = [each for each in zip(to.shape, steps, index_steps, to.stride(), strict=True) if each[0] != 1]
+    size, shape, indexed = to.element_size(), to.shape, to if scatters else source
+    from_steps, index_steps, to_steps = list(source.stride()), [0] * to.dim(), list(to.stride())
+    if index is not None:
+        shape, index_steps, (to_steps if scatters else from_steps)[axis] = index.shape, list(index.stride()), 0
+    axes = [each for each in zip(shape, from_steps, index_steps, to_steps, strict=True) if each[0] != 1]
     run = 1  # the elements that lie together on both sides
     while axes and axes[-1][1:] == (run, 0, run):
         run *= axes.pop()[0]
     if len(axes) > _AXES:
         return False
-    sizes, from_steps, index_steps, to_steps = zip(*[(1, 0, 0, 0)] * (_AXES - len(axes)), *axes, strict=True)
-    in_bytes = (step * unit for each, unit in ((from_steps, size), (index_steps, 8), (to_steps, size)) for step in each)
-    along = (1, 0) if index is None else (source.shape[axis], source.stride(axis) * size)
-    launch("gather", to.dtype, to.numel(), (source, index, to), (*sizes, *in_bytes, *along, run * size))
+    sizes, *steps = zip(*[(1, 0, 0, 0)] * (_AXES - len(axes)), *axes, strict=True)
+    in_bytes = (step * unit for each, unit in zip(steps, (size, 8, size), strict=True) for step in each)
+    along = (1, 0) if index is None else (indexed.shape[axis], indexed.stride(axis) * size)
+    launch("gather", to.dtype, shape.numel(), (source, index, to), (*sizes, *in_bytes, *along, scatters, run * size))
     return True
 
 

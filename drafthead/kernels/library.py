@@ -20,7 +20,7 @@ _MIN_PARALLEL = 1 << 15  # calls with fewer multiplications run on one thread
 # The fields of each kernel's struct, in the order of `Kernels` in library.cpp: pointers, integers and perhaps a double.
 _SIGNATURES = {"linear": "6P5qd", "pack": "2P7q", "embed": "3P5q", "rescore": "3P4q", "attend": "9P13q"}
 _SIGNATURES |= {"delta_rule": "13P9qd", "rms_norm": "3P4qd", "angles": "4P2qd", "rotate": "4P4q", "pairwise": "3P4q"}
-_SIGNATURES |= {"perturb": "6P3q", "top": "3P3qd", "gather": "3P19q", "tree_mask": "3P2q", "locate": "4P4q"}
+_SIGNATURES |= {"perturb": "6P3q", "top": "3P3qd", "gather": "3P20q", "tree_mask": "3P2q", "locate": "4P4q"}
 _SIGNATURES |= {"move_paths": "4P6q"}
 _CALLS = {name: (number, Struct(f"2q{fields}").pack) for number, (name, fields) in enumerate(_SIGNATURES.items())}
 

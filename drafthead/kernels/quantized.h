@@ -240,43 +240,55 @@ template <int BITS> INLINE Ints add_group(const Bits (&weights)[4], const int32_
 #endif
 }
 
-// The microkernel. A group's weights are unpacked once and stay in registers while all rows pass by, so it has no tile
-// height. `x` is [groups, rows]. With `is_far_ahead`, the prefetcher may fall back a little.
+// Unpacks some weights once, and keeps them in registers while all rows pass by. So no tile limits the rows.
+template <int GROUPS, int HALVES, Type TYPE>
+INLINE void multiply_groups(const PanelBlock<TYPE> &block, int index, int first_group, int first_half,
+                            const InputGroup *x, long rows, Floats (*sums)[2]) {
+    constexpr Format format = format_of(TYPE);
+    Bits weights[HALVES][GROUPS][4];
+    Floats scale[HALVES], minimum[HALVES];
+    UNROLL for (int half = 0; half < HALVES; half++) {
+        UNROLL for (int quad = 0; quad < 4 * GROUPS; quad++)
+            weights[half][quad / 4][quad % 4] = block.weights(index, 4 * first_group + quad, first_half + half);
+        scale[half] = block.factor(0, 2 * index + first_group, first_half + half);
+        if constexpr (format.has_minimum) minimum[half] = block.factor(1, 2 * index + first_group, first_half + half);
+    }
+    for (const InputGroup *end = x + rows; x < end; x++, sums++) {
+        Floats products[HALVES], totals;
+        UNROLL for (int group = 0; group < GROUPS; group++) {
+            const InputGroup &input = x[group * rows];
+            if constexpr (format.has_minimum) totals = group ? totals + input.total : splat(input.total);
+            UNROLL for (int half = 0; half < HALVES; half++) {
+                Ints dot = add_group<format.bits>(weights[half][group], input.quads, (format.has_minimum ? 0 : input.start) + Ints{});
+                Floats product = __builtin_convertvector(dot, Floats);
+                products[half] = group ? multiply_add(product, splat(input.scale), products[half]) : product * input.scale;
+            }
+        }
+        UNROLL for (int half = 0; half < HALVES; half++) {
+            Floats total = multiply_add(products[half], scale[half], (*sums)[first_half + half]);
+            if constexpr (format.has_minimum) total = multiply_add(minimum[half], totals, total);
+            (*sums)[first_half + half] = total;
+        }
+    }
+}
+
+// The microkernel, for inputs [groups, rows]. With `is_far_ahead`, the prefetcher may fall back a little.
 template <Type TYPE>
 NOINLINE void quantized_panel(const char *panel, long inputs, const InputGroup *x, long rows, Prefetcher &prefetcher,
                               bool is_far_ahead, Floats (*sums)[2]) {
     constexpr Format format = format_of(TYPE);
-    constexpr long GROUPS = format.weights / GROUP, BYTES = (sizeof(PanelBlock<TYPE>) + GROUPS - 1) / GROUPS;
+    // With 32 registers, there is room for both vectors of channels, and for two groups if they have one scale.
+    constexpr int HALVES = REGISTERS == 32 ? 2 : 1, GROUPS = format.sub_block == GROUP ? 1 : HALVES;
+    constexpr long STEPS = format.weights / GROUP / GROUPS, BYTES = (sizeof(PanelBlock<TYPE>) + STEPS - 1) / STEPS;
     long step = is_far_ahead ? BYTES / 2 : BYTES;
     Prefetcher ahead = prefetcher;
     for (long row = 0; row < rows; row++) sums[row][0] = sums[row][1] = Floats{};
     for (auto *block = (const PanelBlock<TYPE> *)panel; inputs > 0; block++, inputs -= format.weights)
         for (int index = 0; index < format.weights / PART; index++)
-            UNROLL for (int group = 0; group < 2; group++, x += rows) {
+            UNROLL for (int group = 0; group < 2; group += GROUPS, x += GROUPS * rows) {
                 ahead.fetch<BYTES>(step);
-                // With 16 registers, there is room for the weights of one vector of channels at a time.
-                constexpr int HALVES = REGISTERS == 32 ? 2 : 1;
-                UNROLL for (int first = 0; first < 2; first += HALVES) {
-                    Bits weights[HALVES][4];
-                    Floats scale[HALVES], minimum[HALVES];
-                    UNROLL for (int half = 0; half < HALVES; half++) {
-                        UNROLL for (int at = 0; at < 4; at++)
-                            weights[half][at] = block->weights(index, 4 * group + at, first + half);
-                        scale[half] = block->factor(0, 2 * index + group, first + half);
-                        if constexpr (format.has_minimum) minimum[half] = block->factor(1, 2 * index + group, first + half);
-                    }
-                    for (long row = 0; row < rows; row++) {
-                        const InputGroup input = x[row];
-                        UNROLL for (int half = 0; half < HALVES; half++) {
-                            Ints dot = (format.has_minimum ? 0 : x[row].start) + Ints{};
-                            dot = add_group<format.bits>(weights[half], x[row].quads, dot);
-                            Floats total = sums[row][first + half];
-                            if constexpr (format.has_minimum) total = multiply_add(minimum[half], splat(input.total), total);
-                            Floats product = __builtin_convertvector(dot, Floats);
-                            sums[row][first + half] = multiply_add(product, scale[half] * input.scale, total);
-                        }
-                    }
-                }
+                UNROLL for (int half = 0; half < 2; half += HALVES)
+                    multiply_groups<GROUPS, HALVES>(*block, index, group, half, x, rows, sums);
             }
     prefetcher = ahead;
 }

@@ -107,7 +107,8 @@ class Recording(TorchFunctionMode):
             return result
         again = partial(func, *args, **kwargs)
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs:
-            self._add_operator(again)
+            if not _as_kernels(name, result, *args, **kwargs):
+                self._add_operator(again)
         elif outputs := [each for each in _tensors(result) if each.numel()]:
             inputs = set(map(_address, _tensors([args, list(kwargs.values())])))
             is_view = all(_address(each) in inputs for each in outputs)
@@ -155,11 +156,16 @@ def _as_kernels(name: str, result: Any, *args: Any, **kwargs: Any) -> bool:
         case "gather", [source, axis, index]:
             return strided_copy(result, source, index, axis % source.dim())
         case "index_select", [source, axis, index]:
-            index = index.view(-1, *[1] * (source.dim() - 1 - axis % source.dim()))
-            return strided_copy(result, source, index.expand_as(result), axis % source.dim())
+            return strided_copy(result, source, _along(index, axis, result), axis % source.dim())
+        case "index_copy_", [_, axis, index, source]:
+            return strided_copy(result, source, _along(index, axis, source), axis % source.dim(), scatters=True)
         case "embedding", [tokens, weight] if kwargs.get("max_norm") is None:
             source = weight[(None,) * (tokens.dim() - 1)].expand(*tokens.shape[:-1], -1, -1)
             return strided_copy(result, source, tokens[..., None].expand_as(result), tokens.dim() - 1)
         case "add", [Tensor() as a, Tensor() as b] if not kwargs:
             return add_into(result, a, b)
     return False
+
+
+def _along(index: Tensor, axis: int, like: Tensor) -> Tensor:
+    return index.view(-1, *[1] * (like.dim() - 1 - axis % like.dim())).expand_as(like)

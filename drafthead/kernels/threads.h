@@ -36,6 +36,10 @@ struct Prefetcher {
 // In bytes. The least lead covers the latency of memory, and the greatest leaves room in the L2 cache.
 constexpr long LEAST_LEAD = 4096, GREATEST_LEAD = 192 << 10;
 
+// The thread that is waited for may need this core. But a core that is yielded to another program is gone for
+// milliseconds, so a thread first waits for about one.
+constexpr long SPINS_BEFORE_YIELDING = 40000;
+
 struct alignas(2 * LINE_BYTES) Counter {
     std::atomic<long> value{0};
 };
@@ -67,7 +71,7 @@ struct Thread {
         team.arrivals.value.fetch_add(1, std::memory_order_acq_rel);
         for (long spins = 0; team.arrivals.value.load(std::memory_order_acquire) < all; spins++) {
             prefetch_weights<4 * LINE_BYTES>();
-            if (spins > 1000) sched_yield();  // the thread that we wait for may need this core
+            if (spins > SPINS_BEFORE_YIELDING) sched_yield();
             else pause_briefly();
         }
     }

@@ -40,7 +40,7 @@ class CacheView:
 
     def __init__(self, pool: Tensor, table: PageTable, forward_batch: ForwardBatch) -> None:
         self.table = table
-        self.positions = table.lengths[:, None] + forward_batch.depths  # [B, N]
+        self.positions = table.indices(forward_batch.depths)  # [B, N]
         self._arguments = pool, table, forward_batch.visible, forward_batch.is_causal
         self.dense = DenseAttention(*self._arguments)
         self._depths = forward_batch.depths

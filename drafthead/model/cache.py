@@ -59,6 +59,14 @@ class PagedTensor:
             self._pool = pool
         return self._pool
 
+    def move_paths(self, table: PageTable, paths: Tensor) -> None:
+        """Move the entries of the [B, D] nodes, given by their index in the last pass, to the end of each sequence.
+
+        A node's key was rotated for its position in the text, so nothing is computed again. The root is in place.
+        """
+        if self.token_bytes:
+            table.move_paths(self.pool, paths)
+
     def copy_page(self, source: int, destination: int) -> None:
         pages = self.pool.unflatten(-2, (-1, PAGE_SIZE))
         pages[..., destination, :, :] = pages[..., source, :, :]
@@ -117,13 +125,6 @@ class KVCache(PagedTensor):
             table = self.table(slots, new_tokens)
         return CacheView(self.pool, table, forward_batch)
 
-    def move_paths(self, table: PageTable, paths: Tensor) -> None:
-        """Move the entries of the [B, D] nodes, given by their index in the last pass, to the end of each sequence.
-
-        A node's key was rotated for its position in the text, so nothing is computed again. The root is in place.
-        """
-        table.move_paths(self.pool, paths)
-
     def commit(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Make the first `counts` entries past each end a part of the sequence."""
         for slot, count in zip(slots, counts, strict=True):
@@ -144,12 +145,10 @@ class FeatureCache(PagedTensor):
         super().__init__([len(layers)], hidden_size, dtype, cache.device, cache.allocator)
         self.layers, self._cache = tuple(layers), cache
 
-    def write(self, table: PageTable, features: _Features, paths: Tensor | None = None) -> None:
-        """Store [B, N, H] features past each sequence's end: all of them, or those of the [B, D] nodes."""
+    def write(self, table: PageTable, features: _Features) -> None:
+        """Store [B, N, H] features past each sequence's end."""
         if self.layers:
             states = torch.stack([features[layer] for layer in self.layers])
-            if paths is not None:
-                states = states.gather(2, paths[None, :, :, None].expand(len(states), -1, -1, states.shape[3]))
             locations = table.locate(torch.arange(states.shape[2], device=self.device))
             self.pool.index_copy_(1, locations.flatten(), states.flatten(1, 2))
 

@@ -13,6 +13,7 @@ from drafthead.model.tree import Node
 
 _TYPICAL_CHILD_PROBABILITY = 0.6  # that a node's best child is accepted, given that the node is
 _TYPICAL_SPEEDUP = 1.8  # the tokens that speculative decoding yields in the time of one plain target pass
+_NEAR_MISS = math.log(2)
 
 
 class _Candidate(NamedTuple):
@@ -36,20 +37,22 @@ class _Tree:
     def add_level(self, depth: int, logprobs: Sequence[Sequence[float]], indices: Sequence[Sequence[int]]) -> None:
         """The children of each node of the frontier, the likeliest first. One row may stand for all its nodes."""
         config, token_ids, level = self._config, self._builder.token_ids, []
-        cutoff = self._cutoff()
+        useful = -math.log(config.min_probability) if config.min_probability else math.inf
+        # The policy learns from the first draft whether drafting pays, and from near misses how sure the drafter is.
+        cutoff = min(self._cutoff(), useful + _NEAR_MISS)
         for place, parent in enumerate(self.frontier):
             row = min(place, len(logprobs) - 1)
             for logprob, index in zip(logprobs[row][: 1 if config.chain else self._budget], indices[row], strict=False):
                 # A broken head may cost speed, but its NaN must not break the tree's order.
                 cost = parent.cost - (min(logprob, 0.0) if logprob > MIN_LOGPROB else MIN_LOGPROB)
-                if cost >= cutoff:
+                if cost >= cutoff and self._created:
                     break
                 self._created += 1
                 level.append(_Candidate(cost, self._created, token_ids[index], parent.number, place))
         level.sort()
         self._best = sorted(self._best + level)[: self._budget]
         # Children score no higher than their parent, so the last node within the budget is not worth expanding.
-        cutoff = min(self._cutoff(), -math.log(config.min_probability) if config.min_probability else math.inf)
+        cutoff = min(self._cutoff(), useful)
         width = 0 if depth >= config.depth else 1 if config.chain else self._builder.max_frontier(self._budget)
         self.frontier = [each for each in level[:width] if each.cost < cutoff]
         if not (config.chain or config.min_probability) and self.probability < self._builder.min_frontier_probability:

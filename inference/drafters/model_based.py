@@ -136,6 +136,7 @@ class ModelBasedDrafter(Drafter, ABC):
             span_arrays(unread, width),
             {
                 "tokens": np.array([each.root for each in draft_requests], np.int64),
+                "lengths": np.array([len(self._texts[slot]) - self.shift for slot in slots], np.int64),
                 "chain_lengths": np.array([each.nodes if each.chain else MAX_NODES for each in configs], np.int64),
             },
             sampling_arrays(params, [each.position + 1 for each in draft_requests], max(shape.depth, 1)),
@@ -145,9 +146,10 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def _read_roots(self, slots: Sequence[int], table_fields: Tensors, spans: Tensors, roots: Tensors) -> Roots:
         table, last = PageTable(**table_fields), spans["last"]
-        after = table._replace(lengths=table.lengths + last + 1)
+        after = table._replace(lengths=roots["lengths"])
         states = self.read(ForwardBatch.of_padded_spans(slots, table, **spans))
-        return Roots(slots, after, states=states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2])), **roots)
+        states = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))
+        return Roots(slots, after, roots["tokens"], states, roots["chain_lengths"])
 
     def _draft(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft:
         """The whole tree as one piece of work, with shapes that do not depend on the drafts."""
@@ -190,7 +192,7 @@ class ModelBasedDrafter(Drafter, ABC):
         table, spans, roots, sampling = self._take_unread(draft_requests, configs, shape)
         work: Work = first_level
         inputs, carried, q_by_depth = [table, spans, roots], {}, []
-        table = table | {"lengths": table["lengths"] + spans["last"] + 1}
+        table = table | {"lengths": roots["lengths"]}
         while True:
             noise = sampling and sampling | {"keys": sampling["keys"][:, trees.depth, None]}
             key, width = (trees.depth, count, shape.sampled), inputs[1]["tokens"].shape[1]

@@ -42,7 +42,13 @@ def test_copies_and_sums_stay_in_one_region():
         y = linear(torch.cat([x, carried], dim=-1)) + x
         picked = y.gather(1, index[..., None].expand(-1, -1, 96)) + F.embedding(index, table)
         stacked = torch.stack([picked.transpose(0, 1).contiguous(), y.index_select(1, index[0]).transpose(0, 1)], 2)
-        return {"y": stacked, "each": y[0, :2].gather(1, index), "mask": torch.cat([torch.eye(2, dtype=int), index], 1)}
+        placed = torch.zeros(2, 5, 96).index_copy_(1, index[1, :1], picked[:, :1])
+        return {
+            "y": stacked,
+            "placed": placed,
+            "each": y[0, :2].gather(1, index),
+            "mask": torch.cat([torch.eye(2, dtype=int), index], 1),
+        }
 
     graphs = check_replays(work)
     ((recording, *_),) = graphs._recorded.values()
