@@ -17,7 +17,6 @@ from drafthead.heads.base import Head
 from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.heads import head_drafter
 from drafthead.inference.sequence import Request
-from drafthead.model.architecture import MAX_NODES
 from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.runtime.progress import Progress
@@ -61,7 +60,7 @@ def main() -> None:
         "without suffix": engine_arm(target, [options.drafter], None),
         "copies counted as independent": under(partial(patch, f"{MERGED}._COPY_DISCOUNT", 0), best),
         "the head unrounded": under(partial(patch, "drafthead.inference.drafters.choice.head_drafter", exact), best),
-        "logits for every node": under(partial(patch, "drafthead.inference.verify._CPU_FREE_ROWS", MAX_NODES), best),
+        "without recordings": under(partial(patch, "drafthead.model.graphs._MAX_CPU_TOKENS", 0), best),
         "control: all of them again": best(),
     }
     length = options.max_new_tokens

@@ -15,8 +15,8 @@ from drafthead.model.pages import pages_for
 from drafthead.model.target import Target
 from drafthead.runtime.errors import require
 
-# Without a budget, the caches start at this size. Growing copies them, and CUDA graphs must then be captured again.
-_FIRST_CPU_PAGES, _FIRST_GPU_PAGES = 32, 256
+# Without a budget, the caches start at this size. Growing copies them, and graphs must then be captured again.
+_FIRST_CPU_PAGES, _FIRST_GPU_PAGES = 64, 256
 
 
 class KVManager:

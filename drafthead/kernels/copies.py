@@ -11,7 +11,7 @@ _AXES = 4
 def strided_copy(
     to: Tensor, source: Tensor, index: Tensor | None = None, axis: int = 0, scatters: bool = False
 ) -> bool:
-    """Copy `source`, or gather or scatter along `axis` by an `index` of the shape that is copied. False if it cannot."""
+    """Copy `source`, or gather or scatter along `axis` by an `index` of the copied shape. It is False if it cannot."""
     if source.dtype != to.dtype or (index is not None and index.dtype != torch.int64):
         return False
     size, shape, indexed = to.element_size(), to.shape, to if scatters else source

@@ -25,6 +25,7 @@ _UNREAD_WIDTHS = (2, 3, 5, 9, 17)
 _SMALL_BATCH = 16
 _TOKENS_PER_PASS = 1024
 _MIN_CHILDREN = 8  # that the host is shown for each node, so that trees of many sizes share a recording
+_SIBLINGS_SHARE = 0.1  # of the probability, that a node's unlikelier children have between them
 
 
 class Roots(NamedTuple):
@@ -177,7 +178,9 @@ class ModelBasedDrafter(Drafter, ABC):
         builder, slots = self._builder, [each.slot for each in draft_requests]
         configs = [self.within_reach(each.tree_config) for each in draft_requests]
         shape, trees = widest(configs), HostTrees([each.root for each in draft_requests], configs, builder)
-        count = 1 if shape.chain else max(1 << (shape.nodes - 1).bit_length(), _MIN_CHILDREN)
+        # Few siblings can each be likelier than the policy asks for.
+        most = min(shape.nodes, int(_SIBLINGS_SHARE / shape.min_probability)) if shape.min_probability else shape.nodes
+        count = 1 if shape.chain else max(1 << (most - 1).bit_length(), _MIN_CHILDREN)
 
         def with_children(logits: Tensor, carried: Tensors, sampling: Tensors) -> Tensors:
             return carried | builder.children(logits, trees.depth + 1, count, shape.sampled, SamplingBatch(**sampling))
