@@ -51,6 +51,6 @@ def whole_pass(target: Target, context: int, tokens: int) -> Callable[[], object
         groups = [cache.table_arrays([0], tokens, graphs.pads_tables), tree.arrays(tokens)]
         return graphs.run(work, "pass", groups, tokens, cache.capacity)
 
-    for _ in range(4):  # until it is recorded
+    for _ in range(2):  # until it is recorded
         run()
     return run

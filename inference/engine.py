@@ -238,7 +238,7 @@ class Engine:
 
     def _round(self, sequences: Sequence[SequenceState]) -> None:
         self.last_batch, slots = sequences, [sequence.slot for sequence in sequences]
-        tree_config, capture_seconds = self._tree_config(slots), Graphs.capture_seconds
+        tree_config, first_runs = self._tree_config(slots), Graphs.first_runs
         stopwatch = Stopwatch(self.target.device)
         draft_requests = [self._draft_request(each, tree_config) for each in sequences] if tree_config.nodes else []
         verified, spans = self.runner.round(sequences, draft_requests, self.policy.prune), []
@@ -251,7 +251,7 @@ class Engine:
         self.drafter.observe(AcceptedTokens(slots, spans, verified.guessed))
         seconds = RoundSeconds(verified.draft_seconds, verified.target_seconds, verify_seconds, stopwatch.lap(False))
         self.round_seconds += seconds
-        if capture_seconds == Graphs.capture_seconds:  # a graph's first replay is slower than the later ones
+        if first_runs == Graphs.first_runs:  # or else the round says little about later ones
             tokens = [path.tokens for path in verified.paths]
             self.policy.record_round(RoundResult(tree_config, verified.proposed, verified.width, tokens, seconds))
         sequences[0].isolated = False  # an isolated sequence is the only one in its round

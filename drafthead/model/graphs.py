@@ -27,8 +27,7 @@ Work = Callable[..., Mapping[Any, Tensor]]  # it takes `Tensors` for each of the
 
 _MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
 _MAX_CPU_TOKENS = 64
-_MAX_GRAPHS = 512
-_RUNS_BEFORE_RECORDING = 2  # of one shape, since recording it takes as long as several replays save
+_MAX_GRAPHS, _MAX_RECORDINGS = 512, 2048
 _MAX_ATTEMPTS = 2  # to capture one shape
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is not aligned so
 
@@ -101,6 +100,7 @@ class Graphs:
     """
 
     capture_seconds: ClassVar[float] = 0.0  # of all instances so far; it is spent once, so timings leave it out
+    first_runs: ClassVar[int] = 0  # those that were slower than their shape's later ones will be
 
     def __init__(self, device: torch.device, can_capture: bool = True) -> None:
         self.enabled = can_capture and device.type == "cuda" and not acceleration_is_off()
@@ -108,7 +108,7 @@ class Graphs:
         self.records = can_capture and device.type == "cpu" and kernels_run_in(torch.float32)
         self.counts = Counter[str]()  # of the runs that were "replayed", "captured" or "eager"
         self._recorded: dict[Hashable, _Recorded] = {}
-        self._eager_runs, self._cpu_pool = Counter[Hashable](), MemoryPool()
+        self._seen, self._cpu_pool = set[Hashable](), MemoryPool()
         self._device, self._capacity = device, 0
         self._graphs: dict[Hashable, _Graph] = {}
         self._failures = Counter[Hashable]()
@@ -158,8 +158,8 @@ class Graphs:
     def _run_recorded(
         self, work: Work, key: Hashable, groups: Sequence[Arrays], capacity: int, tensors: Tensors
     ) -> Mapping[Any, Tensor]:
-        if capacity != self._capacity or len(self._eager_runs) >= 4 * _MAX_GRAPHS:
-            self._capacity, self._recorded, self._eager_runs = capacity, {}, Counter()
+        if capacity != self._capacity or len(self._seen) >= _MAX_RECORDINGS:
+            self._capacity, self._recorded, self._seen = capacity, {}, set()
         shapes = [(name, each.shape) for group in (*groups, tensors) for name, each in group.items()]  # type: ignore
         if recorded := self._recorded.get(key := (key, *shapes)):
             self.counts["replayed"] += 1
@@ -169,17 +169,17 @@ class Graphs:
                 recorded.tensors[name].copy_(tensor)
             recorded.recording.replay()
             return recorded.outputs
-        self._eager_runs[key] += 1
-        if self._eager_runs[key] <= _RUNS_BEFORE_RECORDING or len(self._recorded) >= _MAX_GRAPHS:
+        Graphs.first_runs += 1
+        if key not in self._seen:  # this run may allocate the caches, and many a shape never comes again
+            self._seen.add(key)
             self.counts["eager"] += 1
             return work(*upload(groups, self._device), **tensors)
 
         self.counts["captured"] += 1
-        started, recording = time.perf_counter(), Recording(self._cpu_pool)
+        recording = Recording(self._cpu_pool)
         groups = [{name: array.copy() for name, array in group.items()} for group in groups]
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         outputs = recording.record(partial(work, *upload(groups, self._device), **tensors))
-        Graphs.capture_seconds += time.perf_counter() - started
         # An operator takes longer to replay than to run, so a forward that is mostly PyTorch's stays as it is.
         self.records = not recording.reads_values and recording.operators <= 2 * recording.launches
         if self.records:
@@ -189,6 +189,7 @@ class Graphs:
 
     def _capture(self, work: Work, key: Hashable, groups: Sequence[Arrays], size: int) -> Mapping[Any, Tensor]:
         assert self._stream
+        Graphs.first_runs += 1
         started = time.perf_counter()
         inputs, graph = _pack(groups).to(self._device, non_blocking=True), torch.cuda.CUDAGraph()
         tensors = _unpack(inputs, groups)

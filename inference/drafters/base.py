@@ -38,6 +38,7 @@ class DraftRequest:
     guess_depth: int = 0  # the greatest depth at which the tree may have guesses
     max_depth: float = math.inf  # what the reply's length limit leaves
     matcher: GrammarMatcher | None = None  # at the root, if the request has a grammar
+    min_match: int = 1  # a drafter that copies text need not look at shorter matches
 
     @property
     def tree_config(self) -> TreeConfig:

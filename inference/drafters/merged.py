@@ -12,6 +12,9 @@ from drafthead.model.tree import DraftTree, Node, conditional_probabilities
 # A head or draft model has read the text that is copied from, so a copy adds information only if it is very likely.
 # Where the models' drafts have total probability m, a copied token's probability is raised to the power 1 + this * m.
 _COPY_DISCOUNT = 3.0
+# Most rounds of a chat have matches of one token, whose copies are right less often than this where a model has not
+# proposed them too. Finding and merging them only costs time if the policy would not verify such a node.
+_SHORT_MATCH_PROBABILITY = 0.04
 
 Trees = Sequence[Sequence[Node]]
 
@@ -23,6 +26,8 @@ class MergedDrafter(DrafterWrapper):
         # Choosing among sampled drafts would break the rejection rule, so the drafters are told not to sample.
         unsampled = [replace(each, full_config=replace(each.full_config, sampled=False)) for each in draft_requests]
         predicted = [drafter.propose(unsampled).nodes for drafter in self.drafters if not drafter.copies_text]
+        if predicted and draft_requests[0].full_config.min_probability > _SHORT_MATCH_PROBABILITY:
+            unsampled = [replace(each, min_match=2) for each in unsampled]
         copied = [drafter.propose(unsampled).nodes for drafter in self.drafters if drafter.copies_text]
         merged = [
             merge([trees[row] for trees in predicted], [trees[row] for trees in copied], draft_request.tree_config)
@@ -38,6 +43,8 @@ def merge(predicted: Trees, copied: Trees, tree_config: TreeConfig) -> list[Node
     over to a continuation that only another drafter knows.
     """
     trees = [*predicted, *copied]
+    if len(with_drafts := [nodes for nodes in trees if len(nodes) > 1]) == 1:
+        return list(with_drafts[0])
     merged = PathTree(trees[0][0].token)
     # The probability that every drafter that proposed an edge is wrong, by parent and then by child.
     all_wrong: dict[int, dict[int, float]] = defaultdict(dict)

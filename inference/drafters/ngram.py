@@ -46,11 +46,12 @@ class NgramIndex:
             if others := [occurrence for occurrence in self._occurrences.pop(ngram, ()) if occurrence[0] is not text]:
                 self._occurrences[ngram] = others
 
-    def find(self, context: Sequence[int]) -> list[Match]:
+    def find(self, context: Sequence[int], min_length: int = 1) -> list[Match]:
         """Match the end of `context`. Occurrences of the longest n-gram come first, and the latest first among them."""
         found = {
             (id(text), end): text
             for ngram in _ngrams_before(context, len(context))
+            if len(ngram) >= min_length
             for text, end in reversed(self._occurrences.get(ngram, ()))
         }
         return [Match(text, end, _match_length(text, end, context)) for (_, end), text in found.items()]
@@ -64,8 +65,10 @@ def _ngrams_before(text: Sequence[int], end: int) -> Iterator[tuple[int, ...]]:
 
 
 def _match_length(text: Sequence[int], end: int, context: Sequence[int]) -> int:
-    limit = min(end, len(context), _MAX_MATCH_LENGTH)
-    return next((back for back in range(limit) if text[end - 1 - back] != context[-1 - back]), limit)
+    length, limit = 1, min(end, len(context), _MAX_MATCH_LENGTH)
+    while length < limit and text[end - 1 - length] == context[-1 - length]:
+        length += 1
+    return length
 
 
 class IndexedText:
@@ -94,7 +97,9 @@ class NgramDrafter(Drafter):
 
     def observe(self, accepted: AcceptedTokens) -> None:
         for slot, span in zip(accepted.slots, accepted.spans, strict=True):
-            self._texts.setdefault(slot, IndexedText(span[0], self.max_occurrences)).extend(span[1:])
+            if slot not in self._texts:
+                self._texts[slot] = IndexedText(span[0], self.max_occurrences)
+            self._texts[slot].extend(span[1:])
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         return DraftTree([self._draft(draft_request) for draft_request in draft_requests])
@@ -105,7 +110,7 @@ class NgramDrafter(Drafter):
     def _draft(self, draft_request: DraftRequest) -> list[Node]:
         text, tree = self._texts[draft_request.slot], PathTree(draft_request.root)
         tree_config, temperature = draft_request.tree_config, draft_request.sampling_params.temperature
-        for match in text.index.find(text.tokens):
+        for match in text.index.find(text.tokens, draft_request.min_match):
             node, probability = 0, 1.0
             for step in range(tree_config.depth):
                 odds, token = continuation_odds(match.length + step, temperature), text.continuation(match, step)

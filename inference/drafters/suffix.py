@@ -68,11 +68,15 @@ class SuffixDrafter(NgramDrafter):
         if slot not in self._prompts:
             self._prompts[slot] = draft_request.position, digest(tokens[: draft_request.position])
         ignored = self._prompts[slot][1] if self._measuring else None
-        matches = self._texts[slot].index.find(tokens)
-        matches += [match for match in self.reply_index.find(tokens) if self._prompt_hashes[id(match.text)] != ignored]
+        own, earlier = (
+            each.find(tokens, draft_request.min_match) for each in (self._texts[slot].index, self.reply_index)
+        )
+        if not (matches := own + [match for match in earlier if self._prompt_hashes[id(match.text)] != ignored]):
+            return [Node(draft_request.root)]
         # The many short matches would outvote a long one, so frequencies are counted for several minimum lengths.
-        longest = max((match.length for match in matches), default=0)
-        for min_length in sorted({longest, *(length for length in NGRAM_LENGTHS if length < longest)}, reverse=True):
+        longest = max(match.length for match in matches)
+        shorter = (length for length in NGRAM_LENGTHS if draft_request.min_match <= length < longest)
+        for min_length in sorted({longest, *shorter}, reverse=True):
             long_enough = [match for match in matches if match.length >= min_length]
             self._add_continuations(tree, long_enough, min_length, draft_request)
         return tree.best_nodes(draft_request.tree_config)
@@ -82,6 +86,7 @@ class SuffixDrafter(NgramDrafter):
     ) -> None:
         """Add each continuation with its frequency among `matches`, discounted where they are few or short."""
         text, tree_config = self._texts[draft_request.slot], draft_request.tree_config
+        least = max(MIN_PROBABILITY, tree_config.min_probability / 2)
         level = [(0, 1.0, matches)]  # nodes, each with its probability and the matches that agree with its path
         for step in range(tree_config.depth):
             # This pseudo-count stands for the outcome that none of the matches continues.
@@ -99,7 +104,7 @@ class SuffixDrafter(NgramDrafter):
                 total = sum(weights.values()) + miss_weight
                 for token, group in by_token.items():
                     probability = node_probability * weights[token] / total
-                    if probability >= MIN_PROBABILITY or tree_config.chain:
+                    if probability >= least or tree_config.chain:
                         next_level.append((tree.add(node, token, probability), probability, group))
             if not (level := next_level):
                 return

@@ -52,7 +52,7 @@ def test_copies_and_sums_stay_in_one_region():
 
     graphs = check_replays(work)
     ((recording, *_),) = graphs._recorded.values()
-    assert graphs.counts == {"eager": 2, "captured": 1, "replayed": 3} and not recording.operators
+    assert graphs.counts == {"eager": 1, "captured": 1, "replayed": 4} and not recording.operators
 
 
 def test_other_operators_run_again_in_their_order():
@@ -66,7 +66,7 @@ def test_other_operators_run_again_in_their_order():
         values, order = (total + 1).sort(2)
         return {"values": rms_norm(rms_norm(values, gain, 0.1), gain, 0.1), "order": order, "x": x}
 
-    assert check_replays(work).counts["replayed"] == 3
+    assert check_replays(work).counts["replayed"] == 4
 
 
 @pytest.mark.parametrize("read", [int, torch.Tensor.item, torch.Tensor.tolist, lambda x: int(x.numpy()), lambda x: x])
