@@ -25,6 +25,7 @@ _UNREAD_WIDTHS = (2, 3, 5, 9, 17)
 _SMALL_BATCH = 16
 _TOKENS_PER_PASS = 1024
 _MIN_CHILDREN = 8  # that the host is shown for each node, so that trees of many sizes share a recording
+_SIBLINGS_SHARE = 0.1  # of the probability, that a node's unlikelier children have between them
 
 
 class Roots(NamedTuple):
@@ -136,6 +137,7 @@ class ModelBasedDrafter(Drafter, ABC):
             span_arrays(unread, width),
             {
                 "tokens": np.array([each.root for each in draft_requests], np.int64),
+                "lengths": np.array([len(self._texts[slot]) - self.shift for slot in slots], np.int64),
                 "chain_lengths": np.array([each.nodes if each.chain else MAX_NODES for each in configs], np.int64),
             },
             sampling_arrays(params, [each.position + 1 for each in draft_requests], max(shape.depth, 1)),
@@ -145,9 +147,10 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def _read_roots(self, slots: Sequence[int], table_fields: Tensors, spans: Tensors, roots: Tensors) -> Roots:
         table, last = PageTable(**table_fields), spans["last"]
-        after = table._replace(lengths=table.lengths + last + 1)
+        after = table._replace(lengths=roots["lengths"])
         states = self.read(ForwardBatch.of_padded_spans(slots, table, **spans))
-        return Roots(slots, after, states=states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2])), **roots)
+        states = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))
+        return Roots(slots, after, roots["tokens"], states, roots["chain_lengths"])
 
     def _draft(self, draft_requests: Sequence[DraftRequest]) -> DeviceDraft:
         """The whole tree as one piece of work, with shapes that do not depend on the drafts."""
@@ -175,7 +178,9 @@ class ModelBasedDrafter(Drafter, ABC):
         builder, slots = self._builder, [each.slot for each in draft_requests]
         configs = [self.within_reach(each.tree_config) for each in draft_requests]
         shape, trees = widest(configs), HostTrees([each.root for each in draft_requests], configs, builder)
-        count = 1 if shape.chain else max(1 << (shape.nodes - 1).bit_length(), _MIN_CHILDREN)
+        # Few siblings can each be likelier than the policy asks for.
+        most = min(shape.nodes, int(_SIBLINGS_SHARE / shape.min_probability)) if shape.min_probability else shape.nodes
+        count = 1 if shape.chain else max(1 << (most - 1).bit_length(), _MIN_CHILDREN)
 
         def with_children(logits: Tensor, carried: Tensors, sampling: Tensors) -> Tensors:
             return carried | builder.children(logits, trees.depth + 1, count, shape.sampled, SamplingBatch(**sampling))
@@ -190,7 +195,7 @@ class ModelBasedDrafter(Drafter, ABC):
         table, spans, roots, sampling = self._take_unread(draft_requests, configs, shape)
         work: Work = first_level
         inputs, carried, q_by_depth = [table, spans, roots], {}, []
-        table = table | {"lengths": table["lengths"] + spans["last"] + 1}
+        table = table | {"lengths": roots["lengths"]}
         while True:
             noise = sampling and sampling | {"keys": sampling["keys"][:, trees.depth, None]}
             key, width = (trees.depth, count, shape.sampled), inputs[1]["tokens"].shape[1]
