@@ -70,7 +70,7 @@ class GgufInfo(ModelInfo):
         """Those of a type that the kernels do not read. An embedding is only looked up, unless it is tied."""
         looked_up = None if self.config.tie_word_embeddings else "token_embd.weight"
         tensors = self._contents.tensors.items()
-        return [tensor for name, tensor in tensors if tensor.kind not in KERNEL_KINDS and name != looked_up]
+        return [tensor for name, tensor in tensors if int(tensor.kind) not in KERNEL_KINDS and name != looked_up]
 
     @property
     def packed_bytes(self) -> int:
