@@ -21,6 +21,7 @@ _TREE_SIZES = (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15, 19, 23, 31, 47, 63)  # few, si
 _MIN_PROBABILITY = 0.002  # no less likely node is drafted, however cheap nodes are
 
 _CALIBRATION_DECAY = 1 - 1 / 200  # so the calibrator remembers about 200 draft positions
+_PRIOR_ACCEPTANCES = 4
 
 _WINDOW = 32  # the gate's statistics cover this many rounds
 _MAX_TRIAL_OVERHEAD = 0.01  # share of the total time that unsuccessful trials of drafting may waste
@@ -46,8 +47,8 @@ class AcceptanceCalibrator:
         self._predicted, self._accepted = {True: 0.0, False: 0.0}, {True: 0.0, False: 0.0}
 
     def ratio(self, is_first: bool = True) -> float:
-        """One is added to both counts, so that a new drafter starts out believed."""
-        return (self._accepted[is_first] + 1) / (self._predicted[is_first] + 1)
+        """A new drafter starts out believed."""
+        return (self._accepted[is_first] + _PRIOR_ACCEPTANCES) / (self._predicted[is_first] + _PRIOR_ACCEPTANCES)
 
     def probabilities(self, nodes: Sequence[Node]) -> list[float]:
         """The probability that each draft is accepted, in the tree's order."""
@@ -137,7 +138,9 @@ class SpeculationGate:
 
         gains = [each.tokens - each.cost for each in self.recent]
         variance = fmean(gain**2 for gain in gains) - fmean(gains) ** 2
-        if self._peak_gain - self._gain > _PATIENCE + _PATIENCE_PER_VARIANCE * variance * self.rounds:
+        patience = _PATIENCE + _PATIENCE_PER_VARIANCE * variance * self.rounds
+        # The first trial fills the window, since it has little to tell a slow start or a hard sentence by.
+        if self._peak_gain - self._gain > patience and len(self.recent) == _WINDOW:
             loss = self._prefill_cost - self._gain
             self.paused_rounds = min(max(loss / _MAX_TRIAL_OVERHEAD, _MIN_PAUSE), _MAX_PAUSE)
             self._gain = self._peak_gain = self._prefill_cost = 0.0
@@ -181,7 +184,7 @@ class AdaptivePolicy(Policy):
         sizes = [*(size for size in _TREE_SIZES if size < proposed), proposed]
         widths = [root_and_guesses + size for size in sizes]
         # Only a round that will be learnt from explores.
-        is_exploring = gate.rounds == gate.rounds_to_skip
+        is_exploring = gate.rounds >= gate.rounds_to_skip
         prices = {} if is_exploring else self._plan(gate, batch_size).prices
         if missing := [width for width in widths if width not in prices]:
             speedup, costs = gate.speedup, self._latency.costs(batch_size, missing, explore=is_exploring)
@@ -192,12 +195,12 @@ class AdaptivePolicy(Policy):
     def record_round(self, result: RoundResult) -> None:
         batch_size, seconds = len(result.tokens), result.seconds
         gate = self._gate(batch_size)
-        gate.rounds += 1
+        gate.rounds += not result.is_first_run
         if result.proposed is None and gate.paused:
             gate.paused_rounds -= 1
             if not gate.paused:  # a trial begins
                 gate.updates, gate.rounds, gate.rounds_to_skip = 0, 1, 0
-        if gate.rounds > gate.rounds_to_skip:
+        if gate.rounds > gate.rounds_to_skip and not result.is_first_run:
             self._update(gate, result)
             skippable = min(int(_SECONDS_BETWEEN_UPDATES / max(seconds.total, 1e-9)), _MAX_SKIPPED_ROUNDS)
             gate.rounds_to_skip = skippable if gate.updates >= _FIRST_UPDATES else 0

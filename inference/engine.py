@@ -251,9 +251,8 @@ class Engine:
         self.drafter.observe(AcceptedTokens(slots, spans, verified.guessed))
         seconds = RoundSeconds(verified.draft_seconds, verified.target_seconds, verify_seconds, stopwatch.lap(False))
         self.round_seconds += seconds
-        if first_runs == Graphs.first_runs:  # or else the round says little about later ones
-            tokens = [path.tokens for path in verified.paths]
-            self.policy.record_round(RoundResult(tree_config, verified.proposed, verified.width, tokens, seconds))
+        tokens, is_first = [path.tokens for path in verified.paths], first_runs != Graphs.first_runs
+        self.policy.record_round(RoundResult(tree_config, verified.proposed, verified.width, tokens, seconds, is_first))
         sequences[0].isolated = False  # an isolated sequence is the only one in its round
 
     def _tree_config(self, slots: Sequence[int]) -> TreeConfig:

@@ -50,6 +50,8 @@ class LadderPolicy(Policy):
         return self._rungs[position.rung if position.trial is None else position.trial]
 
     def record_round(self, result: RoundResult) -> None:
+        if result.is_first_run:
+            return
         position, rung = self._position(len(result.tokens)), self._rungs.index(result.tree_config)
         position.timings[rung].append(result.seconds.total)
         if result.proposed:

@@ -82,6 +82,7 @@ class RoundResult:
     width: int  # tokens per sequence in the target's forward pass
     tokens: Sequence[Sequence[int]]  # for each sequence, its accepted drafts and then the target's own token
     seconds: RoundSeconds
+    is_first_run: bool = False  # of some shape, so its time says little about later rounds
 
 
 class Policy(ABC):

@@ -29,6 +29,8 @@ class MergedDrafter(DrafterWrapper):
         if predicted and draft_requests[0].full_config.min_probability > _SHORT_MATCH_PROBABILITY:
             unsampled = [replace(each, min_match=2) for each in unsampled]
         copied = [drafter.propose(unsampled).nodes for drafter in self.drafters if drafter.copies_text]
+        if len(predicted) == 1 and all(len(nodes) == 1 for trees in copied for nodes in trees):
+            return DraftTree(predicted[0])
         merged = [
             merge([trees[row] for trees in predicted], [trees[row] for trees in copied], draft_request.tree_config)
             for row, draft_request in enumerate(unsampled)
@@ -43,8 +45,6 @@ def merge(predicted: Trees, copied: Trees, tree_config: TreeConfig) -> list[Node
     over to a continuation that only another drafter knows.
     """
     trees = [*predicted, *copied]
-    if len(with_drafts := [nodes for nodes in trees if len(nodes) > 1]) == 1:
-        return list(with_drafts[0])
     merged = PathTree(trees[0][0].token)
     # The probability that every drafter that proposed an edge is wrong, by parent and then by child.
     all_wrong: dict[int, dict[int, float]] = defaultdict(dict)

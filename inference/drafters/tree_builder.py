@@ -165,5 +165,5 @@ def _limit_arrays(
         "min_total": np.where(is_chain, 0, min_total).astype(np.float32),
     }
     if is_chain.any() and not all_chains:
-        arrays["no_child"] = (is_chain & (np.arange(most_nodes) > 0))[:, None]
+        arrays["no_child"] = (is_chain & (np.arange(max(most_nodes, 1)) > 0))[:, None]
     return arrays
