@@ -98,11 +98,12 @@ class _RoundTimer(Policy):
 
     def time(self, engine: Engine, tree_config: TreeConfig) -> RoundTiming:
         self._tree_config = tree_config
-        while not self._results:  # a step may be a prefill
+        # A step may be a prefill, and a shape's first two runs are slower than the later ones.
+        while len(self._results) < 3 and all(each.is_first_run for each in self._results):
             self._running = [sequence for sequence in self._running if not sequence.finish_reason]
             self._running += [engine.add(next(self._requests)) for _ in range(self._batch_size - len(self._running))]
             engine.step()
-        result = self._results.pop()
+        result, self._results = self._results[-1], []
         proposed, seconds = result.proposed, result.seconds
         shapes = tree_shapes(proposed, [tree_config], engine.drafter) if proposed else [(0, 0)]
         nodes, depth = map(max, zip(*shapes, strict=True))

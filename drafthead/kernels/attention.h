@@ -154,7 +154,9 @@ INLINE VisibleKeys visible_keys(const Attend &pass, long sequence, long node) {
 
 template <class T> void Attend::run(Thread &thread) const {
     long size = head_size, per_group = heads / groups, queries = batch * groups * nodes;
-    auto plane = [&](long side, long group) { return (T *)pool + ((2 * layer + side) * groups + group) * capacity * size; };
+    auto plane = [&](long side, long group) {
+        return (T *)pool + ((2 * layer + side) * groups + group) * capacity * size;
+    };
     for (auto [query, end] = thread.share(queries); query < end; query++) {
         long node = query % nodes, group = query / nodes % groups, sequence = query / nodes / groups;
         long token = sequence * nodes + node, at = offset(sequence, lengths[sequence] + tail - nodes + node);

@@ -18,8 +18,8 @@ struct Gather {
                 source += step * from_strides[axis], at += step * index_strides[axis];
                 destination += step * to_strides[axis];
             }
-            if (index)
-                (scatters ? destination : source) += std::clamp<long>(*(const int64_t *)(index + at), 0, axis_size - 1) * axis_stride;
+            long picked = index ? std::clamp<long>(*(const int64_t *)(index + at), 0, axis_size - 1) : 0;
+            (scatters ? destination : source) += picked * axis_stride;
             std::memcpy(to + destination, from + source, bytes);
         }
     }
@@ -75,8 +75,10 @@ struct MovePaths {
                 if (node <= step) continue;  // it is in place, or the path has ended
                 long from = place_of(pages + sequence * table_width, lengths[sequence] + node);
                 long to = place_of(pages + sequence * table_width, lengths[sequence] + step);
-                for (auto [plane, end] = thread.share(planes); plane < end; plane++)
-                    std::memcpy(pool + (plane * capacity + to) * bytes, pool + (plane * capacity + from) * bytes, bytes);
+                for (auto [plane, end] = thread.share(planes); plane < end; plane++) {
+                    char *entries = pool + plane * capacity * bytes;
+                    std::memcpy(entries + to * bytes, entries + from * bytes, bytes);
+                }
             }
     }
 };

@@ -1,5 +1,6 @@
 // What Python calls: one function that runs a list of kernel calls in one parallel region.
 // A call is a `Header` and then the kernel's struct, all of whose fields have eight bytes.
+#include "approximate.h"
 #include "attention.h"
 #include "copies.h"
 #include "delta.h"

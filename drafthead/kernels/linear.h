@@ -43,7 +43,8 @@ struct Pack {
             }
             with_type(matrix.type, [&](auto TYPE) {
                 auto *block = (PanelBlock<TYPE> *)panel;
-                for (long at = 0; at < row_bytes; at += format_of(TYPE).file_bytes) block++->write(channel, source + at);
+                for (long at = 0; at < row_bytes; at += format_of(TYPE).file_bytes)
+                    block++->write(channel, source + at);
             });
         }
     }
@@ -68,7 +69,7 @@ INLINE Floats add_pairs(Bits a, Bits b, Floats sum) {
 #define HAS_PAIRS 0
 #endif
 
-// The microkernel, which multiplies ROWS input rows by one panel. The prefetcher moves by `step` for each of its lines.
+// The microkernel, which multiplies ROWS input rows by one panel. The prefetcher moves `step` bytes for each step.
 template <Type TYPE, int ROWS, class Input>
 NOINLINE void tile(const Bits *panel, long steps, const Input *x, long stride, Prefetcher &prefetcher, long step,
                    Floats (*out)[2]) {
@@ -86,7 +87,9 @@ NOINLINE void tile(const Bits *panel, long steps, const Input *x, long stride, P
         } else {
             UNROLL for (int which = 0; which < PER_LANE; which++) {
                 asm("" : "+r"(panel));  // forces a reload, which frees registers for the accumulators
-                auto unpack = [&](Bits lanes) { return (Floats)(TYPE == F32 ? lanes : which ? lanes & 0xFFFF0000 : lanes << 16); };
+                auto unpack = [&](Bits lanes) {
+                    return (Floats)(TYPE == F32 ? lanes : which ? lanes & 0xFFFF0000 : lanes << 16);
+                };
                 Floats first = unpack(panel[0]), second = unpack(panel[1]);
                 UNROLL for (int row = 0; row < ROWS; row++) {
                     Floats input = splat(x[row * stride + which]);
@@ -139,11 +142,12 @@ struct Linear {
     }
 
     template <class T> void run(Thread &thread) const {
+        typedef std::conditional_t<HAS_PAIRS, T, float> PairedInput;
         for (long first = 0, most = block_rows(); first < rows; first += most) {
             long count = std::min(most, rows - first);
             if (first) thread.barrier();
             if (matrix.is_quantized()) quantized_block<T>(thread, first, count);
-            else if (matrix.type == BF16) float_block<BF16, std::conditional_t<HAS_PAIRS, T, float>, T>(thread, first, count);
+            else if (matrix.type == BF16) float_block<BF16, PairedInput, T>(thread, first, count);
             else float_block<F32, float, T>(thread, first, count);
         }
     }
@@ -167,7 +171,8 @@ struct Linear {
             UNROLL for (int half : {0, 1}) {
                 long left = matrix.outputs - column - half * LANES, place = at + half * LANES;
                 if (left <= 0 || (half && matrix.gated)) break;
-                store((T *)y + place, residual ? both[half] + load((const T *)residual + place, left) : both[half], left);
+                if (residual) both[half] += load((const T *)residual + place, left);
+                store((T *)y + place, both[half], left);
             }
         }
     }
@@ -192,6 +197,7 @@ struct Linear {
             multiply(panel, start, ahead, ahead.position() > position + LEAST_LEAD + bytes / 2);
         });
         thread.reading += first < end;
+        if (thread.ahead.range < thread.reading) thread.ahead = {thread.reading->begin, thread.reading};
     }
 
     template <Type TYPE, class Input, class T> void float_block(Thread &thread, long first, long count) const {
@@ -209,7 +215,8 @@ struct Linear {
             for (long left = tiles, row = 0, height; left; left--, row += height) {
                 Floats sums[TILE_ROWS][2];
                 height = (count - row + left - 1) / left;
-                tile_of<TYPE>(height, (const Bits *)start, steps, (const Input *)inputs + row * width, width, ahead, step, sums);
+                const Input *some = inputs + row * width;
+                tile_of<TYPE>(height, (const Bits *)start, steps, some, width, ahead, step, sums);
                 epilogue<T>(panel, sums, first + row, height);
             }
         });
@@ -236,72 +243,5 @@ struct Linear {
             microkernel(start, matrix.inputs, inputs, count, ahead, is_far_ahead, sums);
             epilogue<T>(panel, sums, first, count);
         });
-    }
-};
-
-// Looks up `count` rows of a matrix in the file's layout, and widens them.
-struct Embed {
-    const uint8_t *blocks;
-    const int64_t *rows;
-    void *y;
-    long type, height, width, row_bytes, count;
-
-    template <class T> void run(Thread &thread) const {
-        float *wide = scratch<float>(width);
-        for (auto [at, end] = thread.share(count); at < end; at++) {
-            const uint8_t *row = blocks + std::clamp<long>(rows[at], 0, height - 1) * row_bytes;
-            if (type == F32) std::memcpy(wide, row, row_bytes);
-            if (type == BF16) convert((const bfloat16 *)row, wide, width);
-            with_type(type, [&](auto TYPE) { widen_row<TYPE>(row, width, wide); });
-            convert(wide, (T *)y + at * width, width);
-        }
-    }
-};
-
-// Replaces about the `count` largest of each row's estimated logits with true ones, from the [outputs, inputs] weights.
-struct Rescore {
-    const void *x;
-    const bfloat16 *weights;
-    void *logits;
-    long rows, inputs, outputs, count;
-
-    // No sort is needed: `count` of the maxima of interleaved classes are at or above the result.
-    template <class T> float threshold(const T *row) const {
-        long classes = (4 * count + LANES - 1) / LANES * LANES;
-        float *maxima = scratch<float>(classes);
-        std::fill_n(maxima, classes, -INFINITY);
-        for (long start = 0; start < outputs; start += classes)
-            for (long at = 0; at < classes && start + at + LANES <= outputs; at += LANES)
-                store(maxima + at, larger(load(row + start + at), load(maxima + at)));
-        std::nth_element(maxima, maxima + classes - count, maxima + classes);
-        return maxima[classes - count];
-    }
-
-    template <class T> void run(Thread &thread) const {
-        for (auto [row, end] = thread.share(rows); row < end; row++) {
-            T *estimates = (T *)logits + row * outputs;
-            float least = threshold(estimates);
-            long *chosen = scratch<long>(outputs), found = 0;
-            for (long first = 0; first < outputs; first += LANES) {
-                Floats some = load(estimates + first, outputs - first);
-                if (!any(some >= least)) continue;
-                for (long at = first; at < std::min(first + LANES, outputs); at++)
-                    chosen[found] = at, found += some[at - first] >= least;
-            }
-            const T *input = (const T *)x + row * inputs;
-            for (long next = 0; next < found; next++) {
-                const bfloat16 *weight = weights + chosen[next] * inputs;
-                const bfloat16 *later = weights + chosen[std::min(next + 6, found - 1)] * inputs;
-                Floats sums[2] = {};
-                for (long at = 0; at < inputs; at += 2 * LANES) {
-                    __builtin_prefetch(later + at, 0, 2);
-                    UNROLL for (int half : {0, 1}) {
-                        long place = at + half * LANES, left = std::max(inputs - place, 0L);
-                        sums[half] = multiply_add(load(weight + place, left), load(input + place, left), sums[half]);
-                    }
-                }
-                store(estimates + chosen[next], splat(sum(sums[0] + sums[1])), 1);
-            }
-        }
     }
 };

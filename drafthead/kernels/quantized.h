@@ -106,8 +106,10 @@ template <Type TYPE> static void widen_row(const uint8_t *blocks, long width, fl
     for (long first = 0; first < width; first += PART) {
         Part part = read_part<TYPE>(blocks + first / format.weights * format.file_bytes, first % format.weights / PART);
         float d = load(&part.d, 1)[0], dmin = load(&part.dmin, 1)[0];
-        for (int at = 0; at < PART; at++)
-            to[first + at] = d * part.scale[at / GROUP] * (part.q[at] - format.offset) + dmin * part.minimum[at / GROUP];
+        for (int at = 0; at < PART; at++) {
+            float scale = d * part.scale[at / GROUP], minimum = dmin * part.minimum[at / GROUP];
+            to[first + at] = scale * (part.q[at] - format.offset) + minimum;
+        }
     }
 }
 
@@ -115,14 +117,15 @@ template <Type TYPE> static void widen_row(const uint8_t *blocks, long width, fl
 // group, its numbers j, j + 4, j + 8 and j + 12. Their bits are split into planes of 8, 4, 2 or 1, which fill words.
 template <Type TYPE> struct PanelBlock {
     static constexpr Format format = format_of(TYPE);
-    static constexpr int TERMS = 1 + format.has_minimum, SUBS = format.sub_block ? format.weights / format.sub_block : 0;
+    static constexpr int TERMS = 1 + format.has_minimum;
+    static constexpr int SUBS = format.sub_block ? format.weights / format.sub_block : 0;
 
     float16 d[TERMS][PANEL];
     int8_t scales[TERMS * SUBS][PANEL];
     uint32_t planes[format.weights / PART][format.bits][PANEL];
 
-    // Calls `use(word, shift, place, mask)` for each plane of a part's `quad` of 8. Its bits are `word >> shift & mask`,
-    // and belong at `place` in each byte.
+    // Calls `use(word, shift, place, mask)` for each plane of one of a part's eight quads. Its bits are
+    // `word >> shift & mask`, and belong at `place` in each byte.
     template <class Use> __attribute__((always_inline)) static void for_planes(int quad, Use use) {
         int place = 0;
         UNROLL for (int width = 8; width; width /= 2) {
@@ -167,7 +170,8 @@ template <Type TYPE> struct PanelBlock {
     // With `term` 0 this is d * scale, and with 1 it is dmin * minimum. Both products are exact.
     __attribute__((always_inline)) Floats factor(int term, int group, int half) const {
         Floats whole = load(d[term] + half * LANES);
-        if constexpr (SUBS > 0) return whole * load(scales[term * SUBS + group * GROUP / format.sub_block] + half * LANES);
+        if constexpr (SUBS > 0)
+            return whole * load(scales[term * SUBS + group * GROUP / format.sub_block] + half * LANES);
         return whole;
     }
 };
@@ -217,7 +221,8 @@ template <int BITS> INLINE Ints add_group(const Bits (&weights)[4], const int32_
     int32x4_t two = vdotq_laneq_s32(vdotq_laneq_s32((int32x4_t)sum, quad(0), inputs, 0), quad(1), inputs, 1);
     return (Ints)vdotq_laneq_s32(vdotq_laneq_s32(two, quad(2), inputs, 2), quad(3), inputs, 3);
 #elif defined(DOT_BYTES)
-    UNROLL for (int at = 0; at < 4; at++) sum = (Ints)DOT_BYTES((Native)sum, (Native)weights[at], (Native)(x[at] + Ints{}));
+    UNROLL for (int at = 0; at < 4; at++)
+        sum = (Ints)DOT_BYTES((Native)sum, (Native)weights[at], (Native)(x[at] + Ints{}));
     return sum;
 #elif defined(X86)
     // Sums of pairs have 16 bits. They hold four quads of 5 bits or two of 6, and 8 bits go in two halves.
@@ -235,7 +240,8 @@ template <int BITS> INLINE Ints add_group(const Bits (&weights)[4], const int32_
     return sum;
 #else
     UNROLL for (int at = 0; at < 4; at++)
-        UNROLL for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(weights[at] >> shift & 255) * int8_t(x[at] >> shift);
+        UNROLL for (int shift = 0; shift < 32; shift += 8)
+            sum += (Ints)(weights[at] >> shift & 255) * int8_t(x[at] >> shift);
     return sum;
 #endif
 }
@@ -259,9 +265,10 @@ INLINE void multiply_groups(const PanelBlock<TYPE> &block, int index, int first_
             const InputGroup &input = x[group * rows];
             if constexpr (format.has_minimum) totals = group ? totals + input.total : splat(input.total);
             UNROLL for (int half = 0; half < HALVES; half++) {
-                Ints dot = add_group<format.bits>(weights[half][group], input.quads, (format.has_minimum ? 0 : input.start) + Ints{});
-                Floats product = __builtin_convertvector(dot, Floats);
-                products[half] = group ? multiply_add(product, splat(input.scale), products[half]) : product * input.scale;
+                Ints start = (format.has_minimum ? 0 : input.start) + Ints{};
+                Ints dot = add_group<format.bits>(weights[half][group], input.quads, start);
+                Floats product = __builtin_convertvector(dot, Floats), step = splat(input.scale);
+                products[half] = group ? multiply_add(product, step, products[half]) : product * step;
             }
         }
         UNROLL for (int half = 0; half < HALVES; half++) {
@@ -292,3 +299,22 @@ NOINLINE void quantized_panel(const char *panel, long inputs, const InputGroup *
             }
     prefetcher = ahead;
 }
+
+// Looks up `count` rows of a matrix in the file's layout, and widens them.
+struct Embed {
+    const uint8_t *blocks;
+    const int64_t *rows;
+    void *y;
+    long type, height, width, row_bytes, count;
+
+    template <class T> void run(Thread &thread) const {
+        float *wide = scratch<float>(width);
+        for (auto [at, end] = thread.share(count); at < end; at++) {
+            const uint8_t *row = blocks + std::clamp<long>(rows[at], 0, height - 1) * row_bytes;
+            if (type == F32) std::memcpy(wide, row, row_bytes);
+            if (type == BF16) convert((const bfloat16 *)row, wide, width);
+            with_type(type, [&](auto TYPE) { widen_row<TYPE>(row, width, wide); });
+            convert(wide, (T *)y + at * width, width);
+        }
+    }
+};

@@ -32,7 +32,8 @@ struct Pairwise {
     template <class T> void run(Thread &thread) const {
         for (auto [row, end] = thread.share(rows); row < end; row++)
             for (long at = 0, left = width; left > 0; at += LANES, left -= LANES) {
-                Floats p = load((const T *)a + row * stride + at, left), q = load((const T *)b + row * stride + at, left);
+                Floats p = load((const T *)a + row * stride + at, left);
+                Floats q = load((const T *)b + row * stride + at, left);
                 p = operation == ADD ? p + q : operation == SILU_GATE ? silu(p) * q : p / (1 + exponential(-q));
                 store((T *)y + row * width + at, p, left);
             }

@@ -62,7 +62,8 @@ struct Thread {
 
     // For loops that read little memory themselves.
     template <long BYTES> __attribute__((always_inline)) void prefetch_weights() {
-        if (ahead.position() - reading->position < GREATEST_LEAD) ahead.fetch<BYTES>(BYTES);
+        if (ahead.range->end != UINTPTR_MAX && ahead.position() - reading->position < GREATEST_LEAD)
+            ahead.fetch<BYTES>(BYTES);
     }
 
     void barrier() {

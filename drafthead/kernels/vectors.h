@@ -1,4 +1,4 @@
-// SIMD helpers. They use the vector extensions of GCC and Clang, so that one source serves x86 and Arm at any vector width.
+// SIMD helpers. They use the vector extensions of GCC and Clang, so one source serves x86 and Arm at any width.
 #pragma once
 #include <algorithm>
 #include <array>
