@@ -11,7 +11,6 @@ import json
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 import jsonschema
 from common import parser, start, table
@@ -34,13 +33,13 @@ class GrammarAlone(Drafter):
     """It proposes nothing, so all its drafts come from the grammar."""
 
 
-def decode(engine: Engine, request: Request, clock: Callable[[], float]) -> tuple[SequenceState, float]:
+def decode(engine: Engine, request: Request) -> tuple[SequenceState, float]:
     sequence = engine.add(request)
     while not sequence.tokens:
         engine.step()
-    started = clock()
+    started = time.perf_counter()
     engine.finish([sequence])
-    return sequence, clock() - started
+    return sequence, time.perf_counter() - started
 
 
 def is_valid(text: str, schema: dict[str, object]) -> bool:
@@ -63,7 +62,9 @@ def main() -> None:
     arguments.add_argument("--seed", type=int, default=0)
     arguments.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = arguments.parse_args()
-    target, clock = start(options), time.process_time if options.cpu_time else time.perf_counter
+    if options.cpu_time:
+        time.perf_counter = time.process_time  # the adaptive policy must read the same clock
+    target = start(options)
 
     plan, engines = DecoderPlan(target.model_info), {PLAIN: Engine(target)}
     if options.control:
@@ -86,7 +87,7 @@ def main() -> None:
     with Progress("Decoding", options.requests, "requests") as progress:
         for index, (task, prompt, schema) in enumerate(workload(options.requests, options.seed)):
             order = list(engines)[:: 1 if index % 2 else -1]
-            replies = {name: decode(engines[name], request(index, prompt, schema), clock) for name in order}
+            replies = {name: decode(engines[name], request(index, prompt, schema)) for name in order}
             for name, (reply, seconds) in replies.items():
                 finished = reply.finish_reason == "stop"
                 counts = {"requests": 1, "tokens": len(reply.tokens) - 1, "rounds": len(reply.accepted)}
