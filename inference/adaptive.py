@@ -53,7 +53,8 @@ class AcceptanceCalibrator:
         """The probability that each draft is accepted, in the tree's order."""
         by_node, ratios = {0: 1.0}, {is_first: self.ratio(is_first) for is_first in (True, False)}
         for index, confidence, is_first in _drafts(nodes):
-            by_node[index] = by_node[nodes[index].parent] * min(confidence * ratios[is_first], 1.0)
+            own = 1.0 if confidence == 1 else min(confidence * ratios[is_first], 1.0)  # a grammar's token is certain
+            by_node[index] = by_node[nodes[index].parent] * own
         return list(by_node.values())[1:]
 
     def record(self, nodes: Sequence[Node], tokens: Sequence[int]) -> None:
@@ -68,9 +69,10 @@ class AcceptanceCalibrator:
                 self._accepted[is_first] *= _CALIBRATION_DECAY
             parent = -1
             for index, confidence, is_first in children:
-                self._predicted[is_first] += confidence
+                weight = not (confidence == 1 and nodes[index].token == token)  # a forced token tests no drafter
+                self._predicted[is_first] += weight * confidence
                 if nodes[index].token == token:
-                    self._accepted[is_first] += 1
+                    self._accepted[is_first] += weight
                     parent = index
 
 

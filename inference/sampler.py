@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -142,6 +143,8 @@ class Sampler:
                 logprobs[row] = logits[row : row + 1].log_softmax(-1), count
             if processors := self._processors_of(site.sequence, logits.device):
                 logits[row], sampling_params[row] = processors.apply(logits[row], site)
+            elif mask := site.mask:
+                _apply_mask(logits[row], mask, site)
         positions = [site.sequence.position + len(site.accepted) for site in sites]
         tokens = self.rule(RuleInput(logits, sampling_params, positions, [site.draft for site in sites]))
         check_finite(tokens)
@@ -152,7 +155,8 @@ class Sampler:
     def needs_host(self, sequences: Sequence[SequenceState], device: torch.device) -> bool:
         """Whether it does more for these sequences than `keyed_tokens`, which a device can run on a whole tree."""
         return self.rule is not keyed or any(
-            self._processors_of(sequence, device) or sequence.request.logprobs is not None for sequence in sequences
+            self._processors_of(each, device) or each.request.grammar or each.request.logprobs is not None
+            for each in sequences
         )
 
     def release(self, slot: int) -> None:
@@ -163,8 +167,7 @@ class Sampler:
         if sequence.slot not in self._processors:
             before, after = logits_processors(self._model_info, sequence, device)
             no_tokens = torch.empty(1, 0, dtype=torch.long, device=device)
-            is_needed = before or after or sequence.request.grammar
-            self._processors[sequence.slot] = _ProcessorChain(before, after, no_tokens) if is_needed else None
+            self._processors[sequence.slot] = _ProcessorChain(before, after, no_tokens) if before or after else None
         return self._processors[sequence.slot]
 
 
@@ -179,15 +182,16 @@ class _ProcessorChain:
     def apply(self, logits: Tensor, site: SamplingSite) -> tuple[Tensor, SamplingParams]:
         """Process the site's [V] logits. Also returns the sampling parameters that are still to be applied to them."""
         sequence, sampling_params = site.sequence, site.sequence.request.sampling_params
-        if self.before or self.after:  # a grammar alone needs no history
-            self.committed = _append(self.committed, sequence.span(self.committed.shape[1], sequence.position))
-            history = _append(self.committed, site.accepted)
-        scores = raw = logits[None]
+        self.committed = _append(self.committed, sequence.span(self.committed.shape[1], sequence.position))
+        history, scores = _append(self.committed, site.accepted), logits[None]
         for processor in self.before:
             scores = processor(history, scores)
         if mask := site.mask:
-            scores = _masked(scores, raw, mask, site)
-        elif scores.amax().isneginf():
+            _apply_mask(scores[0], mask, site)
+            if scores.amax().isneginf():  # a ban on repeats, say, rules out all that it allows, and the grammar wins
+                _apply_mask(logits, mask, site)
+                scores = logits[None]
+        if scores.amax().isneginf():
             raise RunError(
                 f"The logits processors rule out every token after {site.reply_length:,} tokens of the reply. "
                 "Loosen the bans in the target's generation_config.json."
@@ -210,16 +214,17 @@ def _forced_tokens(sites: Sequence[SamplingSite]) -> list[int]:
     return tokens
 
 
-def _masked(scores: Tensor, raw: Tensor, mask: TokenMask, site: SamplingSite) -> Tensor:
-    """Where the processors rule out all that the grammar allows, as a ban on repeats may, the grammar wins."""
+def _apply_mask(scores: Tensor, mask: TokenMask, site: SamplingSite) -> None:
+    """Rule out what the grammar forbids, in these [V] scores themselves."""
     if not mask.size:
         raise InputError(
             f"The schema or grammar cannot go on after {site.reply_length:,} tokens of the reply: "
             f"{mask.failure or 'no token fits'}. Simplify it."
         )
-    allowed = torch.from_numpy(mask.allowed).to(scores.device)
-    masked = scores.where(allowed, -math.inf)
-    return raw.where(allowed, -math.inf) if scores is not raw and masked.amax().isneginf() else masked
+    if scores.is_cpu:  # NumPy fills whole runs, which is several times faster
+        np.copyto(scores.numpy(), -np.inf, where=~mask.allowed)
+    else:
+        scores.masked_fill_(torch.from_numpy(~mask.allowed).to(scores.device), -math.inf)
 
 
 def _append(ids: Tensor, tokens: Sequence[int]) -> Tensor:

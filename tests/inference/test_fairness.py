@@ -125,7 +125,11 @@ def test_a_stream_of_short_requests_starves_no_long_one(target, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "kind", "seed"),
-    [("llama", "eagle3", 0), ("lfm2", "ngram", 1), *(thorough("llama", "merged", seed) for seed in range(2, 12))],
+    [
+        ("llama", "eagle3", 0),
+        thorough("lfm2", "ngram", 1),
+        *(thorough("llama", "merged", seed) for seed in range(2, 12)),
+    ],
 )
 def test_any_traffic_ends_with_the_same_tokens_in_the_same_steps(name, kind, seed, target_of, monkeypatch):
     monkeypatch.setattr(scheduler, "_EXPECTED_REPLY", 12)
