@@ -19,7 +19,7 @@ class Kind(IntEnum):
 
 BLOCK = 32  # the weights in a block of the formats that are no K-quants
 FLOAT_KINDS = {Kind.F32: torch.float32, 1: torch.float16, Kind.BF16: torch.bfloat16}
-KERNEL_KINDS = frozenset(Kind)
+KERNEL_KINDS = frozenset[int](Kind)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, eps: floa
 def silu_gate(x: Tensor) -> Tensor:
     """silu(gate) * up, where the last axis is the gate and then the up projection."""
     if kernels_support(x):
-        return _pairwise(_SILU_GATE, *x.contiguous().chunk(2, -1), stride=x.shape[-1])
+        gate, up = x.contiguous().chunk(2, -1)
+        return _pairwise(_SILU_GATE, gate, up, stride=x.shape[-1])
     return (gpu.kernel("silu_gate", _silu_gate, x, x.shape[-1]) or _silu_gate)(x)
 
 

@@ -194,7 +194,7 @@ class ModelBasedDrafter(Drafter, ABC):
 
         table, spans, roots, sampling = self._take_unread(draft_requests, configs, shape)
         work: Work = first_level
-        inputs, carried, q_by_depth = [table, spans, roots], {}, []
+        inputs, carried, q_by_depth = [table, spans, roots], Tensors(), []
         table = table | {"lengths": roots["lengths"]}
         while True:
             noise = sampling and sampling | {"keys": sampling["keys"][:, trees.depth, None]}
