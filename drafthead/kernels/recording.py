@@ -66,6 +66,7 @@ class Recording(TorchFunctionMode):
         super().__init__()
         self.reads_values = False  # if so, it cannot be replayed
         self.launches = self.operators = 0  # the kernel calls, and the calls of PyTorch between them
+        self.bytes = 0  # about the memory that it keeps for itself, which is that of the operators' tensors
         self._pool, self._steps, self._kept = pool, list[Callable[[], object]](), list[Tensor]()
         self._calls, self._work = bytearray(), 0  # since the last operator
 
@@ -105,25 +106,29 @@ class Recording(TorchFunctionMode):
         self.reads_values |= name in _HOST_READS or any(not each.dim() or each.dtype == torch.bool for each in indices)
         if self.reads_values or not (result is None or isinstance(result, Tensor | tuple | list)):
             return result
-        again = partial(func, *args, **kwargs)
-        if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs:
+        again, inputs = partial(func, *args, **kwargs), list(_tensors([args, list(kwargs.values())]))
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        if in_place or kwargs.get("out") is not None:
             if not _as_kernels(name, result, *args, **kwargs):
-                self._add_operator(again)
+                self._add_operator(again, inputs)
         elif outputs := [each for each in _tensors(result) if each.numel()]:
-            inputs = set(map(_address, _tensors([args, list(kwargs.values())])))
-            is_view = all(_address(each) in inputs for each in outputs)
-            if not (is_view or _as_kernels(name, result, *args, **kwargs)):
-                self._add_operator(partial(_copy_results, list(_tensors(result)), again))
+            if set(map(_address, outputs)) <= set(map(_address, inputs)):
+                return result  # a view
+            self.bytes += sum(each.nbytes for each in outputs)
+            if not _as_kernels(name, result, *args, **kwargs):
+                self._add_operator(partial(_copy_results, list(_tensors(result)), again), inputs)
         return result
 
-    def _add_operator(self, step: Callable[[], object]) -> None:
+    def _add_operator(self, step: Callable[[], object], inputs: Sequence[Tensor]) -> None:
         self._end_region()
+        self.bytes += sum(each.nbytes for each in inputs if self._pool.holds(each))  # the step keeps their blocks
         self._steps.append(step)
         self.operators += 1
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """A weight that is prepacked for oneDNN shows no storage, and has no views."""
+    return id(tensor) if tensor.is_mkldnn else tensor.untyped_storage().data_ptr()
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -132,6 +137,8 @@ def _tensors(value: object) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for each in value:
             yield from _tensors(each)
+    elif isinstance(value, slice):
+        yield from _tensors((value.start, value.stop, value.step))
 
 
 def _copy_results(outputs: Sequence[Tensor], operator: Callable[[], Any]) -> None:
@@ -148,7 +155,7 @@ def _as_kernels(name: str, result: Any, *args: Any, **kwargs: Any) -> bool:
         case (("contiguous" | "clone" | "reshape" | "flatten"), [source, *_]) if result.is_contiguous():
             return strided_copy(result.view(source.shape), source)
         case (("cat" | "stack"), [parts, *rest]):
-            axis = rest[0] if rest else kwargs.get("dim", 0)
+            axis = rest[0] if rest else kwargs.get("dim", kwargs.get("axis", 0))
             places = (
                 result.unbind(axis) if name == "stack" else result.split([each.shape[axis] for each in parts], axis)
             )

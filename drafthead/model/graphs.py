@@ -28,6 +28,7 @@ Work = Callable[..., Mapping[Any, Tensor]]  # it takes `Tensors` for each of the
 _MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
 _MAX_CPU_TOKENS = 64
 _MAX_GRAPHS, _MAX_RECORDINGS = 512, 2048
+_MAX_RECORDED_BYTES = 512 << 20  # each recording may keep logits of its own; further shapes run unrecorded
 _MAX_ATTEMPTS = 2  # to capture one shape
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is not aligned so
 
@@ -108,7 +109,7 @@ class Graphs:
         self.records = can_capture and device.type == "cpu" and kernels_run_in(torch.float32)
         self.counts = Counter[str]()  # of the runs that were "replayed", "captured" or "eager"
         self._recorded: dict[Hashable, _Recorded] = {}
-        self._seen, self._cpu_pool = set[Hashable](), MemoryPool()
+        self._seen, self._cpu_pool, self._recorded_bytes = set[Hashable](), MemoryPool(), 0
         self._device, self._capacity = device, 0
         self._graphs: dict[Hashable, _Graph] = {}
         self._failures = Counter[Hashable]()
@@ -159,7 +160,7 @@ class Graphs:
         self, work: Work, key: Hashable, groups: Sequence[Arrays], capacity: int, tensors: Tensors
     ) -> Mapping[Any, Tensor]:
         if capacity != self._capacity or len(self._seen) >= _MAX_RECORDINGS:
-            self._capacity, self._recorded, self._seen = capacity, {}, set()
+            self._capacity, self._recorded, self._seen, self._recorded_bytes = capacity, {}, set(), 0
         shapes = [(name, each.shape) for group in (*groups, tensors) for name, each in group.items()]  # type: ignore
         if recorded := self._recorded.get(key := (key, *shapes)):
             self.counts["replayed"] += 1
@@ -169,8 +170,9 @@ class Graphs:
                 recorded.tensors[name].copy_(tensor)
             recorded.recording.replay()
             return recorded.outputs
-        Graphs.first_runs += 1
-        if key not in self._seen:  # this run may allocate the caches, and many a shape never comes again
+        is_full = self._recorded_bytes >= _MAX_RECORDED_BYTES
+        Graphs.first_runs += not is_full
+        if is_full or key not in self._seen:  # a first run may allocate the caches, and many a shape never comes again
             self._seen.add(key)
             self.counts["eager"] += 1
             return work(*upload(groups, self._device), **tensors)
@@ -185,6 +187,9 @@ class Graphs:
         if self.records:
             arrays = [array for group in groups for array in group.values()]
             self._recorded[key] = _Recorded(recording, arrays, tensors, outputs)
+            self._recorded_bytes += recording.bytes + sum(tensor.nbytes for tensor in tensors.values())
+        else:
+            self._recorded = {}  # they would keep the caches' pools alive after those have grown
         return outputs
 
     def _capture(self, work: Work, key: Hashable, groups: Sequence[Arrays], size: int) -> Mapping[Any, Tensor]:

@@ -182,8 +182,12 @@ class ModelBasedDrafter(Drafter, ABC):
         most = min(shape.nodes, int(_SIBLINGS_SHARE / shape.min_probability)) if shape.min_probability else shape.nodes
         count = 1 if shape.chain else max(1 << (most - 1).bit_length(), _MIN_CHILDREN)
 
+        def children(logits: Tensor, sampling: Tensors) -> Tensors:
+            return builder.children(logits, trees.depth + 1, count, shape.sampled, SamplingBatch(**sampling))
+
         def with_children(logits: Tensor, carried: Tensors, sampling: Tensors) -> Tensors:
-            return carried | builder.children(logits, trees.depth + 1, count, shape.sampled, SamplingBatch(**sampling))
+            """A CPU's filters look at the logits, which no recording may do, so they run after the level."""
+            return carried | ({"unfiltered": logits} if "filters" in sampling else children(logits, sampling))
 
         def first_level(table: Tensors, spans: Tensors, roots: Tensors, sampling: Tensors) -> Tensors:
             return with_children(*self.start(self._read_roots(slots, table, spans, roots)), sampling)
@@ -200,6 +204,8 @@ class ModelBasedDrafter(Drafter, ABC):
             noise = sampling and sampling | {"keys": sampling["keys"][:, trees.depth, None]}
             key, width = (trees.depth, count, shape.sampled), inputs[1]["tokens"].shape[1]
             carried = dict(self.graphs.run(work, key, [*inputs, noise], width, self.cache.capacity, **carried))
+            if "filters" in noise:
+                carried |= children(carried.pop("unfiltered"), *upload([noise], self.cache.device))
             q_by_depth += [carried.pop("q").clone()] if shape.sampled else []
             if not (frontier := trees.add_level(carried.pop("logprobs").tolist(), carried.pop("indices").tolist())):
                 return DraftTree(trees.nodes(), builder.to_target_ids(q_by_depth) if shape.sampled else None)

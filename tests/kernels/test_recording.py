@@ -79,6 +79,39 @@ def test_work_that_reads_a_value_is_never_replayed(read):
     assert not check_replays(work).counts["replayed"]
 
 
+def test_options_of_operators_are_heeded():
+    gain = torch.randn(96)
+
+    def work(fields, carried):
+        x = F.silu(rms_norm(fields["x"], gain, 0.1), inplace=True)
+        x = F.normalize(rms_norm(x, gain, 0.1), dim=2)  # it passes out=None on
+        return {"y": torch.cat([rms_norm(x, gain, 0.1), carried], axis=2)}
+
+    assert check_replays(work).counts["replayed"] == 4
+
+
+def test_a_slice_that_ends_at_a_value_is_never_replayed():
+    gain = torch.randn(96)
+
+    def work(fields, carried):
+        return {"y": rms_norm(fields["x"], gain, 0.1)[:, : fields["index"][0, 0]]}
+
+    assert not check_replays(work).counts["replayed"]
+
+
+def test_recordings_keep_a_limited_amount_of_memory(monkeypatch):
+    monkeypatch.setattr("drafthead.model.graphs._MAX_RECORDED_BYTES", 20_000)
+    gain, graphs = torch.randn(96), Graphs(torch.device("cpu"))
+
+    def work(fields, carried):
+        return {"y": rms_norm(fields["x"], gain, 0.1) * carried}  # three tensors of 3,840 bytes
+
+    for key in range(5):
+        first_runs = Graphs.first_runs
+        check_replays(work, graphs, key)
+    assert graphs.counts["captured"] == 2 and Graphs.first_runs == first_runs
+
+
 def test_a_long_pass_uses_the_same_memory_again_but_keeps_what_is_still_needed():
     linear = frozen_linear(Weights(torch.randn(96, 96) / 10))
 
