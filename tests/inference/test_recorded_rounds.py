@@ -49,6 +49,14 @@ def shortlists(monkeypatch):
     monkeypatch.setattr("drafthead.inference.drafters.heads._FREQUENT_TOKENS", 16)
 
 
+def watch_trees(engine, trees):
+    def prune(tree):
+        trees.append((tree.nodes, None if tree.q is None else tree.q.tolist()))
+        return tree
+
+    engine.policy.prune = prune
+
+
 def check_recorded(target, make_drafter, requests=REQUESTS, **budget):
     """Every drafted tree, with its scores, and every token is the same. Returns the engine that recorded."""
     outcomes = []
@@ -56,7 +64,7 @@ def check_recorded(target, make_drafter, requests=REQUESTS, **budget):
         engine, trees = engine_for(target, make_drafter(), batch_size=2, **(budget or {"nodes": 6})), []
         for graphs in (engine.runner.graphs, getattr(engine.drafter, "graphs", engine.runner.graphs)):
             graphs.records &= records
-        engine.policy.prune = lambda tree, trees=trees: trees.append(tree.nodes) or tree
+        watch_trees(engine, trees)
         outcomes.append(([reply.tokens for reply in engine.run(requests)], trees))
     assert outcomes[0] == outcomes[1]
     plain = Engine(target)
@@ -84,7 +92,7 @@ def test_targets_with_accepted_drafts(name, dtype, wide_target):
         assert engine.runner.graphs.counts["replayed"]
 
 
-@pytest.mark.parametrize("budget", [{"nodes": 6}, {"chain": 3}], ids=str)
+@pytest.mark.parametrize("budget", [{"nodes": 6}, {"chain": 3, "rule": "rejection"}], ids=str)
 def test_a_draft_model(budget, wide_target):
     target = wide_target()
     assert check_recorded(target, lambda: ModelDrafter(target, target), **budget).drafter.graphs.counts["replayed"]
@@ -140,6 +148,6 @@ def test_any_number_of_threads_gives_the_same_trees(many, wide_target, monkeypat
     for threads in (1, many):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         engine, trees = engine_for(target, head_drafter(random_head(target), target, approximate=True), chain=2), []
-        engine.policy.prune = lambda tree, trees=trees: trees.append(tree.nodes) or tree
+        watch_trees(engine, trees)
         found.append((engine.run([Request(random_tokens(5), 6, SAMPLED)])[0].tokens, trees))
     assert found[0] == found[1]
