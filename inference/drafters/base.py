@@ -41,6 +41,11 @@ class DraftRequest:
     min_match: int = 1  # a drafter that copies text need not look at shorter matches
 
     @property
+    def is_forced(self) -> bool:
+        """Whether the grammar knows the next token. Under the rejection rule it must still be sampled."""
+        return self.matcher is not None and self.matcher.mask().size == 1 and not self.full_config.sampled
+
+    @property
     def tree_config(self) -> TreeConfig:
         config = self.full_config
         return config if self.max_depth >= config.depth else config.no_deeper_than(int(self.max_depth))

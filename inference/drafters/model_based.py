@@ -106,7 +106,12 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         if not self.fixed_shapes:
-            return self._draft_on_host(draft_requests)
+            # A model seldom guesses what follows a run of forced tokens, so there the grammar drafts alone.
+            if not any(forced := [each.is_forced for each in draft_requests]):
+                return self._draft_on_host(draft_requests)
+            if all(forced):
+                return super().propose(draft_requests)
+            return self._draft_on_host([replace(e, max_depth=0) if e.is_forced else e for e in draft_requests])
         draft = self._draft(draft_requests)
 
         def work(*fields: Tensors) -> Tensors:
