@@ -1,6 +1,7 @@
 """Incremental detokenization, in pieces of text that never split a character and that end before any stop string."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from drafthead.chat.chat import Chat
 
@@ -12,9 +13,11 @@ _MAX_PENDING = 32  # tokens
 class Detokenizer:
     """This replaces tokenizers' DecodeStream, which raises on sampled bytes that never complete a character."""
 
-    def __init__(self, chat: Chat, stop: Sequence[str] = (), after: Sequence[int] = ()) -> None:
-        """`after` holds the last few tokens of a text that the new tokens continue."""
-        self._decode, self._stop = chat.decode_text, stop
+    def __init__(
+        self, chat: Chat, stop: Sequence[str] = (), after: Sequence[int] = (), keep: frozenset[int] = frozenset()
+    ) -> None:
+        """`after` is the last few tokens of a text that the new ones continue. `keep` has special tokens to show."""
+        self._decode, self._stop = partial(chat.decode_text, keep=keep), stop
         self._prefix = list(after)  # the previous piece's tokens, which decide the spacing of the next
         self._prefix_text = self._decode(self._prefix)
         self._pending: list[int] = []  # tokens that do not yet end on a whole character

@@ -10,6 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from m
 import pytest
 from accelerate.state import AcceleratorState
 from helpers.common import TINY_BUDGET
+from helpers.reply_formats import REPLY_TEMPLATES
 from helpers.tiny import save_model
 from helpers.vision import save_wrapper
 from hypothesis import settings
@@ -28,9 +29,15 @@ self_prompts._PROMPT_TOKENS = 24  # writing them would take a third of every tin
 
 def pytest_addoption(parser):
     parser.addoption("--target-configs", type=Path, help="a folder of real config.json files to test, shrunk")
+    parser.addoption("--chat-templates", type=Path, help="a folder of real chat templates to test tool calls with")
 
 
 def pytest_generate_tests(metafunc):
+    if "chat_template" in metafunc.fixturenames:
+        folder = metafunc.config.getoption("--chat-templates")
+        real = {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))} if folder else {}
+        templates = REPLY_TEMPLATES | real
+        metafunc.parametrize("chat_template", templates.values(), ids=templates, scope="module")
     if "real_config" in metafunc.fixturenames:
         folder = metafunc.config.getoption("--target-configs")
         metafunc.parametrize("real_config", sorted(folder.glob("*.json")) if folder else [], ids=lambda path: path.stem)

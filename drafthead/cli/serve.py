@@ -27,6 +27,9 @@ _CHAIN = Option(
     "--chain", "--num-speculative-tokens", help="Draft a chain of this many tokens.", rich_help_panel=options.DRAFTING
 )
 _LOG_REQUESTS = Option(help="Append conversations, to train on.", metavar="FILE", rich_help_panel=_SERVING)
+_RELOAD_FROM = Option(
+    help="Let POST /v1/drafter/reload swap in this run's newest head.", metavar="RUN", rich_help_panel=_SERVING
+)
 _SHARE = Option("--share-suffix-index", help="Let suffix draft from other requests' replies.", rich_help_panel=_SERVING)
 
 
@@ -36,6 +39,7 @@ def serve(
     target: Annotated[str | None, _TARGET] = None,
     settings: Annotated[ServerSettings, options.Flags(_SERVING)],
     log_requests: Annotated[str | None, _LOG_REQUESTS] = None,
+    reload_from: Annotated[str | None, _RELOAD_FROM] = None,
     share_suffix_index: Annotated[bool, _SHARE] = False,
     drafters: Annotated[list[str] | None, _DRAFTERS] = None,
     tree_options: Annotated[TreeOptions, options.Flags(options.DRAFTING, chain=_CHAIN)],
@@ -53,8 +57,10 @@ def serve(
     process.start(sys.stderr)
     from drafthead.formats.origin import without_revisions
     from drafthead.inference.decoder import DecoderPlan
+    from drafthead.inference.drafters import BUILT_IN_DRAFTERS
     from drafthead.inference.scheduler import Limits
     from drafthead.inference.server.http_server import HttpServer, bind, kv_cache_bytes, limit_onednn_cache
+    from drafthead.inference.server.reload import HeadReloader, head_of
     from drafthead.inference.server.request_log import RequestLog
     from drafthead.model.loading import load_target
 
@@ -63,6 +69,15 @@ def serve(
     settings = replace(settings, api_key=api_key)
     names = ["ngram" if name == "[ngram]" else name for name in drafters or ()]  # vLLM's old spelling
     require("suffix" in names or not share_suffix_index, "--share-suffix-index needs --drafter suffix.")
+    run = None if reload_from is None else user_path(reload_from)
+    if run:
+        require(
+            not (run / "config.json").exists() and not run.is_file(),
+            f"--reload-from takes a run's folder, which holds head/, and {run} is not one.",
+        )
+        if all(name in BUILT_IN_DRAFTERS for name in names):
+            require(head_of(run).is_dir(), f"{run} has no head yet. Give the one to start with as --drafter.")
+            names.insert(0, str(head_of(run)))
     arguments = options.parse_template_args(template_args)
     model_info = options.open_target(target, names)
     served_name = settings.served_model_name or target or without_revisions(model_info.name)
@@ -89,4 +104,5 @@ def serve(
         plan.drafter.build(loaded)  # a draft model's weights must be loaded before the cache is sized
         limits = Limits(kv_cache_bytes(settings, loaded.device), settings.prefill_chunk)
         engine = plan.engine(loaded, settings.max_batch, limits=limits, share_replies=share_suffix_index)
-        HttpServer(engine, plan.chat, settings, log).run(listener)
+        reloader = HeadReloader(run, names, plan.drafter, share_suffix_index) if run else None
+        HttpServer(engine, plan.chat, settings, log, reloader).run(listener)

@@ -10,15 +10,17 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.sse import EventSourceResponse, format_sse_event
+from fastapi.sse import EventSourceResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from drafthead.inference.server.completions import Completion, Preprocessor
+from drafthead.inference.server.completions import Completion, event
 from drafthead.inference.server.metrics import ServerMetrics
+from drafthead.inference.server.preprocessor import Preprocessor
 from drafthead.inference.server.protocol import ApiError, Json
+from drafthead.inference.server.reload import HeadReloader
 from drafthead.inference.server.request_log import RequestLog
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.inference.server.worker import EngineWorker
@@ -31,11 +33,17 @@ _CLIENT_LEFT = 499, "The client closed the connection."  # nginx's status; only 
 
 
 def make_app(
-    worker: EngineWorker, preprocessor: Preprocessor, settings: ServerSettings, log: RequestLog | None
+    worker: EngineWorker,
+    preprocessor: Preprocessor,
+    settings: ServerSettings,
+    log: RequestLog | None,
+    reloader: HeadReloader | None,
 ) -> ASGIApp:
     model = {"id": settings.served_model_name, "object": "model", "created": int(time.time()), "owned_by": "drafthead"}
-    model["max_model_len"] = preprocessor.max_length
-    preprocessing = asyncio.Semaphore(_PREPROCESSING_THREADS)
+    preprocessing, reloading = asyncio.Semaphore(_PREPROCESSING_THREADS), asyncio.Lock()
+
+    def described_model() -> Json:
+        return model | {"max_model_len": preprocessor.max_length}
 
     async def authorize(request: Request) -> None:
         if settings.api_key is not None:
@@ -71,12 +79,21 @@ def make_app(
 
     @private.get("/v1/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": [model]})
+        return _json({"object": "list", "data": [described_model()]})
 
     @private.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         preprocessor.check_model(name)
-        return _json(model)
+        return _json(described_model())
+
+    @private.post("/v1/drafter/reload")
+    async def reload(request: Request) -> Response:
+        if not reloader:
+            raise ApiError(404, "Reloading is off. Start the server with --reload-from RUN.", code="reload_disabled")
+        if (await _read_body(request)).strip() not in (b"", b"{}") or request.query_params:
+            raise ApiError(400, "A reload takes no parameters. Only --reload-from says where the head is.")
+        async with reloading:
+            return _json(await asyncio.wrap_future(reloader.reload(worker)))
 
     @private.post("/v1/chat/completions")
     @private.post("/v1/completions")
@@ -87,18 +104,18 @@ def make_app(
 
         async def events() -> AsyncIterator[bytes]:
             try:
-                async for chunk in completion.chunks():
-                    yield format_sse_event(data_str=json.dumps(chunk))
+                async for chunks in completion.stream():
+                    yield chunks
                 write_log()
             except ApiError as error:  # the status has been sent, so the error becomes an event
-                yield format_sse_event(data_str=json.dumps(error.body))
-            yield format_sse_event(data_str="[DONE]")
+                yield event(error.body)
+            yield b"data: [DONE]\n\n"
 
         if completion.request.stream:
             return EventSourceResponse(events(), headers=_STREAM_HEADERS)
-        response = await completion.response()
+        body = await completion.response()
         write_log()
-        return _json(response)
+        return Response(body, media_type="application/json")
 
     app.include_router(private)
     for kind in (ApiError, HTTPException, Exception):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from drafthead.inference.server.settings import ServerSettings
+from drafthead.kernels.attention import PAGE_SIZE
 from drafthead.runtime.hashing import digest
 
 # A proxy sets one of these, and a browser sets the last. Either may be speaking for somebody else.
@@ -28,10 +29,19 @@ class CacheScopes:
         if prompt_cache_key and allowed is not False:
             return digest(prompt_cache_key)  # the cache outlives the request, and the key may be long
         if allowed is None:
-            allowed = self.has_one_user and not any(
-                name.lower().startswith(_FORWARDING_HEADERS) for name in header_names
-            )
+            allowed = self._is_own_user(header_names)
         return _SHARED if allowed else object()
+
+    def reported_unit(self, header_names: Iterable[str]) -> int:
+        """`usage` counts cached tokens in multiples of this.
+
+        An exact count would let a client read another's prompt by guessing one token after another. With whole pages,
+        it has to guess a page at once.
+        """
+        return 1 if self._is_own_user(header_names) else PAGE_SIZE
+
+    def _is_own_user(self, header_names: Iterable[str]) -> bool:
+        return self.has_one_user and not any(name.lower().startswith(_FORWARDING_HEADERS) for name in header_names)
 
     def describe(self) -> str:
         if self.settings.prefix_caching is False:

@@ -1,243 +1,136 @@
-"""One HTTP request for completions: from its body to the engine's requests, and from their output to the response."""
+"""One HTTP request for completions while the engine works on it, and its response, whole or streamed."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import AsyncIterator
 
-from drafthead.chat.chat import OVERRIDE, Chat
-from drafthead.chat.images import ImageReader
-from drafthead.chat.messages import images_of, read_messages, read_tools, with_images_read
-from drafthead.chat.processor import PROCESSOR_KWARGS
-from drafthead.inference.engine import Engine
-from drafthead.inference.prompts import EncodedPrompt
+from pydantic_core import to_json
+
 from drafthead.inference.sequence import Request, SequenceState
-from drafthead.inference.server import protocol
-from drafthead.inference.server.cache_scope import CacheScopes
-from drafthead.inference.server.protocol import ApiError, BaseRequest, ChatCompletionRequest, CompletionRequest, Json
-from drafthead.inference.server.settings import ServerSettings
-from drafthead.runtime.errors import InputError
-from drafthead.runtime.hashing import derive_seed
-from drafthead.runtime.progress import warn
-
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions; a chat reply may take all that fits
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What the choice with this index has gained in one step of the engine."""
-
-    index: int
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
+from drafthead.inference.server.choices import Choice, Delta, Echo, TextChoice
+from drafthead.inference.server.protocol import ApiError, BaseRequest, ChatCompletionRequest, Json
 
 
 class Completion:
-    """One HTTP request in progress. The engine's thread produces its `events`, and the event loop consumes them.
+    """The engine's thread produces its `events`, and the event loop consumes them.
 
-    Each choice is one of `engine_requests`: all `n` for the first prompt, then those for the next.
+    Each choice is one of `engine_requests`: all `n` for the first prompt, then those for the next. A request that is
+    not streamed gets one delta for each.
     """
 
-    def __init__(
-        self, request: BaseRequest, engine_requests: list[Request], logged_prompts: list[Json], model: str | None
-    ) -> None:
-        self.request, self.engine_requests, self._logged_prompts = request, engine_requests, logged_prompts
+    def __init__(self, request: BaseRequest, model: str | None, cached_unit: int) -> None:
+        self.request, self._cached_unit = request, cached_unit
         self.is_chat = isinstance(request, ChatCompletionRequest)
         self.received_at, self.cancelled = time.perf_counter(), False
         self.events: asyncio.Queue[Delta | ApiError] = asyncio.Queue()  # unbounded: the engine never waits for a client
-        self.sequences: list[SequenceState] = []  # only the engine's thread may use them until they have finished
-        self._texts = [""] * len(engine_requests)
+        self.engine_requests: list[Request] = []
+        self.logged_prompts: list[Json] = []
+        self.kept_tokens = frozenset[int]()  # the special tokens that the choices' parsers must see
+        self.logs_calls_as_text = False  # training could not render them with this target's template
+        self.sequences: list[SequenceState] = []  # only the engine's thread may change them
+        self._choices: list[Choice] = []
+        self._echoes: dict[int, str] = {}  # by choice, until its first delta
+        self._reply_tokens = 0
         prefix = "chatcmpl" if self.is_chat else "cmpl"
         self._header = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
-    async def response(self) -> Json:
-        """Wait for every choice, and return the body of a response that is not streamed."""
-        async for _ in self._deltas():
-            pass
-        choices = self._finished_choices()
-        if self.request.return_token_ids:
-            for choice, sequence in zip(choices, self.sequences, strict=True):
-                choice["token_ids"] = sequence.tokens
-        kind = "chat.completion" if self.is_chat else "text_completion"
-        return {**self._header, "object": kind, "choices": choices, "usage": self._usage()}
+    def add(self, engine_request: Request, choice: Choice, logged_prompt: Json, echo: str | None = None) -> None:
+        if echo is not None:
+            self._echoes[len(self._choices)] = echo
+        self.engine_requests.append(engine_request)
+        self._choices.append(choice)
+        self.logged_prompts.append(logged_prompt)
 
-    async def chunks(self) -> AsyncIterator[Json]:
-        """Yield the chunks of a streamed response as the engine produces them."""
-        if self.is_chat:
-            for index in range(len(self._texts)):
-                yield self._chunk(_choice(index, {"delta": {"role": "assistant", "content": ""}}))
-        async for delta in self._deltas():
-            ids = {"token_ids": delta.token_ids} if self.request.return_token_ids else {}
-            if self.is_chat:  # clients expect the last chunk of a chat reply to hold no text
-                if delta.text or ids:
-                    yield self._chunk(_choice(delta.index, {"delta": {"content": delta.text}, **ids}))
-                if delta.finish_reason:
-                    yield self._chunk(_choice(delta.index, {"delta": {}}, delta.finish_reason))
-            elif delta.text or ids or delta.finish_reason:
-                yield self._chunk(_choice(delta.index, {"text": delta.text, **ids}, delta.finish_reason))
-        if self.request.stream_options.include_usage:
-            yield self._chunk() | {"usage": self._usage()}
+    async def response(self) -> bytes:
+        """Wait for every choice, and return the body of a response that is not streamed."""
+        deltas = sorted([delta async for batch in self._deltas() for delta in batch])
+        # Spelling out the log-probabilities of long texts must not hold up other clients' streams.
+        is_slow = self.request.num_top_logprobs is not None
+        return await asyncio.to_thread(self._whole, deltas) if is_slow else self._whole(deltas)
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        """Yield server-sent events as the engine produces them. All that are ready leave in one write."""
+        options, kind = self.request.stream_options, "chat.completion.chunk" if self.is_chat else "text_completion"
+        header = {**self._header, "object": kind}
+        async for batch in self._deltas():
+            events = []
+            for delta in batch:
+                for entry in self._read(delta):
+                    usage = {"usage": self._token_counts()} if options.continuous_usage_stats else {}
+                    events.append(event({**header, "choices": [entry], **usage}))
+            if events:
+                yield b"".join(events)
+        if options.include_usage:
+            yield event({**header, "choices": [], "usage": self._usage()})
 
     def log_rows(self, url: str) -> list[Json]:
-        """The request log's rows for a finished request: one for each choice."""
+        """The request log's rows for a finished request: one for each choice that has a reply."""
         return [
-            {**self._header, "url": url, "request": prompt, "response": {"choices": [choice]}}
-            for prompt, choice in zip(self._logged_prompts, self._finished_choices(), strict=True)
+            {**self._header, "url": url, "request": prompt, "response": {"choices": [self._logged(choice)]}}
+            for prompt, choice, sequence in zip(self.logged_prompts, self._choices, self.sequences, strict=True)
+            if sequence.tokens and not self._only_scores
         ]
 
-    async def _deltas(self) -> AsyncIterator[Delta]:
-        unfinished = len(self._texts)
+    @property
+    def _only_scores(self) -> bool:
+        """Whether the request is there for its prompt's log-probabilities, as an evaluation's is."""
+        first = self.engine_requests[0]
+        return first.prompt_logprobs is not None and first.max_new_tokens <= 1
+
+    def _logged(self, choice: Choice) -> Json:
+        return choice.with_calls_as_text() if self.logs_calls_as_text else choice.whole()
+
+    async def _deltas(self) -> AsyncIterator[list[Delta]]:
+        unfinished = len(self._choices)
         while unfinished:
-            event = await self.events.get()
-            if isinstance(event, ApiError):
-                raise event
-            self._texts[event.index] += event.text
-            unfinished -= event.finish_reason is not None
-            yield event
+            events = [await self.events.get(), *(self.events.get_nowait() for _ in range(self.events.qsize()))]
+            deltas = [each for each in events if isinstance(each, Delta)]
+            unfinished -= sum(delta.finish_reason is not None for delta in deltas)
+            yield deltas
+            if unfinished and len(deltas) < len(events):
+                raise next(each for each in events if isinstance(each, ApiError))
 
-    def _finished_choices(self) -> list[Json]:
+    def _read(self, delta: Delta) -> list[Json]:
+        choice = self._choices[delta.choice]
+        if delta.choice in self._echoes and isinstance(choice, TextChoice):
+            sequence = self.sequences[delta.choice]
+            choice.echo = Echo(self._echoes.pop(delta.choice), sequence.request.prompt, sequence.prompt_logprobs)
+        self._reply_tokens += len(delta.token_ids)
+        return choice.add(delta)
+
+    def _whole(self, deltas: list[Delta]) -> bytes:
         choices = []
-        for index, (text, sequence) in enumerate(zip(self._texts, self.sequences, strict=True)):
-            content = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
-            choices.append(_choice(index, content, sequence.finish_reason))
-        return choices
+        for delta, choice in zip(deltas, self._choices, strict=True):
+            streamed = self._read(delta)[0]  # it has the log-probabilities, the token ids and an echo
+            choices.append(
+                choice.whole() | {key: streamed[key] for key in streamed.keys() - {"delta", "finish_reason"}}
+            )
+        kind = "chat.completion" if self.is_chat else "text_completion"
+        return to_json({**self._header, "object": kind, "choices": choices, "usage": self._usage()})
 
-    def _chunk(self, *choices: Json) -> Json:
-        kind = "chat.completion.chunk" if self.is_chat else "text_completion"
-        return {**self._header, "object": kind, "choices": choices}
+    def _token_counts(self) -> Json:
+        prompt_tokens = sum(len(request.prompt) for request in self.engine_requests[:: self.request.n])
+        total = prompt_tokens + self._reply_tokens
+        return {"prompt_tokens": prompt_tokens, "completion_tokens": self._reply_tokens, "total_tokens": total}
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(len(request.prompt) for request in self.engine_requests[:: self.request.n])
-        reply_tokens = sum(len(sequence.tokens) for sequence in self.sequences)
-        accepted = sum(sum(sequence.accepted) for sequence in self.sequences)
-        rejected = sum(sequence.drafted for sequence in self.sequences) - accepted
-        drafts = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": reply_tokens,
-            "total_tokens": prompt_tokens + reply_tokens,
-            "completion_tokens_details": drafts,
+        sequences, n, unit = self.sequences, self.request.n, self._cached_unit
+        accepted = sum(sum(sequence.accepted) for sequence in sequences)
+        rejected = sum(sequence.drafted for sequence in sequences) - accepted
+        # All but one of a prompt's choices find it in the cache, where that one has put it.
+        cached = (
+            min(each.cached_tokens for each in sequences[start : start + n]) for start in range(0, len(sequences), n)
+        )
+        return self._token_counts() | {
+            "prompt_tokens_details": {"cached_tokens": sum(count - count % unit for count in cached)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
+            },
         }
 
 
-def _choice(index: int, content: Json, finish_reason: str | None = None) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
-
-
-def hidden_refusal(error: InputError) -> str:
-    """Why a part of the model cannot be loaded is for the log, since the reason names folders of this machine."""
-    warn(f"A request with images was refused. {error}")
-    return "This model takes no images. Send text alone; the server's log says why."
-
-
-class Preprocessor:
-    """Validates and tokenises request bodies. It does not change the engine, so any thread may use it."""
-
-    def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
-        self._engine, self._chat, self._settings = engine, chat, settings
-        self.max_length = min(engine.kv.max_length, settings.max_length or engine.kv.max_length)
-        self.cache_scopes = CacheScopes(settings)
-        # With no folder and no hosts, it opens no file and fetches no URL for a client.
-        self._image_reader = ImageReader(
-            url_advice="send it as a data URL, such as data:image/png;base64,...",
-            max_images=settings.max_images,
-            max_pixels=round(settings.max_image_megapixels * 1e6),
-        )
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, served := self._settings.served_model_name):
-            raise ApiError(404, f"This server has {served!r}, not the model {name!r}.", "model", "model_not_found")
-
-    def prepare(self, raw_body: bytes, is_chat: bool, header_names: Sequence[str] = ()) -> Completion:
-        body = protocol.parse_json(raw_body)
-        request = protocol.validate(body, ChatCompletionRequest if is_chat else CompletionRequest)
-        self.check_model(request.model)
-        sampling_params, max_choices = request.sampling_params(), min(protocol.MAX_CHOICES, self._settings.capacity)
-        if request.n > max_choices:
-            raise protocol.invalid("n", f"must be from 1 to {max_choices}, not {request.n}.")
-        # The first choice keeps the request's seed, so it is the reply that `generate` gives for that seed.
-        seeds = [sampling_params.seed, *(derive_seed(sampling_params.seed, "choice", i) for i in range(1, request.n))]
-        end_tokens = frozenset[int]() if request.ignore_eos else None
-        param = "messages" if is_chat else "prompt"
-        prompts: list[Any] = request.prompts if isinstance(request, CompletionRequest) else [body]
-        if len(prompts) > (max_prompts := max_choices // request.n):
-            problem = f"lists {len(prompts):,} prompts, and with this n there may be {max_prompts}."
-            raise protocol.invalid("prompt", problem)
-        engine_requests, logged_prompts = [], []
-        scope = self.cache_scopes.scope_of(request.prompt_cache_key, header_names)
-        for prompt in prompts:
-            with protocol.blame(param):
-                (tokens, images), logged = self._encode_chat(prompt) if is_chat else self._encode_text(prompt)
-                max_tokens = self._max_tokens(request, len(tokens), param)
-                first = Request(
-                    tokens,
-                    max_tokens,
-                    sampling_params,
-                    end_tokens,
-                    request.stop_strings,
-                    cache_scope=scope,
-                    images=images,
-                )
-                self._engine.check(first)
-            engine_requests += [replace(first, sampling_params=replace(sampling_params, seed=seed)) for seed in seeds]
-            # Token ids are logged as text, and can be decoded only after the check that they are in the vocabulary.
-            logged = (logged or {"prompt": self._chat.decode_text(tokens)}) | {
-                "temperature": sampling_params.temperature
-            }
-            if request.max_completion_tokens or request.max_tokens or not is_chat:  # else only the context limits it
-                logged["max_tokens"] = max_tokens
-            logged_prompts += [logged] * request.n
-        return Completion(request, engine_requests, logged_prompts, self._settings.served_model_name)
-
-    def _encode_chat(self, body: Json) -> tuple[EncodedPrompt, Json | None]:
-        """The prompt's tokens, and its fields for the request log, which keeps messages exactly as they were sent."""
-        logged = {name: body[name] for name in ("messages", "chat_template_kwargs", "tools") if body.get(name)}
-        with protocol.blame("tools"):
-            tools = read_tools(logged.get("tools"))
-        with protocol.blame("chat_template_kwargs"):
-            chat = self._chat.with_options(tools, logged.get("chat_template_kwargs"))
-        for name, has_effect in (("chat_template_kwargs", chat.has_template), ("tools", chat.shows_tools)):
-            if name in logged and not has_effect:
-                raise protocol.invalid(name, "would have no effect on this model's prompt. Leave it out.")
-        messages = with_images_read(read_messages(body["messages"]), self._image_reader)
-        if images_of(messages):
-            self._check_processor()
-        chat.check(messages)
-        # The log also gets the server's own template arguments, so that training renders the prompt that was served.
-        own_args = self._chat.template_args.items()
-        if template_args := {name: value for name, value in own_args if name not in (OVERRIDE, PROCESSOR_KWARGS)}:
-            logged["chat_template_kwargs"] = template_args | logged.get("chat_template_kwargs", {})
-        tokens = chat.encode_prompt(messages, self.max_length)
-        fits = len(tokens) < self.max_length  # any other is truncated, and is about to be refused
-        return EncodedPrompt(tokens, chat.place_images(tokens, messages) if fits else ()), logged
-
-    def _check_processor(self) -> None:
-        try:
-            self._engine.target.model_info.processor.load()
-        except InputError as error:
-            raise InputError(hidden_refusal(error)) from error
-
-    def _encode_text(self, prompt: str | list[int]) -> tuple[EncodedPrompt, Json | None]:
-        if isinstance(prompt, list):
-            return EncodedPrompt(prompt), None
-        tokens = self._chat.without_template().encode_prompt([{"role": "user", "content": prompt}], self.max_length)
-        return EncodedPrompt(tokens), {"prompt": prompt}
-
-    def _max_tokens(self, request: BaseRequest, prompt_length: int, prompt_param: str) -> int:
-        available, requested = self.max_length - prompt_length, request.max_completion_tokens or request.max_tokens
-        if available < 1:
-            raise self._too_long(f"The prompt has {self.max_length:,} tokens or more", prompt_param)
-        if requested and requested > available:
-            problem = f"The prompt has {prompt_length:,} tokens and the reply may have {requested:,}"
-            raise self._too_long(problem, "max_tokens")
-        is_chat = isinstance(request, ChatCompletionRequest)
-        return requested or (available if is_chat else min(available, _DEFAULT_COMPLETION_TOKENS))
-
-    def _too_long(self, problem: str, param: str) -> ApiError:
-        cache_limit, context = self._engine.kv.max_length, self._engine.target.model_info.context
-        bound = "cache" if self.max_length == cache_limit < context else "context"
-        message = f"{problem}, but this server's {bound} holds {self.max_length:,} tokens of prompt and reply together."
-        return ApiError(400, f"{message} Send less, or ask for less.", param, "context_length_exceeded")
+def event(data: Json) -> bytes:
+    """A server-sent event. Its JSON is ASCII, since some clients split lines at U+2028 and its kin."""
+    return b"data: " + to_json(data, ensure_ascii=True) + b"\n\n"

@@ -18,7 +18,9 @@ from drafthead.chat.chat import Chat
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import Request
 from drafthead.inference.server.app import make_app
-from drafthead.inference.server.completions import Preprocessor
+from drafthead.inference.server.preprocessor import Preprocessor
+from drafthead.inference.server.reload import HeadReloader
+from drafthead.inference.server.reply_plan import describe_tools
 from drafthead.inference.server.request_log import RequestLog
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.inference.server.worker import EngineWorker
@@ -95,11 +97,18 @@ class HttpServer:
     That should be the thread that loaded the weights. Another would start a second OpenMP thread pool, which is slower.
     """
 
-    def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings, log: RequestLog | None = None) -> None:
-        self.worker, self._settings = EngineWorker(engine, chat, settings.capacity), settings
+    def __init__(
+        self,
+        engine: Engine,
+        chat: Chat,
+        settings: ServerSettings,
+        log: RequestLog | None = None,
+        reloader: HeadReloader | None = None,
+    ) -> None:
+        self.worker, self._chat, self._settings = EngineWorker(engine, chat, settings), chat, settings
         self._preprocessor = Preprocessor(engine, chat, settings)
         config = uvicorn.Config(
-            make_app(self.worker, self._preprocessor, settings, log),
+            make_app(self.worker, self._preprocessor, settings, log, reloader),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -153,4 +162,5 @@ class HttpServer:
             f"a cache of {self.worker.engine.kv.tokens:,} tokens, bodies of {settings.max_body_mb:g} MiB."
         )
         say(self._preprocessor.cache_scopes.describe())
+        say(describe_tools(self._chat))
         say(f"Serving {settings.served_model_name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")

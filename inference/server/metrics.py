@@ -1,5 +1,6 @@
 """The server's Prometheus metrics. Apart from the prefix, a metric that vLLM has too takes vLLM's name."""
 
+import collections
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import NamedTuple
@@ -33,15 +34,9 @@ class ServerMetrics:
         self.unlogged_replies = self._counter("unlogged_replies", "Replies that the request log could not take.")
         self._replies = self._counter("replies", "Finished replies.", "finish_reason")
         self._prompt_tokens = self._counter("prompt_tokens", "Tokens of the replies' prompts.")
-        self._tokens = self._counter("generation_tokens", "Tokens of replies.")
-        self._rounds = self._counter("spec_decode_num_drafts", "Rounds, per sequence, those with no draft included.")
-        self._drafted = self._counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.")
-        self._accepted = self._counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
-        self._by_position = self._counter(
-            "spec_decode_num_accepted_tokens_per_pos", "Rounds that accepted a draft at this depth, from 0.", "position"
-        )
-        for position in range(min(engine.policy.max_tree.depth, _LISTED_POSITIONS)):
-            self._by_position.labels(position)
+        self.reloads = self._counter("drafter_reloads", "Heads that were swapped in.")
+        self._rounds = _RoundCounts(min(engine.policy.max_tree.depth, _LISTED_POSITIONS))
+        self.registry.register(self._rounds)
         self._first_token = self._histogram("time_to_first_token_seconds", "With the wait for room.")
         self._latency = self._histogram("e2e_request_latency_seconds", "Until a reply's last token.")
 
@@ -50,13 +45,10 @@ class ServerMetrics:
         if sequence.tokens and not before.tokens:
             self._prompt_tokens.inc(len(sequence.request.prompt))
             self._first_token.observe(seconds)
-        self._tokens.inc(len(sequence.tokens) - before.tokens)
-        self._drafted.inc(sequence.drafted - before.drafted)
+        self._rounds.tokens += len(sequence.tokens) - before.tokens
+        self._rounds.drafted += sequence.drafted - before.drafted
         for accepted in sequence.accepted[before.rounds :]:
-            self._rounds.inc()
-            self._accepted.inc(accepted)
-            for position in range(accepted):
-                self._by_position.labels(position).inc()
+            self._rounds.by_accepted[accepted] += 1
         if sequence.finish_reason:
             self._replies.labels(sequence.finish_reason).inc()
         if sequence.finish_reason in ("stop", "length"):
@@ -68,6 +60,33 @@ class ServerMetrics:
 
     def _histogram(self, name: str, help: str) -> Histogram:
         return Histogram(_PREFIX + name, help, buckets=_LATENCY_BUCKETS, registry=self.registry)
+
+
+class _RoundCounts(Collector):
+    """These change in every round, so they are plain numbers, without a Counter's lock and labels."""
+
+    def __init__(self, listed_positions: int) -> None:
+        self.tokens, self.drafted, self._listed_positions = 0, 0, listed_positions
+        self.by_accepted: dict[int, int] = collections.defaultdict(int)  # rounds, by the drafts that they accepted
+
+    def collect(self) -> Iterator[Metric]:
+        rounds = dict(self.by_accepted)  # the engine's thread goes on counting
+        counters = {
+            "generation_tokens": ("Tokens of replies.", self.tokens),
+            "spec_decode_num_drafts": ("Rounds, per sequence, those with no draft included.", sum(rounds.values())),
+            "spec_decode_num_draft_tokens": ("Draft tokens that were verified.", self.drafted),
+            "spec_decode_num_accepted_tokens": (
+                "Draft tokens that were accepted.",
+                sum(accepted * count for accepted, count in rounds.items()),
+            ),
+        }
+        for name, (help, value) in counters.items():
+            yield CounterMetricFamily(_PREFIX + name, help, value)
+        name, help = "spec_decode_num_accepted_tokens_per_pos", "Rounds that accepted a draft at this depth, from 0."
+        by_position = CounterMetricFamily(_PREFIX + name, help, labels=["position"])
+        for position in range(max([self._listed_positions, *rounds])):
+            by_position.add_metric([str(position)], sum(count for each, count in rounds.items() if each > position))
+        yield by_position
 
 
 class _EngineState(Collector):

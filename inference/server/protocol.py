@@ -1,7 +1,7 @@
 """The request bodies of OpenAI's chat and completion APIs as pydantic models, and errors in OpenAI's shape.
 
 The server never ignores a parameter. One that it does not implement is accepted only with a value that asks for
-nothing, such as `presence_penalty: 0`, and any other gets a 400 that names it.
+nothing, such as `store: false`, and any other gets a 400 that names it.
 """
 
 import codecs
@@ -15,20 +15,23 @@ from itertools import islice
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
-from pydantic import AfterValidator, BaseModel, Field, ValidationError, WrapValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError, from_json
 
 from drafthead.chat.messages import MAX_MESSAGES
+from drafthead.chat.reply_parser import TOOL_NAME
 from drafthead.inference.options import SamplingParams
+from drafthead.inference.sequence import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_PENALTY
 from drafthead.runtime.errors import InputError, first_line, nearest
 
 Json = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOL_CALLS = 128, 16, 256, 1000
+MAX_TOOLS, MAX_BIASES = 512, 1024
 _MAX_NUMBER, _MAX_NESTING, _MAX_KEY_LENGTH = 2**64, 64, 1000
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_UNSUPPORTED = "unsupported_parameter"
+UNSUPPORTED = "unsupported_parameter"
 _PROBLEMS = {"missing": "is required", "too_short": "must not be empty", "model_type": "must be an object"}
 
 
@@ -61,10 +64,10 @@ def _only(*neutral: Any) -> AfterValidator:
     """Mark a parameter that the server does not implement, and list the values with which it asks for nothing."""
 
     def check(value: Any) -> Any:
-        # False equals 0 in Python, but `logprobs: 0` asks for something and `logprobs: false` does not.
+        # False equals 0 in Python, and not in JSON.
         if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
             advice = f", or give {json.dumps(neutral[0])}" if neutral else ""
-            raise PydanticCustomError(_UNSUPPORTED, "is not supported. Leave it out{advice}", {"advice": advice})
+            raise PydanticCustomError(UNSUPPORTED, "is not supported. Leave it out{advice}", {"advice": advice})
         return value
 
     return AfterValidator(check)
@@ -82,9 +85,17 @@ def _must_be(description: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def _check_bias_count(value: Any) -> Any:
+    """pydantic would check a dictionary's length only after all of its items."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"may name {MAX_BIASES:,} tokens")
+    return value
+
+
 # A list fails at its first bad item. A body could hold a million, and pydantic keeps the GIL while it reports them.
 _Prompt = Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(min_length=1, fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 _Content = str | Annotated[list[Json], Field(fail_fast=True)]
 
 
@@ -117,7 +128,44 @@ def _with_sampling_fields(model: type[ModelT]) -> type[ModelT]:
 class StreamOptions(_StrictModel):
     include_usage: bool = False
     include_obfuscation: Annotated[Any, _only(False)] = None
-    continuous_usage_stats: Annotated[Any, _only(False)] = None
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_StrictModel):
+    name: str | None = None  # this and the description are labels, which do not reach the model
+    description: str | None = None
+    schema_: Json = Field(default_factory=dict, alias="schema")
+    strict: bool = False  # the schema is enforced either way
+
+
+class ResponseFormat(_StrictModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_schema_is_given(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise invalid("response_format.json_schema", 'must be given if the type is "json_schema", and only then.')
+        return self
+
+
+class Function(_StrictModel, extra="allow"):
+    """Any further field reaches the chat template, as the others do."""
+
+    name: Annotated[str, Field(pattern=f"^{TOOL_NAME}$"), _must_be("1 to 128 letters, digits or any of _-./")]
+    description: str = ""
+    parameters: Json = {"type": "object", "properties": {}}
+    strict: bool = False
+
+
+class Tool(_StrictModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedChoice(_StrictModel):
+    type: Literal["function"] = "function"
+    function: Function
 
 
 @_with_sampling_fields
@@ -138,6 +186,14 @@ class BaseRequest(_StrictModel):
     ignore_eos: bool = False
     return_token_ids: bool = False
     prompt_cache_key: str | None = None
+    presence_penalty: float = Field(0, ge=-MAX_PENALTY, le=MAX_PENALTY)
+    frequency_penalty: float = Field(0, ge=-MAX_PENALTY, le=MAX_PENALTY)
+    logit_bias: Annotated[
+        dict[_TokenId, Annotated[float, Field(ge=-MAX_LOGIT_BIAS, le=MAX_LOGIT_BIAS)]],
+        _must_be(f"an object that maps token ids to numbers from {-MAX_LOGIT_BIAS:g} to {MAX_LOGIT_BIAS:g}"),
+        BeforeValidator(_check_bias_count),
+    ] = Field(default_factory=dict)
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
     # These are labels, which the server accepts and does not keep.
     user: str | None = None
@@ -145,10 +201,6 @@ class BaseRequest(_StrictModel):
     safety_identifier: str | None = None
 
     # These parameters of OpenAI's are not implemented.
-    frequency_penalty: Annotated[Any, _only(0)] = None
-    presence_penalty: Annotated[Any, _only(0)] = None
-    logit_bias: Annotated[Any, _only({})] = None
-    logprobs: Annotated[Any, _only(False)] = None
     top_logprobs: Annotated[Any, _only(0)] = None
     echo: Annotated[Any, _only(False)] = None
     suffix: Annotated[Any, _only("")] = None
@@ -157,7 +209,6 @@ class BaseRequest(_StrictModel):
     parallel_tool_calls: Annotated[Any, _only(True, False)] = None
     functions: Annotated[Any, _only([])] = None
     function_call: Annotated[Any, _only("none", "auto")] = None
-    response_format: Annotated[Any, _only({"type": "text"})] = None
     modalities: Annotated[Any, _only(["text"])] = None
     store: Annotated[Any, _only(False)] = None
     service_tier: Annotated[Any, _only("auto", "default")] = None
@@ -176,14 +227,22 @@ class BaseRequest(_StrictModel):
     include_stop_str_in_output: Annotated[Any, _only(False)] = None
     add_generation_prompt: Annotated[Any, _only(True)] = None
     continue_final_message: Annotated[Any, _only(False)] = None
+    spaces_between_special_tokens: Annotated[Any, _only(True)] = None
+    return_tokens_as_token_ids: Annotated[Any, _only(False)] = None
+    priority: Annotated[Any, _only(0)] = None
 
     @pydantic.model_validator(mode="after")
     def _check_consistent(self) -> Self:
-        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+        if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
             raise invalid("max_tokens", "differs from max_completion_tokens. Give one of them.")
         if self.best_of not in (None, self.n):
-            raise invalid("best_of", f"is not supported. Leave it out, or give {self.n}.", _UNSUPPORTED)
+            raise invalid("best_of", f"is not supported. Leave it out, or give {self.n}.", UNSUPPORTED)
         return self
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """How many of the likeliest tokens to list beside each token, or None for no log-probabilities at all."""
+        raise NotImplementedError
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -208,6 +267,21 @@ class CompletionRequest(BaseRequest):
         _Prompt | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)],
         _must_be(f"a string or a list of token ids, or a list of up to {MAX_CHOICES} of those, and none may be empty"),
     ]
+    max_tokens: int | None = Field(None, ge=0)
+    echo: bool = False
+    logprobs: Annotated[
+        Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | Literal[False], _must_be(f"from 0 to {MAX_LOGPROBS}")
+    ] = False
+
+    @pydantic.model_validator(mode="after")
+    def _check_reply_is_wanted(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise invalid("max_tokens", "must be 1 or more, except with echo.")
+        return self
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return None if self.logprobs is False else self.logprobs
 
     @property
     def prompts(self) -> list[Any]:
@@ -231,11 +305,20 @@ class ChatMessage(_StrictModel):
     annotations: Annotated[Any, _only([])] = None
     refusal: Annotated[Any, _only("")] = None
     audio: Annotated[Any, _only()] = None
+    parsed: Any = None  # the openai client's copy of the content
+    provider_specific_fields: Json | None = None  # LiteLLM's copy of other fields
 
 
 class ChatCompletionRequest(BaseRequest):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Any] | None = None
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedChoice,
+        _must_be('"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     chat_template_kwargs: Json | None = None
 
     @pydantic.model_validator(mode="after")
@@ -246,13 +329,40 @@ class ChatCompletionRequest(BaseRequest):
             for number, part in enumerate(message.content if isinstance(message.content, list) else ()):
                 if isinstance(image := part.get("image_url"), dict) and image.get("detail") == "low":
                     param = f"messages[{index}].content[{number}].image_url.detail"
-                    raise invalid(param, 'is not supported. Leave it out, or give "auto".', _UNSUPPORTED)
+                    raise invalid(param, 'is not supported. Leave it out, or give "auto".', UNSUPPORTED)
         if sum(len(message.tool_calls) + bool(message.function_call) for message in self.messages) > MAX_TOOL_CALLS:
             raise invalid("messages", f"may hold {MAX_TOOL_CALLS:,} tool calls.")
-        if self.tools and self.tool_choice != "none":
-            problem = 'is supported only with tool_choice "none": this server does not turn a reply into tool calls.'
-            raise invalid("tools", problem, _UNSUPPORTED)
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs: true.")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise invalid("tools", "must have different names.")
+        if self.must_call and not self.callable_tools:
+            raise invalid("tool_choice", "asks for a tool that is not among the request's tools.")
         return self
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def callable_tools(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(choice := self.tool_choice, NamedChoice):
+            return [function for function in functions if function.name == choice.function.name]
+        return functions
+
+
+_NESTED_MODELS: dict[str, type[BaseModel]] = {
+    "messages": ChatMessage,
+    "stream_options": StreamOptions,
+    "response_format": ResponseFormat,
+    "json_schema": JsonSchema,
+    "tools": Tool,
+}
 
 
 def parse_json(raw: bytes) -> Json:
@@ -289,10 +399,11 @@ def validate(body: Json, model: type[ModelT]) -> ModelT:
     location = error["loc"]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in location).removeprefix(".")
     if error["type"] == "extra_forbidden":
-        nested: dict[int | str, type[BaseModel]] = {"messages": ChatMessage, "stream_options": StreamOptions}
-        parent = nested[location[0]] if len(location) > 1 else model
-        guess = nearest(str(location[-1])[:100], parent.model_fields)
+        parent = (
+            _NESTED_MODELS[next(part for part in location[-2::-1] if isinstance(part, str))] if location[1:] else model
+        )
+        guess = nearest(str(location[-1])[:100], [each.alias or name for name, each in parent.model_fields.items()])
         raise invalid(param, f"is unknown here.{f' Did you mean {guess}?' if guess else ''}", "unknown_parameter")
     # The parameter becomes the subject of pydantic's sentence, such as "Input should be a valid number".
     problem = _PROBLEMS.get(error["type"], re.sub("^(Input|List|Value error,) ", "", error["msg"]))
-    raise invalid(param, f"{problem}.", _UNSUPPORTED if error["type"] == _UNSUPPORTED else None)
+    raise invalid(param, f"{problem}.", UNSUPPORTED if error["type"] == UNSUPPORTED else None)

@@ -28,6 +28,9 @@ class ServerSettings:
         "--enable-prefix-caching/--no-enable-prefix-caching",
         panel="Serving",
     )
+    stream_interval_ms: float = _option(
+        25.0, "A stream's tokens are sent together this often; 0 sends every round's.", panel="Serving"
+    )
     drain_seconds: float = _option(30.0, "How long open requests get after SIGTERM.", panel="Serving")
     max_batch: int = _option(32, "Replies decoded at once.", "--max-batch", "--max-num-seqs")
     max_queue: int = _option(256, "Replies that may wait; more get a 429.")
@@ -52,6 +55,7 @@ class ServerSettings:
         )
         minimums = {"max_batch": 1, "max_queue": 0, "max_length": 2, "prefill_chunk": 1, "drain_seconds": 0}
         sizes = {"max_body_mb": 0.001, "cache_gb": 1e-9, "max_images": 0, "max_image_megapixels": 0.001}
+        minimums["stream_interval_ms"] = 0
         for name, minimum in (minimums | sizes).items():
             value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
             require(value is None or minimum <= value < math.inf, f"{flag} must be {minimum} or more, not {value}.")

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -13,9 +14,12 @@ from drafthead.chat.chat import Chat
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.engine import Engine
 from drafthead.inference.sequence import SequenceState
-from drafthead.inference.server.completions import Completion, Delta, hidden_refusal
+from drafthead.inference.server.choices import Delta
+from drafthead.inference.server.completions import Completion
 from drafthead.inference.server.metrics import SequenceCounts, ServerMetrics
+from drafthead.inference.server.preprocessor import hidden_refusal
 from drafthead.inference.server.protocol import ApiError
+from drafthead.inference.server.settings import ServerSettings
 from drafthead.model.tree import ForwardBatch
 from drafthead.runtime.errors import InputError, RunError, first_line
 from drafthead.runtime.memory import is_out_of_memory
@@ -31,15 +35,18 @@ class _Choice:
     completion: Completion
     index: int
     sequence: SequenceState
-    published: SequenceCounts
+    counted: SequenceCounts
+    sent: int = 0  # tokens
 
 
 class EngineWorker:
     """Only the thread that calls `run` uses the engine. The other public methods are for the event loop."""
 
-    def __init__(self, engine: Engine, chat: Chat, capacity: int) -> None:
+    def __init__(self, engine: Engine, chat: Chat, settings: ServerSettings) -> None:
         self.engine, self.metrics = engine, ServerMetrics(engine)
-        self._chat, self._capacity, self._batch_size = chat, capacity, engine.scheduler.batch_size
+        self._chat, self._capacity, self._batch_size = chat, settings.capacity, engine.scheduler.batch_size
+        self._interval, self._next_report = settings.stream_interval_ms / 1000, 0.0
+        self._tasks: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._arrivals: deque[Completion] = deque()  # submitted, and not yet added to the engine
         self._choices: list[_Choice] = []  # in the engine
         self._unfinished = 0  # the choices in both of those, and the reservations
@@ -80,12 +87,22 @@ class EngineWorker:
             self._arrivals.append(completion)
             self._lock.notify()
 
+    def between_steps(self, task: Callable[[], None]) -> Future[None]:
+        """Have the engine's thread run `task` before its next step. Any thread may call this."""
+        done = Future[None]()
+        with self._lock:
+            self.check_health()
+            self._tasks.append((task, done))
+            self._lock.notify()
+        return done
+
     def run(self, until: Callable[[], bool]) -> None:
         """Step the engine until `until()` is true or the engine is dead. Requests that are still open get a 503."""
         reason = "The server is shutting down."
         try:
             while not until():
                 self._update_choices()
+                self._run_tasks()
                 if self._choices:
                     self._step()
                     self._publish()
@@ -97,30 +114,53 @@ class EngineWorker:
                 self._stop_reason = reason
             completions = {*self._arrivals, *(choice.completion for choice in self._choices)}
             self._deliver([(completion, ApiError(503, reason)) for completion in completions])
+            for _, done in self._tasks:
+                done.set_exception(ApiError(503, reason))
 
     def _update_choices(self) -> None:
         """Add the new requests to the engine, and abort the cancelled ones. With no work at all, wait briefly first."""
         with self._lock:
-            if not self._choices and not self._arrivals:
+            if not (self._choices or self._arrivals or self._tasks):
                 self.engine.scheduler.batch_size = self._batch_size  # undo any halving after running out of memory
                 self._lock.wait(_IDLE_SECONDS)
         while self._arrivals:
             completion = self._arrivals[0]  # it stays listed until it has been added, so that a failure reaches it
-            for index, request in enumerate(completion.engine_requests):
-                context = () if completion.is_chat else request.prompt[-_CONTEXT_TOKENS:]
-                sequence = self.engine.add(request, Detokenizer(self._chat, request.stop, context))
-                completion.sequences.append(sequence)
-                self._choices.append(_Choice(completion, index, sequence, SequenceCounts()))
+            self._add(completion)
             self._arrivals.popleft()
         for choice in self._choices:
             if choice.completion.cancelled:
                 self.engine.abort(choice.sequence)
 
+    def _add(self, completion: Completion) -> None:
+        try:
+            for request in completion.engine_requests[:: completion.request.n]:
+                self.engine.check(request)
+        except InputError as error:  # a reload has left the cache less room since the request was checked
+            with self._lock:
+                self._unfinished -= len(completion.engine_requests)
+            self._deliver([(completion, ApiError(400, str(error), code="context_length_exceeded"))])
+            return
+        for index, request in enumerate(completion.engine_requests):
+            context = () if completion.is_chat else request.prompt[-_CONTEXT_TOKENS:]
+            sequence = self.engine.add(request, Detokenizer(self._chat, request.stop, context, completion.kept_tokens))
+            completion.sequences.append(sequence)
+            self._choices.append(_Choice(completion, index, sequence, SequenceCounts()))
+
+    def _run_tasks(self) -> None:
+        while self._tasks:
+            task, done = self._tasks.popleft()
+            try:
+                task()
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
     def _step(self) -> None:
         engine, self._step_started = self.engine, time.monotonic()
         try:
             engine.step()
-        except InputError as error:  # only the first image shows whether the model's way with images is supported
+        except InputError as error:  # some faults of an image or a grammar show only now
             if len(engine.last_batch) == 1:
                 names_model = engine.target.model_info.name in str(error)
                 engine.last_batch[0].refusal = hidden_refusal(error) if names_model else str(error)
@@ -142,26 +182,35 @@ class EngineWorker:
             raise RunError("The target's logits are not finite for any prompt.")
 
     def _publish(self) -> None:
-        """Send each choice's new tokens to its request, and drop the choices that have finished."""
+        """Send new tokens to their requests, and drop the choices that have finished.
+
+        The event loop needs the GIL and a core, and a round may take only milliseconds. So it is woken for a stream's
+        first token, once in each interval, and for the end of a reply.
+        """
         events: list[tuple[Completion, Delta | ApiError]] = []
+        if is_due := (now := time.perf_counter()) >= self._next_report:
+            self._next_report = now + self._interval
+        finished = 0
         for choice in self._choices:
             completion, sequence = choice.completion, choice.sequence
-            tokens, reason = sequence.tokens[choice.published.tokens :], sequence.finish_reason
-            if not tokens and not reason:
+            has_news = len(sequence.tokens) > choice.counted.tokens and (is_due or not choice.counted.tokens)
+            if not (reason := sequence.finish_reason) and not has_news:
                 continue
-            seconds = time.perf_counter() - completion.received_at
-            choice.published = self.metrics.record(sequence, choice.published, seconds)
+            finished += bool(reason)
+            choice.counted = self.metrics.record(sequence, choice.counted, now - completion.received_at)
             if sequence.refusal:
-                events.append((completion, ApiError(400, sequence.refusal, "messages")))
+                events.append((completion, ApiError(400, sequence.refusal, _refused_param(completion))))
             elif reason == "error":
                 error = ApiError(500, "This request failed in the engine. The server's log says why.")
                 events.append((completion, error))
-            elif reason != "abort":
-                events.append((completion, Delta(choice.index, sequence.read_text(), tokens, reason)))
-        remaining = [choice for choice in self._choices if not choice.sequence.finish_reason]
-        with self._lock:
-            self._unfinished -= len(self._choices) - len(remaining)
-        self._choices = remaining
+            elif reason != "abort" and (reason or completion.request.stream):
+                new, choice.sent = slice(choice.sent, len(sequence.tokens)), len(sequence.tokens)
+                delta = Delta(choice.index, sequence.read_text(), sequence.tokens[new], sequence.logprobs[new], reason)
+                events.append((completion, delta))
+        if finished:
+            self._choices = [choice for choice in self._choices if not choice.sequence.finish_reason]
+            with self._lock:
+                self._unfinished -= finished
         self._deliver(events)
 
     def _deliver(self, events: Sequence[tuple[Completion, Delta | ApiError]]) -> None:
@@ -174,6 +223,13 @@ class EngineWorker:
         if events and self._loop:
             with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
                 self._loop.call_soon_threadsafe(put_all)
+
+
+def _refused_param(completion: Completion) -> str:
+    """The engine refuses only an image that the model cannot read, or a grammar that no token can continue."""
+    if completion.engine_requests[0].images or not completion.engine_requests[0].grammar:
+        return "messages"
+    return "tools" if completion.request.response_format.type == "text" else "response_format"
 
 
 def _describe(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """A server inside the test's process, on a real socket, whose engine the test can hold still."""
 
+import json
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from drafthead.inference.decoder import DecoderPlan
 from drafthead.inference.options import TreeOptions
 from drafthead.inference.scheduler import Limits
 from drafthead.inference.server.http_server import HttpServer, bind
+from drafthead.inference.server.reload import HeadReloader
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError
 
@@ -36,24 +38,30 @@ class Served:
     def chat(self, **body):
         return self.http.post(CHAT, json={"messages": HELLO, "max_tokens": 8, **body})
 
+    def chunks(self, path=CHAT, **body):
+        *events, last, _ = self.http.post(path, json={**body, "stream": True}).text.split("\n\n")
+        assert last == "data: [DONE]"
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
 
 @contextmanager
-def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_replies=False, **options):
+def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_replies=False, run=None, **options):
     settings, plan = (
         ServerSettings(**{"served_model_name": "tiny", "port": 0, **options}),
         DecoderPlan(target.model_info, drafters, TreeOptions(nodes=nodes), adaptive=True),
     )
     limits = Limits(cache_bytes, settings.prefill_chunk)
     engine = plan.engine(target, settings.max_batch, limits=limits, share_replies=share_replies)
-    server, listener = HttpServer(engine, plan.chat, settings, log), bind(settings)
+    reloader = run and HeadReloader(run, drafters, plan.drafter, share_replies)
+    server, listener = HttpServer(engine, plan.chat, settings, log, reloader), bind(settings)
     listener.listen()
     served = Served(server, listener.getsockname()[1], settings.api_key)
 
-    def run():
+    def serve():
         with suppress(RunError):
             server.run(listener)
 
-    thread = threading.Thread(target=run, daemon=True)
+    thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
         assert served.http.get("/health").status_code == 200
