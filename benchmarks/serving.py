@@ -5,14 +5,18 @@ step by step, each on a clock of its own, so that a machine's slow seconds hit t
 decoding again: its distance from 1 is the noise. The fixed trees race, and the first to finish is the best;
 one that falls a quarter behind the leader is stopped early.
 
-`servers` sends the same requests over HTTP to `drafthead serve` and to llama.cpp's server, one after the other.
+`servers` streams the same requests over HTTP from `drafthead serve`, from the same without a drafter, and from
+llama.cpp's server, which is started for each load with as many slots as there are clients. The servers take turns, each
+turn with new prompts, and a ratio is the median over the turns. `--target` may be the GGUF file too.
 
     python benchmarks/serving.py policies --drafter runs/eagle3/head --data prompts.jsonl
     python benchmarks/serving.py servers  --drafter runs/eagle3/head --data prompts.jsonl --gguf target.gguf
 """
 
 import argparse
+import asyncio
 import json
+import re
 import socket
 import statistics
 import subprocess
@@ -20,13 +24,13 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import httpx
 import torch
+from common import median_and_range
 
 from drafthead.data.conversation import Dialogue
 from drafthead.data.reader import read_conversations
@@ -62,6 +66,9 @@ class Timings:
     @property
     def speed(self) -> float:
         return self.tokens / self.seconds
+
+    def __add__(self, other: "Timings") -> "Timings":
+        return Timings(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def cells(self) -> str:
         first, usual = statistics.median(self.first_tokens), statistics.median(self.latencies)
@@ -166,73 +173,87 @@ def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: 
 
 
 @contextmanager
-def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
+def serving(command: Sequence[object]) -> Iterator[int]:
+    """Yields the port of a server that has answered a first request."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(each) for each in (*command, "--host", "127.0.0.1", "--port", port)]
-    fresh = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # llama.cpp drops kept ones unannounced
-    with (
-        subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False, limits=fresh) as client,
-    ):
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while True:
                 assert server.poll() is None, f"This did not start: {' '.join(arguments)}"
                 with suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
+                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
                         break
                 time.sleep(0.2)
-            yield client
+            asyncio.run(ask_all(port, [Request([5, 6, 7], 16)], 1))
+            yield port
         finally:
             server.terminate()
 
 
-def ask_all(client: httpx.Client, requests: Sequence[Request], clients: int) -> Timings:
-    def ask(request: Request) -> tuple[int, float, float]:
-        body = {"prompt": request.prompt, "max_tokens": request.max_new_tokens, "temperature": 0, "stream": True}
-        sent, times, tokens = time.perf_counter(), [], 0
-        with client.stream(
-            "POST", "/v1/completions", json=body | {"stream_options": {"include_usage": True}}
-        ) as answer:
-            for line in answer.raise_for_status().iter_lines():
-                if line.startswith("data: {"):
-                    times.append(time.perf_counter() - sent)
-                    tokens = (json.loads(line.removeprefix("data: ")).get("usage") or {}).get(
-                        "completion_tokens", tokens
-                    )
-        return tokens, times[0], times[-1]
+async def ask(port: int, request: Request, timings: Timings) -> None:
+    """The client shares the server's cores, so it reads from a bare socket and parses nothing but the usage."""
+    settings = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps({"prompt": request.prompt, "max_tokens": request.max_new_tokens, **settings})
+    head = f"Host: 127.0.0.1\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    sent = time.perf_counter()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**26)
+    writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+    await reader.readuntil(b"data: {")
+    timings.first_tokens.append(time.perf_counter() - sent)
+    events = await reader.readuntil(b"data: [DONE]")
+    timings.latencies.append(time.perf_counter() - sent)
+    timings.tokens += int(re.findall(rb'"completion_tokens": ?(\d+)', events)[-1])
+    writer.close()
 
-    started = time.perf_counter()
-    with ThreadPoolExecutor(clients) as pool:
-        tokens, first_tokens, latencies = zip(*pool.map(ask, requests), strict=True)
-    return Timings(sum(tokens), time.perf_counter() - started, list(first_tokens), list(latencies))
+
+async def ask_all(port: int, requests: Sequence[Request], clients: int) -> Timings:
+    async def client() -> None:
+        for request in unsent:
+            await ask(port, request, timings)
+
+    unsent, timings, started = iter(requests), Timings(), time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(clients)))
+    timings.seconds = time.perf_counter() - started
+    return timings
 
 
 def compare_servers(options: argparse.Namespace, loads: dict[int, list[Request]]) -> None:
-    batch = max(loads)
     longest = max(len(request.prompt) + request.max_new_tokens for each in loads.values() for request in each)
-    ours = [sys.executable, "-m", "drafthead", "serve", "--target", options.target, "--drafter", options.drafter]
-    commands = {"drafthead serve": [*ours, "--dtype", options.dtype, "--device", options.device, "--max-batch", batch]}
-    for gguf in options.gguf:
-        sizes = ["-np", batch, "-c", batch * (longest + 32), "-t", torch.get_num_threads()]
-        commands[f"llama.cpp, {gguf.stem}"] = [options.llama_server, "-m", gguf, *sizes]
-    print(f"| Clients | Server | {COLUMNS} |\n|--:|---|" + "--:|" * 4)
-    with ExitStack() as stack:
-        servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
-        for client in servers.values():
-            ask_all(client, [Request([5, 6, 7], 4)], 1)
+    plain = [sys.executable, "-m", "drafthead", "serve", "--target", options.target, "--dtype", options.dtype]
+    plain += ["--device", options.device, "--max-batch", max(32, *loads), "--cache-gb", options.cache_gb]
+    ours = "drafthead serve"
+    print(f"| Clients | Server | {COLUMNS} | {ours} against it |\n|--:|---|" + "--:|" * 5)
+    with serving([*plain, "--drafter", options.drafter]) as with_drafter, serving(plain) as without_drafter:
         for clients, requests in loads.items():
-            for name, client in servers.items():
-                print(f"| {clients} | {name} | {ask_all(client, requests, clients).cells()} |", flush=True)
+            with ExitStack() as stack:
+                ports = {ours: with_drafter, "without a drafter": without_drafter}
+                for gguf in options.gguf:
+                    sizes = ["-np", clients, "-c", clients * (longest + 32), "-t", torch.get_num_threads()]
+                    command = [options.llama_server, "-m", gguf, *sizes]
+                    ports[f"llama.cpp, {gguf.stem}"] = stack.enter_context(serving(command))
+                turns = [
+                    {
+                        name: asyncio.run(ask_all(port, requests[turn :: options.turns], clients))
+                        for name, port in ports.items()
+                    }
+                    for turn in range(options.turns)
+                ]
+            for name in ports:
+                ratios = median_and_range([turn[ours].speed / turn[name].speed for turn in turns]) * (name != ours)
+                cells = sum((turn[name] for turn in turns), Timings()).cells()
+                print(f"| {clients} | {name} | {cells} | {ratios} |", flush=True)
 
 
 def requests_by_load(options: argparse.Namespace, model_info: ModelInfo) -> dict[int, list[Request]]:
     """No prompt comes twice, and replies are cut at different lengths, so that they do not all end together."""
-    counts = {clients: max(round(clients * options.per_client), options.least) for clients in options.clients}
+    turns = options.turns if options.what == "servers" else 1
+    counts = {clients: turns * max(round(clients * options.per_client), options.least) for clients in options.clients}
     files, chat = [read_conversations(path) for path in options.data], model_info.chat()
     needed = -(-sum(counts.values()) // len(files))
     rows = (rows[index * len(rows) // needed] for index in range(needed) for rows in files)
-    shares = (0.75, 1.0, 1.25)
+    shares = [share for share in (0.75, 1.0, 1.25) for _ in range(turns)]
     return {
         clients: [
             Request(Dialogue(next(rows), chat).prompt(), round(options.new_tokens * shares[index % len(shares)]))
@@ -256,6 +277,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="the target for llama.cpp; one server each")
+    parser.add_argument("--turns", type=int, default=3, help="of each server at each load")
+    parser.add_argument("--cache-gb", type=float, default=2, help="of each of our two servers")
     parser.add_argument("--llama-server", default="llama-server")
     options = parser.parse_args()
     process.start(sys.stderr)

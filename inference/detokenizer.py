@@ -49,6 +49,8 @@ class Detokenizer:
 
     def _cut_at_stop(self, piece: str) -> str:
         """Return the text that certainly comes before any stop string, and hold back what might begin one."""
+        if not self._stop:
+            return piece
         text = self._held + piece
         if found := [text.index(stop) for stop in self._stop if stop in text]:
             self.stopped, self._held = True, ""

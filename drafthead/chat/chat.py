@@ -3,8 +3,8 @@
 import copy
 import inspect
 import json
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from drafthead.chat.images import Image
@@ -46,6 +46,9 @@ class Chat:
         consumed = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _PASSED_TO_TEMPLATE
         self._forbidden_in_requests = _RESERVED | consumed | {PROCESSOR_KWARGS}
         self._variant = lru_cache(maxsize=64)(self._make_variant)
+        self._decode_one: Callable[..., str] = lru_cache(maxsize=2**14)(
+            partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        )
         self._set_template(template_args)
 
     def with_options(
@@ -177,6 +180,8 @@ class Chat:
         """The text that a user sees, without end tokens and without special tokens other than those to `keep`."""
         hidden = self.control_tokens if keep else self.end_tokens
         shown = [token for token in tokens if token not in hidden or token in keep]
+        if len(shown) == 1:  # a stream decodes every token alone as well
+            return self._decode_one(shown[0], skip_special_tokens=not keep)
         return str(self.tokenizer.decode(shown, skip_special_tokens=not keep, clean_up_tokenization_spaces=False))
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -27,6 +27,8 @@ from drafthead.runtime.progress import warn
 
 STUCK_SECONDS = 300.0  # the server is unhealthy while one step has taken longer than this
 _IDLE_SECONDS = 0.1  # how often an idle worker checks whether it should stop
+# A chunk costs the event loop about 0.1 ms, so with more replies than this, the stream interval grows in proportion.
+_CHOICES_PER_INTERVAL, _MAX_INTERVAL_STRETCH = 8, 4
 _CONTEXT_TOKENS = 4  # the last tokens of a raw prompt decide whether its continuation starts with a space
 
 
@@ -189,7 +191,8 @@ class EngineWorker:
         """
         events: list[tuple[Completion, Delta | ApiError]] = []
         if is_due := (now := time.perf_counter()) >= self._next_report:
-            self._next_report = now + self._interval
+            stretch = min(max(len(self._choices) / _CHOICES_PER_INTERVAL, 1), _MAX_INTERVAL_STRETCH)
+            self._next_report = now + self._interval * stretch
         finished = 0
         for choice in self._choices:
             completion, sequence = choice.completion, choice.sequence

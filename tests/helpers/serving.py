@@ -1,6 +1,10 @@
 """A server inside the test's process, on a real socket, whose engine the test can hold still."""
 
 import json
+import os
+import re
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -16,7 +20,7 @@ from drafthead.inference.server.reload import HeadReloader
 from drafthead.inference.server.settings import ServerSettings
 from drafthead.runtime.errors import RunError
 
-CHAT = "/v1/chat/completions"
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -70,3 +74,15 @@ def serving(target, drafters=(), nodes=None, log=None, cache_bytes=10**8, share_
         served.http.close(), served.openai.close()
         server.drain(), server.drain()
         thread.join()
+
+
+@contextmanager
+def server_process(*options, **variables):
+    """Yields `drafthead serve` as a process of its own, and its URL."""
+    command = [sys.executable, "-m", "drafthead", "serve", "--device", "cpu", "--port", "0", *map(str, options)]
+    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            urls = (found[1] for line in server.stderr if (found := re.search(r" at (http://127.0.0.1:\S+)", line)))
+            yield server, next(urls)
+        finally:
+            server.kill()

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,11 +11,15 @@ from pathlib import Path
 import openai
 import pytest
 from helpers.serving import CHAT, HELLO, eventually, serving
+from helpers.tiny import save_model
 
 from drafthead.inference.server import worker
 from drafthead.inference.server.request_log import RequestLog
+from drafthead.model.info import ModelInfo
+from drafthead.model.loading import load_target
 
 SOAK = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "server_soak.py")
+SHORT = {"role": "user", "content": "x y z " * 3}
 
 
 def open_request(served, body, stated_length=None):
@@ -83,6 +88,27 @@ def test_a_reader_that_takes_nothing_holds_up_nobody(target):
         with open_request(served, ask):
             eventually(lambda: SOAK["metrics"](served.http).get('replies_total{finish_reason="length"}') == 8)
             assert served.chat().status_code == 200 and not served.engine.kv.cache.lengths
+
+
+@pytest.mark.parametrize("is_cache_tight", [False, True])
+def test_a_short_request_does_not_wait_for_anothers_many_choices_or_long_reply(is_cache_tight, target):
+    options = {"cache_bytes": 256 * target.new_cache().token_bytes} if is_cache_tight else {"max_batch": 4}
+    long_request = {"max_tokens": 180, "n": 1 if is_cache_tight else 8, "ignore_eos": True, "seed": 1}
+    with serving(target, **options) as served, ThreadPoolExecutor() as pool:
+        engine, step, order = served.engine, served.engine.step, []
+
+        def step_and_note():
+            """The engine stands still once, when the long request is under way, until the short one has come."""
+            running = list(engine.scheduler.running)
+            if not order and running and len(running[0].tokens) > 40:
+                order.append(pool.submit(served.chat, max_tokens=20, ignore_eos=True, messages=[SHORT]))
+                eventually(lambda: served.server.worker._arrivals)
+            order.extend(each.max_new_tokens for each in step() if each.finish_reason)
+
+        expected = served.chat(**long_request).json()["choices"]
+        engine.step = step_and_note
+        assert served.chat(**long_request).json()["choices"] == expected
+        assert order[0].result().status_code == 200 and order[1] == 20 and engine.scheduler.preemptions
 
 
 def test_a_fault_fails_its_own_request_and_a_dead_engine_fails_health(target, monkeypatch, recwarn):
@@ -174,9 +200,14 @@ def test_suffix_drafts_from_anothers_reply_only_when_asked(shared, target):
     )
 
 
-def test_mixed_traffic_is_answered_and_every_slot_comes_back(target):
+@pytest.mark.filterwarnings("ignore:The head was not reloaded")
+def test_mixed_traffic_is_answered_and_every_slot_comes_back(finished_run, tmp_path):
     """A sample of benchmarks/server_soak.py, with a cache that makes requests wait."""
-    with serving(target, ["suffix"], cache_bytes=3000 * target.new_cache().token_bytes) as served:
-        outcomes = SOAK["send_many"](served.http, range(100))
+    folder, head = save_model(tmp_path / "model", max_position_embeddings=1024), finished_run / "head"
+    target, _ = load_target(ModelInfo(str(folder)), "float32", "cpu"), shutil.copytree(head, tmp_path / "head")
+    with serving(
+        target, [str(head), "suffix"], cache_bytes=3000 * target.new_cache().token_bytes, run=tmp_path
+    ) as served:
+        outcomes = SOAK["send_many"](served.http, range(100), [head], tmp_path)
         assert set(outcomes) == {(kind, True) for kind in SOAK["KINDS"]}
-        assert SOAK["slots_come_back"](served.http) and not served.engine.drafter._texts
+        assert SOAK["slots_come_back"](served.http) and not served.engine.drafter.drafters[1]._texts
