@@ -17,7 +17,6 @@ import argparse
 import asyncio
 import json
 import re
-import socket
 import statistics
 import subprocess
 import sys
@@ -52,6 +51,7 @@ from drafthead.model.loading import load_target
 from drafthead.model.target import Target
 from drafthead.pipeline.recipe import load_recipe
 from drafthead.runtime import process
+from drafthead.runtime.ports import reserve_port
 
 COLUMNS = "Tokens/s | First token, median s | Latency, median s | Latency, 95th percentile s"
 
@@ -175,10 +175,10 @@ def compare_policies(options: argparse.Namespace, model_info: ModelInfo, loads: 
 @contextmanager
 def serving(command: Sequence[object]) -> Iterator[int]:
     """Yields the port of a server that has answered a first request."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    holder = reserve_port()
+    port = holder.getsockname()[1]
     arguments = [str(each) for each in (*command, "--host", "127.0.0.1", "--port", port)]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with holder, subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while True:
                 assert server.poll() is None, f"This did not start: {' '.join(arguments)}"

@@ -48,9 +48,9 @@ class _TreePerSlot(DrafterWrapper):
         self.tree_configs: list[TreeConfig] = []  # by slot; an engine numbers its sequences from 0 as they are added
         self.shapes: dict[int, list[TreeShape]] = {}  # by slot
 
-    def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+    def draft(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         own = [replace(each, full_config=self.tree_configs[each.slot]) for each in draft_requests]
-        tree = super().propose(own)
+        tree = super().draft(own)
         for draft_request, shape in zip(own, tree_shapes(tree, [each.full_config for each in own], self), strict=True):
             self.shapes.setdefault(draft_request.slot, []).append(shape)
         return tree
@@ -135,8 +135,9 @@ class ChainCounter:
 
     def count(self, recording: Recording) -> list[tuple[int, int]]:
         """Rounds and drafted tokens for each chain length from 1 up."""
-        if self._sweep:
-            return [(len(shapes), sum(nodes for nodes, _ in shapes)) for _, shapes in self._sweep.run(recording)]
+        if self._sweep:  # serving engines draft nothing from a grammar
+            rounds = self._sweep.run(replace(recording, request=replace(recording.request, grammar=None)))
+            return [(len(shapes), sum(nodes for nodes, _ in shapes)) for _, shapes in rounds]
         prompt, reply = recording.request.prompt, recording.tokens
         text, roots = [*prompt, *reply], len(reply) - 1
         # For speed, the reply is cut into segments that share a batch.

@@ -280,4 +280,5 @@ class Engine:
             guess_depth,
             # A round also yields one token of the target's own, so drafts stop one short of the length limit.
             max_depth=sequence.tokens_left - 1,
+            matcher=sequence.matcher,
         )

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from drafthead.chat.chat import Chat
+from drafthead.chat.reply_grammar import ReplyGrammar
 from drafthead.chat.response_format import ANY_OBJECT, Schema
 from drafthead.runtime.errors import InputError, first_line, require
 
@@ -20,7 +22,8 @@ if TYPE_CHECKING:  # reading rows needs no PyTorch
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 128 * 1024, 64  # as compact JSON, and in levels of its objects and arrays
 MAX_GRAMMAR_BYTES = 4 * MAX_SCHEMA_BYTES  # of Lark text, with the schemas in it
 _CACHED_GRAMMARS, _CACHED_TOKENIZERS = 64, 4
-_TOKENIZER_LOCK = threading.Lock()
+_PROMPT_END_TOKENS = 32  # within which a chat template may open or close the reply's reasoning
+_VOCABULARY_LOCK = threading.Lock()
 
 # JSON is written on one line, spaced as `json.dumps` does it. A model cannot then loop on whitespace, and all that lies
 # between two values is forced. The options that would let an invalid reply through stay off, whatever a schema says.
@@ -30,13 +33,26 @@ _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
 
+class Vocabulary:
+    """A target's tokens as llguidance reads them. It may have fewer than the target has logits."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self.tokenizer, self.end_tokens = tokenizer, frozenset(tokenizer.eos_tokens)
+        endings = ('"' + "".join(marks) for length in (1, 2, 3) for marks in product(",:]}", repeat=length))
+        # The tokens that end a JSON string together with the punctuation after it.
+        self.string_closers = [tokens[0] for tokens in map(tokenizer.greedy_tokenize, endings) if len(tokens) == 1]
+
+    def text(self, token: int) -> bytes:
+        return self.tokenizer.decode_bytes([token])
+
+
 @dataclass(frozen=True)
 class Grammar:
     """A compiled grammar, which any number of requests to one target may share."""
 
     lark: str
     start: LLMatcher = field(compare=False, repr=False)  # it is only ever copied
-    end_tokens: frozenset[int] = field(compare=False, repr=False)
+    vocabulary: Vocabulary = field(compare=False, repr=False)
     schema: Schema | None = field(default=None, compare=False, repr=False)  # for a server that compiles it itself
 
 
@@ -47,10 +63,14 @@ class Grammars:
         self._target = target
 
     @property
-    def tokenizer(self) -> LLTokenizer:
+    def vocabulary(self) -> Vocabulary:
         """Building it takes about a second, so that waits for the first grammar."""
-        with _TOKENIZER_LOCK:
-            return _tokenizer(self._target.tokenizer, self._target.end_tokens)
+        with _VOCABULARY_LOCK:
+            return _vocabulary(self._target.tokenizer, self._target.end_tokens)
+
+    @property
+    def tokenizer(self) -> LLTokenizer:
+        return self.vocabulary.tokenizer
 
     def is_special(self, token: int) -> bool:
         """Whether Lark must name this token as `<[id]>`, because no text in a grammar matches it."""
@@ -68,12 +88,16 @@ class Grammars:
             (size := len(text.encode(errors="replace"))) <= MAX_GRAMMAR_BYTES,
             f"The grammar takes {size:,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}. Use fewer or smaller schemas.",
         )
-        return _compile(self.tokenizer, text)
+        return _compile(self.vocabulary, text)
 
 
 def reply_grammar(chat: Chat, prompt: Sequence[int], schema: Schema | None) -> Grammar | None:
-    """The grammar of a reply to `prompt` that fits the schema, if there is one."""
-    return None if schema is None else Grammars(chat).json_schema(schema)
+    """The grammar of a reply that fits the schema, if there is one. A target that reasons may do so first."""
+    if schema is None:
+        return None
+    rule, grammars = json_rule(schema), Grammars(chat)
+    lark = ReplyGrammar(chat, chat.decode(prompt[-_PROMPT_END_TOKENS:]), grammars.is_special).lark(rule)
+    return replace(grammars.lark(lark), schema=schema)
 
 
 def json_rule(schema: Schema) -> str:
@@ -112,23 +136,23 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 @lru_cache(_CACHED_TOKENIZERS)
-def _tokenizer(tokenizer: Any, end_tokens: frozenset[int]) -> LLTokenizer:
+def _vocabulary(tokenizer: Any, end_tokens: frozenset[int]) -> Vocabulary:
     from llguidance.hf import from_tokenizer
 
     require(end_tokens, "The target has no end token, so a grammar cannot end its reply. Leave response_format out.")
     try:
-        return from_tokenizer(tokenizer, max(len(tokenizer), 1 + max(end_tokens)), sorted(end_tokens))
+        return Vocabulary(from_tokenizer(tokenizer, max(len(tokenizer), 1 + max(end_tokens)), sorted(end_tokens)))
     except ValueError as error:
         raise InputError(f"llguidance cannot read the target's tokenizer: {first_line(error)}.") from error
 
 
 @lru_cache(_CACHED_GRAMMARS)
-def _compile(tokenizer: LLTokenizer, lark: str) -> Grammar:
+def _compile(vocabulary: Vocabulary, lark: str) -> Grammar:
     limits = LLParserLimits(verbose_errors=False)
-    start = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+    start = LLMatcher(vocabulary.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
     start.compute_bitmask()  # some faults show only now, and every copy is spared this work
     require(not start.is_error(), f"The schema or grammar cannot be used: {failure_of(start)}. Change that part.")
-    return Grammar(lark, start, frozenset(tokenizer.eos_tokens))
+    return Grammar(lark, start, vocabulary)
 
 
 def failure_of(matcher: LLMatcher) -> str:

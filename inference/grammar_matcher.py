@@ -1,6 +1,6 @@
 """Following one reply through its grammar, and below its last token along the paths of a draft tree."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +28,9 @@ class GrammarMatcher:
 
     def __init__(self, grammar: Grammar, reply: Sequence[int], vocab_size: int) -> None:
         """`reply` is the sequence's own list, and the matcher follows it as it grows."""
-        self.end_tokens, self._reply, self._vocab_size = grammar.end_tokens, reply, vocab_size
-        self._start, self._matcher, self._ends = grammar.start, grammar.start.deep_copy(), list(grammar.end_tokens)
+        self.vocabulary, self._reply, self._vocab_size = grammar.vocabulary, reply, vocab_size
+        self._start, self._matcher = grammar.start, grammar.start.deep_copy()
+        self._ends = list(self.vocabulary.end_tokens)
         self._committed = 0  # how much of the reply has been read
         self._path: Path = ()  # what the matcher has consumed after that
         self._masks: dict[Path, TokenMask] = {}
@@ -45,7 +46,7 @@ class GrammarMatcher:
 
     def _commit(self, tokens: Path) -> None:
         count = len(tokens)
-        if not self._final and _has_any(tokens, self.end_tokens):
+        if not self._final and self._has_end(tokens):
             self._final = self._only_end_tokens()
         elif not self._final:
             self._move_to(tokens)
@@ -55,7 +56,7 @@ class GrammarMatcher:
         self._masks = {path[count:]: mask for path, mask in self._masks.items() if path[:count] == tokens}
 
     def _compute(self, path: Path) -> TokenMask:
-        if _has_any(path, self.end_tokens):
+        if self._has_end(path):
             return self._only_end_tokens()
         self._move_to(path)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -85,6 +86,5 @@ class GrammarMatcher:
     def _nothing(self) -> TokenMask:
         return TokenMask(np.zeros(self._vocab_size, bool), 0, failure_of(self._matcher))
 
-
-def _has_any(tokens: Path, wanted: Collection[int]) -> bool:
-    return any(token in wanted for token in tokens)
+    def _has_end(self, tokens: Path) -> bool:
+        return not self.vocabulary.end_tokens.isdisjoint(tokens)

@@ -99,7 +99,7 @@ class ModelRunner:
         whole = draft_requests and on_device and self.graphs.enabled and fits_graph(len(sequences), 1 + nodes)
         if whole and (draft := drafter.prepare(draft_requests)):
             return self._draft_and_verify_on_device(sequences, draft, 1 + nodes)
-        proposed = drafter.propose(draft_requests) if draft_requests else None
+        proposed = drafter.draft(draft_requests) if draft_requests else None
         tree = prune(proposed) if proposed else DraftTree.of_roots([sequence.tokens[-1] for sequence in sequences])
         draft_seconds = stopwatch.lap(wait=False)  # a drafter has waited for its own results
         width = padded_size(tree.width) if self.graphs.enabled else tree.width

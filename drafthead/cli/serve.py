@@ -55,14 +55,15 @@ def serve(
     missing = " ".join(name for name in _EXTRA if not find_spec(name))
     require(not missing, f"The server needs the extra `serve`. Install what is missing with: pip install {missing}")
     process.start(sys.stderr)
-    from drafthead.formats.origin import without_revisions
-    from drafthead.inference.decoder import DecoderPlan
-    from drafthead.inference.drafters import BUILT_IN_DRAFTERS
-    from drafthead.inference.scheduler import Limits
-    from drafthead.inference.server.http_server import HttpServer, bind, kv_cache_bytes, limit_onednn_cache
-    from drafthead.inference.server.reload import HeadReloader, head_of
-    from drafthead.inference.server.request_log import RequestLog
-    from drafthead.model.loading import load_target
+    with process.importing():  # a full collection of these objects would also stall every stream
+        from drafthead.formats.origin import without_revisions
+        from drafthead.inference.decoder import DecoderPlan
+        from drafthead.inference.drafters import BUILT_IN_DRAFTERS
+        from drafthead.inference.scheduler import Limits
+        from drafthead.inference.server.http_server import HttpServer, bind, kv_cache_bytes, limit_onednn_cache
+        from drafthead.inference.server.reload import HeadReloader, head_of
+        from drafthead.inference.server.request_log import RequestLog
+        from drafthead.model.loading import load_target
 
     limit_onednn_cache()
     api_key = os.environ.get(KEY_VARIABLE) if settings.api_key is None else settings.api_key

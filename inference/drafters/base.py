@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from drafthead.inference.drafters.structured import constrain
+from drafthead.inference.grammar_matcher import GrammarMatcher
 from drafthead.inference.options import SamplingParams
 from drafthead.inference.policy import TreeConfig
 from drafthead.model.cache import FeatureCache, KVCache
@@ -35,6 +37,7 @@ class DraftRequest:
     full_config: TreeConfig  # a CUDA graph takes its shapes from this, so that it also serves the end of a reply
     guess_depth: int = 0  # the greatest depth at which the tree may have guesses
     max_depth: float = math.inf  # what the reply's length limit leaves
+    matcher: GrammarMatcher | None = None  # at the root, if the request has a grammar
 
     @property
     def tree_config(self) -> TreeConfig:
@@ -63,6 +66,11 @@ class Drafter:
     copies_text = False  # its drafts are copied from earlier text, which merging trusts less than a model's
     remembers_replies = False  # it also drafts from the replies to earlier requests
 
+    @property
+    def is_plain(self) -> bool:
+        """Plain decoding does not even draft what a grammar forces."""
+        return type(self) is Drafter
+
     @classmethod
     def create(cls, measuring: bool, share_replies: bool) -> Self:
         """Make a built-in drafter. The arguments limit what one that remembers replies may use: see `DrafterChoice`."""
@@ -84,6 +92,14 @@ class Drafter:
 
     def catch_up(self, slots: Sequence[int], max_tokens: float) -> None:
         """Run its model over up to `max_tokens` of the observed tokens that are not in its caches yet."""
+
+    def draft(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
+        """The trees of `propose`, fitted to the requests' grammars. A sampled chain must stay as it was drawn."""
+        tree = self.propose(draft_requests)
+        if tree.q is not None or not any(each.matcher for each in draft_requests) or self.is_plain:
+            return tree
+        pairs = zip(tree.nodes, draft_requests, strict=True)
+        return DraftTree([constrain(nodes, to.matcher, to.tree_config) if to.matcher else nodes for nodes, to in pairs])
 
     def propose(self, draft_requests: Sequence[DraftRequest]) -> DraftTree:
         """Return one tree for each request, within its `tree_config` and with the likeliest nodes first."""
@@ -112,6 +128,10 @@ class DrafterWrapper(Drafter):
         self.replayable = all(drafter.replayable for drafter in drafters)
         self.copies_text = all(drafter.copies_text for drafter in drafters)
         self.remembers_replies = any(drafter.remembers_replies for drafter in drafters)
+
+    @property
+    def is_plain(self) -> bool:
+        return all(drafter.is_plain for drafter in self.drafters)
 
     def attach(self, features: FeatureCache) -> None:
         for drafter in self.drafters:
