@@ -29,7 +29,9 @@ class ServerSettings:
         panel="Serving",
     )
     stream_interval_ms: float = _option(
-        25.0, "How often streams get their new tokens, and up to 4 times this under load. 0 is every round.", panel="Serving"
+        25.0,
+        "How often streams get their new tokens, and up to 4 times this under load. 0 is every round.",
+        panel="Serving",
     )
     drain_seconds: float = _option(30.0, "How long open requests get after SIGTERM.", panel="Serving")
     max_batch: int = _option(32, "Replies decoded at once.", "--max-batch", "--max-num-seqs")
