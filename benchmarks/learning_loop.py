@@ -60,9 +60,7 @@ def main() -> None:
             replies, before = send(later)
             print("The reload:", json.dumps(client.post("/drafter/reload").raise_for_status().json()))
             new_replies, after = send(later)
-    print(
-        f"Acceptance length on {len(later)} later requests: {before:.2f} before, {after:.2f} after."
-    )
+    print(f"Acceptance length on {len(later)} later requests: {before:.2f} before, {after:.2f} after.")
     print("The replies are", "the same." if replies == new_replies else "NOT the same.")
     sys.exit(replies != new_replies)
 

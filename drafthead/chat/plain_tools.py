@@ -42,6 +42,11 @@ def with_request_to_call(messages: Sequence[Message], tools: Sequence[Mapping[st
     return _joined([*messages, {"role": "user", "content": "\n".join(lines)}])
 
 
+def with_request_to_answer(messages: Sequence[Message]) -> list[Message]:
+    """After a result and without this, a small model copies its call."""
+    return _joined([*messages, {"role": "user", "content": "Use it to answer me in words."}])
+
+
 def _joined(messages: Sequence[Message]) -> list[Message]:
     """Join the user's consecutive messages, since many templates insist that the roles alternate."""
     runs: list[list[Message]] = []

@@ -52,6 +52,8 @@ class Template:
         try:
             return self._apply(messages, add_generation_prompt)
         except Inexpressible:
+            if self._with_described_tools:
+                return self._with_described_tools.render(messages, add_generation_prompt)
             if (nearest := _with_short_ids(_alternating(messages, keep_first=True))) == list(messages):
                 raise
             return self._apply(nearest, add_generation_prompt)
@@ -155,6 +157,23 @@ class Template:
         if not (self._processor and (text := self._processor.chat_template)):
             return None
         return Template(self._tokenizer, {"chat_template": text, **self._arguments}, self._end_texts)
+
+    @cached_property
+    def _with_described_tools(self) -> "Template | None":
+        """A copy whose tools all have a description, if this template fails on one without. OpenAI's API needs none."""
+        tools: Any = self._arguments.get("tools")
+        with suppress(Inexpressible):
+            self._apply([_QUESTION], True)
+            return None
+        try:
+            functions = [
+                tool["function"] | {"description": tool["function"].get("description") or ""} for tool in tools
+            ]
+        except (TypeError, KeyError, AttributeError):  # there are no tools, or they are not in OpenAI's form
+            return None
+        if (described := [tool | {"function": each} for tool, each in zip(tools, functions, strict=True)]) == tools:
+            return None
+        return Template(self._tokenizer, {**self._arguments, "tools": described}, self._end_texts, self._processor)
 
     @cached_property
     def _needs_parts(self) -> bool:

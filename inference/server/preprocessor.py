@@ -6,7 +6,7 @@ from dataclasses import replace
 from drafthead.chat.chat import OVERRIDE, Chat
 from drafthead.chat.images import ImageReader
 from drafthead.chat.messages import Message, images_of, read_messages, read_tools, with_images_read
-from drafthead.chat.plain_tools import with_calls_as_text, with_request_to_call
+from drafthead.chat.plain_tools import with_calls_as_text, with_request_to_answer, with_request_to_call
 from drafthead.chat.processor import PROCESSOR_KWARGS
 from drafthead.chat.template import Inexpressible
 from drafthead.inference.engine import Engine
@@ -117,6 +117,13 @@ class Preprocessor:
             echo = (prompt if is_text else self._chat.decode(tokens)) if request.echo else None
             for each in _for_each_choice(first, request.n):
                 completion.add(each, TextChoice(*self._choice_settings(completion)), logged, echo)
+        if request.echo and shared.logprobs is not None:
+            count = sum(len(each.prompt) for each in completion.engine_requests) * (shared.logprobs + 1)
+            if count > protocol.MAX_ECHOED_LOGPROBS:
+                problem = (
+                    f"asks for {count:,} log-probabilities of prompts, of at most {protocol.MAX_ECHOED_LOGPROBS:,}."
+                )
+                raise protocol.invalid("logprobs", f"{problem} Send fewer prompts at once.")
 
     def _add_chat(self, completion: Completion, request: ChatCompletionRequest, body: Json, shared: Request) -> None:
         with protocol.blame("chat_template_kwargs"):
@@ -208,7 +215,10 @@ def _without_tool_roles(
     try:
         chat.check(messages)
     except Inexpressible:
+        wants_words = messages[-1]["role"] == "tool" and request.response_format.type == "text"
         messages = with_calls_as_text(messages)
+        if wants_words and not request.must_call:
+            return with_request_to_answer(messages)
     if not request.must_call:
         return messages
     names = {tool.name for tool in request.callable_tools}

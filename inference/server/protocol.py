@@ -28,7 +28,7 @@ Json = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH, MAX_TOOL_CALLS = 128, 16, 256, 1000
-MAX_TOOLS, MAX_BIASES = 512, 1024
+MAX_TOOLS, MAX_BIASES, MAX_ECHOED_LOGPROBS = 512, 1024, 2_000_000
 _MAX_NUMBER, _MAX_NESTING, _MAX_KEY_LENGTH = 2**64, 64, 1000
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 UNSUPPORTED = "unsupported_parameter"
@@ -107,6 +107,8 @@ class _StrictModel(BaseModel, extra="forbid", strict=True):
         if not isinstance(data, dict):
             return data
         given = ((name, value) for name, value in data.items() if value is not None)
+        if cls.model_config["extra"] == "ignore":
+            return {name: value for name, value in given if name in cls.model_fields}
         # One more than the model has is enough to include an unknown field, and saves reporting thousands of them.
         return dict(islice(given, len(cls.model_fields) + 1))
 
@@ -149,7 +151,7 @@ class ResponseFormat(_StrictModel):
         return self
 
 
-class Function(_StrictModel, extra="allow"):
+class Function(_StrictModel, extra="ignore"):
     """Any further field reaches the chat template, as the others do."""
 
     name: Annotated[str, Field(pattern=f"^{TOOL_NAME}$"), _must_be("1 to 128 letters, digits or any of _-./")]
@@ -213,7 +215,7 @@ class BaseRequest(_StrictModel):
     store: Annotated[Any, _only(False)] = None
     service_tier: Annotated[Any, _only("auto", "default")] = None
     reasoning_effort: Annotated[Any, _only()] = None
-    verbosity: Annotated[Any, _only()] = None
+    verbosity: Annotated[Any, _only("medium")] = None
     prediction: Annotated[Any, _only()] = None
     audio: Annotated[Any, _only()] = None
     web_search_options: Annotated[Any, _only()] = None

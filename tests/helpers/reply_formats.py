@@ -47,7 +47,8 @@ REPLY_TEMPLATES = {
         f"<arg_value>{_VALUE}</arg_value>{{% endfor %}}</tool_call>"
     ),
     "channels": (
-        _TOOLS + "{% for m in messages %}"
+        "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}\n{% endfor %}"
+        "{% for m in messages %}"
         "{% if m.thinking and loop.last %}<|turn|>assistant<|channel|>notes<|text|>{{ m.thinking }}<|break|>{% endif %}"
         "<|turn|>{{ m.role }}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=tools.{{ f.name }}"
         "<|channel|>work json<|text|>{{ f.arguments | tojson }}<|call|>"

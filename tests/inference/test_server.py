@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import drafthead
 from drafthead.data.reader import read_conversations
+from drafthead.inference.server import protocol
 from drafthead.inference.server.protocol import CompletionRequest, validate
 
 TOKENIZER = make_tokenizer()
@@ -290,12 +291,15 @@ REFUSED = [
 ]
 
 
-def test_what_is_wrong_or_not_honoured_is_refused_by_name(served):
+def test_what_is_wrong_or_not_honoured_is_refused_by_name(served, monkeypatch):
     for body in REFUSED:
         answer = served.chat(**body)
         assert answer.status_code == 400, body
         error = answer.json()["error"]
         assert error["type"] == "invalid_request_error" and error["param"].startswith(next(iter(body))), error
+    monkeypatch.setattr(protocol, "MAX_ECHOED_LOGPROBS", 11)
+    scored = served.http.post(TEXT, json={"prompt": [[5, 6, 7]] * 2, "echo": True, "logprobs": 1})
+    assert scored.json()["error"]["param"] == "logprobs"
     assert "Did you mean temperature" in served.chat(temprature=0).text
     for prompt in ("", [], [[]], [320], [-1], [True], ["a", 1], ["a"] * 129, None):
         assert served.http.post("/v1/completions", json={"prompt": prompt}).json()["error"]["param"] == "prompt"

@@ -27,7 +27,7 @@ from drafthead.model.loading import load_target
 
 def tool(name, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
 def call(name, arguments):
