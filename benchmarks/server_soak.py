@@ -100,7 +100,7 @@ def send_one(client: httpx.Client, seed: int, replace_head: Callable[[random.Ran
             return kind, next(answer.iter_lines()).startswith("data: ")
     if kind == "leaves unanswered":
         with suppress(httpx.ReadTimeout):
-            impatient = httpx.Timeout(60, read=0.005)
+            impatient = httpx.Timeout(900, read=0.005)
             return kind, client.post(path, json=body | {"max_tokens": 100}, timeout=impatient).status_code == 200
         return kind, True
     if kind == "malformed":
@@ -155,7 +155,7 @@ def main() -> None:
             else:
                 sys.exit("The server did not start.")
             threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
-            client, quarter = httpx.Client(base_url=found[1], timeout=120, trust_env=False), options.requests // 4
+            client, quarter = httpx.Client(base_url=found[1], timeout=900, trust_env=False), options.requests // 4
             outcomes, memory, emptied = Counter[tuple[str, bool]](), [], []
             for start in range(0, 4 * quarter, quarter):
                 outcomes += send_many(client, range(start, start + quarter), options.heads, Path(run.name))

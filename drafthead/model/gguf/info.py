@@ -3,11 +3,13 @@
 import hashlib
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
+from drafthead.model import hub
 from drafthead.model.adapter import Files
 from drafthead.model.device import dtype_name
 from drafthead.model.generation_settings import GenerationSettings
@@ -20,7 +22,8 @@ from drafthead.model.identity import TargetIdentity, norms_hash
 from drafthead.model.info import ModelInfo
 from drafthead.model.stored_model import StoredModel
 from drafthead.runtime.errors import require
-from drafthead.runtime.hashing import digest, file_digest
+from drafthead.runtime.hashing import digest, file_digest, file_version, is_settled
+from drafthead.runtime.memo import Memo
 from drafthead.runtime.progress import warn
 
 _SAMPLED_BYTES = 4096  # of each tensor, for the quick hash
@@ -48,6 +51,7 @@ class GgufInfo(ModelInfo):
             self.generation = GenerationSettings.of(settings, "GGUF metadata")
             self.weight_files, self.weights = contents.paths, GgufWeights(contents.tensors, config, subject)
         self._describe(config, tokenizer)
+        self._has_given_tokenizer = tokenizer is not None
         kinds = {tensor.kind for tensor in contents.tensors.values()}
         self.is_quantized = not kinds <= FLOAT_TYPES.keys()
         # Only float32 holds the numbers of a block format, or those of both 16-bit types.
@@ -56,8 +60,8 @@ class GgufInfo(ModelInfo):
         self._warn_of_ollama_settings()
 
     @property
-    def stored_bytes(self) -> int:
-        return sum(tensor.size for tensor in self._contents.tensors.values())
+    def license(self) -> str | None:
+        return hub.known_license(self._contents.metadata.get("general.license"))
 
     def stored_model(self, dtype: torch.dtype) -> StoredModel:
         return StoredModel(self.config, partial(self.weights.stored, dtype=dtype), self.weights.input_orders)
@@ -92,6 +96,11 @@ class GgufInfo(ModelInfo):
             return self._vocabulary.tokenizer()
 
     @cached_property
+    def tokenizer_hash(self) -> str:
+        """Asking the tokenizer for its vocabulary would take longer than building it."""
+        return digest(self.tokenizer.get_vocab() if self._has_given_tokenizer else self._vocabulary.ids)
+
+    @cached_property
     def identity(self) -> TargetIdentity:
         """The hashes are of the stored bytes, so each quantization has its own."""
         with self.reading("weights"):
@@ -99,7 +108,7 @@ class GgufInfo(ModelInfo):
                 name: hashlib.sha256(tensor.rows().blocks.flatten()[:_SAMPLED_BYTES].numpy().data).hexdigest()
                 for name, tensor in self._contents.tensors.items()
             }
-            files = [file_digest(path) for path in self.weight_files]
+            files = [_file_hash(path) for path in self.weight_files]
         return self._identity(self.gguf.public_name, self.revision, digest(sampled), digest(files))
 
     @cached_property
@@ -111,3 +120,9 @@ class GgufInfo(ModelInfo):
     def _stored_settings(self) -> dict[str, Any]:
         prefixes = (f"{self._contents.metadata['general.architecture']}.", "tokenizer.ggml.")
         return {key: value for key, value in self._contents.metadata.items() if key.startswith(prefixes)}
+
+
+def _file_hash(path: Path) -> str:
+    if not is_settled(path):
+        return file_digest(path)
+    return Memo("gguf", str(path.resolve()), file_version(path)).get(partial(file_digest, path))
