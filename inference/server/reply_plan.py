@@ -10,7 +10,8 @@ from drafthead.chat.plain_tools import PLAIN_CALLS
 from drafthead.chat.reply_format import added_tokens_in, reply_format
 from drafthead.chat.reply_grammar import ReplyGrammar
 from drafthead.chat.reply_parser import ReplyParser, TemplateParser, TransformersParser
-from drafthead.inference.grammar import Grammar, Grammars, json_rule
+from drafthead.inference.grammar import Grammar, Grammars
+from drafthead.inference.json_schema import json_rule
 from drafthead.inference.server import protocol
 from drafthead.inference.server.protocol import ChatCompletionRequest, Function, Json, ResponseFormat
 from drafthead.runtime.errors import InputError
