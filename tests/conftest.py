@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from m
 
 import pytest
 from accelerate.state import AcceleratorState
-from helpers.common import TINY_BUDGET
+from helpers.common import TINY_BUDGET, by_default
 from helpers.hub_stand_in import TOKEN, Hub
 from helpers.reply_formats import REPLY_TEMPLATES
 from helpers.tiny import save_model
@@ -39,7 +39,8 @@ def pytest_generate_tests(metafunc):
         folder = metafunc.config.getoption("--chat-templates")
         real = {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))} if folder else {}
         templates = REPLY_TEMPLATES | real
-        metafunc.parametrize("chat_template", templates.values(), ids=templates, scope="module")
+        kept = [templates[name] for name in ("no_tools", "tagged_json", "channels", *real)]
+        metafunc.parametrize("chat_template", by_default(templates.values(), *kept), ids=templates, scope="module")
     if "real_config" in metafunc.fixturenames:
         folder = metafunc.config.getoption("--target-configs")
         metafunc.parametrize("real_config", sorted(folder.glob("*.json")) if folder else [], ids=lambda path: path.stem)
