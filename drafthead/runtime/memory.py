@@ -47,6 +47,12 @@ def check_memory(needed: int, what: str) -> None:
         raise MemoryError(f"{needed / 1e9:.1f} GB needed for {what}, {available / 1e9:.1f} GB free")
 
 
+def release_freed_memory() -> None:
+    """Hand back to the kernel what glibc holds unused in any thread's arena, as after weights have been replaced."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing each step's temporaries back to the kernel, only to fault them in again.
 

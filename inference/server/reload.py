@@ -1,5 +1,6 @@
 """`POST /v1/drafter/reload`: swap in the head that a run folder now holds, while the server goes on serving."""
 
+import gc
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.server.protocol import ApiError, Json
 from drafthead.inference.server.worker import EngineWorker
 from drafthead.runtime.errors import InputError, first_line, require
+from drafthead.runtime.memory import release_freed_memory
 from drafthead.runtime.progress import say, warn
 
 
@@ -35,6 +37,7 @@ class HeadReloader:
         """
         executor = ThreadPoolExecutor(1, "reload")
         result = executor.submit(self._reload, worker)
+        executor.submit(release_freed_memory)  # each reload would otherwise leave a head's worth in another arena
         executor.shutdown(wait=False)
         return result
 
@@ -51,6 +54,7 @@ class HeadReloader:
 
                 def swap() -> None:  # another thread must not use a GPU while the engine captures a graph
                     engine.replace_drafter(choice.build(engine.target, share_replies=self._share_replies))
+                    gc.collect()  # any cycle would keep the earlier head's weights until a rare full collection
 
                 worker.between_steps(swap).result()
         except (InputError, OSError) as error:

@@ -132,7 +132,7 @@ def after_open_answer(puppet, reply):
     tokenizer, header = puppet.chat.tokenizer, "<|channel|>final<|message|>"
     if not puppet.chat.render_prompt(HELLO).endswith(header):
         return None
-    whole = tokenizer.apply_chat_template([*HELLO, {"role": "assistant", **reply}], tools=TOOLS, tokenize=False)
+    whole = tokenizer.apply_chat_template([*HELLO, {"role": "assistant", **reply}], tokenize=False)
     return tokenizer.encode(whole.rpartition("Hello")[2], add_special_tokens=False)
 
 
