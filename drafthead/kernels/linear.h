@@ -53,6 +53,7 @@ struct Pack {
 constexpr int TILE_ROWS = REGISTERS == 16 ? 6 : 10;  // a tile's accumulators must fit in registers
 constexpr long BLOCK_BYTES = 300000, MIN_BLOCK_ROWS = 48;  // a block of input rows should stay in the L2 cache
 constexpr long MAX_QUANTIZED_ROWS = 96;  // their sums should stay in the L1 cache
+constexpr long MAX_OWN_FLOAT_ROWS = 32, MAX_OWN_QUANTIZED_ROWS = 16;  // that all threads prepare, counting each copy
 
 // Adds the dot product of two bfloat16 pairs to each lane of `sum`. AVX-512 BF16 does that in one instruction.
 #if defined(__AVX512BF16__) && LANES == 16
@@ -177,12 +178,27 @@ struct Linear {
         }
     }
 
+    // Another core may have read these lines last, and takes long to hand them over.
+    template <class T> void prefetch_outputs(long panel, long first, long count) const {
+        for (long row = first; row < first + count; row++)
+            for (long at = 0; at < matrix.panel_outputs(); at += LINE_BYTES / sizeof(T)) {
+                long place = row * matrix.outputs + panel * matrix.panel_outputs() + at;
+                __builtin_prefetch((T *)y + place, 1);
+                if (residual) __builtin_prefetch((const T *)residual + place);
+            }
+    }
+
+    // For a few rows, each thread runs the whole prologue into memory of its own, which is faster than sharing it.
+    template <class Input> std::pair<Input *, bool> input_buffer(Thread &thread, long count, long most_own) const {
+        if (count * thread.count > most_own) return {(Input *)thread.team.shared, true};
+        return {(Input *)scratch<Floats>(count * row_bytes() / sizeof(Floats) + 1), false};
+    }
+
     // Calls `multiply(panel, its weights, prefetcher, is_far_ahead)` for each panel that this thread takes.
     template <class Multiply> void for_panels(Thread &thread, Multiply multiply) const {
         long bytes = matrix.panel_bytes();
         auto [first, end] = thread.share(matrix.panels());
         const Range *own = thread.reading;
-        thread.barrier();
         thread.each(matrix.panels(), [&, first = first](long panel, bool is_own) {
             const char *start = weights + panel * bytes;
             if (!is_own) {
@@ -201,20 +217,22 @@ struct Linear {
     }
 
     template <Type TYPE, class Input, class T> void float_block(Thread &thread, long first, long count) const {
-        Input *inputs = (Input *)thread.team.shared;
+        auto [inputs, is_shared] = input_buffer<Input>(thread, count, MAX_OWN_FLOAT_ROWS);
         long width = stride(), steps = matrix.panel_bytes() / (2 * sizeof(Bits));
-        for (auto [row, end] = thread.share(count); row < end; row++) {
+        for (auto [row, end] = is_shared ? thread.share(count) : Span{0, count}; row < end; row++) {
             const T *from = (const T *)x + (first + row) * matrix.inputs;
             float scale = scale_of(from);
             for (long at = 0; at < width; at += LANES) store(inputs + row * width + at, prologue(from, scale, at));
         }
+        if (is_shared) thread.barrier();
         long tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
-        for_panels(thread, [&](long panel, const char *start, Prefetcher &ahead, bool is_far_ahead) {
+        for_panels(thread, [&, inputs = inputs](long panel, const char *start, Prefetcher &ahead, bool is_far_ahead) {
             // Each tile prefetches its share of the next panel.
             long step = std::max((2 * (long)sizeof(Bits) >> is_far_ahead) / tiles, 1L);
             for (long left = tiles, row = 0, height; left; left--, row += height) {
                 Floats sums[TILE_ROWS][2];
                 height = (count - row + left - 1) / left;
+                prefetch_outputs<T>(panel, first + row, height);
                 const Input *some = inputs + row * width;
                 tile_of<TYPE>(height, (const Bits *)start, steps, some, width, ahead, step, sums);
                 epilogue<T>(panel, sums, first + row, height);
@@ -223,12 +241,12 @@ struct Linear {
     }
 
     template <class T> void quantized_block(Thread &thread, long first, long count) const {
-        auto *inputs = (InputGroup *)thread.team.shared;
+        auto [inputs, is_shared] = input_buffer<InputGroup>(thread, count, MAX_OWN_QUANTIZED_ROWS);
         Format format = format_of((Type)matrix.type);
         float scales[MAX_QUANTIZED_ROWS];
         const T *from = (const T *)x + first * matrix.inputs;
         for (long row = 0; row < count; row++) scales[row] = scale_of(from + row * matrix.inputs);
-        for (auto [group, end] = thread.share(groups()); group < end; group++)
+        for (auto [group, end] = is_shared ? thread.share(groups()) : Span{0, groups()}; group < end; group++)
             for (long row = 0; row < count; row++) {
                 Floats some[GROUP / LANES];
                 UNROLL for (int at = 0; at < GROUP / LANES; at++)
@@ -236,10 +254,12 @@ struct Linear {
                 inputs[group * count + row] = round_inputs(some, format);
                 thread.prefetch_weights<2 * LINE_BYTES>();
             }
+        if (is_shared) thread.barrier();
         decltype(&quantized_panel<Q8_0>) microkernel = nullptr;
         with_type(matrix.type, [&](auto TYPE) { microkernel = quantized_panel<TYPE>; });
-        for_panels(thread, [&](long panel, const char *start, Prefetcher &ahead, bool is_far_ahead) {
+        for_panels(thread, [&, inputs = inputs](long panel, const char *start, Prefetcher &ahead, bool is_far_ahead) {
             Floats sums[MAX_QUANTIZED_ROWS][2];
+            prefetch_outputs<T>(panel, first, count);
             microkernel(start, matrix.inputs, inputs, count, ahead, is_far_ahead, sums);
             epilogue<T>(panel, sums, first, count);
         });

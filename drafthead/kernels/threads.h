@@ -8,6 +8,13 @@
 
 constexpr long LINE_BYTES = 64;
 
+// AMD's cores, which alone have SSE4A, read fastest into the L1 cache. Others have few requests in flight for it.
+#ifdef __SSE4A__
+constexpr int LOCALITY = 3;
+#else
+constexpr int LOCALITY = 2;
+#endif
+
 struct Span {
     long first, end;
 };
@@ -28,7 +35,7 @@ struct Prefetcher {
 
     // Fetches BYTES, and moves on by `step`, which is less if the caller is to come back for the same weights.
     template <long BYTES> __attribute__((always_inline)) void fetch(long step) {
-        UNROLL for (long line = 0; line < BYTES; line += LINE_BYTES) __builtin_prefetch((char *)at + line, 0, 2);
+        UNROLL for (long line = 0; line < BYTES; line += LINE_BYTES) __builtin_prefetch((char *)at + line, 0, LOCALITY);
         if (__builtin_expect((at += step) >= range->end, 0)) at = (++range)->begin;
     }
 };
@@ -85,8 +92,13 @@ struct Thread {
         for (long other = 0; other < count; other++) {
             long owner = (index + other) % count;
             auto &taken = team.taken[2 * owner + turn].value;
-            for (auto [first, end] = share(items, owner); first + taken.load(std::memory_order_relaxed) < end;)
-                if (long item = first + taken.fetch_add(1, std::memory_order_relaxed); item < end) work(item, !other);
+            auto [first, end] = share(items, owner);
+            // Taking items waits for all earlier stores, so most of those that are left are taken at once.
+            for (long left; (left = end - first - taken.load(std::memory_order_relaxed)) > 0;) {
+                long some = other ? (left + 1) / 2 : (2 * left + 2) / 3;
+                long item = first + taken.fetch_add(some, std::memory_order_relaxed);
+                for (long last = std::min(item + some, end); item < last; item++) work(item, !other);
+            }
         }
     }
 
