@@ -14,6 +14,7 @@ from drafthead.model.tree import Node
 _TYPICAL_CHILD_PROBABILITY = 0.6  # that a node's best child is accepted, given that the node is
 _TYPICAL_SPEEDUP = 1.8  # the tokens that speculative decoding yields in the time of one plain target pass
 _NEAR_MISS = math.log(2)
+_DEAR_NODES = 0.02  # where a node must be likelier than this, the third of a level seldom has a child that is verified
 
 
 class _Candidate(NamedTuple):
@@ -30,6 +31,9 @@ class _Tree:
     def __init__(self, root: int, config: TreeConfig, builder: DraftTreeBuilder) -> None:
         self._root, self._config, self._builder = root, config, builder
         self._budget = config.nodes if config.depth else 0
+        self.width = 1 if config.chain else builder.max_frontier(self._budget)  # the most nodes to expand on a level
+        if builder.level_cost and config.min_probability > _DEAR_NODES:
+            self.width = min(self.width, 2)
         self._best: list[_Candidate] = []
         self._created = 0
         self.frontier = [_Candidate(0.0, 0, root, 0, 0)] if self._budget else []
@@ -53,8 +57,7 @@ class _Tree:
         self._best = sorted(self._best + level)[: self._budget]
         # Children score no higher than their parent, so the last node within the budget is not worth expanding.
         cutoff = min(self._cutoff(), useful)
-        width = 0 if depth >= config.depth else 1 if config.chain else self._builder.max_frontier(self._budget)
-        self.frontier = [each for each in level[:width] if each.cost < cutoff]
+        self.frontier = [each for each in level[: self.width] if each.cost < cutoff and depth < config.depth]
         if not (config.chain or config.min_probability) and self.probability < self._builder.min_frontier_probability:
             self.frontier = []
 
@@ -90,6 +93,9 @@ class HostTrees:
             gain = _TYPICAL_CHILD_PROBABILITY * sum(tree.probability for tree in self._trees) / len(self._trees)
             if gain < _TYPICAL_SPEEDUP * self._level_cost + self._min_probability:
                 return None
+        # Each sequence of widths needs recordings of its own. For one tree, a row of padding costs less than those.
+        if len(self._trees) == 1:
+            width = min(width + width % 2, self._trees[0].width)
         padding = [_Candidate(math.inf, 0, 0, 0, 0)] * width
         rows = [(tree.frontier + padding)[:width] for tree in self._trees]
         return {
