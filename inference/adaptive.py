@@ -108,7 +108,7 @@ class SpeculationGate:
         # Until rounds are seen, assume that drafting breaks even. Larger batches vary less and get smaller trees.
         spread, nodes = 0.4 / math.sqrt(batch_size), max(8 // batch_size, 1)
         self.recent = deque([_Round(1 + spread, 1.0, nodes), _Round(1 - spread, 1.0, nodes)], _WINDOW)
-        self._draft_costs = deque([0.1], _WINDOW)
+        self._batch_size, self._draft_costs = batch_size, deque([0.1], _WINDOW)
         self.paused_rounds = _TYPICAL_TRIAL_LOSS / _MAX_TRIAL_OVERHEAD if paused else 0.0  # until the next trial
         self.prefill_seconds = 0.0  # the drafter's, since its last round
         self._gain = self._peak_gain = self._prefill_cost = 0.0  # of the current trial
@@ -141,8 +141,8 @@ class SpeculationGate:
         gains = [each.tokens - each.cost for each in self.recent]
         variance = fmean(gain**2 for gain in gains) - fmean(gains) ** 2
         patience = _PATIENCE + _PATIENCE_PER_VARIANCE * variance * self.rounds
-        # The first trial fills the window, since it has little to tell a slow start or a hard sentence by.
-        if self._peak_gain - self._gain > patience and len(self.recent) == _WINDOW:
+        # The first trial sees a few dozen trees, or it could not tell a bad drafter from a hard sentence.
+        if self._peak_gain - self._gain > patience and len(self.recent) * self._batch_size >= _WINDOW:
             loss = self._prefill_cost - self._gain
             self.paused_rounds = min(max(loss / _MAX_TRIAL_OVERHEAD, _MIN_PAUSE), _MAX_PAUSE)
             self._gain = self._peak_gain = self._prefill_cost = 0.0

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llguidance import LLMatcher
 
 from drafthead.inference.grammar import Grammar, failure_of
-from drafthead.runtime.sequences import common_prefix_length
 
 Path = tuple[int, ...]  # the tokens from a tree's root to one of its nodes, without the root
 
@@ -24,15 +24,14 @@ class TokenMask(NamedTuple):
 
 
 class GrammarMatcher:
-    """llguidance's matcher is rolled back and forth between the paths, since a copy costs more the longer the reply."""
+    """Each path has a copy of llguidance's matcher. One that is rolled back may give the mask of another branch."""
 
     def __init__(self, grammar: Grammar, reply: Sequence[int], vocab_size: int) -> None:
         """`reply` is the sequence's own list, and the matcher follows it as it grows."""
         self.vocabulary, self._reply, self._vocab_size = grammar.vocabulary, reply, vocab_size
-        self._start, self._matcher = grammar.start, grammar.start.deep_copy()
+        self._matchers: dict[Path, LLMatcher] = {(): grammar.start.deep_copy()}
         self._ends = list(self.vocabulary.end_tokens)
         self._committed = 0  # how much of the reply has been read
-        self._path: Path = ()  # what the matcher has consumed after that
         self._masks: dict[Path, TokenMask] = {}
         self._final: TokenMask | None = None  # the mask of every path, once the reply has ended or failed
 
@@ -49,33 +48,33 @@ class GrammarMatcher:
         if not self._final and self._has_end(tokens):
             self._final = self._only_end_tokens()
         elif not self._final:
-            self._move_to(tokens)
-            if self._matcher.is_error():  # a reply that another engine wrote may leave the grammar
-                self._final = self._nothing()
-        self._committed, self._path = self._committed + count, ()
+            known = max((path for path in self._matchers if tokens[: len(path)] == path), key=len)
+            matcher = self._matchers[known]
+            if known != tokens:
+                matcher.consume_tokens(list(tokens[len(known) :]))
+            self._matchers = {(): matcher}
+            if matcher.is_error():  # a reply that another engine wrote may leave the grammar
+                self._final = self._nothing(matcher)
+        self._committed += count
         self._masks = {path[count:]: mask for path, mask in self._masks.items() if path[:count] == tokens}
 
     def _compute(self, path: Path) -> TokenMask:
         if self._has_end(path):
             return self._only_end_tokens()
-        self._move_to(path)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():  # this is final for llguidance, but a draft that is never accepted must not harm
-            mask, self._matcher, self._path = self._nothing(), self._start.deep_copy(), ()
-            self._matcher.consume_tokens(list(self._reply[: self._committed]))
-            return mask
+        matcher = self._matcher_after(path)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            return self._nothing(matcher)
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)  # it pads with zeros
         if any(allowed[token] for token in self._ends):  # one that is ordinary text would also fit inside a string
-            allowed[self._ends] = self._matcher.is_accepting()
+            allowed[self._ends] = matcher.is_accepting()
         return TokenMask(allowed, int(np.count_nonzero(allowed)))
 
-    def _move_to(self, path: Path) -> None:
-        common = common_prefix_length(self._path, path)
-        if common < len(self._path):
-            self._matcher.rollback(len(self._path) - common)
-        if common < len(path):
-            self._matcher.consume_tokens(list(path[common:]))
-        self._path = path
+    def _matcher_after(self, path: Path) -> LLMatcher:
+        if path not in self._matchers:
+            self._matchers[path] = self._matcher_after(path[:-1]).deep_copy()
+            self._matchers[path].consume_token(path[-1])
+        return self._matchers[path]
 
     def _only_end_tokens(self) -> TokenMask:
         """A request that ignores end tokens gets nothing else after the first."""
@@ -83,8 +82,8 @@ class GrammarMatcher:
         allowed[self._ends] = True
         return TokenMask(allowed, len(self._ends))
 
-    def _nothing(self) -> TokenMask:
-        return TokenMask(np.zeros(self._vocab_size, bool), 0, failure_of(self._matcher))
+    def _nothing(self, matcher: LLMatcher) -> TokenMask:
+        return TokenMask(np.zeros(self._vocab_size, bool), 0, failure_of(matcher))
 
     def _has_end(self, tokens: Path) -> bool:
         return not self.vocabulary.end_tokens.isdisjoint(tokens)

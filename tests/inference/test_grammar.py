@@ -15,7 +15,7 @@ from helpers.drafters import DRAFTERS, engine_for
 from helpers.loopback import serving
 from helpers.schemas import DIGIT, PERSON, SCHEMAS, WORD, check_valid, record
 from helpers.tiny import END, VOCAB, random_tokens, reference_reply, save_model, stock_model
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from drafthead.eval.recordings import Recorder
 from drafthead.eval.sweep import Sweep
@@ -24,7 +24,7 @@ from drafthead.inference.drafters.base import Drafter
 from drafthead.inference.drafters.choice import DrafterChoice
 from drafthead.inference.drafters.structured import constrain
 from drafthead.inference.engine import Engine
-from drafthead.inference.grammar import Grammar, Grammars, reply_grammar
+from drafthead.inference.grammar import Grammar, Grammars, Vocabulary, reply_grammar
 from drafthead.inference.grammar_matcher import GrammarMatcher
 from drafthead.inference.json_schema import MAX_PROPERTIES, MAX_SCHEMA_BYTES
 from drafthead.inference.options import SamplingParams
@@ -165,6 +165,22 @@ def test_masks_do_not_depend_on_the_paths_that_were_visited_before(template):
                 assert (allowed == allowed_after(grammar, [*reply, *path])).all()
                 paths += [(*path, token) for token in [int(luck.choice(allowed.nonzero()[0]))] if token != END]
             reply += luck.choice(paths)
+
+
+def test_a_branch_does_not_get_the_mask_of_a_sibling_that_is_as_far_into_another_string():
+    """The strings are an array's item and an object's key, so only the tokens that close them tell them apart."""
+    texts = [b"</s>", b'{"a": [', b'["x', b'{"x', b'",', b'":', *(bytes([byte]) for byte in range(256))]
+
+    class Pieces:
+        tokens, eos_token_id, bos_token_id, special_token_ids = texts, 0, None, (0,)
+
+        def __call__(self, text):
+            return [6 + byte for byte in text]
+
+    tokenizer = LLTokenizer(TokenizerWrapper(Pieces()))
+    start = LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema({"type": "object"}, {"whitespace_flexible": True}))
+    matcher = GrammarMatcher(Grammar("", start, Vocabulary(tokenizer)), [1], len(texts))
+    assert [matcher.mask((token,)).allowed[4:6].tolist() for token in (2, 3)] == [[True, False], [False, True]]
 
 
 def test_replay_and_the_tuners_sweep_give_the_live_rounds(target, tmp_path):

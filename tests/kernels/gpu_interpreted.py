@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,16 @@ PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 4, 5]]  # of each nod
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def rows_summed_alike(monkeypatch):
+    """The interpreter multiplies tiles with NumPy, whose BLAS may sum a row by its place in the tile. No GPU does."""
+
+    def matmul(a, b, dtype=None):
+        return (a.astype(dtype)[..., None] * b.astype(dtype)[..., None, :, :]).sum(-2)
+
+    monkeypatch.setattr(np, "matmul", matmul)
 
 
 def mask_of(paths):

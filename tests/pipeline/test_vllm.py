@@ -241,12 +241,15 @@ def test_no_path_from_a_server_gets_a_file_of_the_users_read_or_deleted(way, ser
     (storage / "link.safetensors").symlink_to(precious)
     named = {"dots": storage / ".." / precious.name, "link": storage / "link.safetensors"}.get(way, precious)
 
+    written = []
+
     def trouble(asked):
         answer = server.answer(asked)
+        written.append(real := answer["kv_transfer_params"]["hidden_states_path"])
         if way == "another file":
             save_file({"token_ids": torch.tensor([5]), "hidden_states": torch.ones(1, 4, 32)}, precious)
         else:  # it holds just what the run wants, so only its place can keep it from being used
-            while not os.path.exists(real := answer["kv_transfer_params"]["hidden_states_path"]):  # noqa: PTH110
+            while not os.path.exists(real):  # noqa: PTH110
                 time.sleep(0.01)
             shutil.copy(real, precious)
         return 200, answer | {"kv_transfer_params": {"hidden_states_path": str(named)}}, {}
@@ -254,7 +257,8 @@ def test_no_path_from_a_server_gets_a_file_of_the_users_read_or_deleted(way, ser
     with serving(server := stand_in(trouble=trouble)) as url:
         outcome = served(url, "data.endpoint_attempts=2", "data.endpoint_concurrency=1")
     assert ("of other tokens" if way == "another file" else "outside data.features_dir") in outcome.err
-    assert precious.exists() and {path.name for path in storage.iterdir()} <= {"link.safetensors", precious.name}
+    # A request that was on its way when the run gave up may be written later, and is left for the next run to delete.
+    assert precious.exists() and not os.path.exists(written[0])  # noqa: PTH110
 
 
 def test_a_server_may_know_the_storage_folder_by_another_name(served, stand_in):

@@ -166,7 +166,7 @@ def test_a_published_head_finds_its_target_at_the_commit_that_it_was_trained_on(
     reply = drafthead.load(REPO).generate([5, 6, 7], max_new_tokens=8)
     assert reply.token_ids == reference_reply(stock_model(model_folder()), [5, 6, 7], 8)
     monkeypatch.setattr(
-        HttpServer, "__init__", lambda _, engine, chat, settings, log: print(settings.served_model_name)
+        HttpServer, "__init__", lambda _, engine, chat, settings, *others: print(settings.served_model_name)
     )
     monkeypatch.setattr(HttpServer, "run", lambda *_: None)
     assert cli("serve", "--drafter", REPO, "--port", 0, "--cache-gb", 0.01).out == "they/model\n"
