@@ -27,6 +27,7 @@ Work = Callable[..., Mapping[Any, Tensor]]  # it takes `Tensors` for each of the
 
 _MAX_TOKENS = 1024  # a larger pass is not bound by launches, and its graph would hold much memory
 _MAX_CPU_TOKENS = 64
+SMALL_CPU_BATCH = 4  # in a larger one, new shapes keep coming, and the Python between kernels is a small part of a pass
 _MAX_GRAPHS, _MAX_RECORDINGS = 512, 2048
 _MAX_RECORDED_BYTES = 512 << 20  # each recording may keep logits of its own; further shapes run unrecorded
 _MAX_ATTEMPTS = 2  # to capture one shape
@@ -103,7 +104,8 @@ class Graphs:
     capture_seconds: ClassVar[float] = 0.0  # of all instances so far; it is spent once, so timings leave it out
     first_runs: ClassVar[int] = 0  # those that were slower than their shape's later ones will be
 
-    def __init__(self, device: torch.device, can_capture: bool = True) -> None:
+    def __init__(self, device: torch.device, can_capture: bool = True, max_cpu_batch: int = _MAX_CPU_TOKENS) -> None:
+        self._max_cpu_batch = max_cpu_batch
         self.enabled = can_capture and device.type == "cuda" and not acceleration_is_off()
         # A CPU records each size as it is, because padding would cost it time.
         self.records = can_capture and device.type == "cpu" and kernels_run_in(torch.float32)
@@ -131,7 +133,8 @@ class Graphs:
         pass. `capacity` is that of the caches, which move when it changes.
         """
         size = len(next(iter(groups[0].values())))
-        if self.records and size * width <= _MAX_CPU_TOKENS and torch.is_inference_mode_enabled():
+        fits = size <= self._max_cpu_batch and size * width <= _MAX_CPU_TOKENS
+        if self.records and fits and torch.is_inference_mode_enabled():
             return self._run_recorded(work, key, groups, capacity, tensors)
         if not self.enabled or not fits_graph(size, width):
             self.counts["eager"] += 1
