@@ -102,7 +102,7 @@ class Graphs:
     """
 
     capture_seconds: ClassVar[float] = 0.0  # of all instances so far; it is spent once, so timings leave it out
-    first_runs: ClassVar[int] = 0  # those that were slower than their shape's later ones will be
+    first_runs: ClassVar[int] = 0  # those that were far slower than their shape's later ones will be
 
     def __init__(self, device: torch.device, can_capture: bool = True, max_cpu_batch: int = _MAX_CPU_TOKENS) -> None:
         self._max_cpu_batch = max_cpu_batch
@@ -174,7 +174,7 @@ class Graphs:
             recorded.recording.replay()
             return recorded.outputs
         is_full = self._recorded_bytes >= _MAX_RECORDED_BYTES
-        Graphs.first_runs += not is_full
+        Graphs.first_runs += not is_full and len(next(iter(groups[0].values()))) <= SMALL_CPU_BATCH
         if is_full or key not in self._seen:  # a first run may allocate the caches, and many a shape never comes again
             self._seen.add(key)
             self.counts["eager"] += 1

@@ -17,7 +17,7 @@ from drafthead.inference.sampling import SamplingBatch, sampling_arrays
 from drafthead.kernels.attention import PageTable
 from drafthead.model.architecture import MAX_NODES
 from drafthead.model.cache import FeatureCache, KVCache
-from drafthead.model.graphs import Arrays, Graphs, Tensors, Work, upload
+from drafthead.model.graphs import SMALL_CPU_BATCH, Arrays, Graphs, Tensors, Work, upload
 from drafthead.model.tree import DraftTree, ForwardBatch, TreeTensors, span_arrays
 
 # A tree's first pass also reads the tokens that were accepted since the last. In a graph it has one of these widths.
@@ -45,7 +45,7 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def __init__(self, cache: KVCache, builder: DraftTreeBuilder, can_capture: bool = True) -> None:
         self.cache, self.caches, self._builder = cache, [cache], builder
-        self.can_capture, self.graphs = can_capture, Graphs(cache.device, can_capture)
+        self.can_capture, self.graphs = can_capture, Graphs(cache.device, can_capture, SMALL_CPU_BATCH)
         self.fixed_shapes = self.graphs.enabled
         self._texts: dict[int, list[int]] = {}
 
@@ -69,7 +69,8 @@ class ModelBasedDrafter(Drafter, ABC):
 
     def attach(self, features: FeatureCache) -> None:
         self._features, self.cache.allocator = features, features.allocator
-        self.graphs = Graphs(self.cache.device, self.can_capture)  # any earlier ones read another engine's features
+        # Any earlier graphs read another engine's features.
+        self.graphs = Graphs(self.cache.device, self.can_capture, SMALL_CPU_BATCH)
 
     def headroom(self, tree_config: TreeConfig) -> int:
         return 1 + self._builder.max_frontier(tree_config.nodes) * tree_config.depth
