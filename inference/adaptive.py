@@ -30,7 +30,6 @@ _TYPICAL_TRIAL_LOSS = 4.0  # with the tokens that the drafter must first catch u
 # A trial ends when its gain falls this far below its peak, plus a multiple of the variance of a round's gain.
 # Then bad luck seldom ends a trial that gains 10%, and one that loses steadily ends soon.
 _PATIENCE, _PATIENCE_PER_VARIANCE = 0.75, 20.0
-_DOUBTFUL_DRAFT_COST = 0.5  # in plain steps; a head's first draft is accepted little more often
 _PREFILL_AMORTIZATION = 0.02  # share of the drafter's outstanding prefill time that is charged to each round
 _STALL_FACTOR = 2.0  # drafting that takes longer than this many medians was held up, or was building kernels
 # Learning from a round takes a tenth as long as a small model's pass, so of quick rounds only some are learnt from.
@@ -230,13 +229,9 @@ class AdaptivePolicy(Policy):
         """There is one for 1 sequence, one for 2, one for 3 and 4, one for 5 to 8, and so on."""
         bucket = 1 << (batch_size - 1).bit_length()
         if bucket not in self._gates:
-            # The first trial can wait if drafting does not pay in a smaller batch, or if what the passes there took
-            # suggests that one draft would cost about what it yields.
+            # Drafting that does not pay in a smaller batch is unlikely to pay in this one, so its first trial can wait.
             smaller = [known for known in self._gates if known < bucket]
-            is_doubtful = bool(smaller) and (
-                self._gates[max(smaller)].paused or self._latency.costs(bucket, [2])[0] > 1 + _DOUBTFUL_DRAFT_COST
-            )
-            self._gates[bucket] = SpeculationGate(bucket, paused=is_doubtful)
+            self._gates[bucket] = SpeculationGate(bucket, paused=bool(smaller) and self._gates[max(smaller)].paused)
         return self._gates[bucket]
 
     def _expected_tokens(self, tree: DraftTree) -> list[float]:
