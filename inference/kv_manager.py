@@ -129,7 +129,9 @@ class KVManager:
         self.reserve(slot, sequence.position)
         # Nothing has been written since the match was found, so this page is intact even if it was just evicted.
         for page in match.pages[len(shared) :]:
-            for each in self._pools:
+            # A paused drafter has nothing in the page, and copying it would fault in memory that is otherwise unused.
+            drafter_has_entries = match.drafter_tokens > len(shared) * PAGE_SIZE
+            for each in self._pools if drafter_has_entries else (self.cache, self.features):
                 each.copy_page(page, self.allocator.tables[slot][len(shared)])
         self.cache.lengths[slot] = match.tokens
         for cache in self._drafter.caches:
