@@ -30,6 +30,8 @@ struct Attend {
 };
 
 constexpr int MAX_HEADS = 3, KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 4;  // the accumulators fit in registers
+constexpr long KEY_BLOCK = 32, TILE_HEADS = 32;  // a block of keys and a tile's queries fit in the L1 cache
+constexpr long KEYS_AHEAD = 2 * KEY_BLOCK;      // which covers the latency of memory
 
 // Within each group of four lanes, picks the lanes I, J, K and L of `a`, or of `b` for those from 4 up.
 template <int I, int J, int K, int L> INLINE Floats pick(Floats a, Floats b) {
@@ -54,43 +56,71 @@ INLINE Quad sums_of_four(const Floats *x) {
     return fold(pick<0, 1, 4, 5>(ab, cd) + pick<2, 3, 6, 7>(ab, cd));
 }
 
-// The cache entries that one query sees, as offsets into a KV head. The last one repeats to fill whole vectors.
+// The cache entries that one token sees, as offsets into a KV head. Whole blocks of committed ones are in a list that
+// a tile shares. The token's own list has the rest, and repeats the last to fill a step of `score`.
 struct VisibleKeys {
-    const long *offsets;
-    long count, padded;
-    bool is_cold;  // no earlier query has brought them into the processor's caches
+    const long *shared, *own;
+    long count, shared_count;
+
+    const long *from(long key) const { return key < shared_count ? shared + key : own + (key - shared_count); }
+    long in_block(long first) const { return std::min(count - first, KEY_BLOCK); }
 };
 
-// Pages are too short for the processor's own prefetcher, so each loop fetches the entries that the next one reads.
-template <class T> INLINE void prefetch(const T *entry, long count) {
-    for (long at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(entry + at, 0, 2);
-}
+// Up to MAX_HEADS query heads of one token. Each has a row of `queries`, of `scores` and of `sums`.
+struct Heads {
+    VisibleKeys seen;
+    long count, out_index, score_stride;
+    float *queries, *scores, *sums;
+    float totals[MAX_HEADS];
+};
 
-// The weighted sum of the values, for VECTORS vectors of channels in each of HEADS query heads.
-template <int HEADS, int VECTORS, class T>
-INLINE void weigh_values(const float *weights, const float *totals, const T *values, const T *next_keys,
-                         VisibleKeys seen, T *out, long head_size) {
-    Floats sums[HEADS][VECTORS] = {};
-    for (long key = 0; key < seen.count; key++) {
-        if (seen.is_cold) prefetch(next_keys + seen.offsets[key], VECTORS * LANES);
-        UNROLL for (int part = 0; part < VECTORS; part++) {
-            Floats value = load(values + seen.offsets[key] + part * LANES);
+// Pages are too short for the processor's own prefetcher, so the loop over one block fetches entries of a later one.
+template <class T> struct Upcoming {
+    const T *plane;
+    const long *offsets;
+    long count;
+
+    __attribute__((always_inline)) void prefetch(long index, long first_channel, long channels) const {
+        if (index >= count) return;
+        const T *entry = plane + offsets[index] + first_channel;
+        for (long at = 0; at < channels; at += LINE_BYTES / sizeof(T)) __builtin_prefetch(entry + at, 0, 2);
+    }
+};
+
+// The products of the queries with one block of keys.
+template <int HEADS, class T>
+NOINLINE void score(const Heads &heads, const T *keys, long first, long head_size, Upcoming<T> next) {
+    const long *offsets = heads.seen.from(first), count = heads.seen.in_block(first), stride = heads.score_stride;
+    const float *queries = heads.queries;
+    float *scores = heads.scores + first;
+    for (long done = 0; done < count; done += KEYS_AT_ONCE) {
+        if (done < next.count)
+            UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) next.prefetch(done + key, 0, head_size);
+        Floats sums[HEADS][KEYS_AT_ONCE] = {};
+        for (long at = 0; at < head_size; at += LANES) {
+            Floats query[HEADS];
             UNROLL for (int head = 0; head < HEADS; head++)
-                sums[head][part] = multiply_add(splat(weights[head * seen.padded + key]), value, sums[head][part]);
+                query[head] = in_register(load(queries + head * head_size + at));
+            UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
+                Floats part = in_register(load(keys + offsets[done + key] + at));
+                UNROLL for (int head = 0; head < HEADS; head++)
+                    sums[head][key] = multiply_add(query[head], part, sums[head][key]);
+            }
+        }
+        UNROLL for (int head = 0; head < HEADS; head++) {
+            Quad four = sums_of_four(sums[head]);
+            std::memcpy(scores + head * stride + done, &four, sizeof four);
         }
     }
-    UNROLL for (int head = 0; head < HEADS; head++)
-        UNROLL for (int part = 0; part < VECTORS; part++)
-            store(out + head * head_size + part * LANES, sums[head][part] / totals[head]);
 }
 
 // Replaces the scores with their unnormalised softmax weights, and returns the sum of those.
-INLINE float softmax(float *scores, VisibleKeys seen, float scale) {
-    std::fill(scores + seen.count, scores + seen.padded, -INFINITY);
+INLINE float softmax(float *scores, long count, float scale) {
+    std::fill_n(scores + count, -count & (LANES - 1), -INFINITY);
     Floats most = splat(-INFINITY), total = {};
-    for (long key = 0; key < seen.padded; key += LANES) most = larger(most, load(scores + key));
+    for (long key = 0; key < count; key += LANES) most = larger(most, load(scores + key));
     most = splat(largest(most));
-    for (long key = 0; key < seen.padded; key += LANES) {
+    for (long key = 0; key < count; key += LANES) {
         Floats weights = exponential(larger(splat(-60), (load(scores + key) - most) * scale));  // avoids subnormals
         store(scores + key, weights);
         total += weights;
@@ -98,62 +128,123 @@ INLINE float softmax(float *scores, VisibleKeys seen, float scale) {
     return sum(total);
 }
 
-// One token's attention, for HEADS query heads that share a KV head.
-template <int HEADS, class T>
-NOINLINE void attend_heads(const T *q, const T *keys, const T *values, const T *next_keys, VisibleKeys seen, T *out,
-                           long head_size, Thread &thread) {
-    float *queries = scratch<float>(HEADS * (head_size + seen.padded)), *scores = queries + HEADS * head_size;
-    float totals[HEADS];
-    for (long at = 0; at < HEADS * head_size; at += LANES) store(queries + at, load(q + at));
-    for (long first = 0; first < seen.count; first += KEYS_AT_ONCE) {
-        Floats sums[HEADS][KEYS_AT_ONCE] = {};
-        if (seen.is_cold) {
-            UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
-                prefetch(values + seen.offsets[first + key], head_size);
-                prefetch(keys + seen.offsets[std::min(first + key + PAGE_TOKENS, seen.count)], head_size);
-            }
-        } else {
-            thread.prefetch_weights<4 * LINE_BYTES>();
-        }
-        for (long at = 0; at < head_size; at += LANES) {
-            UNROLL for (int key = 0; key < KEYS_AT_ONCE; key++) {
-                Floats part = load(keys + seen.offsets[first + key] + at);
-                UNROLL for (int head = 0; head < HEADS; head++)
-                    sums[head][key] = multiply_add(load(queries + head * head_size + at), part, sums[head][key]);
-            }
-        }
-        UNROLL for (int head = 0; head < HEADS; head++) {
-            Quad four = sums_of_four(sums[head]);
-            std::memcpy(scores + head * seen.padded + first, &four, sizeof four);
+// Adds one block of weighted values to the sums, for VECTORS vectors of channels from `at` on.
+template <int HEADS, int VECTORS, class T>
+INLINE void weigh_channels(const Heads &heads, const T *values, long first, long head_size, long at, Upcoming<T> next) {
+    const long *offsets = heads.seen.from(first), count = heads.seen.in_block(first), stride = heads.score_stride;
+    const float *weights = heads.scores + first;
+    float *stored = heads.sums + at;
+    Floats sums[HEADS][VECTORS];
+    UNROLL for (int head = 0; head < HEADS; head++)
+        UNROLL for (int part = 0; part < VECTORS; part++)
+            sums[head][part] = load(stored + head * head_size + part * LANES);
+    for (long key = 0; key < count; key++) {
+        next.prefetch(key, at, VECTORS * LANES);
+        UNROLL for (int part = 0; part < VECTORS; part++) {
+            Floats value = load(values + offsets[key] + at + part * LANES);
+            UNROLL for (int head = 0; head < HEADS; head++)
+                sums[head][part] = multiply_add(splat(weights[head * stride + key]), value, sums[head][part]);
         }
     }
-    for (int head = 0; head < HEADS; head++)
-        totals[head] = softmax(scores + head * seen.padded, seen, 1 / std::sqrt((float)head_size));
+    UNROLL for (int head = 0; head < HEADS; head++)
+        UNROLL for (int part = 0; part < VECTORS; part++)
+            store(stored + head * head_size + part * LANES, sums[head][part]);
+}
+
+template <int HEADS, class T>
+NOINLINE void weigh(const Heads &heads, const T *values, long first, long head_size, Upcoming<T> next) {
     long at = 0;
     for (; at + VECTORS_AT_ONCE * LANES <= head_size; at += VECTORS_AT_ONCE * LANES)
-        weigh_values<HEADS, VECTORS_AT_ONCE>(scores, totals, values + at, next_keys + at, seen, out + at, head_size);
-    for (; at < head_size; at += LANES)
-        weigh_values<HEADS, 1>(scores, totals, values + at, next_keys + at, seen, out + at, head_size);
+        weigh_channels<HEADS, VECTORS_AT_ONCE>(heads, values, first, head_size, at, next);
+    for (; at < head_size; at += LANES) weigh_channels<HEADS, 1>(heads, values, first, head_size, at, next);
 }
 
-INLINE VisibleKeys visible_keys(const Attend &pass, long sequence, long node) {
-    long window = pass.window;
-    long length = pass.lengths[sequence], count = 0, *offsets = scratch<long>(length + pass.tail + LANES);
-    const bool *visible = pass.visible + (sequence * pass.nodes + node) * pass.tail;
-    if (window && pass.widening) window += pass.widening[sequence * pass.nodes + node];
-    for (long row = window ? std::max(length - window, 0L) : 0; row < length;) {
-        long offset = pass.offset(sequence, row), end = std::min((row / PAGE_TOKENS + 1) * PAGE_TOKENS, length);
-        for (long step = pass.head_size; row < end; row++, offset += step) offsets[count++] = offset;
+// Some tokens of one sequence, with all their query heads that share a KV head. They take turns on each block of keys
+// and of values, so it comes from memory once. Each head's sums have the order that they would have without the others.
+template <class T> struct Tile {
+    using Step = void (*)(const Heads &, const T *, long, long, Upcoming<T>);
+
+    const Attend &pass;
+    Thread &thread;
+    Heads *heads = nullptr;
+    long count = 0;
+    VisibleKeys longest = {};
+
+    Tile(const Attend &pass, Thread &thread, long sequence, long group, Span nodes) : pass(pass), thread(thread) {
+        long size = pass.head_size, per_group = pass.heads / pass.groups, tokens = nodes.end - nodes.first;
+        long length = pass.lengths[sequence], own_room = KEY_BLOCK + pass.tail + KEYS_AT_ONCE;
+        long *shared = scratch<long>(length + tokens * own_room), *own = shared + length, listed_from = length;
+        long stride = (length + pass.tail + LANES - 1) / LANES * LANES;
+        float *rows = scratch<float>(tokens * per_group * (2 * size + stride));
+        heads = scratch<Heads>(tokens * per_group);
+        for (long node = nodes.first; node < nodes.end; node++, own += own_room) {
+            long token = sequence * pass.nodes + node;
+            const bool *visible = pass.visible + token * pass.tail;
+            long all = length + std::count(visible, visible + pass.tail, true), oldest = 0;
+            if (pass.window) oldest = std::max(all - pass.window - (pass.widening ? pass.widening[token] : 0), 0L);
+            list_committed(shared, sequence, {oldest, listed_from});
+            listed_from = std::min(listed_from, oldest);
+
+            long committed = std::max(length - oldest, 0L), rest = committed % KEY_BLOCK;
+            long *end = std::copy_n(shared + length - rest, rest, own);
+            for (long row = 0, index = length; row < pass.tail; row++)
+                if (visible[row] && index++ >= oldest) *end++ = pass.offset(sequence, length + row);
+            std::fill_n(end, KEYS_AT_ONCE, end > own ? end[-1] : 0);
+            VisibleKeys seen = {shared + length - committed, own, all - oldest, committed - rest};
+            if (seen.count >= longest.count) longest = seen;
+
+            for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
+                some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
+                float *queries = rows, *sums = queries + some * size, *scores = sums + some * size;
+                convert((const T *)pass.q + token * pass.q_stride + head * size, queries, some * size);
+                std::fill_n(sums, some * size, 0.0f);
+                heads[count++] = {seen, some, (token * pass.heads + head) * size, stride, queries, scores, sums};
+                rows = scores + some * stride;
+            }
+        }
     }
-    for (long row = 0; row < pass.tail; row++)
-        if (visible[row]) offsets[count++] = pass.offset(sequence, length + row);
-    std::fill_n(offsets + count, LANES, count ? offsets[count - 1] : 0);
-    long first = window ? std::max(count - window, 0L) : 0;
-    return {offsets + first, count - first, (count - first + LANES - 1) / LANES * LANES};
-}
+
+    void list_committed(long *offsets, long sequence, Span entries) const {
+        for (long index = entries.first; index < entries.end;) {
+            long offset = pass.offset(sequence, index);
+            long end = std::min((index / PAGE_TOKENS + 1) * PAGE_TOKENS, entries.end);
+            for (long step = pass.head_size; index < end; index++, offset += step) offsets[index] = offset;
+        }
+    }
+
+    void attend(const T *keys, const T *values, const T *next_keys) {
+        long size = pass.head_size;
+        sweep({score<1, T>, score<2, T>, score<3, T>}, keys, values);
+        for (Heads *each = heads; each < heads + count; each++)
+            for (long head = 0; head < each->count; head++)
+                each->totals[head] =
+                    softmax(each->scores + head * each->score_stride, each->seen.count, 1 / std::sqrt((float)size));
+        sweep({weigh<1, T>, weigh<2, T>, weigh<3, T>}, values, next_keys);
+        for (const Heads *each = heads; each < heads + count; each++)
+            for (long head = 0; head < each->count; head++)
+                for (long at = head * size; at < (head + 1) * size; at += LANES)
+                    store((T *)pass.out + each->out_index + at, load(each->sums + at) / each->totals[head]);
+    }
+
+    // Each turn prefetches its part of a later block. Past the end of `entries`, those are the first of `following`.
+    void sweep(const std::array<Step, MAX_HEADS> &steps, const T *entries, const T *following) {
+        long end = (longest.count + KEY_BLOCK - 1) / KEY_BLOCK * KEY_BLOCK, part = (KEY_BLOCK + count - 1) / count;
+        for (long first = 0, ahead = std::min(KEYS_AHEAD, end); first < end; first += KEY_BLOCK, ahead += KEY_BLOCK) {
+            const T *plane = ahead < end ? entries : following;
+            long later = ahead < end ? ahead : ahead - end, unfetched = longest.in_block(later);
+            const long *offsets = longest.from(later);
+            for (const Heads *each = heads; each < heads + count; each++) {
+                Upcoming<T> next = {plane, offsets, std::min(part, unfetched)};
+                offsets += next.count, unfetched -= next.count;
+                if (each != heads) thread.prefetch_weights<16 * LINE_BYTES>();
+                if (first < each->seen.count) steps[each->count - 1](*each, entries, first, pass.head_size, next);
+            }
+        }
+    }
+};
 
 template <class T> void Attend::run(Thread &thread) const {
-    long size = head_size, per_group = heads / groups, queries = batch * groups * nodes;
+    long size = head_size, queries = batch * groups * nodes, tile_nodes = std::max(TILE_HEADS * groups / heads, 1L);
     auto plane = [&](long side, long group) {
         return (T *)pool + ((2 * layer + side) * groups + group) * capacity * size;
     };
@@ -164,19 +255,13 @@ template <class T> void Attend::run(Thread &thread) const {
         std::copy_n((const T *)v + token * v_stride + group * size, size, plane(1, group) + at);
     }
     thread.barrier();
-    long last_group = -1;
-    thread.each(queries, [&](long query, bool) {
-        long node = query % nodes, group = query / nodes % groups, sequence = query / nodes / groups;
-        long token = sequence * nodes + node;
-        VisibleKeys seen = visible_keys(*this, sequence, node);
-        seen.is_cold = std::exchange(last_group, query / nodes) != query / nodes;
-        const T *next_keys = plane(0, std::min(group + 1, groups - 1));
-        for (long head = group * per_group, left = per_group, some; left; head += some, left -= some) {
-            some = left % MAX_HEADS == 1 && left > 1 ? 2 : std::min<long>(left, MAX_HEADS);
-            (some == 1 ? attend_heads<1, T> : some == 2 ? attend_heads<2, T> : attend_heads<3, T>)(
-                (const T *)q + token * q_stride + head * size, plane(0, group), plane(1, group), next_keys, seen,
-                (T *)out + (token * heads + head) * size, size, thread);
-            seen.is_cold = false;
+    thread.each_span(queries, [&](Span taken, bool) {
+        for (long query = taken.first, some; query < taken.end; query += some) {
+            long node = query % nodes, group = query / nodes % groups, sequence = query / nodes / groups;
+            some = std::min({taken.end - query, nodes - node, tile_nodes});
+            long next_group = node + some < nodes ? group : std::min(group + 1, groups - 1);
+            Tile<T>(*this, thread, sequence, group, {node, node + some})
+                .attend(plane(0, group), plane(1, group), plane(0, next_group));
         }
     });
 }

@@ -135,7 +135,7 @@ template <class T> void Delta::run(Thread &thread) const {
     // Each state on the stack but the first is a parent's with two children, so there is at most one for two nodes.
     long stack_size = is_tree ? (nodes / 2 + 1) * key_size * value_size : 0;
     thread.each(batch * value_heads, [&](long each, bool) {
-        float *stack = (float *)scratch<Floats>((stack_size + 2 * (key_size + value_size)) / LANES + 1);
+        float *stack = scratch<float>(stack_size + 2 * (key_size + value_size));
         float *q = stack + stack_size, *k = q + key_size, *v = k + key_size;
         DeltaHead<T>{*this, each / value_heads, each % value_heads, {q, k, v, v + value_size}}.run(stack);
     });

@@ -38,10 +38,6 @@ struct Region {
     Team team;
 };
 
-struct alignas(LINE_BYTES) SharedLine {
-    char bytes[LINE_BYTES];
-};
-
 static void run_thread(void *argument) {
     auto &[calls, end, openmp, team] = *(Region *)argument;
     Thread thread{team, openmp ? openmp->thread_index() : 0, openmp ? openmp->thread_count() : 1};
@@ -74,7 +70,7 @@ void run_calls(const char *calls, long bytes, const OpenMp *openmp, long threads
     });
     Region region{calls, calls + bytes, threads > 1 ? openmp : nullptr};
     region.team.taken = std::vector<Counter>(2 * threads);
-    region.team.shared = (char *)scratch<SharedLine>(shared / sizeof(SharedLine) + 1);
+    region.team.shared = scratch<char>(shared);
     region.openmp ? openmp->parallel(run_thread, &region, threads, 0) : run_thread(&region);
 }
 }

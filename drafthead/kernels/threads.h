@@ -53,7 +53,7 @@ struct alignas(2 * LINE_BYTES) Counter {
 
 struct Team {
     Counter arrivals;
-    std::vector<Counter> taken;  // two for each thread, which `Thread::each` uses in turn
+    std::vector<Counter> taken;  // two for each thread, which `Thread::each_span` uses in turn
     char *shared;                // scratch memory for the whole team
 };
 
@@ -84,9 +84,9 @@ struct Thread {
         }
     }
 
-    // Calls `work(item, is_own)` for this thread's share, and then helps the others with theirs, since cores differ in
+    // Calls `work(span, is_own)` for this thread's share, and then helps the others with theirs, since cores differ in
     // speed. A barrier must separate two calls.
-    template <class Work> void each(long items, Work work) {
+    template <class Work> void each_span(long items, Work work) {
         turn ^= 1;
         team.taken[2 * index + (turn ^ 1)].value.store(0, std::memory_order_relaxed);
         for (long other = 0; other < count; other++) {
@@ -97,9 +97,15 @@ struct Thread {
             for (long left; (left = end - first - taken.load(std::memory_order_relaxed)) > 0;) {
                 long some = other ? (left + 1) / 2 : (2 * left + 2) / 3;
                 long item = first + taken.fetch_add(some, std::memory_order_relaxed);
-                for (long last = std::min(item + some, end); item < last; item++) work(item, !other);
+                work(Span{item, std::min(item + some, end)}, !other);
             }
         }
+    }
+
+    template <class Work> void each(long items, Work work) {
+        each_span(items, [&](Span taken, bool is_own) {
+            for (long item = taken.first; item < taken.end; item++) work(item, is_own);
+        });
     }
 
     static void pause_briefly() {

@@ -85,6 +85,14 @@ INLINE Floats load(const float *from) {
     return x;
 }
 
+// On x86, GCC would otherwise load the vector again for each instruction that uses it.
+INLINE Floats in_register(Floats x) {
+#ifdef X86
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
 #ifdef X86
 typedef long long HalfNative __attribute__((vector_size(2 * LANES)));
 #endif
@@ -221,7 +229,10 @@ template <class T> INLINE float inverse_rms(const T *row, long width, float eps)
 
 // A thread-local buffer, which stays valid until the thread's next call with the same type.
 template <class T> static T *scratch(long count) {
-    static thread_local std::vector<T> memory;
-    if ((long)memory.size() < count) memory.resize(count);
-    return memory.data();
+    struct alignas(64) Line {  // a vector that straddles two cache lines takes twice as long to load
+        char bytes[64];
+    };
+    static thread_local std::vector<Line> memory;
+    if (size_t lines = count * sizeof(T) / sizeof(Line) + 1; memory.size() < lines) memory.resize(lines);
+    return (T *)memory.data();
 }

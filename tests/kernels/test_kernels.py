@@ -206,6 +206,30 @@ def test_attention_sees_its_own_rows_alone(kernels, dtype, per_group, size, wind
 
 
 @TYPES
+@pytest.mark.parametrize(("per_group", "window"), [(3, None), (5, 45), (33, 70)])
+def test_attention_gives_a_token_the_same_bits_in_any_tile(kernels, dtype, per_group, window):
+    """The pass has several tiles, and its new keys fill more than a block."""
+    length, new, groups, size = 59, 41, 2, 16
+    pool = torch.randn(1, 2, groups, 7 * PAGE_SIZE, size).to(dtype)
+    q, k, v = (
+        torch.randn(1, new, groups * (per_group + 2), size).to(dtype).split([groups * per_group, groups, groups], 2)
+    )
+
+    def attend(first, end):
+        table = PageTable(torch.arange(7).view(1, 7).int(), torch.tensor([length + first]))
+        causal = torch.ones(1, end - first, end - first, dtype=torch.bool).tril()
+        return CpuAttention(pool, table, causal, True)(0, q[:, first:end], k[:, first:end], v[:, first:end], window)
+
+    together = attend(0, new)
+    distances = torch.arange(length, length + new)[:, None] - torch.arange(length + new)
+    mask = (distances >= 0) & (distances < (window or math.inf))
+    keys, values = pool[0, :, :, : length + new].double()
+    expected = F.scaled_dot_product_attention(q[0].transpose(0, 1).double(), keys, values, mask, enable_gqa=True)
+    close(together[0], expected.transpose(0, 1).flatten(1))
+    assert torch.equal(together, torch.cat([attend(0, 7), attend(7, 8), attend(8, 40), attend(40, 41)], 1))
+
+
+@TYPES
 def test_norms_and_rotations(kernels, dtype):
     x, gain = torch.randn(3, 2, 7, 44).to(dtype), torch.randn(44).to(dtype)
     close(rows.rms_norm(x, gain, 0.3), F.rms_norm(x.double(), [44], gain.double(), 0.3))
