@@ -1,5 +1,5 @@
 launch: r'''  # Keep this line first: with the last one, it lets `accelerate launch` run this file.
-# The EAGLE-3 head of eagle3.yaml on five times the data: two hours on two CPU cores. docs/recipes.md lists every key.
+# The EAGLE-3 head of eagle3.yaml on four times the data: two hours on two CPU cores. docs/recipes.md lists every key.
 format: 1
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -38,7 +38,7 @@ SIZED_KEYS = (
 # These follow the memory of the device. A run that moves to a smaller one, or gains longer rows, lowers them.
 _BOUND_BY_MEMORY = ("data.batch_size", "train.micro_batch_tokens")
 _RECORDED = "as this run began"
-_SMALL_RUN, _SMALL_HIDDEN_SIZE, _SMALL_STEP = 110_000, 576, 640  # the run that the others are scaled from
+_SMALL_RUN, _SMALL_HIDDEN_SIZE, _SMALL_STEP = 140_000, 576, 640  # the run that the others are scaled from
 _FEWEST_GPU_TOKENS = 2_000_000
 _TOKENS_PER_REPLY_TOKEN = 4  # a default budget covers at most this many tokens, with the prompts
 _CPU_CACHE_BYTES, _GPU_RESERVE_BYTES = 4e9, 4e9

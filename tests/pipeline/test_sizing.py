@@ -52,7 +52,7 @@ def with_speed(monkeypatch, seconds, reply_seconds=None):
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        ("eagle3", (110_000, 16384, 640, 0.003, 0.8, 96, 2560)),
+        ("eagle3", (140_000, 16384, 640, 0.003, 0.8, 96, 2560)),
         ("eagle3-long", (None, 24576, 1280, 0.0025, 0.85, 192, 3584)),
     ],
 )
