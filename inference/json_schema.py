@@ -1,6 +1,7 @@
 """A user's JSON schema as a part of a Lark grammar, and the limits that keep its compiling short."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,10 +18,17 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
-# llguidance's dates include the year 0, and 29 February in every year.
+# llguidance's dates include the year 0 and 29 February in every year, and each of its minutes has a leap second.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-[01]|02-2[0-8])|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_REAL_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
+_FORMAT_PATTERNS = {"date": _REAL_DATE, "time": f"^{_REAL_TIME}", "date-time": f"{_REAL_DATE}[0-9-]*[Tt]{_REAL_TIME}"}
+
+# llguidance reads every number as a float64, and makes a range from bounds that fit an int64.
+_MAX_EXACT, _MAX_BOUND = 2**53, 9e18
+_BOUND_SIDES = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_EXCLUSION_MARGIN = 1e-6  # as a share of a range
 
 
 def json_rule(schema: Schema) -> str:
@@ -39,13 +47,39 @@ def json_rule(schema: Schema) -> str:
     for each in _subschemas(copy):
         if each.get("format") not in _FORMATS:  # JSON Schema takes an unknown format as a mere annotation
             each.pop("format", None)
-        elif each["format"].startswith("date"):
-            each.setdefault("pattern", _REAL_DATE)
+        elif (pattern := _FORMAT_PATTERNS.get(each["format"])) and isinstance(each.setdefault("allOf", []), list):
+            each["allOf"].append({"pattern": pattern})
+        _check_exact([each.get("const"), each.get("enum")])
+        _tighten_bounds(each)
     return f"%json {_compact(copy | {'x-guidance': _OPTIONS})}"
 
 
 def _compact(schema: Schema) -> str:
     return json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+
+
+def _tighten_bounds(schema: dict[str, Any]) -> None:
+    """Move the bounds inwards where llguidance would allow a number outside them."""
+    bounds = {key: schema[key] for key in _BOUND_SIDES if type(schema.get(key)) in (int, float)}
+    for key, bound in bounds.items():
+        if bound * _BOUND_SIDES[key] >= _MAX_EXACT:
+            bounds[key] = _BOUND_SIDES[key] * math.nextafter(min(abs(bound), _MAX_BOUND), 0)
+        else:
+            _check_exact(int(bound))
+    for key, bound in bounds.items():
+        side = _BOUND_SIDES[key]
+        width = min((side * (bound - bounds[other]) for other in bounds if _BOUND_SIDES[other] != side), default=1)
+        # In a range narrower than 1, it allows a whole number that the range only just excludes.
+        excludes = key.startswith("exclusive") or schema.get(f"exclusive{key.title()}") is True  # as in draft 4
+        schema[key] = bound - side * width * _EXCLUSION_MARGIN if excludes and 0 < width < 1 else bound
+
+
+def _check_exact(value: Any) -> None:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_exact(each)
+    elif isinstance(value, int) and abs(value) >= _MAX_EXACT:
+        raise InputError("The JSON schema asks for a number of 2^53 or more, which would be rounded. Use a string.")
 
 
 def _check_shape(schema: Schema) -> None:

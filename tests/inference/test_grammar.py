@@ -269,6 +269,8 @@ def nested(depth):
         ({"$ref": "#"}, "no text"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        (record(id={"enum": [[2**53 + 1]]}), "rounded"),
+        ({"type": "integer", "minimum": 2**53 + 1}, "rounded"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"oneOf": [DIGIT, {"type": "number"}], "x-guidance": {"coerce_one_of": True}}, "anyOf"),
     ],
@@ -308,3 +310,22 @@ def test_a_date_is_one_of_the_calendar():
         for month, day in ((1, 31), (2, 9), (2, 19), (2, 28), (2, 29), (2, 30), (4, 31), (11, 30), (12, 31)):
             text, exists = f"{year:04}-{month:02}-{day:02}", year > 0 and day <= calendar.monthrange(year, month)[1]
             assert accepts(date, f'"{text}"') == accepts(moment, f'"{text}T10:00:00Z"') == exists
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, ["0.001", "0.5"], ["0", "0.0"]),
+        ({"type": "number", "minimum": 1, "exclusiveMinimum": True, "maximum": 1.25}, ["1.1"], ["1"]),
+        ({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}, ["-0.5", "-0.01"], ["-0", "0"]),
+        ({"type": "integer", "minimum": 0, "maximum": 2**53 + 3}, [str(2**53)], [str(2**53 + 4)]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1}, ["-7", str(2**62)], [str(2**64)]),
+        ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, ["-7.5"], []),
+        ({"format": "date", "pattern": "-29$"}, ['"2024-02-29"'], ['"2023-02-29"', '"2024-02-28"']),
+        ({"format": "time"}, ['"10:00:59Z"'], ['"10:00:60Z"']),
+        ({"format": "date-time"}, ['"2024-12-31T10:00:59.5+01:00"'], ['"2024-12-31T10:00:60Z"']),
+    ],
+)
+def test_no_value_just_outside_a_range_or_a_format_is_allowed(schema, good, bad):
+    grammar = Grammars(CHAT).json_schema(schema)
+    assert [text for text in good + bad if accepts(grammar, text)] == good
