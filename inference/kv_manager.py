@@ -36,7 +36,7 @@ class KVManager:
         self.max_sequences = math.inf  # for which the budget has the states of recurrent layers
         self.tokens: int | None = None  # the budget, over all sequences
         self.max_length = target.model_info.context  # of one sequence, prompt and reply together
-        self.cached_tokens = 0  # the prompt tokens that were not prefilled, thanks to the prefix cache
+        self.cached_tokens = 0  # the prompt tokens that came from the prefix cache, in whole pages
 
     @property
     def token_bytes(self) -> int:
@@ -140,7 +140,7 @@ class KVManager:
             self._drafter.observe(AcceptedTokens([slot], [sequence.span(0, match.tokens + 1)]))
         if not sequence.slice_end:  # only its first admission counts
             sequence.cached_tokens = match.tokens
-            self.cached_tokens += match.tokens
+            self.cached_tokens += len(shared) * PAGE_SIZE  # any client can read it, and must not learn an exact count
 
     def reserve(self, slot: int, length: int) -> None:
         if missing := self.missing_pages(slot, length):

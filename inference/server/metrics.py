@@ -107,7 +107,9 @@ class _EngineState(Collector):
             yield GaugeMetricFamily(_PREFIX + name, help, value)
         yield CounterMetricFamily(_PREFIX + "num_preemptions", "Replies that had to give way.", scheduler.preemptions)
         yield CounterMetricFamily(
-            _PREFIX + "prefix_cache_hits", "Prompt tokens that came from the prefix cache.", engine.kv.cached_tokens
+            _PREFIX + "prefix_cache_hits",
+            "Prompt tokens from the prefix cache, in whole pages.",
+            engine.kv.cached_tokens,
         )
         seconds = CounterMetricFamily(_PREFIX + "round_seconds", "Time in rounds, by part.", labels=["part"])
         for part, value in asdict(engine.round_seconds).items():

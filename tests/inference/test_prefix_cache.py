@@ -113,7 +113,9 @@ def test_a_server_reuses_a_prefix_across_requests_only_where_it_may(options, hea
         for key in keys:
             body = {"prompt": SYSTEM, "max_tokens": 2, "n": 2, "prompt_cache_key": key}
             assert served.http.post("/v1/completions", json=body).status_code == 200
-        hits = (2 + is_reused) * (len(SYSTEM) - 1)  # a request's second choice always reuses its first
+        in_whole_pages = (len(SYSTEM) - 1) // PAGE_SIZE * PAGE_SIZE  # an exact count would give away others' prompts
+        assert 0 < in_whole_pages < len(SYSTEM) - 1
+        hits = (2 + is_reused) * in_whole_pages  # a request's second choice always reuses its first
         assert f"prefix_cache_hits_total {hits:.1f}" in served.http.get("/metrics").text
 
 
