@@ -371,20 +371,20 @@ def parse_json(raw: bytes) -> Json:
     """Parse a request's body, refusing whatever could not be rendered, tokenised and logged afterwards."""
     try:
         body = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
-        _check_structure(body, depth=0)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON in UTF-8: {first_line(error)}.") from error
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    _check_structure(body, depth=0)
     return body
 
 
 def _check_structure(value: Any, depth: int) -> None:
     if depth > _MAX_NESTING:
-        raise ValueError(f"it is nested more than {_MAX_NESTING} deep")
+        raise ApiError(400, f"The body is nested more than {_MAX_NESTING} levels deep. Flatten a schema with $ref.")
     if isinstance(value, dict):
         if max(map(len, value), default=0) > _MAX_KEY_LENGTH:
-            raise ValueError(f"a key has more than {_MAX_KEY_LENGTH} characters")
+            raise ApiError(400, f"The body has a key of more than {_MAX_KEY_LENGTH:,} characters. Shorten it.")
         value = list(value.values())
     # Taking the set of types is much faster than visiting each item of a long list of token ids.
     if isinstance(value, list) and {dict, list} & set(map(type, value)):

@@ -305,6 +305,11 @@ def test_what_is_wrong_or_not_honoured_is_refused_by_name(served, monkeypatch):
         assert served.http.post("/v1/completions", json={"prompt": prompt}).json()["error"]["param"] == "prompt"
 
 
+def test_valid_json_past_a_limit_is_not_called_invalid(served):
+    for metadata, words in ((json.loads('{"a":' * 70 + "1" + "}" * 70), "is nested"), ({"a" * 1001: 1}, "has a key")):
+        assert served.chat(metadata=metadata).json()["error"]["message"].startswith(f"The body {words}")
+
+
 def test_an_error_names_the_nested_field_and_says_what_is_wrong(served):
     expected = [
         ({"messages": [*HELLO, {"role": "user", "contnt": "x"}]}, "messages[1].contnt is unknown here. Did you mean"),
