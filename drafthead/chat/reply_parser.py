@@ -37,12 +37,17 @@ class ReplyParser:
         self._space = {"reasoning_content": "", "content": ""}  # held back, since markup may follow
         self._after_markup = False
 
+    @property
+    def is_in_arguments(self) -> bool:
+        """Whether a call would be unfinished if the reply were cut off here."""
+        return False
+
     def feed(self, text: str) -> list[Piece]:
         """Returns the pieces that this text makes certain."""
         return [Piece("content", text)] if text else []
 
     def finish(self, is_complete: bool) -> list[Piece]:
-        """Returns what was held back. A reply that was cut off by the length limit is not complete."""
+        """Returns what was held back. A reply that was cut off is not complete."""
         if self._space["content"] and not self._after_markup:
             self._pieces.append(Piece("content", self._space["content"]))
         return self._take()
@@ -89,6 +94,10 @@ class TemplateParser(ReplyParser):
         self._properties: Mapping[str, Any] = {}  # this and the next two are for tagged arguments
         self._key, self._keys = "", 0
         self._value: list[str] | None = None  # the pieces of a value so far, or None if it is a string
+
+    @property
+    def is_in_arguments(self) -> bool:
+        return self._state in ("json", "value")
 
     def feed(self, text: str) -> list[Piece]:
         self._unread += text

@@ -19,6 +19,7 @@ class Delta(NamedTuple):
     token_ids: list[int]
     logprobs: Sequence[TokenLogprobs]
     finish_reason: str | None
+    at_stop_string: bool  # one of the request's has ended the reply
 
 
 class Choice:
@@ -90,8 +91,9 @@ class ChatChoice(Choice):
         message: Json = {} if self._texts else {"role": "assistant"}
         self._texts.append(delta.text)
         pieces = self._parser.feed(delta.text)
+        is_complete = delta.finish_reason == "stop" and not (delta.at_stop_string and self._parser.is_in_arguments)
         if delta.finish_reason:
-            pieces += self._parser.finish(delta.finish_reason == "stop")
+            pieces += self._parser.finish(is_complete)
         for piece in pieces:
             self._add_piece(piece, message)
         if delta.finish_reason and not self._calls and "content" not in self._parts:
@@ -101,7 +103,7 @@ class ChatChoice(Choice):
             details["logprobs"] = self._writer.for_chat(delta.token_ids, delta.logprobs)
         entries = [self._entry({"delta": message, **details})] if message or details else []
         if delta.finish_reason:  # clients expect the last chunk of a chat reply to hold no text
-            self.finish_reason = "tool_calls" if self._calls and delta.finish_reason == "stop" else delta.finish_reason
+            self.finish_reason = "tool_calls" if self._calls and is_complete else delta.finish_reason
             entries.append(self._entry({"delta": {}}, self.finish_reason))
         return entries
 

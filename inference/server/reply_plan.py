@@ -17,7 +17,7 @@ from drafthead.inference.server.protocol import ChatCompletionRequest, Function,
 from drafthead.runtime.errors import InputError
 
 _ANY_OBJECT = {"type": "object"}
-_COMBINING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+_KEYS_THAT_ADD_ARGUMENTS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "enum", "const", "minProperties"}
 
 
 def has_own_tools(chat: Chat) -> bool:
@@ -111,9 +111,10 @@ class ReplyPlan:
 def _arguments_schema(tool: Function) -> Json:
     """A function takes no arguments but those that it lists, unless its schema says so."""
     schema = {**tool.parameters, "type": "object"}
-    listed, required = schema.get("properties"), schema.get("required", [])
+    listed, required = schema.get("properties", {}), schema.get("required", [])
     is_whole = isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required)
-    return {"additionalProperties": False} | schema if is_whole and _COMBINING_KEYS.isdisjoint(schema) else schema
+    is_closed = is_whole and _KEYS_THAT_ADD_ARGUMENTS.isdisjoint(schema)
+    return {"additionalProperties": False} | schema if is_closed else schema
 
 
 def _response_template(chat: Chat) -> Mapping[str, Any]:

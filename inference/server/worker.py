@@ -208,7 +208,8 @@ class EngineWorker:
                 events.append((completion, error))
             elif reason != "abort" and (reason or completion.request.stream):
                 new, choice.sent = slice(choice.sent, len(sequence.tokens)), len(sequence.tokens)
-                delta = Delta(choice.index, sequence.read_text(), sequence.tokens[new], sequence.logprobs[new], reason)
+                text, stopped = sequence.read_text(), bool(sequence.detokenizer and sequence.detokenizer.stopped)
+                delta = Delta(choice.index, text, sequence.tokens[new], sequence.logprobs[new], reason, stopped)
                 events.append((completion, delta))
         if finished:
             self._choices = [choice for choice in self._choices if not choice.sequence.finish_reason]

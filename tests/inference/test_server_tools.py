@@ -227,6 +227,24 @@ def test_the_official_client_parses_a_model_and_a_strict_tool(puppet_of):
     assert isinstance(answer.choices[0].message.tool_calls[0].function.parsed_arguments, Paint)
 
 
+@pytest.mark.parametrize("name", ["tagged_json", "keys_and_values"])
+def test_a_call_that_a_stop_string_cut_off_does_not_look_whole(name, puppet_of):
+    puppet = puppet_of(REPLY_TEMPLATES[name])
+    script = puppet.script_of(reasoned(puppet, tool_calls=[call("write_all", {"code": "rm -r /tmp/x"})]), TOOLS)
+    cut, whole = (summary(puppet.ask(script, tools=TOOLS, stop=stop))[3:] for stop in ("tmp", "</tool_call>"))
+    assert cut == ([("write_all", '{"code": "rm -r /')], "stop")
+    assert whole == ([("write_all", '{"code": "rm -r /tmp/x"}')], "tool_calls")
+
+
+@pytest.mark.parametrize("parameters", [{}, {"type": "object"}, {"type": "object", "additionalProperties": True}])
+def test_a_function_that_lists_no_arguments_gets_none_unless_it_allows_them(parameters, puppet_of):
+    puppet = puppet_of(REPLY_TEMPLATES["bare_json"])
+    tools = [{"type": "function", "function": {"name": "write_all", "parameters": parameters}}]
+    script = puppet.script_of({"content": "", "tool_calls": CALLS[1:]}, TOOLS)
+    expected = CALLS[1:] if "additionalProperties" in parameters else [call("write_all", {})]
+    assert calls_of(puppet.ask(script, tools=tools, tool_choice="required")) == expected
+
+
 def test_a_json_answer_may_begin_like_a_call(puppet_of):
     puppet = puppet_of(REPLY_TEMPLATES["bare_json"])
     ask = {"tools": TOOLS, "response_format": AS_JSON}
