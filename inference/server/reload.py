@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from drafthead.formats.head import changed_weights
+from drafthead.formats.head import CONFIG, changed_weights, recorded_files
 from drafthead.formats.stored import StoredHead, open_stored
 from drafthead.inference.drafters import BUILT_IN_DRAFTERS
 from drafthead.inference.drafters.choice import DrafterChoice
@@ -45,7 +45,10 @@ class HeadReloader:
         engine = worker.engine
         try:
             stored = open_stored(str(self._folder))
-            require(isinstance(stored, StoredHead), f"{self._folder} holds no head.")
+            if not isinstance(stored, StoredHead):
+                raise InputError(f"{self._folder} holds no head.")
+            is_as_saved = not stored.metadata or recorded_files(stored.config, [CONFIG])
+            require(is_as_saved, f"{self._folder / CONFIG} was changed after the run had saved it.")
             choice = DrafterChoice(self._names, engine.target.model_info)
             # This comes after the weights were read, since the run may have replaced them meanwhile.
             changed = changed_weights(self._folder, stored.metadata)
@@ -66,6 +69,6 @@ class HeadReloader:
             self._serving = choice.description
             worker.metrics.reloads.inc()
             say(f"Now drafting with the new head in {self._folder}.")
-        training = stored.metadata.get("training", {})
+        training = stored.metadata.get("training") or {}
         figures = {name: training.get(name) for name in ("initial_acceptance", "held_out_acceptance")}
         return {"reloaded": is_new, "drafter": self._serving, **figures}

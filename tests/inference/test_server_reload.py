@@ -8,6 +8,7 @@ import pytest
 from helpers.common import zero_second_half
 from helpers.serving import eventually, serving
 
+from drafthead.formats.head import record_files
 from drafthead.inference.server.request_log import RequestLog
 
 RELOAD = "/v1/drafter/reload"
@@ -61,10 +62,15 @@ def test_a_head_that_learns_from_the_log_is_swapped_in_under_open_requests(targe
     log.close()
 
 
-def for_another_target(head):
+def edit_metadata(head, edit):
     config = json.loads((head / "config.json").read_text())
-    config["drafthead"]["target"]["hidden_size"] = 64
+    edit(config["drafthead"])
     (head / "config.json").write_text(json.dumps(config))
+
+
+def for_another_target(head):
+    edit_metadata(head, lambda metadata: metadata["target"].update(hidden_size=64))
+    record_files(head)
 
 
 DAMAGE = [
@@ -73,6 +79,7 @@ DAMAGE = [
     lambda head: (head / "model.safetensors").write_bytes((head / "model.safetensors").read_bytes()[:999]),
     lambda head: zero_second_half(head / "model.safetensors"),
     lambda head: (head / "config.json").write_text('{"draft'),
+    lambda head: edit_metadata(head, lambda metadata: metadata.update(training=None)),
     for_another_target,
 ]
 
