@@ -42,7 +42,8 @@ class Entry:
     def from_command_line(cls, text: str) -> "Entry":
         if text.startswith(("[", "{")):
             return cls(_compose(text, f"The value {_shortened(text)}"))
-        tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+        resolver: Any = yaml.resolver.Resolver()  # only the newest stubs have types for it
+        tag = resolver.resolve(yaml.ScalarNode, text, (True, False))
         return cls(yaml.ScalarNode(tag, text))
 
     @property
