@@ -60,6 +60,7 @@ def test_tokens_are_the_same_alone_and_among_16_others_that_come_and_go(kind, ta
 
 def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_the_others(target, monkeypatch):
     engine, passes, extend = Engine(target, batch_size=2, limits=Limits(prefill_chunk=50)), [], target.extend
+    engine.runner.graphs.records = False  # a replayed pass would not call `extend`
     short = engine.add(Request(random_tokens(5), 30, end_tokens=frozenset()))
     engine.step()
     long = engine.add(Request(random_tokens(170, 1), 3))
