@@ -123,6 +123,7 @@ class KVManager:
     def allocate(self, sequence: SequenceState, match: Match) -> None:
         """Give a new sequence the pages for its prompt, of which the `match` are filled already."""
         slot, shared = sequence.slot, match.full_pages
+        shared_tokens = len(shared) * PAGE_SIZE
         self.cache.admit(slot)
         self.prefix_cache.mark_used(shared)
         self.allocator.append(slot, shared)
@@ -130,8 +131,7 @@ class KVManager:
         # Nothing has been written since the match was found, so this page is intact even if it was just evicted.
         for page in match.pages[len(shared) :]:
             # A paused drafter has nothing in the page, and copying it would fault in memory that is otherwise unused.
-            drafter_has_entries = match.drafter_tokens > len(shared) * PAGE_SIZE
-            for each in self._pools if drafter_has_entries else (self.cache, self.features):
+            for each in self._pools if match.drafter_tokens > shared_tokens else (self.cache, self.features):
                 each.copy_page(page, self.allocator.tables[slot][len(shared)])
         self.cache.lengths[slot] = match.tokens
         for cache in self._drafter.caches:
@@ -140,7 +140,7 @@ class KVManager:
             self._drafter.observe(AcceptedTokens([slot], [sequence.span(0, match.tokens + 1)]))
         if not sequence.slice_end:  # only its first admission counts
             sequence.cached_tokens = match.tokens
-            self.cached_tokens += len(shared) * PAGE_SIZE  # any client can read it, and must not learn an exact count
+            self.cached_tokens += shared_tokens  # any client can read it, and must not learn an exact count
 
     def reserve(self, slot: int, length: int) -> None:
         if missing := self.missing_pages(slot, length):

@@ -6,8 +6,6 @@
 
 #include "vectors.h"
 
-constexpr long LINE_BYTES = 64;
-
 // AMD's cores, which alone have SSE4A, read fastest into the L1 cache. Others have few requests in flight for it.
 #ifdef __SSE4A__
 constexpr int LOCALITY = 3;

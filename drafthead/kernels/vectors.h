@@ -39,6 +39,7 @@ typedef __m256i Native;
 #endif
 #endif
 
+constexpr long LINE_BYTES = 64;
 constexpr int REGISTERS = LANES == 8 ? 16 : 32;
 
 #define INLINE static inline __attribute__((always_inline))
@@ -229,8 +230,8 @@ template <class T> INLINE float inverse_rms(const T *row, long width, float eps)
 
 // A thread-local buffer, which stays valid until the thread's next call with the same type.
 template <class T> static T *scratch(long count) {
-    struct alignas(64) Line {  // a vector that straddles two cache lines takes twice as long to load
-        char bytes[64];
+    struct alignas(LINE_BYTES) Line {  // a vector that straddles two cache lines takes twice as long to load
+        char bytes[LINE_BYTES];
     };
     static thread_local std::vector<Line> memory;
     if (size_t lines = count * sizeof(T) / sizeof(Line) + 1; memory.size() < lines) memory.resize(lines);
